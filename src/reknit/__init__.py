@@ -1,0 +1,1 @@
+"""Reknit makes AI agents heal themselves, and proves by measurement that it worked."""

@@ -1,0 +1,1 @@
+"""Records, names, measures and statistics. No I/O."""

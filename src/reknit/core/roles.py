@@ -1,0 +1,22 @@
+"""The four bearer tokens, and where they are looked for."""
+
+import os
+from pathlib import Path
+from typing import Final, Literal
+
+Role = Literal["agent", "webhook", "viewer", "operator"]
+ROLES: Final[tuple[Role, ...]] = ("agent", "webhook", "viewer", "operator")
+DEFAULT_PORT: Final = 7318
+
+
+def token_variable(role: Role) -> str:
+    return f"REKNIT_{role.upper()}_TOKEN"
+
+
+def home() -> Path:
+    """The fixed per-user folder."""
+    return Path(os.environ.get("REKNIT_HOME") or "~/.reknit").expanduser()
+
+
+def token_file(role: Role) -> Path:
+    return home() / "tokens" / role

@@ -1,0 +1,85 @@
+"""What Reknit asks of a source of telemetry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from reknit.core.measures import Measure
+from reknit.core.predicates import Test
+from reknit.core.records import Log, RunSummary, Scope, Span
+from reknit.core.time import Time
+
+
+class EvidenceError(Exception):
+    """The source could not answer, or its answer cannot be trusted. Never read as recovery."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    spans: Sequence[Span] = ()  # events and links may be left out
+    logs: Sequence[Log] = ()
+    more: bool = False  # the reader is behind, so a missing span proves nothing yet
+
+
+class Feed(Protocol):
+    def read(self) -> Batch:
+        """What has arrived since the last read, each record once. After an error, the next read loses nothing."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Point:
+    """A measure over one step of time. A step with no events has no point."""
+
+    time: Time  # the step's start
+    events: int
+    bad: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Signals:
+    """When each signal last arrived from a service."""
+
+    service: str
+    environment: str
+    traces: Time | None = None
+    metrics: Time | None = None
+    logs: Time | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunDetail:
+    run: RunSummary
+    spans: tuple[Span, ...]  # by start time; its scores too, whenever they came
+    logs: tuple[Log, ...]
+
+
+class Source(Protocol):
+    """The part that the supervisor's loop needs."""
+
+    @property
+    def lag(self) -> float:
+        """The seconds that a span may take from its end to a feed."""
+
+    def follow(self, since: float, measures: Sequence[Measure]) -> Feed:
+        """Everything that arrives from `since` on. It may be narrowed to spans that have a kind or close a run, and
+        records that are events of these measures."""
+
+    def record(self, spans: Sequence[Span]) -> None:
+        """Add the supervisor's own spans. A repeat is harmless."""
+
+
+class Evidence(Source, Protocol):
+    """Every method raises EvidenceError rather than give a partial answer."""
+
+    def series(
+        self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None
+    ) -> list[Point]:
+        """The measure over time, by each event's start. `where` narrows it, as to one side of a lease."""
+
+    def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
+        """The newest first."""
+
+    def run(self, run_id: str) -> RunDetail | None:
+        """By a run's id or its trace's."""
+
+    def signals(self) -> list[Signals]: ...

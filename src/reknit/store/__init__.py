@@ -1,0 +1,1 @@
+"""One schema for telemetry, incidents and leases."""

@@ -1,0 +1,5 @@
+"""The one MetaData that every table belongs to."""
+
+from sqlalchemy import MetaData
+
+metadata = MetaData()
