@@ -35,7 +35,7 @@ class Section(BaseModel):
 
 
 class Options(Section):
-    seconds: Duration | None = Field(None, alias="for")
+    seconds: Duration | None = Field(default=None, alias="for")
     mode: Mode | None = None  # overrides the policy's, for this cure alone
 
     def params(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class Options(Section):
 
 
 class TrimContext(Options):
-    max_tokens: int | None = Field(None, ge=64)  # None trims to a little under the measure's threshold
+    max_tokens: int | None = Field(default=None, ge=64)  # None trims to a little under the measure's threshold
 
 
 class SetKnob(Options):
@@ -55,8 +55,8 @@ class SwitchModel(Options):
 
 
 class LimitRuns(Options):
-    max_steps: int | None = Field(None, ge=1)
-    max_usd: float | None = Field(None, gt=0)
+    max_steps: int | None = Field(default=None, ge=1)
+    max_usd: float | None = Field(default=None, gt=0)
 
 
 class RollBackPrompt(Options):

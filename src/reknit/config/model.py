@@ -13,22 +13,22 @@ from reknit.core.records import Scope
 
 class Policy(Section):
     mode: Mode = "dry-run"
-    max_cures_per_hour: int = Field(3, ge=0)  # for each service
-    min_confidence: float = Field(0.6, ge=0, le=1)
-    holdout: float = Field(0.2, ge=0, le=0.5)
+    max_cures_per_hour: int = Field(default=3, ge=0)  # for each service
+    min_confidence: float = Field(default=0.6, ge=0, le=1)
+    holdout: float = Field(default=0.2, ge=0, le=0.5)
     max_cure_time: Duration = 86400.0  # renewals included
-    max_relapses: int = Field(3, ge=0)
+    max_relapses: int = Field(default=3, ge=0)
 
 
 class Failure(Section):
     enabled: bool = True
-    limit: float | None = Field(None, gt=0, lt=1)
+    limit: float | None = Field(default=None, gt=0, lt=1)
     cures: tuple[Cure, ...] = ()
-    over_usd: float | None = Field(None, gt=0)  # cost_spike
-    session_over_usd: float | None = Field(None, gt=0)  # cost_spike
-    over_tokens: int | None = Field(None, gt=0)  # context_overload
-    over_seconds: float | None = Field(None, gt=0)  # slow_calls
-    under_score: float | None = Field(None, gt=0, le=1)  # quality_drop
+    over_usd: float | None = Field(default=None, gt=0)  # cost_spike
+    session_over_usd: float | None = Field(default=None, gt=0)  # cost_spike
+    over_tokens: int | None = Field(default=None, gt=0)  # context_overload
+    over_seconds: float | None = Field(default=None, gt=0)  # slow_calls
+    under_score: float | None = Field(default=None, gt=0, le=1)  # quality_drop
     after: Duration | None = None  # telemetry_silence
     # A mode of the user's own:
     signal: Literal["traces", "logs"] = "traces"
