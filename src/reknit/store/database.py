@@ -1,0 +1,129 @@
+"""Connections and transactions, the same on SQLite and PostgreSQL."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, Final
+
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import Connection, StaticPool, Table, create_engine, event, make_url
+from sqlalchemy.dialects import sqlite
+
+_WRITE_LOCK: Final = 0x72656B6E6974  # PostgreSQL's advisory lock; any number that other programs do not use
+_PRAGMAS: Final = (
+    "busy_timeout = 60000",
+    "journal_mode = WAL",
+    "synchronous = FULL",  # a commit survives a power cut, so an acknowledgement means stored
+    "cache_size = -8000",  # in KiB, for each connection
+    "wal_autocheckpoint = 8000",  # pages; rarer checkpoints write a busy index page once rather than many times
+    "journal_size_limit = 67108864",
+)
+_CHUNK: Final = 512  # rows in one statement
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        """Open a SQLAlchemy URL, and bring its schema up to date. `sqlite://` is in memory."""
+        parsed = make_url(url)
+        self._sqlite = parsed.get_backend_name() == "sqlite"
+        self._lock = threading.RLock()
+        self._memory = self._sqlite and parsed.database in (None, "", ":memory:")
+        if self._sqlite:
+            pool: dict[str, Any] = {"poolclass": StaticPool} if self._memory else {"pool_size": 4, "max_overflow": -1}
+            # The driver begins no transaction of its own, so that ours cover reads and schema changes too.
+            arguments = {"check_same_thread": False, "isolation_level": None}
+            self._engine = create_engine(parsed, connect_args=arguments, hide_parameters=True, **pool)
+            event.listen(self._engine, "connect", _configure_sqlite)
+        else:
+            self._engine = create_engine(parsed, pool_pre_ping=True, hide_parameters=True)
+        # SQLite's one writer keeps its connection, and so its page cache.
+        self._writer = self._engine.connect() if self._sqlite else None
+        try:
+            self._migrate()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """One durable transaction. Writers take turns, so rows become visible in the order of their `seq`."""
+        with self._lock:
+            if self._writer is None:
+                with self._engine.begin() as connection:
+                    connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+                    yield connection
+            else:
+                with self._writer.begin():
+                    self._writer.exec_driver_sql("BEGIN IMMEDIATE")
+                    yield self._writer
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """One consistent snapshot, which waits for no writer."""
+        if self._memory and self._writer is not None:
+            with self._lock:
+                if self._writer.in_transaction():
+                    yield self._writer
+                else:
+                    with self._writer.begin():
+                        yield self._writer
+            return
+        with self._engine.connect() as connection:
+            connection.exec_driver_sql("BEGIN" if self._sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield connection
+
+    def upsert(self, table: Table) -> sqlite.Insert:
+        """The dialect's insert(). Both have the same on_conflict_* methods."""
+        if self._sqlite:
+            return sqlite.insert(table)
+        from sqlalchemy.dialects import postgresql
+
+        return postgresql.insert(table)  # type: ignore[return-value]
+
+    def close(self) -> None:
+        with self._lock:
+            if self._writer is not None:
+                self._writer.close()
+            self._engine.dispose()
+
+    def _migrate(self) -> None:
+        config = Config()
+        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        with _MIGRATING, self.write() as connection:
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+
+
+_MIGRATING: Final = threading.Lock()  # Alembic keeps its context in globals
+
+
+def insert_rows(connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:
+    """Insert rows that hold every column but `seq`, in the table's order.
+
+    Many rows go in one statement: executemany() gives up the interpreter's lock for each row, and has to wait for it
+    again whenever another thread is busy.
+    """
+    columns = [f'"{column.name}"' for column in table.columns if column.name != "seq"]
+    marks = f"({','.join(['?' if connection.dialect.paramstyle == 'qmark' else '%s'] * len(columns))})"
+    done = 0
+    while left := len(rows) - done:
+        size = min(_CHUNK, 1 << left.bit_length() - 1)  # powers of two, so that few statements are ever prepared
+        statement = f"INSERT INTO {table.name} ({','.join(columns)}) VALUES {','.join([marks] * size)} {on_conflict}"
+        connection.exec_driver_sql(statement, tuple(chain.from_iterable(rows[done : done + size])))
+        done += size
+
+
+def merging(table: Table, *, add: bool = False) -> str:
+    """The `on_conflict` clause by which a row replaces, or is added to, the one with its primary key."""
+    keys = ",".join(f'"{column.name}"' for column in table.primary_key)
+    others = (f'"{column.name}"' for column in table.columns if not column.primary_key)
+    changes = (f"{name} = excluded.{name}" + (f" + {table.name}.{name}" if add else "") for name in others)
+    return f"ON CONFLICT ({keys}) DO UPDATE SET {','.join(changes)}"
+
+
+def _configure_sqlite(connection: Any, _: object) -> None:
+    for pragma in _PRAGMAS:
+        connection.execute(f"PRAGMA {pragma}")
