@@ -1,0 +1,23 @@
+import openai
+
+import reknit
+
+reknit.init(service="support")
+client = openai.OpenAI()
+
+
+def cached_status(order: str) -> str:
+    return f"As of last night, order {order} was being packed."
+
+
+@reknit.tool(read_only=True, fallback=cached_status)
+def order_status(order: str) -> str:
+    return f"Order {order} has shipped."  # your own look-up goes here
+
+
+with reknit.run("answer") as run:
+    prompt = f"{order_status('A17')} Tell the customer where the order is."
+    reply = client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": prompt}])
+    answer = reply.choices[0].message.content or ""
+    run.score("quality", 1.0 if "A17" in answer else 0.0)
+    print(answer)

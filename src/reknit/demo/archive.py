@@ -1,0 +1,37 @@
+"""A simulated search service, over an invented archive of depth surveys."""
+
+import random
+from dataclasses import dataclass
+
+from reknit.demo.conditions import Conditions, chance, station
+from reknit.demo.serving import Reply, refusal
+
+_APPENDIX = " The line was checked against the tide gauge before and after each sounding." * 20
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    text: str
+    limit: int
+
+
+class Archive:
+    def __init__(self, *, abstracts: bool) -> None:
+        """`abstracts` keeps documents short, for a model that charges real time or money."""
+        self._appendix = "" if abstracts else _APPENDIX
+
+    def search(self, query: Query, conditions: Conditions) -> Reply:
+        if random.random() < conditions.search_errors:
+            return refusal(503, "a search shard is unavailable")
+        first = int(station(query.text) or 1000)
+        flooded = chance("flooded", first) < conditions.flooded_queries
+        matches = 15 if flooded else 1 + int(8 * chance("matches", first))
+        return 200, [self._document(first + rank) for rank in range(min(matches, query.limit))]
+
+    def snapshot(self, query: Query) -> Reply:
+        """Last night's copy: always up, but it holds only the best match."""
+        return 200, [self._document(int(station(query.text) or 1000))]
+
+    def _document(self, number: int) -> str:
+        depth = 20 + int(900 * chance("depth", number))
+        return f"Survey station {number} recorded a depth of {depth} metres.{self._appendix}"

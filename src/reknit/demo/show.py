@@ -1,0 +1,72 @@
+"""One run of `reknit demo`, from start to clean-up."""
+
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from rich.console import Console
+
+from reknit.demo import keys
+from reknit.demo.director import Director, Stopped
+from reknit.demo.display import Display
+from reknit.demo.faults import Fault, available
+from reknit.demo.rig import Json, Rig
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    incidents: list[Json]
+    unjudged: list[str]  # the faults that got no verdict
+    cut_short: bool
+
+
+def run(rig: Rig, faults: Sequence[Fault], console: Console, *, watch: bool) -> Result:
+    among = available(real_model=rig.model_url is not None)
+    display = Display(console, among, planned=[fault.name for fault in faults], keys=watch)
+    stop = threading.Event()
+    director = Director(rig, display, stop)
+    cut_short = False
+    with ExitStack() as stack:
+        stack.enter_context(_signals_set(stop))
+        stack.enter_context(display)
+        display.say("starting", _cast(rig))
+        stack.enter_context(rig)
+        if watch:
+            _invite(rig, display)
+            stack.enter_context(keys.listening(rig.switches, lambda text: display.say("refused", text), stop.set))
+        try:
+            director.play(faults)
+            if watch:
+                director.watch()
+        except Stopped:
+            cut_short = not watch
+    display.conclude(director.incidents)
+    return Result(director.incidents, director.unjudged, cut_short)
+
+
+def _cast(rig: Rig) -> str:
+    world = (
+        f"The model is real ({rig.model}); the search service is simulated."
+        if rig.model_url
+        else "The model provider and the search service are simulated, and so is the spend."
+    )
+    return f"A supervisor in live mode, and a crew of four agents at {rig.rate:g} runs a second. {world}"
+
+
+def _invite(rig: Rig, display: Display) -> None:
+    display.say("switches", f"Give a fault's number or name, or q to quit: {', '.join(rig.switches.faults)}")
+    display.say("control", f"{rig.control.url}/faults takes the bearer token {rig.control.token}")
+    display.say("commands", f"REKNIT_URL={rig.sandbox.url} REKNIT_OPERATOR_TOKEN={rig.sandbox.tokens['operator']}")
+
+
+@contextmanager
+def _signals_set(stop: threading.Event) -> Iterator[None]:
+    """Ctrl-C only asks to stop, so that no exception can land in the middle of a start or a clean-up."""
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,115 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from reknit.demo.faults import FAULTS
+from tests.helpers import eventually, free_port
+
+
+class Demo:
+    def __init__(self, process, folder):
+        self.process = process
+        self.folder = folder
+
+    def said(self):
+        return (self.folder / "err").read_text()
+
+    def printed(self):
+        return (self.folder / "out").read_text()
+
+    def children(self):
+        commands = subprocess.check_output(["ps", "-A", "-ww", "-o", "args="], text=True).splitlines()
+        return [command for command in commands if str(self.folder / "scratch") in command]
+
+    def left_nothing(self):
+        return not self.children() and not list((self.folder / "scratch").iterdir())
+
+    def type(self, line):
+        self.process.stdin.write(f"{line}\n".encode())
+        self.process.stdin.flush()
+
+
+@contextmanager
+def started(folder, *arguments):
+    (folder / "scratch").mkdir()
+    with (
+        (folder / "out").open("w") as out,
+        (folder / "err").open("w") as err,
+        subprocess.Popen(
+            [sys.executable, "-m", "reknit", "demo", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=out,
+            stderr=err,
+            env={**os.environ, "TMPDIR": str(folder / "scratch"), "COLUMNS": "200"},
+        ) as process,
+    ):
+        try:
+            yield Demo(process, folder)
+        finally:
+            process.kill()
+
+
+@pytest.mark.timeout(600)
+def test_every_fault_is_taken_to_its_verdict(tmp_path):
+    with started(tmp_path, "--json", "--rate", "30", *(f"--fault={name}" for name in FAULTS)) as demo:
+        assert demo.process.wait() == 0, demo.said()
+    incidents = json.loads(demo.printed())["incidents"]
+    assert [(found["failure"], found["cure"], found["verdict"]) for found in incidents] == [
+        (fault.name, fault.cure, "healed") for fault in FAULTS.values()
+    ], demo.said()
+    assert "simulated" in demo.said()
+    assert "\x1b" not in demo.said()
+    assert demo.left_nothing()
+
+
+def test_faults_are_switched_while_it_is_watched(tmp_path):
+    with started(tmp_path, "--watch", "--json", "--fault", "none", "--rate", "30") as demo:
+        eventually(lambda: "before the first fault" in demo.said())
+        demo.type("gremlins on")
+        demo.type("tool_errors on")
+        eventually(lambda: "detect" in demo.said())
+        demo.type("tool_errors off")
+        eventually(lambda: "fault off" in demo.said())
+        demo.type("q")
+        assert demo.process.wait() == 0
+    assert "no fault called 'gremlins'" in demo.said()
+    assert json.loads(demo.printed())["incidents"][0]["failure"] == "tool_errors"
+    assert demo.left_nothing()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_is_left_however_it_is_stopped(tmp_path, how):
+    with started(tmp_path) as demo:
+        eventually(lambda: len(demo.children()) == 2)
+        demo.process.send_signal(how)
+        assert demo.process.wait() != 0
+    eventually(demo.left_nothing)
+    assert "Traceback" not in demo.said()
+
+
+def test_a_model_server_that_is_down_fails_the_demo_with_the_reason(tmp_path):
+    url = f"http://127.0.0.1:{free_port()}/v1"
+    with started(tmp_path, "--model-url", url, "--model", "any", "--rate", "10") as demo:
+        assert demo.process.wait() == 1
+    assert "Connection error" in demo.said()
+    assert demo.left_nothing()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--fault", "tool_eror"], "Did you mean tool_errors?"),
+        (["--rate", "0"], "from 0.01 to 100"),
+        (["--model", "small"], "--model-url"),
+        (["--model-url", "http://127.0.0.1:1/v1", "--fault", "cost_spike"], "needs the simulated provider"),
+    ],
+)
+def test_wrong_options_are_refused_before_anything_starts(tmp_path, arguments, message):
+    with started(tmp_path, *arguments) as demo:
+        assert demo.process.wait() == 2
+    assert message in demo.said()

@@ -1,0 +1,23 @@
+"""An agent with one tool, which fails half the time while a file called `broken` exists. It prints what served it."""
+
+import contextlib
+import random
+import time
+from pathlib import Path
+
+import reknit
+
+
+@reknit.tool(read_only=True, fallback=lambda: print("fallback", flush=True))
+def search():
+    print("tool", flush=True)
+    if Path("broken").exists() and random.random() < 0.5:
+        raise ConnectionError("the search service is down")
+
+
+if __name__ == "__main__":
+    reknit.init(service="support")
+    while True:
+        with contextlib.suppress(ConnectionError), reknit.run("answer"):
+            search()
+        time.sleep(0.02)
