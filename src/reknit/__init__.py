@@ -1,1 +1,28 @@
 """Reknit makes AI agents heal themselves, and proves by measurement that it worked."""
+
+from reknit.core.errors import BudgetExceeded, CircuitOpen, LoopDetected, PlanViolation, ReknitError
+from reknit.core.prices import Price
+from reknit.guard.blocks import run
+from reknit.guard.budgets import Budget
+from reknit.guard.runs import Run
+from reknit.guard.tools import tool
+from reknit.guard.values import knob, prompt, score
+from reknit.startup import init, shutdown
+
+__all__ = [
+    "Budget",
+    "BudgetExceeded",
+    "CircuitOpen",
+    "LoopDetected",
+    "PlanViolation",
+    "Price",
+    "ReknitError",
+    "Run",
+    "init",
+    "knob",
+    "prompt",
+    "run",
+    "score",
+    "shutdown",
+    "tool",
+]

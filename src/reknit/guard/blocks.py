@@ -1,0 +1,199 @@
+"""`reknit.run`: the block that opens a run or, inside one, a step."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import Token
+from copy import copy
+from dataclasses import dataclass, replace
+from time import time_ns
+from typing import Any, Self, TypeVar, cast
+
+from reknit.core import names
+from reknit.core.leases import Lease
+from reknit.guard import outcomes, state
+from reknit.guard.budgets import Budget, Limit, Tally
+from reknit.guard.gate import Interceptor
+from reknit.guard.generators import bracket_async_generator, bracket_generator
+from reknit.guard.runs import Frame, Run, current, open_frame
+from reknit.telemetry.spans import Span, text
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(slots=True)
+class Block:
+    """Adapters use it too: as a context manager, or by `open` and `close` where a framework gives two callbacks."""
+
+    name: str
+    session: str | None = None
+    budget: Budget | None = None
+    session_budget: Budget | None = None
+    agent: str | None = None  # who makes the calls inside; by default the block's name
+    interceptors: Sequence[Interceptor] = ()
+    leases: Sequence[Lease] | None = None  # in place of the supervisor's; it then always opens a run
+    attributes: Mapping[str, Any] | None = None  # on every span of the run
+
+    frame: Frame | None = None
+    _outer: Frame | None = None
+    _token: Token[Frame | None] | None = None
+
+    def open(self) -> Run:
+        if self._token is not None:
+            raise RuntimeError("this reknit.run(...) is already open; call reknit.run again, or use it as a decorator")
+        guard, outer = state.guard, open_frame()
+        if guard is state.IDLE and (self.budget or self.session_budget):
+            guard.warn("a budget does not hold until reknit.init() is called")
+        if outer is None or outer.run.guard is not guard or self.leases is not None:
+            self.frame = self._new_run(guard, None)
+        elif self.session in (None, outer.run.session):
+            self.frame = self._new_step(outer)
+        else:
+            self.frame = self._new_run(guard, outer)
+        self.resume()
+        return self.frame.run
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Raises the run's stop, if something between the refused call and here swallowed or replaced it."""
+        assert self.frame is not None
+        self.suspend()
+        frame, run, span = self.frame, self.frame.run, self.frame.span
+        stop = frame.refusal() if error is None or isinstance(error, Exception) else None
+        if failure := stop or error:
+            outcomes.record(span, failure, content=run.guard.settings.capture_content)
+        if span is run.span:
+            run.finish()
+        else:
+            span.attributes.update(run.stamps)
+            span.ended = time_ns()
+            run.guard.emit(span)
+        if stop is not None and type(error) is not type(stop):
+            raise copy(stop) from error
+
+    def resume(self) -> None:
+        assert self.frame is not None
+        self._outer, self._token = current.get(), current.set(self.frame)
+        if self.frame.run.guard.on:
+            self.frame.span.activate()
+
+    def suspend(self) -> None:
+        if self._token is not None and self.frame is not None:
+            self._token = None
+            self.frame.span.deactivate()
+            if current.get() is self.frame:  # not so for a generator closed by another task
+                current.set(self._outer)
+
+    def _new_run(self, guard: state.Guard, outer: Frame | None) -> Frame:
+        agent = self.agent or self.name
+        own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
+        run = Run(guard, Span(self.name, own), self.name, self.session, leases=self.leases, attributes=self.attributes)
+        run.interceptors = list(self.interceptors)
+        frame = Frame(run, run.span, agent, (run.tally,), ())
+        if outer is not None:  # another session's run inside a run still spends the outer one's money
+            frame.tallies, frame.limits = (run.tally, *outer.tallies), outer.limits
+        if budget := self.budget or guard.settings.budget:
+            frame.limits += (Limit(budget, run.tally, "the run", run.began),)
+        if self.session is not None:
+            with guard.lock:
+                run.session_tally = guard.sessions.tally(self.session)
+                run.session_tally.runs += 1
+            frame.tallies += (run.session_tally,)
+            self._limit_session(frame, self.session_budget or guard.settings.session_budget)
+        return frame
+
+    def _new_step(self, outer: Frame) -> Frame:
+        run, agent = outer.run, self.agent or self.name
+        span = Span(self.name, {**run.stamps, names.KIND: names.STEP, names.AGENT: agent})
+        frame = Frame(run, span, agent, outer.tallies, outer.limits)
+        run.interceptors = [*run.interceptors, *self.interceptors]
+        if self.budget:
+            frame.tallies += (tally := Tally(),)
+            frame.limits += (Limit(self.budget, tally, f"the step {self.name!r}", run.guard.clock(), inner=True),)
+        self._limit_session(frame, self.session_budget)
+        return frame
+
+    def _limit_session(self, frame: Frame, budget: Budget | None) -> None:
+        run = frame.run
+        if budget and run.session is not None and run.session_tally is not None:
+            frame.limits += (Limit(budget, run.session_tally, "the session", run.began),)
+            with run.guard.lock:
+                run.session_tally.budgeted = True
+                run.share_session()
+
+    def _unheard(self) -> Callable[[], None] | None:
+        """A wait for what other processes have spent of the session's budget."""
+        assert self.frame is not None
+        run = self.frame.run
+        if run.guard.hear_of and run.session_tally and run.session in run.guard.sessions.shared:
+            return functools.partial(run.guard.hear_of, run.session_tally) if self.frame.span is run.span else None
+        return None
+
+    def __enter__(self) -> Run:
+        run = self.open()
+        if wait := self._unheard():
+            wait()
+        return run
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
+
+    async def __aenter__(self) -> Run:
+        run = self.open()
+        if wait := self._unheard():
+            from anyio import to_thread  # late: few runs need it
+
+            try:
+                await to_thread.run_sync(wait)
+            except BaseException as error:
+                self.close(error)
+                raise
+        return run
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
+
+    def fresh(self) -> Self:
+        return replace(self, frame=None, _outer=None, _token=None)
+
+    def __call__(self, function: F) -> F:
+        """Each call of the function is a run."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self.fresh():
+                return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            async with self.fresh():
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = call_async if inspect.iscoroutinefunction(function) else call
+        if inspect.isgeneratorfunction(function):
+            wrapper = bracket_generator(self.fresh, function)
+        elif inspect.isasyncgenfunction(function):
+            wrapper = bracket_async_generator(self.fresh, function)
+        return cast(F, functools.wraps(function)(wrapper))
+
+
+def run(
+    name: str,
+    *,
+    session: object = None,
+    budget_usd: float | None = None,
+    budget: Budget | None = None,
+    session_budget: Budget | None = None,
+) -> Block:
+    """One piece of work, from request to answer: use it with `with`, with `async with` or as a decorator.
+
+    Inside another run it is a step of that run, which names the agent and may have a budget of its own.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError('reknit.run needs a name, as in `with reknit.run("answer"):` or `@reknit.run("answer")`')
+    if not isinstance(budget, Budget | None) or not isinstance(session_budget, Budget | None):
+        raise TypeError("a budget is a reknit.Budget, such as reknit.Budget(usd=0.50, steps=40)")
+    if budget_usd is not None:
+        default = None if open_frame() else state.guard.settings.budget
+        budget = replace(budget or default or Budget(), usd=budget_usd)
+    key = None if session is None else text(session) or None
+    if session_budget is not None and key is None and not ((outer := open_frame()) and outer.run.session):
+        raise ValueError("a session_budget needs a session")
+    return Block(text(name), key, budget, session_budget)

@@ -1,0 +1,151 @@
+"""Budgets. A call reserves before it goes out and settles after, under the guard's lock."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Final
+from weakref import WeakValueDictionary
+
+from reknit.core.errors import BudgetExceeded
+from reknit.core.leases import Lease
+
+UNCAPPED_OUTPUT: Final = 4096  # tokens reserved for the answer of a call that sets no cap
+MOST_SESSIONS: Final = 20_000
+_ROUNDING: Final = 1e-12
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Budget:
+    """The most that a run or a session may use. A step is a model call or a tool call.
+
+    Once `cheaper_at` of the dollars is spent, a call to a model named in `cheaper` goes to the one it maps to.
+    """
+
+    usd: float | None = None
+    tokens: int | None = None
+    steps: int | None = None
+    seconds: float | None = None
+    cheaper: Mapping[str, str] = field(default_factory=dict)
+    cheaper_at: float = 0.8
+
+    def __post_init__(self) -> None:
+        for name in ("usd", "tokens", "steps", "seconds"):
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
+                raise ValueError(f"a budget's {name} must be a number, zero or more, not {value!r}")
+        if not 0 <= self.cheaper_at <= 1:
+            raise ValueError(f"cheaper_at is a share of the budget, from 0 to 1, not {self.cheaper_at!r}")
+        if self.cheaper and self.usd is None:
+            raise ValueError("`cheaper` takes over at a share of the dollars, so the budget needs `usd`")
+
+
+class Tally:
+    """What a run or a session has used in this process, and what its calls in flight may yet use."""
+
+    usd = held_usd = seconds = 0.0
+    tokens = held_tokens = steps = 0
+    priced = True  # the cost of every call is known
+    # For a session:
+    runs = 0  # under way
+    budgeted = False
+    elsewhere: Mapping[str, float] | None = None  # its totals in other processes
+    heard = -inf  # when those were asked for
+
+    def totals(self) -> dict[str, float]:
+        return {"usd": self.usd, "tokens": self.tokens, "steps": self.steps, "seconds": self.seconds}
+
+    def used(self, what: str) -> float:
+        own: float = getattr(self, what)
+        return own + self.elsewhere.get(what, 0) if self.elsewhere else own
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What a model call may use: `least` must fit, and `most` is reserved. Dollars are None at an unknown price."""
+
+    model: str
+    least_tokens: int
+    most_tokens: int
+    least_usd: float | None
+    most_usd: float | None
+    capped: bool
+
+
+@dataclass(slots=True)
+class Limit:
+    """A budget in force on a tally."""
+
+    budget: Budget
+    tally: Tally
+    owner: str  # "the run", "the session"
+    began: float  # by the guard's clock
+    lease: Lease | None = None  # the cure that set it
+    inner: bool = False  # it belongs to a block inside a run, and stops only that block
+    refusal: BudgetExceeded | None = None
+
+    def shortfall(self, need: Need | None, now: float) -> str | None:
+        """Why one more step does not fit."""
+        budget, tally = self.budget, self.tally
+        if budget.steps is not None and tally.used("steps") >= budget.steps:
+            return f"{self.owner} has taken its {budget.steps} steps"
+        if budget.seconds is not None and tally.used("seconds") + now - self.began >= budget.seconds:
+            return f"{self.owner} has used its {budget.seconds:g} seconds"
+        if need is None:
+            return None
+        # A cure must not stop healthy runs merely for setting a generous cap.
+        whole = need.capped and self.lease is None
+        if budget.tokens is not None:
+            left = budget.tokens - tally.used("tokens") - tally.held_tokens
+            if (tokens := need.most_tokens if whole else need.least_tokens) > left:
+                left = max(left, 0)
+                return f"{self.owner} has {left:,.0f} of its {budget.tokens:,} tokens free; the call may use {tokens:,}"
+        if budget.usd is None:
+            return None
+        usd = need.most_usd if whole else need.least_usd
+        if usd is None and self.lease is None:
+            return (
+                f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; give it with "
+                f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}})"
+            )
+        left = budget.usd - tally.used("usd") - tally.held_usd
+        if usd and usd > left + _ROUNDING:
+            return f"{self.owner} has ${max(left, 0):.4g} of its ${budget.usd:g} free; the call may cost ${usd:.4g}"
+        return None
+
+    def cheaper(self, need: Need, now: float) -> str | None:
+        """The model to send instead, once enough is spent or this one no longer fits."""
+        budget = self.budget
+        if budget.usd is None or need.model not in budget.cheaper:
+            return None
+        due = self.tally.used("usd") >= budget.cheaper_at * budget.usd or self.shortfall(need, now)
+        return budget.cheaper[need.model] if due else None
+
+
+class Sessions:
+    """The tallies of the most recent sessions, and of any with a run under way."""
+
+    def __init__(self, on_forget: Callable[[], None]) -> None:
+        self.shared: dict[str, tuple[Tally, float]] = {}  # those with a budget that are in use, and when last
+        self._recent: OrderedDict[str, Tally] = OrderedDict()
+        self._lingering: WeakValueDictionary[str, Tally] = WeakValueDictionary()
+        self._on_forget = on_forget
+
+    def tally(self, session: str) -> Tally:
+        tally = self._recent.pop(session, None) or self._lingering.pop(session, None) or Tally()
+        self._recent[session] = tally
+        if len(self._recent) > MOST_SESSIONS:
+            oldest, forgotten = self._recent.popitem(last=False)
+            self._lingering[oldest] = forgotten
+            if not forgotten.runs:
+                self.shared.pop(oldest, None)
+            if forgotten.budgeted:
+                self._on_forget()
+        return tally
+
+    def disown(self) -> None:
+        """In a forked child, what the parent spent was spent elsewhere."""
+        for session, inherited in self._recent.items():
+            self._recent[session] = tally = Tally()
+            tally.elsewhere = {what: inherited.used(what) for what in inherited.totals()}
+        self.shared.clear()

@@ -1,0 +1,148 @@
+"""What a tool call and a model call share: a place in a run, a span, and admission under the run's limits."""
+
+from collections.abc import Sequence
+from copy import copy
+from time import time_ns
+from typing import Any, NoReturn
+
+from reknit.core import names
+from reknit.core.errors import BudgetExceeded, ReknitError
+from reknit.guard import outcomes
+from reknit.guard.budgets import Budget, Limit, Need
+from reknit.guard.runs import LINGER, Frame, Run, current
+from reknit.guard.state import Guard
+from reknit.telemetry.spans import ATTEMPT, Span
+
+
+class Call:
+    ended = False
+    _held: Need | None = None
+    _identity: object = None
+
+    def __init__(self, guard: Guard, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
+        self.guard = guard
+        self.span = span = Span(name, attributes)
+        frame = frame or current.get()
+        with guard.lock:
+            if frame is None or frame.run.ended is not None or frame.run.guard is not guard:
+                frame = self._own_run(frame)
+            elif span.parent_id is None:  # the frame was handed to another thread, but not OpenTelemetry's context
+                span.trace_id, span.parent_id = frame.span.trace_id, frame.span.span_id
+            frame.run.open_calls += 1
+        self.frame, self.run = frame, frame.run
+        attributes.update(frame.run.stamps)
+        if frame.agent is not None:
+            attributes[names.AGENT] = frame.agent
+
+    def _own_run(self, left: Frame | None) -> Frame:
+        """A call outside any run is a run of its own."""
+        guard = self.guard
+        run = Run(guard, self.span, None, None)
+        frame = Frame(run, self.span, None, (run.tally,), ())
+        if left is not None and left.run.guard is guard and guard.clock() - (left.run.ended or 0) < LINGER:
+            # A task that outlives its run, as the siblings of a failed `gather` do, is still held to its limits.
+            frame.tallies, frame.limits, run.stop = (run.tally, *left.tallies), left.limits, left.run.stop
+        elif guard.settings.budget:
+            frame.limits = (Limit(guard.settings.budget, run.tally, "the run", run.began),)
+        return frame
+
+    def limits(self) -> Sequence[Limit]:
+        run = self.run
+        if not (leases := run.cures("limit_runs")):
+            return self.frame.limits
+        limits = list(self.frame.limits)
+        for lease in leases:
+            try:
+                budget = Budget(steps=lease.params.get("max_steps"), usd=lease.params.get("max_usd"))
+                limits.append(Limit(budget, run.tally, "the run, under limit_runs,", run.began, lease))
+            except ValueError as error:
+                self.guard.fault("applying limit_runs", error)
+        return limits
+
+    def check_latch(self) -> None:
+        if (stop := self.frame.refusal()) is not None:
+            self.refuse(copy(stop))
+
+    def admit(self, limits: Sequence[Limit], need: Need | None = None) -> None:
+        """Take a step and reserve what the call may use, or refuse it."""
+        guard, refusal = self.guard, None
+        with guard.lock:
+            for limit in limits:
+                if (why := limit.shortfall(need, guard.clock())) and (refusal := self.over(limit, why)):
+                    break
+            else:
+                self._held = need
+                for tally in self.frame.tallies:
+                    tally.steps += 1
+                    if need is not None:
+                        tally.held_tokens += need.most_tokens
+                        tally.held_usd += need.most_usd or 0.0
+        if refusal is not None:
+            self.refuse(refusal)
+
+    def over(self, limit: Limit, why: str) -> BudgetExceeded | None:
+        if not self.guard.acts:
+            self.run.would(self.span, "stop", why)
+            return None
+        error = BudgetExceeded(why)
+        error.run_id = self.run.id
+        if limit.lease is not None:
+            self.run.cured(self.span, limit.lease.cure, f"stopped: {why}", limit.lease)
+        if limit.inner:
+            limit.refusal = error
+        else:
+            self.run.latch(error)
+        return error
+
+    def release(self) -> None:
+        """Give back the reservation. Call it under the lock."""
+        need, self._held = self._held, None
+        if need is not None:
+            for tally in self.frame.tallies:
+                tally.held_tokens -= need.most_tokens
+                tally.held_usd = tally.held_usd - (need.most_usd or 0.0) if tally.held_tokens else 0.0
+
+    def refuse(self, error: ReknitError) -> NoReturn:
+        error.run_id = error.run_id or self.run.id
+        self.fail(error)
+        raise error
+
+    def follow(self, identity: object) -> None:
+        """Link to the attempt before, if this call repeats one that failed."""
+        self._identity = identity
+        if self.run.failed_calls and (before := self.run.failed_calls.pop(identity, None)):
+            self.span.add_link(before.get_span_context())
+            self.span.attributes[ATTEMPT] = before.attributes.get(ATTEMPT, 1) + 1
+
+    def fail(self, error: BaseException) -> None:
+        raise NotImplementedError
+
+    def note_error(self, error: BaseException) -> None:
+        try:
+            outcomes.record(self.span, error, content=self.guard.settings.capture_content)
+        except Exception:  # an exception with attributes that raise
+            outcomes.mark_failed(self.span, type(error).__name__, type(error).__name__)
+        if isinstance(error, ReknitError) and self.span.attributes.get(names.SHORT_CIRCUIT) != names.REFUSED:
+            self.span.attributes[names.BLAMELESS] = "guard"
+
+    def close(self) -> None:
+        self.ended = True
+        span, run, guard = self.span, self.run, self.guard
+        span.deactivate()
+        span.attributes.update(run.stamps)
+        alone = span is run.span
+        if alone and run.acted:
+            span.attributes[names.ACTED] = ",".join(run.acted)
+        if span.error is not None and not alone and self._identity is not None:
+            if len(run.failed_calls) > 256:
+                run.failed_calls.clear()
+            run.failed_calls[self._identity] = span
+        span.ended = time_ns()
+        guard.emit(span)
+        with guard.lock:
+            if self._held is not None:
+                self.release()
+            run.open_calls -= 1
+            run.share_session()
+            if run.ended is not None and not run.open_calls:
+                run.export()

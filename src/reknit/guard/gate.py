@@ -1,0 +1,206 @@
+"""The gate that every tool call passes, from `@reknit.tool` or from a framework's adapter.
+
+    call = gate.begin(name, arguments)      # None when the guard is off; raises a ReknitError to refuse
+    if call.answered: result = call.result  # an interceptor's
+    elif call.fallback: ...                 # the circuit is open: run this instead of the tool
+    call.end(result)                        # or call.fail(error)
+
+A refusal whose run has no `stop` (an open circuit, a blocked repeat) is worded for the model, and the run may go on.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+import msgspec
+from opentelemetry import trace
+
+from reknit.core import loops, names
+from reknit.core.errors import CircuitOpen, LoopDetected
+from reknit.guard import outcomes, state
+from reknit.guard.calls import Call
+from reknit.guard.runs import Frame
+from reknit.guard.state import Guard, ToolOptions
+from reknit.telemetry.spans import Span, text
+
+ARGUMENTS: Final = "gen_ai.tool.call.arguments"
+RESULT: Final = "gen_ai.tool.call.result"
+LOOP_EVENT: Final = "reknit.loop"
+CONTENT_LIMIT: Final = 16_384  # characters of each captured text
+_WAY_OUT: Final = "Try another way, or answer with what you have."
+
+declared: dict[str, ToolOptions] = {}  # by `@reknit.tool`, for an adapter that meets the same tool
+_DEFAULTS: Final = ToolOptions()
+
+
+class Interceptor:
+    """Sees each tool call of one run that the run's limits have admitted."""
+
+    def before(self, call: "ToolCall") -> None:
+        """Refuse by raising (`raise call.run.latch(error)` stops the run), or stand in with `call.answer`."""
+
+    async def before_async(self, call: "ToolCall") -> None:
+        self.before(call)
+
+    def after(self, call: "ToolCall", result: Any, error: BaseException | None) -> None:
+        """Told of every call that `before` let through, even one that a later check refused."""
+
+
+class ToolCall(Call):
+    answered = False
+    result: Any = None
+    fallback: Callable[..., Any] | None = None
+    _print: loops.Call | None = None
+    _ran = False
+    _told: tuple[Interceptor, ...] = ()
+
+    def __init__(
+        self, guard: Guard, name: str, arguments: Mapping[str, Any], options: ToolOptions | None, frame: Frame | None
+    ) -> None:
+        own = {names.KIND: names.TOOL_CALL, names.OPERATION: "execute_tool", names.TOOL: name}
+        super().__init__(guard, f"execute_tool {name}", own, frame)
+        self.name, self.arguments = name, arguments
+        self.options = guard.settings.tools.get(name) or options or declared.get(name, _DEFAULTS)
+        if options is None:
+            self.span.adapted_tool = name
+        self.span.activate()
+        if guard.settings.capture_content:
+            own[ARGUMENTS] = captured(arguments)
+        self.check_latch()
+        if self.span is not self.run.span:
+            self._check_loop()
+        self.admit(self.limits())
+
+    def answer(self, result: Any) -> None:
+        self.answered, self.result = True, result
+
+    def end(self, result: Any) -> None:
+        if self.ended:
+            return
+        try:
+            if self._failed(result):
+                outcomes.mark_failed(self.span, "failed_result", "the tool's result says that it failed")
+        except Exception as error:
+            self.guard.fault(f"calling failed_if of {self.name}", error)
+        if self.guard.settings.capture_content:
+            self.span.attributes[RESULT] = captured(result)
+        self._finish(result, None)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.ended:
+            self.note_error(error)
+            self._finish(None, error)
+
+    def _failed(self, result: Any) -> bool:
+        if self.options.failed_if is not None and self.options.failed_if(result):
+            return True
+        # An MCP tool reports failure in its result.
+        return (result.get("isError") if type(result) is dict else getattr(result, "is_error", None)) is True
+
+    def _check_loop(self) -> None:
+        run = self.run
+        self._print = loops.identify(self.name, self.arguments)
+        self.follow(self._print)
+        if self.options.poller:
+            return
+        with self.guard.lock:
+            run.loops = run.loops or loops.Loops()
+            action = run.loops.before(self._print)
+        if action is None or not self._act_on_loop(action):
+            return
+        if action == "stop":
+            self.refuse(run.latch(LoopDetected(f"the run kept calling {self.name} though it brought nothing new")))
+        self.refuse(LoopDetected(f"{self.name} was not called again, as it brings nothing new. {_WAY_OUT}"))
+
+    def _act_on_loop(self, action: loops.Action) -> bool:
+        run, change = self.run, f"{action}: {self.name} brings nothing new"
+        lease = None if self.guard.settings.stop_loops else next(iter(run.cures("limit_runs")), None)
+        if not (self.guard.acts and (lease or self.guard.settings.stop_loops)):
+            run.would(self.span, action, change)
+            return False
+        self.span.add_event(LOOP_EVENT, {outcomes.ACTION: action, names.CHANGE: change})
+        if lease is not None:
+            run.cured(self.span, lease.cure, change, lease)
+        return True
+
+    def _check_circuit(self) -> None:
+        self._ran = True
+        for lease in () if self.answered else self.run.cures("break_circuit"):
+            if lease.target == self.name:
+                self.fallback = self.options.fallback
+                self.span.attributes[names.SHORT_CIRCUIT] = names.FALLBACK if self.fallback else names.REFUSED
+                change = "its fallback ran instead" if self.fallback else "it has no fallback"
+                self.run.cured(self.span, lease.cure, f"{self.name} was not called; {change}", lease)
+                if self.fallback is None:
+                    self.refuse(CircuitOpen(f"The tool {self.name} is unavailable for now. Carry on without it."))
+                return
+
+    def _finish(self, result: Any, error: BaseException | None) -> None:
+        run = self.run
+        try:
+            counts = self._ran and not self.options.poller and names.BLAMELESS not in self.span.attributes
+            if counts and self._print is not None and run.loops is not None:
+                with self.guard.lock:
+                    action = run.loops.after(self._print, result if error is None else repr(error))
+                if action and self._act_on_loop(action):
+                    run.note = f"Your last calls, to {self.name} among others, brought nothing new. {_WAY_OUT}"
+            for interceptor in self._told:
+                interceptor.after(self, result, error)
+        except Exception as fault:
+            self.guard.fault(f"recording a call of {self.name}", fault)
+        finally:
+            with self.guard.lock:
+                run.tool_calls += 1
+            self.close()
+
+
+def begin(
+    name: str, arguments: Mapping[str, Any], options: ToolOptions | None = None, frame: Frame | None = None
+) -> ToolCall | None:
+    """`frame` is for a framework that runs a tool outside the context of its run."""
+    if not state.guard.on:
+        return None
+    call = ToolCall(state.guard, name, arguments, options, frame)
+    try:
+        for interceptor in call.run.interceptors:
+            interceptor.before(call)
+            call._told += (interceptor,)
+    except BaseException as error:
+        call.fail(error)
+        raise
+    call._check_circuit()
+    return call
+
+
+async def begin_async(
+    name: str, arguments: Mapping[str, Any], options: ToolOptions | None = None, frame: Frame | None = None
+) -> ToolCall | None:
+    if not state.guard.on:
+        return None
+    call = ToolCall(state.guard, name, arguments, options, frame)
+    try:
+        for interceptor in call.run.interceptors:
+            await interceptor.before_async(call)
+            call._told += (interceptor,)
+    except BaseException as error:
+        call.fail(error)
+        raise
+    call._check_circuit()
+    return call
+
+
+def passed(name: str) -> bool:
+    """Whether an adapter has already put this call through the gate, so that a second layer must not count it."""
+    span = trace.get_current_span()
+    return type(span) is Span and not span.ended and span.adapted_tool == name
+
+
+def captured(value: Any) -> str:
+    try:
+        whole = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=_describe).decode()
+    except Exception:
+        whole = f"<{type(value).__name__}>"
+    return text(whole, CONTENT_LIMIT)
+
+
+def _describe(value: Any) -> Any:
+    return value.model_dump() if hasattr(value, "model_dump") else repr(value)

@@ -1,0 +1,55 @@
+"""Keep a block open for the life of a generator, but current only while the generator's own code runs."""
+
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any, Protocol
+
+
+class Bracket(Protocol):
+    def __enter__(self) -> object: ...
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
+    async def __aenter__(self) -> object: ...
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+
+
+def bracket_generator(make: Callable[[], Bracket], function: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        block = make()
+        with block:
+            inner = function(*args, **kwargs)
+            advance, given = inner.send, None
+            while True:
+                try:
+                    item = advance(given)
+                except StopIteration as end:
+                    return end.value
+                block.suspend()
+                try:
+                    advance, given = inner.send, (yield item)
+                except BaseException as error:
+                    advance, given = inner.throw, error
+                block.resume()
+
+    return generate
+
+
+def bracket_async_generator(make: Callable[[], Bracket], function: Callable[..., Any]) -> Callable[..., Any]:
+    async def generate(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        block = make()
+        async with block:
+            inner = function(*args, **kwargs)
+            advance, given = inner.asend, None
+            while True:
+                try:
+                    item = await advance(given)
+                except StopAsyncIteration:
+                    return
+                block.suspend()
+                try:
+                    advance, given = inner.asend, (yield item)
+                except BaseException as error:
+                    advance, given = inner.athrow, error
+                block.resume()
+
+    return generate

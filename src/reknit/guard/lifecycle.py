@@ -1,0 +1,97 @@
+"""Connect the guard, carry it into forked workers, and flush it at exit."""
+
+import atexit
+import os
+import sys
+import threading
+from dataclasses import dataclass
+from functools import partial
+from uuid import uuid4
+
+from reknit.client.connection import Connection
+from reknit.client.leases import pull_leases
+from reknit.core import names, workers
+from reknit.core.leases import Pull
+from reknit.guard import state
+from reknit.guard.runs import current
+from reknit.guard.state import Guard
+from reknit.guard.uplink import Uplink
+from reknit.telemetry import logs
+from reknit.telemetry.pipeline import Pipeline, describe
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Origin:
+    url: str
+    service: str | None
+    version: str | None
+    environment: str | None
+    log_level: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Connected:
+    guard: Guard
+    origin: Origin
+    pipeline: Pipeline
+    uplink: Uplink
+
+
+_connected: _Connected | None = None
+
+
+def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
+    global _connected
+    agent = str(uuid4())
+    resource = describe(origin.service, origin.version, origin.environment, agent)
+    found = resource.attributes
+    identity = Pull(
+        agent=agent,
+        service=str(found[names.SERVICE]),
+        environment=str(found[names.ENVIRONMENT]),
+        version=str(found[names.VERSION]) if names.VERSION in found else None,
+    )
+    connection = Connection(origin.url)
+    pipeline = Pipeline(resource, connection.post, log_level=origin.log_level)
+    uplink = Uplink(guard, identity, partial(pull_leases, connection))
+    guard.emit, guard.log, guard.hear_of = pipeline.emit, pipeline.log, uplink.hear_of
+    _connected = _Connected(guard, origin, pipeline, uplink)
+    pipeline.start()
+    uplink.start(wait=wait)
+    # Last in, first out: we flush before an application's provider, made earlier, shuts down.
+    atexit.unregister(disconnect)
+    atexit.register(disconnect)
+
+
+def disconnect() -> None:
+    global _connected
+    connected, _connected = _connected, None
+    if connected is None:
+        return
+    for end in list(connected.guard.streams.values()):
+        end()
+    logs.listen(None)
+    connected.guard.hear_of = None
+    connected.uplink.stop_pulling()
+    workers.finish([connected.pipeline.sorter])
+    workers.finish([*connected.pipeline.senders, connected.uplink.sharer])
+
+
+def _after_fork() -> None:
+    """The child has none of the parent's threads, and must send neither its backlog nor on its sockets."""
+    guard = _connected.guard if _connected else state.guard
+    guard.lock = threading.RLock()
+    if _connected is None:
+        return
+    current.set(None)
+    guard.starts.clear()
+    guard.streams.clear()
+    guard.sessions.disown()
+    guard.runs_started = 0
+    connect(guard, _connected.origin, wait=False)
+    if util := sys.modules.get("multiprocessing.util"):  # its workers leave without running atexit
+        util.register_after_fork(guard, lambda _: util.Finalize(None, disconnect, exitpriority=0))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,233 @@
+"""One model call, at the level of its wire format: cured, admitted, then settled."""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import Any, Final, NamedTuple
+
+from reknit.core import names, switching, trimming, wire
+from reknit.core.errors import BudgetExceeded
+from reknit.core.leases import Lease
+from reknit.core.prices import Price, listed_price
+from reknit.core.wire import Body, Format, Usage
+from reknit.guard import outcomes
+from reknit.guard.budgets import UNCAPPED_OUTPUT, Limit, Need
+from reknit.guard.calls import Call
+from reknit.guard.gate import captured
+from reknit.guard.state import Guard
+from reknit.telemetry.spans import text
+
+INPUT: Final = "gen_ai.input.messages"
+OUTPUT: Final = "gen_ai.output.messages"
+_MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it
+_CALLERS_FAULT: Final = (400, 413, 422)
+
+
+class Endpoint(NamedTuple):
+    format: Format
+    provider: str
+    url: str
+
+
+class ModelCall(Call):
+    """Raises a ReknitError if the call is refused; otherwise send `body`, then call `end` or `fail`."""
+
+    _overflow: str | None = None
+
+    def __init__(self, guard: Guard, endpoint: Endpoint, body: Body, trim_to: int | None = None) -> None:
+        self.endpoint, self.body = endpoint, body
+        self.asked = self.model = text(body.get("model") or "unknown")
+        own = {
+            names.KIND: names.MODEL_CALL,
+            names.OPERATION: "chat",
+            names.PROVIDER: endpoint.provider,
+            names.MODEL: self.asked,
+            names.REQUEST_MODEL: self.asked,
+        }
+        super().__init__(guard, f"chat {self.asked}", own)
+        self._is_retry = trim_to is not None
+        self.span.activate()
+        self.check_latch()
+        self.follow(self.asked)
+        try:
+            self._cure(trim_to)
+        except Exception as error:
+            guard.fault("changing a request", error)
+        limits, need = self.limits(), None
+        if limits and (costly := [one for one in limits if (one.budget.usd, one.budget.tokens) != (None, None)]):
+            need = self._need_under(costly)
+        self.admit(limits, need)
+        if guard.settings.capture_content:
+            own[INPUT] = captured(self.body.get(wire.history_key(endpoint.format)))
+
+    def _cure(self, trim_to: int | None) -> None:
+        run = self.run
+        if run.note is not None:
+            note, run.note = run.note, None
+            self.body = wire.with_note(self.endpoint.format, self.body, note)
+            run.cured(self.span, "stop_loops", "told the model that it is repeating itself")
+        for lease in run.cures("trim_context"):
+            if self._reaches(lease):
+                self._trim(lease.params["max_tokens"], lease.cure, lease)
+        if trim_to is not None:
+            self._trim(trim_to, "trim_on_overflow", None)
+        for lease in run.cures("switch_model"):
+            if self._reaches(lease) and (model := lease.params["models"].get(self.model)):
+                self._switch(model, lease.cure, lease)
+
+    def _reaches(self, lease: Lease) -> bool:
+        return lease.target_kind != "model" or lease.target == self.asked
+
+    def _trim(self, max_tokens: int, cure: str, lease: Lease | None) -> None:
+        if self.body.get("previous_response_id") or self.body.get("conversation"):
+            self.guard.warn("a conversation that the provider holds cannot be trimmed; only the new input is")
+        trimmed = trimming.trim(self.endpoint.format, self.body, max_tokens)
+        if trimmed is not self.body:
+            change = f"prompt of about {wire.prompt_tokens(self.body):,} tokens -> {wire.prompt_tokens(trimmed):,}"
+            self.body = trimmed
+            self.run.cured(self.span, cure, change, lease)
+
+    def _switch(self, model: str, cure: str, lease: Lease | None) -> None:
+        price = self._price(model)
+        if why := switching.obstacle(self.body, price.window if price else None):
+            self.span.add_event("reknit.not_cured", {names.CURE: cure, names.CHANGE: f"not sent to {model}: {why}"})
+        elif model != self.model:
+            self.body = switching.switch(self.endpoint.format, self.body, model)
+            self.run.cured(self.span, cure, f"model {self.model} -> {model}", lease)
+            self.model = self.span.attributes[names.REQUEST_MODEL] = model
+
+    def _need_under(self, limits: Sequence[Limit]) -> Need | None:
+        try:
+            need = self._need()
+            for limit in limits:
+                if limit.budget.cheaper and (model := limit.cheaper(need, self.guard.clock())):
+                    if self.guard.acts:
+                        self._switch(model, "cheaper_model", None)
+                        need = self._need()
+                    else:
+                        self.run.would(self.span, "cheaper_model", f"model {self.model} -> {model}")
+        except Exception as error:
+            if self.guard.acts and any(limit.lease is None for limit in limits):
+                why = f"the call's cost could not be estimated ({type(error).__name__}), so its budget cannot hold"
+                self.refuse(self.run.latch(BudgetExceeded(why)))
+            return None
+        return need
+
+    def _need(self) -> Need:
+        prompt, cap = ceil(wire.prompt_tokens(self.body) * _MARGIN), wire.output_cap(self.body)
+        output, price = cap or UNCAPPED_OUTPUT, self._price(self.model)
+        least, most = (price.of(Usage(prompt, 1)), price.of(Usage(prompt, output))) if price else (None, None)
+        return Need(self.model, prompt + 1, prompt + output, least, most, cap is not None)
+
+    def _price(self, model: str) -> Price | None:
+        return self.guard.settings.prices.get(model) or listed_price(model, self.endpoint.provider, self.endpoint.url)
+
+    def end(self, response: Any) -> None:
+        """With a whole response, parsed or as JSON."""
+        usage = model = None
+        try:
+            usage = wire.read_usage(self.endpoint.format, wire.field(response, "usage"))
+            usage = usage or self.estimate(wire.tokens_in(wire.answer_in(response)))
+            model = wire.field(response, "model")
+            if self.guard.settings.capture_content:
+                self.span.attributes[OUTPUT] = captured(wire.answer_in(response))
+            if error := wire.field(response, "error"):
+                self.note_error_event(error)
+        except Exception as fault:
+            self.guard.fault("reading a response", fault)
+        self.settle(usage or self.estimate(0), model)
+
+    def fail(self, error: BaseException) -> None:
+        """A call that brought no response is charged nothing."""
+        self.note_error(error)
+        status = getattr(error, "status_code", None)
+        if status is not None:
+            self._blame(status, getattr(error, "body", None) or str(error))
+        if (completion := getattr(error, "completion", None)) is not None:  # paid for, though it could not be parsed
+            self.span.attributes[names.BLAMELESS] = "bad_request"
+            self.end(completion)
+        else:
+            self.settle(None, None)
+
+    def note_error_event(self, error: Any) -> None:
+        """An error inside a response whose status said success."""
+        error = wire.plain(error)
+        detail = f": {error}" if self.guard.settings.capture_content else ""
+        outcomes.mark_failed(self.span, "error_in_response", f"the provider reported an error in its response{detail}")
+        self._blame(wire.field(error, "status_code"), error)
+
+    def _blame(self, status: int | None, details: Any) -> None:
+        details = wire.field(details, "error") or details
+        message = f"{wire.field(details, 'message') or details} {wire.field(details, 'code')}"
+        if wire.is_overflow(status, message):
+            self._overflow, self.span.attributes[names.BLAMELESS] = message, "overflow"
+        elif status in _CALLERS_FAULT and self.model == self.asked:  # after a switch, the fault may be the cure's
+            self.span.attributes[names.BLAMELESS] = "bad_request"
+
+    def size_for_retry(self) -> int | None:
+        """After `fail`: the size to trim the request to, if it is to be sent once more."""
+        if self._overflow is None or self._is_retry or not (self.guard.acts and self.guard.settings.trim_on_overflow):
+            return None
+        try:
+            size = int(wire.prompt_tokens(self.body) * wire.share_that_fits(self._overflow))
+            return None if trimming.trim(self.endpoint.format, self.body, size) is self.body else size
+        except Exception as error:
+            self.guard.fault("trimming a refused prompt", error)
+            return None
+
+    def estimate(self, output: int) -> Usage:
+        try:
+            return Usage(wire.prompt_tokens(self.body), output, estimated=True)
+        except Exception as error:
+            self.guard.fault("estimating a prompt", error)
+            return Usage(0, output, estimated=True)
+
+    def settle(self, usage: Usage | None, answered_by: object) -> None:
+        if self.ended:
+            return
+        run, attributes = self.run, self.span.attributes
+        cost = 0.0 if usage is None else self._cost(usage, answered_by)
+        if cost is not None:
+            attributes[names.COST] = cost
+        if isinstance(answered_by, str):
+            attributes[names.RESPONSE_MODEL] = text(answered_by)
+        if usage is not None:
+            attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
+            if usage.cache_read:
+                attributes[names.CACHE_READ_TOKENS] = usage.cache_read
+            if usage.cache_write:
+                attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
+            if usage.estimated:
+                attributes[names.ESTIMATED] = True
+        if self._overflow is not None and not self.guard.settings.trim_on_overflow:
+            run.would(self.span, "trim_on_overflow", "the prompt would be trimmed and sent once more")
+        with self.guard.lock:
+            self.release()
+            run.model_calls += 1
+            if self._overflow is not None:
+                run.overflowed, run.largest_model = True, self.asked
+                run.largest_prompt = max(run.largest_prompt or 0, self.estimate(0).input)
+            if usage is not None:
+                self._charge(usage, cost)
+        self.close()
+
+    def _cost(self, usage: Usage, answered_by: object) -> float | None:
+        try:
+            price = self._price(self.model) or (self._price(answered_by) if isinstance(answered_by, str) else None)
+            if price is not None:
+                return price.of(usage)
+            self.guard.warn(f"the price of {self.model} is unknown, so its cost is not measured; see init(prices=...)")
+        except Exception as error:
+            self.guard.fault("pricing a call", error)
+        return None
+
+    def _charge(self, usage: Usage, cost: float | None) -> None:
+        run = self.run
+        run.input_tokens += usage.input
+        run.output_tokens += usage.output
+        if run.largest_prompt is None or usage.input > run.largest_prompt:
+            run.largest_prompt = usage.input
+            run.largest_model = run.largest_model if run.overflowed else self.asked
+        for tally in self.frame.tallies:
+            tally.tokens += usage.input + usage.output
+            tally.usd += cost or 0.0
+            tally.priced &= cost is not None

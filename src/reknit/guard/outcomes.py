@@ -1,0 +1,53 @@
+"""How an exception is recorded on a span."""
+
+from os.path import basename
+from typing import Final
+
+from reknit.core import names
+from reknit.core.errors import ReknitError
+from reknit.telemetry.spans import Span, text
+
+WOULD_EVENT: Final = "reknit.would"  # what the guard would have done, had it been allowed to
+ACTION: Final = "reknit.action"
+
+# Control flow that looks like failure, by the name of the exception or of a base. Adapters add their framework's.
+NOT_FAILURES: Final = {
+    "CancelledError": "cancelled",
+    "GeneratorExit": "cancelled",
+    "KeyboardInterrupt": "cancelled",
+    "GraphBubbleUp": "interrupt",
+}
+
+
+def control_flow(error: BaseException) -> str | None:
+    if isinstance(error, SystemExit) and not error.code:
+        return "cancelled"
+    return next((NOT_FAILURES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in NOT_FAILURES), None)
+
+
+def mark_failed(span: Span, kind: str, message: str) -> None:
+    span.attributes[names.ERROR_TYPE] = text(kind, 100)
+    span.error = text(message)
+
+
+def record(span: Span, error: BaseException, *, content: bool) -> None:
+    """An error's message often quotes a prompt or an argument, so without `content` only its type and place leave."""
+    if why := control_flow(error):
+        span.attributes[names.BLAMELESS] = why
+        return
+    kind = type(error).__name__
+    if content or isinstance(error, ReknitError):
+        mark_failed(span, kind, f"{kind}: {_message(error)}")
+        return
+    place, step = "", error.__traceback__
+    while step is not None:
+        place, step = f" at {basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}", step.tb_next
+    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
+    mark_failed(span, kind, f"{kind}: HTTP {status}" if isinstance(status, int) else kind + place)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(unprintable)"

@@ -1,0 +1,210 @@
+"""One run: its sides under each lease, its totals and its latched stop."""
+
+from collections.abc import Mapping, MutableSet, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from time import time_ns
+from typing import TYPE_CHECKING, Any, Final
+
+from reknit.core import names
+from reknit.core.errors import ReknitError
+from reknit.core.leases import Lease, Start, held_out
+from reknit.core.loops import Loops
+from reknit.guard.budgets import Limit, Tally
+from reknit.guard.outcomes import ACTION, WOULD_EVENT, mark_failed
+from reknit.guard.state import Guard
+from reknit.telemetry.spans import Span, attribute, text
+
+if TYPE_CHECKING:
+    from reknit.guard.gate import Interceptor
+
+LINGER: Final = 60.0  # seconds for which a run's limits still bind the tasks and threads that it left behind
+
+
+class Run:
+    """What `reknit.run` gives: `id`, `score`, `fail` and `set` are public, and the rest is the guard's."""
+
+    # Class-level defaults keep a run, which every call outside one also makes, cheap.
+    model_calls = tool_calls = input_tokens = output_tokens = open_calls = 0
+    largest_prompt: int | None = None
+    largest_model: str | None = None
+    overflowed = False
+    stop: ReknitError | None = None
+    failure: str | None = None
+    note: str | None = None  # for the model, with its next call
+    loops: Loops | None = None
+    ended: float | None = None  # by the guard's clock
+    session_tally: Tally | None = None
+    interceptors: Sequence["Interceptor"] = ()
+    _seen: Sequence[Lease] = ()
+    _cures: Sequence[Lease] = ()
+
+    def __init__(
+        self,
+        guard: Guard,
+        span: Span,
+        name: str | None,
+        session: str | None,
+        *,
+        leases: Sequence[Lease] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`leases` replace the supervisor's, with no holdout and no start. `attributes` go on every span."""
+        self.guard, self.span, self.name, self.session = guard, span, name, session
+        self.id = span.id
+        self.began = guard.clock()
+        self.tally = Tally()
+        self.stamps: dict[str, Any] = {names.RUN_ID: self.id}
+        self.acted: dict[str, None] = {}
+        self.said: MutableSet[str] = set()
+        self.failed_calls: dict[object, Span] = {}  # so that a repeated attempt can link to the one before
+        self._sides: dict[str, bool] = {}  # whether it is treated
+        self._own_leases = leases
+        if name is not None:
+            self.stamps[names.RUN_NAME] = name
+        if session is not None:
+            self.stamps[names.SESSION] = session
+        if attributes:
+            self.stamps |= {key: attribute(value) for key, value in attributes.items()}
+        with guard.lock:  # so that starts are in the order that runs began
+            guard.runs_started += 1
+            if leases is None and guard.acts and (held := guard.leases.current()):
+                holdouts = {lease.id: lease.holdout for lease in self._take_sides(held)}
+                if holdouts and names.FORK_OF not in self.stamps:
+                    guard.starts.append(Start(run_id=self.id, session=session, holdouts=holdouts))
+        span.attributes.update(self.stamps)
+
+    def score(self, name: str, value: float) -> None:
+        """Record how good the outcome was, from 0 to 1."""
+        emit_score(self.guard, self.stamps, name, value, self.span)
+
+    def fail(self, reason: str) -> None:
+        """Count the run as failed, though it raises nothing. The reason is exported."""
+        self.failure = text(reason)
+
+    def set(self, **attributes: Any) -> None:
+        """Put attributes of your own on the run's span. They are exported."""
+        self.span.set_attributes(attributes)
+
+    def cures(self, cure: str) -> Sequence[Lease]:
+        """The leases of one kind that this run is treated with now."""
+        if self._own_leases is not None:
+            treated = self._own_leases
+        else:
+            held = self.guard.leases.current() if self.guard.acts else ()
+            if held is not self._seen:
+                with self.guard.lock:
+                    self._take_sides(held)
+            treated = self._cures
+        return [lease for lease in treated if lease.cure == cure] if treated else ()
+
+    def _take_sides(self, held: Sequence[Lease]) -> list[Lease]:
+        covering = [lease for lease in held if lease.covers(self.name, self.session)]
+        for lease in covering:
+            if lease.id not in self._sides:
+                treated = self._sides[lease.id] = not held_out(lease.id, self.session or self.id, lease.holdout)
+                key = names.TREATED if treated else names.HOLDOUT
+                self.stamps = {**self.stamps, key: ",".join(id for id, side in self._sides.items() if side is treated)}
+        self._cures = [lease for lease in covering if self._sides[lease.id]]
+        self._seen = held
+        return covering
+
+    def cured(self, span: Span, cure: str, change: str, lease: Lease | None = None) -> None:
+        """Say on a span what the guard changed, under a lease or as the code asked."""
+        details = {names.CURE: cure, names.CHANGE: change}
+        if lease is not None:
+            self.acted[lease.id] = None
+            details[names.LEASE] = lease.id
+        span.add_event(names.CURED_EVENT, details)
+
+    def would(self, span: Span, action: str, change: str) -> None:
+        if action not in self.said:
+            self.said.add(action)
+            span.add_event(WOULD_EVENT, {ACTION: action, names.CHANGE: change})
+
+    def latch(self, error: ReknitError) -> ReknitError:
+        """Frameworks swallow or retry exceptions, so a stop refuses every later call and is raised again at the end."""
+        error.run_id = self.id
+        self.stop = self.stop or error
+        return error
+
+    def finish(self) -> None:
+        """A stream may outlive the block that opened it, and the run's span waits for it."""
+        guard = self.guard
+        with guard.lock:
+            self.ended = guard.clock()
+            if self.session_tally is not None:
+                self.session_tally.seconds += self.ended - self.began
+                self.session_tally.runs -= 1
+                self.share_session()
+            if not self.open_calls:
+                self.export()
+
+    def share_session(self) -> None:
+        """Have the session's totals sent to the supervisor again. Call it under the lock."""
+        if self.session is not None and self.session_tally is not None and self.session_tally.budgeted:
+            self.guard.sessions.shared[self.session] = (self.session_tally, self.guard.clock())
+
+    def export(self) -> None:
+        span, tally = self.span, self.tally
+        totals = {
+            names.RUN_INPUT_TOKENS: self.input_tokens,
+            names.RUN_OUTPUT_TOKENS: self.output_tokens,
+            names.RUN_MODEL_CALLS: self.model_calls,
+            names.RUN_TOOL_CALLS: self.tool_calls,
+            names.RUN_OVERFLOWED: self.overflowed,
+            names.RUN_LOOPED: self.loops is not None and self.loops.looped,
+            names.RUN_COST: tally.usd if tally.priced else None,
+            names.RUN_LARGEST_PROMPT: self.largest_prompt,
+            names.RUN_MODEL: self.largest_model,
+            names.RUN_STOPPED: self.stop and self.stop.reason,
+            names.ACTED: ",".join(self.acted) or None,
+        }
+        if self.session_tally is not None and self.session_tally.priced:
+            totals[names.SESSION_COST] = self.session_tally.used("usd")
+        span.attributes.update(self.stamps)
+        span.attributes.update({key: value for key, value in totals.items() if value is not None})
+        if self.failure is not None and span.error is None:
+            mark_failed(span, "failed", self.failure)
+        span.ended = time_ns()
+        self.failed_calls.clear()
+        self.guard.emit(span)
+
+
+@dataclass(slots=True)
+class Frame:
+    """Where in a run the code is: whose turn it is, and what its calls are charged to."""
+
+    run: Run
+    span: Span
+    agent: str | None
+    tallies: tuple[Tally, ...]
+    limits: tuple[Limit, ...]
+
+    def refusal(self) -> ReknitError | None:
+        if self.run.stop is not None:
+            return self.run.stop
+        for limit in self.limits:
+            if limit.refusal is not None:
+                return limit.refusal
+        return None
+
+
+current: ContextVar[Frame | None] = ContextVar("reknit_frame", default=None)
+
+
+def open_frame() -> Frame | None:
+    """The frame of the run under way here."""
+    frame = current.get()
+    return frame if frame is not None and frame.run.ended is None else None
+
+
+def emit_score(guard: Guard, stamps: Mapping[str, Any], name: str, value: float, parent: Span | None) -> None:
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not 0 <= value <= 1:
+        raise ValueError(f"the score {name!r} must be a number from 0 to 1, not {value!r}")
+    if guard.on:
+        name = text(name)
+        own = {names.KIND: names.SCORE, names.SCORE_NAME: name, names.SCORE_VALUE: float(value)}
+        span = Span(f"score {name}", {**stamps, **own}, parent)
+        span.ended = span.started
+        guard.emit(span)

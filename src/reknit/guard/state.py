@@ -1,0 +1,86 @@
+"""The guard of this process: its settings, and all that outlives a run."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+from reknit.core.leases import Start
+from reknit.core.prices import Price
+from reknit.core.time import Clock
+from reknit.guard.budgets import MOST_SESSIONS, Budget, Sessions, Tally
+from reknit.guard.holder import Holder
+from reknit.telemetry.spans import Span
+
+Mode = Literal["enforce", "observe", "off"]
+
+_MOST_WARNINGS: Final = 50
+_log = logging.getLogger("reknit")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolOptions:
+    read_only: bool = False
+    fallback: Callable[..., Any] | None = None
+    failed_if: Callable[[Any], object] | None = None
+    compensate: Callable[..., Any] | None = None
+    poller: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("fallback", "failed_if", "compensate"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(f"a tool's {name} must be a function, not {type(value).__name__}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    mode: Mode = "enforce"
+    stop_loops: bool = False
+    trim_on_overflow: bool = False
+    capture_content: bool = False
+    budget: Budget | None = None
+    session_budget: Budget | None = None
+    tools: Mapping[str, ToolOptions] = field(default_factory=dict)
+    prices: Mapping[str, Price] = field(default_factory=dict)
+
+
+class Guard:
+    """Without a connection it enforces all the same, and its telemetry goes nowhere."""
+
+    def __init__(self, settings: Settings, clock: Clock = time.monotonic) -> None:
+        self.settings, self.clock = settings, clock
+        self.on = settings.mode != "off"
+        self.acts = settings.mode == "enforce"
+        self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
+        self.leases = Holder(clock)
+        self.sessions = Sessions(self._forgot_session)
+        self.starts: deque[Start] = deque(maxlen=100_000)  # not yet handed to the supervisor
+        self.runs_started = 0
+        self.warnings: dict[str, None] = {}
+        self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
+        self.emit: Callable[[Span], None] = lambda span: None
+        self.log: Callable[[int, str], None] = lambda level, message: None
+        self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
+
+    def warn(self, message: str) -> None:
+        """Say once what the guard cannot do, here and in `reknit status`."""
+        if message not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+            self.warnings[message] = None
+            _log.warning("Reknit: %s", message)
+            self.log(logging.WARNING, message)
+
+    def fault(self, doing: str, error: Exception) -> None:
+        """A fault of ours never fails the user's call."""
+        _log.debug("The guard failed while %s", doing, exc_info=error)
+        self.warn(f"{type(error).__name__} while {doing}; the call went on without that")
+
+    def _forgot_session(self) -> None:
+        self.warn(f"only the latest {MOST_SESSIONS:,} sessions are remembered; an older one's budget starts afresh")
+
+
+IDLE: Final = Guard(Settings(mode="off"))  # until `reknit.init`
+guard = IDLE
+stand_in: Callable[[Settings], Guard] | None = None  # set by `reknit.testing`, so that `init` connects nothing

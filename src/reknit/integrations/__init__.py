@@ -1,0 +1,78 @@
+"""The libraries that the guard hooks into, each patched when the application imports it."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module, metadata
+from types import ModuleType
+from typing import Final
+
+from reknit.guard import state
+
+
+@dataclass(frozen=True, slots=True)
+class Integration:
+    module: str  # whose import triggers the patch
+    adapter: str  # our module, whose `patch(module)` applies it
+    distribution: str | None = None
+    tested: tuple[str, ...] = ()  # versions, or their first parts
+
+
+INTEGRATIONS: Final = (
+    Integration("threading", "threads"),
+    Integration("concurrent.futures.thread", "threads"),
+    Integration("openai._base_client", "clients", "openai", ("3",)),
+    Integration("anthropic._base_client", "clients", "anthropic", ("2",)),
+    Integration("groq._base_client", "clients", "groq", ("1",)),
+)
+
+# Clients whose calls the guard does not see.
+UNCOVERED: Final = ("google.genai", "google.generativeai", "mistralai", "cohere", "ollama", "litellm")
+
+_problems: list[str] = []
+
+
+def install() -> None:
+    """Patches stay for the life of the process, and do nothing while the guard is off."""
+    for problem in _problems:
+        state.guard.warn(problem)
+    _register()
+
+
+@cache
+def _register() -> None:
+    from wrapt import register_post_import_hook
+
+    for integration in INTEGRATIONS:
+        register_post_import_hook(partial(_patch, integration), integration.module)
+    for name in UNCOVERED:
+        register_post_import_hook(_report_uncovered, name)
+
+
+def _patch(integration: Integration, module: ModuleType) -> None:
+    name = integration.distribution or integration.module
+    try:
+        import_module(f"{__name__}.{integration.adapter}").patch(module)
+    except Exception as error:
+        _report(f"{name} {_version(name)} could not be hooked ({error!r}), so its calls are not guarded")
+        return
+    if integration.distribution is not None:
+        version = _version(name)
+        if not any(f"{version}.".startswith(f"{tested}.") for tested in integration.tested):
+            tested = ", ".join(f"{tested}.x" for tested in integration.tested)
+            _report(f"{name} {version} is hooked, but only {tested} is tested: check that its calls appear")
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "(version unknown)"
+
+
+def _report_uncovered(module: ModuleType) -> None:
+    _report(f"calls that {module.__name__} makes itself are not guarded, and count in no budget")
+
+
+def _report(problem: str) -> None:
+    _problems.append(problem)
+    state.guard.warn(problem)

@@ -1,0 +1,153 @@
+"""The openai, anthropic and groq clients, which share one generated core.
+
+`request` is above the clients' own retries, covers clients made earlier, and lets our exceptions through unwrapped.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from copy import copy
+from functools import wraps
+from types import ModuleType
+from typing import Any, Final
+
+from reknit.core.prices import listed_price
+from reknit.core.wire import Body, Format
+from reknit.guard import state
+from reknit.guard.models import Endpoint, ModelCall
+from reknit.integrations.streams import Tap
+from reknit.telemetry.spans import CLIENT_RETRIES
+
+_FORMATS: Final[dict[str, Format]] = {
+    "/chat/completions": "chat",
+    "/openai/v1/chat/completions": "chat",
+    "/responses": "responses",
+    "/v1/messages": "messages",
+}
+_BILLED_UNSEEN: Final = ("/completions", "/embeddings", "/images/", "/audio/", "/batches", "/threads/", "/realtime")
+
+_sending: ContextVar[ModelCall | None] = ContextVar("reknit_sending", default=None)
+
+
+def patch(module: ModuleType) -> None:
+    provider = module.__name__.partition(".")[0]
+    for client, wrap in ((module.SyncAPIClient, _sync), (module.AsyncAPIClient, _async)):
+        client.request = wraps(client.request)(wrap(client.request, provider))
+        client._sleep_for_retry = _counted(client._sleep_for_retry)
+    listed_price("")  # load the price list now, rather than during the first call
+
+
+def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
+    def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        if (exchange := _Exchange.of(self, provider, options)) is None:
+            return send(self, cast_to, options, *args, **kwargs)
+        while True:
+            try:
+                result = send(self, cast_to, exchange.begin(), *args, **kwargs)
+            except BaseException as error:
+                if not exchange.failed(error):
+                    raise
+            else:
+                exchange.answered(result)
+                return result
+
+    return request
+
+
+def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
+    async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        if (exchange := _Exchange.of(self, provider, options)) is None:
+            return await send(self, cast_to, options, *args, **kwargs)
+        while True:
+            try:
+                result = await send(self, cast_to, exchange.begin(), *args, **kwargs)
+            except BaseException as error:
+                if not exchange.failed(error):
+                    raise
+            else:
+                exchange.answered(result)
+                return result
+
+    return request
+
+
+def _counted(sleep: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(sleep)
+    def sleep_for_retry(*args: Any, **kwargs: Any) -> Any:
+        if (call := _sending.get()) is not None:
+            call.span.attributes[CLIENT_RETRIES] = call.span.attributes.get(CLIENT_RETRIES, 0) + 1
+        return sleep(*args, **kwargs)
+
+    return sleep_for_retry
+
+
+class _Exchange:
+    """One request as its caller sees it: a model call, and a second if the first is refused for its length."""
+
+    _call: ModelCall | None = None
+    _trim_to: int | None = None
+
+    def __init__(self, endpoint: Endpoint, options: Any, body: Body) -> None:
+        self._endpoint, self._options, self._body = endpoint, options, body
+
+    @classmethod
+    def of(cls, client: Any, provider: str, options: Any) -> "_Exchange | None":
+        guard = state.guard
+        if not guard.on:
+            return None
+        try:
+            path, body = options.url.partition("?")[0], options.json_data
+            if options.method.lower() != "post":
+                return None
+            if path not in _FORMATS or not isinstance(body, dict):
+                if kind := next((kind for kind in _BILLED_UNSEEN if kind in path), None):
+                    guard.warn(f"{provider} calls to {kind.strip('/')} are not guarded, and count in no budget")
+                return None
+            if options.extra_json:  # which overrides the body, model included
+                merged = {**body, **options.extra_json}
+                body = {key: value for key, value in merged.items() if type(value).__name__ != "Omit"}
+            return cls(Endpoint(_FORMATS[path], provider, _address(client)), options, body)
+        except Exception as error:
+            guard.fault(f"reading a request of {provider}", error)
+            return None
+
+    def begin(self) -> Any:
+        """The options to send. Raises if the call is refused."""
+        self._call = call = ModelCall(state.guard, self._endpoint, self._body, self._trim_to)
+        _sending.set(call)
+        if call.body is self._body:
+            return self._options
+        options = copy(self._options)
+        options.json_data, options.extra_json = call.body, None
+        return options
+
+    def failed(self, error: BaseException) -> bool:
+        """Whether to send it again."""
+        call, self._call = self._call, None
+        if call is None:
+            return False
+        _sending.set(None)
+        call.fail(error)
+        self._trim_to = call.size_for_retry()
+        return self._trim_to is not None
+
+    def answered(self, result: Any) -> None:
+        assert self._call is not None
+        _sending.set(None)
+        members = getattr(result, "__dict__", {})
+        response = members.get("http_response") or members.get("response")  # a raw response, or a stream
+        if not hasattr(response, "iter_bytes"):
+            self._call.end(result)
+            return
+        try:
+            Tap(self._call, response).attach(response)
+        except Exception as error:
+            self._call.guard.fault("following a response", error)
+            self._call.settle(self._call.estimate(0), None)
+
+
+def _address(client: Any) -> str:
+    """Kept on the client, since writing a URL out takes microseconds."""
+    url, known = client.base_url, client.__dict__.get("_reknit_address")
+    if known is None or known[0] is not url:
+        known = client._reknit_address = (url, str(url))
+    return str(known[1])

@@ -1,0 +1,99 @@
+"""Follow a response that its caller reads later, without changing a byte or an object that it gets."""
+
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import msgspec
+
+from reknit.core import names
+from reknit.core.wire import StreamReader
+from reknit.guard.models import ModelCall
+
+
+class Tap:
+    """Settles the call when the response is read to its end, fails, is closed or is dropped."""
+
+    def __init__(self, call: ModelCall, response: Any) -> None:
+        self._call = call
+        self._events = bool(call.body.get("stream")) and "json" not in response.headers.get("content-type", "")
+        self._reader = StreamReader(call.endpoint.format, events=self._events)
+        self._reading = False  # a response closes itself just before it yields its last bytes
+
+    def attach(self, response: Any) -> None:
+        call = self._call
+        if response.is_closed and not self._events:
+            call.end(msgspec.json.decode(response.content))
+            return
+        call.span.deactivate()
+        call.guard.streams[self] = self._closed
+        if response.is_closed:
+            self._feed(response.content)
+            self._finish(None, whole=True)
+            return
+        kind, find = type(response), weakref.ref(response)
+
+        def close() -> None:
+            self._closed()
+            kind.close(find())
+
+        async def aclose() -> None:
+            self._closed()
+            await kind.aclose(find())
+
+        response.iter_bytes = lambda *args, **kwargs: self._follow(kind.iter_bytes(find(), *args, **kwargs))
+        response.aiter_bytes = lambda *args, **kwargs: self._afollow(kind.aiter_bytes(find(), *args, **kwargs))
+        response.close, response.aclose = close, aclose
+        weakref.finalize(response, self._finish, None).atexit = False
+
+    def _follow(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        try:
+            self._reading = True
+            for chunk in chunks:
+                self._feed(chunk)
+                self._reading = False
+                yield chunk
+                self._reading = True
+        except BaseException as error:
+            self._finish(error)
+            raise
+        self._finish(None, whole=True)
+
+    async def _afollow(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        try:
+            self._reading = True
+            async for chunk in chunks:
+                self._feed(chunk)
+                self._reading = False
+                yield chunk
+                self._reading = True
+        except BaseException as error:
+            self._finish(error)
+            raise
+        self._finish(None, whole=True)
+
+    def _feed(self, chunk: bytes) -> None:
+        try:
+            self._reader.feed(chunk)
+        except Exception as error:
+            self._call.guard.fault("reading a stream", error)
+
+    def _closed(self) -> None:
+        if not self._reading:
+            self._finish(None)
+
+    def _finish(self, error: BaseException | None, *, whole: bool = False) -> None:
+        call, reader, usage = self._call, self._reader, None
+        if call.guard.streams.pop(self, None) is None:
+            return
+        try:
+            usage = reader.close()
+            if reader.error:
+                call.note_error_event(reader.error)
+            elif isinstance(error, Exception):
+                call.note_error(error)
+            elif not (whole or reader.complete):
+                call.span.attributes[names.BLAMELESS] = "cancelled"
+        except Exception as fault:
+            call.guard.fault("reading a stream", fault)
+        call.settle(usage or call.estimate(reader.output_estimate), reader.model)

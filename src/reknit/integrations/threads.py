@@ -1,0 +1,51 @@
+"""Carry a run into the threads that it starts, as Python does only for tasks: else they would escape its budget."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from opentelemetry import context
+
+from reknit.core.workers import THREAD_PREFIX
+from reknit.guard.runs import Frame, current, open_frame
+
+
+def patch(module: ModuleType) -> None:
+    if module.__name__ == "threading":
+        module.Thread.start = _start(module.Thread.start)
+    else:
+        module.ThreadPoolExecutor.submit = _submit(module.ThreadPoolExecutor.submit)
+
+
+def _within(frame: Frame, spans: context.Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    frame_token, spans_token = current.set(frame), context.attach(spans)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        context.detach(spans_token)
+        current.reset(frame_token)
+
+
+def _start(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def start(self: Any) -> None:
+        if (frame := open_frame()) is not None and not self.name.startswith(THREAD_PREFIX):
+            self.run = partial(_within, frame, context.get_current(), self.run)
+        original(self)
+
+    return start
+
+
+def _submit(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def submit(self: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (frame := current.get()) is None:
+            return original(self, function, *args, **kwargs)
+        token = current.set(None)  # a worker that starts now will serve other runs too
+        try:
+            return original(self, partial(_within, frame, context.get_current(), function), *args, **kwargs)
+        finally:
+            current.reset(token)
+
+    return submit
