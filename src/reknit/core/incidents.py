@@ -115,12 +115,12 @@ class Incident:
     threshold: float | None = None  # "too large", frozen for the incident's life
     confidence: float = 0.0
     before: Side = Side()
-    rate: float = 0.0  # units a second when it opened
     run_ids: tuple[str, ...] = ()  # some of the runs that showed the fault
     trace_id: str  # holds the supervisor's own spans
     symptoms: tuple[str, ...] = ()
     proposal: Remedy | None = None
     refusal: str | None = None  # why no cure, or no further cure, was applied
+    taken_by: str | None = None  # the operator who reverted its cure, after which only a person acts
     relapses: int = 0
     treatments: tuple[Treatment, ...] = ()
     stages: tuple[Stage, ...] = ()

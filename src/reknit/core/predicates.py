@@ -48,7 +48,12 @@ Predicate = Test | Not | All | AnyOf
 Check = Callable[[Span | Log], bool]
 NEVER: Final = AnyOf(())
 
-_ORDER: Final = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_ORDER: Final[dict[str, Callable[[Any, Any], bool]]] = {
+    ">": operator.gt,
+    ">=": operator.ge,
+    "<": operator.lt,
+    "<=": operator.le,
+}
 
 
 def all_of(*parts: Predicate) -> All:

@@ -1,0 +1,112 @@
+"""What healthy looks like for one service, learned from its own history."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Final
+
+from reknit.core.measures import Measure
+
+BLOCK: Final = 100  # values that are admitted together; also the fewest that set a threshold
+_EAGER_BLOCKS: Final = 10  # after these, one block every half hour, so that a slow fault is not learned as normal
+_BLOCK_PAUSE: Final = 1800.0
+_MAX_BLOCKS: Final = 58
+_MAX_SERIES: Final = 1000
+_HEALTHY_RUNS: Final = 20  # before a prompt's version is one to go back to
+
+
+@dataclass(slots=True)
+class Series:
+    """Values count as healthy only after as many again have followed them without an incident."""
+
+    blocks: list[list[float]] = field(default_factory=list)
+    pending: list[tuple[float, float]] = field(default_factory=list)  # time and value
+    admitted_at: float = 0.0
+    healthy_at: float = 0.0  # when the last value that passed was seen
+    count: int = 0
+    mean: float = 0.0
+    p99: float = 0.0
+
+    def admit(self, block: list[tuple[float, float]]) -> None:
+        self.healthy_at = block[-1][0]
+        if len(self.blocks) >= _EAGER_BLOCKS and self.healthy_at - self.admitted_at < _BLOCK_PAUSE:
+            return
+        self.admitted_at = self.healthy_at
+        self.blocks = [*self.blocks[1 - _MAX_BLOCKS :], [value for _, value in block]]
+        values = sorted(value for kept in self.blocks for value in kept)
+        self.count, self.mean, self.p99 = len(values), fmean(values), values[int(0.99 * len(values))]
+
+
+@dataclass(slots=True)
+class Baseline:
+    series: dict[str, Series] = field(default_factory=dict)
+    frozen: bool = False
+
+    def add(self, name: str, value: float, now: float, measure: Measure | None = None) -> None:
+        """With a measure, a block that is nearly over its limit is thrown away rather than learned."""
+        if self.frozen:
+            return
+        series = self.series.get(name)
+        if series is None:
+            if len(self.series) >= _MAX_SERIES:
+                return
+            series = self.series[name] = Series()
+        series.pending.append((now, value))
+        if len(series.pending) < (2 * BLOCK if series.blocks else BLOCK):
+            return
+        block, series.pending = series.pending[:BLOCK], series.pending[BLOCK:]
+        over = self.threshold(name, measure) if measure else None
+        if measure is None or over is None or sum(value > over for _, value in block) < 0.8 * measure.limit * BLOCK:
+            series.admit(block)
+
+    def freeze(self, onset: float) -> None:
+        """Keep what came before the fault, and forget the rest."""
+        for name, series in self.series.items():
+            block = [sample for sample in series.pending if sample[0] < onset]
+            series.pending = []
+            # A threshold must stay the one that the fault was measured against.
+            if block and not name.startswith("size "):
+                series.admit(block)
+        self.frozen = True
+
+    def threshold(self, name: str, measure: Measure) -> float | None:
+        series = self.series.get(name)
+        if series is None or series.count < BLOCK or measure.size is None:
+            return None
+        return max(1.5 * series.p99, series.p99 + measure.size.slack)
+
+    def mean(self, name: str) -> float | None:
+        series = self.series.get(name)
+        return series.mean if series and series.count >= 10 else None
+
+    def p99(self, name: str) -> float:
+        series = self.series.get(name)
+        return series.p99 if series else 0.0
+
+    def is_healthy_version(self, prompt: str, version: str) -> bool:
+        return self.series.get(version_series(prompt, version), Series()).count >= _HEALTHY_RUNS
+
+    def last_healthy_version(self, prompt: str, other_than: str) -> str | None:
+        prefix = version_series(prompt, "")
+        healthy = {
+            name.removeprefix(prefix): series.healthy_at
+            for name, series in self.series.items()
+            if name.startswith(prefix) and series.count >= _HEALTHY_RUNS
+        }
+        healthy.pop(other_than, None)
+        return max(healthy, key=healthy.__getitem__, default=None)
+
+
+DURATIONS: Final = "duration"
+SCORE_DELAYS: Final = "score delay"
+
+
+def size_series(measure: Measure, target: str) -> str:
+    return f"size {measure.id} {target}"
+
+
+def loss_series(outcome: str, run_name: str) -> str:
+    return f"loss {outcome}\n{run_name}"
+
+
+def version_series(prompt: str, version: str) -> str:
+    return f"prompt {prompt}\n{version}"

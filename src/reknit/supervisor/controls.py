@@ -1,0 +1,186 @@
+"""What an operator can do. Each action is recorded with who did it."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+
+from reknit.config.cures import Cure
+from reknit.core.incidents import Action, Incident, Message, Remedy, Treatment
+from reknit.core.measures import FAILURES
+from reknit.core.records import Scope
+from reknit.core.time import spoken
+from reknit.supervisor import policy
+from reknit.supervisor.case import Case
+from reknit.supervisor.course import spell
+from reknit.supervisor.detect import Alarm
+from reknit.supervisor.loop import Supervisor
+from reknit.supervisor.outside import DeliveryError, send_page
+from reknit.supervisor.policy import OUTSIDE, REVERTED, Refused
+from reknit.supervisor.runs import Key
+from reknit.supervisor.switches import SWITCHES, Silence
+from reknit.supervisor.watch import Watch
+
+
+class Controls:
+    """A person's cure needs no listing, confidence or budget. It still spares protected tools, and is verified."""
+
+    def __init__(self, supervisor: Supervisor, by: str) -> None:
+        self._supervisor, self._by = supervisor, by
+
+    def apply(self, cure: Cure, *, service: str, environment: str | None, failure: str, target: str | None) -> Incident:
+        with self._supervisor.acting() as now:
+            watch = self._watch(service, environment)
+            key = _stream(watch, failure, target)
+            case = watch.cases.get(key)
+            if case:
+                alarm, incident = watch.course.current_alarm(case), case.incident
+            else:
+                runs = tuple(run for run in watch.traffic.recent if key in run.tallies)[-60:]
+                onset = min((run.finished_at or now for run in runs), default=now)
+                alarm = Alarm.over(runs, key, watch.traffic.measures[key.measure], onset)
+                incident = watch.draft(alarm, now)
+            remedy = policy.fill_in(_as_configured(cure, watch, failure), incident, alarm, watch.learned.baseline)
+            policy.check_safe(remedy, incident, watch.situation(now))
+            return self._apply(watch, case or watch.open(alarm, now, self._by), remedy, alarm, "apply", now)
+
+    def approve(self, incident_id: str) -> Incident:
+        with self._supervisor.acting() as now:
+            watch, case = self._case(incident_id)
+            if (remedy := case.incident.proposal) is None:
+                raise Refused(f"incident {case.incident.id} has no proposal; it is {case.incident.state}")
+            policy.check_safe(remedy, case.incident, watch.situation(now))
+            return self._apply(watch, case, remedy, watch.course.current_alarm(case), "approve", now)
+
+    def extend(self, some_id: str, seconds: float) -> Incident:
+        with self._supervisor.acting() as now:
+            _, case, treatments = self._in_force(some_id)
+            for treatment in treatments:
+                case.change_treatment(treatment, expires_at=treatment.expires_at + seconds)
+                detail = f"Extended {treatment.cure} by {spoken(seconds)}."
+                case.stage("heal", detail, now, {"lease": treatment.id}, self._by)
+                self._record("extend", detail, now, case)
+            return case.incident
+
+    def revert(self, some_id: str) -> Incident:
+        """The incident is then the operator's: nothing else is tried, and nobody is paged for it."""
+        with self._supervisor.acting() as now:
+            watch, case, treatments = self._in_force(some_id)
+            for treatment in treatments:
+                watch.course.end(case, treatment, REVERTED, f"Reverted {treatment.cure}.", now, self._by)
+                self._record("revert", f"Reverted {treatment.cure}.", now, case)
+            case.change(taken_by=self._by)
+            case.escalate(f"{self._by} has taken over", now)
+            return case.incident
+
+    def silence(self, failure: str, seconds: float, *, service: str | None, environment: str | None) -> None:
+        """Zero seconds ends a silence. Cures in force run their course; other incidents of the mode are closed."""
+        supervisor = self._supervisor
+        _choose("failure mode", failure, {*FAILURES, *(one.failure for one in supervisor.config.all_measures())})
+        with supervisor.acting() as now:
+            silence = Silence(
+                failure=failure, service=service, environment=environment, until=now + seconds, by=self._by
+            )
+            switches = supervisor.switches
+            others = [
+                one
+                for one in switches.silences
+                if one.until > now and replace(one, until=silence.until, by=self._by) != silence
+            ]
+            switches.silences = [*others, silence] if seconds else others
+            supervisor.herald.changes.memory[SWITCHES] = switches
+            how_long = f"for {spoken(seconds)}" if seconds else "no longer"
+            self._record("silence", f"Silenced {failure} in {service or 'every service'} {how_long}.", now)
+            for watch in supervisor.watches.values() if seconds else ():
+                for case in watch.cases.values():
+                    if silence.covers(watch.scope, case.incident.failure) and not case.incident.in_force:
+                        case.close("its failure mode was silenced", now, self._by)
+
+    def pause(self, paused: bool) -> None:
+        """Cures in force are still judged, renewed and reverted."""
+        with self._supervisor.acting() as now:
+            self._supervisor.switches.paused_by = self._by if paused else None
+            self._supervisor.herald.changes.memory[SWITCHES] = self._supervisor.switches
+            self._record("pause" if paused else "resume", f"{'Paused' if paused else 'Resumed'} new action.", now)
+
+    def test_page(self) -> list[str | None]:
+        """Page every channel and resolve the page. Gives each channel's error, or None."""
+        body = {
+            "about": f"test-{secrets.token_hex(4)}",
+            "title": "A test page from Reknit",
+            "text": f"{self._by} is testing this channel. Nothing is wrong.",
+            "severity": "info",
+        }
+        errors: list[str | None] = []
+        for channel in self._supervisor.config.page:
+            try:
+                send_page(channel, Message(id=f"{body['about']}-page", kind="page", body=body))
+                send_page(channel, Message(id=f"{body['about']}-resolve", kind="resolve", body=body))
+                errors.append(None)
+            except DeliveryError as error:
+                errors.append(str(error))
+        with self._supervisor.acting() as now:
+            self._record("test-page", f"Sent a test page to {len(errors)} channels.", now)
+        return errors
+
+    def _apply(self, watch: Watch, case: Case, remedy: Remedy, alarm: Alarm, action: str, now: float) -> Incident:
+        case.stage("decide", f"{self._by} chose {spell(remedy)}.", now, by=self._by)
+        watch.course.apply(case, remedy, alarm, now, by=self._by, charged=False)
+        self._record(action, f"Applied {spell(remedy)}.", now, case)
+        return case.incident
+
+    def _record(self, action: str, detail: str, now: float, case: Case | None = None) -> None:
+        incident_id = case.incident.id if case else None
+        record = Action(at=now, by=self._by, action=action, detail=detail, incident_id=incident_id)
+        self._supervisor.herald.changes.actions.append(record)
+
+    def _watch(self, service: str, environment: str | None) -> Watch:
+        watches = self._supervisor.watches
+        _choose("service", service, (scope.service for scope in watches))
+        environments = (scope.environment for scope in watches if scope.service == service)
+        return watches[Scope(service, _choose("environment", environment, environments))]
+
+    def _case(self, some_id: str) -> tuple[Watch, Case]:
+        for watch in self._supervisor.watches.values():
+            for case in watch.cases.values():
+                if case.incident.state != "closed" and (some_id == case.incident.id or some_id in case.trials):
+                    return watch, case
+        raise LookupError(f"no open incident or cure in force has the id {some_id!r}")
+
+    def _in_force(self, some_id: str) -> tuple[Watch, Case, list[Treatment]]:
+        """A lease's id names one cure, and an incident's all of its cures."""
+        watch, case = self._case(some_id)
+        treatments = [one for one in case.incident.in_force if some_id in (one.id, one.incident_id)]
+        if not treatments:
+            raise Refused(f"incident {some_id} has no cure in force")
+        return watch, case, treatments
+
+
+def _choose(what: str, wanted: str | None, known: Iterable[str]) -> str:
+    """What was asked for, or the only one that there is."""
+    choices = sorted(set(known))
+    if wanted is None and len(choices) == 1:
+        return choices[0]
+    if wanted is None or wanted not in choices:
+        problem = f"name the {what}" if wanted is None else f"no {what} {wanted!r} is known"
+        raise LookupError(f"{problem}; there is {', '.join(choices[:30]) or 'none yet'}")
+    return wanted
+
+
+def _stream(watch: Watch, failure: str, target: str | None) -> Key:
+    """The events by which the cure will be judged."""
+    _choose("failure mode", failure, watch.rules.failures)
+    measures = {one.id: one for one in watch.traffic.measures.values() if one.failure == failure}
+    seen = {*watch.cases, *(key for run in watch.traffic.recent for key in run.tallies)}
+    streams = {key.target: key for key in sorted(seen) if key.measure in measures}
+    usual = {name: key for name, key in streams.items() if measures[key.measure].target_kind != "session"}
+    return streams[_choose("target", target, streams if target in streams else usual)]
+
+
+def _as_configured(cure: Cure, watch: Watch, failure: str) -> Cure:
+    """An outside action runs with the supervisor's own authority, so only the configuration may say what it calls."""
+    if cure.name not in OUTSIDE:
+        return cure
+    for listed in watch.rules.failures[failure].cures:
+        if listed.name == cure.name and listed.options.params() == cure.options.params():
+            return cure
+    raise Refused(f"{cure.name} can be applied only as the configuration lists it for {failure}")

@@ -1,0 +1,104 @@
+"""Delivers stored messages, in order and until they arrive."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+
+from reknit.config.model import Channel
+from reknit.core.incidents import Message
+from reknit.core.records import Span
+from reknit.core.time import Clock
+from reknit.evidence.protocol import EvidenceError, Source
+from reknit.store.ledger import Changes, Ledger
+from reknit.supervisor.herald import LOG, channel_id
+from reknit.supervisor.outside import DeliveryError, run_cure, send_page
+
+log = logging.getLogger("reknit.page")
+
+_LONGEST_PAUSE: Final = 60.0
+_MAX_ATTEMPTS: Final = 1500  # about a day
+_LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": logging.WARNING}
+
+
+class Courier:
+    """Each destination has a thread of its own while it has messages, so a slow one delays no other."""
+
+    def __init__(self, channels: Sequence[Channel], source: Source, ledger: Ledger, clock: Clock) -> None:
+        self._channels = {channel_id(channel): channel for channel in channels}
+        self._source, self._ledger, self._clock = source, ledger, clock
+        self._woken, self._stopping = threading.Event(), False
+        self._busy: dict[str, threading.Thread] = {}
+        self._thread = threading.Thread(target=self._run, name="reknit-courier", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """What is not delivered in a moment stays stored for the next start."""
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+        for thread in self._busy.values():
+            thread.join(1.0)
+
+    def deliver_due(self, destination: str | None = None) -> None:
+        """A message waits for the earlier ones of its episode, so a resolve never overtakes its page."""
+        waiting = set()
+        for due, message in self._ledger.outbox():
+            episode = _destination(message), message.body["about"]
+            if destination not in (None, episode[0]):
+                continue
+            if episode in waiting or due > self._clock() or not self._try(message):
+                waiting.add(episode)
+
+    def _run(self) -> None:
+        pause: float | None = 0.0
+        while not self._stopping:
+            self._woken.wait(pause)
+            self._woken.clear()
+            try:
+                destinations = {_destination(message) for _, message in self._ledger.outbox()}
+            except Exception:
+                log.exception("Could not read the messages that are waiting")
+                pause = 5.0
+                continue
+            self._busy = {name: thread for name, thread in self._busy.items() if thread.is_alive()}
+            for name in destinations - self._busy.keys():
+                self._busy[name] = threading.Thread(target=self.deliver_due, args=(name,), daemon=True)
+                self._busy[name].start()
+            pause = 0.5 if destinations else None
+
+    def _try(self, message: Message) -> bool:
+        try:
+            self._deliver(message)
+        except (DeliveryError, EvidenceError) as error:
+            if message.attempts < _MAX_ATTEMPTS:
+                if (message.attempts + 1).bit_count() == 1:
+                    log.warning("Could not deliver %s %s, and will try again: %s", message.kind, message.id, error)
+                self._ledger.postpone(message, self._clock() + min(_LONGEST_PAUSE, 2.0 ** min(message.attempts, 6)))
+                return False
+            log.error("Gave up delivering %s %s: %s", message.kind, message.id, error)
+        self._ledger.commit(Changes(withdrawn=[message.id]))
+        return True
+
+    def _deliver(self, message: Message) -> None:
+        body = message.body
+        if message.kind == "span":
+            self._source.record([msgspec.convert(body["span"], Span)])
+        elif message.kind in ("apply", "undo"):
+            run_cure(message)
+        elif body["channel"] == LOG:
+            # Names come from telemetry: repr() keeps them from forging a line or steering a terminal.
+            log.log(_LEVELS[message.kind], "%s %r", message.kind.upper(), f"{body['title']}. {body['text']}")
+        elif channel := self._channels.get(body["channel"]):
+            send_page(channel, message)
+
+
+def _destination(message: Message) -> str:
+    return str(message.body.get("channel") or (message.kind if message.kind == "span" else message.body["about"]))

@@ -1,0 +1,307 @@
+"""The course of a cure: applied, judged, widened or reverted, renewed, and at last lifted."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Final
+
+from reknit.core import names
+from reknit.core.incidents import Remedy, Treatment, Verdict
+from reknit.core.stats import Cusum
+from reknit.core.time import spoken
+from reknit.supervisor import policy
+from reknit.supervisor.case import Case, links
+from reknit.supervisor.counts import Counts
+from reknit.supervisor.detect import Alarm, Detector
+from reknit.supervisor.heal import prescribe
+from reknit.supervisor.herald import apply_id
+from reknit.supervisor.policy import CAPPED, LIFTED, OUTSIDE, RAN_OUT, REVERTED, Refused, Situation
+from reknit.supervisor.traffic import Traffic
+from reknit.supervisor.trial import Trial
+from reknit.supervisor.verdict import RECOVERED, harm_suspected, judge, judgement
+
+CONTROL: Final = 0.05  # stays uncured after a verdict: the control for harm, and the sign that the fault has gone
+TRIALS: Final = "trial "  # the prefix of their keys in the ledger's memory
+_BAD_HELD_OUT, _BAD_HELD_OUT_IF_HARM = 20, 60  # the most bad units that a holdout may cost
+_SHORT_FAULT: Final = 120.0  # one that is over this soon did not need the cure, which is refunded
+_SAVE_EVERY: Final = 2.0
+
+# What may follow each verdict while the cure stays in force.
+_NEXT: Final[dict[Verdict | None, tuple[Verdict, ...]]] = {
+    None: ("healed", "improved", "contained", "failed", "harmful", "self_resolved", "inconclusive"),
+    "inconclusive": ("healed", "improved", "contained", "failed", "harmful", "self_resolved"),
+    "improved": ("healed", "harmful"),
+    "contained": ("healed", "harmful"),
+    "healed": ("harmful",),
+}
+
+
+class Course:
+    """Acts for one service. Every change goes through the case, and so is stored before any agent sees it."""
+
+    def __init__(
+        self,
+        traffic: Traffic,
+        detector: Detector,
+        situation: Callable[[float], Situation],
+        undelivered: Callable[[str], bool],
+        lag: float,
+    ) -> None:
+        self._traffic, self._detector, self._situation = traffic, detector, situation
+        self._undelivered, self._lag = undelivered, lag
+        self._saved_at: dict[str, float] = {}
+
+    def decide(self, case: Case, alarm: Alarm, now: float) -> bool:
+        """Ask the policy, and do as it says. True if a cure was applied."""
+        decision = policy.decide(case.incident, alarm, self._situation(now))
+        if decision.remedy and decision.live:
+            evidence = {"confidence": case.incident.confidence}
+            case.stage("decide", f"Permitted: {decision.reason}.", now, evidence)
+            self.apply(case, decision.remedy, alarm, now)
+            return True
+        if decision.remedy is None or case.incident.treatments:
+            case.escalate(decision.reason, now)
+        elif decision.remedy != case.incident.proposal:
+            case.stage("decide", f"Would apply {spell(decision.remedy)}, but {decision.reason}.", now)
+            case.change(state="proposed", proposal=decision.remedy, refusal=decision.reason)
+            case.notify(
+                f"Would apply {spell(decision.remedy)}. To approve: reknit cures approve {case.incident.id}", now
+            )
+        return False
+
+    def relapse(self, case: Case, alarm: Alarm, now: float) -> None:
+        """The fault is back, after its cure was lifted or ran out, or after it had passed by itself."""
+        incident, situation = case.incident, self._situation(now)
+        case.note_alarm(alarm, now, "A relapse. ")
+        case.change(state="escalated", recovered_at=None, taken_by=None)
+        last = incident.treatments[-1] if incident.treatments else None
+        if last is None or last.ended_because not in (LIFTED, RAN_OUT) or last.by != "reknit":
+            self.decide(case, alarm, now)
+            return
+        remedy = Remedy(cure=last.cure, params=last.params, seconds=last.seconds)
+        try:
+            if incident.relapses >= situation.rules.policy.max_relapses:
+                raise Refused(f"the fault has come back {incident.relapses + 1} times")
+            policy.check_still_permitted(remedy, incident, situation)
+        except Refused as refusal:
+            case.escalate(str(refusal), now)
+            return
+        case.change(relapses=incident.relapses + 1)
+        case.stage("decide", f"Permitted: {last.cure} goes back in force, without charge.", now)
+        # If the holdout recovered with the rest, the cure may relieve something shared, and a holdout cannot show it.
+        self.apply(case, remedy, alarm, now, charged=False, randomise=last.judgement.verdict != "self_resolved")
+
+    def apply(
+        self,
+        case: Case,
+        remedy: Remedy,
+        alarm: Alarm,
+        now: float,
+        *,
+        by: str = "reknit",
+        charged: bool = True,
+        randomise: bool = True,
+    ) -> Treatment:
+        holdout = self._situation(now).rules.policy.holdout * randomise
+        treatment, counts = prescribe(
+            remedy, case.incident, alarm, self._traffic, holdout=holdout, lag=self._lag, now=now
+        )
+        treatment = replace(treatment, by=by, charged=charged)
+        case.change(
+            state="verifying",
+            cure=remedy.cure,
+            cured_at=now,
+            proposal=None,
+            refusal=None,
+            taken_by=None,
+            treatments=(*case.incident.treatments, treatment),
+        )
+        how = f"holding out {treatment.holdout:.0%}" if treatment.holdout else "comparing before with after"
+        evidence = {"lease": treatment.id, "params": remedy.params, "holdout": treatment.holdout}
+        case.stage("heal", f"Applied {spell(remedy)} for {spoken(treatment.seconds)}, {how}.", now, evidence, by)
+        attributes = {names.LEASE: treatment.id, names.CURE: remedy.cure, names.CHANGE: spell(remedy)}
+        case.herald.span(case.incident, names.HEAL_SPAN, now, attributes, links(alarm))
+        if remedy.cure in OUTSIDE:
+            case.herald.call("apply", case.incident, treatment)
+        self.resume(case, counts)
+        case.herald.changes.memory[TRIALS + treatment.id] = counts
+        return treatment
+
+    def resume(self, case: Case, counts: Counts) -> None:
+        case.trials[counts.lease_id] = Trial(counts.lease_id, case.key, counts, self._traffic)
+
+    def review(self, case: Case, now: float, *, can_see: bool) -> None:
+        """Judge each cure in force. Without evidence, only deadlines and lifetimes move."""
+        for lease_id in [treatment.id for treatment in case.incident.in_force]:
+            if now >= _treatment(case, lease_id).expires_at:
+                self._run_out(case, _treatment(case, lease_id), now)
+                continue
+            self._judge(case, _treatment(case, lease_id), now, can_see)
+            if lease_id in case.trials and can_see:
+                self._renew(case, _treatment(case, lease_id), now)
+
+    def end(self, case: Case, treatment: Treatment, because: str, summary: str, now: float, by: str = "reknit") -> None:
+        trial = case.trials.pop(treatment.id)
+        self._saved_at.pop(treatment.id, None)
+        finding = treatment.judgement.verdict, treatment.judgement.reason
+        final = judgement(treatment, trial.counts, trial.coverage(), finding)
+        treatment = case.change_treatment(treatment, ended_at=now, ended_because=because, judgement=final)
+        case.stage("heal", summary, now, {"lease": treatment.id}, by)
+        case.herald.span(case.incident, "reknit.lift", now, {names.LEASE: treatment.id, names.CHANGE: because})
+        case.herald.changes.memory[TRIALS + treatment.id] = None
+        if treatment.cure in OUTSIDE:
+            case.herald.call("undo", case.incident, treatment)
+        self._detector.forget(case.key)
+        for other in case.trials.values():  # its control was recovering under this cure
+            other.counts.recovery = Cusum()
+
+    def _judge(self, case: Case, treatment: Treatment, now: float, can_see: bool) -> None:
+        trial, held = case.trials[treatment.id], treatment.judgement.verdict
+        counts = trial.counts
+        if counts.began is None and now > treatment.started_at and not self._undelivered(apply_id(treatment)):
+            counts.began = now
+        if can_see:
+            trial.advance(now, self._lag)
+        coverage = trial.coverage()
+        verdict, reason = judge(case.incident, treatment, counts, coverage, now)
+        if not can_see:
+            verdict, reason = None, "The evidence source is not answering."
+        if verdict is None and now >= treatment.deadline:
+            verdict = "inconclusive"
+        if verdict not in _NEXT[held]:
+            verdict, reason = None, treatment.judgement.reason if held else reason
+        if verdict or now >= self._saved_at.get(treatment.id, 0) + (_SAVE_EVERY if held is None else 5 * _SAVE_EVERY):
+            self._saved_at[treatment.id], counts.resume_from = now, trial.oldest_wait() or now
+            case.herald.changes.memory[TRIALS + treatment.id] = counts
+            current = judgement(treatment, counts, coverage, (verdict or held, reason))
+            treatment = case.change_treatment(treatment, judgement=current)
+        if verdict:
+            self._act_on(case, treatment, verdict, now)
+        elif held and counts.recovery.score >= RECOVERED:
+            self._lift(case, treatment, now)
+        elif held == "healed" and counts.relapse.score >= self._detector.threshold:
+            self._retry(case, treatment, now)
+        elif treatment.holdout > CONTROL and _holdout_has_cost_enough(counts):
+            case.change_treatment(treatment, holdout=CONTROL)
+
+    def _record(self, case: Case, treatment: Treatment, now: float) -> Treatment:
+        found = treatment.judgement
+        treatment = case.change_treatment(treatment, verdict_at=now, holdout=min(treatment.holdout, CONTROL))
+        case.change(state="treating", cure=treatment.cure, verdict=found.verdict, verdict_at=now)
+        case.stage("verify", f"{found.verdict}: {found.reason}", now, {"lease": treatment.id, "judgement": found})
+        attributes = {names.LEASE: treatment.id, names.CURE: treatment.cure, names.VERDICT: found.verdict}
+        case.herald.span(case.incident, "reknit.verify", now, attributes)
+        return treatment
+
+    def _act_on(self, case: Case, treatment: Treatment, verdict: Verdict, now: float) -> None:
+        treatment = self._record(case, treatment, now)
+        counts, found = case.trials[treatment.id].counts, treatment.judgement
+        told = f"{treatment.cure}: {verdict}. {found.reason}"
+        match verdict:
+            case "healed":
+                counts.relapse = Cusum()
+                if treatment.cure in ("switch_model", "trim_context") and counts.usual_score is None:
+                    case.notify(f"{told} Quality was not measured: check the answers.", now)
+                elif case.incident.paged_at is not None:
+                    case.notify(told, now)
+                else:
+                    case.stage("report", f"Nobody was paged. {treatment.cure} stays until the fault has gone.", now)
+            case "self_resolved":
+                self._lift(case, treatment, now)
+            case "failed" | "harmful":
+                self.end(case, treatment, REVERTED, f"Reverted {treatment.cure}.", now)
+                if verdict == "harmful":
+                    case.escalate(f"{treatment.cure} did harm", now)
+                    case.page(f"{told} It has been reverted.", now)
+                elif not self.decide(case, self.current_alarm(case), now) and case.incident.in_force:
+                    case.page(f"{told} It has been reverted.", now)
+            case "improved" if (found.treated.share or 0) > counts.limit:
+                if not self.decide(case, self.current_alarm(case), now):
+                    case.page(f"{told} It stays in force.", now, "warning")
+            case _:
+                case.page(f"{told} It stays in force.", now, "warning")
+
+    def current_alarm(self, case: Case) -> Alarm:
+        """The runs since the fault began, for a decision that no fresh alarm prompted."""
+        onset = case.incident.onset
+        runs = tuple(run for run in self._traffic.recent if (run.finished_at or 0) >= onset and case.key in run.tallies)
+        return Alarm.over(runs, case.key, self._traffic.measures[case.key.measure], onset)
+
+    def _lift(self, case: Case, treatment: Treatment, now: float) -> None:
+        gone_since = case.trials[treatment.id].counts.recovery.since
+        if treatment.judgement.verdict == "self_resolved" or gone_since < treatment.started_at + _SHORT_FAULT:
+            treatment = case.change_treatment(treatment, charged=False)
+        self.end(case, treatment, LIFTED, f"Lifted {treatment.cure}: runs that go without it are well.", now)
+        if not case.incident.in_force:
+            case.begin_probation(gone_since, now)
+
+    def _retry(self, case: Case, treatment: Treatment, now: float) -> None:
+        """A cure that healed has stopped being enough, so its verdict no longer stands."""
+        alarm, old = self.current_alarm(case), case.trials[treatment.id].counts
+        remedy = Remedy(cure=treatment.cure, params=treatment.params)
+        holdout = self._situation(now).rules.policy.holdout * bool(treatment.holdout)
+        fresh, counts = prescribe(remedy, case.incident, alarm, self._traffic, holdout=holdout, lag=self._lag, now=now)
+        counts.lease_id, counts.began, counts.done_seq = treatment.id, now, old.done_seq
+        self.resume(case, counts)
+        case.herald.changes.memory[TRIALS + treatment.id] = counts
+        case.change_treatment(
+            treatment, holdout=fresh.holdout, deadline=fresh.deadline, judgement=fresh.judgement, verdict_at=None
+        )
+        case.change(state="verifying", verdict=None, verdict_at=None)
+        case.stage("detect", f"Over the limit again under {treatment.cure}, which goes back on trial.", now)
+
+    def _renew(self, case: Case, treatment: Treatment, now: float) -> None:
+        if treatment.expires_at - now > min(30.0, treatment.seconds / 3):
+            return
+        counts, situation = case.trials[treatment.id].counts, self._situation(now)
+        waiting = treatment.judgement.verdict is None
+        if not waiting and counts.last_unit_at < now - treatment.seconds and case.last_seen < now - treatment.seconds:
+            return  # no traffic, so nothing says that the fault is still there
+        if not waiting and not counts.guarded and not case.incident.relapses:
+            return  # an outside action has no control; undoing it once is the only way to learn if it is still needed
+        last_moment = treatment.started_at + situation.rules.policy.max_cure_time
+        until = min(treatment.expires_at + treatment.seconds, last_moment)
+        remedy = Remedy(cure=treatment.cure, params=treatment.params)
+        permitted = treatment.by != "reknit" or policy.is_live(remedy, case.incident, situation)
+        if until <= treatment.expires_at or not permitted:
+            return
+        treatment = case.change_treatment(treatment, expires_at=until, renewals=treatment.renewals + 1)
+        sign = "the fault is still there" if treatment.holdout else "nothing shows that the fault has gone"
+        renewed = f"Renewed {treatment.cure}, since {'its trial goes on' if waiting else sign}."
+        if until == last_moment:
+            case.page(f"{renewed} It reaches the policy's cap in {spoken(until - now)}, and then ends.", now)
+        elif treatment.renewals.bit_count() == 1:  # ever more rarely
+            case.notify(f"{renewed} The cause still needs a person.", now)
+
+    def _run_out(self, case: Case, treatment: Treatment, now: float) -> None:
+        undecided = treatment.judgement.verdict is None
+        if undecided:
+            reason = f"The lease ran out first. {treatment.judgement.reason}".strip()
+            found = replace(treatment.judgement, verdict="inconclusive", reason=reason)
+            treatment = self._record(case, case.change_treatment(treatment, judgement=found), now)
+        capped = treatment.expires_at >= treatment.started_at + self._situation(now).rules.policy.max_cure_time
+        self.end(case, treatment, CAPPED if capped else RAN_OUT, f"The lease on {treatment.cure} ran out.", now)
+        if capped:
+            case.escalate(f"{treatment.cure} {CAPPED}", now)
+        elif not case.incident.in_force:
+            case.begin_probation(None, now)
+        if undecided:
+            case.page(f"{treatment.cure}: inconclusive. {treatment.judgement.reason}", now, "warning")
+
+
+def spell(remedy: Remedy) -> str:
+    """A cure in words, without the addresses of outside actions, which can hold secrets."""
+    changes = []
+    for name, value in remedy.params.items() if remedy.cure not in OUTSIDE else ():
+        if isinstance(value, dict):
+            changes += [f"{key} → {item}" for key, item in value.items()]
+        elif value is not None:
+            changes.append(f"{name} {value:g}")
+    return f"{remedy.cure} ({', '.join(changes)})" if changes else remedy.cure
+
+
+def _holdout_has_cost_enough(counts: Counts) -> bool:
+    return counts.holdout.share.total >= (_BAD_HELD_OUT_IF_HARM if harm_suspected(counts) else _BAD_HELD_OUT)
+
+
+def _treatment(case: Case, lease_id: str) -> Treatment:
+    return next(treatment for treatment in case.incident.treatments if treatment.id == lease_id)

@@ -1,0 +1,89 @@
+"""Detect: a CUSUM for each stream of events, over units rather than calls."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from math import exp, log
+from typing import Final
+
+from reknit.core.incidents import Side
+from reknit.core.measures import Measure
+from reknit.core.stats import confidence_over, sickness
+from reknit.supervisor.runs import Key, Run, side_of
+from reknit.supervisor.traffic import Observation
+
+_MONTH: Final = 30 * 86400
+_RATE_MEMORY: Final = 86400.0  # a daily cycle should not move the threshold
+_FEWEST_A_MONTH: Final = 300_000
+_MAX_EXCURSIONS: Final = 10_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Alarm:
+    key: Key
+    measure: Measure
+    onset: float
+    runs: tuple[Run, ...]  # those since the onset, good and bad
+    before: Side
+
+    @classmethod
+    def over(cls, runs: tuple[Run, ...], key: Key, measure: Measure, onset: float) -> "Alarm":
+        return cls(key=key, measure=measure, onset=onset, runs=runs, before=side_of(runs, key))
+
+    @property
+    def confidence(self) -> float:
+        return confidence_over(self.before.bad, self.before.units, self.measure.limit)
+
+    @property
+    def over_limit(self) -> bool:
+        return (self.before.share or 0.0) > self.measure.limit
+
+    @property
+    def bad_runs(self) -> list[Run]:
+        return [run for run in self.runs if run.share(self.key)]
+
+
+@dataclass(slots=True)
+class _Excursion:
+    onset: float
+    score: float = 0.0
+    runs: deque[Run] = field(default_factory=lambda: deque(maxlen=1000))
+
+
+class Detector:
+    """Holds state only for streams that have lately been bad, so a healthy target costs nothing."""
+
+    def __init__(self, now: float) -> None:
+        self._excursions: dict[Key, _Excursion] = {}
+        self._observations, self._seconds, self._at = 0.0, 10.0, now
+        self.threshold = 0.0
+        self.count(0, now)
+
+    def count(self, observations: int, now: float) -> None:
+        """Set the threshold so that all streams together give half a false alarm a month, at the very most."""
+        elapsed, self._at = max(0.0, now - self._at), now
+        kept = exp(-elapsed / _RATE_MEMORY)
+        self._observations = self._observations * kept + observations
+        self._seconds = self._seconds * kept + elapsed
+        self.threshold = log(2 * max(_FEWEST_A_MONTH, _MONTH * self._observations / self._seconds))
+
+    def observe(self, observation: Observation, measure: Measure, now: float) -> Alarm | None:
+        key = observation.key
+        excursion = self._excursions.get(key)
+        if excursion is None:
+            if not observation.share:
+                return None
+            if len(self._excursions) >= _MAX_EXCURSIONS:
+                del self._excursions[next(iter(self._excursions))]
+            excursion = self._excursions[key] = _Excursion(now)
+        excursion.score += sickness(observation.share, measure.limit)
+        excursion.runs.append(observation.run)
+        if 0 < excursion.score < self.threshold:
+            return None
+        del self._excursions[key]
+        if excursion.score <= 0:
+            return None
+        alarm = Alarm.over(tuple(dict.fromkeys(excursion.runs)), key, measure, excursion.onset)
+        return alarm if alarm.over_limit else None
+
+    def forget(self, key: Key) -> None:
+        self._excursions.pop(key, None)

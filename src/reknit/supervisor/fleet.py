@@ -1,0 +1,114 @@
+"""The agents that are pulling leases, and what their sessions have spent."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Final
+
+from reknit.core.leases import Pull
+from reknit.core.records import Scope
+from reknit.core.time import Time
+
+GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
+_MAX_AGENTS: Final = 20_000
+_MAX_SESSIONS: Final = 100_000
+_MAX_SPENDERS: Final = 200  # processes in one session; the oldest are then added together
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Agent:
+    id: str
+    service: str
+    environment: str
+    version: str | None
+    seen_at: Time
+    applied: tuple[str, ...]  # lease ids
+    runs_started: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Presence:
+    """What a service's guards have said of it."""
+
+    heard_at: float = 0.0
+    left_cleanly: bool = False  # the last word was a goodbye
+    started_after: float = 0.0  # a run has started since this time
+    started_by: float = 0.0  # and that was known by this one
+    runs_started: int = 0  # by all of them, while this supervisor has been up
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._agents = OrderedDict[str, Agent]()  # the longest unheard first
+        self._presence: dict[Scope, Presence] = {}
+        self._spent = OrderedDict[tuple[Scope, str], dict[str, Mapping[str, float]]]()
+
+    def __len__(self) -> int:
+        return len(self._agents)
+
+    def hear(self, pull: Pull, now: float) -> None:
+        scope = Scope(pull.service, pull.environment)
+        with self._lock:
+            before = self._agents.pop(pull.agent, None)
+            presence = replace(self.presence(scope), heard_at=now, left_cleanly=pull.leaving)
+            if before and (started := pull.runs_started - before.runs_started) > 0:
+                total = presence.runs_started + started
+                presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
+            if scope in self._presence or len(self._presence) < _MAX_AGENTS:
+                self._presence[scope] = presence
+            if not pull.leaving:
+                self._agents[pull.agent] = Agent(
+                    id=pull.agent,
+                    service=pull.service,
+                    environment=pull.environment,
+                    version=pull.version,
+                    seen_at=now,
+                    applied=pull.applied,
+                    runs_started=pull.runs_started,
+                    warnings=pull.warnings,
+                )
+            self._forget_gone(now)
+            for session, totals in pull.spent.items():
+                self._note_spend((scope, session), pull.agent, totals)
+
+    def agents(self, now: float) -> list[Agent]:
+        with self._lock:
+            self._forget_gone(now)
+            return sorted(self._agents.values(), key=lambda agent: (agent.service, agent.environment, agent.id))
+
+    def presence(self, scope: Scope) -> Presence:
+        return self._presence.get(scope) or Presence()
+
+    def spent_elsewhere(self, pull: Pull) -> dict[str, dict[str, float]]:
+        scope = Scope(pull.service, pull.environment)
+        with self._lock:
+            spenders = {session: self._spent.get((scope, session), {}) for session in pull.spent}
+            return {
+                session: _sum([totals for agent, totals in by_agent.items() if agent != pull.agent])
+                for session, by_agent in spenders.items()
+            }
+
+    def _note_spend(self, key: tuple[Scope, str], agent: str, totals: Mapping[str, float]) -> None:
+        by_agent = self._spent.pop(key, {})
+        by_agent.pop(agent, None)
+        by_agent[agent] = totals
+        if len(by_agent) > _MAX_SPENDERS:
+            oldest = next(name for name in by_agent if name)
+            by_agent[""] = _sum([by_agent.get("", {}), by_agent.pop(oldest)])
+        self._spent[key] = by_agent
+        if len(self._spent) > _MAX_SESSIONS:
+            self._spent.popitem(last=False)
+
+    def _forget_gone(self, now: float) -> None:
+        while self._agents:
+            oldest = next(iter(self._agents.values()))
+            if oldest.seen_at > now - GONE_AFTER and len(self._agents) <= _MAX_AGENTS:
+                return
+            del self._agents[oldest.id]
+
+
+def _sum(parts: list[Mapping[str, float]]) -> dict[str, float]:
+    return {key: sum(part.get(key, 0.0) for part in parts) for key in {key for part in parts for key in part}}

@@ -1,0 +1,99 @@
+"""Heal: design a cure's trial, and scale its deadline and lease to the traffic."""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from math import log
+from typing import Final
+
+from reknit.core.incidents import Incident, Judgement, Remedy, Treatment
+from reknit.core.stats import Mean, wellness, wilson
+from reknit.supervisor.counts import Counts, Outcome
+from reknit.supervisor.detect import Alarm
+from reknit.supervisor.policy import OUTSIDE
+from reknit.supervisor.runs import SUCCESS, Run
+from reknit.supervisor.traffic import Traffic
+from reknit.supervisor.verdict import PROOF, RECOVERED_ON_TRIAL
+
+_NEVER_HELD_OUT: Final = ("require_approval", "limit_runs", *OUTSIDE)
+_THIN: Final = 3600.0  # traffic is thin if a holdout would need longer than this to show its six bad units
+_SOONEST, _LATEST = 120.0, 4 * 3600.0  # deadlines
+_SHORTEST_LEASE: Final = 600.0
+
+
+def prescribe(
+    remedy: Remedy, incident: Incident, alarm: Alarm, traffic: Traffic, *, holdout: float, lag: float, now: float
+) -> tuple[Treatment, Counts]:
+    runs = [run for run in traffic.recent if alarm.key in run.tallies] or list(alarm.runs)
+    sessions = len({run.unit for run in runs})
+    by_run = incident.target_kind == "session" or (sessions < 60 and 3 * sessions < len(runs))
+    rate = max(_rate(runs, by_run), _rate(alarm.runs, by_run), 1e-6)
+    share = max(incident.before.share or 0.0, incident.limit)
+    if by_run or remedy.cure in _NEVER_HELD_OUT or _THIN * rate * holdout * share < 6:
+        holdout = 0.0
+
+    scores = Counter(name for run in runs for name in run.scores)
+    usual_score, scored = scores.most_common(1)[0] if scores else (None, 0)
+    if holdout:
+        units = max(8 / share, RECOVERED_ON_TRIAL / wellness(0, incident.limit)) / holdout
+    else:
+        units = log(3 * PROOF) / log(1 + 0.9 * incident.limit / (1 - incident.limit))
+    units = max(units, 40 * len(runs) / scored if scored else 40)
+    wait = traffic.patience() + (traffic.score_patience() if scored else 0) + lag
+    deadline = min(max(3 * units / rate, _SOONEST), _LATEST) + wait
+    seconds = remedy.seconds or max(_SHORTEST_LEASE, 1.5 * deadline)
+
+    treatment = Treatment(
+        id=secrets.token_hex(8),
+        incident_id=incident.id,
+        cure=remedy.cure,
+        params=remedy.params,
+        holdout=holdout,
+        started_at=now,
+        deadline=now + deadline,
+        expires_at=now + seconds,
+        seconds=seconds,
+        judgement=Judgement(design="holdout" if holdout else "before_after"),
+    )
+    guarded = remedy.cure not in OUTSIDE
+    counts = Counts(
+        lease_id=treatment.id,
+        limit=incident.limit,
+        guarded=guarded,
+        by_run=by_run,
+        late=alarm.measure.target_kind == "score" or alarm.measure.signal == "logs",
+        narrow=remedy.cure in ("break_circuit", "switch_model", "trim_context")
+        and incident.target_kind in ("tool", "model"),
+        stops_runs=remedy.cure in ("limit_runs", "require_approval"),
+        usual_score=usual_score,
+        has_endings=not runs or any(run.closing for run in runs),
+        began=now if guarded else None,
+        resume_from=now,
+    )
+    counts.outcomes = {name: _outcome(name, runs, alarm, counts.stops_runs) for name in (SUCCESS, *list(scores)[:10])}
+    return treatment, counts
+
+
+def _rate(runs: Sequence[Run], by_run: bool) -> float:
+    """Units a second."""
+    began = [run.began for run in runs if run.began != float("inf")]
+    if len(began) < 2:
+        return 0.0
+    return (len({run.id if by_run else run.unit for run in runs}) - 1) / max(max(began) - min(began), 0.1)
+
+
+def _outcome(name: str, runs: Sequence[Run], alarm: Alarm, stops_runs: bool) -> Outcome:
+    def loss(run: Run) -> float | None:
+        if name == SUCCESS:
+            return run.failed
+        return 1 - run.scores[name] if name in run.scores else None
+
+    well, sick = Mean(), Mean()
+    for run in runs:
+        if (value := loss(run)) is not None and not run.suffered(alarm.key):
+            well.add(value)
+    for run in alarm.runs:
+        if (value := loss(run)) is not None:
+            sick.add(max(value, name == SUCCESS and stops_runs and run.suffered(alarm.key)))
+    # Without history, the runs that escaped the fault stand in for it. Without those, nothing may be lost.
+    return Outcome(healthy=(well.value or 0.0) if well.count >= 5 else 0.0, before=wilson(sick.total, sick.count)[1])

@@ -1,0 +1,109 @@
+"""Report: the pages, notices, outside calls and spans that an incident gives rise to."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from reknit.config.model import Channel
+from reknit.core import names
+from reknit.core.incidents import Incident, Message, Treatment
+from reknit.core.records import Link, Span
+from reknit.store.ledger import Changes
+
+Severity = Literal["critical", "warning", "info"]
+Telling = Literal["page", "notice", "resolve"]
+
+SUPERVISOR = "reknit"  # the service name on its own spans
+LOG = "log"  # the channel that is always there
+
+
+def channel_id(channel: Channel) -> str:
+    """Stays the same when the list is reordered, and reveals no secret."""
+    return _digest(channel.url or channel.url_env or "")
+
+
+def apply_id(treatment: Treatment) -> str:
+    return f"{treatment.id}-apply"
+
+
+class Herald:
+    """Adds messages to the changes that are about to be stored, so that none is lost or sent for a change that was."""
+
+    def __init__(self, channels: Sequence[Channel]) -> None:
+        self.channels = channels
+        self.changes = Changes()
+
+    def tell(
+        self, kind: Telling, *, about: str, key: str, title: str, text: str, severity: Severity, **body: Any
+    ) -> None:
+        """`about` is the same for all messages of one episode, and `key` tells them apart."""
+        body = {"about": about, "title": title, "text": text, "severity": severity, **body}
+        follows_page = bool(body.get("paged"))
+        wanted = [channel for channel in self.channels if kind != "notice" or channel.notices or follows_page]
+        for channel in (LOG, *map(channel_id, wanted)):
+            message = Message(id=f"{about}-{key}-{channel}", kind=kind, body={**body, "channel": channel})
+            self.changes.messages.append(message)
+
+    def tell_of(self, incident: Incident, kind: Telling, text: str, severity: Severity = "info") -> None:
+        self.tell(
+            kind,
+            about=incident.id,
+            key=f"{len(incident.stages)}-{kind}",
+            title=f"{incident.scope}: {incident.failure}" + (f" on {incident.target}" if incident.target else ""),
+            text=f"{incident.summary} {text}\nSee: reknit incidents {incident.id}",
+            severity=severity,
+            paged=incident.paged_at is not None,
+            incident=_outline(incident),
+        )
+
+    def call(self, action: Literal["apply", "undo"], incident: Incident, treatment: Treatment) -> None:
+        """Run or undo a cure outside the agent."""
+        if action == "undo":
+            self.changes.withdrawn.append(apply_id(treatment))
+        body = {
+            "about": treatment.id,
+            "cure": treatment.cure,
+            "params": treatment.params,
+            "incident": _outline(incident),
+        }
+        message = Message(id=f"{treatment.id}-{action}", kind=action, incident_id=incident.id, body=body)
+        self.changes.messages.append(message)
+
+    def span(
+        self, incident: Incident, name: str, now: float, more: Mapping[str, Any], links: Sequence[Link] = ()
+    ) -> None:
+        """An incident is one trace, whose root is its first stage."""
+        root = _digest(f"{incident.id} 1")
+        span_id = _digest(f"{incident.id} {len(incident.stages)}")
+        span = Span(
+            service=SUPERVISOR,
+            environment=incident.environment,
+            trace_id=incident.trace_id,
+            span_id=span_id,
+            parent_id=None if span_id == root else root,
+            name=name,
+            start=now,
+            duration=0.0,
+            attributes={
+                names.KIND: names.HEAL,
+                names.INCIDENT: incident.id,
+                names.PATIENT: incident.service,
+                names.FAILURE: incident.failure,
+                names.TARGET: incident.target,
+                **more,
+            },
+            links=tuple(links),
+        )
+        body = {"about": span_id, "span": msgspec.to_builtins(span)}
+        self.changes.messages.append(Message(id=span_id, kind="span", incident_id=incident.id, body=body))
+
+
+def _outline(incident: Incident) -> dict[str, Any]:
+    fields = ("id", "service", "environment", "failure", "target", "state", "summary", "cure", "verdict")
+    return {name: getattr(incident, name) for name in fields}
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

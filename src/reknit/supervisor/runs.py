@@ -1,0 +1,134 @@
+"""A run as the supervisor sees it: how its events fared under each measure, and how it ended."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+from reknit.core import names
+from reknit.core.incidents import Side
+from reknit.core.records import Span
+from reknit.core.stats import Mean, wilson
+
+SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
+
+
+class Key(NamedTuple):
+    """One stream of events."""
+
+    measure: str  # its id
+    target: str
+
+
+@dataclass(slots=True)
+class Tally:
+    events: int = 0
+    bad: int = 0
+    unserved: int = 0  # bad, or stopped by the guard
+    wasted: int = 0  # bad, and not stopped
+
+    def add(self, bad: bool, stopped: bool) -> None:
+        self.events += 1
+        self.bad += bad
+        self.unserved += bad or stopped
+        self.wasted += bad and not stopped
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    id: str
+    began: float = float("inf")  # by the supervisor's clock; infinite until a span arrives
+    session: str | None = None
+    name: str = ""
+    trace_id: str = ""
+    span_id: str = ""  # of its first bad event, or else of any
+    calls: int = 0
+    tallies: dict[Key, Tally] = field(default_factory=dict)
+    shown: dict[Key, tuple[int, int]] = field(default_factory=dict)  # the events and bad ones that detection has seen
+    scores: dict[str, float] = field(default_factory=dict)
+    closing: Span | None = None
+    finished_at: float | None = None
+    due: float | None = None  # when it is next looked at, if it is still open
+
+    @property
+    def unit(self) -> str:
+        return self.session or self.id
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.closing.attributes if self.closing else {}
+
+    @property
+    def failed(self) -> bool | None:
+        if self.closing is None or names.BLAMELESS in self.closing.attributes:
+            return None
+        return self.closing.error
+
+    @property
+    def cost(self) -> float | None:
+        cost = self.attributes.get(names.RUN_COST)
+        return cost if isinstance(cost, int | float) else None
+
+    def share(self, key: Key) -> float | None:
+        """None is an empty denominator, which is no evidence."""
+        tally = self.tallies.get(key)
+        return tally.bad / tally.events if tally else None
+
+    def suffered(self, key: Key) -> bool:
+        tally = self.tallies.get(key)
+        return tally is not None and tally.unserved > 0
+
+    def lists(self, attribute: str, lease_id: str) -> bool:
+        return lease_id in str(self.attributes.get(attribute, "")).split(",")
+
+
+@dataclass(slots=True)
+class Figures:
+    """What is reported of a group of units."""
+
+    share: Mean = field(default_factory=Mean)
+    failures: Mean = field(default_factory=Mean)
+    cost: Mean = field(default_factory=Mean)
+    score: Mean = field(default_factory=Mean)
+
+    def add_ending(self, run: Run) -> None:
+        if run.failed is not None:
+            self.failures.add(run.failed)
+        if run.cost is not None:
+            self.cost.add(run.cost)
+
+    def add_scores(self, run: Run) -> None:
+        for value in run.scores.values():
+            self.score.add(value)
+
+    def side(self) -> Side:
+        low, high = wilson(self.share.total, self.share.count) if self.share.count else (None, None)
+        return Side(
+            units=self.share.count,
+            bad=self.share.total,
+            share=self.share.value,
+            low=low,
+            high=high,
+            failure_rate=self.failures.value,
+            cost_usd=self.cost.value,
+            score=self.score.value,
+        )
+
+
+def side_of(runs: Iterable[Run], key: Key) -> Side:
+    """The figures of some runs, with each session counted once."""
+    figures, units = Figures(), dict[str, Mean]()
+    for run in runs:
+        if (share := run.share(key)) is not None:
+            units.setdefault(run.unit, Mean()).add(share)
+            figures.add_ending(run)
+            figures.add_scores(run)
+    if few_sessions(len(units), sum(unit.count for unit in units.values())):
+        figures.share = Mean(sum(unit.count for unit in units.values()), sum(unit.total for unit in units.values()))
+    else:
+        figures.share = Mean(len(units), sum(unit.total / unit.count for unit in units.values()))
+    return figures.side()
+
+
+def few_sessions(units: int, runs: int) -> bool:
+    """A session or two carry all the traffic, so their runs are all that there is to count."""
+    return units <= 2 < runs

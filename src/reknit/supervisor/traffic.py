@@ -1,0 +1,224 @@
+"""Turns one service's spans and logs into runs, applying each measure as they arrive."""
+
+import heapq
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import Final
+
+from reknit.core import names
+from reknit.core.measures import Measure
+from reknit.core.predicates import All, Check, Test, checker, reader
+from reknit.core.records import Log, Span
+from reknit.supervisor.baseline import DURATIONS, SCORE_DELAYS, Baseline, loss_series, size_series, version_series
+from reknit.supervisor.runs import SUCCESS, Key, Run, Tally
+
+_MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
+_RECENT: Final = 400
+_SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
+_FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
+_NEXT_LOOK: Final = 60.0  # and then again
+_SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    key: Key
+    run: Run
+    share: float
+
+
+class _Compiled:
+    def __init__(self, measure: Measure) -> None:
+        self.measure, self.id = measure, measure.id
+        self.event, self.stopped = checker(measure.event), checker(measure.stopped)
+        self.target = reader(measure.target_key) if measure.target_key else lambda record: ""
+        self.size = reader(measure.size.key) if measure.size and measure.threshold is None else None
+        self.bad_over = lru_cache(maxsize=256)(self._bad_over)
+        parts = measure.event.parts if isinstance(measure.event, All) else ()
+        kinds = [part.value for part in parts if isinstance(part, Test) and (part.key, part.op) == (names.KIND, "=")]
+        self.kind = kinds[0] if kinds else None
+
+    def _bad_over(self, threshold: float | None) -> Check:
+        return checker(self.measure.at(threshold).bad)
+
+
+class Traffic:
+    def __init__(self, measures: Sequence[Measure], baseline: Baseline) -> None:
+        self.measures = {measure.id: measure for measure in measures}
+        self.baseline = baseline
+        self.recent = deque[Run](maxlen=_RECENT)  # finished
+        self.last_seen = 0.0
+        compiled = [_Compiled(measure) for measure in measures]
+        self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
+        for_spans = [one for one in compiled if one.measure.signal == "traces"]
+        self._by_kind = {
+            kind: [one for one in for_spans if one.kind in (None, kind)]
+            for kind in {None, *(one.kind for one in for_spans)}
+        }
+        self._open, self._finished = OrderedDict[str, Run](), OrderedDict[str, Run]()
+        self._run_of_trace = OrderedDict[str, Run]()
+        self._touched: dict[Run, None] = {}
+        self._due: list[tuple[float, int, Run]] = []
+        self._serial = count()
+        self._new: list[Run] = []
+
+    def knows(self, run_id: str) -> bool:
+        return run_id in self._open or run_id in self._finished
+
+    def run(self, run_id: str) -> Run:
+        """The record for a run, whether or not any of it has arrived."""
+        run = self._open.get(run_id) or self._finished.get(run_id)
+        if run is None:
+            run = Run(run_id)
+            _keep(self._open, run_id, run)
+        return run
+
+    def threshold(self, key: Key) -> float | None:
+        measure = self.measures[key.measure]
+        return measure.threshold or self.baseline.threshold(size_series(measure, key.target), measure)
+
+    def patience(self) -> float:
+        """How long a run may take before it is overdue."""
+        durations = sorted(run.closing.duration for run in self.recent if run.closing)
+        lately = durations[int(0.99 * len(durations))] if durations else 0.0
+        return max(10.0, 3 * max(lately, self.baseline.p99(DURATIONS)))
+
+    def score_patience(self) -> float:
+        return min(3600.0, max(1.0, 1.5 * self.baseline.p99(SCORE_DELAYS)))
+
+    def add_span(self, span: Span, now: float) -> None:
+        attributes = span.attributes
+        kind = attributes.get(names.KIND)
+        if names.FORK_OF in attributes:
+            return
+        run = self.run(span.run_id)
+        if kind == names.SCORE:
+            self._add_score(run, span, now)
+        else:
+            self.last_seen = now
+            arrived = span.received or now
+            on_time = abs(arrived - span.start - span.duration) < _SKEW
+            if run.began == float("inf"):
+                self._new.append(run)
+                if self._for_logs:
+                    _keep(self._run_of_trace, span.trace_id, run)
+            run.began = min(run.began, span.start if on_time else arrived - span.duration)
+            run.calls += kind in (names.MODEL_CALL, names.TOOL_CALL)
+            if span.closes_run and run.closing is None:
+                run.closing = span
+                run.name = str(attributes.get(names.RUN_NAME, span.name))
+        if run.session is None and (session := attributes.get(names.SESSION)) is not None:
+            run.session = str(session)
+        self._count(run, span, self._by_kind.get(kind if isinstance(kind, str) else None, self._by_kind[None]), now)
+
+    def add_log(self, log: Log, now: float) -> None:
+        if not any(one.event(log) for one in self._for_logs):
+            return
+        if run_id := log.attributes.get(names.RUN_ID):
+            run = self.run(str(run_id))
+        elif (known := self._run_of_trace.get(log.trace_id or "")) is not None:
+            run = known
+        else:  # a unit of its own
+            run = Run(f"log-{now}-{next(self._serial)}", began=now, finished_at=now)
+            self.recent.append(run)
+            self._new.append(run)
+        self._count(run, log, self._for_logs, now)
+
+    def advance(self, now: float) -> tuple[list[Run], list[Run], list[Observation]]:
+        """The runs that appeared and those that finished since the last call, and the events not yet observed."""
+        ready, finished = [], []
+        for run in self._touched:
+            if run.finished_at is not None or _complete(run):
+                ready.append(run)
+                continue
+            due = now + (_SETTLE if run.closing else _NEXT_LOOK if run.shown else _FIRST_LOOK)
+            if run.due is None or due < run.due:
+                run.due = due
+                heapq.heappush(self._due, (due, next(self._serial), run))
+        while self._due and self._due[0][0] <= now:
+            due, _, run = heapq.heappop(self._due)
+            if run.due == due:
+                ready.append(run)
+        for run in ready:
+            run.due = None
+            if run.closing and run.finished_at is None:
+                self._finish(run, run.closing, now)
+                finished.append(run)
+        new, self._new, self._touched = self._new, [], {}
+        return new, finished, [observation for run in ready for observation in _unshown(run)]
+
+    def _count(self, run: Run, record: Span | Log, measures: list[_Compiled], now: float) -> None:
+        self._touched[run] = None
+        if not run.span_id:
+            run.trace_id, run.span_id = record.trace_id or "", record.span_id or ""
+        for one in measures:
+            if not one.event(record) or (target := one.target(record)) is None:
+                continue
+            key, threshold = Key(one.id, str(target)), one.measure.threshold
+            if one.size:
+                series = size_series(one.measure, key.target)
+                threshold = self.baseline.threshold(series, one.measure)
+                if isinstance(size := one.size(record), int | float):
+                    self.baseline.add(series, size, now, one.measure)
+            bad = one.bad_over(threshold)(record)
+            if bad and record.span_id and record.trace_id == run.trace_id and not _any_bad(run):
+                run.span_id = record.span_id
+            tally = run.tallies.get(key) or run.tallies.setdefault(key, Tally())
+            tally.add(bad, one.stopped(record))
+
+    def _add_score(self, run: Run, span: Span, now: float) -> None:
+        name, value = span.attributes.get(names.SCORE_NAME), span.attributes.get(names.SCORE_VALUE)
+        if not isinstance(name, str) or not name or not isinstance(value, int | float) or not 0 <= value <= 1:
+            return
+        run.scores[name] = value
+        if run.finished_at is not None:
+            self.baseline.add(SCORE_DELAYS, now - run.finished_at, now)
+            self.baseline.add(loss_series(name, run.name), 1 - value, now)
+
+    def _finish(self, run: Run, closing: Span, now: float) -> None:
+        run.finished_at = now
+        self._open.pop(run.id, None)
+        _keep(self._finished, run.id, run)
+        self.recent.append(run)
+        learn = self.baseline.add
+        learn(DURATIONS, closing.duration, now)
+        if run.failed is not None:
+            learn(loss_series(SUCCESS, run.name), run.failed, now)
+        for name, value in run.scores.items():
+            learn(loss_series(name, run.name), 1 - value, now)
+        for prompt, version in prompt_versions(run):
+            learn(version_series(prompt, version), 0.0, now)
+
+
+def prompt_versions(run: Run) -> Iterator[tuple[str, str]]:
+    for key, version in run.attributes.items():
+        if key.startswith(names.PROMPT_PREFIX):
+            yield key.removeprefix(names.PROMPT_PREFIX), str(version)
+
+
+def _keep(runs: OrderedDict[str, Run], key: str, run: Run) -> None:
+    runs[key] = run
+    if len(runs) > _MAX_RUNS:
+        runs.popitem(last=False)
+
+
+def _any_bad(run: Run) -> bool:
+    return any(tally.bad for tally in run.tallies.values())
+
+
+def _complete(run: Run) -> bool:
+    if run.closing is None:
+        return False
+    stamped = (run.closing.attributes.get(key) for key in (names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS))
+    return run.calls >= sum(calls for calls in stamped if isinstance(calls, int))
+
+
+def _unshown(run: Run) -> Iterator[Observation]:
+    for key, tally in run.tallies.items():
+        events, bad = run.shown.get(key, (0, 0))
+        if tally.events > events:
+            run.shown[key] = tally.events, tally.bad
+            yield Observation(key, run, (tally.bad - bad) / (tally.events - events))
