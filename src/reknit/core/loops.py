@@ -1,7 +1,8 @@
 """A loop is repetition that brings no new information. The live guard and `reknit scan` share this rule."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ Action = Literal["nudge", "block", "stop"]
 
 # A run's staleness grows with each call whose result it has seen before, and is cleared by any new result.
 _REPEAT: Final = 3  # the same call gave the same result
-_VARIATION: Final = 1  # other arguments gave the same result, which a search that finds nothing also does
+_VARIATION: Final = 1  # a call with the same gist gave the same result, as a short search that finds nothing also does
 _NUDGE_AT: Final = 4 * _REPEAT
 _BLOCK_AT: Final = 7 * _REPEAT
 _BLOCKS_BEFORE_STOP: Final = 3
@@ -18,17 +19,17 @@ _MEMORY: Final = 2048  # calls
 
 # An argument that names what the call acts on. Doing the same to something else is progress, whatever the result.
 _SUBJECT: Final = re.compile(
-    r"(?:^|_)(?i:id|uuid|path|file|filename|url|uri|key|name|email|to|recipient|sku|user|record|row|item)s?$|[a-z]Ids?$"
+    r"(^|_)(id|uuid|path|file|filename|url|uri|key|name|email|phone|to|recipient|sku"
+    r"|user|customer|account|order|ticket|record|row|item)s?$"
 )
-_BOOKKEEPING: Final = re.compile(r"(?i)(request|call|trace|correlation|idempotency|attempt)_?(id|key)$")
+_BOOKKEEPING: Final = re.compile(r"(request|call|trace|correlation|idempotency|attempt)_?(id|key)$")
 
 
 class Call(NamedTuple):
     """Fingerprints, so that no argument or result is kept."""
 
-    tool: str
-    arguments: Hashable
-    subject: Hashable
+    exact: int
+    gist: int  # the same for calls that differ only cosmetically
 
 
 def _as_json(value: Any) -> Any:
@@ -38,45 +39,51 @@ def _as_json(value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_as_json, order="deterministic").encode
-_names_subject: dict[str, bool] = {}
 
 
-def _fingerprint(value: Any) -> Hashable | None:
+def _written(value: Any) -> bytes | None:
     try:
-        return hash(value if isinstance(value, str) else _encode(value))
+        return _encode(value)
     except Exception:  # an object that is not data, such as a connection
         return None
 
 
-def identify(tool: str, arguments: Mapping[str, Any]) -> Call:
-    everything, subject = 0, 0
+@lru_cache(maxsize=1024)
+def _role(name: str) -> Literal["subject", "bookkeeping", "other"]:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
+    return "bookkeeping" if _BOOKKEEPING.search(name) else "subject" if _SUBJECT.search(name) else "other"
+
+
+def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Call:
+    """Rewording a read is cosmetic if the result is the same. A write with other words is another write."""
+    exact = gist = hash(tool)
     for name, value in arguments.items():
-        part = hash((name, _fingerprint(value) or id(value)))
-        everything ^= part
-        if (names := _names_subject.get(name)) is None:
-            if len(_names_subject) > _MEMORY:
-                _names_subject.clear()
-            names = _names_subject[name] = bool(_SUBJECT.search(name)) and not _BOOKKEEPING.search(name)
-        if names:
-            subject ^= part
-    return Call(tool, everything, subject)
+        written = _written(value) or b"<%x>" % id(value)
+        exact ^= (part := hash((name, written)))
+        if (role := _role(name)) == "subject":
+            gist ^= part
+        elif role == "other" and not read_only:
+            gist ^= hash((name, written.translate(None, b"0123456789.")))
+    return Call(exact, gist)
 
 
 class Loops:
     """One run's tool calls. Ask `before` each, and tell `after` each that ran; leave out declared pollers."""
 
-    __slots__ = ("_blocks", "_nudged", "_seen", "_stale", "_staleness", "looped")
+    __slots__ = ("_blocks", "_nudged", "_repeated", "_seen", "_staleness", "_varied", "looped")
 
     def __init__(self) -> None:
         self.looped = False  # it went on past a nudge
-        self._seen: dict[Hashable, None] = {}
-        self._stale: set[Hashable] = set()  # what has been repeated since the last new result
+        self._seen: dict[int, None] = {}
+        # Since the last new result: the calls that were repeated, and the gists that were varied.
+        self._repeated: set[int] = set()
+        self._varied: set[int] = set()
         self._staleness = self._blocks = 0
         self._nudged = False
 
     def before(self, call: Call) -> Literal["block", "stop"] | None:
         """A call that the run has not been repeating always goes ahead, since it may be the way out."""
-        if self._staleness < _BLOCK_AT or not (call in self._stale or (call.tool, call.subject) in self._stale):
+        if self._staleness < _BLOCK_AT or not (call.exact in self._repeated or call.gist in self._varied):
             return None
         self.looped = True
         self._blocks += 1
@@ -84,20 +91,21 @@ class Loops:
 
     def after(self, call: Call, result: Any) -> Literal["nudge"] | None:
         """For a call that raised, the result is the error's text."""
-        outcome = _fingerprint(result)
-        exact, similar = hash((call, outcome)), hash((call.tool, call.subject, outcome, None))
+        outcome = result if isinstance(result, str) else _written(result)
+        exact, similar = hash((call.exact, outcome, 0)), hash((call.gist, outcome, 1))
         if outcome is None or similar not in self._seen:
             self._staleness = self._blocks = 0
             self._nudged = False
-            self._stale.clear()
+            self._repeated.clear()
+            self._varied.clear()
         elif exact in self._seen:
             self._staleness += _REPEAT
-            self._stale.add(call)
+            self._repeated.add(call.exact)
         else:
             self._staleness += _VARIATION
-            self._stale.add((call.tool, call.subject))
-        if len(self._seen) > 2 * _MEMORY:
-            self._seen = dict.fromkeys(list(self._seen)[-_MEMORY:])
+            self._varied.add(call.gist)
+        if len(self._seen) > 4 * _MEMORY:
+            self._seen = dict.fromkeys(list(self._seen)[-2 * _MEMORY :])
         self._seen[exact] = self._seen[similar] = None
 
         if self._nudged:
@@ -106,3 +114,14 @@ class Loops:
             self._nudged = True
             return "nudge"
         return None
+
+
+def replay(calls: Iterable[tuple[str, Mapping[str, Any], Any]]) -> Iterator[tuple[int, Action]]:
+    """What the guard would have done to a recorded run of (tool, arguments, result), and at which call, from 1."""
+    loops = Loops()
+    for step, (tool, arguments, result) in enumerate(calls, 1):
+        call = identify(tool, arguments)
+        if action := loops.before(call) or loops.after(call, result):
+            yield step, action
+        if action == "stop":
+            return

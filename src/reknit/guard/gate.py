@@ -98,7 +98,7 @@ class ToolCall(Call):
 
     def _check_loop(self) -> None:
         run = self.run
-        self._print = loops.identify(self.name, self.arguments)
+        self._print = loops.identify(self.name, self.arguments, read_only=self.options.read_only)
         self.follow(self._print)
         if self.options.poller:
             return

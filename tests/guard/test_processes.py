@@ -1,0 +1,150 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+import reknit
+from reknit.core import names
+from reknit.core.roles import token_file
+from tests.guard.fakes import Supervisor, reply
+from tests.helpers import eventually, free_port
+
+AGENT = """
+    import logging, time, reknit
+    logging.basicConfig(level=logging.INFO)
+    reknit.init(service="support")
+    for number in range(20):
+        with reknit.run("answer"):
+            reknit.tool(abs)(number)
+        time.sleep(0.04)
+"""
+
+
+@pytest.fixture
+def collector():
+    server = Supervisor()
+    yield server
+    server.close()
+
+
+def test_importing_loads_nothing_heavy(python):
+    loaded = python("import sys, threading, reknit; print(threading.active_count(), *sys.modules)").stdout.split()
+    assert loaded[0] == "1"
+    assert not {"httpx2", "pydantic", "openai", "genai_prices", "opentelemetry.sdk", "reknit.server"} & set(loaded)
+    assert len(reknit.__all__) < 25
+
+
+def test_telemetry_is_flushed_at_exit_without_a_word_in_the_log(supervisor, python):
+    assert python(AGENT).stderr == ""
+    assert len(supervisor.spans("run")) == 20
+    assert any(pull.leaving for pull in supervisor.pulls)
+
+
+@pytest.mark.parametrize("state", ["absent", "silent", "refusing"])
+def test_a_supervisor_that_is_away_costs_one_line_of_log(supervisor, python, monkeypatch, state):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        if state == "refusing":
+            supervisor.status = 401
+        else:
+            port = silent.getsockname()[1] if state == "silent" else free_port()
+            monkeypatch.setenv("REKNIT_URL", f"http://127.0.0.1:{port}")
+        lines = python(AGENT).stderr.splitlines()
+    assert len(lines) == 1 or (state == "silent" and not lines)
+    assert all("Reknit cannot report" in line for line in lines)
+
+
+def test_a_supervisor_that_starts_later_gets_the_backlog(supervisor, monkeypatch):
+    monkeypatch.delenv("REKNIT_AGENT_TOKEN")
+    reknit.init(service="support")
+    with reknit.run("answer") as run:
+        pass
+    token_file("agent").parent.mkdir(parents=True)
+    token_file("agent").write_text("from-file\n")
+    assert eventually(supervisor.spans)[0].id == run.id
+    assert supervisor.tokens == {"Bearer from-file"}
+
+
+def test_a_collector_gets_all_three_signals_and_never_the_token(supervisor, collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=theirs")
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "from-variable")
+    reknit.init()
+    with reknit.run("answer"):
+        pass
+    assert len(supervisor.flushed()) == len(collector.spans()) == 1
+    assert collector.resources == supervisor.resources
+    assert [resource[names.SERVICE] for resource in collector.resources.values()] == ["from-variable"] * 3
+    assert (collector.tokens, supervisor.tokens) == ({"theirs"}, {"Bearer agent-secret"})
+
+
+def test_a_collector_can_speak_grpc(supervisor, collector, python, monkeypatch):
+    class Export(grpc.GenericRpcHandler):
+        def service(self, details):
+            signal = details.method.split(".")[3].replace("trace", "traces")
+            return grpc.unary_unary_rpc_method_handler(lambda body, context: collector.take(signal, body) or b"")
+
+    server = grpc.server(ThreadPoolExecutor(2), [Export()])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    try:
+        python(AGENT)
+    finally:
+        server.stop(0).wait()
+    assert (set(collector.resources), len(collector.spans("run"))) == ({"traces", "logs", "metrics"}, 20)
+
+
+def test_an_applications_provider_keeps_its_exporters(supervisor, collector, provider, python, monkeypatch):
+    usage = {"input_tokens": 7, "output_tokens": 3}
+    provider.respond = lambda request: reply({"type": "message", "model": "m", "content": [], "usage": usage})
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    printed = python(f"""
+        import anthropic, reknit
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider, export
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+        provider, memory = TracerProvider(), InMemorySpanExporter()
+        provider.add_span_processor(export.SimpleSpanProcessor(memory))
+        provider.add_span_processor(export.BatchSpanProcessor(OTLPSpanExporter()))
+        trace.set_tracer_provider(provider)
+        reknit.init(service="support")
+        assert trace.get_tracer_provider() is provider
+        client = anthropic.Anthropic(base_url="{provider.url}", api_key="none")
+        with trace.get_tracer("app").start_as_current_span("request"), reknit.run("answer"):
+            with trace.get_tracer("app").start_as_current_span("think"):
+                client.messages.create(model="m", messages=[], max_tokens=9)
+        print(len(memory.get_finished_spans()))
+    """).stdout
+    call, run = supervisor.spans()
+    assert call[names.INPUT_TOKENS] == run[names.RUN_INPUT_TOKENS] == 7
+    spans = {span.id: span for span in collector.spans()}
+    assert len(spans) == len(collector.spans()) == int(printed) == 5  # with the one that anthropic makes itself
+    think = spans[call.parent]
+    assert (think.name, think.parent, spans[run.parent].name) == ("think", run.id, "request")
+
+
+def test_forked_workers_report_for_themselves(supervisor, python):
+    python("""
+        import multiprocessing, os, sys, reknit
+        reknit.init(service="support")
+
+        @reknit.run("work")
+        def work():
+            reknit.tool(abs)(1)
+
+        work()
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        if pid := os.fork():
+            os.waitpid(pid, 0)
+        else:
+            work()
+    """)
+    runs = supervisor.spans("run")
+    assert len(runs) == len({run.id for run in runs}) == len({run.resource[names.INSTANCE] for run in runs}) == 3
+    assert [pull.runs_started for pull in supervisor.pulls if pull.leaving] == [1, 1, 1]
