@@ -67,6 +67,10 @@ class Pipeline:
     def log(self, level: int, message: str) -> None:
         self._offer("logs", [logs.record(level, message, {})])
 
+    def backlog(self) -> int:
+        """How many spans wait to be sent."""
+        return len(self._finished) + max(len(one.queues.get("traces", ())) for one in self._destinations)
+
     def _overhear(self, record: logging.LogRecord) -> None:
         if record.levelno >= (self._log_level or 0) and record.name != "reknit":
             self._offer("logs", [logs.of_application(record)])

@@ -1,0 +1,198 @@
+"""What the guard adds to a call, beside its peers; its import time; and its memory over a million calls.
+
+The peers are measured when PEERS_PYTHON names the interpreter of an environment with `langchain` and `litellm`.
+Telemetry is really encoded and sent, to a simulated supervisor that discards it. `--quick` leaves out the memory.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+COMPLETION = json.dumps(
+    {
+        "id": "c",
+        "object": "chat.completion",
+        "created": 1,
+        "model": "gpt-4o",
+        "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "Hello."}}],
+        "usage": {"prompt_tokens": 20, "completion_tokens": 5, "total_tokens": 25},
+    }
+).encode()
+Timed = Callable[[], object]
+
+
+class Sink(BaseHTTPRequestHandler):
+    """The simulated supervisor, and the simulated provider for the peers."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        reply = COMPLETION if self.path.endswith("completions") else b'{"revision": "0"}'
+        if b'"wait":true' in body[:1000]:
+            time.sleep(0.5)
+        try:
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(reply)))
+            self.end_headers()
+            self.wfile.write(reply)
+        except ConnectionError:  # the agent left during a held pull
+            self.close_connection = True
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+def added(bare: Timed, guarded: Timed, *, runs: int, steps: int) -> float:
+    """The difference of the medians in microseconds, with the two taking turns so that noise falls on both."""
+    import reknit
+
+    times: dict[Timed, list[float]] = {bare: [], guarded: []}
+    for _ in range(runs):
+        with reknit.run("answer", session="chat", budget=reknit.Budget(usd=1e6, steps=10**6)):
+            for _ in range(steps):
+                for call, taken in times.items():
+                    start = time.perf_counter()
+                    call()
+                    taken.append(time.perf_counter() - start)
+    return 1e6 * (median(times[guarded]) - median(times[bare]))
+
+
+def calls(prompt: str) -> dict[str, tuple[Timed, Timed]]:
+    """A tool, and the real openai client over a transport in memory, each without the guard and with it."""
+    import httpx2
+    import openai
+
+    import reknit
+
+    reknit.init(service="benchmark", stop_loops=True, trim_on_overflow=True)
+    numbers = count()
+
+    def search(query: str, limit: int) -> str:
+        return f"result {next(numbers)}"
+
+    class Unguarded(openai.OpenAI):
+        request = openai.OpenAI.request.__wrapped__  # type: ignore[attr-defined]
+
+    def asker(kind: type[openai.OpenAI]) -> Timed:
+        headers = {"content-type": "application/json"}
+        transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=COMPLETION, headers=headers))
+        client = kind(api_key="none", base_url="http://127.0.0.1", http_client=httpx2.Client(transport=transport))
+        return lambda: client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": prompt}])
+
+    tool = reknit.tool(read_only=True)(search)
+    return {
+        "tool": (lambda: search("red shoes", 5), lambda: tool("red shoes", 5)),
+        "model": (asker(Unguarded), asker(openai.OpenAI)),
+    }
+
+
+def overhead() -> dict[str, float]:
+    import reknit
+
+    found = {}
+    small = calls("What depth did the survey record?")
+    for kind, pair in small.items():
+        found[kind] = added(*pair, runs=300, steps=10)
+        found[f"{kind}, long run"] = added(*pair, runs=2, steps=1000)
+    found["model, 100 KB"] = added(*calls("word " * 20_000)["model"], runs=50, steps=10)
+    for kind in small:
+        spent = []
+        for side in (0, 1):
+            call = calls("What depth did the survey record?")[kind][side]
+            start = time.process_time()
+            with reknit.run("answer", budget_usd=1e6):
+                for _ in range(3000):
+                    call()
+            reknit.shutdown()
+            spent.append(time.process_time() - start)
+        found[f"{kind}, CPU"] = 1e6 * (spent[1] - spent[0]) / 3000
+    return found
+
+
+def memory() -> dict[str, float]:
+    """Resident megabytes, at a pace that lets everything be exported."""
+    import reknit
+    from reknit.guard import lifecycle
+
+    tool, found = calls("")["tool"][1], {}
+    assert lifecycle._connected is not None
+    pipeline = lifecycle._connected.pipeline
+    for session in range(1, 100_001):
+        with reknit.run("answer", session=session):
+            for _ in range(10):
+                tool()
+        while session % 100 == 0 and pipeline.backlog() > 4000:
+            time.sleep(0.01)
+        if session % 25_000 == 0:
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            found[f"{session * 10:,} calls, {session:,} sessions"] = pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return found
+
+
+def import_time() -> dict[str, float]:
+    start = time.perf_counter()
+    import reknit
+
+    imported = time.perf_counter()
+    reknit.init(service="benchmark")
+    return {"import": 1e3 * (imported - start), "init": 1e3 * (time.perf_counter() - imported)}
+
+
+def main() -> None:
+    sink = ThreadingHTTPServer(("127.0.0.1", 0), Sink)
+    threading.Thread(target=sink.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{sink.server_port}"
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "REKNIT_"))}
+    variables |= {"REKNIT_URL": url, "REKNIT_AGENT_TOKEN": "none"}
+
+    def measure(python: str, module: str, argument: str) -> dict[str, float]:
+        output = subprocess.check_output([python, "-m", f"benchmarks.{module}", argument], env=variables)
+        found: dict[str, float] = json.loads(output.splitlines()[-1])
+        return found
+
+    ours = measure(sys.executable, "guard", "overhead")
+    print("| Added to each call, median | Tool call | Model call |\n|---|---|---|")
+    print(f"| Reknit, with budgets, loop stopping and the span | {ours['tool']:.0f} µs | {ours['model']:.0f} µs |")
+    if python := os.environ.get("PEERS_PYTHON"):
+        peers = measure(python, "guard_peers", url)
+
+        def beside(peer: str, kind: str) -> str:
+            return f"{peers[peer]:,.0f} µs ({peers[peer] / ours[kind]:.1f} times)"
+
+        middleware = f"{beside('langchain tool', 'tool')} | {beside('langchain model', 'model')}"
+        print(f"| LangChain's limit, retry and fallback middleware | {middleware} |")
+        print(f"| LiteLLM's Router | | {beside('litellm', 'model')} |")
+    print(f"| Reknit, in a 1,000-step run | {ours['tool, long run']:.0f} µs | {ours['model, long run']:.0f} µs |")
+    print(f"| Reknit, with a 100 KB prompt | | {ours['model, 100 KB']:.0f} µs |")
+    print(
+        f"| Reknit, mean CPU of all threads, with export | {ours['tool, CPU']:.0f} µs | {ours['model, CPU']:.0f} µs |"
+    )
+
+    starts = [measure(sys.executable, "guard", "import_time") for _ in range(5)]
+    print("\n| Start | Median |\n|---|---|")
+    for key, label in (("import", "`import reknit`"), ("init", "`reknit.init()`")):
+        print(f"| {label} | {median(start[key] for start in starts):.0f} ms |")
+    if "--quick" not in sys.argv:
+        print("\n| After | Resident memory |\n|---|---|")
+        for label, size in measure(sys.executable, "guard", "memory").items():
+            print(f"| {label} | {size:.0f} MB |")
+
+
+if __name__ == "__main__":
+    parts = {"overhead": overhead, "memory": memory, "import_time": import_time}
+    if sys.argv[-1] in parts:
+        print(json.dumps(parts[sys.argv[-1]]()))
+    else:
+        main()
