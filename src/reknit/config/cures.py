@@ -3,7 +3,9 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, HttpUrl, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, HttpUrl, field_validator, model_validator
+
+from reknit.config.mistakes import Mistake, suggest
 
 Mode = Literal["dry-run", "live"]
 
@@ -30,8 +32,16 @@ class Section(BaseModel):
     def _empty_is_default(cls, value: object) -> object:
         # `policy:` with everything under it commented out is null in YAML.
         if isinstance(value, dict):
-            return {key: item for key, item in value.items() if item is not None or key not in cls.model_fields}
+            cls._refuse_unknown(value, "key")
+            return {key: item for key, item in value.items() if item is not None}
         return {} if value is None else value
+
+    @classmethod
+    def _refuse_unknown(cls, value: dict[str, Any], what: str) -> None:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in value:
+            if key not in known:
+                raise Mistake((key,), f"unknown {what} {key!r}; {suggest(key, known)}")
 
 
 class Options(Section):
@@ -70,8 +80,15 @@ class CallWebhook(Options):
 
 
 class CallPython(Options):
-    handler: str = Field(pattern=r"^[\w.]+:[\w.]+$")  # module:object
+    handler: str
     options: dict[str, Any] = {}
+
+    @field_validator("handler")
+    @classmethod
+    def _importable_name(cls, handler: str) -> str:
+        if not re.fullmatch(r"[\w.]+:[\w.]+", handler):
+            raise ValueError("write it as module:object, such as my_cures:restart")
+        return handler
 
 
 class Cure(Section):
@@ -91,9 +108,15 @@ class Cure(Section):
     @model_validator(mode="before")
     @classmethod
     def _empty_is_default(cls, value: object) -> object:
-        if isinstance(value, dict):
-            return {name: {} if options is None else options for name, options in value.items()}
-        return {value: {}} if isinstance(value, str) else value
+        value = {value: {}} if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            return value
+        # `- break_circuit:` with `for: 10m` on the next line, but indented no further than the name.
+        for key in list(value)[1:]:
+            if key not in cls.model_fields:
+                raise Mistake((key,), f"indent {key!r} further, so that it is under the cure's name")
+        cls._refuse_unknown(value, "cure")
+        return {name: {} if options is None else options for name, options in value.items()}
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:

@@ -1,14 +1,31 @@
 """reknit.yaml: every key is optional, and an empty file only observes."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Annotated, Final, Literal, Self, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from reknit.config.cures import Cure, Duration, Mode, Section
-from reknit.config.modes import Conditions, custom_measure
-from reknit.core.measures import BUILT_IN, FAILURES, Measure, low_score, session_over
+from reknit.config.cures import Cure, Duration, Mode, Section, TrimContext, seconds
+from reknit.config.mistakes import Mistake, Path, near_miss, suggest
+from reknit.config.modes import TARGET_KINDS, Conditions, custom_measure
+from reknit.core import names
+from reknit.core.measures import BUILT_IN, FAILURES, SILENCE, Measure, low_score, session_over
+from reknit.core.predicates import FIELDS
 from reknit.core.records import Scope
+
+# The keys that a mode takes, besides `enabled` and `cures`.
+_KEYS: Final = {
+    **dict.fromkeys(FAILURES, ("limit",)),
+    "cost_spike": ("limit", "over_usd", "session_over_usd"),
+    "context_overload": ("limit", "over_tokens"),
+    "slow_calls": ("limit", "over_seconds"),
+    "quality_drop": ("limit", "under_score"),
+    SILENCE: ("after",),
+}
+_OWN_KEYS: Final = ("limit", "signal", "events", "bad", "target")
+_WITHOUT_AN_AGENT: Final = ("call_webhook", "call_python", "page")
+
+Age = Annotated[float, BeforeValidator(seconds, json_schema_input_type=str), Field(ge=3600)]
 
 
 class Policy(Section):
@@ -51,6 +68,14 @@ class Channel(Section):
     url_env: str | None = None  # or the variable that holds it
     notices: bool = False  # also send what needs nobody to wake
 
+    @model_validator(mode="after")
+    def _one_address(self) -> Self:
+        if (self.url is None) == (self.url_env is None):
+            raise ValueError("give either url or url_env")
+        if self.url is not None and "://" not in self.url:
+            raise Mistake(("url",), "give a whole address, such as https://example.com/hook or slack://...")
+        return self
+
 
 @dataclass(frozen=True, slots=True)
 class Rules:
@@ -68,6 +93,17 @@ class Config(Section):
     failures: dict[str, Failure] = {}
     services: dict[str, Service] = {}
     page: tuple[Channel, ...] = ()
+    retention: Age = 30 * 86400.0  # of telemetry in the embedded store
+
+    @model_validator(mode="after")
+    def _modes_make_sense(self) -> Self:
+        for name, failure in self.failures.items():
+            _check_failure(("failures", name), name, failure, failure, ())
+        for service_name, service in self.services.items():
+            for name, failure in service.failures.items():
+                whole = _overlay(self.failures.get(name, Failure()), failure)
+                _check_failure(("services", service_name, "failures", name), name, failure, whole, tuple(self.failures))
+        return self
 
     def rules(self, scope: Scope | None = None) -> Rules:
         """A service's keys override the top level's one by one. Without a scope, the top level's alone."""
@@ -97,6 +133,44 @@ _S = TypeVar("_S", bound=Section)
 
 def _overlay(base: _S, over: _S) -> _S:
     return base.model_copy(update={key: getattr(over, key) for key in over.model_fields_set})
+
+
+def _check_failure(path: Path, name: str, written: Failure, whole: Failure, others: tuple[str, ...]) -> None:
+    """`whole` is what was written here, over what the top level says of the same mode."""
+    if name not in FAILURES and whole.bad is None:
+        meant = near_miss(name, (*FAILURES, *others))
+        hint = f"did you mean {meant!r}?" if meant else f"the built-in ones are {', '.join(FAILURES)}."
+        raise Mistake(path, f"unknown failure {name!r}; {hint} A mode of your own needs the key 'bad'")
+    allowed = ("enabled", "cures", *_KEYS.get(name, _OWN_KEYS))
+    for key in sorted(written.model_fields_set.difference(allowed)):
+        owner = next((mode for mode, keys in _KEYS.items() if key in keys), "a mode of your own")
+        raise Mistake((*path, key), f"{key!r} belongs to {owner}; {name} takes {', '.join(allowed)}")
+
+    used: list[tuple[Path, str]] = [
+        ((part, key), key) for part in ("events", "bad") for key in getattr(whole, part) or ()
+    ]
+    for where, key in (*used, (("target",), whole.target or "")):
+        if key.startswith("@") and key not in FIELDS[whole.signal]:
+            other = next((signal for signal, fields in FIELDS.items() if key in fields), None)
+            hint = f"it is one of {other}, so set 'signal: {other}'" if other else suggest(key, FIELDS[whole.signal])
+            raise Mistake((*path, *where), f"{whole.signal} have no field {key!r}; {hint}")
+
+    for index, cure in enumerate(whole.cures):
+        if reason := _cannot_apply(cure, name, whole):
+            raise Mistake((*path, "cures", index), reason)
+
+
+def _cannot_apply(cure: Cure, name: str, failure: Failure) -> str | None:
+    if name == SILENCE and cure.name not in _WITHOUT_AN_AGENT:
+        return f"{cure.name} is applied by the agent, which is silent; use {', '.join(_WITHOUT_AN_AGENT)}"
+    built_in = [measure for measure in BUILT_IN if measure.failure == name]
+    kinds = {measure.target_kind for measure in built_in} or {TARGET_KINDS.get(failure.target, "service")}
+    if cure.name == "break_circuit" and "tool" not in kinds:
+        hint = f"try {' or '.join(built_in[0].usual_cures)}" if built_in else f"set 'target: {names.TOOL}'"
+        return f"break_circuit needs a tool as its target, which {name} does not have; {hint}"
+    if isinstance(cure.options, TrimContext) and cure.options.max_tokens is None and name != "context_overload":
+        return "trim_context needs max_tokens here, since only context_overload has a size to trim to"
+    return None
 
 
 def _measures(failures: dict[str, Failure]) -> tuple[Measure, ...]:

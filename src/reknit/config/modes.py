@@ -11,7 +11,7 @@ from reknit.core.leases import TargetKind
 from reknit.core.measures import Measure, live
 from reknit.core.predicates import All, Not, Predicate, Test
 
-_TARGET_KINDS: dict[str | None, TargetKind] = {
+TARGET_KINDS: dict[str | None, TargetKind] = {
     names.TOOL: "tool",
     names.MODEL: "model",
     names.RUN_NAME: "run",
@@ -46,7 +46,7 @@ class Condition(Section):
 
 
 def _bare_value_is_equals(value: Any) -> Any:
-    if value is None or value == {}:
+    if value is None or (isinstance(value, dict) and all(item is None for item in value.values())):
         raise ValueError("give a value, or a condition such as {over: 3}")
     return value if isinstance(value, dict | Condition) else {"equals": value}
 
@@ -71,7 +71,7 @@ def custom_measure(
     """Without `events`, the denominator is every record that has the keys which `bad` tests."""
     return Measure(
         failure=name,
-        target_kind=_TARGET_KINDS.get(target, "service"),
+        target_kind=TARGET_KINDS.get(target, "service"),
         target_key=target,
         signal=signal,
         event=live(_predicate(events) if events else All(tuple(Test(key, "exists") for key in bad))),

@@ -1,0 +1,3 @@
+from reknit.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""The `reknit` command. Each module holds one command, and imports what is slow to load only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from reknit.cli.demo import demo
+from reknit.cli.incidents import incidents
+from reknit.cli.runs import runs
+from reknit.cli.serve import serve
+from reknit.cli.status import status
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (demo, serve, status, incidents, runs):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"reknit {version('reknit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Makes AI agents in production heal themselves, and proves by measurement that it worked."""
+
+
+def main() -> None:
+    app(prog_name="reknit")

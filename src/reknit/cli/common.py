@@ -1,0 +1,50 @@
+"""The options and the ways of ending that commands share."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated, NoReturn
+from urllib.parse import quote
+
+import typer
+
+if TYPE_CHECKING:
+    from reknit.client.api import Api
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]
+Url = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="The supervisor.", show_default="REKNIT_URL, or http://127.0.0.1:7318"),
+]
+Limit = Annotated[int, typer.Option(min=1, metavar="N", help="How many to list, newest first.")]
+
+
+def plain(text: object) -> str:
+    """Text from telemetry with its control characters spelt out, so that it cannot drive the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def fail(message: object) -> NoReturn:
+    typer.echo("\n".join(map(plain, str(message).split("\n"))), err=True)
+    raise typer.Exit(1)
+
+
+def print_json(document: object) -> None:
+    typer.echo(json.dumps(document, indent=2))
+
+
+def segment(text: str) -> str:
+    """An id as one part of a path."""
+    return quote(text.strip(), safe="", errors="replace").replace(".", "%2E")
+
+
+@contextmanager
+def connected(url: str | None) -> Iterator["Api"]:
+    """The supervisor's API. An error from it ends the command with its message."""
+    from reknit.client.api import Api, ApiError
+
+    try:
+        with closing(Api(url)) as api:
+            yield api
+    except ApiError as error:
+        fail(error)

@@ -1,0 +1,111 @@
+"""Runs in the terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Final
+
+from rich.text import Text
+
+from reknit.cli.screen import Screen, ago, clock, dollars, elapsed, moment, text
+from reknit.core import names
+from reknit.core.records import Scope
+from reknit.evidence.attributes import REPEAT, amount, count
+
+Json = dict[str, Any]
+
+_STYLES: Final = {"ok": "green", "failed": "red", "stopped": "yellow", "running": "dim"}
+_LEVELS: Final = ("trace", "debug", "info", "warning", "error", "fatal")
+_DEEPEST: Final = 20  # levels that are indented
+_LONGEST: Final = 300  # characters of a message; --json has all
+
+
+def show_runs(runs: list[Json]) -> None:
+    if not runs:
+        Screen().line("No runs. `reknit status` says whether telemetry is arriving.")
+        return
+    Screen().table(
+        ("ID", "Started~", "Service~", "Name~", "Status", ">Time~", ">Calls~", ">Tools~", ">Tokens~", ">Cost"),
+        (
+            (
+                run["id"],
+                ago(run["started_at"]),
+                Scope(run["service"], run["environment"]),
+                run["name"],
+                _status(run),
+                elapsed(run["duration"]),
+                run["model_calls"],
+                run["tool_calls"],
+                f"{run['input_tokens'] + run['output_tokens']:,}",
+                dollars(run["cost_usd"]),
+            )
+            for run in runs
+        ),
+    )
+
+
+def show_run(detail: Json) -> None:
+    screen, run = Screen(), detail["run"]
+    screen.line(text(run["name"], "bold"), f" in {Scope(run['service'], run['environment'])}: ", _status(run))
+    screen.line()
+    facts = {
+        "Run": run["id"],
+        "Trace": run["trace_id"],
+        "Session": run["session"],
+        "Started": f"{moment(run['started_at'])}, and took {elapsed(run['duration'])}",
+        "Calls": f"{run['model_calls']} to models, {run['tool_calls']} to tools",
+        "Tokens": f"{run['input_tokens']:,} in, {run['output_tokens']:,} out",
+        "Cost": dollars(run["cost_usd"]),
+    }
+    screen.table(("", "~"), ((text(name, "dim"), fact) for name, fact in facts.items() if fact))
+
+    screen.heading("Spans")
+    for depth, span in _tree(detail["spans"]):
+        failure = text(f"  failed: {_short(span['message'] or 'no message')}", "red") if span["error"] else ""
+        notes = text("".join(f"  {note}" for note in _notes(span)), "dim")
+        indent = "  " * min(depth, _DEEPEST)
+        screen.line(f"{elapsed(span['duration']):>8}  {indent}{_short(span['name'])}", notes, failure)
+
+    if detail["logs"]:
+        screen.heading("Logs")
+    for log in detail["logs"]:
+        level = _LEVELS[(log["severity"] - 1) // 4] if 1 <= log["severity"] <= 24 else ""
+        screen.line(text(f"{clock(log['time'])}  {level:<8}", "dim"), _short(log["body"]))
+
+
+def _tree(spans: list[Json]) -> Iterator[tuple[int, Json]]:
+    """Every span once with its depth, even if its parent is missing or its ancestors form a ring."""
+    ids = {span["span_id"] for span in spans}
+    children = defaultdict(list)
+    for span in spans:
+        children[span["parent_id"] if span["parent_id"] in ids else None].append(span)
+    stack = [(0, span) for span in reversed([*children[None], *spans])]
+    while stack:
+        depth, span = stack.pop()
+        if span["span_id"] in ids:
+            ids.remove(span["span_id"])
+            yield depth, span
+            stack += [(depth + 1, child) for child in reversed(children[span["span_id"]])]
+
+
+def _notes(span: Json) -> Iterator[str]:
+    found = span["attributes"]
+    if REPEAT in found:
+        yield "counted in another span"
+    elif found.get(names.KIND) == names.MODEL_CALL and names.INPUT_TOKENS in found:
+        yield f"{count(found[names.INPUT_TOKENS]):,} in, {count(found.get(names.OUTPUT_TOKENS)):,} out"
+        yield dollars(amount(found.get(names.COST))) + (" (estimated)" if found.get(names.ESTIMATED) else "")
+    elif found.get(names.KIND) == names.SCORE:
+        yield f"{found.get(names.SCORE_NAME)} = {found.get(names.SCORE_VALUE)}"
+    if names.RUN_STOPPED in found:
+        yield f"stopped: {found[names.RUN_STOPPED]}"
+    for event in span["events"]:
+        if event["name"] == names.CURED_EVENT:
+            yield f"cured: {event['attributes'].get(names.CHANGE)}"
+
+
+def _status(run: Json) -> Text:
+    return text(run["status"], _STYLES[run["status"]])
+
+
+def _short(message: str) -> str:
+    return message if len(message) <= _LONGEST else message[:_LONGEST] + "…"

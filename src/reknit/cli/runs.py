@@ -1,0 +1,26 @@
+"""`reknit runs`"""
+
+from typing import Annotated
+
+import typer
+
+from reknit.cli.common import AsJson, Limit, Url, connected, print_json, segment
+
+
+def runs(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Show this run, or this trace's, in full.")] = None,
+    limit: Limit = 100,
+    service: Annotated[str | None, typer.Option(metavar="NAME", help="List only this service's.")] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs with their calls, tokens and cost, or show one with its spans and logs."""
+    with connected(url) as api:
+        found = api.get(f"/api/v1/runs/{segment(id)}") if id else api.get("/api/v1/runs", limit=limit, service=service)
+    if as_json:
+        print_json(found)
+        return
+
+    from reknit.cli.run_view import show_run, show_runs
+
+    (show_run if id else show_runs)(found)

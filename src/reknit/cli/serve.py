@@ -1,0 +1,73 @@
+"""`reknit serve`"""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reknit.cli.common import fail, plain
+from reknit.core.roles import DEFAULT_PORT, ROLES, home, token_file, token_variable
+
+
+def serve(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The configuration.", show_default="reknit.yaml, if present")
+    ] = None,
+    data_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the database is kept.", show_default="~/.reknit/data")
+    ] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="For HTTP; 0 takes any.")] = DEFAULT_PORT,
+    grpc_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="For OTLP over gRPC.", show_default="--port less 1"),
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Check the configuration, and exit.")] = False,
+) -> None:
+    """Run the supervisor: receive telemetry, detect failures, cure them and verify the cures."""
+    from reknit.config.load import DEFAULT_FILE, ConfigError, load_config
+    from reknit.config.tokens import TokenError
+
+    try:
+        settings = load_config(config)
+    except ConfigError as error:
+        fail(error)
+    source = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else "the defaults")
+    if check:
+        typer.echo(f"No mistakes in {source}.")
+        return
+
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
+    from reknit.server import run
+
+    folder = (data_dir or home() / "data").expanduser().absolute()
+
+    def announce(addresses: run.Addresses) -> None:
+        tokens = [token_variable(role) if os.environ.get(token_variable(role)) else None for role in ROLES]
+        in_files = [] if all(tokens) else [str(token_file("agent").parent)]
+        typer.echo(
+            f"Reknit is listening on {addresses.url}\n"
+            f"  API      {addresses.url}/docs\n"
+            f"  gRPC     {addresses.grpc or 'off, because its port cannot be used; choose one with --grpc-port'}\n"
+            f"  Policy   {settings.policy.mode}, from {source}\n"
+            f"  Data     {folder}\n"
+            f"  Tokens   {', '.join([*in_files, *filter(None, tokens)])}"
+        )
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("reknit").setLevel(logging.INFO)
+    try:
+        run.serve(settings, folder, host, port, grpc_port, announce)
+    except (run.ServeError, TokenError) as error:
+        fail(error)
+
+
+class _PlainFormatter(logging.Formatter):
+    """Pages quote telemetry, which must not drive the terminal or forge a line."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return plain(super().formatMessage(record))

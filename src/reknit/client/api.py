@@ -1,0 +1,84 @@
+"""The supervisor's API, for commands and scripts."""
+
+import getpass
+import os
+from contextlib import suppress
+from typing import Any, Final
+from urllib.parse import quote
+
+import httpx2
+import msgspec
+
+from reknit.client.tokens import find_token, is_loopback
+from reknit.core.roles import DEFAULT_PORT, Role, token_variable
+
+USER_HEADER: Final = "Reknit-User"  # percent-encoded
+
+
+class ApiError(Exception):
+    """The message says what to do."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Api:
+    """Without a token, it reads with the viewer's (or else the operator's) and acts with the operator's."""
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, timeout: float = 30.0) -> None:
+        self.url = (url or os.environ.get("REKNIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}").strip().rstrip("/")
+        self._token = token
+        local = is_loopback(self.url)
+        # A proxy must not see a local token, and plain HTTP need not wait for certificates to load.
+        verify = not (local and self.url.startswith("http://"))
+        self._client = httpx2.Client(timeout=timeout, trust_env=not local, verify=verify)
+
+    def get(self, path: str, **params: str | float | bool | None) -> Any:
+        given = {name: value for name, value in params.items() if value is not None}
+        return self._send("GET", path, ("viewer", "operator"), params=given)
+
+    def post(self, path: str, body: object = None) -> Any:
+        content = msgspec.json.encode({} if body is None else body)
+        return self._send("POST", path, ("operator",), content=content)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _send(self, method: str, path: str, roles: tuple[Role, ...], **request: Any) -> Any:
+        if not self.url.startswith(("http://", "https://")):
+            raise ApiError(f"{self.url!r} is not an address; write it as http://HOST:{DEFAULT_PORT}.")
+        token = self._token or self._find(roles)
+        headers = {"Content-Type": "application/json"}
+        if token:
+            headers["Authorization"] = f"Bearer {token}"
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            headers[USER_HEADER] = quote(getpass.getuser(), errors="replace")
+        try:
+            response = self._client.request(method, self.url + path, headers=headers, **request)
+        except (httpx2.LocalProtocolError, UnicodeError):  # their messages would show the token
+            raise ApiError("The token holds a character that no header can carry.") from None
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
+            advice = "Start one with `reknit serve`, or set REKNIT_URL to its address."
+            raise ApiError(f"No supervisor answers at {self.url} ({error}). {advice}") from None
+        return self._read(response, roles[0])
+
+    def _find(self, roles: tuple[Role, ...]) -> str | None:
+        # Any variable comes before any file, which may be left from another supervisor.
+        roles = tuple(sorted(roles, key=lambda role: not os.environ.get(token_variable(role))))
+        return next(filter(None, (find_token(role, self.url) for role in roles)), None)
+
+    def _read(self, response: httpx2.Response, role: Role) -> Any:
+        status = response.status_code
+        try:
+            document = response.json() if status != 204 else None
+        except ValueError:
+            raise ApiError(f"{self.url} answered {status}, not with JSON. Is it a Reknit supervisor?", status) from None
+        if response.is_success:
+            return document
+        detail = document.get("detail", document) if isinstance(document, dict) else document
+        if isinstance(detail, list):
+            detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in detail)
+        if status in (401, 403):
+            detail = f"{detail} Set {token_variable(role)} to the {role} token of the supervisor at {self.url}."
+        raise ApiError(str(detail), status)

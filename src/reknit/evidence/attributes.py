@@ -1,0 +1,31 @@
+"""The attributes that evidence adds, and safe readings of those that anyone may have set to anything."""
+
+from typing import Final
+
+INSTRUMENTOR: Final = "otel.scope.name"  # on spans that the guard did not make
+EVENT_NAME: Final = "event.name"
+DIALECT: Final = "reknit.dialect"  # the conventions from which the span was translated
+REPEAT: Final = "reknit.repeat"  # in place of its kind, on a span that reports a call which another span reports too
+STAND_IN: Final = "reknit.stand_in"  # on the run's span that is made up for a trace whose root is itself a call
+RESPONSE_ID: Final = "gen_ai.response.id"
+
+MAX_LABEL: Final = 200
+
+
+def label(value: object) -> str:
+    """A name that any database can index."""
+    return str(value)[:MAX_LABEL].replace("\0", "\ufffd")
+
+
+def amount(value: object) -> float | None:
+    """A count or a cost, which may have been sent as text. None if it is absent or absurd."""
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return None
+    return value if isinstance(value, int | float) and 0 <= value < 1e12 else None
+
+
+def count(value: object) -> int:
+    return int(amount(value) or 0)

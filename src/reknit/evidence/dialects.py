@@ -1,0 +1,265 @@
+"""Other instrumentors' spans, given the names in `core.names`. The original attributes stay. No I/O."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Final, NamedTuple
+
+from reknit.core import names
+from reknit.core.prices import listed_price
+from reknit.core.records import Attributes, Span
+from reknit.core.wire import Usage, is_overflow
+from reknit.evidence.attributes import DIALECT, RESPONSE_ID, amount, count, label
+
+_MODEL, _TOOL, _STEP = names.MODEL_CALL, names.TOOL_CALL, names.STEP
+
+
+class Marker(NamedTuple):
+    """An attribute that says what a span is."""
+
+    dialect: str
+    key: str
+    kinds: Mapping[str, str]  # by its value, in lower case
+    otherwise: str | None = None  # for any other value
+
+
+def _kinds(model: str = "", tool: str = "", step: str = "") -> dict[str, str]:
+    groups = ((_MODEL, model), (_TOOL, tool), (_STEP, step))
+    return {value: kind for kind, values in groups for value in values.lower().split()}
+
+
+# The first that gives a kind wins. An agent's span is a step, so the usage that it repeats is never added.
+MARKERS: Final = (
+    Marker("openinference", "openinference.span.kind", _kinds(model="LLM EMBEDDING", tool="TOOL"), _STEP),
+    Marker(
+        "vercel",
+        "ai.operationId",
+        _kinds(
+            model="ai.generateText.doGenerate ai.streamText.doStream ai.generateObject.doGenerate "
+            "ai.streamObject.doStream ai.embed.doEmbed ai.embedMany.doEmbed",
+            tool="ai.toolCall",
+        ),
+        _STEP,
+    ),
+    Marker("openllmetry", "traceloop.span.kind", _kinds(tool="tool", step="workflow task agent")),
+    Marker("openllmetry", "llm.request.type", {}, _MODEL),
+    Marker(
+        "genai",
+        names.OPERATION,
+        _kinds(
+            model="chat text_completion generate_content embeddings call_llm completion responses",
+            tool="execute_tool",
+        ),
+        _STEP,
+    ),
+    Marker("genai", "mcp.method.name", _kinds(tool="tools/call")),
+    # Before the conventions had an operation's name:
+    Marker("genai", names.TOOL, {}, _TOOL),
+    Marker("genai", names.REQUEST_MODEL, {}, _MODEL),
+    Marker("genai", names.RESPONSE_MODEL, {}, _MODEL),
+)
+
+_REASONING: Final = "gen_ai.usage.reasoning.output_tokens"
+_TOTAL: Final = "gen_ai.usage.total_tokens"
+
+# For each name, where else it may be found, best first.
+_ANY_SPAN: Final = {
+    names.SESSION: (
+        "gen_ai.conversation.id",
+        "traceloop.association.properties.session_id",
+        "ai.telemetry.metadata.sessionId",
+    ),
+    names.AGENT: ("agent.name",),
+}
+ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
+    _STEP: {**_ANY_SPAN, names.RUN_NAME: ("ai.telemetry.functionId",)},
+    _TOOL: {**_ANY_SPAN, names.TOOL: ("tool.name", "ai.toolCall.name", "traceloop.entity.name")},
+    _MODEL: {
+        **_ANY_SPAN,
+        names.PROVIDER: ("gen_ai.system", "llm.provider", "llm.system", "ai.model.provider"),
+        names.REQUEST_MODEL: ("llm.request.model_name", "ai.model.id"),
+        names.RESPONSE_MODEL: (
+            "llm.response.model_name",
+            "ai.response.model",
+            "llm.model_name",
+            "embedding.model_name",
+        ),
+        RESPONSE_ID: ("ai.response.id",),
+        names.INPUT_TOKENS: (
+            "gen_ai.usage.prompt_tokens",
+            "llm.token_count.prompt",
+            "ai.usage.inputTokens",
+            "ai.usage.promptTokens",
+            "ai.usage.tokens",
+        ),
+        names.OUTPUT_TOKENS: (
+            "gen_ai.usage.completion_tokens",
+            "llm.token_count.completion",
+            "ai.usage.outputTokens",
+            "ai.usage.completionTokens",
+        ),
+        names.CACHE_READ_TOKENS: (
+            "gen_ai.usage.cache_read_input_tokens",
+            "gen_ai.usage.input_tokens.cached",
+            "gen_ai.usage.details.cache_read_tokens",
+            "llm.token_count.prompt_details.cache_read",
+            "ai.usage.inputTokenDetails.cacheReadTokens",
+            "ai.usage.cachedInputTokens",
+        ),
+        names.CACHE_WRITE_TOKENS: (
+            "gen_ai.usage.cache_write.input_tokens",
+            "gen_ai.usage.cache_creation_input_tokens",
+            "gen_ai.usage.cache_write_input_tokens",
+            "gen_ai.usage.details.cache_write_tokens",
+            "llm.token_count.prompt_details.cache_write",
+            "ai.usage.inputTokenDetails.cacheWriteTokens",
+        ),
+        _REASONING: (
+            "gen_ai.usage.reasoning_tokens",
+            "llm.usage.reasoning_tokens",
+            "llm.token_count.completion_details.reasoning",
+            "ai.usage.outputTokenDetails.reasoningTokens",
+            "ai.usage.reasoningTokens",
+        ),
+        _TOTAL: ("llm.usage.total_tokens", "llm.token_count.total", "ai.usage.totalTokens"),
+        names.COST: ("llm.cost.total", "gen_ai.usage.cost", "operation.cost"),
+    },
+}
+
+# Where a tool's result may be. MCP reports a failure inside it, and some instrumentors leave the status unset.
+_RESULTS: Final = (
+    "gen_ai.tool.call.result",
+    "output.value",
+    "traceloop.entity.output",
+    "ai.toolCall.result",
+    "gcp.vertex.agent.tool_response",
+)
+_IS_ERROR: Final = re.compile(r"""(?<!\\)["']is(?:Error|_error)["']\s*:\s*[Tt]rue""")  # escaped, it is quoted content
+_ASKED_MODEL: Final = re.compile(r'"model(?:_name)?"\s*:\s*"([^"\\]+)"')
+
+# An exception that says nothing of a target's health, by its type or the start of its message.
+_BLAMELESS: Final = (
+    ("interrupt", re.compile(r"(GraphInterrupt|NodeInterrupt|ParentCommand|GraphBubbleUp)\b|[(\[]Interrupt\(value=")),
+    ("cancelled", re.compile(r"(CancelledError|GeneratorExit|AbortError|KeyboardInterrupt)\b")),
+    ("guard", re.compile(r"(BudgetExceeded|LoopDetected|PlanViolation)\b")),
+)
+_BAD_REQUEST: Final = re.compile(r"(BadRequestError|UnprocessableEntityError|400|422)\b")
+_NOT_A_FAILURE: Final = "interrupt"
+_PROVIDERS: Final = {"gcp": "google", "vertex_ai": "google", "gemini": "google", "az": "azure", "amazon-bedrock": "aws"}
+_MAX_MESSAGE: Final = 2000
+
+
+def translate(span: Span) -> Span:
+    """The guard's own spans, and those that no dialect describes, come back as they are."""
+    given = span.attributes
+    if names.KIND in given:
+        return span
+    marked = _marked(given)
+    if marked is None and not span.error and _ANY_SPAN_KEYS.isdisjoint(given):
+        return span
+    attributes = dict(given)
+    kind = None
+    if marked:
+        attributes[DIALECT], kind = marked
+        attributes[names.KIND] = kind
+    for name, others in (ALIASES[kind] if kind else _ANY_SPAN).items():
+        if name not in given:
+            for other in others:
+                if other in given:
+                    attributes[name] = given[other]
+                    break
+    error = span.error
+    if kind == _MODEL:
+        error = error or bool(given.get(names.ERROR_TYPE))
+        _model_call(attributes)
+    elif kind == _TOOL:
+        error = error or bool(given.get(names.ERROR_TYPE)) or _result_is_error(given)
+        attributes[names.TOOL] = label(attributes.get(names.TOOL) or span.name.rpartition(" ")[2])
+    if error and (reason := _blameless(span, kind)):
+        attributes[names.BLAMELESS] = reason
+        error = reason != _NOT_A_FAILURE
+    return replace(span, attributes=attributes, error=error)
+
+
+_ANY_SPAN_KEYS: Final = frozenset(key for others in _ANY_SPAN.values() for key in others)
+
+
+def _marked(attributes: Attributes) -> tuple[str, str] | None:
+    for dialect, key, kinds, otherwise in MARKERS:
+        if key in attributes and (kind := kinds.get(str(attributes[key]).lower(), otherwise)):
+            return dialect, kind
+    return None
+
+
+def _model_call(attributes: dict[str, Any]) -> None:
+    asked = attributes.get(names.REQUEST_MODEL)
+    # OpenInference names the model that answered, and keeps the one that was asked for among the parameters.
+    if not asked and (found := _ASKED_MODEL.search(str(attributes.get("llm.invocation_parameters", "")))):
+        asked = found[1]
+    answered = attributes.get(names.RESPONSE_MODEL)
+    model = attributes[names.MODEL] = attributes[names.REQUEST_MODEL] = label(asked or answered or "unknown")
+    provider = None
+    if names.PROVIDER in attributes:
+        provider = label(attributes[names.PROVIDER]).lower().partition(".")[0]  # Vercel says openai.chat
+        provider = attributes[names.PROVIDER] = _PROVIDERS.get(provider, provider)
+
+    cost = amount(attributes.pop(names.COST, None))
+    if usage := _usage(attributes, provider):
+        attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
+        for name, tokens in (
+            (names.CACHE_READ_TOKENS, usage.cache_read),
+            (names.CACHE_WRITE_TOKENS, usage.cache_write),
+        ):
+            if name in attributes:
+                attributes[name] = tokens
+        if cost is None:
+            price = (listed_price(label(answered), provider) if answered else None) or listed_price(model, provider)
+            cost = price.of(usage) if price else None
+    if cost is not None:
+        attributes[names.COST] = cost
+
+
+def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
+    """With cached tokens inside the input and reasoning inside the output, whichever way the emitter counts."""
+    get = attributes.get
+    sent, received = amount(get(names.INPUT_TOKENS)), amount(get(names.OUTPUT_TOKENS))
+    if sent is None and received is None:
+        return None
+    sent, received = int(sent or 0), int(received or 0)
+    read, written = count(get(names.CACHE_READ_TOKENS)), count(get(names.CACHE_WRITE_TOKENS))
+    cached, reasoning = read + written, count(get(_REASONING))
+    beside = count(get(_TOTAL)) - sent - received
+    # Until it had inputTokenDetails, Vercel's SDK passed on Anthropic's own count, which leaves the cache out.
+    passed_on = provider == "anthropic" and "ai.usage.cachedInputTokens" in attributes
+    passed_on = passed_on and "ai.usage.inputTokenDetails.cacheReadTokens" not in attributes
+    if cached > sent or beside in (cached, cached + reasoning) or passed_on:
+        sent += cached
+    if reasoning > received or beside in (reasoning, cached + reasoning):
+        received += reasoning
+    return Usage(sent, received, read, written)
+
+
+def _result_is_error(attributes: Attributes) -> bool:
+    for key in _RESULTS:
+        result = attributes.get(key)
+        if isinstance(result, dict) and result.get("isError") is True:
+            return True
+        if isinstance(result, str) and "rror" in result and _IS_ERROR.search(result):
+            return True
+    return False
+
+
+def _blameless(span: Span, kind: str | None) -> str | None:
+    exceptions = [event.attributes for event in span.events if event.name == "exception"]
+    types = [span.attributes.get(names.ERROR_TYPE), *(exception.get("exception.type") for exception in exceptions)]
+    messages = [span.message, *(exception.get("exception.message") for exception in exceptions)]
+    texts = [str(name).rpartition(".")[2] for name in types if name]
+    texts += [str(message)[:_MAX_MESSAGE] for message in messages if message]
+    for reason, pattern in _BLAMELESS:
+        if any(map(pattern.match, texts)):
+            return reason
+    if kind != _MODEL or any("RateLimit" in text or text == "429" for text in texts):  # "too many tokens" a minute
+        return None
+    if any(is_overflow(None, text) for text in texts):
+        return "overflow"
+    return "bad_request" if any(map(_BAD_REQUEST.match, texts)) else None

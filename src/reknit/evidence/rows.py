@@ -1,0 +1,23 @@
+"""Records as the JSON in the store's rows."""
+
+from typing import Final
+
+import msgspec
+
+from reknit.core.records import Log, Span
+from reknit.evidence.totals import Tally
+
+_ENCODER: Final = msgspec.json.Encoder()
+_SPAN: Final = msgspec.json.Decoder(Span)
+read_log: Final = msgspec.json.Decoder(Log).decode
+read_tally: Final = msgspec.json.Decoder(Tally).decode
+
+
+def encode(record: Span | Log | Tally) -> str:
+    return _ENCODER.encode(record).decode()
+
+
+def read_span(record: str, received: float | None = None) -> Span:
+    span = _SPAN.decode(record)
+    object.__setattr__(span, "received", received)  # nobody holds it yet, and a copy would cost more than the decoding
+    return span

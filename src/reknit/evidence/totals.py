@@ -1,0 +1,204 @@
+"""A run's totals, added up from its spans in any order and any number of instalments. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from reknit.core import names
+from reknit.core.records import RunSummary, Span
+from reknit.evidence.attributes import DIALECT, STAND_IN, amount, count, label
+from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats
+
+
+class Usage(Struct, array_like=True, gc=False):
+    calls: int = 0
+    unpriced: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    nano_usd: int = 0  # whole, so that no order of addition changes the sum
+
+
+class Tally(Struct, omit_defaults=True):
+    """What is known of one run so far."""
+
+    id: str
+    trace_id: str
+    # Of the span that names the run: its own, or until that comes its earliest.
+    head: tuple[bool, float, str] | None = None  # (it is not the run's own, its start, its id)
+    service: str = ""
+    environment: str = ""
+    name: str = ""
+    status: Literal["ok", "failed", "stopped", "running"] = "running"
+    duration: float = 0.0
+    session: str | None = None
+    end: float = 0.0
+    spans: int = 0
+    tool_calls: int = 0
+    models: dict[str, Usage] = {}
+    largest: tuple[bool, int, str] | None = None  # (refused for its length, tokens, model), of the worst prompt
+    largest_prompt: int = 0
+    translated: bool = False  # some span came from another instrumentor's conventions
+
+    @property
+    def closer(self) -> str | None:
+        """The id of the run's own span."""
+        return self.head[2] if self.head and not self.head[0] else None
+
+    @property
+    def started_at(self) -> float | None:
+        return self.head[1] if self.head else None
+
+    def usage(self) -> Usage:
+        total = Usage()
+        for usage in self.models.values():
+            total.calls += usage.calls
+            total.unpriced += usage.unpriced
+            total.input_tokens += usage.input_tokens
+            total.output_tokens += usage.output_tokens
+            total.nano_usd += usage.nano_usd
+        return total
+
+    def summary(self) -> RunSummary:
+        usage, start = self.usage(), self.started_at or 0.0
+        return RunSummary(
+            id=self.id,
+            trace_id=self.trace_id,
+            service=self.service,
+            environment=self.environment,
+            name=self.name,
+            session=self.session,
+            status=self.status,
+            started_at=start,
+            duration=self.duration if self.closer else max(self.duration, self.end - start),
+            spans=self.spans,
+            model_calls=usage.calls,
+            tool_calls=self.tool_calls,
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cost_usd=None if usage.unpriced else usage.nano_usd / 1e9,
+        )
+
+    def add(self, span: Span) -> None:
+        attributes = span.attributes
+        kind = attributes.get(names.KIND)
+        self.spans += 1
+        if kind == names.SCORE:  # it may come days later, from another service
+            return
+        closes = span.closes_run
+        head = (not closes, span.start, span.span_id)
+        if self.head is None or head < self.head:
+            self.head, self.trace_id, self.duration = head, span.trace_id, span.duration
+            self.service, self.environment = span.service, span.environment
+            self.name = label(attributes.get(names.RUN_NAME) or span.name)
+            if closes:
+                self.status = "stopped" if names.RUN_STOPPED in attributes else "failed" if span.error else "ok"
+        self.end = max(self.end, span.start + span.duration)
+        if (session := attributes.get(names.SESSION)) and session != self.session:
+            self.session = min(label(session), self.session or label(session))
+        if DIALECT in attributes:
+            self.translated = True
+        if kind in CALLS:
+            self.count_call(span, 1)
+
+    def count_call(self, span: Span, times: int) -> None:
+        """Add a call, or with -1 take back one that has turned out to be a repeat."""
+        attributes = span.attributes
+        if attributes[names.KIND] == names.TOOL_CALL:
+            self.tool_calls += times
+            return
+        sent, received = count(attributes.get(names.INPUT_TOKENS)), count(attributes.get(names.OUTPUT_TOKENS))
+        model = label(attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL) or "unknown")
+        usage = self.models.get(model) or self.models.setdefault(model, Usage())
+        usage.calls += times
+        usage.input_tokens += times * sent
+        usage.output_tokens += times * received
+        if (cost := amount(attributes.get(names.COST))) is not None:
+            usage.nano_usd += times * round(cost * 1e9)
+        elif sent or received or not span.error:  # a call that failed before using anything costs nothing
+            usage.unpriced += times
+        if not usage.calls:
+            del self.models[model]
+        prompt = (attributes.get(names.BLAMELESS) == "overflow", sent, model)
+        self.largest = max(prompt, self.largest or prompt)
+        self.largest_prompt = max(sent, self.largest_prompt)
+
+
+def run_of(span: Span) -> str:
+    return label(span.run_id)
+
+
+def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span] = ()) -> list[Span]:
+    """Add translated spans, each for the first time, to their runs' tallies.
+
+    `earlier` are spans already added that the new ones may affect: calls that overlap them, and runs' own spans.
+    Gives the new spans as they now stand, and then any earlier or made-up span that has changed.
+    """
+    spans: dict[tuple[str, str], Span] = {}
+    translated = bool(earlier)
+    for span in new:
+        run_id = run_of(span)
+        tally = tallies.get(run_id) or tallies.setdefault(run_id, Tally(run_id, span.trace_id))
+        tally.add(span)
+        spans[run_id, span.span_id] = span
+        translated = translated or tally.translated
+    if not translated:
+        return list(new)
+    for span in find_repeats((*earlier, *new)):
+        tallies[run_of(span)].count_call(span, -1)
+        spans[run_of(span), span.span_id] = as_repeat(span)
+    for span in (*earlier, *new):
+        if needs_totals(span) and (tally := tallies[run_of(span)]).translated:
+            closing = _closing(span, tally)
+            spans[tally.id, closing.span_id] = closing
+    return list(spans.values())
+
+
+def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:
+    """Translated spans as runs, in order of first appearance, each with its spans by start time."""
+    tallies: dict[str, Tally] = {}
+    by_run: dict[str, list[Span]] = {}
+    for span in fold(tallies, list({(span.run_id, span.span_id): span for span in spans}.values())):
+        if STAND_IN not in span.attributes:
+            by_run.setdefault(run_of(span), []).append(span)
+    return [
+        (tally.summary(), sorted(by_run[run_id], key=lambda span: span.start))
+        for run_id, tally in tallies.items()
+        if tally.head
+    ]
+
+
+def needs_totals(span: Span) -> bool:
+    """Whether it is the root of a trace that no guard has added up."""
+    if span.parent_id is not None or names.RUN_ID in span.attributes or STAND_IN in span.attributes:
+        return False
+    return DIALECT in span.attributes or names.KIND not in span.attributes
+
+
+def stand_in_id(span: Span) -> str:
+    return span.trace_id[:16]
+
+
+def _closing(span: Span, tally: Tally) -> Span:
+    """The root, with what the guard would have stamped on a run's span."""
+    usage = tally.usage()
+    totals: dict[str, Any] = {
+        names.KIND: names.RUN if span.span_id == tally.closer else names.STEP,  # a trace may have several roots
+        DIALECT: span.attributes.get(DIALECT, "none"),
+        names.RUN_NAME: tally.name,
+        names.SESSION: tally.session,
+        names.RUN_COST: None if usage.unpriced else usage.nano_usd / 1e9,
+        names.RUN_INPUT_TOKENS: usage.input_tokens,
+        names.RUN_OUTPUT_TOKENS: usage.output_tokens,
+        names.RUN_MODEL_CALLS: usage.calls,
+        names.RUN_TOOL_CALLS: tally.tool_calls,
+    }
+    if tally.largest:
+        totals[names.RUN_OVERFLOWED], _, totals[names.RUN_MODEL] = tally.largest
+        totals[names.RUN_LARGEST_PROMPT] = tally.largest_prompt
+    if call_kind(span):  # it must go on counting as a call, and a span has one kind
+        kept = {STAND_IN: True, names.BLAMELESS: span.attributes.get(names.BLAMELESS)}
+        span = replace(span, span_id=stand_in_id(span), attributes=kept, events=(), links=())
+    attributes = {**span.attributes, **totals}
+    return replace(span, attributes={key: value for key, value in attributes.items() if value is not None})

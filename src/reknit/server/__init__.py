@@ -1,0 +1,1 @@
+"""The supervisor's one port: the API, OTLP and the lease poll."""

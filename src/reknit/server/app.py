@@ -1,0 +1,45 @@
+"""The HTTP application. A new router is one more entry in ROUTERS."""
+
+import logging
+from typing import Final
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from fastapi_offline import FastAPIOffline
+from sqlalchemy.exc import OperationalError
+
+from reknit.evidence.protocol import EvidenceError
+from reknit.server import leases, otlp_http, reports, status
+from reknit.server.bodies import BodyLimit
+from reknit.server.intake import RETRY_AFTER
+from reknit.server.services import Services
+
+# Matched in this order, so the busiest come first.
+ROUTERS: Final = (leases.router, otlp_http.router, reports.router, status.router)
+
+_log = logging.getLogger("reknit.server")
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPIOffline(
+        title="Reknit",
+        version=status.VERSION,
+        description="Send a token as `Authorization: Bearer <token>`. Times are RFC 3339.",
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},  # or the page would send the schema's address to swagger.io
+        # A receiver that traced itself would feed on its own output.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.services = services
+    app.add_middleware(BodyLimit)
+    app.add_exception_handler(EvidenceError, _unavailable)
+    app.add_exception_handler(OperationalError, _unavailable)
+    for router in ROUTERS:
+        app.include_router(router)
+    return app
+
+
+async def _unavailable(request: Request, error: Exception) -> JSONResponse:
+    detail = f"The store failed: {error.orig}" if isinstance(error, OperationalError) else str(error)
+    _log.error("%s", detail)
+    return JSONResponse({"detail": detail}, 503, headers={"Retry-After": str(RETRY_AFTER)})

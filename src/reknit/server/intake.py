@@ -1,0 +1,200 @@
+"""The way in for OTLP over either transport: a bounded queue, and the threads that decode and store."""
+
+import asyncio
+import gzip
+import io
+import logging
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+from google.protobuf.message import Message
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from reknit.evidence import otlp
+from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.protocol import EvidenceError
+
+Signal = Literal["traces", "logs", "metrics"]
+
+MAX_BODY: Final = 20 * 2**20  # packed or unpacked; the OpenTelemetry Collector's own limit
+MAX_WAITING: Final = 48 * 2**20  # bytes that have arrived and are not yet stored
+RETRY_AFTER: Final = 1  # seconds
+COMPRESSIONS: Final = ("identity", "gzip", "deflate")
+
+_REQUEST_WEIGHT: Final = 16 * 2**10  # what any request counts for, so that their number is bounded too
+_GROUP: Final = 2**20  # small requests share a transaction up to this size, and so one wait for the disk
+_THREADS: Final = 2  # one decodes while the other is in the database
+
+_DECODERS: Final[dict[Signal, Callable[[bytes, otlp.Encoding], otlp.Decoded[Any]]]] = {
+    "traces": otlp.decode_traces,
+    "logs": otlp.decode_logs,
+    "metrics": otlp.decode_metrics,
+}
+_RESPONSES: Final[dict[Signal, tuple[Any, str]]] = {
+    "traces": (ExportTraceServiceResponse, "rejected_spans"),
+    "logs": (ExportLogsServiceResponse, "rejected_log_records"),
+    "metrics": (ExportMetricsServiceResponse, "rejected_data_points"),
+}
+
+_log = logging.getLogger("reknit.intake")
+
+
+class Unavailable(Exception):
+    """Nothing was stored, and the sender should try again."""
+
+
+@dataclass(slots=True)
+class _Job:
+    signal: Signal
+    body: bytes
+    encoding: otlp.Encoding
+    compression: str
+    done: Future[Message] = field(default_factory=Future)
+
+
+class Intake:
+    def __init__(self, evidence: EmbeddedEvidence, max_waiting: int = MAX_WAITING) -> None:
+        self.last_refusal: tuple[float, str] | None = None
+        self._evidence = evidence
+        self._room = max_waiting  # only the event loop touches it
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._stopping = False
+        self._threads = [threading.Thread(target=self._work, name="intake", daemon=True) for _ in range(_THREADS)]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Store what is queued first."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def refused(self, reason: str) -> None:
+        """For `reknit status`: exporters seldom show their users why nothing arrives."""
+        self.last_refusal = (time.time(), reason)
+
+    @contextmanager
+    def admission(self) -> Iterator[Callable[[int], None]]:
+        """A place for one request. Call what it gives with the size of each piece of the body, as it comes."""
+        held = 0
+
+        def reserve(size: int) -> None:
+            nonlocal held
+            if size > self._room:
+                raise Unavailable("the supervisor is receiving more than it can store")
+            self._room -= size
+            held += size
+
+        try:
+            reserve(_REQUEST_WEIGHT)
+            yield reserve
+        finally:
+            self._room += held
+
+    async def store(self, signal: Signal, body: bytes, encoding: otlp.Encoding, compression: str) -> Message:
+        """OTLP's response, once the request is on disk. Raises `Malformed` or `Unavailable`."""
+        job = _Job(signal, body, encoding, compression)
+        with self._changed:
+            if self._stopping:
+                raise Unavailable("the supervisor is stopping")
+            self._jobs.append(job)
+            self._changed.notify()
+        return await asyncio.wrap_future(job.done)
+
+    def _work(self) -> None:
+        while self._store_group():
+            pass
+
+    def _store_group(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._stopping)
+            if not self._jobs:
+                return False
+        spans: list[tuple[_Job, otlp.Decoded[Any]]] = []
+        size = 0
+        while size < _GROUP and (job := self._next()):
+            try:
+                body = _unpack(job.body, job.compression)
+                size += len(body) + 2**10
+                decoded = _DECODERS[job.signal](body, job.encoding)
+            except Exception as error:
+                job.done.set_exception(error)
+                continue
+            if job.signal == "traces":
+                spans.append((job, decoded))
+            else:
+                self._commit(job.signal, [(job, decoded)])
+        if spans:
+            self._commit("traces", spans)
+        return True
+
+    def _next(self) -> _Job | None:
+        with self._changed:
+            while self._jobs:
+                job = self._jobs.popleft()
+                if job.done.set_running_or_notify_cancel():
+                    return job
+        return None
+
+    def _commit(self, signal: Signal, group: Sequence[tuple[_Job, otlp.Decoded[Any]]]) -> None:
+        evidence = self._evidence
+        adders: dict[Signal, Callable[[list[Any]], None]] = {
+            "traces": evidence.add_spans,
+            "logs": evidence.add_logs,
+            "metrics": evidence.add_metrics,
+        }
+        try:
+            if records := [record for _, decoded in group for record in decoded.records]:
+                adders[signal](records)
+        except EvidenceError as error:
+            _log.error("%s", error)
+            for job, _ in group:
+                job.done.set_exception(Unavailable(str(error)))
+        except Exception as error:
+            if len(group) == 1:
+                group[0][0].done.set_exception(error)
+            else:  # one sender's trouble must not be another's
+                for member in group:
+                    self._commit(signal, [member])
+        else:
+            for job, decoded in group:
+                if decoded.rejected:
+                    self.refused(f"{decoded.rejected} of a request's {signal} were rejected: {decoded.reason}")
+                job.done.set_result(_response(signal, decoded))
+
+
+def _response(signal: Signal, decoded: otlp.Decoded[Any]) -> Message:
+    kind, rejected = _RESPONSES[signal]
+    partial = {rejected: decoded.rejected, "error_message": decoded.reason} if decoded.reason else None
+    response: Message = kind(partial_success=partial)
+    return response
+
+
+def _unpack(body: bytes, compression: str) -> bytes:
+    try:
+        if compression == "gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY + 1)
+        elif compression == "deflate":
+            stream = zlib.decompressobj()
+            body = stream.decompress(body, MAX_BODY + 1)
+            if not stream.eof and len(body) <= MAX_BODY:
+                raise EOFError("it ends early")
+    except (OSError, EOFError, zlib.error) as error:
+        raise otlp.Malformed(f"the body is not valid {compression}: {error}") from None
+    if len(body) > MAX_BODY:
+        raise otlp.TooLarge(f"the body unpacks to more than {MAX_BODY // 2**20} MiB; send smaller batches")
+    return body

@@ -1,0 +1,36 @@
+"""What routes work with. A route asks for it as `services: Running`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from reknit.config.tokens import Tokens
+from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.protocol import Evidence
+from reknit.server.intake import Intake
+from reknit.server.wakeup import Wakeup
+from reknit.store.database import Database
+from reknit.store.ledger import Ledger
+from reknit.supervisor import Supervisor
+
+
+@dataclass(slots=True, kw_only=True)
+class Services:
+    tokens: Tokens
+    database: Database
+    ledger: Ledger
+    embedded: EmbeddedEvidence  # where OTLP goes
+    evidence: Evidence  # where answers come from
+    supervisor: Supervisor
+    intake: Intake
+    leases_changed: Wakeup
+    warnings: list[str] = field(default_factory=list)  # about the server itself, for `reknit status`
+
+
+async def services_of(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Running = Annotated[Services, Depends(services_of)]

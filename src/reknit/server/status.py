@@ -1,0 +1,119 @@
+"""Whether the supervisor has what it needs, and what to fix if not."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Final
+
+from fastapi import APIRouter
+
+from reknit.config.cures import Mode
+from reknit.core.records import Scope
+from reknit.core.time import Time, spoken
+from reknit.evidence.protocol import EvidenceError, Signals
+from reknit.server.auth import VIEWER
+from reknit.server.services import Running
+from reknit.supervisor.fleet import Agent
+
+router = APIRouter(tags=["Status"])
+
+VERSION: Final = version("reknit")
+_REFUSAL_SHOWN: Final = 600.0  # seconds
+_SIGNALS: Final = ("traces", "metrics", "logs")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CureInForce:
+    id: str  # the lease's
+    cure: str
+    incident_id: str
+    service: str
+    environment: str
+    target: str
+    expires_at: Time
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Status:
+    ready: bool  # each of the three signals has arrived, and the evidence can be read
+    version: str
+    mode: Mode  # the top level's; a service or a cure may have its own
+    signals: dict[str, Time | None]  # when each last arrived, from any service
+    problems: list[str]  # what keeps it from being ready, and the fix
+    warnings: list[str]
+    services: list[Signals]
+    agents: list[Agent]
+    leases: list[CureInForce]
+    open_incidents: int
+
+
+@router.get("/healthz")
+async def health() -> dict[str, str]:
+    """Answers while the process serves. Needs no token."""
+    return {"status": "ok"}
+
+
+@router.get("/api/v1/status", dependencies=[VIEWER])
+def get_status(services: Running) -> Status:
+    supervisor = services.supervisor
+    error = supervisor.evidence_error
+    try:
+        arrivals = services.evidence.signals()
+    except EvidenceError as failure:
+        arrivals, error = [], str(failure)
+    latest = {name: max(filter(None, (getattr(one, name) for one in arrivals)), default=None) for name in _SIGNALS}
+    problems = [f"The evidence cannot be read: {error}"] if error else list(_missing(latest))
+
+    warnings = list(services.warnings)
+    if (refusal := services.intake.last_refusal) and (age := time.time() - refusal[0]) < _REFUSAL_SHOWN:
+        warnings.append(f"Telemetry was refused {spoken(age)} ago: {refusal[1]}")
+    agents = supervisor.agents()
+    warnings += _unheard(agents, arrivals) if not error else ()
+    incidents = services.ledger.open_incidents()
+    return Status(
+        ready=not problems,
+        version=VERSION,
+        mode=supervisor.config.policy.mode,
+        signals=latest,
+        problems=problems,
+        warnings=warnings,
+        services=arrivals,
+        agents=agents,
+        leases=[
+            CureInForce(
+                id=treatment.id,
+                cure=treatment.cure,
+                incident_id=incident.id,
+                service=incident.service,
+                environment=incident.environment,
+                target=incident.target,
+                expires_at=treatment.expires_at,
+            )
+            for incident in incidents
+            for treatment in incident.in_force
+        ],
+        open_incidents=len(incidents),
+    )
+
+
+def _missing(latest: dict[str, float | None]) -> Iterator[str]:
+    if not any(latest.values()):
+        yield (
+            "No traces, metrics or logs have arrived. Call reknit.init(service=...) in your agent and let it finish a "
+            "run; on another machine, also set REKNIT_URL and REKNIT_AGENT_TOKEN. Any other OTLP exporter needs this "
+            "address and the header 'Authorization: Bearer <agent token>'."
+        )
+        return
+    for name in _SIGNALS:
+        if latest[name] is None:
+            yield (
+                f"No {name} have arrived. An agent that calls reknit.init() sends them shortly after its first run; "
+                f"with your own OpenTelemetry set-up, add an OTLP exporter for {name} that sends to /v1/{name} here."
+            )
+
+
+def _unheard(agents: Sequence[Agent], arrivals: Sequence[Signals]) -> list[str]:
+    heard = {Scope(one.service, one.environment) for one in arrivals if one.traces}
+    busy = {Scope(agent.service, agent.environment) for agent in agents if agent.runs_started}
+    return [f"{scope} has started runs, but none of its traces has arrived yet." for scope in sorted(busy - heard)]

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.serving import in_process
+
+
+@pytest.fixture
+def server(tmp_path):
+    with in_process(tmp_path) as served:
+        yield served
