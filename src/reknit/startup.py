@@ -50,22 +50,30 @@ def init(
         tools={name: _read(ToolOptions, given, f"tools[{name!r}]") for name, given in (tools or {}).items()},
         prices={name: _read(Price, given, f"prices[{name!r}]") for name, given in (prices or {}).items()},
     )
-    url, level = _url(), _level(logs)
+    level = _level(logs)
     if state.stand_in is not None:
         state.guard = state.stand_in(settings)
         return
-    shutdown()
-    state.guard = guard = Guard(settings)
-    if not guard.on:
+    if settings.mode == "off":
+        shutdown()
+        state.guard = Guard(settings)
         return
     # Late: the exporters take longer to load than all the rest.
     from reknit import integrations
-    from reknit.guard.lifecycle import Origin, connect
+    from reknit.guard.lifecycle import Origin, connect, connected_as
 
+    origin = Origin(
+        url=_url(), service=service, version=version, environment=environment, log_level=level, content=capture_content
+    )
+    if connected_as(origin) and state.guard.settings.mode == settings.mode:
+        state.guard.settings = settings  # a notebook or a script that reruns keeps its runs and its sessions' spending
+        return
+    shutdown()
+    state.guard = guard = Guard(settings)
     integrations.install()
     if not guard.acts:
         guard.warn("REKNIT_MODE=observe, so no limit is enforced and no cure applied")
-    connect(guard, Origin(url=url, service=service, version=version, environment=environment, log_level=level))
+    connect(guard, origin)
 
 
 def shutdown() -> None:

@@ -188,3 +188,19 @@ def test_old_sessions_are_forgotten_but_not_one_under_way(monkeypatch):
         sessions.tally(name)
     assert sessions.tally("long") is under_way
     assert (sessions.tally("old").usd, warnings) == (0, ["forgot"])
+
+
+def test_calling_init_again_keeps_what_sessions_have_spent(supervisor):
+    with pytest.raises(BudgetExceeded):
+        for number in range(3):
+            reknit.init(service="support", session_budget=Budget(steps=2))
+            with reknit.run("turn", session="s"):
+                work(number)
+    assert len({pull.agent for pull in supervisor.pulls}) == 1
+
+
+def test_a_decorators_dollars_join_the_budget_that_init_sets_later(supervisor):
+    turn = reknit.run("turn", budget_usd=1)(lambda: [work(1), work(2)])
+    reknit.init(service="support", budget=Budget(steps=1))
+    with pytest.raises(BudgetExceeded, match="steps"):
+        turn()

@@ -101,7 +101,7 @@ def test_recorded_exchanges_are_counted_exactly_and_passed_on_untouched(supervis
             assert provider.requests[-1] == provider.requests[-2]
 
     asyncio.run(replay())
-    assert not [warning for warning in state.guard.warnings if "price" not in warning]
+    assert not [warning for warning in state.guard.warnings if warning.endswith("without that")]
     spans = supervisor.flushed("model")
     assert sum(reported(exchange) is not None for exchange in exchanges) >= 45
     for exchange, span in zip(exchanges, spans, strict=True):
@@ -249,11 +249,15 @@ def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch)
     monkeypatch.setattr(integrations, "_problems", [])
     provider.respond = lambda request: reply({"data": [{"embedding": [0.1]}]})
     client.embeddings.create(model="text-embedding-3-small", input="Hi")
+    client.responses.create(model="gpt-4o", input="Hi", tools=[{"type": "web_search"}])
+    client.responses.connect()  # which opens nothing until it is entered
     integrations._patch(integrations.Integration("moved", "clients", "openai", ("3",)), ModuleType("moved"))
     monkeypatch.setattr("reknit.integrations.clients.patch", lambda module: None)
     integrations._patch(integrations.Integration("newer", "clients", "openai", ("0",)), ModuleType("newer"))
     reknit.shutdown()
-    embeddings, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings
+    embeddings, hosted, socket, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings
     assert "embeddings are not guarded" in embeddings
+    assert "web_search runs at the provider" in hosted
+    assert "WebSocket" in socket
     assert "could not be hooked" in moved
     assert "only 0.x is tested" in newer

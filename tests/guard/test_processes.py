@@ -148,3 +148,29 @@ def test_forked_workers_report_for_themselves(supervisor, python):
     runs = supervisor.spans("run")
     assert len(runs) == len({run.id for run in runs}) == len({run.resource[names.INSTANCE] for run in runs}) == 3
     assert [pull.runs_started for pull in supervisor.pulls if pull.leaving] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("order", ["reknit.init(); instrument()", "instrument(); reknit.init()"])
+@pytest.mark.parametrize("package", ["openinference", "opentelemetry"])
+def test_another_instrumentor_neither_hides_a_call_nor_doubles_it(supervisor, provider, python, package, order):
+    printed = python(f"""
+        import openai, reknit
+        from {package}.instrumentation.openai import OpenAIInstrumentor
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+        provider, memory = TracerProvider(), InMemorySpanExporter()
+        provider.add_span_processor(export.SimpleSpanProcessor(memory))
+        trace.set_tracer_provider(provider)
+        instrument = OpenAIInstrumentor().instrument
+        {order}
+        client = openai.OpenAI(base_url="{provider.url}", api_key="none")
+        with reknit.run("answer"):
+            client.chat.completions.create(model="gpt-4o", messages=[{{"role": "user", "content": "s3cret"}}])
+        print(sum(span.instrumentation_scope.name != "reknit" for span in memory.get_finished_spans()))
+    """).stdout
+    call, run = supervisor.spans()
+    assert call[names.INPUT_TOKENS] == run[names.RUN_INPUT_TOKENS] == 1000
+    assert int(printed) == 1
+    assert not any(b"s3cret" in body for body in supervisor.bodies)

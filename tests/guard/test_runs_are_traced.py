@@ -4,8 +4,10 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import openai
 import pytest
+from fastapi import FastAPI
 
 import reknit
 from reknit.core import names
@@ -242,3 +244,45 @@ def test_metrics_have_bounded_labels(guarded, provider, client):
 def test_misuse_says_what_to_do(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_a_run_waits_for_a_step_in_another_task(guarded):
+    @reknit.run("background")
+    async def background(go):
+        await go.wait()
+        search("late")
+
+    async def main():
+        go = asyncio.Event()
+        with reknit.run("answer"):
+            task = asyncio.create_task(background(go))
+            await asyncio.sleep(0)
+        go.set()
+        await task
+
+    asyncio.run(main())
+    call, _, run = guarded.flushed()
+    assert (call[names.RUN_ID], run[names.RUN_TOOL_CALLS]) == (run.id, 1)
+
+
+def test_concurrent_fastapi_requests_are_separate_runs(guarded):
+    app = FastAPI()
+
+    @app.get("/sync/{query}")
+    @reknit.run("sync")
+    def in_a_thread(query: str):
+        return search(query)
+
+    @app.get("/async/{query}")
+    @reknit.run("async")
+    async def on_the_loop(query: str):
+        return await asyncio.to_thread(search, query)
+
+    async def main():
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1") as http:
+            return await asyncio.gather(*(http.get(f"/{kind}/a") for kind in ("sync", "async") * 10))
+
+    assert {response.json() for response in asyncio.run(main())} == {"about a"}
+    runs = guarded.flushed("run")
+    assert [run[names.RUN_TOOL_CALLS] for run in runs] == [1] * 20
+    assert len({run.raw.trace_id for run in runs}) == 20

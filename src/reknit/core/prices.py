@@ -54,7 +54,10 @@ def listed_price(model: str, provider: str | None = None, url: str | None = None
     for provider_id, api_url in (*places, (None, None)):
         with suppress(LookupError):
             _, info = snapshot.find_provider_model(model, None, provider_id, api_url)
-            return _price(info.get_prices(datetime.now(UTC)), info.context_window)
+            listed = info.get_prices(datetime.now(UTC))
+            if listed.input_mtok is None and listed.output_mtok is None and any(vars(listed).values()):
+                return None  # it is billed, but not by the token
+            return _price(listed, info.context_window)
     return None
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from reknit.core.wire import Body, Format, history_key, output_cap, plain, prompt_tokens
+from reknit.core.wire import Body, Format, held_by_provider, history_key, output_cap, plain, prompt_tokens
 
 # Settings that one model takes and another refuses, or reads differently.
 _BOUND: Final = ("reasoning", "reasoning_effort", "reasoning_format", "include_reasoning", "thinking", "verbosity")
@@ -13,7 +13,7 @@ _THOUGHTS: Final = ("thinking", "redacted_thinking", "reasoning")
 
 def obstacle(body: Body, window: int | None) -> str | None:
     """Why the request cannot go to a model with this context window."""
-    if body.get("previous_response_id") or body.get("conversation"):
+    if held_by_provider(body):
         return "the provider holds the conversation, with the first model's reasoning"
     if window is not None and prompt_tokens(body) + (output_cap(body) or 0) > window:
         return f"the prompt does not fit its window of {window:,} tokens"

@@ -13,6 +13,7 @@ Body = Mapping[str, Any]
 _MEDIA: Final = frozenset({"image", "image_url", "input_image", "input_audio", "file", "input_file", "base64"})
 _MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
 _PROMPT_KEYS: Final = ("messages", "input", "system", "instructions", "tools")
+_HOSTED: Final = ("web_", "browser_", "file_search", "code_", "image_generation", "mcp")
 _OVERFLOW: Final = re.compile(
     r"context[ _](length|window|size|limit)|prompt is too long|input is too long|request[ _]too[ _]large"
     r"|reduce the length|too many (input )?tokens",
@@ -70,6 +71,18 @@ def prompt_tokens(body: Body) -> int:
 def output_cap(body: Body) -> int | None:
     cap = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
     return cap * (body.get("n") or 1) if isinstance(cap, int) and cap > 0 else None
+
+
+def held_by_provider(body: Body) -> bool:
+    """Whether the request continues a conversation that it does not contain."""
+    return bool(body.get("previous_response_id") or body.get("conversation"))
+
+
+def hosted_tools(body: Body) -> list[str]:
+    tools = body.get("tools")
+    if not isinstance(tools, list | tuple):
+        return []
+    return [kind for tool in tools if isinstance(kind := field(tool, "type"), str) and kind.startswith(_HOSTED)]
 
 
 def with_note(format: Format, body: Body, note: str) -> Body:

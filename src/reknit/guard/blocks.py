@@ -28,6 +28,7 @@ class Block:
     name: str
     session: str | None = None
     budget: Budget | None = None
+    budget_usd: float | None = None
     session_budget: Budget | None = None
     agent: str | None = None  # who makes the calls inside; by default the block's name
     interceptors: Sequence[Interceptor] = ()
@@ -41,15 +42,18 @@ class Block:
     def open(self) -> Run:
         if self._token is not None:
             raise RuntimeError("this reknit.run(...) is already open; call reknit.run again, or use it as a decorator")
-        guard, outer = state.guard, open_frame()
-        if guard is state.IDLE and (self.budget or self.session_budget):
+        guard = state.guard
+        if guard is state.IDLE and (self._budget(None) or self.session_budget):
             guard.warn("a budget does not hold until reknit.init() is called")
-        if outer is None or outer.run.guard is not guard or self.leases is not None:
-            self.frame = self._new_run(guard, None)
-        elif self.session in (None, outer.run.session):
-            self.frame = self._new_step(outer)
-        else:
-            self.frame = self._new_run(guard, outer)
+        with guard.lock:
+            outer = open_frame()
+            if outer is None or outer.run.guard is not guard or self.leases is not None:
+                self.frame = self._new_run(guard, None)
+            elif self.session in (None, outer.run.session):
+                self.frame = self._new_step(outer)
+            else:
+                self.frame = self._new_run(guard, outer)
+            self.frame.run.open_blocks += 1
         self.resume()
         return self.frame.run
 
@@ -61,12 +65,11 @@ class Block:
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
         if failure := stop or error:
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
-        if span is run.span:
-            run.finish()
-        else:
+        if span is not run.span:
             span.attributes.update(run.stamps)
             span.ended = time_ns()
             run.guard.emit(span)
+        run.leave()
         if stop is not None and type(error) is not type(stop):
             raise copy(stop) from error
 
@@ -83,6 +86,10 @@ class Block:
             if current.get() is self.frame:  # not so for a generator closed by another task
                 current.set(self._outer)
 
+    def _budget(self, default: Budget | None) -> Budget | None:
+        budget = self.budget or default
+        return budget if self.budget_usd is None else replace(budget or Budget(), usd=self.budget_usd)
+
     def _new_run(self, guard: state.Guard, outer: Frame | None) -> Frame:
         agent = self.agent or self.name
         own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
@@ -91,12 +98,11 @@ class Block:
         frame = Frame(run, run.span, agent, (run.tally,), ())
         if outer is not None:  # another session's run inside a run still spends the outer one's money
             frame.tallies, frame.limits = (run.tally, *outer.tallies), outer.limits
-        if budget := self.budget or guard.settings.budget:
+        if budget := self._budget(guard.settings.budget):
             frame.limits += (Limit(budget, run.tally, "the run", run.began),)
         if self.session is not None:
-            with guard.lock:
-                run.session_tally = guard.sessions.tally(self.session)
-                run.session_tally.runs += 1
+            run.session_tally = guard.sessions.tally(self.session)
+            run.session_tally.runs += 1
             frame.tallies += (run.session_tally,)
             self._limit_session(frame, self.session_budget or guard.settings.session_budget)
         return frame
@@ -106,9 +112,9 @@ class Block:
         span = Span(self.name, {**run.stamps, names.KIND: names.STEP, names.AGENT: agent})
         frame = Frame(run, span, agent, outer.tallies, outer.limits)
         run.interceptors = [*run.interceptors, *self.interceptors]
-        if self.budget:
+        if budget := self._budget(None):
             frame.tallies += (tally := Tally(),)
-            frame.limits += (Limit(self.budget, tally, f"the step {self.name!r}", run.guard.clock(), inner=True),)
+            frame.limits += (Limit(budget, tally, f"the step {self.name!r}", run.guard.clock(), inner=True),)
         self._limit_session(frame, self.session_budget)
         return frame
 
@@ -116,9 +122,8 @@ class Block:
         run = frame.run
         if budget and run.session is not None and run.session_tally is not None:
             frame.limits += (Limit(budget, run.session_tally, "the session", run.began),)
-            with run.guard.lock:
-                run.session_tally.budgeted = True
-                run.share_session()
+            run.session_tally.budgeted = True
+            run.share_session()
 
     def _unheard(self) -> Callable[[], None] | None:
         """A wait for what other processes have spent of the session's budget."""
@@ -191,9 +196,10 @@ def run(
     if not isinstance(budget, Budget | None) or not isinstance(session_budget, Budget | None):
         raise TypeError("a budget is a reknit.Budget, such as reknit.Budget(usd=0.50, steps=40)")
     if budget_usd is not None:
-        default = None if open_frame() else state.guard.settings.budget
-        budget = replace(budget or default or Budget(), usd=budget_usd)
+        Budget(usd=budget_usd)  # refuses a bad amount where it is written
+    if callable(session):
+        raise TypeError("a session is its id; to take it from an argument, open the run inside the function")
     key = None if session is None else text(session) or None
     if session_budget is not None and key is None and not ((outer := open_frame()) and outer.run.session):
         raise ValueError("a session_budget needs a session")
-    return Block(text(name), key, budget, session_budget)
+    return Block(text(name), key, budget, budget_usd, session_budget)

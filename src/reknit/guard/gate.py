@@ -15,7 +15,7 @@ import msgspec
 from opentelemetry import trace
 
 from reknit.core import loops, names
-from reknit.core.errors import CircuitOpen, LoopDetected
+from reknit.core.errors import CircuitOpen, LoopDetected, ReknitError
 from reknit.guard import outcomes, state
 from reknit.guard.calls import Call
 from reknit.guard.runs import Frame
@@ -67,7 +67,12 @@ class ToolCall(Call):
             own[ARGUMENTS] = captured(arguments)
         self.check_latch()
         if self.span is not self.run.span:
-            self._check_loop()
+            try:
+                self._check_loop()
+            except ReknitError:
+                raise
+            except Exception as error:
+                guard.fault(f"comparing calls of {name}", error)
         self.admit(self.limits())
 
     def answer(self, result: Any) -> None:

@@ -27,6 +27,7 @@ class Origin:
     version: str | None
     environment: str | None
     log_level: int | None
+    content: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
         version=str(found[names.VERSION]) if names.VERSION in found else None,
     )
     connection = Connection(origin.url)
-    pipeline = Pipeline(resource, connection.post, log_level=origin.log_level)
+    pipeline = Pipeline(resource, connection.post, log_level=origin.log_level, content=origin.content)
     uplink = Uplink(guard, identity, partial(pull_leases, connection))
     guard.emit, guard.log, guard.hear_of = pipeline.emit, pipeline.log, uplink.hear_of
     _connected = _Connected(guard, origin, pipeline, uplink)
@@ -61,6 +62,10 @@ def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
     # Last in, first out: we flush before an application's provider, made earlier, shuts down.
     atexit.unregister(disconnect)
     atexit.register(disconnect)
+
+
+def connected_as(origin: Origin) -> bool:
+    return _connected is not None and _connected.origin == origin
 
 
 def disconnect() -> None:

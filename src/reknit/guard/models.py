@@ -61,10 +61,8 @@ class ModelCall(Call):
 
     def _cure(self, trim_to: int | None) -> None:
         run = self.run
-        if run.note is not None:
-            note, run.note = run.note, None
-            self.body = wire.with_note(self.endpoint.format, self.body, note)
-            run.cured(self.span, "stop_loops", "told the model that it is repeating itself")
+        for kind in wire.hosted_tools(self.body):
+            self.guard.warn(f"{kind} runs at the provider, so no limit, plan or cure reaches its calls")
         for lease in run.cures("trim_context"):
             if self._reaches(lease):
                 self._trim(lease.params["max_tokens"], lease.cure, lease)
@@ -73,12 +71,16 @@ class ModelCall(Call):
         for lease in run.cures("switch_model"):
             if self._reaches(lease) and (model := lease.params["models"].get(self.model)):
                 self._switch(model, lease.cure, lease)
+        if (note := run.note) is not None:  # last, or a trim would take it for the latest request
+            run.note = None
+            self.body = wire.with_note(self.endpoint.format, self.body, note)
+            run.cured(self.span, "stop_loops", "told the model that it is repeating itself")
 
     def _reaches(self, lease: Lease) -> bool:
         return lease.target_kind != "model" or lease.target == self.asked
 
     def _trim(self, max_tokens: int, cure: str, lease: Lease | None) -> None:
-        if self.body.get("previous_response_id") or self.body.get("conversation"):
+        if wire.held_by_provider(self.body):
             self.guard.warn("a conversation that the provider holds cannot be trimmed; only the new input is")
         trimmed = trimming.trim(self.endpoint.format, self.body, max_tokens)
         if trimmed is not self.body:
@@ -113,6 +115,8 @@ class ModelCall(Call):
         return need
 
     def _need(self) -> Need:
+        if wire.held_by_provider(self.body):
+            self.guard.warn("a budget cannot reserve for history that the provider holds; it is charged afterwards")
         prompt, cap = ceil(wire.prompt_tokens(self.body) * _MARGIN), wire.output_cap(self.body)
         output, price = cap or UNCAPPED_OUTPUT, self._price(self.model)
         least, most = (price.of(Usage(prompt, 1)), price.of(Usage(prompt, output))) if price else (None, None)

@@ -25,7 +25,7 @@ class Run:
     """What `reknit.run` gives: `id`, `score`, `fail` and `set` are public, and the rest is the guard's."""
 
     # Class-level defaults keep a run, which every call outside one also makes, cheap.
-    model_calls = tool_calls = input_tokens = output_tokens = open_calls = 0
+    model_calls = tool_calls = input_tokens = output_tokens = open_calls = open_blocks = 0
     largest_prompt: int | None = None
     largest_model: str | None = None
     overflowed = False
@@ -128,10 +128,13 @@ class Run:
         self.stop = self.stop or error
         return error
 
-    def finish(self) -> None:
-        """A stream may outlive the block that opened it, and the run's span waits for it."""
+    def leave(self) -> None:
+        """A block has closed. A step in another task, or a stream, may outlive the first, and the run waits for it."""
         guard = self.guard
         with guard.lock:
+            self.open_blocks -= 1
+            if self.open_blocks:
+                return
             self.ended = guard.clock()
             if self.session_tally is not None:
                 self.session_tally.seconds += self.ended - self.began

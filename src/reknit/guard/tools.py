@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast, overload
 
 from reknit.guard import gate
 from reknit.guard.state import ToolOptions
+from reknit.telemetry.spans import text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,7 +41,7 @@ def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = No
 def _guard(function: F, name: str | None, options: ToolOptions) -> F:
     if not callable(function):
         raise TypeError('@reknit.tool goes on a function; to name the tool, write @reknit.tool(name="...")')
-    label: str = name or str(getattr(function, "__name__", type(function).__name__))
+    label = text(name or getattr(getattr(function, "func", function), "__name__", type(function).__name__))
     waits = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     if inspect.iscoroutinefunction(options.fallback) and not waits:
         raise TypeError(f"{label} is not async, so its fallback cannot be")

@@ -21,6 +21,8 @@ INTEGRATIONS: Final = (
     Integration("threading", "threads"),
     Integration("concurrent.futures.thread", "threads"),
     Integration("openai._base_client", "clients", "openai", ("3",)),
+    Integration("openai.resources.realtime.realtime", "sockets"),
+    Integration("openai.resources.responses.responses", "sockets"),
     Integration("anthropic._base_client", "clients", "anthropic", ("2",)),
     Integration("groq._base_client", "clients", "groq", ("1",)),
 )

@@ -23,17 +23,23 @@ _FORMATS: Final[dict[str, Format]] = {
     "/responses": "responses",
     "/v1/messages": "messages",
 }
-_BILLED_UNSEEN: Final = ("/completions", "/embeddings", "/images/", "/audio/", "/batches", "/threads/", "/realtime")
+_BILLED_UNSEEN: Final = ("/completions", "/embeddings", "/images/", "/audio/", "/batches", "/threads/", "/compact")
 
-_sending: ContextVar[ModelCall | None] = ContextVar("reknit_sending", default=None)
+_sending: ContextVar[tuple[object, ModelCall] | None] = ContextVar("reknit_sending", default=None)
 
 
 def patch(module: ModuleType) -> None:
     provider = module.__name__.partition(".")[0]
     for client, wrap in ((module.SyncAPIClient, _sync), (module.AsyncAPIClient, _async)):
-        client.request = wraps(client.request)(wrap(client.request, provider))
+        # An instrumentor that came first has put the unguarded method on a subclass.
+        for kind in (client, *(kind for kind in _subclasses(client) if "request" in vars(kind))):
+            kind.request = wraps(kind.request)(wrap(kind.request, provider))
         client._sleep_for_retry = _counted(client._sleep_for_retry)
     listed_price("")  # load the price list now, rather than during the first call
+
+
+def _subclasses(kind: Any) -> list[Any]:
+    return [found for child in kind.__subclasses__() for found in (child, *_subclasses(child))]
 
 
 def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
@@ -73,8 +79,9 @@ def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
 def _counted(sleep: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(sleep)
     def sleep_for_retry(*args: Any, **kwargs: Any) -> Any:
-        if (call := _sending.get()) is not None:
-            call.span.attributes[CLIENT_RETRIES] = call.span.attributes.get(CLIENT_RETRIES, 0) + 1
+        if (sending := _sending.get()) is not None:
+            attributes = sending[1].span.attributes
+            attributes[CLIENT_RETRIES] = attributes.get(CLIENT_RETRIES, 0) + 1
         return sleep(*args, **kwargs)
 
     return sleep_for_retry
@@ -91,8 +98,8 @@ class _Exchange:
 
     @classmethod
     def of(cls, client: Any, provider: str, options: Any) -> "_Exchange | None":
-        guard = state.guard
-        if not guard.on:
+        guard, sending = state.guard, _sending.get()
+        if not guard.on or (sending is not None and sending[0] is options):  # a wrapper above has this very request
             return None
         try:
             path, body = options.url.partition("?")[0], options.json_data
@@ -113,11 +120,11 @@ class _Exchange:
     def begin(self) -> Any:
         """The options to send. Raises if the call is refused."""
         self._call = call = ModelCall(state.guard, self._endpoint, self._body, self._trim_to)
-        _sending.set(call)
-        if call.body is self._body:
-            return self._options
-        options = copy(self._options)
-        options.json_data, options.extra_json = call.body, None
+        options = self._options
+        if call.body is not self._body:
+            options = copy(options)
+            options.json_data, options.extra_json = call.body, None
+        _sending.set((options, call))
         return options
 
     def failed(self, error: BaseException) -> bool:

@@ -15,8 +15,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from reknit.core.workers import Unreachable, Worker, not_from_a_worker
 
 INTERVAL: Final = 0.25  # seconds; the supervisor can be no quicker than its evidence
-BACKLOG: Final = 10_000  # records of each signal kept for a destination that is away; the oldest go first
-_BATCH: Final = 512
+BACKLOG: Final = 25_000  # records of each signal kept for a destination that is away; the oldest go first
 
 Post = Callable[[str, bytes, str], object]  # path, content, content type
 Send = Callable[[], object]
@@ -28,14 +27,14 @@ _log = logging.getLogger("reknit")
 class Destination:
     """Each has its own thread and backlog, so that one which is away delays no other."""
 
-    def __init__(self, name: str, signals: dict[str, Prepare], convert: Callable[[Any], Any]) -> None:
+    def __init__(self, name: str, signals: dict[str, Prepare], convert: Callable[[Any], Any], batch: int) -> None:
         self.queues: dict[str, deque[Any]] = {
             signal: deque(maxlen=1 if signal == "metrics" else BACKLOG) for signal in signals
         }
         self.worker = Worker(name, self._send_all, INTERVAL)
         self._name, self._signals, self._convert = name, signals, convert
         self._unsent: dict[str, Send] = {}
-        self._overflowed = False
+        self._batch, self._overflowed = batch, False
 
     def offer(self, signal: str, records: Sequence[Any]) -> None:
         if (queue := self.queues.get(signal)) is None:
@@ -57,9 +56,9 @@ class Destination:
 
     def _send(self, signal: str) -> None:
         queue = self.queues[signal]
-        for _ in range(len(queue) // _BATCH + 2):  # not until empty, which a busy agent's queue never is
+        for _ in range(len(queue) // self._batch + 2):  # not until empty, which a busy agent's queue never is
             if signal not in self._unsent:
-                batch = [queue.popleft() for _ in range(min(len(queue), _BATCH))]
+                batch = [queue.popleft() for _ in range(min(len(queue), self._batch))]
                 if not batch:
                     return
                 records = batch[0] if signal == "metrics" else [self._convert(record) for record in batch]

@@ -39,15 +39,18 @@ def describe(service: str | None, version: str | None, environment: str | None, 
 
 
 class Pipeline:
-    def __init__(self, resource: Resource, post: Post, *, log_level: int | None) -> None:
+    def __init__(self, resource: Resource, post: Post, *, log_level: int | None, content: bool) -> None:
         self._resource, self._log_level = resource, log_level
-        self._finished: deque[Span] = deque(maxlen=5 * destinations.BACKLOG)
+        self._finished: deque[Span] = deque(maxlen=2 * destinations.BACKLOG)
         self._metrics, self._metrics_due = Metrics(resource), 0.0
-        self._destinations = [Destination("supervisor", destinations.to_supervisor(post), self._readable)]
+        batch = 32 if content else 512  # receivers refuse a request of more than a few megabytes
+        self._destinations = [Destination("supervisor", destinations.to_supervisor(post), self._readable, batch)]
         disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
         exporters = {} if disabled else destinations.collector_exporters()
         if exporters:
-            self._destinations.append(Destination("collector", destinations.to_collector(exporters), self._readable))
+            self._destinations.append(
+                Destination("collector", destinations.to_collector(exporters), self._readable, batch)
+            )
         self._collector = getattr(exporters.get("traces"), "_endpoint", "none")
         self.sorter = Worker("telemetry", self._sort, destinations.INTERVAL / 5)
         self.senders = [destination.worker for destination in self._destinations]

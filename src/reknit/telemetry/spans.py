@@ -6,6 +6,7 @@ It is an OpenTelemetry span, so an application's own spans nest above and below 
 import os
 from collections.abc import Mapping
 from contextvars import Token
+from numbers import Integral, Real
 from random import Random
 from time import time_ns
 from typing import Any, Final
@@ -37,7 +38,10 @@ class Span(trace.Span):
         self.span_id = _ids.getrandbits(64) or 1
         self.trace_id: int
         self.parent_id: int | None
-        parent = parent or trace.get_current_span()
+        if parent is None:
+            parent = trace.get_current_span()
+            if type(parent) is Span and parent.ended:  # a thread that a run once started is not in its trace for ever
+                parent = trace.INVALID_SPAN
         if type(parent) is Span:
             self.trace_id, self.parent_id, self.flags = parent.trace_id, parent.span_id, parent.flags
         elif (above := parent.get_span_context()).is_valid:
@@ -110,6 +114,8 @@ def text(value: object, limit: int = 4096) -> str:
 def attribute(value: Any) -> Any:
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
+    if isinstance(value, Real) and not isinstance(value, int):  # such as NumPy's numbers
+        return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, list | tuple):
         return tuple(attribute(item) for item in value[:128])
     return text(value)
