@@ -1,5 +1,6 @@
 """`reknit serve`"""
 
+import gc
 import logging
 import os
 from pathlib import Path
@@ -40,6 +41,7 @@ def serve(
         return
 
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
+    gc.disable()  # loading makes no garbage; the server turns it on again
     from reknit.server import run
 
     folder = (data_dir or home() / "data").expanduser().absolute()

@@ -3,16 +3,14 @@
 import getpass
 import os
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any
 from urllib.parse import quote
 
 import httpx2
 import msgspec
 
-from reknit.client.tokens import find_token, is_loopback
+from reknit.client.tokens import USER_HEADER, find_token, is_loopback
 from reknit.core.roles import DEFAULT_PORT, Role, token_variable
-
-USER_HEADER: Final = "Reknit-User"  # percent-encoded
 
 
 class ApiError(Exception):

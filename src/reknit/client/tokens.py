@@ -2,9 +2,12 @@
 
 import os
 from ipaddress import ip_address
+from typing import Final
 from urllib.parse import urlsplit
 
 from reknit.core.roles import Role, token_file, token_variable
+
+USER_HEADER: Final = "Reknit-User"  # beside a token: who is using it, percent-encoded
 
 
 def find_token(role: Role, url: str) -> str | None:

@@ -126,7 +126,9 @@ class Tally(Struct, omit_defaults=True):
 
 
 def run_of(span: Span) -> str:
-    return label(span.run_id)
+    """The span's run id, as a key."""
+    given = span.attributes.get(names.RUN_ID)
+    return label(given) if given else span.trace_id
 
 
 def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span] = ()) -> list[Span]:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, HTTPException, Request
 from fastapi.security import HTTPBearer
 
-from reknit.client.api import USER_HEADER
+from reknit.client.tokens import USER_HEADER
 from reknit.config.tokens import Tokens
 from reknit.core.roles import Role
 

@@ -167,6 +167,7 @@ def _tune_process() -> None:
     # Ingest makes many short-lived objects and no cycles; by default the collector would walk them again and again.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    gc.enable()
     with suppress(ImportError, ValueError, OSError):
         import resource
 

@@ -17,10 +17,10 @@ _PRAGMAS: Final = (
     "busy_timeout = 60000",
     "journal_mode = WAL",
     "synchronous = FULL",  # a commit survives a power cut, so an acknowledgement means stored
-    "cache_size = -8000",  # in KiB, for each connection
     "wal_autocheckpoint = 8000",  # pages; rarer checkpoints write a busy index page once rather than many times
     "journal_size_limit = 67108864",
 )
+_WRITER_CACHE_KIB: Final = 32_000  # ids are random, so inserts land all over their indexes
 _CHUNK: Final = 512  # rows in one statement
 
 
@@ -42,6 +42,9 @@ class Database:
         # SQLite's one writer keeps its connection, and so its page cache.
         self._writer = self._engine.connect() if self._sqlite else None
         try:
+            if self._writer is not None:
+                with self._writer.begin():
+                    self._writer.exec_driver_sql(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")
             self._migrate()
         except BaseException:
             self.close()
