@@ -16,7 +16,7 @@ def order_status(order: str) -> str:
 
 
 with reknit.run("answer") as run:
-    prompt = f"{order_status('A17')} Tell the customer where the order is."
+    prompt = f"Our records say: {order_status('A17')} What is the status of order A17?"
     reply = client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": prompt}])
     answer = reply.choices[0].message.content or ""
     run.score("quality", 1.0 if "A17" in answer else 0.0)

@@ -1,7 +1,9 @@
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from reknit.demo.processes import Sandbox
+from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.store.database import Database
 from tests.helpers import eventually
 
 
@@ -25,6 +27,10 @@ class System:
 
     def incident_with(self, key):
         return eventually(lambda: next((found for found in self.incidents() if found[key]), None), seconds=150)
+
+    def own_spans(self, incident):
+        with closing(Database(f"sqlite:///{self.sandbox.folder}/data/reknit.db")) as database:
+            return EmbeddedEvidence(database).own_spans(incident["trace_id"])
 
     def served(self):
         """What answered each call so far: the tool or its fallback."""

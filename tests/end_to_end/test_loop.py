@@ -17,15 +17,11 @@ def test_a_failing_tool_is_cured_and_measured_and_the_cure_leaves_a_trace():
         assert judgement["treated"]["share"] == 0 < judgement["holdout"]["share"]
         assert system.next_calls(100).count("fallback") > 60
 
-        def heal_spans():
-            spans = system.get(f"/api/v1/runs/{incident['trace_id']}")["spans"]
-            return [span for span in spans if span["name"] == names.HEAL_SPAN]
-
-        [heal] = eventually(heal_spans)
-        assert heal["attributes"][names.INCIDENT] == incident["id"]
-        assert heal["links"]
-        for link in heal["links"]:
-            cause = system.get(f"/api/v1/runs/{link['trace_id']}")["spans"]
+        [heal] = eventually(lambda: [span for span in system.own_spans(incident) if span.name == names.HEAL_SPAN])
+        assert heal.attributes[names.INCIDENT] == incident["id"]
+        assert heal.links
+        for link in heal.links:
+            cause = system.get(f"/api/v1/runs/{link.trace_id}")["spans"]
             assert any(span["error"] and span["attributes"].get(names.TOOL) == "search" for span in cause)
 
 

@@ -23,14 +23,14 @@ class Archive:
     def search(self, query: Query, conditions: Conditions) -> Reply:
         if random.random() < conditions.search_errors:
             return refusal(503, "a search shard is unavailable")
+        return self.snapshot(query, conditions)
+
+    def snapshot(self, query: Query, conditions: Conditions) -> Reply:
+        """Last night's copy of the index, which is always up."""
         first = int(station(query.text) or 1000)
         flooded = chance("flooded", first) < conditions.flooded_queries
         matches = 15 if flooded else 1 + int(8 * chance("matches", first))
         return 200, [self._document(first + rank) for rank in range(min(matches, query.limit))]
-
-    def snapshot(self, query: Query) -> Reply:
-        """Last night's copy: always up, but it holds only the best match."""
-        return 200, [self._document(int(station(query.text) or 1000))]
 
     def _document(self, number: int) -> str:
         depth = 20 + int(900 * chance("depth", number))

@@ -28,6 +28,7 @@ class Display:
         self._injected_at: dict[str, float] = {}  # by incident
         self._stages_told: dict[str, int] = {}
         self._verdicts_told: dict[str, str] = {}
+        self._last_told = ""
         self.activity = ""
 
     def __enter__(self) -> Self:
@@ -53,6 +54,7 @@ class Display:
     def show_switches(self, on: frozenset[str]) -> None:
         for name in sorted(on - self._on):
             self._switched_on_at[name] = time.time()
+            self._last_told = name
             self._console.print()
             self.say("fault on", f"{name}: {self._faults[name].story}", style="bold red")
         for name in sorted(self._on - on):
@@ -82,7 +84,10 @@ class Display:
         if key not in self._stages_told and failure in self._on:
             self._injected_at[key] = self._switched_on_at[failure]
         for stage in incident["stages"][self._stages_told.get(key, 0) :]:
-            self.say(stage["name"], f"{failure}: {stage['summary']}", at=figures.moment(stage["at"]))
+            # The fault in hand needs no naming on every line.
+            about = "" if failure == self._last_told else f"{failure}: "
+            self.say(stage["name"], about + stage["summary"], at=figures.moment(stage["at"]))
+            self._last_told = failure
         self._stages_told[key] = len(incident["stages"])
         if verdict and verdict != self._verdicts_told.get(key):
             self._verdicts_told[key] = verdict

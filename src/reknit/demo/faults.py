@@ -56,7 +56,7 @@ FAULTS: Final = {
             story="the orchestrator's model answers 503 to three calls in five",
             conditions={"overloaded_model": "gpt-4.1-mini"},
             cure="switch_model",
-            options={"models": {"gpt-4.1-mini": "gpt-4o-mini"}},
+            options={"models": {"gpt-4.1-mini": "gpt-5-mini"}},
         ),
         Fault(
             name="runaway_loop",
@@ -70,7 +70,7 @@ FAULTS: Final = {
             story=f"the searcher's model takes {SLOW_SECONDS:g} seconds a call",
             conditions={"slow_model": "gpt-4.1-nano"},
             cure="switch_model",
-            options={"models": {"gpt-4.1-nano": "gpt-4o-mini"}},
+            options={"models": {"gpt-4.1-nano": "gpt-5-nano"}},
             limits={"over_seconds": 2},
         ),
         Fault(

@@ -93,7 +93,9 @@ def trial(incident: Json) -> Table:
 
 
 def _share(side: Json | None) -> str:
-    return f"{side['share']:.0%} of {side['units']}" if side and side["units"] and side["share"] is not None else "-"
+    if side is None or side["share"] is None:
+        return "-"
+    return f"{side['share']:.0%} of {side['units']}" if side["units"] else "silent"
 
 
 def summary(incidents: Sequence[Json], injected_at: Mapping[str, float]) -> Table:

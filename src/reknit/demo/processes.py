@@ -79,11 +79,13 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         for name in list(self._children):
             self.kill(name)
+        self.api.close()
         self._scratch.cleanup()
 
     def start_supervisor(self) -> None:
         """Returns once it answers. After a `kill`, it starts again on the same data."""
-        command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data", "--port", str(self._port)]
+        command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data"]
+        command += ["--port", str(self._port), "--grpc-port", "0"]
         child = self._children["supervisor"] = Child("supervisor", self.folder, command, self._variables)
         deadline = time.monotonic() + _START_SECONDS
         with httpx2.Client(trust_env=False) as client:
@@ -109,10 +111,9 @@ class Sandbox:
 
 
 def _free_port() -> int:
-    """With the one below it, for gRPC. Under the range that outgoing connections take, so that it stays free."""
+    """Under the range that outgoing connections take, so that it is still free after a restart."""
     for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
-        with contextlib.suppress(OSError), socket.socket() as http, socket.socket() as grpc:
-            http.bind(("127.0.0.1", port))
-            grpc.bind(("127.0.0.1", port - 1))
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
             return port
     raise DemoError("Found no free port on 127.0.0.1.")

@@ -43,7 +43,7 @@ class World:
             case "POST", "/search":
                 return self._archive.search(msgspec.json.decode(request.body, type=Query), self._conditions)
             case "POST", "/snapshot":
-                return self._archive.snapshot(msgspec.json.decode(request.body, type=Query))
+                return self._archive.snapshot(msgspec.json.decode(request.body, type=Query), self._conditions)
             case "GET", "/release":
                 return 200, self._release()
         return refusal(404, "the simulated world has no such address")
