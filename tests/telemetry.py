@@ -73,6 +73,10 @@ def pairs(attributes):
     return [KeyValue(key=key, value=value(item)) for key, item in attributes.items()]
 
 
+def _nanos(seconds):
+    return round(seconds * 1e6) * 1000
+
+
 def _resource(service, environment=names.DEFAULT_ENVIRONMENT):
     return {"attributes": pairs({names.SERVICE: service, names.ENVIRONMENT: environment})}
 
@@ -80,18 +84,18 @@ def _resource(service, environment=names.DEFAULT_ENVIRONMENT):
 def traces_request(spans):
     request = ExportTraceServiceRequest()
     for one in spans:
-        start = round(one.start * 1e9)
+        start = _nanos(one.start)
         request.resource_spans.add(resource=_resource(*one.scope)).scope_spans.add().spans.add(
             trace_id=bytes.fromhex(one.trace_id),
             span_id=bytes.fromhex(one.span_id),
             parent_span_id=bytes.fromhex(one.parent_id or ""),
             name=one.name,
             start_time_unix_nano=start,
-            end_time_unix_nano=start + round(one.duration * 1e9),
+            end_time_unix_nano=start + _nanos(one.duration),
             status={"code": 2 if one.error else 0, "message": one.message},
             attributes=pairs(one.attributes),
             events=[
-                {"name": event.name, "time_unix_nano": round(event.time * 1e9), "attributes": pairs(event.attributes)}
+                {"name": event.name, "time_unix_nano": _nanos(event.time), "attributes": pairs(event.attributes)}
                 for event in one.events
             ],
             links=[{"trace_id": bytes.fromhex(it.trace_id), "span_id": bytes.fromhex(it.span_id)} for it in one.links],
@@ -103,7 +107,7 @@ def logs_request(logs):
     request = ExportLogsServiceRequest()
     for one in logs:
         request.resource_logs.add(resource=_resource(*one.scope)).scope_logs.add().log_records.add(
-            time_unix_nano=round(one.time * 1e9),
+            time_unix_nano=_nanos(one.time),
             severity_number=one.severity,
             body=value(one.body),
             trace_id=bytes.fromhex(one.trace_id or ""),
@@ -114,7 +118,7 @@ def logs_request(logs):
 
 
 def metrics_request(service="shop"):
-    metric = {"name": "runs", "sum": {"data_points": [{"as_int": 3, "time_unix_nano": round(START * 1e9)}]}}
+    metric = {"name": "runs", "sum": {"data_points": [{"as_int": 3, "time_unix_nano": _nanos(START)}]}}
     resource = {"resource": _resource(service), "scope_metrics": [{"metrics": [metric]}]}
     return ExportMetricsServiceRequest(resource_metrics=[resource])
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from reknit.cli import cures
 from reknit.cli.demo import demo
 from reknit.cli.incidents import incidents
 from reknit.cli.runs import runs
@@ -13,6 +14,7 @@ from reknit.cli.status import status
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (demo, serve, status, incidents, runs):
     app.command()(_command)
+app.add_typer(cures.app, name="cures")
 
 
 def _show_version(asked: bool) -> None:

@@ -52,7 +52,7 @@ class Metrics:
 class Decoded(Generic[_R]):
     records: list[_R] = field(default_factory=list)
     rejected: int = 0
-    reason: str = ""  # for the first that was rejected
+    reason: str = ""  # for the first that was rejected, or else a warning
 
 
 def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
@@ -62,6 +62,7 @@ def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
     with _reading(encoding):
         request: Any = _JSON_TRACES.decode(body) if encoding == "json" else ExportTraceServiceRequest.FromString(body)
         resources = request.resource_spans or ()
+        decoded.reason = "" if resources else _nothing_found(body, encoding, "resourceSpans")
         _limit(sum(len(group.spans or ()) for resource in resources for group in resource.scope_spans or ()))
         for resource in resources:
             scope, version = _origin(resource.resource, read)
@@ -82,6 +83,7 @@ def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
     with _reading(encoding):
         request: Any = _JSON_LOGS.decode(body) if encoding == "json" else ExportLogsServiceRequest.FromString(body)
         resources = request.resource_logs or ()
+        decoded.reason = "" if resources else _nothing_found(body, encoding, "resourceLogs")
         _limit(sum(len(group.log_records or ()) for resource in resources for group in resource.scope_logs or ()))
         for resource in resources:
             scope, _ = _origin(resource.resource, read)
@@ -142,8 +144,8 @@ def _span(raw: Any, scope: Scope, version: str | None, instrumentor: str, read: 
         span_id=span_id,
         parent_id=read.id(raw.parent_span_id, 8),
         name=raw.name or "",
-        start=start / 1e9,
-        duration=max(0, (raw.end_time_unix_nano or 0) - start) / 1e9,
+        start=start / 10**9,
+        duration=max(0, (raw.end_time_unix_nano or 0) - start) / 10**9,
         error=status is not None and status.code in _ERROR,
         message=(status and status.message) or "",
         attributes=attributes,
@@ -153,7 +155,7 @@ def _span(raw: Any, scope: Scope, version: str | None, instrumentor: str, read: 
 
 
 def _event(raw: Any, read: _Reader) -> Event:
-    return Event(raw.name or "", (raw.time_unix_nano or 0) / 1e9, read.attributes(raw.attributes))
+    return Event(raw.name or "", (raw.time_unix_nano or 0) / 10**9, read.attributes(raw.attributes))
 
 
 def _links(links: Iterable[Any], read: _Reader) -> Iterator[Link]:
@@ -173,7 +175,7 @@ def _log(raw: Any, scope: Scope, read: _Reader) -> Log:
     return Log(
         service=scope.service,
         environment=scope.environment,
-        time=(raw.time_unix_nano or raw.observed_time_unix_nano or 0) / 1e9,
+        time=(raw.time_unix_nano or raw.observed_time_unix_nano or 0) / 10**9,
         severity=severity,
         body=body if isinstance(body, str) else "" if body is None else msgspec.json.encode(body).decode(),
         trace_id=read.id(raw.trace_id, 16),
@@ -242,6 +244,13 @@ def _exemplar_ids_to_base64(node: object) -> None:
                 node[key] = base64.b64encode(bytes.fromhex(_json_id(node[key], size) or "")).decode()
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         _exemplar_ids_to_base64(child)
+
+
+def _nothing_found(body: bytes, encoding: Encoding, key: str) -> str:
+    """Unknown fields must be ignored, so a request of the wrong shape succeeds. OTLP allows a warning."""
+    if encoding == "json" and msgspec.json.decode(body, type=dict[str, msgspec.Raw]).keys() - {key}:
+        return f"nothing was stored, because the body has no {key}"
+    return ""
 
 
 def _limit(records: int) -> None:

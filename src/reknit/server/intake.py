@@ -172,8 +172,8 @@ class Intake:
                     self._commit(signal, [member])
         else:
             for job, decoded in group:
-                if decoded.rejected:
-                    self.refused(f"{decoded.rejected} of a request's {signal} were rejected: {decoded.reason}")
+                if decoded.reason:
+                    self.refused(f"some {signal} were left out: {decoded.reason}")
                 job.done.set_result(_response(signal, decoded))
 
 

@@ -1,0 +1,201 @@
+"""What every source of evidence must do. Only the guard's own spans are used: dialects are the embedded source's."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from reknit.config.load import parse_config
+from reknit.core import names
+from reknit.core.measures import BUILT_IN
+from reknit.core.predicates import Test, checker
+from reknit.core.records import Event, Link, Log, Scope
+from reknit.evidence.protocol import EvidenceError, Point
+from tests.telemetry import guarded_run, span
+
+SHOP = Scope("shop")
+OWN_MODES = """
+failures:
+  empty_search: {events: {gen_ai.tool.name: search}, bad: {documents: {under: 2}}}
+  by_region: {bad: {"@error": true}, target: region}
+  timeouts: {signal: logs, bad: {"@body": {contains: TIMED out}}}
+"""
+MEASURES = {measure.id: measure for measure in (*parse_config(OWN_MODES).all_measures(), *BUILT_IN)}
+
+
+def drain(source, feed):
+    source.wait(source.evidence.lag)
+    spans, logs = [], []
+    while True:
+        batch = feed.read()
+        spans += batch.spans
+        logs += batch.logs
+        if not batch.more:
+            return spans, logs
+
+
+def ids(spans):
+    return sorted(one.span_id for one in spans)
+
+
+def test_a_feed_gives_each_span_once_from_its_start_on(source):
+    source.send(guarded_run(start=source.now()))
+    source.wait(2 * source.evidence.lag)
+    feed = source.evidence.follow(source.now(), BUILT_IN)
+    assert drain(source, feed) == ([], [])
+    first, second = guarded_run(start=source.now()), guarded_run(start=source.now())
+    source.send(first)
+    found, _ = drain(source, feed)
+    assert sorted((replace(one, received=None) for one in found), key=lambda one: one.span_id) == sorted(
+        first, key=lambda one: one.span_id
+    )
+    source.send([*first, *second, *second])
+    assert ids(drain(source, feed)[0]) == ids(second)
+
+
+def test_a_feed_that_is_behind_says_so_and_skips_nothing(source):
+    feed = source.evidence.follow(source.now(), BUILT_IN)
+    spans = [one for _ in range(1500) for one in guarded_run(start=source.now())]
+    source.send(spans)
+    assert ids(drain(source, feed)[0]) == ids(spans)
+
+
+def test_a_feed_gives_the_logs_that_a_measure_reads(source):
+    feed = source.evidence.follow(source.now(), [MEASURES["timeouts/service"]])
+    log = Log(service="shop", time=source.now(), severity=17, body="search timed out", attributes={"try": 2})
+    source.send(logs=[log])
+    source.send(logs=[log])
+    assert drain(source, feed)[1] == [log]
+
+
+def test_a_failure_is_an_error_rather_than_an_empty_answer_and_loses_nothing(source):
+    evidence, spans = source.evidence, guarded_run(start=source.now())
+    feed = evidence.follow(source.now(), BUILT_IN)
+    source.send(spans)
+    questions = (
+        feed.read,
+        evidence.signals,
+        lambda: evidence.runs(limit=1),
+        lambda: evidence.run(spans[0].run_id),
+        lambda: evidence.series(BUILT_IN[0], SHOP, "search", start=0, end=10, step=1, where=None),
+    )
+    with source.failing():
+        for ask in questions:
+            with pytest.raises(EvidenceError):
+                ask()
+    assert ids(drain(source, feed)[0]) == ids(spans)
+
+
+def test_a_runs_totals_do_not_depend_on_order_or_repeats(source):
+    spans = guarded_run(cost=0.125, stamp={names.SESSION: "chat-1"}, start=source.now())
+    tool, model, own = spans
+    source.send([model])
+    assert [(run.status, run.name) for run in source.evidence.runs(limit=9)] == [("running", "answer")]
+    for some in ([own], [tool, model], spans):
+        source.send(some)
+    (run,) = source.evidence.runs(limit=9)
+    assert (run.id, run.trace_id, run.status, run.session, run.duration) == (
+        own.span_id,
+        own.trace_id,
+        "ok",
+        "chat-1",
+        1,
+    )
+    assert (run.spans, run.model_calls, run.tool_calls, run.input_tokens, run.output_tokens) == (3, 1, 1, 100, 20)
+    assert run.cost_usd == 0.125
+
+
+def test_runs_are_newest_first_with_their_status_and_an_unknown_cost_is_none(source):
+    now = source.now()
+    source.send(guarded_run(start=now - 1, error=True, cost=None))
+    source.send(guarded_run(start=now - 3, service="desk"))
+    source.send(guarded_run(start=now - 2, error=True, stamp={names.RUN_STOPPED: "budget"}))
+    runs = source.evidence.runs(limit=9)
+    assert [(run.status, run.cost_usd) for run in runs] == [("failed", None), ("stopped", 0.01), ("ok", 0.01)]
+    assert source.evidence.runs(limit=2) == runs[:2]
+    assert source.evidence.runs(limit=9, service="desk") == runs[2:]
+    assert source.evidence.runs(limit=9, service="' OR 1=1 --") == []
+
+
+def test_a_run_comes_with_its_spans_logs_and_late_scores(source):
+    now = source.now()
+    tool, model, own = guarded_run(start=now)
+    event, link = Event(names.CURED_EVENT, now + 0.5, {names.CHANGE: "fallback"}), Link("ab" * 16, "cd" * 8)
+    tool = replace(tool, events=(event,), links=(link,), start=now + 0.25)
+    log = Log(service="shop", time=now, body="hello", trace_id=own.trace_id, span_id=tool.span_id)
+    score = span("score", {names.KIND: names.SCORE, names.RUN_ID: own.span_id}, service="feedback", start=now + 50)
+    source.send([score])
+    assert source.evidence.runs(limit=9) == []
+    source.send([tool, model, own, *guarded_run(start=now)], [log, replace(log, trace_id="ef" * 16)])
+    detail = source.evidence.run(own.span_id)
+    assert [replace(one, received=None) for one in detail.spans] == [own, model, tool, score]
+    assert (detail.logs, detail.run.service, detail.run.duration) == ((log,), "shop", 1)
+    assert source.evidence.run(own.trace_id) == detail
+    assert source.evidence.run("0" * 16) is None
+
+
+def test_signals_say_what_has_arrived_from_each_service(source):
+    source.send(guarded_run(start=source.now(), environment="staging"))
+    source.send(logs=[Log(service="desk", time=source.now())], metrics_of="desk")
+    found = {(one.service, one.environment): (one.traces, one.metrics, one.logs) for one in source.evidence.signals()}
+    assert {scope: tuple(map(bool, times)) for scope, times in found.items()} == {
+        ("shop", "staging"): (True, False, False),
+        ("desk", "default"): (False, True, True),
+    }
+
+
+def test_the_supervisors_own_spans_may_be_repeated_and_are_no_run(source):
+    heal = span(names.HEAL_SPAN, {names.KIND: names.HEAL}, service="reknit", start=source.now())
+    source.evidence.record([heal])
+    source.evidence.record([heal])
+    assert source.evidence.runs(limit=9) == []
+
+
+def varied_traffic(start):
+    rng, spans, logs = random.Random(4), [], []
+    sometimes = {
+        names.TREATED: "l1,l2",
+        names.HOLDOUT: "l1",
+        names.FORK_OF: "r0",
+        names.BLAMELESS: "guard",
+        names.SHORT_CIRCUIT: names.REFUSED,
+        names.RUN_LOOPED: True,
+        names.RUN_OVERFLOWED: True,
+    }
+    for _ in range(240):
+        stamp = {key: value for key, value in sometimes.items() if rng.random() < 0.15}
+        stamp |= {names.SESSION: rng.choice("ab"), names.RUN_DRIFTED: rng.random() < 0.3}
+        stamp |= {"documents": rng.randrange(4), "region": rng.choice(["eu", "us"])}
+        scope = dict(
+            zip(Scope._fields, rng.choice([SHOP] * 4 + [Scope("shop", "staging"), Scope("desk")]), strict=True)
+        )
+        time, cost = start + rng.randrange(-20, 260) / 4, rng.choice([None, 0.01, 0.5, 0.75])
+        run = guarded_run(cost=cost, tokens=rng.randrange(3), stamp=stamp, start=time, **scope)
+        score = {names.KIND: names.SCORE, names.SCORE_NAME: "quality", names.SCORE_VALUE: rng.randrange(5) / 4}
+        run.append(span("score", {**stamp, **score, names.RUN_ID: run[0].run_id}, parent=run[-1]))
+        spans += [replace(one, error=rng.random() < 0.3, duration=rng.randrange(5) / 4) for one in run]
+        logs.append(Log(time=time, body=rng.choice(["ok", "It timed out"]), attributes=stamp, **scope))
+    return spans, logs
+
+
+def test_every_series_agrees_with_its_measures_own_definition(source):
+    start = source.now() - 80
+    spans, logs = varied_traffic(start)
+    source.send(spans, logs)
+    targets = {"tool": "search", "model": "gpt-4o", "run": "answer", "session": "a", "score": "quality"}
+    for measure in (measure.at(0.5) for measure in MEASURES.values()):
+        target = targets.get(measure.target_kind, "eu" if measure.target_key else "")
+        for where in (None, Test(names.TREATED, "contains", "l2"), Test("documents", ">=", 2)):
+            is_event, is_bad, narrowed = checker(measure.event), checker(measure.bad), checker(where or measure.event)
+            events, bad = Counter(), Counter()
+            for record in logs if measure.signal == "logs" else spans:
+                time = record.time if measure.signal == "logs" else record.start
+                on_target = record.scope == SHOP and record.attributes.get(measure.target_key, "") == target
+                if start <= time < start + 55 and on_target and is_event(record) and narrowed(record):
+                    events[(time - start) // 10] += 1
+                    bad[(time - start) // 10] += is_bad(record)
+            expected = [Point(time=start + 10 * step, events=events[step], bad=bad[step]) for step in sorted(events)]
+            found = source.evidence.series(measure, SHOP, target, start=start, end=start + 55, step=10, where=where)
+            assert found == expected, (measure.id, where)
+            assert where or 0 < bad.total() < events.total(), measure.id

@@ -1,0 +1,96 @@
+"""What only the embedded source does: spend, retention and its limits."""
+
+import pytest
+from sqlalchemy import func, select
+
+from reknit.core import names
+from reknit.core.measures import BUILT_IN
+from reknit.core.records import Log, Scope
+from reknit.evidence.protocol import EvidenceError
+from reknit.evidence.spend import HOUR
+from reknit.store import telemetry_tables as tables
+from tests.telemetry import START, guarded_run, span
+
+
+def rows(store, table):
+    with store.database.read() as connection:
+        return connection.scalar(select(func.count()).select_from(table))
+
+
+def prune(store, before, keep=()):
+    while store.evidence.prune(before, keep):
+        pass
+
+
+def test_spend_is_added_up_four_ways_and_says_what_it_could_not_price(store):
+    store.send(guarded_run(cost=1.0, stamp={names.SESSION: "a"}, start=START - 2 * HOUR))
+    store.send(guarded_run(cost=2.0, stamp={names.SESSION: "a", names.REQUEST_MODEL: "small"}, name="plan"))
+    store.send([*guarded_run(cost=4.0, stamp={names.SESSION: "b"}, service="desk"), *guarded_run(cost=None)])
+
+    def spend(by, **query):
+        return [(row.name, row.runs, row.priced_usd, row.unpriced_calls) for row in store.evidence.spend(by, **query)]
+
+    assert spend("service") == [("desk", 1, 4, 0), ("shop", 3, 3, 1)]
+    assert spend("model") == [("gpt-4o", 3, 5, 1), ("small", 1, 2, 0)]
+    assert spend("run_name", service="shop") == [("plan", 1, 2, 0), ("answer", 2, 1, 1)]
+    assert spend("session", since=START) == [("b", 1, 4, 0), ("a", 1, 2, 0)]
+    assert spend("session", limit=1) == [("b", 1, 4, 0)]
+
+
+def test_the_same_line_twice_in_one_request_is_two_lines(store):
+    line = Log(service="shop", time=START, body="retrying")
+    for _ in range(2):
+        store.send(logs=[line, line], metrics_of="shop")
+    assert (rows(store, tables.logs), rows(store, tables.metrics)) == (2, 1)
+
+
+def test_runs_that_share_a_trace_keep_their_own_spans_and_logs(store):
+    first = guarded_run()
+    second = guarded_run(trace_id=first[0].trace_id, start=START + 5)
+    logs = [
+        Log(service="shop", time=START, trace_id=run[0].trace_id, span_id=run[0].span_id) for run in (first, second)
+    ]
+    store.send([*first, *second], logs)
+    detail = store.evidence.run(second[0].run_id)
+    assert (len(detail.spans), detail.logs) == (3, (logs[1],))
+    assert store.evidence.run(first[0].trace_id).run.id == first[0].run_id
+
+
+def test_old_runs_go_whole_but_for_those_kept_and_the_feed_goes_on(store):
+    cited, straddling = guarded_run(), guarded_run()
+    old = [one for number in range(450) for one in guarded_run(name=f"old {number}")]
+    logs = [Log(service="shop", time=START, trace_id=one and one.trace_id) for one in (cited[0], old[0], None)]
+    heal = span(names.HEAL_SPAN, {names.KIND: names.HEAL})
+    store.evidence.record([heal])
+    store.send([*cited, straddling[0], *old], logs, metrics_of="gone")
+    store.wait(100)
+    store.send(straddling[1:])
+    feed = store.evidence.follow(store.now(), BUILT_IN)
+    feed.read()
+
+    prune(store, store.now() - 50, keep={cited[0].run_id})
+    assert {run.id for run in store.evidence.runs(limit=999)} == {cited[0].run_id, straddling[0].run_id}
+    assert [rows(store, table) for table in (tables.spans, tables.logs, tables.metrics, tables.shapes)] == [7, 1, 0, 4]
+    assert store.evidence.run(cited[0].run_id).logs == (logs[0],)
+    assert [one.service for one in store.evidence.signals()] == ["shop"]
+    assert [one.name for one in store.evidence.own_spans(heal.trace_id)] == [names.HEAL_SPAN]
+
+    prune(store, store.now() + 1)
+    store.send(guarded_run())
+    assert len(feed.read().spans) == 3
+    assert store.evidence.spend("service")[0].runs == 453
+
+
+def test_a_feed_pages_through_large_spans(store):
+    feed = store.evidence.follow(0, BUILT_IN)
+    store.send([one for _ in range(100) for one in guarded_run(stamp={"prompt": "x" * 100_000})])
+    batches = [feed.read()]
+    while batches[-1].more:
+        batches.append(feed.read())
+    assert len(batches) > 1
+    assert len({one.span_id for batch in batches for one in batch.spans}) == 300
+
+
+def test_a_series_of_too_many_steps_is_refused(store):
+    with pytest.raises(EvidenceError, match="at most 5,000 steps"):
+        store.evidence.series(BUILT_IN[0], Scope("shop"), "search", start=0, end=START, step=1, where=None)
