@@ -51,6 +51,10 @@ class Display:
         else:
             self._console.print(start + Text(text), soft_wrap=True)
 
+    def offer(self, text: str) -> None:
+        """Something to copy, so never broken across lines."""
+        self._console.print(Text(f"  {text}", "dim"), soft_wrap=True)
+
     def show_switches(self, on: frozenset[str]) -> None:
         for name in sorted(on - self._on):
             self._switched_on_at[name] = time.time()

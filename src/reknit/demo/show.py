@@ -52,13 +52,15 @@ def _cast(rig: Rig) -> str:
         if rig.model_url
         else "The model provider and the search service are simulated, and so is the spend."
     )
-    return f"A supervisor in live mode, and a crew of four agents at {rig.rate:g} runs a second. {world}"
+    pace = f"{'up to ' if rig.model_url else ''}{rig.rate:g} {'run' if rig.rate == 1 else 'runs'} a second"
+    return f"A supervisor in live mode, and a crew of four agents at {pace}. {world}"
 
 
 def _invite(rig: Rig, display: Display) -> None:
     display.say("switches", f"Give a fault's number or name, or q to quit: {', '.join(rig.switches.faults)}")
-    display.say("control", f"{rig.control.url}/faults takes the bearer token {rig.control.token}")
-    display.say("commands", f"REKNIT_URL={rig.sandbox.url} REKNIT_OPERATOR_TOKEN={rig.sandbox.tokens['operator']}")
+    display.offer(f"curl -H 'Authorization: Bearer {rig.control.token}' {rig.control.url}/faults")
+    display.say("commands", "To look at this supervisor from another terminal:")
+    display.offer(f"REKNIT_URL={rig.sandbox.url} REKNIT_OPERATOR_TOKEN={rig.sandbox.tokens['operator']} reknit status")
 
 
 @contextmanager
