@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
@@ -41,14 +42,15 @@ class Sink(BaseHTTPRequestHandler):
         reply = COMPLETION if self.path.endswith("completions") else b'{"revision": "0"}'
         if b'"wait":true' in body[:1000]:
             time.sleep(0.5)
-        try:
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(reply)))
-            self.end_headers()
-            self.wfile.write(reply)
-        except ConnectionError:  # the agent left during a held pull
-            self.close_connection = True
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # an agent leaves during a held pull
+            super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import anthropic
 import groq
 import openai
+import pydantic
 import pytest
 
 import reknit
@@ -261,3 +262,37 @@ def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch)
     assert "WebSocket" in socket
     assert "could not be hooked" in moved
     assert "only 0.x is tested" in newer
+
+
+def test_the_clients_stream_helpers_are_counted(guarded, provider, client, exchanges):
+    def serve(api):
+        labelled = (one for one in exchanges if one["labels"]["api"] == api and "stream" in one["labels"]["tags"])
+        exchange = next(one for one in labelled if reported(one))
+        provider.respond = lambda request: recorded(exchange)
+        return reported(exchange)
+
+    async def with_anthropic():
+        client = anthropic.AsyncAnthropic(base_url=provider.url, api_key="none")
+        async with client, client.messages.stream(model="claude-sonnet-4-5", messages=[], max_tokens=9) as stream:
+            await stream.get_final_message()
+
+    expected = [serve("anthropic_messages")]
+    asyncio.run(with_anthropic())
+    expected.append(serve("openai_responses"))
+    with client.responses.stream(model="gpt-4o", input="Hi") as stream:
+        stream.get_final_response()
+    expected.append(serve("openai_chat"))
+    with client.chat.completions.stream(model="gpt-4o", messages=[]) as stream:
+        stream.get_final_completion()
+    assert [(span[names.INPUT_TOKENS], span[names.OUTPUT_TOKENS]) for span in guarded.flushed()] == expected
+
+
+def test_an_answer_that_cannot_be_parsed_is_still_paid_for(guarded, provider, client):
+    class Answer(pydantic.BaseModel):
+        depth: int
+
+    with pytest.raises(pydantic.ValidationError), reknit.run("answer"):
+        client.chat.completions.parse(model="gpt-4o", messages=[], response_format=Answer)
+    call, run = guarded.flushed()
+    assert call[names.BLAMELESS] == "bad_request"
+    assert run[names.RUN_COST] == pytest.approx(0.0035)

@@ -24,6 +24,7 @@ class Worker:
     """Calls `step` every `interval` seconds, less often while it fails, and a last time on `stop`."""
 
     def __init__(self, name: str, step: Callable[[], None], interval: float) -> None:
+        self.name = name
         self.failing = False
         self.stopping = False
         self._step, self._interval = step, interval
@@ -81,6 +82,8 @@ def finish(workers: Iterable[Worker]) -> None:
     deadline = time.monotonic() + _LONGEST_FLUSH
     while any(worker._worth_waiting_for() for worker in workers) and time.monotonic() < deadline:
         time.sleep(0.005)
+    if late := [worker.name for worker in workers if worker._thread.is_alive() and not worker.failing]:
+        _log.warning("Reknit cannot report all that it has before it stops: no answer for %s.", ", ".join(late))
 
 
 def not_from_a_worker(record: logging.LogRecord) -> bool:

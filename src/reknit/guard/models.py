@@ -31,6 +31,7 @@ class Endpoint(NamedTuple):
 class ModelCall(Call):
     """Raises a ReknitError if the call is refused; otherwise send `body`, then call `end` or `fail`."""
 
+    received: Any = None  # the response, if the client is about to parse it further
     _overflow: str | None = None
 
     def __init__(self, guard: Guard, endpoint: Endpoint, body: Body, trim_to: int | None = None) -> None:
@@ -146,9 +147,9 @@ class ModelCall(Call):
         status = getattr(error, "status_code", None)
         if status is not None:
             self._blame(status, getattr(error, "body", None) or str(error))
-        if (completion := getattr(error, "completion", None)) is not None:  # paid for, though it could not be parsed
+        if self.received is not None:  # paid for, though it does not fit the caller's schema
             self.span.attributes[names.BLAMELESS] = "bad_request"
-            self.end(completion)
+            self.end(self.received)
         else:
             self.settle(None, None)
 

@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Final
 
@@ -124,6 +124,9 @@ class _Exchange:
         if call.body is not self._body:
             options = copy(options)
             options.json_data, options.extra_json = call.body, None
+        if callable(getattr(options, "post_parser", None)):
+            options = copy(options)
+            options.post_parser = partial(_parse, call, options.post_parser)
         _sending.set((options, call))
         return options
 
@@ -150,6 +153,11 @@ class _Exchange:
         except Exception as error:
             self._call.guard.fault("following a response", error)
             self._call.settle(self._call.estimate(0), None)
+
+
+def _parse(call: ModelCall, parser: Callable[[Any], Any], response: Any) -> Any:
+    call.received = response
+    return parser(response)
 
 
 def _address(client: Any) -> str:
