@@ -86,6 +86,8 @@ def checker(predicate: Predicate) -> Check:
     match predicate:
         case Test():
             return _test(predicate)
+        case Not(Test(key, "exists")) if not key.startswith("@"):  # the commonest of all
+            return lambda record: record.attributes.get(key) is None
         case Not(part):
             check = checker(part)
             return lambda record: not check(record)

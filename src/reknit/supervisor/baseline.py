@@ -10,6 +10,7 @@ BLOCK: Final = 100  # values that are admitted together; also the fewest that se
 _EAGER_BLOCKS: Final = 10  # after these, one block every half hour, so that a slow fault is not learned as normal
 _BLOCK_PAUSE: Final = 1800.0
 _MAX_BLOCKS: Final = 58
+_HUGE: Final = 1e15  # nothing real is this large, and what is not finite cannot be stored
 _MAX_SERIES: Final = 1000
 _HEALTHY_RUNS: Final = 20  # before a prompt's version is one to go back to
 
@@ -43,14 +44,14 @@ class Baseline:
 
     def add(self, name: str, value: float, now: float, measure: Measure | None = None) -> None:
         """With a measure, a block that is nearly over its limit is thrown away rather than learned."""
-        if self.frozen:
+        if self.frozen or not abs(value) < _HUGE:
             return
         series = self.series.get(name)
         if series is None:
             if len(self.series) >= _MAX_SERIES:
                 return
             series = self.series[name] = Series()
-        series.pending.append((now, value))
+        series.pending.append((now, float(value)))
         if len(series.pending) < (2 * BLOCK if series.blocks else BLOCK):
             return
         block, series.pending = series.pending[:BLOCK], series.pending[BLOCK:]

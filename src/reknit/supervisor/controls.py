@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import replace
 
+from pydantic import ValidationError
+
 from reknit.config.cures import Cure
 from reknit.core.incidents import Action, Incident, Message, Remedy, Treatment
 from reknit.core.measures import FAILURES
@@ -21,13 +23,20 @@ from reknit.supervisor.switches import SWITCHES, Silence
 from reknit.supervisor.watch import Watch
 
 
+class Unknown(Exception):
+    """The operator named something that does not exist."""
+
+
 class Controls:
     """A person's cure needs no listing, confidence or budget. It still spares protected tools, and is verified."""
 
     def __init__(self, supervisor: Supervisor, by: str) -> None:
         self._supervisor, self._by = supervisor, by
 
-    def apply(self, cure: Cure, *, service: str, environment: str | None, failure: str, target: str | None) -> Incident:
+    def apply(
+        self, cure: Cure | str, *, service: str, environment: str | None, failure: str, target: str | None
+    ) -> Incident:
+        """A bare name takes its options from the configuration, if the failure lists that cure."""
         with self._supervisor.acting() as now:
             watch = self._watch(service, environment)
             key = _stream(watch, failure, target)
@@ -144,7 +153,7 @@ class Controls:
             for case in watch.cases.values():
                 if case.incident.state != "closed" and (some_id == case.incident.id or some_id in case.trials):
                     return watch, case
-        raise LookupError(f"no open incident or cure in force has the id {some_id!r}")
+        raise Unknown(f"no open incident or cure in force has the id {some_id!r}")
 
     def _in_force(self, some_id: str) -> tuple[Watch, Case, list[Treatment]]:
         """A lease's id names one cure, and an incident's all of its cures."""
@@ -162,7 +171,7 @@ def _choose(what: str, wanted: str | None, known: Iterable[str]) -> str:
         return choices[0]
     if wanted is None or wanted not in choices:
         problem = f"name the {what}" if wanted is None else f"no {what} {wanted!r} is known"
-        raise LookupError(f"{problem}; there is {', '.join(choices[:30]) or 'none yet'}")
+        raise Unknown(f"{problem}; there is {', '.join(choices[:30]) or 'none yet'}")
     return wanted
 
 
@@ -176,11 +185,17 @@ def _stream(watch: Watch, failure: str, target: str | None) -> Key:
     return streams[_choose("target", target, streams if target in streams else usual)]
 
 
-def _as_configured(cure: Cure, watch: Watch, failure: str) -> Cure:
-    """An outside action runs with the supervisor's own authority, so only the configuration may say what it calls."""
-    if cure.name not in OUTSIDE:
-        return cure
-    for listed in watch.rules.failures[failure].cures:
-        if listed.name == cure.name and listed.options.params() == cure.options.params():
-            return cure
-    raise Refused(f"{cure.name} can be applied only as the configuration lists it for {failure}")
+def _as_configured(cure: Cure | str, watch: Watch, failure: str) -> Cure:
+    listed = watch.rules.failures[failure].cures
+    if isinstance(cure, str):
+        if found := next((one for one in listed if one.name == cure), None):
+            return found
+        try:
+            cure = Cure.model_validate(_choose("cure", cure, Cure.model_fields))
+        except ValidationError as error:
+            missing = ", ".join(str(problem["loc"][-1]) for problem in error.errors())
+            raise Refused(f"{cure} is not listed for {failure}, so it needs its options: {missing}") from None
+    # An outside action runs with the supervisor's own authority, so only the configuration may say what it calls.
+    if cure.name in OUTSIDE and all(one.options.params() != cure.options.params() for one in listed):
+        raise Refused(f"{cure.name} can be applied only as the configuration lists it for {failure}")
+    return cure

@@ -77,15 +77,16 @@ class Course:
         if last is None or last.ended_because not in (LIFTED, RAN_OUT) or last.by != "reknit":
             self.decide(case, alarm, now)
             return
+        case.change(relapses=incident.relapses + 1)
+        if incident.relapses >= situation.rules.policy.max_relapses:
+            self.decide(case, alarm, now)  # which refuses
+            return
         remedy = Remedy(cure=last.cure, params=last.params, seconds=last.seconds)
         try:
-            if incident.relapses >= situation.rules.policy.max_relapses:
-                raise Refused(f"the fault has come back {incident.relapses + 1} times")
             policy.check_still_permitted(remedy, incident, situation)
         except Refused as refusal:
             case.escalate(str(refusal), now)
             return
-        case.change(relapses=incident.relapses + 1)
         case.stage("decide", f"Permitted: {last.cure} goes back in force, without charge.", now)
         # If the holdout recovered with the rest, the cure may relieve something shared, and a holdout cannot show it.
         self.apply(case, remedy, alarm, now, charged=False, randomise=last.judgement.verdict != "self_resolved")
@@ -204,7 +205,7 @@ class Course:
                 elif case.incident.paged_at is not None:
                     case.notify(told, now)
                 else:
-                    case.stage("report", f"Nobody was paged. {treatment.cure} stays until the fault has gone.", now)
+                    case.stage("report", f"Nobody was paged. {treatment.cure} is watched for as long as it lasts.", now)
             case "self_resolved":
                 self._lift(case, treatment, now)
             case "failed" | "harmful":

@@ -7,7 +7,7 @@ from typing import Final
 
 from reknit.core.incidents import Side
 from reknit.core.measures import Measure
-from reknit.core.stats import confidence_over, sickness
+from reknit.core.stats import Mean, confidence_over, sickness
 from reknit.supervisor.runs import Key, Run, side_of
 from reknit.supervisor.traffic import Observation
 
@@ -15,6 +15,8 @@ _MONTH: Final = 30 * 86400
 _RATE_MEMORY: Final = 86400.0  # a daily cycle should not move the threshold
 _FEWEST_A_MONTH: Final = 300_000
 _MAX_EXCURSIONS: Final = 10_000
+_MAX_UNITS: Final = 2000
+_COUNT_ANEW: Final = 600.0  # a run or session that goes on for hours is evidence more than once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +49,20 @@ class _Excursion:
     onset: float
     score: float = 0.0
     runs: deque[Run] = field(default_factory=lambda: deque(maxlen=1000))
+    units: dict[str, tuple[float, Mean]] = field(default_factory=dict)  # each one's first time, and its share so far
+
+    def add(self, unit: str, share: float, limit: float, now: float) -> None:
+        """A unit counts once: what more is seen of it corrects its step, and adds no other."""
+        since, mean = self.units.pop(unit, (now, Mean()))
+        if now > since + _COUNT_ANEW:
+            since, mean = now, Mean()
+        if mean.count:
+            self.score -= sickness(mean.total / mean.count, limit)
+        mean.add(share)
+        self.score += sickness(mean.total / mean.count, limit)
+        self.units[unit] = since, mean
+        if len(self.units) > _MAX_UNITS:
+            del self.units[next(iter(self.units))]
 
 
 class Detector:
@@ -66,8 +82,8 @@ class Detector:
         self._seconds = self._seconds * kept + elapsed
         self.threshold = log(2 * max(_FEWEST_A_MONTH, _MONTH * self._observations / self._seconds))
 
-    def observe(self, observation: Observation, measure: Measure, now: float) -> Alarm | None:
-        key = observation.key
+    def observe(self, observation: Observation, measure: Measure, now: float, *, by_run: bool) -> Alarm | None:
+        key, run = observation.key, observation.run
         excursion = self._excursions.get(key)
         if excursion is None:
             if not observation.share:
@@ -75,8 +91,9 @@ class Detector:
             if len(self._excursions) >= _MAX_EXCURSIONS:
                 del self._excursions[next(iter(self._excursions))]
             excursion = self._excursions[key] = _Excursion(now)
-        excursion.score += sickness(observation.share, measure.limit)
-        excursion.runs.append(observation.run)
+        unit = run.id if by_run or measure.target_kind == "session" else run.unit
+        excursion.add(unit, observation.share, measure.limit, now)
+        excursion.runs.append(run)
         if 0 < excursion.score < self.threshold:
             return None
         del self._excursions[key]

@@ -14,21 +14,49 @@ _OUTCOMES: Final = ("run_failures", "quality_drop")
 _MOST: Final = 0.7
 
 
-def causes(alarm: Alarm, measures: Mapping[str, Measure]) -> Iterator[Alarm]:
+def causes(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Run]) -> Iterator[Alarm]:
     """The other failures that could have produced this one and go with it, run for run. The deepest comes first."""
-    if alarm.measure.failure in _ROOTS:
-        return
-    order = sorted(measures, key=lambda measure_id: measures[measure_id].failure not in _ROOTS)
-    upstream = order[: order.index(alarm.key.measure)]
-    bad, good = alarm.bad_runs, [run for run in alarm.runs if run.share(alarm.key) == 0]
-    suffered = Counter(key for run in bad for key in run.tallies if key.measure in upstream and run.suffered(key))
-    for key in sorted(suffered, key=lambda key: (upstream.index(key.measure), -suffered[key])):
-        among_bad = suffered[key] / len(bad)
-        among_good = sum(run.suffered(key) for run in good) / len(good) if good else 0.0
-        # When a fault touches every run there is nothing to contrast. If it is not the cause, the symptom will
-        # outlast its cure and get an incident then.
-        if among_bad >= _MOST and (among_bad - among_good >= 0.25 or among_bad > 0.95):
-            yield Alarm.over(alarm.runs, key, measures[key.measure], alarm.onset)
+    order = _order(measures)
+    for key in sorted(_suffered(alarm), key=lambda key: order.index(key.measure)):
+        if _explains(key, alarm, measures):
+            yield _across_service(key, alarm, measures, recent)
+
+
+def symptoms(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Run]) -> Iterator[Alarm]:
+    """The other measures that this failure has taken over their limits, whether or not they have alarmed yet."""
+    for key in _suffered(alarm):
+        other = _across_service(key, alarm, measures, recent)
+        if other.measure.target_kind != "session" and other.over_limit and _explains(alarm.key, other, measures):
+            yield other
+
+
+def _order(measures: Mapping[str, Measure]) -> list[str]:
+    return sorted(measures, key=lambda measure_id: measures[measure_id].failure not in _ROOTS)
+
+
+def _suffered(alarm: Alarm) -> list[Key]:
+    """What else went wrong in the alarm's bad runs, the commonest first."""
+    counts = Counter(key for run in alarm.bad_runs for key in run.tallies if key != alarm.key and run.suffered(key))
+    return [key for key, _ in counts.most_common(20)]
+
+
+def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure]) -> bool:
+    order, bad = _order(measures), effect.bad_runs
+    if not bad or effect.measure.failure in _ROOTS or order.index(cause.measure) >= order.index(effect.key.measure):
+        return False
+    good = [run for run in effect.runs if run.share(effect.key) == 0]
+    among_bad = sum(run.suffered(cause) for run in bad) / len(bad)
+    among_good = sum(run.suffered(cause) for run in good) / len(good) if good else 0.0
+    # When a fault touches every run there is nothing to contrast. If it is not the cause, the symptom will
+    # outlast its cure and get an incident then.
+    return among_bad >= _MOST and (among_bad - among_good >= 0.25 or among_bad > 0.95)
+
+
+def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Run]) -> Alarm:
+    """Another stream over the same time. The alarm's own runs may be an unusual part of it."""
+    since = [run for run in recent if (run.finished_at or 0) >= alarm.onset]
+    runs = tuple(run for run in dict.fromkeys([*since, *alarm.runs]) if key in run.tallies)
+    return Alarm.over(runs, key, measures[key.measure], alarm.onset)
 
 
 def may_be_harm(alarm: Alarm, lease_id: str, recent: Sequence[Run]) -> bool:

@@ -36,6 +36,7 @@ class Presence:
     left_cleanly: bool = False  # the last word was a goodbye
     started_after: float = 0.0  # a run has started since this time
     started_by: float = 0.0  # and that was known by this one
+    busy_at: float = 0.0  # when one last had a run under way
     runs_started: int = 0  # by all of them, while this supervisor has been up
 
 
@@ -57,6 +58,8 @@ class Fleet:
             if before and (started := pull.runs_started - before.runs_started) > 0:
                 total = presence.runs_started + started
                 presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
+            if pull.runs_open:
+                presence = replace(presence, busy_at=now)
             if scope in self._presence or len(self._presence) < _MAX_AGENTS:
                 self._presence[scope] = presence
             if not pull.leaving:

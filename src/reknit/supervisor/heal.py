@@ -11,7 +11,7 @@ from reknit.core.stats import Mean, wellness, wilson
 from reknit.supervisor.counts import Counts, Outcome
 from reknit.supervisor.detect import Alarm
 from reknit.supervisor.policy import OUTSIDE
-from reknit.supervisor.runs import SUCCESS, Run
+from reknit.supervisor.runs import SUCCESS, Run, closed_circle
 from reknit.supervisor.traffic import Traffic
 from reknit.supervisor.verdict import PROOF, RECOVERED_ON_TRIAL
 
@@ -25,8 +25,7 @@ def prescribe(
     remedy: Remedy, incident: Incident, alarm: Alarm, traffic: Traffic, *, holdout: float, lag: float, now: float
 ) -> tuple[Treatment, Counts]:
     runs = [run for run in traffic.recent if alarm.key in run.tallies] or list(alarm.runs)
-    sessions = len({run.unit for run in runs})
-    by_run = incident.target_kind == "session" or (sessions < 60 and 3 * sessions < len(runs))
+    by_run = incident.target_kind == "session" or closed_circle(runs)
     rate = max(_rate(runs, by_run), _rate(alarm.runs, by_run), 1e-6)
     share = max(incident.before.share or 0.0, incident.limit)
     if by_run or remedy.cure in _NEVER_HELD_OUT or _THIN * rate * holdout * share < 6:

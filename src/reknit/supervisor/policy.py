@@ -56,6 +56,8 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation) -> Decision:
     policy, failure = situation.rules.policy, situation.rules.failures[incident.failure]
     if incident.taken_by:
         return Decision(None, False, f"{incident.taken_by} has taken over")
+    if incident.relapses > policy.max_relapses:
+        return Decision(None, False, f"the fault has come back {incident.relapses} times")
     if sum(treatment.by == "reknit" for treatment in incident.treatments) - incident.relapses >= MAX_ATTEMPTS:
         return Decision(None, False, f"{MAX_ATTEMPTS} cures have been tried")
     cures = failure.cures
@@ -127,9 +129,11 @@ def check_safe(remedy: Remedy, incident: Incident, situation: Situation) -> None
         check_callable(remedy.cure, remedy.params)
     except DeliveryError as error:
         raise Refused(f"{remedy.cure} cannot run: {error}") from error
-    wanted = _touches(remedy, incident)
+    wanted, needed = _touches(remedy, incident), _relies_on(remedy, incident)
     for other, treatment in situation.treatments():
-        if treatment.ended_at is None and (shared := wanted & _touches(treatment, other)):
+        held = _touches(treatment, other)
+        shared = (wanted | needed) & held or wanted & _relies_on(treatment, other)
+        if treatment.ended_at is None and shared:
             raise Refused(f"{treatment.cure} (incident {other.id}) already holds {min(shared)}")
 
 
@@ -180,9 +184,7 @@ def _touches(cure: Remedy | Treatment, incident: Incident) -> set[str]:
     """What a cure changes. No two cures in force share any of it."""
     match cure.cure:
         case "switch_model":
-            models = cure.params["models"]
-            asked = [incident.target] if incident.target_kind == "model" else models
-            return {f"the model {model}" for first in asked for model in (first, models[first])}
+            return {f"the model {model}" for model in _switches(cure, incident)}
         case "set_knob":
             return {f"the knob {name}" for name in cure.params["values"]}
         case "roll_back_prompt":
@@ -190,6 +192,18 @@ def _touches(cure: Remedy | Treatment, incident: Incident) -> set[str]:
         case "call_webhook" | "call_python":
             return {f"the action {cure.params.get('url') or cure.params.get('handler')} for {incident.target}"}
     return {f"{cure.cure} on {incident.target or incident.service}"}
+
+
+def _relies_on(cure: Remedy | Treatment, incident: Incident) -> set[str]:
+    """Two cures may share a backup model, but neither may switch away from it."""
+    return {f"the model {model}" for model in _switches(cure, incident).values()}
+
+
+def _switches(cure: Remedy | Treatment, incident: Incident) -> dict[str, str]:
+    models = cure.params["models"] if cure.cure == "switch_model" else {}
+    return {
+        asked: sent for asked, sent in models.items() if incident.target_kind != "model" or asked == incident.target
+    }
 
 
 def _usual(names: Sequence[str]) -> Iterator[Cure]:

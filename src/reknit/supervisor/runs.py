@@ -66,7 +66,7 @@ class Run:
     @property
     def cost(self) -> float | None:
         cost = self.attributes.get(names.RUN_COST)
-        return cost if isinstance(cost, int | float) else None
+        return cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None
 
     def share(self, key: Key) -> float | None:
         """None is an empty denominator, which is no evidence."""
@@ -122,13 +122,15 @@ def side_of(runs: Iterable[Run], key: Key) -> Side:
             units.setdefault(run.unit, Mean()).add(share)
             figures.add_ending(run)
             figures.add_scores(run)
-    if few_sessions(len(units), sum(unit.count for unit in units.values())):
+    if len(units) <= 2:  # a session or two carry all the traffic, so their runs are all that there is to count
         figures.share = Mean(sum(unit.count for unit in units.values()), sum(unit.total for unit in units.values()))
     else:
         figures.share = Mean(len(units), sum(unit.total / unit.count for unit in units.values()))
     return figures.side()
 
 
-def few_sessions(units: int, runs: int) -> bool:
-    """A session or two carry all the traffic, so their runs are all that there is to count."""
-    return units <= 2 < runs
+def closed_circle(runs: Iterable[Run]) -> bool:
+    """Whether hardly any new session is arriving, as with one long conversation or a fixed pool of workers."""
+    units = [run.unit for run in runs]
+    earlier, later = set(units[: len(units) // 2]), set(units[len(units) // 2 :])
+    return len(later - earlier) <= len(later) // 10 and len(units) >= max(20, 3 * len(earlier | later))

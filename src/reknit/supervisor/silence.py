@@ -41,6 +41,7 @@ class Listener:
         self.pulse = pulse
         self._last_span = now
         self._owed_since: float | None = None
+        self._busy_since: float | None = None
         self._raised = False
 
     def heard(self, runs: int, now: float) -> None:
@@ -48,12 +49,12 @@ class Listener:
         pulse.runs += runs
         if not self._raised:
             pulse.longest_pause = max(pulse.longest_pause, now - self._last_span)
-            pulse.longest_wait = max(pulse.longest_wait, now - (self._owed_since or now))
+            pulse.longest_wait = max(pulse.longest_wait, now - (self._busy_since or self._owed_since or now))
         self.restart_wait(now)
         self._raised = False
 
     def restart_wait(self, now: float) -> None:
-        self._last_span, self._owed_since = now, None
+        self._last_span, self._owed_since, self._busy_since = now, None, None
 
     def alarm(self, presence: Presence, after: float | None, now: float) -> Alarm | None:
         """Once for each silence."""
@@ -61,11 +62,14 @@ class Listener:
         pulse.guarded |= presence.heard_at > 0
         if self._owed_since is None and presence.started_after > self._last_span:
             self._owed_since = presence.started_by
+        busy = presence.busy_at > max(self._last_span, now - GONE_AFTER)
+        self._busy_since = (self._busy_since or presence.busy_at) if busy else None
         if self._raised or presence.left_cleanly:
             return None
         vanished = 0 < presence.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
-        if self._owed_since is not None:
-            since, usual = self._owed_since, pulse.longest_wait
+        # Either runs are starting and no spans come, or every worker has hung and none can start.
+        if working := [since for since in (self._owed_since, self._busy_since) if since]:
+            since, usual = min(working), pulse.longest_wait
         elif vanished and (after or pulse.runs >= _STEADY_RUNS):
             since, usual = self._last_span, pulse.longest_pause
         elif not pulse.guarded and (

@@ -3,17 +3,16 @@
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
-from typing import Final
+from typing import Final, NamedTuple
 
 from reknit.core import names
 from reknit.core.measures import Measure
 from reknit.core.predicates import All, Check, Test, checker, reader
 from reknit.core.records import Log, Span
 from reknit.supervisor.baseline import DURATIONS, SCORE_DELAYS, Baseline, loss_series, size_series, version_series
-from reknit.supervisor.runs import SUCCESS, Key, Run, Tally
+from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle
 
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _RECENT: Final = 400
@@ -23,8 +22,7 @@ _NEXT_LOOK: Final = 60.0  # and then again
 _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
+class Observation(NamedTuple):
     key: Key
     run: Run
     share: float
@@ -32,14 +30,18 @@ class Observation:
 
 class _Compiled:
     def __init__(self, measure: Measure) -> None:
-        self.measure, self.id = measure, measure.id
+        self.measure = measure
         self.event, self.stopped = checker(measure.event), checker(measure.stopped)
+        self.stream = lru_cache(maxsize=1024)(self._stream)
         self.target = reader(measure.target_key) if measure.target_key else lambda record: ""
         self.size = reader(measure.size.key) if measure.size and measure.threshold is None else None
         self.bad_over = lru_cache(maxsize=256)(self._bad_over)
         parts = measure.event.parts if isinstance(measure.event, All) else ()
         kinds = [part.value for part in parts if isinstance(part, Test) and (part.key, part.op) == (names.KIND, "=")]
         self.kind = kinds[0] if kinds else None
+
+    def _stream(self, target: str) -> tuple[Key, str]:
+        return Key(self.measure.id, target), size_series(self.measure, target)
 
     def _bad_over(self, threshold: float | None) -> Check:
         return checker(self.measure.at(threshold).bad)
@@ -51,6 +53,8 @@ class Traffic:
         self.baseline = baseline
         self.recent = deque[Run](maxlen=_RECENT)  # finished
         self.last_seen = 0.0
+        self.closed_circle = False  # the same few sessions carry the traffic, so runs must stand in as the units
+        self._endings = 0
         compiled = [_Compiled(measure) for measure in measures]
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
         for_spans = [one for one in compiled if one.measure.signal == "traces"]
@@ -157,9 +161,8 @@ class Traffic:
         for one in measures:
             if not one.event(record) or (target := one.target(record)) is None:
                 continue
-            key, threshold = Key(one.id, str(target)), one.measure.threshold
+            (key, series), threshold = one.stream(str(target)), one.measure.threshold
             if one.size:
-                series = size_series(one.measure, key.target)
                 threshold = self.baseline.threshold(series, one.measure)
                 if isinstance(size := one.size(record), int | float):
                     self.baseline.add(series, size, now, one.measure)
@@ -183,6 +186,9 @@ class Traffic:
         self._open.pop(run.id, None)
         _keep(self._finished, run.id, run)
         self.recent.append(run)
+        self._endings += 1
+        if self._endings % 20 == 0:
+            self.closed_circle = closed_circle(self.recent)
         learn = self.baseline.add
         learn(DURATIONS, closing.duration, now)
         if run.failed is not None:

@@ -12,6 +12,7 @@ from reknit.supervisor.trial import Coverage
 
 # Each is the inverse of a chance of being wrong.
 PROOF: Final = 400  # for what a verdict claims about the cure
+_LIKELY: Final = 100  # for `improved` and `failed`, which claim no success
 SUPPORT: Final = 20  # for what must hold besides
 RECOVERED_ON_TRIAL: Final = log(100)
 RECOVERED: Final = log(1000)  # this is watched for hours, so it takes more
@@ -146,18 +147,21 @@ class _Rules:
             return None, "No treated unit has been measured."
         shown = self.figures(waste)
         settled = counts.guarded or self.now >= (counts.began or 0) + _OUTSIDE_GRACE
-        if not (settled and waste.lately > counts.limit and waste.over.evidence >= (SUPPORT if late else 100)):
+        if not (settled and waste.lately > counts.limit and waste.over.evidence >= (SUPPORT if late else _LIKELY)):
             return None, f"{shown}, which is too little evidence."
         other, before = waste.caused.holdout, self.incident.before
         total, units = (other.total, other.count) if self.randomised else (before.bad, before.units)
         if units and treated.total / treated.count <= _LOWER * total / units:
             # The units that set off an alarm overstate the fault, so "before" must be beaten by its lower bound.
             lower = wilson(treated.total, treated.count)[1] < wilson(total, units)[0]
-            if waste.caused.bet.evidence >= SUPPORT if self.randomised else lower:
+            if waste.caused.bet.evidence >= _LIKELY if self.randomised else lower:
                 return "improved", f"{shown}: lower, but still over the limit of {counts.limit:.0%}."
             decided = total >= 30 or treated.count >= 300
         else:
-            decided = total >= 12 or wilson(treated.total, treated.count)[0] > _LOWER * wilson(total, units)[1]
+            no_lower = total >= 12 and treated.total / treated.count >= total / units
+            decided = (
+                no_lower or total >= 20 or wilson(treated.total, treated.count)[0] > _LOWER * wilson(total, units)[1]
+            )
         if decided or late:
             return "failed", f"{shown}: no better, and over the limit of {counts.limit:.0%}."
         return None, f"{shown}, still over the limit."

@@ -122,9 +122,12 @@ class Watch:
             if observation.run.began < self._born:
                 return  # read again after a restart; the incident has already taken it into account
             case.observe(observation.share, now)
+            for trial in case.trials.values() if (observation.run.finished_at or now) < now else ():
+                trial.finished(observation.run, now)  # the event came after the run's end, as a score does
             if case.trials:
                 return
-        if alarm := self._detector.observe(observation, self.traffic.measures[observation.key.measure], now):
+        measure = self.traffic.measures[observation.key.measure]
+        if alarm := self._detector.observe(observation, measure, now, by_run=self.traffic.closed_circle):
             self._on_alarm(alarm, now)
 
     def _on_alarm(self, alarm: Alarm, now: float) -> None:
@@ -142,11 +145,12 @@ class Watch:
 
     def _diagnose(self, alarm: Alarm, now: float) -> None:
         for case in self.cases.values():
-            if any(diagnose.may_be_harm(alarm, lease_id, self.traffic.recent) for lease_id in case.trials):
+            # Runs that began under a cure can still be ending after it has been reverted.
+            if any(diagnose.may_be_harm(alarm, one.id, self.traffic.recent) for one in case.incident.treatments):
                 return
         own_cure = bool(self.rules.failures[alarm.measure.failure].cures)
         suspects = []
-        for cause in diagnose.causes(alarm, self.traffic.measures):
+        for cause in diagnose.causes(alarm, self.traffic.measures, self.traffic.recent):
             known = self.cases.get(cause.key)
             curable = bool(known.trials) if known else bool(self.rules.failures[cause.measure.failure].cures)
             if known and known.incident.state == "proposed":
@@ -157,8 +161,7 @@ class Watch:
                 known.add_symptom(alarm, now)
                 return
             elif cause.over_limit:
-                if opened := self._treat(cause, [], now, symptom=alarm):
-                    opened.add_symptom(alarm, now)
+                self._treat(cause, [], now, symptom=alarm)
                 return
             elif now > self._put_off.get(alarm.key, float("-inf")) + HOUR:
                 # The cause may only look to be under its limit. The next alarm will tell.
@@ -168,18 +171,17 @@ class Watch:
                 suspects.append(cause)
         self._treat(alarm, suspects, now)
 
-    def _treat(self, alarm: Alarm, suspects: list[Alarm], now: float, symptom: Alarm | None = None) -> Case | None:
+    def _treat(self, alarm: Alarm, suspects: list[Alarm], now: float, symptom: Alarm | None = None) -> None:
         if case := self.cases.get(alarm.key):
             self._freeze(alarm)
             self.course.relapse(case, alarm, now)
-            return case
-        if len(self.cases) >= _MAX_CASES:
-            return None
-        case = self.open(alarm, now)
-        summary, evidence = diagnose.account(alarm, suspects, symptom, self.traffic.recent)
-        case.stage("diagnose", summary, now, evidence)
-        self.course.decide(case, alarm, now)
-        return case
+        elif len(self.cases) < _MAX_CASES:
+            case, traffic = self.open(alarm, now), self.traffic
+            summary, evidence = diagnose.account(alarm, suspects, symptom, traffic.recent)
+            case.stage("diagnose", summary, now, evidence)
+            for one in (*([symptom] if symptom else []), *diagnose.symptoms(alarm, traffic.measures, traffic.recent)):
+                case.add_symptom(one, now)
+            self.course.decide(case, alarm, now)
 
 
 LEARNED: Final = "learned "

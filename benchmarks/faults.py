@@ -1,0 +1,95 @@
+"""The fault benchmark: the production supervisor against simulated services, on a simulated clock.
+
+python -m benchmarks.faults [--seeds 2000] [--only traps,speed,leases,blips,healthy]
+"""
+
+import argparse
+import gzip
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.simulated import scenarios
+from benchmarks.simulated.common_rule import CommonRule
+
+Row = tuple[str, str, str]
+
+
+def _share(hits: int, total: int) -> str:
+    return f"{hits / total:.2%} ({hits:,} of {total:,})"
+
+
+def traps(seeds: int) -> Iterator[Row]:
+    few = max(10, seeds // 10)  # the common rule needs minutes of traffic for each
+    for trap in (scenarios.WORKS, scenarios.HALVES_QUALITY, *scenarios.FALSE_HEALS[:-1]):
+        hits, last = 0, Counter[str]()
+        for seed in range(seeds):
+            world = trap.play(seed)
+            hits += trap.counts(world)
+            last[world.verdicts[-1] if world.verdicts else "none"] += 1
+        common = sum("healed" in trap.play(seed, CommonRule).verdicts for seed in range(few))
+        verdicts = ", ".join(f"{verdict} {count:,}" for verdict, count in last.most_common())
+        ours = f"`{trap.wanted or 'healed'}` {_share(hits, seeds)}; last verdicts: {verdicts}"
+        yield trap.name, ours, f"`healed` {_share(common, few)}"
+
+
+def speed(seeds: int) -> Iterator[Row]:
+    for name, rate, fault in (
+        ("A 50% fault at 5 runs a second", 5, 0.5),
+        ("A 50% fault at 20 runs a second", 20, 0.5),
+        ("A total outage at 2 runs a minute", 1 / 30, 1.0),
+    ):
+        cures, verdicts, _ = zip(
+            *(scenarios.time_to_cure(seed, rate=rate, fault=fault) for seed in range(seeds)), strict=True
+        )
+        few = range(max(10, seeds // 10))
+        common = median(scenarios.time_to_cure(seed, CommonRule, rate=rate, fault=fault)[0] for seed in few)
+        ours = f"Medians: cured in {median(cures):.1f} s, verdict {median(verdicts):.1f} s later"
+        if rate < 1:
+            ours += (
+                f"; cured within 5 min {sum(one <= 300 for one in cures) / seeds:.0%},"
+                f" verdict within 30 min {sum(one <= 1800 for one in verdicts) / seeds:.0%}"
+            )
+        yield name, ours, f"Fires in {common:.0f} s: {common / median(cures):.1f} times as long"
+
+
+def leases(seeds: int) -> Iterator[Row]:
+    gaps = sum(scenarios.outlasts_lease(seed) for seed in range(seeds))
+    yield "The fault outlasts three leases", f"A moment without the cure: {_share(gaps, seeds)}", ""
+
+
+def blips(seeds: int) -> Iterator[Row]:
+    hours = max(4, seeds // 5)
+    pages, cured = zip(*(scenarios.blips(seed) for seed in range(hours)), strict=True)
+    ours = f"{sum(pages)} pages in {hours} hours; a real fault straight after was cured in {_share(sum(cured), hours)}"
+    yield "Two ten-second provider blips an hour", ours, ""
+
+
+def healthy(seeds: int) -> Iterator[Row]:
+    for rate, months in ((1 / 30, max(2, seeds // 100)), (0.2, max(2, seeds // 400)), (1, seeds // 1000)):
+        if found := [scenarios.healthy_days(seed, days=30, rate=rate, learned=seed % 4 >= 2) for seed in range(months)]:
+            name = f"A healthy month at a third of every limit, {60 * rate:.0f} runs a minute"
+            yield name, f"{sum(found)} false incidents in {months} months; at most {max(found)} in one", ""
+    if shared := os.environ.get("REKNIT_SHARED"):
+        for path in sorted(Path(shared, "data", "azure_llm_traffic").glob("*.gz")):
+            lines = gzip.decompress(path.read_bytes()).splitlines()
+            name = f"Azure's `{path.name.split('.')[0]}` request sizes, {len(lines):,} requests"
+            yield name, f"{scenarios.real_request_sizes(lines)} false incidents", ""
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (traps, speed, leases, blips, healthy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=2000)
+    parser.add_argument("--only", default=",".join(parts))
+    options = parser.parse_args()
+    print("| Scenario | Reknit | The common rule |\n|---|---|---|")
+    for name in options.only.split(","):
+        for row in parts[name](options.seeds):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A simulated service, on a simulated clock, for driving the production supervisor."""

@@ -1,0 +1,90 @@
+import pytest
+
+from benchmarks.simulated import behaviours as agent
+from benchmarks.simulated.world import World
+from reknit.config.cures import Cure
+from reknit.supervisor.controls import Controls, Unknown
+from reknit.supervisor.policy import Refused
+from tests.supervisor.worlds import judged, opened, sick
+
+PLACE = {"service": "support", "environment": None, "failure": "tool_errors", "target": None}
+
+
+def controls(world):
+    return Controls(world.supervisor, "on-call")
+
+
+def test_an_approved_proposal_is_verified_and_recorded(ledger):
+    world = sick(config={}, ledger=ledger)
+    controls(world).approve(opened(world).id)
+    incident = judged(world)
+    assert (incident.verdict, incident.treatments[0].by) == ("healed", "on-call")
+    assert [(one.by, one.action, one.incident_id) for one in ledger.actions()] == [("on-call", "approve", incident.id)]
+    with pytest.raises(Refused, match="no proposal"):
+        controls(world).approve(incident.id)
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(True, "healed"), (False, "self_resolved")])
+def test_a_cure_by_hand_is_verified_like_any_other(fault, verdict):
+    world = World(agent.sick_tool(), {}).warm_up()
+    world.fault = fault
+    controls(world).apply("break_circuit", **PLACE)
+    assert judged(world).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("cure", "changes", "error", "message"),
+    [
+        ("break_circuit", {"service": "suport"}, Unknown, "there is support"),
+        ("break_circuit", {"target": "serch"}, Unknown, "there is search"),
+        ("break_circuit", {"failure": "tools"}, Unknown, "tool_errors"),
+        ("brake_circuit", {}, Unknown, "break_circuit"),
+        ("break_circuit", {}, Refused, "protected"),
+        ("break_circuit", {"failure": "run_failures"}, Refused, "needs a tool"),
+        ("set_knob", {"failure": "run_failures"}, Refused, "needs its options: values"),
+        (Cure.model_validate({"call_python": {"handler": "os:abort"}}), {}, Refused, "only as the configuration"),
+    ],
+)
+def test_a_cure_by_hand_that_cannot_be_applied_changes_nothing(cure, changes, error, message):
+    world = World(agent.sick_tool(), {"protect": ["search"]}).warm_up()
+    with pytest.raises(error, match=message):
+        controls(world).apply(cure, **PLACE | changes)
+    world.run(1)
+    assert (world.incidents, world.leases) == ([], {})
+
+
+def test_extend_reaches_the_agent():
+    world = sick()
+    incident = judged(world)
+    controls(world).extend(incident.treatments[0].id, 3600)
+    world.run(1)
+    assert [ends for _, ends in world.leases.values()] == [pytest.approx(incident.treatments[0].expires_at + 3600)]
+
+
+def test_after_a_revert_nothing_is_applied_and_nobody_is_paged():
+    world = sick(config=agent.live("tool_errors", "break_circuit", agent.SWITCH), rate=1)
+    controls(world).revert(judged(world).id)
+    world.run(5000, step=5)
+    assert (len(world.incidents[0].treatments), world.leases, world.told("page")) == (1, {}, [])
+
+
+def test_a_pause_survives_a_restart_and_pages_instead(ledger):
+    world = sick(ledger=ledger)
+    controls(world).pause(True)
+    world.restart()
+    world.run(60)
+    assert "on-call paused all new action" in world.told("page")[0].body["text"]
+    assert world.leases == {}
+    controls(world).pause(False)
+    assert judged(world).verdict == "healed"
+
+
+def test_a_silence_closes_the_incident_and_runs_out(ledger):
+    world = sick(config={"failures": {"run_failures": {"enabled": False}}}, ledger=ledger)
+    opened(world)
+    controls(world).silence("tool_errors", 120, service="support", environment=None)
+    world.restart()
+    world.run(115, step=5)
+    assert [incident.state for incident in world.incidents] == ["closed"]
+    world.run(60)
+    assert [incident.state for incident in world.incidents] == ["closed", "proposed"]
