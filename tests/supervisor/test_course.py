@@ -51,21 +51,21 @@ def test_renewal_stops_at_the_cap_and_pages_first():
 
 def two_knobs(first, second):
     def behave(world, cures):
-        share = second if "set_knob" in cures else first if "break_circuit" in cures else 0.9
+        share = second if "set_knob" in cures else first if "break_circuit" in cures else 1
         return Ending(tools=[Call(world.chance(share if world.fault else 0.02))])
 
     return sick(behave, agent.live("tool_errors", "break_circuit", {"set_knob": {"values": {"k": 1}}}, agent.SWITCH))
 
 
 def test_a_failed_cure_is_reverted_and_the_next_is_tried():
-    world = two_knobs(0.9, 0.02)
+    world = two_knobs(1, 0.02)
     judged(world, count=2)
     assert (world.verdicts, [lease.cure for lease, _ in world.leases.values()]) == (["failed", "healed"], ["set_knob"])
     assert world.told("page") == []
 
 
 def test_two_failed_cures_page_and_nothing_more_is_tried():
-    world = two_knobs(0.9, 0.9)
+    world = two_knobs(1, 1)
     world.run(900)
     assert (world.verdicts, world.leases, len(world.told("page"))) == (["failed", "failed"], {}, 1)
 

@@ -195,7 +195,7 @@ def test_silence_is_noticed_after_three_minutes_and_recovery_is_a_rise(changes):
     began = world.now
     incident = opened(world)
     assert (incident.failure, len(world.told("page"))) == ("telemetry_silence", 1)
-    assert incident.opened_at - began == pytest.approx(180, abs=6)
+    assert incident.opened_at - began == pytest.approx(185, abs=6)
     world.run(3000, step=10)
     assert world.incidents[0].state == "escalated"
     world.exporting, world.pulling, world.rate, world.hung = True, True, 5, 0

@@ -163,7 +163,7 @@ class _Rules:
                 no_lower or total >= 20 or wilson(treated.total, treated.count)[0] > _LOWER * wilson(total, units)[1]
             )
         if decided or late:
-            return "failed", f"{shown}: no better, and over the limit of {counts.limit:.0%}."
+            return "failed", f"{shown}: not shown to be much lower, and over the limit of {counts.limit:.0%}."
         return None, f"{shown}, still over the limit."
 
 
