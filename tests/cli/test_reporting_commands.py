@@ -64,7 +64,7 @@ def test_a_run_shows_its_tree_cures_and_logs_as_text(server):
     server.export(
         "logs", logs_request([Log(service="s", time=START, severity=13, body=HOSTILE, trace_id=own.trace_id)])
     )
-    assert line_with(reknit("runs"), own.span_id).endswith(f"{AS_TEXT} {AS_TEXT} ok 1.0 s 1 1 120 unknown")
+    assert line_with(reknit("runs"), own.span_id).endswith(f"{AS_TEXT} {AS_TEXT} ok 1.0 s 120 1 1 unknown")
     shown = reknit("runs", own.span_id)
     assert f"  250 ms    execute_tool search  cured: cut  failed: {AS_TEXT}" in shown
     assert f"warning {AS_TEXT}" in shown

@@ -9,6 +9,7 @@ import sys
 from importlib import import_module
 
 import openai
+from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
@@ -66,6 +67,9 @@ def without_the_guard(scenario, names, transport):
 def with_the_guard(scenario, names):
     import reknit
 
+    traces = TracerProvider(resource=Resource.create({"service.name": scenario}))
+    traces.add_span_processor(BatchSpanProcessor(exporter("http", "traces", "trace_exporter", "OTLPSpanExporter")))
+    trace.set_tracer_provider(traces)
     reknit.init(service=scenario)
     instrument(names)
     with reknit.run("answer"):

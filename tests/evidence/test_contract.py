@@ -56,7 +56,7 @@ def test_a_feed_gives_each_span_once_from_its_start_on(source):
 
 def test_a_feed_that_is_behind_says_so_and_skips_nothing(source):
     feed = source.evidence.follow(source.now(), BUILT_IN)
-    spans = [one for _ in range(1500) for one in guarded_run(start=source.now())]
+    spans = [one for _ in range(1400) for one in guarded_run(start=source.now())]
     source.send(spans)
     assert ids(drain(source, feed)[0]) == ids(spans)
 

@@ -49,10 +49,12 @@ def server(tmp_path):
 def run_agent(server):
     def run(program, *scenarios):
         token = {"OTEL_EXPORTER_OTLP_HEADERS": f"authorization=Bearer%20{server.tokens['agent']}"}
-        environment = os.environ | ({"REKNIT_URL": server.url} if "/guard" in "".join(scenarios) else token)
+        environment = os.environ | token | {"REKNIT_URL": server.url}
         model_url = f"http://127.0.0.1:{model.server_port}/v1"
         subprocess.run([*program, model_url, server.url, server.grpc, *scenarios], env=environment, check=True)
-        return {run["service"]: run for run in server.get("runs")}
+        runs = server.get("runs")
+        assert len({run["service"] for run in runs}) == len(runs)
+        return {run["service"]: run for run in runs}
 
     with ThreadingHTTPServer(("127.0.0.1", 0), SimulatedModel) as model:
         threading.Thread(target=model.serve_forever).start()

@@ -1,5 +1,7 @@
 """The `reknit` command. Each module holds one command, and imports what is slow to load only when it runs."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -33,4 +35,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # telemetry may hold what the terminal's encoding lacks
     app(prog_name="reknit")

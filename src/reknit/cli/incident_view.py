@@ -18,7 +18,7 @@ def show_incidents(incidents: list[Json]) -> None:
         Screen().line("No incidents.")
         return
     Screen().table(
-        ("ID", "Opened~", "Service~", "Failure~", "Target~", "State~", "Cure~", "Verdict~"),
+        ("ID", "Opened?", "Service", "Failure", "Target", "State", "Cure?", "Verdict"),
         (
             (
                 one["id"],
@@ -53,13 +53,10 @@ def show_incident(incident: Json) -> None:
         "Symptoms": ", ".join(incident["symptoms"]),
         "Runs": " ".join(incident["run_ids"][:_RUNS_SHOWN]),
     }
-    screen.table(("", "~"), ((text(name, "dim"), fact) for name, fact in facts.items() if fact))
+    screen.notes((name, fact) for name, fact in facts.items() if fact)
 
     screen.heading("Stages")
-    screen.table(
-        ("", "", "~"),
-        ((clock(stage["at"]), stage["name"], stage["summary"] + _by(stage)) for stage in incident["stages"]),
-    )
+    screen.notes((clock(stage["at"]), stage["name"], stage["summary"] + _by(stage)) for stage in incident["stages"])
     for treatment in incident["treatments"]:
         _show_treatment(screen, incident, treatment)
     if not incident["treatments"] and incident["before"]["units"]:

@@ -24,7 +24,7 @@ def show_runs(runs: list[Json]) -> None:
         Screen().line("No runs. `reknit status` says whether telemetry is arriving.")
         return
     Screen().table(
-        ("ID", "Started~", "Service~", "Name~", "Status", ">Time~", ">Calls~", ">Tools~", ">Tokens~", ">Cost"),
+        ("ID", "Started?", "Service?", "Name", "Status", ">Time?", ">Tokens?", ">Calls?", ">Tools?", ">Cost"),
         (
             (
                 run["id"],
@@ -33,9 +33,9 @@ def show_runs(runs: list[Json]) -> None:
                 run["name"],
                 _status(run),
                 elapsed(run["duration"]),
+                f"{run['input_tokens'] + run['output_tokens']:,}",
                 run["model_calls"],
                 run["tool_calls"],
-                f"{run['input_tokens'] + run['output_tokens']:,}",
                 dollars(run["cost_usd"]),
             )
             for run in runs
@@ -56,7 +56,7 @@ def show_run(detail: Json) -> None:
         "Tokens": f"{run['input_tokens']:,} in, {run['output_tokens']:,} out",
         "Cost": dollars(run["cost_usd"]),
     }
-    screen.table(("", "~"), ((text(name, "dim"), fact) for name, fact in facts.items() if fact))
+    screen.notes((name, fact) for name, fact in facts.items() if fact)
 
     screen.heading("Spans")
     for depth, span in _tree(detail["spans"]):

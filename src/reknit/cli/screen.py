@@ -31,15 +31,33 @@ class Screen:
         self.line(text(title, "bold"))
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        """A header that starts with > aligns its column right, and one that ends with ~ gives way when it is narrow."""
-        shown = any(header.strip(">~") for header in headers)
-        table = Table(box=None, pad_edge=False, header_style="dim", show_header=shown)
-        for header in headers:
-            justify = "right" if header.startswith(">") else "left"
-            table.add_column(header.strip(">~"), justify=justify, no_wrap=not header.endswith("~"), overflow="fold")  # type: ignore[arg-type]
-        for row in rows:
-            table.add_row(*map(text, row))
-        self._console.print(table)
+        """One line a row. A header that starts with > aligns its column right.
+
+        One that ends with ? is left out if the terminal is too narrow, the last such first.
+        """
+        cells = [[text(header.strip(">?"), "dim") for header in headers], *([*map(text, row)] for row in rows)]
+        widths = {index: max(cell.cell_len for cell in column) for index, column in enumerate(zip(*cells, strict=True))}
+        for index in reversed(range(len(headers))):
+            if headers[index].endswith("?") and sum(widths.values()) + 2 * len(widths) - 2 > self._console.width:
+                del widths[index]
+        lines = []
+        for row in cells:
+            for index, width in widths.items():
+                row[index].align("right" if headers[index].startswith(">") else "left", width)
+            lines.append(Text("  ").join(row[index] for index in widths))
+            lines[-1].rstrip()
+        self._console.print(Text("\n").join(lines), soft_wrap=True)
+
+    def notes(self, rows: Iterable[Sequence[object]]) -> None:
+        """Labels, and then text that wraps beside them."""
+        grid = Table.grid(padding=(0, 2))
+        for *labels, note in rows:
+            if not grid.columns:
+                for _ in labels:
+                    grid.add_column(no_wrap=True, style="dim")
+                grid.add_column(overflow="fold")
+            grid.add_row(*map(text, labels), text(note))
+        self._console.print(grid)
 
 
 def seconds_since(time: str) -> float:

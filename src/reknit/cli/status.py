@@ -39,7 +39,7 @@ def _show(report: dict[str, Any], url: str) -> None:
     if report["services"]:
         screen.heading("Telemetry")
         screen.table(
-            ("Service~", "Traces", "Metrics", "Logs"),
+            ("Service", "Traces", "Metrics", "Logs"),
             (
                 (_scope(one), *(ago(one[name]) or text("never", "yellow") for name in ("traces", "metrics", "logs")))
                 for one in report["services"]
@@ -49,7 +49,7 @@ def _show(report: dict[str, Any], url: str) -> None:
     if report["leases"]:
         screen.heading("Cures in force")
         screen.table(
-            ("Lease", "Cure", "Service~", "Target~", "Incident", ">Left"),
+            ("Lease?", "Cure", "Service", "Target", "Incident", ">Left"),
             (
                 (one["id"], one["cure"], _scope(one), one["target"] or None, one["incident_id"], spoken(max(0, left)))
                 for one in report["leases"]
@@ -65,7 +65,7 @@ def _show(report: dict[str, Any], url: str) -> None:
             applied = ", ".join(cures.get(lease, lease) for lease in agent["applied"]) or None
             seen = ago(agent["seen_at"])
             rows.append((agent["id"], _scope(agent), agent["version"], seen, agent["runs_started"], applied))
-        screen.table(("Agent~", "Service~", "Version~", "Seen", ">Runs", "Leases applied~"), rows)
+        screen.table(("Agent", "Service", "Version?", "Seen?", ">Runs?", "Leases applied"), rows)
     for scope, warning in sorted({(_scope(agent), line) for agent in report["agents"] for line in agent["warnings"]}):
         screen.line(text("Warning: ", "yellow"), f"{scope}: {warning}")
 

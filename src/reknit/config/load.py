@@ -102,6 +102,8 @@ class _Document:
                 problem = "YAML allows no tabs here; use spaces"
             elif "'@'" in problem:
                 problem = 'a key that starts with @ needs quotes, as in "@duration"'
+            elif "mapping values are not allowed" in problem:
+                problem += "; check the indentation, and that a plain space follows each colon here and just above"
             raise ConfigError(f"{self._name}:{line}: {problem}{context}") from None
         except RecursionError:
             raise ConfigError(f"{self._name}: a merge (<<) contains itself") from None

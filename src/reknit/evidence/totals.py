@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from hashlib import blake2b
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -179,7 +180,7 @@ def needs_totals(span: Span) -> bool:
 
 
 def stand_in_id(span: Span) -> str:
-    return span.trace_id[:16]
+    return blake2b(span.trace_id.encode(), digest_size=8).hexdigest()
 
 
 def _closing(span: Span, tally: Tally) -> Span:
