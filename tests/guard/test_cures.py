@@ -10,7 +10,7 @@ from reknit.core.leases import held_out
 from reknit.guard import gate, state
 from reknit.guard.blocks import Block
 from reknit.guard.holder import Holder
-from tests.guard.fakes import lease
+from tests.guard.fakes import completion, lease, reply
 from tests.helpers import eventually
 
 
@@ -244,3 +244,10 @@ def test_a_decorated_tool_under_an_adapter_is_counted_once(guarded):
     call.end(search("a"))
     assert call.options.read_only
     assert len(guarded.flushed()) == 1
+
+
+def test_a_trim_learns_that_the_model_counts_more_tokens_than_estimated(guarded, provider, ask):
+    provider.respond = lambda request: reply(completion(len(request["messages"][0]["content"]) // 2))
+    guarded.grant(lease("trim_context", max_tokens=1000))
+    first, second, third = (ask("4471 " * 4000).usage.prompt_tokens for _ in range(3))
+    assert first > 1000 >= second == third > 400

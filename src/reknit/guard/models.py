@@ -19,6 +19,7 @@ from reknit.telemetry.spans import text
 INPUT: Final = "gen_ai.input.messages"
 OUTPUT: Final = "gen_ai.output.messages"
 _MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it
+_DENSEST: Final = 4.0  # a token for every character
 _CALLERS_FAULT: Final = (400, 413, 422)
 
 
@@ -33,6 +34,7 @@ class ModelCall(Call):
 
     received: Any = None  # the response, if the client is about to parse it further
     _overflow: str | None = None
+    _sized = False  # a trim or a budget relied on the prompt's estimate
 
     def __init__(self, guard: Guard, endpoint: Endpoint, body: Body, trim_to: int | None = None) -> None:
         self.endpoint, self.body = endpoint, body
@@ -66,7 +68,7 @@ class ModelCall(Call):
             self.guard.warn(f"{kind} runs at the provider, so no limit, plan or cure reaches its calls")
         for lease in run.cures("trim_context"):
             if self._reaches(lease):
-                self._trim(lease.params["max_tokens"], lease.cure, lease)
+                self._trim(int(lease.params["max_tokens"] / self._density()), lease.cure, lease)
         if trim_to is not None:
             self._trim(trim_to, "trim_on_overflow", None)
         for lease in run.cures("switch_model"):
@@ -76,6 +78,22 @@ class ModelCall(Call):
             run.note = None
             self.body = wire.with_note(self.endpoint.format, self.body, note)
             run.cured(self.span, "stop_loops", "told the model that it is repeating itself")
+
+    def _density(self) -> float:
+        self._sized = True
+        return self.guard.density.get(self.model, 1.0)
+
+    def _learn_density(self, usage: Usage) -> None:
+        """Tables and code take far more tokens than prose, and only the provider's count shows it."""
+        if usage.estimated or usage.input < 200:
+            return
+        estimate, known = self.estimate(0).input, self.guard.density
+        if estimate < 200 or wire.held_by_provider(self.body) or wire.hosted_tools(self.body):
+            return
+        seen, before = min(usage.input / estimate, _DENSEST), known.get(self.model, 1.0)
+        # It moves in steps, and reluctantly downwards, since each move shifts a trim's cut and so empties the cache.
+        if not before - 0.5 < seen <= before and (self.model in known or len(known) < 1000):
+            known[self.model] = max(ceil(4 * seen) / 4, 1.0)
 
     def _reaches(self, lease: Lease) -> bool:
         return lease.target_kind != "model" or lease.target == self.asked
@@ -118,7 +136,7 @@ class ModelCall(Call):
     def _need(self) -> Need:
         if wire.held_by_provider(self.body):
             self.guard.warn("a budget cannot reserve for history that the provider holds; it is charged afterwards")
-        prompt, cap = ceil(wire.prompt_tokens(self.body) * _MARGIN), wire.output_cap(self.body)
+        prompt, cap = ceil(wire.prompt_tokens(self.body) * max(_MARGIN, self._density())), wire.output_cap(self.body)
         output, price = cap or UNCAPPED_OUTPUT, self._price(self.model)
         least, most = (price.of(Usage(prompt, 1)), price.of(Usage(prompt, output))) if price else (None, None)
         return Need(self.model, prompt + 1, prompt + output, least, most, cap is not None)
@@ -203,6 +221,8 @@ class ModelCall(Call):
                 attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
             if usage.estimated:
                 attributes[names.ESTIMATED] = True
+            if self._sized:
+                self._learn_density(usage)
         if self._overflow is not None and not self.guard.settings.trim_on_overflow:
             run.would(self.span, "trim_on_overflow", "the prompt would be trimmed and sent once more")
         with self.guard.lock:

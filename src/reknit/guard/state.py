@@ -59,6 +59,7 @@ class Guard:
         self.sessions = Sessions(self._forgot_session)
         self.starts: deque[Start] = deque(maxlen=100_000)  # not yet handed to the supervisor
         self.runs_started = 0
+        self.density: dict[str, float] = {}  # by model: its count of a prompt's tokens over our estimate, if above 1
         self.warnings: dict[str, None] = {}
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
         self.emit: Callable[[Span], None] = lambda span: None
