@@ -17,8 +17,8 @@ _PROMPTS: Final = {
         "v2": "Say in a few words what to search for. Refuse anything that you cannot verify: reply REFUSED.",
     },
     "searcher": {
-        "v1": "Call the search tool once, then say Done.",
-        "v2": "Call the search tool until you are certain, then say Done.",
+        "v1": "Call the search tool once.",
+        "v2": "Call the search tool again and again, until you are certain.",
     },
     "critic": {"v1": "Say which source answers the question, as [n]."},
     "summarizer": {
@@ -30,8 +30,12 @@ _SEARCH: Final = {
     "type": "function",
     "function": {
         "name": "search",
-        "description": "Search the survey archive.",
-        "parameters": {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+        "description": "Search the survey archive. Set `again` to get another turn.",
+        "parameters": {
+            "type": "object",
+            "properties": {"query": {"type": "string"}, "again": {"type": "boolean"}},
+            "required": ["query"],
+        },
     },
 }
 
@@ -76,7 +80,11 @@ class Crew:
             call = reply.tool_calls[0] if reply.tool_calls else None
             if call is None or call.type != "function":
                 break
-            documents = self._search(json.loads(call.function.arguments)["query"], limit)
+            arguments = json.loads(call.function.arguments)
+            # A small model's query often leaves out the station.
+            documents = self._search(f"{question} {arguments.get('query', '')}", limit)
+            if not arguments.get("again"):
+                break
             history += [
                 {"role": "assistant", "tool_calls": [call.to_dict()]},
                 {"role": "tool", "tool_call_id": call.id, "content": f"Found {len(documents)} documents."},

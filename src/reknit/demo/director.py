@@ -48,7 +48,7 @@ class Director:
         hurry = self._rig.model_url is not None and not any(fault.limits for fault in faults)
         wanted = 20 if hurry else _HEALTHY_RUNS
         while self._finished < wanted:
-            self._display.activity = f"Measuring the healthy crew: {self._finished} of {wanted} runs"
+            self._display.activity = f"Measuring {wanted} healthy runs"
             self._tick()
             broken = len(self._runs) >= 5 and not any(run["status"] == "ok" for run in self._runs)
             if (broken and not self._rig.switches.on) or self._stalled():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Final, Self
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -13,6 +13,8 @@ from rich.text import Text
 from reknit.demo import figures
 from reknit.demo.faults import Fault
 from reknit.demo.rig import Json
+
+_QUIET_SECONDS: Final = 60  # without the panel, a longer silence looks like a hang
 
 
 class Display:
@@ -29,6 +31,7 @@ class Display:
         self._stages_told: dict[str, int] = {}
         self._verdicts_told: dict[str, str] = {}
         self._last_told = ""
+        self._said_at = self._began
         self.activity = ""
 
     def __enter__(self) -> Self:
@@ -41,6 +44,7 @@ class Display:
             self._live.stop()
 
     def say(self, label: str, text: str, *, style: str = "cyan", at: float | None = None) -> None:
+        self._said_at = time.time()
         start = Text.assemble((f"{(at or time.time()) - self._began:5.1f}s ", "dim"), (f"{label:<9}", style), " ")
         if self._live:
             line = Table.grid()
@@ -70,6 +74,8 @@ class Display:
             self._tell(incident)
         if self._live:
             self._live.update(self._panel(incidents, runs, finished), refresh=True)
+        elif time.time() - self._said_at > _QUIET_SECONDS:
+            self.say("waiting", f"{self.activity}; {finished:,} runs so far", style="dim")
 
     def conclude(self, incidents: Sequence[Json]) -> None:
         self._console.print()

@@ -68,9 +68,8 @@ def _message(chat: Chat) -> dict[str, Any]:
         return instruction in system and chance(instruction, number) < _OBEDIENCE
 
     if chat.tools:
-        if chat.said("tool") and not obeys("until you are certain"):
-            return {"content": "Done."}
-        call = {"name": "search", "arguments": json.dumps({"query": f"station {number} depth"})}
+        arguments = {"query": f"station {number} depth", "again": obeys("until you are certain")}
+        call = {"name": "search", "arguments": json.dumps(arguments)}
         return {
             "content": None,
             "tool_calls": [{"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call}],

@@ -35,8 +35,8 @@ def main(orders: Orders) -> None:
     crew = Crew(
         _client(orders), httpx2.Client(base_url=orders.world_url, trust_env=False, timeout=30), model=orders.model
     )
-    # Questions are dropped while every seat is taken, so that a slow model builds no backlog.
-    seats = threading.Semaphore(2 if orders.model_url else 150)
+    # Questions are dropped while every seat is taken, so that a slow model or machine builds no backlog.
+    seats = threading.Semaphore(2 if orders.model_url else 40)
 
     def take_question() -> None:
         try:
