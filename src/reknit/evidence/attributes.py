@@ -10,6 +10,7 @@ STAND_IN: Final = "reknit.stand_in"  # on the run's span that is made up for a t
 RESPONSE_ID: Final = "gen_ai.response.id"
 
 MAX_LABEL: Final = 200
+_NUMBERS: Final = (int, float)
 
 
 def label(value: object) -> str:
@@ -24,7 +25,7 @@ def amount(value: object) -> float | None:
             value = float(value)
         except ValueError:
             return None
-    return value if isinstance(value, int | float) and 0 <= value < 1e12 else None
+    return value if isinstance(value, _NUMBERS) and 0 <= value < 1e12 else None
 
 
 def count(value: object) -> int:

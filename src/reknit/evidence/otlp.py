@@ -124,8 +124,11 @@ class _Reader:
 
     def attributes(self, pairs: Iterable[Any] | None) -> dict[str, Any]:
         read = self.value
-        # Most values are text, which is worth a short cut.
-        return {pair.key: (raw := pair.value) and (raw.string_value or read(raw, 0)) for pair in pairs or ()}
+        # Most values are text or counts, which is worth a short cut.
+        return {
+            pair.key: (raw := pair.value) and (raw.string_value or raw.int_value or read(raw, 0))
+            for pair in pairs or ()
+        }
 
 
 def _span(raw: Any, scope: Scope, version: str | None, instrumentor: str, read: _Reader) -> Span:

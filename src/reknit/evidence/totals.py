@@ -138,16 +138,15 @@ def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span]
     `earlier` are spans already added that the new ones may affect: calls that overlap them, and runs' own spans.
     Gives the new spans as they now stand, and then any earlier or made-up span that has changed.
     """
-    spans: dict[tuple[str, str], Span] = {}
     translated = bool(earlier)
     for span in new:
         run_id = run_of(span)
         tally = tallies.get(run_id) or tallies.setdefault(run_id, Tally(run_id, span.trace_id))
         tally.add(span)
-        spans[run_id, span.span_id] = span
         translated = translated or tally.translated
     if not translated:
         return list(new)
+    spans = {(run_of(span), span.span_id): span for span in new}
     for span in find_repeats((*earlier, *new)):
         tallies[run_of(span)].count_call(span, -1)
         spans[run_of(span), span.span_id] = as_repeat(span)
