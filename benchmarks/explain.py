@@ -1,0 +1,64 @@
+"""How often the contrast names a planted cause among decoys, and how long a large trace takes to explain.
+
+The runs are simulated. Run as `python -m benchmarks.explain`.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+from reknit.core import names
+from reknit.explain.contrast import contrast
+
+Run = dict[str, Any]
+Draw = Callable[[random.Random, bool], Any]
+
+# Each cause's attribute, and its value in a run that is, or is not, exposed to the fault.
+CAUSES: dict[str, Draw] = {
+    names.PROMPT_PREFIX + "answer": lambda rng, exposed: "v3" if exposed else rng.choice(["v1", "v2"]),
+    names.RUN_MODEL: lambda rng, exposed: "small" if exposed else rng.choice(["large", "medium", "huge"]),
+    names.VERSION: lambda rng, exposed: "2.4.0" if exposed else "2.3.9",
+    "documents": lambda rng, exposed: rng.randint(13, 40) if exposed else rng.randint(1, 12),
+}
+DECOYS = 40
+
+
+def incident(rng: random.Random, cause: str | None, runs: int, sick: float) -> tuple[list[Run], list[Run]]:
+    """A third of the runs are exposed, and fail with the chance `sick`; the rest fail one time in twenty."""
+    sizes = [rng.choice([2, 3, 5, 12, 50]) for _ in range(DECOYS // 2)]
+    sides: tuple[list[Run], list[Run]] = ([], [])
+    for serial in range(runs):
+        exposed = rng.random() < 1 / 3
+        failed = rng.random() < (sick if exposed else 0.05)
+        run = {key: draw(rng, exposed if key == cause else rng.random() < 1 / 3) for key, draw in CAUSES.items()}
+        run |= {f"label{index}": f"value{rng.randrange(size)}" for index, size in enumerate(sizes)}
+        run |= {f"number{index}": rng.lognormvariate(0, 1) for index in range(DECOYS // 2)}
+        run |= {"ticket": f"T-{rng.getrandbits(40)}", "serial": serial}
+        if cause:  # goes with the cause four times in five
+            run["companion"] = exposed == (rng.random() < 0.8)
+        if failed:
+            run |= {names.ERROR_TYPE: "TimeoutError", names.RUN_LOOPED: True}
+        sides[not failed].append(run)
+    return sides
+
+
+def accuracy(trials: int, runs: int, sick: float) -> tuple[float, float]:
+    """The shares of planted causes that rank first, and of incidents without one in which none is named."""
+    rng, first, silent = random.Random(f"{runs} {sick}"), 0, 0
+    for _ in range(trials):
+        cause = rng.choice(list(CAUSES))
+        found = contrast(*incident(rng, cause, runs, sick)).separators
+        first += bool(found) and found[0].attribute == cause
+        silent += not contrast(*incident(rng, None, runs, sick)).separators
+    return first / trials, silent / trials
+
+
+def main() -> None:
+    print("| Runs | Exposed runs that fail | True cause first | None planted, none named |\n|---|---|---|---|")
+    for runs, sick in ((30, 0.9), (60, 0.9), (60, 0.6), (150, 0.9), (150, 0.6), (400, 0.4)):
+        first, silent = accuracy(200, runs, sick)
+        print(f"| {runs} | {sick:.0%} | {first:.1%} | {silent:.1%} |")
+
+
+if __name__ == "__main__":
+    main()

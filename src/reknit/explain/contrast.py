@@ -1,0 +1,174 @@
+"""The attribute that separates bad runs from good ones. No I/O.
+
+Each candidate split gets Fisher's exact test. Splits are chosen without looking at which runs are bad, and the chance
+is multiplied by how many were tried, so adding attributes cannot make a coincidence look like a cause.
+"""
+
+import re
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
+from math import exp, isfinite, lgamma, log
+from typing import Any, Final, Literal
+
+from reknit.core import names
+from reknit.core.records import Attributes, Span
+
+SIGNIFICANT: Final = 0.04  # the most often that anything is named when nothing is there
+_FEWEST: Final = 3  # runs on a side
+_GAP: Final = 0.2  # between the two sides' shares; with many runs, less is real but explains little
+_CUTS: Final = 6  # quantiles at which a number is tried
+_LONGEST: Final = 120  # a longer value is content, not a setting
+_NAMED: Final = 3
+
+_SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.RUN_MODEL)
+_NOT_A_CAUSE: Final = re.compile(
+    # What says that, or how, the run went wrong
+    r"(^|_)(errors?|errored|exception|failed|failures?|success|succeeded|outcome|status|finish_reasons?|score)(_|$)"
+    r"|(^|_)(usage|cost|duration|latency|elapsed|output|result|retries)(_|$)"
+    # What tells one run or moment from the next
+    r"|(^|_)(trace|span|run|request|response|call|message|session|conversation|thread|correlation)_(uu)?id$"
+    r"|(^|_)(uuid|timestamp|time|at)$"
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Separator:
+    attribute: str
+    relation: Literal["=", ">", "<="]
+    value: str | float
+    bad: int  # the bad runs of which it holds
+    good: int
+    chance: float  # of so sharp a split by luck, allowing for everything that was tried
+
+    @property
+    def condition(self) -> str:
+        value = self.value if isinstance(self.value, str) else f"{self.value:.10g}"
+        return f"{self.attribute} {self.relation} {value}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Contrast:
+    bad: int
+    good: int
+    compared: int = 0  # attributes
+    separators: tuple[Separator, ...] = ()  # the sharpest first
+
+    @property
+    def sentence(self) -> str:
+        if min(self.bad, self.good) < _FEWEST:
+            return f"There are too few runs to contrast: {self.bad} bad and {self.good} good."
+        if not self.separators:
+            return f"No attribute separates the {self.bad} bad runs from the {self.good} good ones."
+        best, *others = self.separators
+        told = f"{best.condition} in {best.bad} of {self.bad} bad runs, and {best.good} of {self.good} good ones."
+        twins = [other.condition for other in others if (other.bad, other.good) == (best.bad, best.good)]
+        return f"{told} The counts are the same for {' and '.join(twins)}." if twins else told
+
+
+def traits(closing: Span) -> Attributes:
+    """What is compared of a run: the attributes of its own span, and its release."""
+    return {**closing.attributes, names.VERSION: closing.version}
+
+
+def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: Collection[str] = ()) -> Contrast:
+    """Give each side oldest first. `ignore` names the attributes by which a run was judged bad."""
+    bad, good = _one_a_session(bad, good)
+    found = Contrast(bad=len(bad), good=len(good))
+    if min(len(bad), len(good)) < _FEWEST:
+        return found
+    columns: defaultdict[str, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+    for side, runs in enumerate((bad, good)):
+        for run in runs:
+            for key, value in run.items():
+                if value is not None and key not in ignore and _may_be_cause(key):
+                    columns[key][side].append(value)
+    tried = [best for key, column in columns.items() if (best := _best_split(key, *column, found))]
+    named = []
+    for log_chance, split in sorted(tried, key=lambda one: (one[0], not one[1].attribute.startswith(_SETTINGS))):
+        chance = exp(log_chance) * len(tried)
+        if chance <= SIGNIFICANT and split.bad / found.bad - split.good / found.good >= _GAP:
+            named.append(replace(split, chance=chance))
+    return replace(found, compared=len(tried), separators=tuple(named[:_NAMED]))
+
+
+def _one_a_session(*sides: Sequence[Attributes]) -> list[list[Attributes]]:
+    """A session's runs share their attributes and their luck, so they are one observation; unless they are all."""
+    kept = [list({str(run.get(names.SESSION) or n): run for n, run in enumerate(side)}.values()) for side in sides]
+    return kept if max(map(len, kept)) > 2 else [list(side) for side in sides]
+
+
+@lru_cache(maxsize=4096)
+def _may_be_cause(key: str) -> bool:
+    if key.startswith("reknit."):  # the rest are totals, verdicts and cures: what a fault does, not where it is from
+        return key.startswith(_SETTINGS) and key != names.RUN_MODEL_CALLS
+    return not _NOT_A_CAUSE.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower())
+
+
+def _best_split(key: str, bad: list[Any], good: list[Any], sizes: Contrast) -> tuple[float, Separator] | None:
+    """With the logarithm of its chance, allowing for the other splits of this attribute."""
+    values = [*bad, *good]
+    numeric = all(type(value) in (int, float) and isfinite(value) for value in values) and len(set(values)) > 2
+    if numeric and not re.search(r"(^|[._])(id|version|release)$", key):
+        if _counts_up(bad) and _counts_up(good):
+            return None  # a clock or a serial number, which separates any later runs from any earlier ones
+        bad, good, values = sorted(bad), sorted(good), sorted(values)
+        # A perfect separator would cut where the sides' sizes do.
+        ranks = [len(values) * step // (_CUTS + 1) for step in range(1, _CUTS + 1)] + [len(bad) - 1, len(good) - 1]
+        splits = list(_cuts(key, bad, good, {values[rank] for rank in ranks} - {values[-1]}))
+    else:
+        numeric, splits = False, list(_categories(key, bad, good, sizes))
+    if not splits:
+        return None
+
+    def luck(split: Separator) -> float:
+        return _log_fisher(split.bad, split.good, sizes.bad, sizes.good)
+
+    best = min(splits, key=luck)
+    log_chance = luck(best) + log(len(splits))
+    if numeric and log_chance < log(SIGNIFICANT):  # the chance stands; the cut that is shown is the clearest
+        best = min((split for split in _cuts(key, bad, good, set(values)) if split.relation == best.relation), key=luck)
+    return log_chance, best
+
+
+def _counts_up(values: list[float]) -> bool:
+    """Concurrent runs end a little out of order, so only every few are compared."""
+    spaced = values[:: max(1, len(values) // 8)]
+    return len(spaced) >= _FEWEST and all(one < other for one, other in pairwise(spaced))
+
+
+def _cuts(key: str, bad: list[float], good: list[float], cuts: set[float]) -> Iterator[Separator]:
+    for cut in sorted(cuts):
+        bad_under, good_under = bisect_right(bad, cut), bisect_right(good, cut)
+        yield Separator(attribute=key, relation="<=", value=cut, bad=bad_under, good=good_under, chance=1)
+        bad_over, good_over = len(bad) - bad_under, len(good) - good_under
+        yield Separator(attribute=key, relation=">", value=cut, bad=bad_over, good=good_over, chance=1)
+
+
+def _categories(key: str, bad: list[Any], good: list[Any], sizes: Contrast) -> Iterator[Separator]:
+    """Absence is no category: a run that fails early lacks whatever it would have set later."""
+    among_bad, among_good = Counter(map(str, bad)), Counter(map(str, good))
+    fewest = max(_FEWEST, _GAP * sizes.bad)  # which leaves out ids, whatever they are called
+    for value, runs in (among_bad + among_good).items():
+        if fewest <= runs < sizes.bad + sizes.good and len(value) <= _LONGEST:
+            counts = among_bad[value], among_good[value]
+            yield Separator(attribute=key, relation="=", value=value, bad=counts[0], good=counts[1], chance=1)
+
+
+def _log_fisher(bad: int, good: int, all_bad: int, all_good: int) -> float:
+    """The chance that at least so many of the runs with a trait are bad, if the trait does not matter."""
+    if bad * all_good <= good * all_bad:
+        return 0.0
+    first = _log_choose(all_bad, bad) + _log_choose(all_good, good) - _log_choose(all_bad + all_good, bad + good)
+    term = total = 1.0
+    while bad < all_bad and good and term > 1e-6:
+        term *= (all_bad - bad) * good / ((bad + 1) * (all_good - good + 1))
+        total, bad, good = total + term, bad + 1, good - 1
+    return first + log(total)
+
+
+def _log_choose(n: int, k: int) -> float:
+    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)

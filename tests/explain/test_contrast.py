@@ -1,0 +1,59 @@
+from math import comb, exp
+
+import pytest
+
+from benchmarks.explain import accuracy
+from reknit.core import names
+from reknit.explain.contrast import _log_fisher, contrast
+
+PROMPT = names.PROMPT_PREFIX + "answer"
+
+
+def test_it_names_the_attribute_with_its_counts():
+    bad = [{PROMPT: "v2", "region": "eu"}] * 9 + [{PROMPT: "v1", "region": "eu"}]
+    found = contrast(bad, [{PROMPT: "v1", "region": "eu"}] * 30)
+    assert found.sentence == "reknit.prompt.answer = v2 in 9 of 10 bad runs, and 0 of 30 good ones."
+
+
+def test_a_number_is_cut_where_it_separates():
+    found = contrast([{"docs": n} for n in (31, 18, 25, 40, 22, 19)], [{"docs": n % 7 + 3} for n in range(30)])
+    assert found.separators[0].condition == "docs > 9"
+
+
+def test_two_attributes_that_changed_together_are_both_named():
+    found = contrast([{names.VERSION: "2", PROMPT: "v2"}] * 10, [{names.VERSION: "1", PROMPT: "v1"}] * 10)
+    assert found.sentence.startswith(PROMPT) and found.sentence.endswith("the same for service.version = 2.")
+
+
+def test_ids_clocks_and_restatements_are_no_cause():
+    def run(n, failed):
+        outcome = {"error.type": "Timeout", "http.statusCode": 500, "mine": 1} if failed else {"answered": True}
+        return {"ticket": f"T{n}", "serial": n, names.RUN_COST: 1.0 * failed, names.RUN_MODEL_CALLS: failed, **outcome}
+
+    bad, good = [run(n, True) for n in range(50, 70)], [run(n, False) for n in range(50)]
+    assert contrast(bad, good, ignore={"mine"}).sentence.startswith("No attribute separates the 20 bad runs")
+
+
+def test_one_unlucky_session_is_one_observation():
+    bad = [{names.SESSION: "s", "browser": "lynx"}] * 20 + [{names.SESSION: f"b{n}", "browser": "x"} for n in range(4)]
+    assert not contrast(bad, [{names.SESSION: f"g{n}", "browser": "x"} for n in range(40)]).separators
+
+
+def test_a_split_that_would_pass_alone_does_not_among_many_candidates():
+    bad, good = [{"a": "x"}] * 5, [{"a": "y"}] * 5
+    assert contrast(bad, good).separators
+    noisy = [[run | {f"k{k}": "pq"[n % 2] for k in range(30)} for n, run in enumerate(side)] for side in (bad, good)]
+    assert not contrast(*noisy).separators
+
+
+def test_too_few_runs_are_said_to_be():
+    assert "too few" in contrast([{"a": 1}] * 50, []).sentence
+
+
+def test_the_chance_is_the_hypergeometric_tail():
+    exact = sum(comb(12, k) * comb(30, 14 - k) for k in range(9, 13)) / comb(42, 14)
+    assert exp(_log_fisher(9, 5, 12, 30)) == pytest.approx(exact)
+
+
+def test_planted_causes_rank_first_and_none_is_invented():
+    assert min(accuracy(60, 100, 0.9)) >= 0.95
