@@ -21,6 +21,7 @@ class CommonRule(World):
         self._pending: list[tuple[float, bool]] = []
         self._window = deque[tuple[float, bool]]()
         self._bad = 0
+        self.step = max(1.0, self.step)
         self._verdicts: list[str] = []
 
     @property
@@ -52,6 +53,3 @@ class CommonRule(World):
         elif not self._verdicts and self.now >= self.cured_at + _SECOND_LOOK:
             since = [bad for time, bad in self._window if time > self.cured_at]
             self._verdicts.append("failed" if sum(since) > self._limit * len(since) else "healed")
-
-    def _usual_step(self) -> float:
-        return max(1.0, super()._usual_step())

@@ -33,6 +33,7 @@ class Trap:
         rate, length, calls = self.shapes[seed % len(self.shapes)]
         world = kind(self.behaviour, self.config, seed=seed, rate=rate, length=length, calls=calls)
         world.guarded = self.guarded
+        world.step = min(20, 4 / rate)  # what is measured here is the verdict, not its time
         world.warm_up(120 + int(2 * rate * length))
         world.fault = True
         if world.run(6 * HOUR, until=lambda: world.cured_at):
@@ -93,7 +94,7 @@ def outlasts_lease(seed: int) -> bool:
     seconds = max(20, 60 / rate)
     config = agent.live("tool_errors", {"break_circuit": {"for": f"{seconds:.0f}s"}})
     world = World(agent.sick_tool(), config, seed=seed, rate=rate, length=length, calls=calls).warm_up()
-    world.fault = True
+    world.fault, world.step = True, min(20, 4 / rate)
     world.run(6 * HOUR, until=lambda: world.cured_at)
     return world.run(3 * seconds, until=lambda: not world.leases)
 
@@ -108,7 +109,7 @@ def blips(seed: int, *, hours: int = 1, config: dict[str, Any] | None = None) ->
         world.run(10)
         world.fault = False
         world.run(30)
-        world.run(1760, step=5)
+        world.run(1760, step=10)
     pages, world.fault = len(world.told("page")), True
     return pages, world.run(60, until=lambda: world.leases)
 
@@ -120,7 +121,7 @@ def healthy_days(seed: int, *, days: float, rate: float, learned: bool, behaviou
     while world.now < EPOCH + days * 86400:
         daily = 1 + 0.8 * math.sin(2 * math.pi * world.now / 86400)
         world.rate = rate * daily * (5 if world.chance(0.02) else 1)
-        world.run(120, step=10)
+        world.run(120, step=20)
     return len(world.incidents)
 
 

@@ -66,6 +66,7 @@ class World:
         self.behaviour, self.rate, self.length, self.calls = behaviour, rate, length, calls
         self.random, self._ids = random.Random(seed), random.Random(-seed - 1)
         self.now = EPOCH
+        self.step = 5.0 if rate < 0.1 else 1.0 if rate < 2 else 0.25  # between the supervisor's turns
         self.fault = False
         self.guarded = 1.0  # the share of runs whose agent has the guard
         self.hung = 0  # runs that the guard says are under way
@@ -117,7 +118,7 @@ class World:
         # Lease ids decide the sides, so they too must follow from the seed.
         with patch("secrets.token_hex", lambda size: self._ids.randbytes(size).hex()):
             while self.now < end:
-                self._step(min(step or self._usual_step(), max(end - self.now, 0.01)))
+                self._step(min(step or self.step, max(end - self.now, 0.01)))
                 if until and until():
                     return True
         return False
@@ -142,9 +143,6 @@ class World:
 
     def tick(self) -> None:
         self.supervisor.tick()
-
-    def _usual_step(self) -> float:
-        return 5.0 if self.rate < 0.1 else 1.0 if self.rate < 2 else 0.25
 
     def _step(self, seconds: float) -> None:
         end = self.now + seconds

@@ -8,7 +8,7 @@ from typing import Final
 
 from reknit.core import names
 from reknit.core.leases import held_out
-from reknit.core.stats import Mean, wilson
+from reknit.core.stats import wilson
 from reknit.store.ledger import Reported
 from reknit.supervisor.counts import Counts, Unit
 from reknit.supervisor.runs import Key, Run
@@ -71,12 +71,8 @@ class Trial:
             return Coverage(1.0)
         if not (runs := len(self._since_cure)):
             return Coverage()
-        uncovered = Mean()
-        for share in self._since_cure:
-            if share is not None:
-                uncovered.add(share)
-        high = wilson(uncovered.total, runs, z=2.6)[1] if uncovered.count else 0.0
-        return Coverage(1 - uncovered.count / runs, uncovered.total / runs, high)
+        covered, bad = self._since_cure.count(None), sum(filter(None, self._since_cure))
+        return Coverage(covered / runs, bad / runs, wilson(bad, runs, z=2.6)[1] if covered < runs else 0.0)
 
     def advance(self, now: float, lag: float) -> None:
         if now - self._patience_at >= 5:
