@@ -154,6 +154,15 @@ def test_so_does_one_that_the_guard_saw_outside_any_run(store, order):
     assert [row.priced_usd for row in store.evidence.spend("service")] == [0.01]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_repeats_that_do_not_name_the_guards_run_make_no_run_of_their_own(store, order):
+    spans = guarded_run()
+    for one in [genai_call(spans[-1], sent=100, received=20, duration=0.5), *spans][::order]:
+        store.send([one])
+    assert [(run.id, run.model_calls) for run in store.evidence.runs(limit=9)] == [(spans[0].run_id, 1)]
+    assert [(row.runs, row.priced_usd) for row in store.evidence.spend("service")] == [(1, 0.01)]
+
+
 def test_separate_calls_are_not_mistaken_for_repeats():
     root = span("agent")
     recursive = tool(root)

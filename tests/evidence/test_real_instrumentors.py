@@ -81,9 +81,11 @@ def test_python_instrumentors_alone_and_together_give_one_record_over_both_trans
     assert all(one["traces"] and one["logs"] and one["metrics"] for one in server.get("status")["services"])
 
 
-def test_the_guard_with_other_instrumentors_counts_a_call_once(run_agent):
+def test_the_guard_with_other_instrumentors_counts_a_call_once(server, run_agent):
     (run,) = run_agent(PYTHON, "genai+openinference/guard").values()
-    assert (run["spans"], totals(run)) == (4, ("answer", 1, 1000, 100, COST))
+    assert totals(run) == ("answer", 1, 1000, 100, COST)
+    with server.services.database.read() as connection:
+        assert connection.exec_driver_sql("SELECT count(*) FROM spans").scalar() == 4  # the run, and three reports
 
 
 def test_vercels_sdk_gives_one_record_through_each_of_nodes_exporters(server, run_agent):

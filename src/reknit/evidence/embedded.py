@@ -91,7 +91,7 @@ class EmbeddedEvidence:
             run = read_tally(record).summary()
             rows = connection.execute(select(spans.record, spans.received).where(spans.run_id == run.id)).all()
             log_records = connection.scalars(select(logs.record).where(logs.trace_id == run.trace_id)).all()
-            shared = connection.scalar(select(runs.id).where(runs.trace_id == run.trace_id, runs.id != run.id).limit(1))
+            shared = connection.scalar(started.where(runs.trace_id == run.trace_id, runs.id != run.id).limit(1))
         own = [span for row in rows if STAND_IN not in (span := read_span(*row)).attributes]
         ids = {span.span_id for span in own}
         own_logs = [log for log in map(read_log, log_records) if not shared or log.span_id in ids]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from sqlalchemy import Connection, Select, func, select
 
@@ -70,8 +70,9 @@ def read_spend(connection: Connection, by: Dimension, since: float, service: str
     top = select(columns.name).where(*chosen).group_by(columns.name)
     top = top.order_by(func.sum(columns.nano_usd).desc(), columns.name).limit(limit)
     summed = (columns.runs, columns.model_calls, columns.unpriced_calls, columns.input_tokens, columns.output_tokens)
-    query: Select[str, int, int, int, float, float, float]
-    query = select(columns.name, *map(func.sum, summed), func.sum(columns.nano_usd))
+    sums: list[Any] = [func.sum(column) for column in (*summed, columns.nano_usd)]
+    query: Select[*tuple[Any, ...]]
+    query = select(columns.name, *sums)
     query = query.where(*chosen, columns.name.in_(top)).group_by(columns.name)
     return [
         Spend(

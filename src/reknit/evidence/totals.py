@@ -36,6 +36,7 @@ class Tally(Struct, omit_defaults=True):
     session: str | None = None
     end: float = 0.0
     spans: int = 0
+    repeats: int = 0  # of its spans
     tool_calls: int = 0
     models: dict[str, Usage] = {}
     largest: tuple[bool, int, str] | None = None  # (refused for its length, tokens, model), of the worst prompt
@@ -49,7 +50,8 @@ class Tally(Struct, omit_defaults=True):
 
     @property
     def started_at(self) -> float | None:
-        return self.head[1] if self.head else None
+        """None if it is no run yet: it has only scores, or only repeats of calls that the guard's runs count."""
+        return self.head[1] if self.head and self.spans > self.repeats else None
 
     def usage(self) -> Usage:
         total = Usage()
@@ -148,7 +150,9 @@ def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span]
         return list(new)
     spans = {(run_of(span), span.span_id): span for span in new}
     for span in find_repeats((*earlier, *new)):
-        tallies[run_of(span)].count_call(span, -1)
+        tally = tallies[run_of(span)]
+        tally.count_call(span, -1)
+        tally.repeats += 1
         spans[run_of(span), span.span_id] = as_repeat(span)
     for span in (*earlier, *new):
         if needs_totals(span) and (tally := tallies[run_of(span)]).translated:
@@ -167,7 +171,7 @@ def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:
     return [
         (tally.summary(), sorted(by_run[run_id], key=lambda span: span.start))
         for run_id, tally in tallies.items()
-        if tally.head
+        if tally.started_at is not None
     ]
 
 

@@ -47,7 +47,7 @@ runs = Table(
     Column("name", Text, nullable=False),
     Column("session", Text, index=True),
     Column("status", Text, nullable=False),
-    Column("started_at", Double, index=True),  # null while only its scores have arrived
+    Column("started_at", Double, index=True),  # null while it has only scores, or repeats of other runs' calls
     Column("record", Text, nullable=False),
     Index("ix_runs_service", "service", "started_at"),
 )
