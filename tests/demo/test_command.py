@@ -3,11 +3,12 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 from reknit.demo.faults import FAULTS
+from reknit.demo.world import World
 from tests.helpers import eventually, free_port
 
 
@@ -67,8 +68,13 @@ def test_every_fault_is_taken_to_its_verdict(tmp_path):
     assert demo.left_nothing()
 
 
-def test_faults_are_switched_while_it_is_watched(tmp_path):
-    with started(tmp_path, "--watch", "--json", "--fault", "none", "--rate", "30") as demo:
+def test_faults_are_switched_while_a_model_server_of_ones_own_is_watched(tmp_path):
+    with (
+        closing(World()) as server,
+        started(
+            tmp_path, "--watch", "--json", "--fault=none", "--rate=30", f"--model-url={server.url}/v1", "--model=own"
+        ) as demo,
+    ):
         eventually(lambda: "before the first fault" in demo.said())
         demo.type("gremlins on")
         demo.type("tool_errors on")

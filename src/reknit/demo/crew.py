@@ -67,8 +67,8 @@ class Crew:
                 run.fail("the orchestrator refused the question")
                 return
             documents = self._gather(question, plan)
-            source = self._choose(question, documents)
-            answer = self._ask("summarizer", f"{question}\n{source}")
+            sources = dict.fromkeys([documents[0], self._choose(question, documents)])
+            answer = self._ask("summarizer", "\n".join([*sources, f"Question: {question}"]))
             run.score("grounded", grounded(answer, station, documents))
 
     def _gather(self, question: str, plan: str) -> list[str]:
