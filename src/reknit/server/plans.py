@@ -1,0 +1,98 @@
+"""The plan check for agents in other languages, and what the guard asks about a violation."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field
+
+from reknit.core import names, plan_names, plan_rules
+from reknit.core.approvals import Background
+from reknit.core.plan_rules import Action, Progress, Rule
+from reknit.core.plans import Plan
+from reknit.evidence.attributes import label
+from reknit.server.auth import AGENT
+from reknit.server.services import Running
+
+router = APIRouter(prefix="/api/v1/plans", tags=["Plans"], dependencies=[AGENT])
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Used(_Body):
+    """How much of its plan a run has used. Take it from `next` in the last reply, unchanged."""
+
+    used: dict[str, Count] = {}
+    done: dict[str, Count] = {}
+    totals: dict[str, float] = {}
+    violations: Count = 0
+
+
+class Check(_Body):
+    plan: dict[str, Any]  # as in a plan's YAML file
+    tool: str
+    arguments: dict[str, Any] = {}
+    read_only: bool = False
+    can_roll_back: bool = False
+    progress: Used | None = None  # null for a run's first call
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Judgement:
+    action: Action
+    score: float
+    step: str | None
+    rules: list[Rule]
+    explanation: str | None
+    # The `progress` to send with the next call, by how this one ends. One that is not made has failed.
+    next: dict[Literal["succeeded", "failed", "unknown"], Progress]
+
+
+class Violation(_Body):
+    run_id: str
+    trace_id: str
+    spans_services: bool = False
+    explanation: Annotated[str, Field(max_length=8192)] = ""
+
+
+@router.post("/check")
+def check_call(body: Check) -> Judgement:
+    """Judge a call before it is made. Nothing is kept: the caller carries the run's progress."""
+    try:
+        plan = Plan.from_data(body.plan)
+    except ValueError as error:
+        raise HTTPException(422, f"The plan cannot be used: {error}") from None
+    failed = Progress(**(body.progress or Used()).model_dump())
+    step, adds, broken = plan_rules.assess(plan, failed, body.tool, body.arguments, body.read_only)
+    score = plan_rules.score(broken, failed.violations)
+    failed.violations += bool(broken)
+    unknown = deepcopy(failed)
+    unknown.use(step, adds)
+    succeeded = deepcopy(unknown)
+    succeeded.succeed(step)
+    return Judgement(
+        action=plan_rules.respond(plan, broken, score, can_ask=plan.ask, can_roll_back=body.can_roll_back),
+        score=score,
+        step=step,
+        rules=list(dict.fromkeys(one.rule for one in broken)),
+        explanation=plan_rules.explain(plan, body.tool, broken) if broken else None,
+        next={"succeeded": succeeded, "failed": failed, "unknown": unknown},
+    )
+
+
+@router.post("/background")
+def get_background(services: Running, body: Violation) -> Background:
+    """How often the other runs of a trace have left their plans."""
+    detail = services.evidence.run(label(body.trace_id)) if body.spans_services else None
+    violations = sum(
+        span.name == plan_names.EVALUATION
+        and plan_names.RULES in span.attributes
+        and span.attributes.get(names.RUN_ID) != body.run_id
+        for span in (detail.spans if detail else ())
+    )
+    return Background(violations=violations)

@@ -1,0 +1,61 @@
+"""Approvals. Each change is one transaction, so of two people deciding at once only the first counts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+from sqlalchemy import ColumnElement, delete, select, true, update
+
+from reknit.core.approvals import Approval, State
+from reknit.store.approval_tables import approvals as table
+from reknit.store.database import Database
+
+
+def _text(approval: Approval) -> str:
+    return msgspec.json.encode(approval).decode()
+
+
+class ApprovalStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, approval: Approval) -> None:
+        row = {name: getattr(approval, name) for name in ("id", "state", "asked_at", "expires_at")}
+        with self._database.write() as db:
+            db.execute(self._database.upsert(table).values(**row, record=_text(approval)).on_conflict_do_nothing())
+
+    def get(self, id: str) -> Approval | None:
+        return next(iter(self._where(table.c.id == id, 1)), None)
+
+    def latest(self, limit: int, state: State | None = None) -> list[Approval]:
+        return self._where(true() if state is None else table.c.state == state, limit)
+
+    def overdue(self, now: float) -> list[Approval]:
+        return self._where((table.c.state == "pending") & (table.c.expires_at <= now), None)
+
+    def change(self, id: str, change: Callable[[Approval], Approval]) -> Approval:
+        with self._database.write() as db:
+            record = db.execute(select(table.c.record).where(table.c.id == id)).scalar_one()
+            approval = change(msgspec.json.decode(record, type=Approval))
+            db.execute(update(table).where(table.c.id == id).values(state=approval.state, record=_text(approval)))
+        return approval
+
+    def claim(self, id: str, claim: str, now: float) -> Approval | None:
+        """None if it is not approved, or was used under another claim."""
+        with self._database.write() as db:
+            row = db.execute(select(table).where(table.c.id == id)).one()
+            if row.state != "approved" or row.claim not in (None, claim):
+                return None
+            approval = msgspec.json.decode(row.record, type=Approval)
+            approval = replace(approval, used_at=approval.used_at or now)
+            db.execute(update(table).where(table.c.id == id).values(claim=claim, record=_text(approval)))
+        return approval
+
+    def prune(self, before: float) -> None:
+        with self._database.write() as db:
+            db.execute(delete(table).where(table.c.expires_at < before))
+
+    def _where(self, condition: ColumnElement[bool], limit: int | None) -> list[Approval]:
+        query = select(table.c.record).where(condition).order_by(table.c.asked_at.desc()).limit(limit)
+        with self._database.read() as db:
+            return [msgspec.json.decode(record, type=Approval) for record in db.scalars(query)]

@@ -1,0 +1,117 @@
+"""Put a run's question to a person, and keep the answer."""
+
+from dataclasses import fields, replace
+
+import msgspec
+
+from reknit.core.approvals import MEANINGS, Approval, Question, State
+from reknit.core.incidents import Action
+from reknit.core.records import Scope
+from reknit.core.time import spoken
+from reknit.store.approvals import ApprovalStore
+from reknit.supervisor.controls import Unknown
+from reknit.supervisor.loop import Supervisor
+from reknit.supervisor.policy import Refused
+
+
+class Approvals:
+    def __init__(self, supervisor: Supervisor, store: ApprovalStore) -> None:
+        self._supervisor, self._store = supervisor, store
+
+    def ask(self, question: Question) -> Approval:
+        """Asking again gives the answer so far."""
+        if self._store.get(question.id) is None:
+            now, (if_approved, if_rejected) = self._supervisor.clock(), MEANINGS[question.kind]
+            approval = Approval(
+                **{one.name: getattr(question, one.name) for one in fields(Question)},
+                state="pending" if question.timeout else "expired",
+                if_approved=if_approved,
+                if_rejected=if_rejected,
+                asked_at=now,
+                expires_at=now + question.timeout,
+            )
+            # The page is stored first: after a crash in between, the run asks again, and nobody is left untold.
+            self._page(approval)
+            self._store.add(approval)
+        found = self.get(question.id)
+        if _call(found) != _call(question):
+            raise Refused(f"The approval {question.id} is for another call; each call needs an id of its own")
+        return found
+
+    def get(self, id: str) -> Approval:
+        if (approval := self._store.get(id)) is None:
+            raise Unknown(f"There is no approval {id!r}. `reknit approvals` lists them")
+        if approval.state == "pending" and approval.expires_at <= self._supervisor.clock():
+            return self._close(id, "expired")[0]
+        return approval
+
+    def latest(self, limit: int, state: State | None = None) -> list[Approval]:
+        self.expire()
+        return self._store.latest(limit, state)
+
+    def decide(self, id: str, state: State, by: str, note: str | None = None) -> Approval:
+        self.get(id)
+        approval, changed = self._close(id, state, by, note)
+        if not changed and approval.state != state:
+            how = f"{approval.state} by {approval.decided_by}" if approval.decided_by else approval.state
+            raise Refused(f"The approval {id} is no longer open: it was {how}")
+        return approval
+
+    def withdraw(self, id: str, note: str | None = None) -> Approval:
+        self.get(id)
+        return self._close(id, "withdrawn", note=note)[0]
+
+    def use(self, id: str, claim: str) -> Approval:
+        found = self.get(id)
+        if (approval := self._store.claim(id, claim, self._supervisor.clock())) is None:
+            raise Refused(f"The approval {id} is {'used up' if found.state == 'approved' else found.state}")
+        return approval
+
+    def expire(self) -> None:
+        for approval in self._store.overdue(self._supervisor.clock()):
+            self._close(approval.id, "expired")
+
+    def _close(self, id: str, state: State, by: str | None = None, note: str | None = None) -> tuple[Approval, bool]:
+        now, changed = self._supervisor.clock(), False
+
+        def close(approval: Approval) -> Approval:
+            nonlocal changed
+            changed = approval.state == "pending"
+            return replace(approval, state=state, decided_at=now, decided_by=by, note=note) if changed else approval
+
+        approval = self._store.change(id, close)
+        if changed:
+            with self._supervisor.acting():
+                herald = self._supervisor.herald
+                text = f"The request about {approval.tool} was {state}" + (f" by {by}." if by else ".")
+                herald.tell("resolve", about=_about(id), key="end", title=_title(approval), text=text, severity="info")
+                if by is not None:
+                    detail = f"{approval.tool} in {approval.service} (approval {id})"
+                    verb = "approve" if state == "approved" else "reject"
+                    herald.changes.actions.append(Action(at=now, by=by, action=verb, detail=detail))
+        return approval, changed
+
+    def _page(self, approval: Approval) -> None:
+        """Without the arguments, which stay behind the API's tokens."""
+        if approval.timeout:
+            next_step = f"It waits {spoken(approval.timeout)} for an answer. See: reknit approvals show {approval.id}"
+        else:
+            next_step = f"The run has stopped. See: reknit approvals show {approval.id}"
+        text = f"{approval.explanation}\n{next_step}"
+        with self._supervisor.acting():
+            self._supervisor.herald.tell(
+                "page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning"
+            )
+
+
+def _about(id: str) -> str:
+    return f"approval-{id}"
+
+
+def _title(approval: Approval) -> str:
+    return f"{Scope(approval.service, approval.environment)}: {approval.tool} needs a person"
+
+
+def _call(question: Question) -> bytes:
+    call = (question.kind, question.service, question.environment, question.tool, question.arguments)
+    return msgspec.json.encode(call, order="sorted")
