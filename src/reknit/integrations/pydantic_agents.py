@@ -1,0 +1,81 @@
+"""Pydantic AI: every way of running an agent opens a prepared run, and every toolset's calls pass one method."""
+
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from reknit.core.errors import ReknitError
+from reknit.guard import outcomes, state
+from reknit.guard.blocks import Block
+from reknit.guard.runs import open_frame
+from reknit.integrations import tooling
+from reknit.telemetry.spans import text
+
+
+def patch(module: ModuleType) -> None:
+    prepared, manager = module._PreparedAgentRun, sys.modules["pydantic_ai.tool_manager"].ToolManager
+    tooling.require(manager, "_wrap_error_as_failed")
+    failure = sys.modules["pydantic_ai.exceptions"].ToolFailed
+    prepared.open, manager._raw_execute = _run(prepared.open), _tool(manager._raw_execute, failure)
+    outcomes.NOT_FAILURES.update(ApprovalRequired="interrupt", CallDeferred="interrupt")
+
+
+def _run(original: Callable[..., Any]) -> Callable[..., Any]:
+    @asynccontextmanager
+    async def guarded(block: Block, opening: Any) -> AsyncIterator[Any]:
+        async with block, opening as run:
+            yield run
+
+    @wraps(original)
+    def open(self: Any, *args: Any, **kwargs: Any) -> Any:
+        opening = original(self, *args, **kwargs)
+        if not state.guard.on:
+            return opening
+        try:
+            session = self.state.conversation_id if open_frame() is None else None
+            return guarded(Block(text(self.agent_name), session=text(session) if session else None), opening)
+        except Exception as error:
+            state.guard.fault("opening a run of Pydantic AI", error)
+            return opening
+
+    return open
+
+
+def _tool(original: Callable[..., Any], failure: Callable[[str], Exception]) -> Callable[..., Any]:
+    """Below the agent's own hooks, so that the gate sees the arguments that the tool will get."""
+
+    @wraps(original)
+    async def execute(self: Any, validated: Any, **kwargs: Any) -> Any:
+        if not state.guard.on or validated.tool.tool_def.kind == "output":
+            return await original(self, validated, **kwargs)
+        return await tooling.guarded_async(_Use(partial(original, self, validated, **kwargs), failure))
+
+    return execute
+
+
+class _Use(tooling.Use):
+    def __init__(self, invoke: partial[Any], failure: Callable[[str], Exception]) -> None:
+        self._invoke, self._failure = invoke, failure
+        self._manager, self._validated = invoke.args
+        call, tool = self._validated.call, self._validated.tool
+        self.name, self.id, self.arguments = call.tool_name, call.tool_call_id, self._validated.validated_args
+        while hasattr(tool, "source_tool"):
+            tool = tool.source_tool
+        self.function = getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)
+
+    def invoke(self) -> Any:
+        return self._invoke()
+
+    def fallback_arguments(self, fallback: Callable[..., Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        known = {*self.arguments, *self._validated.tool.tool_def.parameters_json_schema.get("properties", ())}
+        return tooling.context_for(fallback, self._validated.ctx, known), self.arguments
+
+    def refused(self, error: ReknitError) -> Any:
+        """As a failure, not a retry: the tool's few retries would run out and end the run."""
+        failed = self._failure(tooling.told(error))
+        if self._invoke.keywords.get("wrap_validation_errors", True):
+            raise self._manager._wrap_error_as_failed(self.name, self._validated.call, failed) from error
+        raise failed from error

@@ -1,0 +1,33 @@
+"""A step that a framework takes inside a run: a graph's node, an agent's turn."""
+
+from contextlib import AbstractContextManager
+from time import time_ns
+
+from reknit.core import names
+from reknit.guard import outcomes
+from reknit.guard.runs import Frame, current
+
+
+class Step(AbstractContextManager[None]):
+    """Unlike a block, it raises no stop as it ends: the framework must first save the tools' results."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+
+    def __enter__(self) -> None:
+        self._outer = current.get()
+        current.set(self.frame)
+        self.frame.span.activate()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        span, run = self.frame.span, self.frame.run
+        span.deactivate()
+        if current.get() is self.frame:  # not so for a coroutine that was dropped
+            current.set(self._outer)
+        if error is not None:
+            outcomes.record(span, error, content=run.guard.settings.capture_content)
+        span.attributes.update(run.stamps)
+        span.attributes[names.KIND] = names.STEP
+        span.set_attribute(names.AGENT, self.frame.agent)
+        span.ended = time_ns()
+        run.guard.emit(span)
