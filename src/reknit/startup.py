@@ -77,7 +77,7 @@ def init(
 
 
 def shutdown() -> None:
-    """Send what is waiting and stop the guard. It happens at exit by itself, but not after `os._exit` or a signal."""
+    """Send what is waiting and stop the guard. It happens by itself at exit and on SIGTERM, but not on `os._exit`."""
     if lifecycle := sys.modules.get("reknit.guard.lifecycle"):
         lifecycle.disconnect()
     state.guard = state.IDLE

@@ -119,7 +119,7 @@ class _Bench:
             run.guard.emit(span)
 
     def _ask(self, case: _Case) -> Any:
-        """Not through the `openai` client: no budget, cure or instrumentor may take this for one of the agent's calls."""
+        """Not through `openai`: no budget, cure or instrumentor may take this for one of the agent's calls."""
         with self._lock:
             if self._client is None:
                 import httpx2  # late: `import reknit` must stay quick

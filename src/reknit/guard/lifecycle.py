@@ -12,7 +12,7 @@ from reknit.client.connection import Connection
 from reknit.client.leases import pull_leases
 from reknit.core import names, workers
 from reknit.core.leases import Pull
-from reknit.guard import state
+from reknit.guard import judge, state, termination
 from reknit.guard.runs import current
 from reknit.guard.state import Guard
 from reknit.guard.uplink import Uplink
@@ -62,6 +62,7 @@ def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
     # Last in, first out: we flush before an application's provider, made earlier, shuts down.
     atexit.unregister(disconnect)
     atexit.register(disconnect)
+    termination.flush_first(disconnect)
 
 
 def connected_as(origin: Origin) -> bool:
@@ -75,6 +76,7 @@ def disconnect() -> None:
         return
     for end in list(connected.guard.streams.values()):
         end()
+    judge.finish()
     logs.listen(None)
     connected.guard.hear_of = None
     connected.uplink.stop_pulling()

@@ -1,5 +1,6 @@
 """The libraries that the guard hooks into, each patched when the application imports it."""
 
+import sys
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module, metadata
@@ -15,6 +16,7 @@ class Integration:
     adapter: str  # our module, whose `patch(module)` applies it
     distribution: str | None = None
     tested: tuple[str, ...] = ()  # versions, or their first parts
+    beside: str | None = None  # another of its modules, where an application may have a package of the same name
 
 
 INTEGRATIONS: Final = (
@@ -25,6 +27,14 @@ INTEGRATIONS: Final = (
     Integration("openai.resources.responses.responses", "sockets"),
     Integration("anthropic._base_client", "clients", "anthropic", ("2",)),
     Integration("groq._base_client", "clients", "groq", ("1",)),
+    Integration("langchain_core.tools.base", "langchain_tools", "langchain-core", ("1",)),
+    Integration("langgraph.pregel.main", "langgraph_runs", "langgraph", ("1",)),
+    Integration("langchain.agents.middleware.model_retry", "langchain_retries", "langchain", ("1",)),
+    Integration("langchain.agents.middleware.tool_retry", "langchain_retries", "langchain", ("1",)),
+    Integration("langchain.agents.middleware.model_fallback", "langchain_retries", "langchain", ("1",)),
+    Integration("agents.run", "openai_agents", "openai-agents", ("0.30",), beside="agents.run_context"),
+    Integration("pydantic_ai.agent", "pydantic_agents", "pydantic-ai-slim", ("2",)),
+    Integration("opentelemetry.sdk.trace", "foreign_spans"),
 )
 
 # Clients whose calls the guard does not see.
@@ -51,6 +61,8 @@ def _register() -> None:
 
 
 def _patch(integration: Integration, module: ModuleType) -> None:
+    if integration.beside is not None and integration.beside not in sys.modules:
+        return
     name = integration.distribution or integration.module
     try:
         import_module(f"{__name__}.{integration.adapter}").patch(module)

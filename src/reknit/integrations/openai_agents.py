@@ -129,6 +129,7 @@ class _Use(tooling.Use):
             invoke.keywords[key] for key in ("function_tool", "context", "arguments")
         )
         self.name, self.id = self._tool.name, self._context.tool_call_id
+        self.agent = getattr(self._context.agent, "name", None)  # a call that resumes is in no turn
         self.function = getattr(self._tool, "__wrapped__", None)
         self.arguments = {"input": self._json}
         with suppress(ValueError):  # the SDK tells the model of its mistake

@@ -6,7 +6,8 @@ from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final
 
-from reknit.core.errors import ReknitError
+from reknit.core import names
+from reknit.core.errors import CircuitOpen, ReknitError
 from reknit.guard import gate, outcomes
 from reknit.guard.adapted import adapted
 from reknit.guard.gate import ToolCall
@@ -21,6 +22,7 @@ class Use:
     arguments: Mapping[str, Any]  # as the model gave them
     function: object = None  # the user's own, which may carry `@reknit.tool`
     id: str | None = None
+    agent: str | None = None  # if it may not be the one whose step this is
 
     def invoke(self) -> Any:
         """Have the framework run the tool."""
@@ -66,7 +68,10 @@ def guarded(use: Use) -> Any:
             return use.invoke()
         with _Within(use, call, label):
             if call.answered or call.fallback:
-                result = call.result if call.fallback is None else _waited(_bound(use, call.fallback)())
+                try:
+                    result = call.result if call.fallback is None else _waited(_bound(use, call, call.fallback)())
+                except Exception as error:
+                    return _fallback_failed(use, call, error)
                 call.end(result)
                 return use.output(result)
             output = use.invoke()
@@ -84,9 +89,13 @@ async def guarded_async(use: Use) -> Any:
             return await use.invoke()
         with _Within(use, call, label):
             if call.answered or call.fallback:
-                # In a thread, where the frameworks run plain tools too.
-                result = call.result if call.fallback is None else await asyncio.to_thread(_bound(use, call.fallback))
-                result = await result if inspect.isawaitable(result) else result
+                try:
+                    result = call.result
+                    if call.fallback is not None:  # in a thread, where the frameworks run plain tools too
+                        result = await asyncio.to_thread(_bound(use, call, call.fallback))
+                    result = await result if inspect.isawaitable(result) else result
+                except Exception as error:
+                    return _fallback_failed(use, call, error)
                 call.end(result)
                 return use.output(result)
             output = await use.invoke()
@@ -99,7 +108,7 @@ async def guarded_async(use: Use) -> Any:
 class _Within:
     def __init__(self, use: Use, call: ToolCall, label: str) -> None:
         self._call, self._token = call, adapted.set((label, call))
-        call.span.set_attribute(CALL_ID, use.id)
+        call.span.set_attributes({CALL_ID: use.id, names.AGENT: use.agent})
 
     def __enter__(self) -> None:
         pass
@@ -111,9 +120,23 @@ class _Within:
             adapted.reset(self._token)
 
 
-def _bound(use: Use, fallback: Callable[..., Any]) -> Callable[[], Any]:
+def _bound(use: Use, call: ToolCall, fallback: Callable[..., Any]) -> Callable[[], Any]:
     args, kwargs = use.fallback_arguments(fallback)
+    try:
+        inspect.signature(fallback).bind(*args, **kwargs)
+    except TypeError:
+        call.guard.warn(f"the fallback of {use.name} does not take the arguments of a call, which come by name")
+        raise
     return lambda: fallback(*args, **kwargs)
+
+
+def _fallback_failed(use: Use, call: ToolCall, error: Exception) -> Any:
+    """A cure must not crash an agent whose framework would have told the model of the tool's own error."""
+    if isinstance(error, ReknitError) or outcomes.control_flow(error):
+        raise error
+    call.fail(error)
+    why = f"The tool {use.name} is unavailable for now, and its fallback failed with {type(error).__name__}."
+    raise CircuitOpen(why) from error
 
 
 def _waited(result: Any) -> Any:

@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricsData
 from opentelemetry.sdk.resources import Resource
 
-from reknit.core import names
+from reknit.core import grounding, names
 from reknit.telemetry.spans import ATTEMPT, CLIENT_RETRIES, Span
 
 _MOST_VALUES: Final = 100  # of one label; later ones become "other"
@@ -56,6 +56,9 @@ class Metrics:
                 self._tokens.record(found[names.OUTPUT_TOKENS], {**labels, "gen_ai.token.type": "output"})
                 if names.COST in found:
                     self._cost.record(found[names.COST], labels)
+        elif grounding.JUDGE_COST in found:
+            labels = self._labels({names.REQUEST_MODEL: found[grounding.JUDGE_MODEL]}, names.REQUEST_MODEL)
+            self._cost.record(found[grounding.JUDGE_COST], {**labels, names.OPERATION: "judge"})
         if retries := (ATTEMPT in found) + found.get(CLIENT_RETRIES, 0):
             self._retries.add(retries, self._labels(found, names.TOOL, names.REQUEST_MODEL))
 
