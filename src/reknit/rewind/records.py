@@ -1,0 +1,229 @@
+"""What rewinding takes and gives. These need no LangGraph, and are the API's JSON as they stand."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from reknit.config.mistakes import near_miss
+from reknit.core.time import Time
+
+StepStatus = Literal["ok", "error", "paused", "pending"]
+RunStatus = Literal["finished", "error", "paused", "unfinished"]
+
+
+class RewindError(Exception):
+    """Nothing was written; the message says what to do."""
+
+
+class Unknown(RewindError):
+    """A name or an id that does not exist. The message lists those that do."""
+
+
+class GraphChanged(RewindError):
+    """The graph's nodes, edges or state keys are not those that the run had."""
+
+
+def unknown(what: str, name: str, listed_as: str, known: Iterable[str]) -> Unknown:
+    known = list(dict.fromkeys(known))
+    hint = f" Did you mean {meant!r}?" if (meant := near_miss(name, known)) else ""
+    more = f" and {len(known) - 40} more" if len(known) > 40 else ""
+    return Unknown(f"There is no {what} {name!r}.{hint} {listed_as}: {', '.join(known[:40]) or 'none'}{more}.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """None is unknown."""
+
+    model_calls: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+    seconds: float | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        return None if self.input_tokens is None else self.input_tokens + (self.output_tokens or 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Difference:
+    """How one key of the state differs. For `appended`, `after` holds only the new items."""
+
+    key: str
+    kind: Literal["added", "changed", "removed", "appended"]
+    before: Any = None
+    after: Any = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """One visit to a node. A subgraph's steps follow that of its node, whose tokens and cost leave theirs out."""
+
+    id: str  # `node#visit`: what to fork before
+    node: str  # `outer/inner` inside a subgraph
+    visit: int  # from 1
+    turn: int  # which of the thread's inputs it answers, from 1
+    status: StepStatus
+    started_at: Time
+    input: Any  # abridged, like the output and the changes, unless the step is asked for alone
+    output: dict[str, Any]
+    changes: tuple[Difference, ...]
+    error: str | None
+    asks: tuple[Any, ...]  # what it asked a person
+    models: tuple[str, ...]
+    usage: Usage
+    checkpoint_id: str  # the one that it started from, which parallel steps share
+    span_id: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timeline:
+    thread_id: str
+    run_id: str | None  # of the latest run, if telemetry has it
+    trace_id: str | None
+    fork_of: str | None  # the thread that this one was forked from
+    status: RunStatus
+    steps: tuple[Step, ...]
+    state: dict[str, Any]  # at the end, abridged
+    usage: Usage
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Thread:
+    id: str
+    started_at: Time  # of its latest input
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Change:
+    """What a fork does otherwise. An empty one is an unchanged replay."""
+
+    state: dict[str, Any] = field(default_factory=dict)  # each key is replaced, whatever its reducer
+    model: str | None = None  # in place of every model
+    models: dict[str, str] = field(default_factory=dict)  # or from the one asked for to the one to send
+    prompts: dict[str, str] = field(default_factory=dict)  # versions, by the name given to `reknit.prompt`
+    knobs: dict[str, bool | int | float | str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        parts = [f"model {self.model}"] if self.model else []
+        parts += [f"model {old} -> {new}" for old, new in self.models.items()]
+        for kind, values in (("prompt", self.prompts), ("knob", self.knobs), ("state", self.state)):
+            parts += [f"{kind} {name} = {str(value)[:60]}" for name, value in values.items()]
+        return ", ".join(parts) or "unchanged"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    passed: bool | None  # None when it was stopped or is paused, or finished with no gate to decide
+    output: str  # the gate's own, or else why it did not run
+    exit_code: int | None = None
+    score: float | None = None  # the judge's, which decides nothing
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Write:
+    """A call of a writing tool in a fork."""
+
+    tool: str
+    arguments: Any
+    handling: Literal["replayed", "ran", "refused"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pair:
+    """One row of the runs side by side, by step id. `kept` steps did not run again."""
+
+    original: str | None
+    fork: str | None
+    relation: Literal["kept", "same", "different", "only_original", "only_fork"]
+    output: tuple[Difference, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Comparison:
+    diverges_at: str | None  # the first step whose output or place differs
+    pairs: tuple[Pair, ...]
+    state: tuple[Difference, ...]  # between the final states
+    original: Usage  # both from the fork point on
+    fork: Usage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fork:
+    before: str
+    change: Change
+    status: Literal["finished", "error", "paused", "stopped"]
+    reason: str | None  # why it did not finish
+    verdict: Verdict
+    original_verdict: Verdict
+    original: Timeline
+    fork: Timeline
+    comparison: Comparison
+    writes: tuple[Write, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trials:
+    """One change, tried before one step."""
+
+    before: str
+    change: Change
+    label: str
+    passed: int
+    trials: int
+    stopped: int  # of the trials, those that reached no verdict
+    finding: Literal["fix", "unproven", "fails", "no_effect", "stopped", "control"]
+    chance: float | None  # of doing this much better than the unchanged replay by luck alone
+    usage: Usage  # of the mean trial
+    output: str  # of the latest trial's verdict
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Search:
+    thread_id: str
+    outcome: Literal["fixed", "no_fix", "not_reproduced", "blocked"]
+    summary: str
+    blamed: str | None  # a step's id; only with a fix
+    suspect: str | None  # without a fix: the latest step from which any trial passed
+    cheapest: Trials | None
+    control: Trials | None  # unchanged, from the same step as the cheapest
+    replay: Trials  # unchanged, from the start
+    tried: tuple[Trials, ...]
+    usage: Usage  # of the whole search
+    cut_short: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeRecord:
+    node: str
+    visits: int
+    pass_rate: float  # of its visits, those that neither raised nor reported a failure
+    surfaced: int  # failed runs in which the failure first showed here
+    mean_cost_usd: float | None
+    mean_tokens: float | None
+    median_seconds: float | None
+    p95_seconds: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunRecord:
+    thread_id: str
+    run_id: str | None
+    started_at: Time
+    passed: bool | None  # None while it is paused or unfinished
+    surfaced_at: str | None
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reliability:
+    passed: int
+    failed: int
+    pass_rate: float | None
+    interval: tuple[float, float]  # 95%
+    surfaced_at_end: int  # failures that no node showed
+    nodes: tuple[NodeRecord, ...]
+    runs: tuple[RunRecord, ...]  # the newest first; each input of a thread is one
+    notes: tuple[str, ...]
