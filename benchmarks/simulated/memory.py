@@ -19,9 +19,15 @@ class MemorySource:
         self.arrived: list[tuple[float, Span | Log]] = []
         self.own_spans: dict[str, Span] = {}
         self.keep = keep
+        self._known: set[object] = set()
         self.down = False
 
     def add(self, record: Span | Log, now: float) -> None:
+        identity = (record.trace_id, record.span_id) if isinstance(record, Span) else repr(record)
+        if self.keep:  # without it nothing may grow, and a simulation that long sends nothing twice
+            if identity in self._known:
+                return
+            self._known.add(identity)
         self.arrived.append((now, record))
 
     def follow(self, since: float, measures: Sequence[Measure]) -> "_Feed":
@@ -29,6 +35,9 @@ class MemorySource:
 
     def record(self, spans: Sequence[Span]) -> None:
         self.own_spans.update((span.span_id, span) for span in spans)
+
+    def trace_url(self, trace_id: str) -> None:
+        return None
 
 
 class _Feed:

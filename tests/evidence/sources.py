@@ -10,13 +10,15 @@ An entry is a context manager that takes pytest's `request` and gives an object 
 
 import os
 import secrets
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 from sqlalchemy import create_engine, make_url
 
+from benchmarks.simulated.memory import MemorySource
 from reknit.evidence import otlp
 from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.store.database import Database
+from tests.signoz import sources as signoz
 from tests.telemetry import START, logs_request, metrics_request, traces_request
 
 # Read on import, since tests run without Reknit's variables. Each test makes a schema of its own there.
@@ -54,6 +56,22 @@ class Embedded:
                 connection.exec_driver_sql(f"ALTER TABLE {old.format(table)} RENAME TO {new.format(table)}")
 
 
+class Memory(Embedded):
+    def __init__(self):
+        self._now = START + 100
+        self.evidence = MemorySource()
+
+    def send(self, spans=(), logs=()):
+        for record in (*spans, *logs):
+            self.evidence.add(record, self._now)
+
+    @contextmanager
+    def failing(self):
+        self.evidence.down = True
+        yield
+        self.evidence.down = False
+
+
 @contextmanager
 def embedded(request=None, url="sqlite://"):
     with closing(Database(url)) as database:
@@ -75,4 +93,5 @@ def on_postgres(request):
 
 
 STORES = {"sqlite": embedded} | ({"postgresql": on_postgres} if POSTGRES else {})
-SOURCES = {**STORES}
+SOURCES = {**STORES, "signoz": signoz.simulated} | ({"live": signoz.live} if signoz.IS_LIVE else {})
+FEEDS = {**SOURCES, "memory": lambda request: nullcontext(Memory())}  # the simulations' source has only a feed

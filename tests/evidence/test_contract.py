@@ -1,8 +1,10 @@
 """What every source of evidence must do. Only the guard's own spans are used: dialects are the embedded source's."""
 
 import random
+import secrets
 from collections import Counter
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -12,7 +14,8 @@ from reknit.core.measures import BUILT_IN
 from reknit.core.predicates import Test, checker
 from reknit.core.records import Event, Link, Log, Scope
 from reknit.evidence.protocol import EvidenceError, Point
-from tests.telemetry import guarded_run, span
+from tests.helpers import eventually
+from tests.telemetry import guarded_run, new_id, span
 
 SHOP = Scope("shop")
 OWN_MODES = """
@@ -39,52 +42,121 @@ def ids(spans):
     return sorted(one.span_id for one in spans)
 
 
-def test_a_feed_gives_each_span_once_from_its_start_on(source):
-    source.send(guarded_run(start=source.now()))
-    source.wait(2 * source.evidence.lag)
-    feed = source.evidence.follow(source.now(), BUILT_IN)
-    assert drain(source, feed) == ([], [])
-    first, second = guarded_run(start=source.now()), guarded_run(start=source.now())
-    source.send(first)
-    found, _ = drain(source, feed)
+def test_a_feed_gives_each_span_once_from_its_start_on(followed):
+    followed.send(guarded_run(start=followed.now()))
+    followed.wait(2 * followed.evidence.lag + 1)
+    feed = followed.evidence.follow(followed.now(), BUILT_IN)
+    assert drain(followed, feed) == ([], [])
+    first, second = guarded_run(start=followed.now()), guarded_run(start=followed.now())
+    followed.send(first)
+    found, _ = drain(followed, feed)
     assert sorted((replace(one, received=None) for one in found), key=lambda one: one.span_id) == sorted(
         first, key=lambda one: one.span_id
     )
-    source.send([*first, *second, *second])
-    assert ids(drain(source, feed)[0]) == ids(second)
+    followed.send([*first, *second, *second])
+    assert ids(drain(followed, feed)[0]) == ids(second)
 
 
-def test_a_feed_that_is_behind_says_so_and_skips_nothing(source):
-    feed = source.evidence.follow(source.now(), BUILT_IN)
-    spans = [one for _ in range(1400) for one in guarded_run(start=source.now())]
-    source.send(spans)
-    assert ids(drain(source, feed)[0]) == ids(spans)
+def test_a_feed_that_is_behind_says_so_and_skips_nothing(followed):
+    feed = followed.evidence.follow(followed.now(), BUILT_IN)
+    spans = [one for _ in range(1400) for one in guarded_run(start=followed.now())]
+    followed.send(spans)
+    assert ids(drain(followed, feed)[0]) == ids(spans)
 
 
-def test_a_feed_gives_the_logs_that_a_measure_reads(source):
-    feed = source.evidence.follow(source.now(), [MEASURES["timeouts/service"]])
-    log = Log(service="shop", time=source.now(), severity=17, body="search timed out", attributes={"try": 2})
-    source.send(logs=[log])
-    source.send(logs=[log])
-    assert drain(source, feed)[1] == [log]
+def test_a_feed_gives_the_logs_that_a_measure_reads(followed):
+    feed = followed.evidence.follow(followed.now(), [MEASURES["timeouts/service"]])
+    log = Log(service="shop", time=followed.now(), severity=17, body="search timed out", attributes={"try": 2})
+    followed.send(logs=[log])
+    followed.send(logs=[log])
+    assert drain(followed, feed)[1] == [log]
 
 
-def test_a_failure_is_an_error_rather_than_an_empty_answer_and_loses_nothing(source):
-    evidence, spans = source.evidence, guarded_run(start=source.now())
-    feed = evidence.follow(source.now(), BUILT_IN)
+def test_a_feed_gives_long_and_late_spans_once_however_long_ago_they_began(followed):
+    feed = followed.evidence.follow(followed.now(), BUILT_IN)
+    followed.wait(200)
+    assert drain(followed, feed) == ([], [])
+    now, step = followed.now(), {names.KIND: names.STEP}
+    lengths = (0, 0.5, 1, 3, 15.5, 16, 63, 64, 300, 4000, 80_000)
+    for waited in (0, 150):
+        spans = [span("wait", step, start=now - waited - length, duration=length) for length in lengths]
+        followed.send(spans)
+        assert ids(drain(followed, feed)[0]) == ids(spans)
+    beside = [replace(one, span_id=new_id()) for one in spans]
+    followed.send([*spans, *beside])
+    assert ids(drain(followed, feed)[0]) == ids(beside)
+    assert drain(followed, feed) == ([], [])
+
+
+def test_a_feed_gives_what_a_users_own_mode_reads_and_a_runs_own_attributes(followed):
+    feed = followed.evidence.follow(followed.now(), list(MEASURES.values()))
+    tool, _, run = guarded_run(start=followed.now(), stamp={"documents": 0, "tier": "gold", "beta": False})
+    foreign = span("GET /", {"region": "eu"}, parent=run, error=True)
+    followed.send([tool, run, foreign])
+    found = {one.span_id: one.attributes for one in drain(followed, feed)[0]}
+    assert found == {one.span_id: one.attributes for one in (tool, run, foreign)}
+
+
+def test_a_failing_feed_raises_and_loses_nothing(followed):
+    spans, found = guarded_run(start=followed.now()), []
+    feed = followed.evidence.follow(followed.now(), BUILT_IN)
+    followed.send(spans)
+    with followed.failing(), pytest.raises(EvidenceError):
+        eventually(lambda: found.extend(feed.read().spans))
+    followed.wait(3600)
+
+    def recovered():
+        with suppress(EvidenceError):
+            found.extend((batch := feed.read()).spans)
+            return not batch.more
+
+    eventually(recovered)
+    assert ids(found) == ids(spans)
+
+
+def test_a_failure_is_an_error_rather_than_an_empty_answer(source):
+    evidence, spans, now = source.evidence, guarded_run(start=source.now()), source.now()
     source.send(spans)
     questions = (
-        feed.read,
         evidence.signals,
         lambda: evidence.runs(limit=1),
         lambda: evidence.run(spans[0].run_id),
-        lambda: evidence.series(BUILT_IN[0], SHOP, "search", start=0, end=10, step=1, where=None),
+        lambda: evidence.series(BUILT_IN[0], SHOP, "search", start=now, end=now + 10, step=5, where=None),
     )
     with source.failing():
         for ask in questions:
             with pytest.raises(EvidenceError):
                 ask()
-    assert ids(drain(source, feed)[0]) == ids(spans)
+
+
+def test_names_stay_literal_whatever_they_hold(source):
+    awkward = ["o'brien", 'say "hi"', "back\\slash", "ends\\", "\\'", "a' OR 'b'='b", "100%", "a_c", "abc", "<é&$1?>"]
+    now, spans = source.now(), []
+    for name in awkward:
+        tool, model, run = guarded_run(start=now, service=name, environment=name)
+        spans += [replace(tool, attributes={**tool.attributes, names.TOOL: name, "note": f"({name})"}), model, run]
+    source.send(spans)
+
+    def events(name, where):
+        scope = Scope(name, name)
+        points = source.evidence.series(BUILT_IN[0], scope, name, start=now, end=now + 5, step=5, where=where)
+        return sum(point.events for point in points)
+
+    for name in awkward:
+        assert [run.service for run in source.evidence.runs(limit=9, service=name)] == [name]
+        assert events(name, Test("note", "contains", name.upper())) == 1, name
+    assert (events("abc", Test("note", "contains", "a_c")), events("abc", Test("note", "contains", "%"))) == (0, 0)
+
+
+def test_spend_is_added_up_with_the_costliest_first(source):
+    now = source.now()
+    for service, cost in (("shop", 0.25), ("desk", 0.5), ("shop", 0.5), ("shop", None)):
+        source.send(guarded_run(start=now, service=service, cost=cost))
+    shop, desk = source.evidence.spend("service")
+    assert astuple(shop) == ("shop", 3, 3, 1, 300, 60, 0.75)
+    assert astuple(desk) == ("desk", 1, 1, 0, 100, 20, 0.5)
+    assert source.evidence.spend("run_name", service="desk") == [replace(desk, name="answer")]
+    assert source.evidence.spend("session") == []
 
 
 def test_a_runs_totals_do_not_depend_on_order_or_repeats(source):
@@ -147,8 +219,11 @@ def test_signals_say_what_has_arrived_from_each_service(source):
 
 def test_the_supervisors_own_spans_may_be_repeated_and_are_no_run(source):
     heal = span(names.HEAL_SPAN, {names.KIND: names.HEAL}, service="reknit", start=source.now())
+    heal = replace(heal, trace_id=secrets.token_hex(16), links=(Link("ab" * 16, "cd" * 8),))
     source.evidence.record([heal])
     source.evidence.record([heal])
+    found = eventually(lambda: source.evidence.own_spans(heal.trace_id))
+    assert [replace(one, received=None) for one in found] == [heal]
     assert source.evidence.runs(limit=9) == []
 
 

@@ -54,6 +54,7 @@ def serve(
             f"  API      {addresses.url}/docs\n"
             f"  gRPC     {addresses.grpc or 'off, because its port cannot be used; choose one with --grpc-port'}\n"
             f"  Policy   {settings.policy.mode}, from {source}\n"
+            f"  Evidence {f'SigNoz at {settings.signoz.api()}' if settings.signoz else 'embedded'}\n"
             f"  Data     {folder}\n"
             f"  Tokens   {', '.join([*in_files, *filter(None, tokens)])}"
         )

@@ -31,6 +31,11 @@ def _show(report: dict[str, Any], url: str) -> None:
     screen = Screen()
     state = text("Ready", "bold green") if report["ready"] else text("Not ready", "bold yellow")
     screen.line(state, f": {url}, policy {report['mode']}, open incidents: {report['open_incidents']}")
+    if signoz := report["signoz"]:
+        key = f", key of {signoz['account']} ({', '.join(signoz['roles']) or 'no role'})" if signoz["account"] else ""
+        screen.line(f"SigNoz {signoz['version'] or '(version unknown)'} at {signoz['url']}{key}")
+        for one in signoz["runs"]:
+            screen.line(f"  {_scope(one)}: it shows {one['found']} of the last {one['started']} runs")
     for problem in report["problems"]:
         screen.line(text("Fix: ", "yellow"), problem)
     for warning in report["warnings"]:

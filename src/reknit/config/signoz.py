@@ -43,6 +43,7 @@ class SigNoz(Section):
     lag: Duration = Field(default=10.0, le=120)  # from a span's end until Reknit has read it, at the most
     poll: Duration = Field(default=1.0, ge=0.1, le=60)
     supervisor_url: Address | None = None  # where SigNoz reaches Reknit, for the webhook
+    name: str = Field(default="reknit", pattern=r"^[a-z][a-z0-9-]{0,29}$")  # marks what this supervisor made there
     people: tuple[str, ...] = ()  # SigNoz's own channels, to be told when the supervisor goes quiet
 
     def api(self) -> str:

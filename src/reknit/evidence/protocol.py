@@ -8,6 +8,7 @@ from reknit.core.measures import Measure
 from reknit.core.predicates import Test
 from reknit.core.records import Log, RunSummary, Scope, Span
 from reknit.core.time import Time
+from reknit.evidence.spend import Dimension, Spend
 
 
 class EvidenceError(Exception):
@@ -19,6 +20,7 @@ class Batch:
     spans: Sequence[Span] = ()  # events and links may be left out
     logs: Sequence[Log] = ()
     more: bool = False  # the reader is behind, so a missing span proves nothing yet
+    trouble: str | None = None  # records still come, but too few or too late to act on; a person should know
 
 
 class Feed(Protocol):
@@ -67,6 +69,9 @@ class Source(Protocol):
     def record(self, spans: Sequence[Span]) -> None:
         """Add the supervisor's own spans. A repeat is harmless."""
 
+    def trace_url(self, trace_id: str) -> str | None:
+        """Where a person can see a trace, if the source has pages of its own."""
+
 
 class Evidence(Source, Protocol):
     """Every method raises EvidenceError rather than give a partial answer."""
@@ -74,12 +79,21 @@ class Evidence(Source, Protocol):
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None
     ) -> list[Point]:
-        """The measure over time, by each event's start. `where` narrows it, as to one side of a lease."""
+        """The measure over time, by each event's start. `where` narrows it, as to one side of a lease.
+
+        SigNoz widens the step to a multiple of 5 s, and counts steps from the epoch rather than from `start`.
+        """
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
         """The newest first."""
 
     def run(self, run_id: str) -> RunDetail | None:
         """By a run's id or its trace's."""
+
+    def own_spans(self, trace_id: str) -> list[Span]:
+        """What the supervisor recorded in an incident's trace, by start time."""
+
+    def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
+        """The costliest first, from the start of the hour of `since`."""
 
     def signals(self) -> list[Signals]: ...

@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -19,17 +19,21 @@ from sqlalchemy import URL
 from sqlalchemy.exc import DBAPIError
 
 from reknit.config.model import Config
+from reknit.config.signoz import SigNoz, SigNozSetupError
 from reknit.config.tokens import Tokens, load_tokens
 from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.server.app import create_app
 from reknit.server.housekeeping import keep_house
 from reknit.server.intake import Intake
 from reknit.server.otlp_grpc import grpc_server
 from reknit.server.services import Services
+from reknit.server.signoz import BEAT, Attendant, Declining
 from reknit.server.wakeup import Wakeup
 from reknit.store.database import Database
 from reknit.store.ledger import Ledger
 from reknit.supervisor import Supervisor
+from reknit.supervisor.alerts import Alerts
 
 _GRACE: Final = 5  # seconds for requests under way at shutdown
 _BACKLOG: Final = 4096
@@ -70,17 +74,21 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
     with ExitStack() as stack:
         stack.callback(database.close)
         embedded, ledger, changed = EmbeddedEvidence(database), Ledger(database), Wakeup()
+        signoz = stack.enter_context(closing(_connect(config.signoz))) if config.signoz else None
+        supervisor = Supervisor(config, signoz or embedded, ledger, on_change=changed.notify)
         services = Services(
             tokens=tokens,
             database=database,
             ledger=ledger,
             embedded=embedded,
-            evidence=embedded,
-            supervisor=Supervisor(config, embedded, ledger, on_change=changed.notify),
-            intake=Intake(embedded),
+            evidence=signoz or embedded,
+            supervisor=supervisor,
+            alerts=Alerts(supervisor),
+            intake=Declining(embedded) if signoz else Intake(embedded),
             leases_changed=changed,
+            signoz=Attendant(signoz, supervisor) if signoz else None,
         )
-        for part in (services.supervisor, services.intake):
+        for part in (services.supervisor, services.intake, *filter(None, [services.signoz])):
             part.start()
             stack.callback(part.stop)
         stop = threading.Event()
@@ -132,6 +140,14 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._services.leases_changed.close()
         await asyncio.gather(super().shutdown(sockets), self._grpc.stop(_GRACE))
+
+
+def _connect(settings: SigNoz) -> SigNozEvidence:
+    """SigNoz itself is not asked: if it is down, the supervisor starts all the same and says so."""
+    try:
+        return SigNozEvidence(settings, beat=BEAT)
+    except SigNozSetupError as error:
+        raise ServeError(str(error)) from None
 
 
 @contextmanager

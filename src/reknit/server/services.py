@@ -9,10 +9,12 @@ from reknit.config.tokens import Tokens
 from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.evidence.protocol import Evidence
 from reknit.server.intake import Intake
+from reknit.server.signoz import Attendant
 from reknit.server.wakeup import Wakeup
 from reknit.store.database import Database
 from reknit.store.ledger import Ledger
 from reknit.supervisor import Supervisor
+from reknit.supervisor.alerts import Alerts
 
 
 @dataclass(slots=True, kw_only=True)
@@ -20,11 +22,13 @@ class Services:
     tokens: Tokens
     database: Database
     ledger: Ledger
-    embedded: EmbeddedEvidence  # where OTLP goes
+    embedded: EmbeddedEvidence  # where OTLP goes; it stays empty when the evidence is SigNoz
     evidence: Evidence  # where answers come from
     supervisor: Supervisor
+    alerts: Alerts
     intake: Intake
     leases_changed: Wakeup
+    signoz: Attendant | None = None
     warnings: list[str] = field(default_factory=list)  # about the server itself, for `reknit status`
 
 

@@ -14,6 +14,7 @@ from reknit.core.time import Time, spoken
 from reknit.evidence.protocol import EvidenceError, Signals
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running
+from reknit.server.signoz import SigNozStatus
 from reknit.supervisor.fleet import Agent
 
 router = APIRouter(tags=["Status"])
@@ -46,6 +47,7 @@ class Status:
     agents: list[Agent]
     leases: list[CureInForce]
     open_incidents: int
+    signoz: SigNozStatus | None = None  # when it is the evidence source
 
 
 @router.get("/healthz")
@@ -59,13 +61,18 @@ def get_status(services: Running) -> Status:
     supervisor = services.supervisor
     error = supervisor.evidence_error
     try:
-        arrivals = services.evidence.signals()
+        # While SigNoz is failing, asking it again would only keep the answer waiting.
+        arrivals = [] if error and services.signoz else services.evidence.signals()
     except EvidenceError as failure:
         arrivals, error = [], str(failure)
     latest = {name: max(filter(None, (getattr(one, name) for one in arrivals)), default=None) for name in _SIGNALS}
-    problems = [f"The evidence cannot be read: {error}"] if error else list(_missing(latest))
+    problems = [f"The evidence cannot be read: {error}"] if error else list(_missing(latest, bool(services.signoz)))
 
-    warnings = list(services.warnings)
+    warnings, signoz = list(services.warnings), None
+    if services.signoz:
+        signoz, its_problems, its_warnings = services.signoz.report()
+        problems += [problem for problem in its_problems if problem != error]
+        warnings += its_warnings
     if (refusal := services.intake.last_refusal) and (age := time.time() - refusal[0]) < _REFUSAL_SHOWN:
         warnings.append(f"Telemetry was refused {spoken(age)} ago: {refusal[1]}")
     agents = supervisor.agents()
@@ -94,10 +101,18 @@ def get_status(services: Running) -> Status:
             for treatment in incident.in_force
         ],
         open_incidents=len(incidents),
+        signoz=signoz,
     )
 
 
-def _missing(latest: dict[str, float | None]) -> Iterator[str]:
+def _missing(latest: dict[str, float | None], in_signoz: bool) -> Iterator[str]:
+    if in_signoz:
+        if absent := [name for name in _SIGNALS if latest[name] is None]:
+            yield (
+                f"SigNoz has had no {' or '.join(absent)} from a guarded agent in the last hour. Call "
+                "reknit.init(service=...) in your agent, and set its OTEL_EXPORTER_OTLP_ENDPOINT to SigNoz's collector."
+            )
+        return
     if not any(latest.values()):
         yield (
             "No traces, metrics or logs have arrived. Call reknit.init(service=...) in your agent and let it finish a "

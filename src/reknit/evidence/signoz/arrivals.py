@@ -1,0 +1,216 @@
+"""Finds what has arrived in SigNoz, which records only when a span began.
+
+A long span arrives long after its timestamp, and so does one that an exporter had to retry. Rather than read a wide
+window again and again, spans are counted in cells of start time and duration. Only a cell whose count has grown is
+looked into: first for its ids, and then for the spans that are new.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Final, NamedTuple
+
+from reknit.core import names
+from reknit.core.measures import Measure
+from reknit.core.predicates import Test, keys
+from reknit.core.records import Log, Span
+from reknit.evidence.protocol import EvidenceError
+from reknit.evidence.signoz import rows
+from reknit.evidence.signoz.client import Client
+from reknit.evidence.signoz.fields import TYPES
+from reknit.evidence.signoz.filters import COLUMNS, CONTEXTS, Filter, Signal, among, both, compiled, either, negated
+from reknit.evidence.signoz.queries import COUNT, Json, query
+
+LATEST: Final = 600  # seconds after its end, by the agent's clock, that a record may arrive and still be found
+LONGEST: Final = 86_400  # of a span
+AHEAD: Final = 60  # an agent's clock may be; later records wait until their time comes
+SWEEP_EVERY: Final = 10.0  # seconds between looks for long spans and late records
+
+_STRIDE: Final = 600  # seconds that one poll makes up after an outage
+_GROUP_ROWS: Final = 5000  # cells are looked into together up to this size,
+_GROUP_CELLS: Final = 40  # and this number
+_IDS_A_QUERY: Final = 2000
+
+Record = Span | Log
+
+
+@dataclass(frozen=True, slots=True)
+class _Grid:
+    signal: Signal
+    step: int  # SigNoz allows 5 s at the least, and 1,500 steps at the most
+    edges: tuple[int, ...]  # of the bands of duration, in seconds
+
+    def band(self, number: int) -> Filter:
+        if self.signal == "logs":
+            return True
+        low, high = self.edges[number : number + 2]
+        return f"duration_nano >= {low * 10**9} AND duration_nano < {high * 10**9}"
+
+    def between(self, start: int, end: int) -> Filter:
+        unit = 10**9 if self.signal == "logs" else 1
+        return f"timestamp >= {start * unit} AND timestamp < {end * unit}"
+
+    def place(self, row: Json) -> "_Place":
+        band = bisect_right(self.edges, row.get("duration_nano", 0) // 10**9) - 1
+        return _Place(rows.nanoseconds(row["timestamp"]) // 10**9 // self.step * self.step, band)
+
+
+_SHORT: Final = _Grid("traces", 5, (0, 1, 4, 16, 64))
+_LONG: Final = _Grid("traces", 60, (64, 256, 1024, 4096, 16_384, LONGEST))
+_LOGS: Final = _Grid("logs", 5, (0, 1))
+
+
+class _Place(NamedTuple):
+    start: int
+    band: int
+
+
+@dataclass(slots=True)
+class _Cell:
+    count: int = 0  # when it was last read in full
+    seen: set[int] = field(default_factory=set)
+
+
+class Arrivals:
+    def __init__(self, client: Client, measures: Sequence[Measure], since: float, lag: float) -> None:
+        self._client, self._lag = client, lag
+        self._oldest = since - lag  # whatever ended earlier had arrived before `since`
+        self.read_until = since
+        self._swept_at = float("-inf")
+        # Runs are read whole, since diagnosis contrasts their attributes; so is what a user's own mode looks at.
+        own = (compiled(one.event) for one in measures if one.signal == "traces" and not _only_known_keys(one))
+        self._whole = either(compiled(Test(names.KIND, "=", names.RUN)), *own)
+        events = (compiled(one.event) for one in measures if one.signal == "traces" and not _has_kind(one))
+        self._wanted: dict[Signal, Filter] = {
+            "traces": either(compiled(Test(names.KIND, "exists")), *events),
+            "logs": either(*(compiled(one.event, "logs") for one in measures if one.signal == "logs")),
+        }
+        self._cells: dict[_Grid, dict[_Place, _Cell]] = {
+            grid: {} for grid in (_SHORT, _LOGS, _LONG) if self._wanted[grid.signal]
+        }
+
+    def poll(self, now: float) -> Iterator[list[Record]]:
+        """Each new record once. After an error, the next poll takes up what this one did not give."""
+        until = min(now, self.read_until + _STRIDE)
+        sweep = until >= self._swept_at + SWEEP_EVERY
+        oldest = max(self._oldest, self.read_until - (LATEST if sweep else 2 * self._lag))
+        missing = 0
+        for grid, cells in self._cells.items():
+            if grid is _LONG and not sweep:
+                continue
+            counts = self._count(grid, oldest, max(until, oldest) + AHEAD)
+            grown = {place: count for place, count in counts.items() if count > cells.get(place, _Cell()).count}
+            for group in _groups(grown):
+                records, short = self._read(grid, group)
+                missing += short
+                yield records
+        if missing:
+            raise EvidenceError(f"SigNoz at {self._client.url} counted {missing} records that it then did not give.")
+        self.read_until = max(self.read_until, until)
+        if sweep:
+            self._swept_at = until
+            self._forget(self.read_until - LATEST)
+
+    def _count(self, grid: _Grid, oldest: float, until: float) -> dict[_Place, int]:
+        """In every cell that can hold a record which ended since `oldest`."""
+        end = (int(until) // grid.step + 1) * grid.step
+        starts = [int(oldest - high) // grid.step * grid.step for high in grid.edges[1:]]
+        where = either(*(both(grid.band(band), grid.between(start, end)) for band, start in enumerate(starts)))
+        by_band = [f"countIf({grid.band(band)})" for band in range(len(starts))] if len(starts) > 1 else [COUNT]
+        asked = query("A", both(where, self._wanted[grid.signal]), *by_band, signal=grid.signal, stepInterval=grid.step)
+        (lines,) = self._client.lines(min(starts), end, asked)
+        return {_Place(start, line.aggregation): int(count) for line in lines for start, count in line.values.items()}
+
+    def _read(self, grid: _Grid, counts: dict[_Place, int]) -> tuple[list[Record], int]:
+        """The new records of some cells, and how many that were counted are missing."""
+        cells, signal = self._cells[grid], grid.signal
+        window = min(counts).start, max(counts).start + grid.step
+        known = [place for place in counts if place in cells]
+        found: Counter[_Place] = Counter()
+        wanted: dict[int, Json] = {}
+        with self._client.reading():
+            if known:
+                where = both(_within(grid, known), self._wanted[signal])
+                for row in self._client.rows(*window, rows.listing("A", where, signal)):
+                    found[place := grid.place(row)] += 1
+                    if _identity(row) not in cells[place].seen:
+                        wanted[_identity(row)] = row
+            fetched = self._fetch(signal, window, _within(grid, [place for place in counts if place not in cells]))
+            found.update(map(grid.place, fetched))
+            ids = [row[rows.ID[signal]] for row in wanted.values()]
+            for first in range(0, len(ids), _IDS_A_QUERY):
+                chosen = among(f"{CONTEXTS[signal]}.{rows.ID[signal]}", ids[first : first + _IDS_A_QUERY])
+                fetched += self._fetch(signal, window, both(_within(grid, known), chosen))
+            found.subtract(grid.place(wanted[key]) for key in wanted.keys() - set(map(_identity, fetched)))
+            read = rows.read_span if signal == "traces" else rows.read_log
+            parsed: list[tuple[_Place, int, Record]] = [(grid.place(row), _identity(row), read(row)) for row in fetched]
+        # Nothing is noted before here, so that an error loses nothing.
+        records = []
+        for place, identity, record in parsed:
+            seen = cells.setdefault(place, _Cell()).seen
+            # SigNoz gives a log record a new id each time that it is sent.
+            content = hash(repr(record)) if isinstance(record, Log) else identity
+            if content not in seen and _end(record) >= self._oldest:
+                records.append(record)
+            seen.update((identity, content))
+        for place, count in counts.items():
+            cells.setdefault(place, _Cell()).count = min(count, found[place])
+        return sorted(records, key=_end), sum(count - cells[place].count for place, count in counts.items())
+
+    def _fetch(self, signal: Signal, window: tuple[int, int], where: Filter) -> list[Json]:
+        if where is False:
+            return []
+        where = both(where, self._wanted[signal])
+        if signal == "logs":
+            return list(self._client.rows(*window, rows.whole("A", where, signal)))
+        whole, rest = both(where, self._whole), both(where, negated(self._whole))
+        return list(self._client.rows(*window, rows.whole("A", whole), rows.essentials("B", rest)))
+
+    def _forget(self, oldest: float) -> None:
+        for grid, cells in self._cells.items():
+            for place in [place for place in cells if place.start + grid.step + grid.edges[place.band + 1] < oldest]:
+                del cells[place]
+
+
+def _groups(counts: dict[_Place, int]) -> Iterator[dict[_Place, int]]:
+    group: dict[_Place, int] = {}
+    for place in sorted(counts):
+        if group and (len(group) == _GROUP_CELLS or sum(group.values()) + counts[place] > _GROUP_ROWS):
+            yield group
+            group = {}
+        group[place] = counts[place]
+    if group:
+        yield group
+
+
+def _within(grid: _Grid, places: Sequence[_Place]) -> Filter:
+    """Neighbours in one band share a condition."""
+    ordered = sorted(places, key=lambda place: (place.band, place.start))
+    gaps = [pair for pair in pairwise(ordered) if pair[1] != (pair[0].start + grid.step, pair[0].band)]
+    firsts, lasts = ordered[:1] + [after for _, after in gaps], [before for before, _ in gaps] + ordered[-1:]
+    return either(
+        *(
+            both(grid.band(first.band), grid.between(first.start, last.start + grid.step))
+            for first, last in zip(firsts, lasts, strict=True)
+        )
+    )
+
+
+def _identity(row: Json) -> int:
+    return hash(row.get("id") or (row["trace_id"], row["span_id"]))
+
+
+def _end(record: Record) -> float:
+    return record.time if isinstance(record, Log) else record.start + record.duration
+
+
+def _has_kind(measure: Measure) -> bool:
+    parts = getattr(measure.event, "parts", ())
+    return any(isinstance(part, Test) and part.key == names.KIND for part in parts)
+
+
+def _only_known_keys(measure: Measure) -> bool:
+    used = {*keys(measure.event), *keys(measure.bad), *keys(measure.stopped), measure.target_key or names.KIND}
+    return used <= {*TYPES, *COLUMNS}

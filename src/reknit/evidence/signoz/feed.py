@@ -1,0 +1,110 @@
+"""Polls SigNoz on a thread of its own, so that the supervisor's loop never waits for a query."""
+
+import logging
+import threading
+import time
+from collections import deque
+from typing import Final
+
+from reknit.core.records import Log, Span
+from reknit.core.time import Clock, spoken
+from reknit.evidence.protocol import Batch, EvidenceError
+from reknit.evidence.signoz.arrivals import Arrivals, Record
+
+PAGE: Final = 4096  # records a read
+_MOST_WAITING: Final = 20_000  # polling pauses while the loop has this many to take
+_LONGEST_PAUSE: Final = 5.0  # between tries, while SigNoz fails
+_BREATH: Final = 0.05  # the loop comes straight back while there is more, and must not spin
+_TOO_FAR: Final = 3  # times the lag
+
+_log = logging.getLogger("reknit.signoz")
+
+
+class PollingFeed:
+    """`quiet_limit` is how long SigNoz may show nothing new, if something is known to be sent all the time."""
+
+    def __init__(self, arrivals: Arrivals, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
+        self._arrivals, self._clock = arrivals, clock
+        self._every, self._lag, self._quiet_limit = every, lag, quiet_limit
+        self._changed = threading.Condition()
+        self._waiting: deque[Record] = deque()
+        self._error: str | None = None
+        self._stopping = threading.Event()
+        self._complete_at = float("-inf")  # all that SigNoz held at this time has been fetched
+        self._began = self._news_at = self.read_at = clock()
+        threading.Thread(target=self._run, name="reknit-signoz", daemon=True).start()
+
+    @property
+    def behind(self) -> float:
+        return max(0.0, self._clock() - max(self._complete_at, self._began))
+
+    def read(self) -> Batch:
+        self.read_at = self._clock()
+        with self._changed:
+            if not self._waiting and not self._error and self._stale():
+                self._changed.wait(_BREATH)
+            if self._error and not self._waiting:
+                raise EvidenceError(self._error)
+            records = [self._waiting.popleft() for _ in range(min(PAGE, len(self._waiting)))]
+            self._changed.notify_all()
+            return Batch(
+                spans=[record for record in records if isinstance(record, Span)],
+                logs=[record for record in records if isinstance(record, Log)],
+                more=bool(self._waiting or self._error) or self._stale(),
+                trouble=self._error or self._lateness(),
+            )
+
+    def close(self) -> None:
+        self._stopping.set()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _stale(self) -> bool:
+        return self._clock() - self._complete_at >= self._lag
+
+    def _lateness(self) -> str | None:
+        if self.behind < _TOO_FAR * self._lag:
+            return None
+        return f"Reknit is {spoken(self.behind)} behind: SigNoz is slow, or gets more spans than Reknit can read."
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            try:
+                pause, error = self._every if self._poll() else 0.0, self._silence()
+            except Exception as failure:
+                if not (isinstance(failure, EvidenceError) or self._error or self._stopping.is_set()):
+                    _log.exception("Reading from SigNoz failed")
+                error = str(failure) if isinstance(failure, EvidenceError) else f"Reading failed: {failure!r}"
+                pause = max(self._every, min(2 * pause, _LONGEST_PAUSE))
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+            self._stopping.wait(began + pause - time.monotonic())
+
+    def _poll(self) -> bool:
+        """False while it is still making up for lost time."""
+        now = self._clock()
+        for records in self._arrivals.poll(now):
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING or self._stopping.is_set())
+                self._waiting += records
+                self._changed.notify_all()
+            if records:
+                self._news_at = self._clock()
+            if self._stopping.is_set():
+                return True
+        if self._arrivals.read_until < now:
+            return False
+        self._complete_at = now
+        return True
+
+    def _silence(self) -> str | None:
+        """Otherwise a collector that is down would look like agents that have all hung."""
+        if self._quiet_limit is None or self._complete_at < self._news_at + self._quiet_limit:
+            return None
+        return (
+            "SigNoz answers, but shows no new span, not even the supervisor's own heartbeat. "
+            "Check its collector, and signoz.otlp in the configuration."
+        )

@@ -1,0 +1,37 @@
+"""SigNoz stores an attribute by its type, so a query has to name the type too."""
+
+from typing import Final, Literal
+
+from reknit.core import names
+
+DataType = Literal["string", "number", "bool"]
+DATA_TYPES: Final[tuple[DataType, ...]] = ("string", "number", "bool")
+
+_OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
+    "string": (
+        *(names.KIND, names.RUN_ID, names.RUN_NAME, names.SESSION, names.AGENT),
+        *(names.TREATED, names.HOLDOUT, names.FORK_OF),
+        *(names.OPERATION, names.PROVIDER, names.MODEL, names.REQUEST_MODEL, names.RESPONSE_MODEL),
+        *(names.TOOL, names.SHORT_CIRCUIT, names.ERROR_TYPE, names.BLAMELESS, names.SCORE_NAME),
+    ),
+    "number": (
+        *(names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS, names.CACHE_WRITE_TOKENS),
+        *(names.COST, names.SCORE_VALUE),
+    ),
+    "bool": (names.ESTIMATED,),
+}
+_OF_RUNS_AND_CURES: Final[dict[DataType, tuple[str, ...]]] = {
+    "string": (
+        *(names.RUN_MODEL, names.RUN_STOPPED, names.ACTED),
+        *(names.INCIDENT, names.PATIENT, names.FAILURE, names.TARGET, names.LEASE, names.CURE, names.VERDICT),
+    ),
+    "number": (
+        *(names.RUN_COST, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_LARGEST_PROMPT),
+        *(names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS, names.SESSION_COST),
+    ),
+    "bool": (names.RUN_OVERFLOWED, names.RUN_LOOPED, names.RUN_DRIFTED),
+}
+
+# What is read of a call, a step or a score. Prompts and answers stay in SigNoz.
+SELECTED: Final = {key: kind for kind, keys in _OF_CALLS.items() for key in keys}
+TYPES: Final = SELECTED | {key: kind for kind, keys in _OF_RUNS_AND_CURES.items() for key in keys}

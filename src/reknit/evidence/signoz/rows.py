@@ -1,0 +1,90 @@
+"""Raw queries, and their rows as records."""
+
+from datetime import datetime
+from functools import lru_cache
+from typing import Final
+
+from reknit.core import names
+from reknit.core.records import Event, Link, Log, Span
+from reknit.evidence.attributes import label
+from reknit.evidence.signoz.fields import SELECTED
+from reknit.evidence.signoz.filters import Filter, Signal
+from reknit.evidence.signoz.queries import Json, column, field, order, query
+
+ID: Final[dict[Signal, str]] = {"traces": "span_id", "logs": "id"}
+
+_ESSENTIALS: Final = [
+    *map(column, ("parent_span_id", "name", "duration_nano", "has_error", "status_message")),
+    *map(field, (names.SERVICE, names.ENVIRONMENT, names.VERSION, *SELECTED)),
+]
+
+
+def whole(name: str, where: Filter, signal: Signal = "traces") -> Json:
+    return query(name, where, signal=signal, order=order("timestamp", ID[signal]))
+
+
+def essentials(name: str, where: Filter) -> Json:
+    return query(name, where, order=order("timestamp", "span_id"), selectFields=_ESSENTIALS)
+
+
+def listing(name: str, where: Filter, signal: Signal) -> Json:
+    """Only what tells records apart, and when they began and ended."""
+    fields = [column("duration_nano" if signal == "traces" else "id", signal)]
+    return query(name, where, signal=signal, order=order("timestamp", ID[signal]), selectFields=fields)
+
+
+def nanoseconds(time: str | int) -> int:
+    """A span's time is RFC 3339 with up to nine decimals, and a log record's is a number."""
+    if not isinstance(time, str):
+        return int(time)
+    zone = time[19:].lstrip(".0123456789")
+    return _second(time[:19] + zone) * 10**9 + int(time[20 : len(time) - len(zone)].ljust(9, "0"))
+
+
+def read_span(row: Json) -> Span:
+    resource, parent_id = row.get("resource", row) or {}, row["parent_span_id"] or None
+    if "attributes" in row:
+        attributes = row["attributes"] or {}
+    else:
+        attributes = {key: value for key in SELECTED if (value := row[key]) is not None}
+    return Span(
+        service=label(resource.get(names.SERVICE) or "unknown_service"),
+        environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
+        version=resource.get(names.VERSION) or None,
+        trace_id=row["trace_id"],
+        span_id=row["span_id"],
+        parent_id=parent_id,
+        name=row["name"],
+        start=nanoseconds(row["timestamp"]) / 10**9,
+        duration=row["duration_nano"] / 10**9,
+        error=row["has_error"],
+        message=row["status_message"],
+        attributes=attributes,
+        events=tuple(
+            Event(one["name"], one["timeUnixNano"] / 10**9, one.get("attributes") or {})
+            for one in row.get("events") or ()
+        ),
+        # SigNoz lists the parent among the links.
+        links=tuple(
+            Link(one["traceId"], one["spanId"]) for one in row.get("links") or () if one.get("spanId") != parent_id
+        ),
+    )
+
+
+def read_log(row: Json) -> Log:
+    resource = row["resources_string"]
+    return Log(
+        service=label(resource.get(names.SERVICE) or "unknown_service"),
+        environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
+        time=nanoseconds(row["timestamp"]) / 10**9,
+        severity=row["severity_number"],
+        body=str(row["body"]),
+        trace_id=row["trace_id"] or None,
+        span_id=row["span_id"] or None,
+        attributes=row["attributes_string"] | row["attributes_number"] | row["attributes_bool"],
+    )
+
+
+@lru_cache(maxsize=1024)
+def _second(time: str) -> int:
+    return int(datetime.fromisoformat(time).timestamp())

@@ -1,0 +1,229 @@
+"""The `Evidence` protocol, answered by SigNoz."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from math import ceil
+from typing import Final
+
+from reknit.config.signoz import SigNoz
+from reknit.core import names
+from reknit.core.measures import Measure, live
+from reknit.core.predicates import Not, Test, all_of
+from reknit.core.records import RunSummary, Scope, Span
+from reknit.core.time import Clock
+from reknit.evidence.protocol import EvidenceError, Point, RunDetail, Signals
+from reknit.evidence.series import MAX_STEPS
+from reknit.evidence.signoz import rows
+from reknit.evidence.signoz.arrivals import AHEAD, LONGEST, Arrivals
+from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
+from reknit.evidence.signoz.collector import Collector
+from reknit.evidence.signoz.feed import PollingFeed
+from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, named, of_service, quote
+from reknit.evidence.signoz.queries import GUARD_METRIC, SPANS, counts, metric, order, query
+from reknit.evidence.spend import HOUR, Dimension, Spend
+from reknit.evidence.totals import assemble
+
+HISTORY: Final = 30 * 86_400  # how far back runs are looked for
+_NEAR_TO_FAR: Final = (900, 86_400, HISTORY)  # most questions are about what has just happened, and that is cheap
+_RUNS_A_QUERY: Final = 1000
+_SIGNALS_KEPT: Final = 10.0  # seconds; a console asks for the status far more often
+_FINEST_STEP: Final = 5
+_MOST_STEPS: Final = 1500
+
+_SCOPE: Final = (names.SERVICE, names.ENVIRONMENT)
+_IN_A_RUN: Final = compiled(all_of(Test(names.RUN_ID, "exists"), Not(Test(names.KIND, "=", names.SCORE))))
+_FROM_AN_AGENT: Final = compiled(all_of(Test(names.KIND, "exists"), Not(Test(names.KIND, "=", names.HEAL))))
+_MODEL_CALL: Final = Test(names.KIND, "=", names.MODEL_CALL)
+_SPEND_BY: Final[dict[Dimension, str]] = {
+    "service": names.SERVICE,
+    "model": names.REQUEST_MODEL,
+    "run_name": names.RUN_NAME,
+    "session": names.SESSION,
+}
+
+
+class SigNozEvidence:
+    """Implements `Evidence`. `beat` is the seconds between the supervisor's heartbeats, if it sends them."""
+
+    def __init__(
+        self, settings: SigNoz, clock: Clock = time.time, *, beat: float | None = None, timeout: float = TIMEOUT
+    ) -> None:
+        url, key = settings.api(), settings.key()
+        self.settings, self.clock, self._beat = settings, clock, beat
+        self.collector = Collector(settings)
+        self.client = Client(url, key, timeout)
+        self.public_url = settings.public_url or url
+        self.feeds: list[PollingFeed] = []
+        self._signals: tuple[float, list[Signals]] = (float("-inf"), [])
+
+    def close(self) -> None:
+        for part in (*self.feeds, self.collector, self.client):
+            part.close()
+
+    @property
+    def lag(self) -> float:
+        return max(self.settings.lag, 2 * self.settings.poll)
+
+    def follow(self, since: float, measures: Sequence[Measure]) -> PollingFeed:
+        arrivals = Arrivals(self.client, measures, since, self.lag)
+        limit = None if self._beat is None else self.lag + 3 * self._beat
+        self.feeds.append(PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit))
+        return self.feeds[-1]
+
+    def record(self, spans: Sequence[Span]) -> None:
+        self.collector.send_spans(spans)
+
+    def trace_url(self, trace_id: str) -> str | None:
+        return f"{self.public_url}/trace/{trace_id}" if _is_trace_id(trace_id) else None
+
+    def series(
+        self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None
+    ) -> list[Point]:
+        if step <= 0 or (end - start) / step > MAX_STEPS:
+            raise EvidenceError(f"A series has at most {MAX_STEPS:,} steps; ask for a longer step or a shorter time.")
+        if end <= start:
+            return []
+        narrowing = filter(None, [measure.target_key and named(measure.target_key, target), where])
+        chosen = both(of_service(*scope, measure.signal), compiled(all_of(*narrowing), measure.signal))
+        step = ceil(max(step, (end - start) / _MOST_STEPS) / _FINEST_STEP) * _FINEST_STEP
+        asked = counts(measure, chosen, stepInterval=step)
+        bad, events = (lines[0].values if lines else {} for lines in self.client.lines(start, end, *asked))
+        # The two are counted a moment apart, so the newest step can show a bad event that it has not counted.
+        return [
+            Point(time=at, events=int(count), bad=int(min(count, bad.get(at, 0))))
+            for at, count in sorted(events.items())
+            if count
+        ]
+
+    def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
+        now, began = self.clock(), "min(timestamp)"
+        where = both(_IN_A_RUN, service is None or of_service(service))
+        newest = query("A", where, began, by=[names.RUN_ID], order=order(began, direction="desc"))
+        newest["spec"]["limit"] = min(limit, PAGE)
+        for back in _NEAR_TO_FAR:
+            (found,) = self.client.scalars(now - back, now + AHEAD, newest)
+            if len(found) == min(limit, PAGE):
+                break
+        if len(found) == PAGE < limit:
+            raise EvidenceError(f"SigNoz lists at most {PAGE:,} runs at once; ask for fewer.")
+        spans: list[Span] = []
+        with self.client.reading():
+            for first in range(0, len(found), _RUNS_A_QUERY):
+                some = found[first : first + _RUNS_A_QUERY]
+                chosen = among(attribute(names.RUN_ID, "string"), (run_id for run_id, _ in some))
+                own = compiled(Test(names.KIND, "=", names.RUN))
+                asked = rows.whole("A", both(chosen, own)), rows.essentials("B", both(chosen, f"NOT ({own})"))
+                since = rows.nanoseconds(some[-1][1]) / 1e9 - LONGEST
+                spans += map(rows.read_span, self.client.rows(since, now + AHEAD, *asked))
+        return sorted((self._linked(run) for run, _ in assemble(spans)), key=lambda run: -run.started_at)
+
+    def run(self, run_id: str) -> RunDetail | None:
+        """Of a trace that holds several runs, gives the earliest."""
+        if _is_trace_id(run_id) and (first := self._spans(both(_of_trace(run_id), _IN_A_RUN), HISTORY)):
+            run_id = first[0].run_id
+        chosen, now = compiled(Test(names.RUN_ID, "=", run_id)), self.clock()
+        for back in _NEAR_TO_FAR:
+            found = assemble(self._spans(chosen, back))
+            if found and found[0][0].status != "running":
+                break
+        if not found:
+            return None
+        run, spans = found[0]
+        ids, asked = {span.span_id for span in spans}, rows.whole("A", f"log.trace_id = {quote(run.trace_id)}", "logs")
+        with self.client.reading():
+            until = min(now, run.started_at + run.duration + LONGEST) + AHEAD
+            logs = {
+                repr(log): log for log in map(rows.read_log, self.client.rows(run.started_at - AHEAD, until, asked))
+            }
+        return RunDetail(
+            run=self._linked(run),
+            spans=tuple(sorted(spans, key=lambda span: (span.start, -span.duration))),
+            logs=tuple(
+                log for log in logs.values() if log.span_id in ids or log.attributes.get(names.RUN_ID, run.id) == run.id
+            ),
+        )
+
+    def own_spans(self, trace_id: str) -> list[Span]:
+        found = self._spans(_of_trace(trace_id), HISTORY) if _is_trace_id(trace_id) else []
+        return list({span.span_id: span for span in found}.values())
+
+    def runs_begun(self, start: float, end: float) -> dict[Scope, int]:
+        """How many runs left any span in this time."""
+        where = both(_IN_A_RUN, compiled(Test(names.RUN_NAME, "exists")))
+        (found,) = self.client.scalars(start, end, query("A", where, f"count_distinct({names.RUN_ID})", by=_SCOPE))
+        with self.client.reading():
+            return {_scope(service, environment): int(count) for service, environment, count in found}
+
+    def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
+        now, key, cost = self.clock(), _SPEND_BY[by], f"sum({names.COST})"
+        calls = both(compiled(live(_MODEL_CALL)), service is None or of_service(service))
+        calls = both(calls, by == "service" or compiled(Test(key, "exists")))
+        used = Not(all_of(Test("@error", "=", True), Not(Test(names.INPUT_TOKENS, ">", 0))))
+        unpriced = both(calls, compiled(all_of(Not(Test(names.COST, "exists")), used)))
+        sums = (f"count_distinct({names.RUN_ID})", SPANS, f"sum({names.INPUT_TOKENS})", f"sum({names.OUTPUT_TOKENS})")
+        totals, unknown = self.client.scalars(
+            min(now, max(since // HOUR * HOUR, now - HISTORY)),
+            now + AHEAD,
+            query("A", calls, cost, *sums, by=[key], order=order(cost, direction="desc"), limit=min(limit, PAGE)),
+            query("B", unpriced, SPANS, by=[key], limit=PAGE),
+        )
+        with self.client.reading():
+            without_price = {name: count for name, count in unknown}
+            return [
+                Spend(
+                    name=name,
+                    runs=int(runs),
+                    model_calls=int(count),
+                    unpriced_calls=int(without_price.get(name, 0)),
+                    input_tokens=int(sent or 0),
+                    output_tokens=int(received or 0),
+                    priced_usd=float(usd or 0),
+                )
+                for name, usd, runs, count, sent, received in totals
+            ]
+
+    def signals(self) -> list[Signals]:
+        """Of guarded services, over the last hour. A metric's time is known to the minute."""
+        now, (asked_at, known) = self.clock(), self._signals
+        if now < asked_at + _SIGNALS_KEPT:
+            return known
+        window, last = (now - HOUR, now + AHEAD), "max(timestamp)"
+        found: defaultdict[Scope, dict[str, float]] = defaultdict(dict)
+        (guards,) = self.client.lines(*window, metric("A", GUARD_METRIC, _SCOPE))
+        asked = query("A", _FROM_AN_AGENT, last, by=_SCOPE), query("B", True, last, signal="logs", by=_SCOPE)
+        traces, logs = self.client.scalars(*window, *asked)
+        with self.client.reading():
+            for line in guards:
+                found[_scope(*map(line.labels.get, _SCOPE))]["metrics"] = min(now, max(line.values) + 60)
+            for signal, groups in (("traces", traces), ("logs", logs)):
+                for service, environment, at in groups:
+                    if signal == "traces" or _scope(service, environment) in found:
+                        found[_scope(service, environment)][signal] = rows.nanoseconds(at) / 1e9
+        known = [
+            Signals(service=scope.service, environment=scope.environment, **found[scope]) for scope in sorted(found)
+        ]
+        self._signals = now, known
+        return known
+
+    def _spans(self, where: Filter, back: float) -> list[Span]:
+        now = self.clock()
+        with self.client.reading():
+            return [rows.read_span(row) for row in self.client.rows(now - back, now + AHEAD, rows.whole("A", where))]
+
+    def _linked(self, run: RunSummary) -> RunSummary:
+        return run
+
+
+def _scope(service: str | None, environment: str | None) -> Scope:
+    return Scope(service or "unknown_service", environment or names.DEFAULT_ENVIRONMENT)
+
+
+def _is_trace_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", text) is not None
+
+
+def _of_trace(trace_id: str) -> Filter:
+    # Never under an OR: a trace that SigNoz does not know empties the whole answer.
+    return f"trace_id = {quote(trace_id)}"

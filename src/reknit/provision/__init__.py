@@ -1,0 +1,1 @@
+"""SigNoz's alert rules, dashboards and channel, derived from the same measures as detection."""

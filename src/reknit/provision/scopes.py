@@ -1,0 +1,49 @@
+"""Which definition of each measure holds for which services."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from reknit.config.model import Config, Rules
+from reknit.core.measures import Measure
+from reknit.core.records import Scope
+from reknit.evidence.signoz.filters import Filter, Signal, both, negated, of_service
+
+# The supervisor learns these thresholds unless they are configured. SigNoz cannot, so it gets a wide backstop.
+BACKSTOPS: Final = {"over_usd": 1.0, "over_tokens": 100_000.0, "over_seconds": 60.0}
+
+
+@dataclass(frozen=True, slots=True)
+class Scoped:
+    measure: Measure
+    where: Filter
+    service: str | None = None  # None is every service that has no definition of its own
+
+
+def rules_of(config: Config, service: str) -> Rules:
+    return config.rules(Scope(service, config.services[service].environment or ""))
+
+
+def where_is(config: Config, service: str, signal: Signal = "traces") -> Filter:
+    return of_service(service, config.services[service].environment, signal)
+
+
+def scoped_measures(config: Config) -> Iterator[Scoped]:
+    general = config.rules().measures
+    own = {service: rules_of(config, service).measures for service in config.services}
+    for measure in general:
+        others = (service for service, measures in own.items() if measure not in measures)
+        yield Scoped(_fixed(measure), both(*(negated(where_is(config, one, measure.signal)) for one in others)))
+    for service, measures in own.items():
+        for measure in measures:
+            if measure not in general:
+                yield Scoped(_fixed(measure), where_is(config, service, measure.signal), service)
+
+
+def in_words(measure: Measure) -> str:
+    size = f" ({measure.size.setting}: {measure.threshold:g})" if measure.size and measure.threshold else ""
+    return f"{measure.noun}{size}"
+
+
+def _fixed(measure: Measure) -> Measure:
+    return measure.at(measure.threshold or BACKSTOPS[measure.size.setting]) if measure.size else measure
