@@ -73,6 +73,7 @@ class World:
         self.pulling = True
         self.exporting = True
         self.session: Callable[[], str | None] = lambda: None
+        self.run_name: Callable[[], str] = lambda: "answer"
         self.source = MemorySource(keep=ledger is not None)
         self.ledger = ledger or MemoryLedger()
         self.leases: dict[str, tuple[Lease, float]] = {}  # with when each runs out
@@ -163,19 +164,21 @@ class World:
 
     def _start_run(self) -> None:
         run_id, session = f"{next(self._serial):016x}", self.session()
+        name = self.run_name()
         leases = []
         if self.guarded == 1 or self.chance(self.guarded):
             self._started += 1
-            leases = [one for one, ends in self.leases.values() if ends > self.now and one.covers("answer", session)]
+            leases = [one for one, ends in self.leases.values() if ends > self.now and one.covers(name, session)]
         treated = [lease for lease in leases if not held_out(lease.id, session or run_id, lease.holdout)]
         ending = self.behaviour(self, {lease.cure: lease for lease in treated})
         if self.endings is not None:
             self.endings.append((self.now, ending))
-        common: dict[str, Any] = {names.RUN_ID: run_id, names.RUN_NAME: "answer"}
+        common: dict[str, Any] = {names.RUN_ID: run_id, names.RUN_NAME: name}
         if session:
             common[names.SESSION] = session
         if leases:
-            self._starts.append(Start(run_id=run_id, session=session, holdouts={one.id: one.holdout for one in leases}))
+            holdouts = {lease.id: lease.holdout for lease in leases}
+            self._starts.append(Start(run_id=run_id, name=name, session=session, holdouts=holdouts))
             common[names.TREATED] = ",".join(lease.id for lease in treated)
             common[names.HOLDOUT] = ",".join(lease.id for lease in leases if lease not in treated)
         self.emit(run_id, ending, common)

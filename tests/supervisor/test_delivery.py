@@ -93,6 +93,14 @@ def test_a_page_is_retried_across_a_restart_and_its_resolve_waits_for_it(ledger,
     assert [body["kind"] for *_, body in receiver.got] == ["page", "resolve"]
 
 
+def test_a_page_follows_a_corrected_address(ledger, receiver):
+    world = sick(config={"policy": {"mode": "live"}, "page": [{"url": f"{receiver.url}/typo"}]}, ledger=ledger)
+    world.run(60)
+    world.restart({"policy": {"mode": "live"}, "page": [{"url": f"{receiver.url}/right"}]})
+    play(world, 1)
+    assert [(path, body["kind"]) for path, _, body in receiver.got] == [("/right", "page")]
+
+
 def test_the_test_page_reports_each_channel(ledger, receiver):
     world = sick(config={"page": [{"url": receiver.url}, {"url_env": "NOT_SET"}]}, ledger=ledger)
     delivered, missing = Controls(world.supervisor, "on-call").test_page()
@@ -114,6 +122,8 @@ def test_a_webhook_cure_is_authenticated_measured_and_undone(unguarded, receiver
     play(unguarded, 5)
     unguarded.fault = False
     play(unguarded, 200, step=2)
+    Controls(unguarded.supervisor, "on-call").revert(unguarded.incidents[0].id)
+    play(unguarded, 1)
     (_, headers, applied), (_, _, undone) = receiver.got
     assert headers["Authorization"] == "Bearer cure-token"
     assert (applied["action"], undone["action"], undone["id"]) == ("apply", "undo", applied["id"])

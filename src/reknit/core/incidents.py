@@ -117,6 +117,7 @@ class Incident:
     before: Side = Side()
     run_ids: tuple[str, ...] = ()  # some of the runs that showed the fault
     trace_id: str  # holds the supervisor's own spans
+    trace_url: str | None = None  # where SigNoz shows it
     symptoms: tuple[str, ...] = ()
     proposal: Remedy | None = None
     refusal: str | None = None  # why no cure, or no further cure, was applied

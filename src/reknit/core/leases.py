@@ -51,6 +51,7 @@ class Start:
     """A run that began under at least one lease. Only these count towards a verdict, in the order reported."""
 
     run_id: str
+    name: str | None = None
     session: str | None = None
     holdouts: Mapping[str, float]  # for each lease that covers the run, its holdout at that moment
 

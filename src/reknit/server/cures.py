@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Final
 
+import msgspec
 from fastapi import APIRouter, Depends, HTTPException
-from fastapi.responses import PlainTextResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from reknit.config.cures import Cure, Duration
 from reknit.core.incidents import Action, Incident
@@ -34,8 +34,23 @@ class Cures:
     actions: list[Action]  # the latest first
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    markdown: str
+    incident: Incident  # the same facts, as data
+
+
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _can_be_stored(cls, value: object) -> object:
+        try:
+            msgspec.json.encode(value)
+        except UnicodeEncodeError:
+            raise HTTPException(422, "The request holds text that is not valid Unicode.") from None
+        return value
 
 
 class Application(_Body):
@@ -84,10 +99,10 @@ def list_cures(services: Running) -> Cures:
     )
 
 
-@router.get("/incidents/{id}/report", dependencies=[VIEWER], response_class=PlainTextResponse)
-def get_report(services: Running, id: str) -> str:
-    """As Markdown. The incident itself is the same report as JSON."""
-    return markdown(get_incident(services, id))
+@router.get("/incidents/{id}/report", dependencies=[VIEWER])
+def get_report(services: Running, id: str) -> Report:
+    incident = get_incident(services, id)
+    return Report(markdown=markdown(incident), incident=incident)
 
 
 @router.post("/cures")

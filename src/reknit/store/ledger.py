@@ -52,10 +52,12 @@ class Ledger:
             for incident in changes.incidents.values():
                 mutable = {"closed": incident.state == "closed", "record": _text(incident)}
                 row = {"id": incident.id, "service": incident.service, "opened_at": incident.opened_at, **mutable}
-                db.execute(upsert(tables.incidents).values(row).on_conflict_do_update(["id"], set_=mutable))
+                db.execute(
+                    upsert(tables.incidents).values(row).on_conflict_do_update(index_elements=["id"], set_=mutable)
+                )
             for message in changes.messages:
                 row = {"id": message.id, "due": 0.0, "record": _text(message)}
-                db.execute(upsert(tables.outbox).values(row).on_conflict_do_nothing(["id"]))
+                db.execute(upsert(tables.outbox).values(row).on_conflict_do_nothing(index_elements=["id"]))
             if changes.withdrawn:
                 db.execute(delete(tables.outbox).where(tables.outbox.c.id.in_(changes.withdrawn)))
             for action in changes.actions:

@@ -1,5 +1,7 @@
 """What healthy looks like for one service, learned from its own history."""
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Final
@@ -12,6 +14,9 @@ _BLOCK_PAUSE: Final = 1800.0
 _MAX_BLOCKS: Final = 58
 _HUGE: Final = 1e15  # nothing real is this large, and what is not finite cannot be stored
 _MAX_SERIES: Final = 1000
+_MAX_SCORES: Final = 20
+_SCORING_MEMORY: Final = 100_000  # runs
+_UNUSED: Final = 86400.0
 _HEALTHY_RUNS: Final = 20  # before a prompt's version is one to go back to
 
 
@@ -26,6 +31,11 @@ class Series:
     count: int = 0
     mean: float = 0.0
     p99: float = 0.0
+    most: float = 0.0
+
+    @property
+    def used_at(self) -> float:
+        return self.pending[-1][0] if self.pending else self.healthy_at
 
     def admit(self, block: list[tuple[float, float]]) -> None:
         self.healthy_at = block[-1][0]
@@ -35,12 +45,50 @@ class Series:
         self.blocks = [*self.blocks[1 - _MAX_BLOCKS :], [value for _, value in block]]
         values = sorted(value for kept in self.blocks for value in kept)
         self.count, self.mean, self.p99 = len(values), fmean(values), values[int(0.99 * len(values))]
+        self.most = values[-1]
+
+
+@dataclass(slots=True)
+class Scoring:
+    """How often the runs of one name get each score. It is no sign of health, so it is never frozen."""
+
+    runs: float = 0.0
+    scores: dict[str, float] = field(default_factory=dict)
+
+    def count(self, score: str | None) -> None:
+        """A run, or with a name a score."""
+        if score is None:
+            self.runs += 1
+        elif score in self.scores or len(self.scores) < _MAX_SCORES:
+            self.scores[score] = self.scores.get(score, 0.0) + 1
+        if self.runs > _SCORING_MEMORY:
+            self.runs /= 2
+            self.scores = {name: count / 2 for name, count in self.scores.items() if count >= 1}
 
 
 @dataclass(slots=True)
 class Baseline:
     series: dict[str, Series] = field(default_factory=dict)
+    scoring: dict[str, Scoring] = field(default_factory=dict)  # by run name; "" has the scores of forgotten runs
     frozen: bool = False
+
+    def count_scoring(self, run_name: str, score: str | None) -> None:
+        if run_name in self.scoring or len(self.scoring) < _MAX_SERIES:
+            (self.scoring.get(run_name) or self.scoring.setdefault(run_name, Scoring())).count(score)
+
+    def usual_score(self, run_names: Collection[str]) -> tuple[str, float] | None:
+        """The score that runs of these names get most, and the share of them that get it."""
+        known = [self.scoring[name] for name in {*run_names, ""} if name in self.scoring]
+        counts = sum((Counter(one.scores) for one in known), Counter[str]())
+        if not counts:
+            return None
+        name, count = counts.most_common(1)[0]
+        return name, min(1.0, count / max(1.0, sum(one.runs for one in known)))
+
+    def forget_unused(self, now: float) -> None:
+        """Make room, when names change with every release."""
+        if len(self.series) > _MAX_SERIES / 2:
+            self.series = {name: series for name, series in self.series.items() if series.used_at > now - _UNUSED}
 
     def add(self, name: str, value: float, now: float, measure: Measure | None = None) -> None:
         """With a measure, a block that is nearly over its limit is thrown away rather than learned."""
@@ -79,12 +127,11 @@ class Baseline:
         series = self.series.get(name)
         return series.mean if series and series.count >= 10 else None
 
-    def p99(self, name: str) -> float:
-        series = self.series.get(name)
-        return series.p99 if series else 0.0
+    def get(self, name: str) -> Series:
+        return self.series.get(name) or Series()
 
     def is_healthy_version(self, prompt: str, version: str) -> bool:
-        return self.series.get(version_series(prompt, version), Series()).count >= _HEALTHY_RUNS
+        return self.get(version_series(prompt, version)).count >= _HEALTHY_RUNS
 
     def last_healthy_version(self, prompt: str, other_than: str) -> str | None:
         prefix = version_series(prompt, "")
@@ -97,12 +144,15 @@ class Baseline:
         return max(healthy, key=healthy.__getitem__, default=None)
 
 
-DURATIONS: Final = "duration"
 SCORE_DELAYS: Final = "score delay"
 
 
 def size_series(measure: Measure, target: str) -> str:
     return f"size {measure.id} {target}"
+
+
+def duration_series(run_name: str) -> str:
+    return f"duration {run_name}"
 
 
 def loss_series(outcome: str, run_name: str) -> str:

@@ -24,7 +24,8 @@ PROBATION: Final = 600.0
 _BLIP: Final = 10.0  # a fault that is over this soon after its detection wakes nobody
 _UNSEEN: Final = 120.0  # but one that nothing contradicts for this long does
 _IDLE: Final = 6 * 3600.0
-_MAX_STAGES: Final = 300
+_MAX_STAGES: Final = 200
+_MAX_SYMPTOMS: Final = 30
 
 
 class Case:
@@ -39,6 +40,10 @@ class Case:
         self._recovery = Cusum()
         self._on_probation, self._probation_from = Mean(), now
 
+    @property
+    def sick(self) -> bool:
+        return self.incident.state not in ("probation", "closed")
+
     def change(self, **fields: Any) -> None:
         self.incident = replace(self.incident, **fields)
         self.herald.changes.incidents[self.incident.id] = self.incident
@@ -52,7 +57,9 @@ class Case:
         self, name: StageName, summary: str, now: float, evidence: Mapping[str, Any] | None = None, by: str = "reknit"
     ) -> None:
         stage = Stage(name=name, at=now, summary=summary, evidence=msgspec.to_builtins(evidence or {}), by=by)
-        self.change(stages=(*self.incident.stages, stage))
+        stages = (*self.incident.stages, stage)
+        # A fault that comes and goes for weeks keeps its beginning and its latest turns.
+        self.change(stages=stages if len(stages) <= _MAX_STAGES else (*stages[:50], *stages[51:]))
 
     def note_alarm(self, alarm: Alarm, now: float, prefix: str = "", by: str = "reknit") -> None:
         self.weigh(alarm)
@@ -69,11 +76,11 @@ class Case:
             run_ids=tuple(run.id for run in alarm.bad_runs[-10:]),
         )
 
-    def add_symptom(self, alarm: Alarm, now: float) -> None:
+    def add_symptom(self, alarm: Alarm, now: float, how: str = "A symptom, in the same runs") -> None:
         symptom = alarm.measure.failure + (f" on {alarm.key.target}" if alarm.key.target else "")
-        if symptom not in self.incident.symptoms and len(self.incident.stages) < _MAX_STAGES:
+        if symptom not in self.incident.symptoms and len(self.incident.symptoms) < _MAX_SYMPTOMS:
             self.change(symptoms=(*self.incident.symptoms, symptom))
-            self.stage("diagnose", f"A symptom, in the same runs: {symptom}.", now, {"before": alarm.before})
+            self.stage("diagnose", f"{how}: {symptom}.", now, {"before": alarm.before})
 
     def observe(self, share: float, now: float) -> None:
         """Every unit of the incident's stream, whether or not a cure is in force."""
@@ -81,21 +88,22 @@ class Case:
         if not self._has_lasted and now > self.sick_since + _BLIP:
             self._lasting.add(sickness(share, incident.limit), now)
             self._has_lasted = self._lasting.score >= log(1000)
-        if incident.state == "probation":
+        if incident.recovered_at is not None:
             self._on_probation.add(share)
-        elif incident.state in ("escalated", "proposed"):
+        elif not incident.in_force and incident.state != "closed":
             self._recovery.add(wellness(share, incident.limit), now)
             if self._recovery.score >= RECOVERED:
                 self.stage("verify", "The measure is back under its limit, with no cure in force.", now)
                 self.begin_probation(self._recovery.since, now)
 
     def begin_probation(self, recovered_at: float | None, now: float) -> None:
-        self._on_probation, self._probation_from = Mean(), now
+        """Without a time of recovery, the lease ran out and the recovery is still to be measured."""
+        self._on_probation, self._probation_from, self._recovery = Mean(), now, Cusum()
         self.change(state="probation", recovered_at=recovered_at, proposal=None)
 
     def escalate(self, refusal: str, now: float) -> None:
         """Nothing more may be done. The page follows once it is clear that this is no blip."""
-        if refusal != self.incident.refusal and len(self.incident.stages) < _MAX_STAGES:
+        if refusal != self.incident.refusal:
             self.stage("decide", f"No {'further ' * bool(self.incident.treatments)}cure: {refusal}.", now)
         self.change(refusal=refusal, proposal=None, state="treating" if self.incident.in_force else "escalated")
         self._recovery = Cusum()
@@ -110,7 +118,9 @@ class Case:
         self.herald.tell_of(self.incident, "page", text, severity)
         self.herald.span(self.incident, "reknit.page", now, {names.CURE: "page"})
 
-    def notify(self, text: str, now: float) -> None:
+    def notify(self, text: str, now: float, *, once: bool = False) -> None:
+        if once and any(stage.summary == f"Notice: {text}" for stage in self.incident.stages):
+            return
         self.stage("report", f"Notice: {text}", now)
         self.herald.tell_of(self.incident, "notice", text)
 
@@ -118,20 +128,20 @@ class Case:
         self.stage("report", f"Closed: {why}.", now, by=by)
         self.change(state="closed", closed_at=now, proposal=None)
         if self.incident.paged_at is not None:
-            self.herald.tell_of(self.incident, "resolve", f"Closed: {why}.")
+            # Only a measurement, or a person, resolves a page.
+            resolved = self.incident.recovered_at is not None or by != "reknit"
+            self.herald.tell_of(self.incident, "resolve" if resolved else "notice", f"Closed: {why}.")
 
     def tend(self, now: float) -> None:
         """The passage of time, while no cure is in force."""
         incident = self.incident
-        if incident.state == "probation":
-            if now >= self._probation_from + PROBATION:
-                share = self._on_probation.value
-                if share is None:
-                    self.close(f"no traffic in {spoken(PROBATION)} of probation", now)
-                elif share <= incident.limit / 2:
-                    self.close(f"no relapse in {spoken(PROBATION)}", now)
-                else:  # still near the limit: the next alarm would be this same fault
-                    self._on_probation, self._probation_from = Mean(), now
+        if incident.recovered_at is not None:
+            if now < self._probation_from + PROBATION:
+                return
+            if (self._on_probation.value or 0.0) <= incident.limit / 2:
+                self.close(f"no relapse in {spoken(PROBATION)}", now)
+            else:  # still near the limit: the next alarm would be this same fault
+                self._on_probation, self._probation_from = Mean(), now
         elif incident.state == "escalated" and incident.paged_at is None and incident.taken_by is None:
             if self._has_lasted or now > self.last_seen + _UNSEEN or now > self.sick_since + PROBATION:
                 verdict = f"{incident.cure}: {incident.verdict}. " if incident.verdict else ""
@@ -139,11 +149,12 @@ class Case:
         elif now > self.last_seen + _IDLE and incident.failure != SILENCE and not incident.in_force:
             self.close(f"no traffic for {spoken(_IDLE)}; recovery was not measured", now)
 
-    def restart_waits(self, now: float) -> None:
+    def postpone(self, seconds: float) -> None:
         """Time without evidence counts towards nothing."""
-        self.last_seen = self._probation_from = now
+        self.last_seen += seconds
+        self._probation_from += seconds
         for trial in self.trials.values():
-            trial.restart_waits(now)
+            trial.postpone(seconds)
 
 
 def draft(scope: Scope, alarm: Alarm, threshold: float | None, now: float) -> Incident:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from reknit.config.cures import Cure
 from reknit.core.incidents import Action, Incident, Message, Remedy, Treatment
-from reknit.core.measures import FAILURES
+from reknit.core.measures import FAILURES, SILENCE
 from reknit.core.records import Scope
 from reknit.core.time import spoken
 from reknit.supervisor import policy
@@ -41,13 +41,8 @@ class Controls:
             watch = self._watch(service, environment)
             key = _stream(watch, failure, target)
             case = watch.cases.get(key)
-            if case:
-                alarm, incident = watch.course.current_alarm(case), case.incident
-            else:
-                runs = tuple(run for run in watch.traffic.recent if key in run.tallies)[-60:]
-                onset = min((run.finished_at or now for run in runs), default=now)
-                alarm = Alarm.over(runs, key, watch.traffic.measures[key.measure], onset)
-                incident = watch.draft(alarm, now)
+            alarm = _lately(watch, key, now)
+            incident = case.incident if case else watch.draft(alarm, now)
             remedy = policy.fill_in(_as_configured(cure, watch, failure), incident, alarm, watch.learned.baseline)
             policy.check_safe(remedy, incident, watch.situation(now))
             return self._apply(watch, case or watch.open(alarm, now, self._by), remedy, alarm, "apply", now)
@@ -58,7 +53,7 @@ class Controls:
             if (remedy := case.incident.proposal) is None:
                 raise Refused(f"incident {case.incident.id} has no proposal; it is {case.incident.state}")
             policy.check_safe(remedy, case.incident, watch.situation(now))
-            return self._apply(watch, case, remedy, watch.course.current_alarm(case), "approve", now)
+            return self._apply(watch, case, remedy, _lately(watch, case.key, now), "approve", now)
 
     def extend(self, some_id: str, seconds: float) -> Incident:
         with self._supervisor.acting() as now:
@@ -132,6 +127,8 @@ class Controls:
         return errors
 
     def _apply(self, watch: Watch, case: Case, remedy: Remedy, alarm: Alarm, action: str, now: float) -> Incident:
+        if alarm.runs:  # the fault may have passed since it was detected
+            case.change(before=alarm.before)
         case.stage("decide", f"{self._by} chose {spell(remedy)}.", now, by=self._by)
         watch.course.apply(case, remedy, alarm, now, by=self._by, charged=False)
         self._record(action, f"Applied {spell(remedy)}.", now, case)
@@ -162,6 +159,14 @@ class Controls:
         if not treatments:
             raise Refused(f"incident {some_id} has no cure in force")
         return watch, case, treatments
+
+
+def _lately(watch: Watch, key: Key, now: float) -> Alarm:
+    """How a stream stands now, for a cure that no alarm prompted. For a silence, the runs before it say nothing."""
+    measure = watch.traffic.measures[key.measure]
+    runs = tuple(run for run in watch.traffic.recent if key in run.tallies and measure.failure != SILENCE)
+    runs = runs[-max(30, int(10 / measure.limit)) :]
+    return Alarm.over(runs, key, measure, min((run.finished_at or now for run in runs), default=now))
 
 
 def _choose(what: str, wanted: str | None, known: Iterable[str]) -> str:

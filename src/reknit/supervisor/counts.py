@@ -1,30 +1,32 @@
 """What a cure's trial has measured so far. It is stored as it goes, so a restart loses and repeats nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
 from reknit.core import names
-from reknit.core.stats import Bet, Contrast, Cusum, Mean, sickness, wellness
+from reknit.core.stats import Bet, Contrast, Cusum, Mean, wellness
 from reknit.supervisor.baseline import Baseline, loss_series
-from reknit.supervisor.runs import SUCCESS, Figures, Key, Run
+from reknit.supervisor.runs import SUCCESS, Figures, Key, Run, Tally
 
 MARGINS: Final = (0.05, 0.1, 0.2)  # drops from the healthy baseline; outcomes have held once the last is excluded
 _TOLERANCE: Final = 0.05  # a smaller loss than this against the holdout is not called harm
 _MAX_OUTCOMES: Final = 20
+_OVERDUE: Final = Tally(1, 1, 1, 1)
 
 
 @dataclass(slots=True)
 class Unit:
-    """A run, standing for its session if it has one."""
+    """A run, or the runs that a session starts within a window of its first."""
 
-    run: Run
+    runs: list[Run]
     session: str | None
     held: bool
     holdout: float  # the share that was being held out when it started
     seq: int
     reported_at: float
-    waiting_since: float
-    overdue: bool = False
+    due: float  # when the latest of its runs becomes overdue
+    overdue: list[Run] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -38,8 +40,10 @@ class Outcome:
     against_holdout: Contrast = field(default_factory=Contrast)
     against_before: Bet = field(default_factory=Bet)
 
-    def add(self, unit: Unit, loss: float, harm: float, healthy: float | None) -> None:
-        healthy = self.healthy if healthy is None else healthy
+    def add(self, unit: Unit, runs: Sequence[tuple[float, float, float | None]]) -> None:
+        """For each of the unit's runs: its loss, the part of that which counts as harm, and its healthy level."""
+        loss, harm = sum(run[0] for run in runs) / len(runs), sum(run[1] for run in runs) / len(runs)
+        healthy = sum(self.healthy if level is None else level for *_, level in runs) / len(runs)
         self.against_holdout.treated_worse(harm, unit.held, unit.holdout, by=_TOLERANCE)
         if unit.held:
             return
@@ -76,6 +80,8 @@ class Counts:
     by_run: bool  # there are too few sessions to count
     late: bool  # the measure's events may come after the run's end, as scores and logs do
     narrow: bool  # the cure touches only the runs that use its target
+    run_names: list[str]  # those that use it
+    window: float  # the seconds over which a session's runs make up its unit
     stops_runs: bool  # cutting bad runs short is the cure's purpose
     usual_score: str | None  # the score that the service gives most, if it normally scores
     has_endings: bool = True  # false for a service that is known by its logs alone
@@ -87,8 +93,9 @@ class Counts:
     treated: Figures = field(default_factory=Figures)
     holdout: Figures = field(default_factory=Figures)
     recovery: Cusum = field(default_factory=Cusum)  # of the fault itself, apart from the cure
-    relapse: Cusum = field(default_factory=Cusum)  # of those who should be well
     lopsided: Bet = field(default_factory=Bet)  # that fewer treated units start than the split assigns
+    judged: bool = False  # it has had a verdict, and is now only watched
+    worked_around: bool = False  # it was healed with calls refused, on the word of the scores
     acted: int = 0
     overdue: int = 0
     last_unit_at: float = 0.0
@@ -100,68 +107,65 @@ class Counts:
 
     def awaits(self, unit: Unit, key: Key) -> bool:
         """Whether something that the verdict needs may still come."""
-        if unit.overdue:
-            return False
-        if self.late and key not in unit.run.tallies:
-            return True
-        return self.usual_score is not None and self.usual_score not in unit.run.scores
+        return any(
+            (self.late and key not in run.tallies) or (self.usual_score and self.usual_score not in run.scores)
+            for run in unit.runs
+            if run not in unit.overdue
+        )
 
     def count_ending(self, unit: Unit, key: Key, baseline: Baseline, now: float) -> None:
-        run, figures = unit.run, self.holdout if unit.held else self.treated
+        figures = self.holdout if unit.held else self.treated
         self.last_unit_at = now
-        self.overdue += unit.overdue
+        self.overdue += len(unit.overdue)
         if unit.holdout:
             self.lopsided.over(unit.held, unit.holdout)
         if not self.late:
             self._count_measure(unit, key, now)
-        failed = True if unit.overdue else run.failed
-        if failed is None or not self._concerns(unit, key):
-            return
-        if unit.overdue:
-            figures.failures.add(1)
-        else:
-            figures.add_ending(run)
-        # A run that was going to be bad anyway is not harmed by being stopped.
-        harm = failed or (self.stops_runs and run.suffered(key))
-        self._outcome(SUCCESS).add(unit, failed, harm, baseline.mean(loss_series(SUCCESS, run.name)))
+        endings: list[tuple[float, float, float | None]] = []
+        for run in self._concerned(unit, key):
+            if run in unit.overdue:
+                figures.failures.add(1)
+            else:
+                figures.add_ending(run)
+            if (failed := run in unit.overdue or run.failed) is not None:
+                # A run that was going to be bad anyway is not harmed by being stopped.
+                harm = failed or (self.stops_runs and run.suffered(key))
+                endings.append((failed, harm, baseline.mean(loss_series(SUCCESS, run.name))))
+        if endings:
+            self._outcome(SUCCESS).add(unit, endings)
 
     def count_scores(self, unit: Unit, key: Key, baseline: Baseline, now: float) -> None:
         if self.late:
             self._count_measure(unit, key, now)
-        if unit.overdue or not self._concerns(unit, key):
-            return
-        (self.holdout if unit.held else self.treated).add_scores(unit.run)
-        for name, value in unit.run.scores.items():
+        losses: dict[str, list[tuple[float, float, float | None]]] = {}
+        for run in self._concerned(unit, key):
+            (self.holdout if unit.held else self.treated).add_scores(run)
+            for name, value in run.scores.items():
+                losses.setdefault(name, []).append((1 - value, 1 - value, baseline.mean(loss_series(name, run.name))))
+        for name, runs in losses.items():
             if name in self.outcomes or len(self.outcomes) < _MAX_OUTCOMES:
-                self._outcome(name).add(unit, 1 - value, 1 - value, baseline.mean(loss_series(name, unit.run.name)))
-
-    def watch_for_relapse(self, x: float, now: float) -> None:
-        self.relapse.add(sickness(x, self.limit), now)
+                self._outcome(name).add(unit, runs)
 
     def _count_measure(self, unit: Unit, key: Key, now: float) -> None:
-        tally = unit.run.tallies.get(key)
-        if unit.overdue:
-            unserved = wasted = 1.0
-        elif tally is None:
+        tallies = [_OVERDUE if run in unit.overdue else run.tallies.get(key) for run in unit.runs]
+        shares = [(tally.unserved / tally.events, tally.wasted / tally.events) for tally in tallies if tally]
+        if not shares:
             return
-        else:
-            unserved, wasted = tally.unserved / tally.events, tally.wasted / tally.events
+        unserved, wasted = (sum(column) / len(shares) for column in zip(*shares, strict=True))
         (self.holdout if unit.held else self.treated).share.add(unserved)
         self.served.add(unit, unserved, self.limit)
         self.waste.add(unit, wasted, self.limit)
-        acted = unit.run.lists(names.ACTED, self.lease_id)
+        acted = any(run.lists(names.ACTED, self.lease_id) for run in unit.runs)
         self.acted += acted
         if unit.held:
             self.recovery.add(wellness(unserved, self.limit), now)
-            return
-        self.watch_for_relapse(wasted, now)
-        if self.guarded and not unit.holdout:
+        elif self.guarded and not unit.holdout:
             # With no holdout, the sign that the fault has gone is that the cure finds nothing to do.
             self.recovery.add(wellness(max(unserved, acted), self.limit), now)
 
-    def _concerns(self, unit: Unit, key: Key) -> bool:
+    def _concerned(self, unit: Unit, key: Key) -> list[Run]:
         """Runs that the cure cannot have touched would only dilute what it did to the others."""
-        return unit.overdue or not self.narrow or key in unit.run.tallies
+        return [run for run in unit.runs if not self.narrow or key in run.tallies or run in unit.overdue]
 
     def _outcome(self, name: str) -> Outcome:
         return self.outcomes.get(name) or self.outcomes.setdefault(name, Outcome())

@@ -77,8 +77,10 @@ class Courier:
     def _try(self, message: Message) -> bool:
         try:
             self._deliver(message)
-        except (DeliveryError, EvidenceError) as error:
-            if message.attempts < _MAX_ATTEMPTS:
+        except Exception as failure:
+            # Only our own errors are known to name no address.
+            error = failure if isinstance(failure, DeliveryError | EvidenceError) else type(failure).__name__
+            if message.attempts < _MAX_ATTEMPTS or message.kind == "apply":  # that is withdrawn when its lease ends
                 if (message.attempts + 1).bit_count() == 1:
                     log.warning("Could not deliver %s %s, and will try again: %s", message.kind, message.id, error)
                 self._ledger.postpone(message, self._clock() + min(_LONGEST_PAUSE, 2.0 ** min(message.attempts, 6)))
@@ -98,6 +100,10 @@ class Courier:
             log.log(_LEVELS[message.kind], "%s %r", message.kind.upper(), f"{body['title']}. {body['text']}")
         elif channel := self._channels.get(body["channel"]):
             send_page(channel, message)
+        elif message.kind != "notice":
+            # Its address has since been corrected or removed. A page twice is better than none.
+            for channel in self._channels.values():
+                send_page(channel, message)
 
 
 def _destination(message: Message) -> str:

@@ -6,6 +6,7 @@ from typing import Final
 
 from reknit.core import names
 from reknit.core.incidents import Remedy, Treatment, Verdict
+from reknit.core.measures import SILENCE
 from reknit.core.stats import Cusum
 from reknit.core.time import spoken
 from reknit.supervisor import policy
@@ -61,11 +62,10 @@ class Course:
         if decision.remedy is None or case.incident.treatments:
             case.escalate(decision.reason, now)
         elif decision.remedy != case.incident.proposal:
+            approval = f"reknit cures approve {case.incident.id}"
             case.stage("decide", f"Would apply {spell(decision.remedy)}, but {decision.reason}.", now)
             case.change(state="proposed", proposal=decision.remedy, refusal=decision.reason)
-            case.notify(
-                f"Would apply {spell(decision.remedy)}. To approve: reknit cures approve {case.incident.id}", now
-            )
+            case.notify(f"Would apply {spell(decision.remedy)}. To approve: {approval}", now, once=True)
         return False
 
     def relapse(self, case: Case, alarm: Alarm, now: float) -> None:
@@ -102,10 +102,7 @@ class Course:
         charged: bool = True,
         randomise: bool = True,
     ) -> Treatment:
-        holdout = self._situation(now).rules.policy.holdout * randomise
-        treatment, counts = prescribe(
-            remedy, case.incident, alarm, self._traffic, holdout=holdout, lag=self._lag, now=now
-        )
+        treatment, counts = self._prescribe(case, remedy, alarm, randomise, now)
         treatment = replace(treatment, by=by, charged=charged)
         case.change(
             state="verifying",
@@ -114,6 +111,7 @@ class Course:
             proposal=None,
             refusal=None,
             taken_by=None,
+            recovered_at=None,
             treatments=(*case.incident.treatments, treatment),
         )
         how = f"holding out {treatment.holdout:.0%}" if treatment.holdout else "comparing before with after"
@@ -128,7 +126,7 @@ class Course:
         return treatment
 
     def resume(self, case: Case, counts: Counts) -> None:
-        case.trials[counts.lease_id] = Trial(counts.lease_id, case.key, counts, self._traffic)
+        case.trials[counts.lease_id] = Trial(case.key, counts, self._traffic, self._lag)
 
     def review(self, case: Case, now: float, *, can_see: bool) -> None:
         """Judge each cure in force. Without evidence, only deadlines and lifetimes move."""
@@ -158,10 +156,10 @@ class Course:
     def _judge(self, case: Case, treatment: Treatment, now: float, can_see: bool) -> None:
         trial, held = case.trials[treatment.id], treatment.judgement.verdict
         counts = trial.counts
-        if counts.began is None and now > treatment.started_at and not self._undelivered(apply_id(treatment)):
+        if counts.began is None and not self._undelivered(apply_id(treatment)):
             counts.began = now
         if can_see:
-            trial.advance(now, self._lag)
+            trial.advance(now)
         coverage = trial.coverage()
         verdict, reason = judge(case.incident, treatment, counts, coverage, now)
         if not can_see:
@@ -179,8 +177,6 @@ class Course:
             self._act_on(case, treatment, verdict, now)
         elif held and counts.recovery.score >= RECOVERED:
             self._lift(case, treatment, now)
-        elif held == "healed" and counts.relapse.score >= self._detector.threshold:
-            self._retry(case, treatment, now)
         elif treatment.holdout > CONTROL and _holdout_has_cost_enough(counts):
             case.change_treatment(treatment, holdout=CONTROL)
 
@@ -196,10 +192,11 @@ class Course:
     def _act_on(self, case: Case, treatment: Treatment, verdict: Verdict, now: float) -> None:
         treatment = self._record(case, treatment, now)
         counts, found = case.trials[treatment.id].counts, treatment.judgement
+        counts.judged = True
         told = f"{treatment.cure}: {verdict}. {found.reason}"
         match verdict:
             case "healed":
-                counts.relapse = Cusum()
+                counts.worked_around = (counts.served.caused.treated.value or 0) > counts.limit
                 if treatment.cure in ("switch_model", "trim_context") and counts.usual_score is None:
                     case.notify(f"{told} Quality was not measured: check the answers.", now)
                 elif case.incident.paged_at is not None:
@@ -235,12 +232,21 @@ class Course:
         if not case.incident.in_force:
             case.begin_probation(gone_since, now)
 
-    def _retry(self, case: Case, treatment: Treatment, now: float) -> None:
+    def _prescribe(
+        self, case: Case, remedy: Remedy, alarm: Alarm, randomise: bool, now: float
+    ) -> tuple[Treatment, Counts]:
+        rules = self._situation(now).rules.policy
+        holdout, longest = rules.holdout * randomise, rules.max_cure_time
+        return prescribe(
+            remedy, case.incident, alarm, self._traffic, holdout=holdout, longest=longest, lag=self._lag, now=now
+        )
+
+    def retry(self, case: Case, alarm: Alarm, now: float) -> None:
         """A cure that healed has stopped being enough, so its verdict no longer stands."""
-        alarm, old = self.current_alarm(case), case.trials[treatment.id].counts
-        remedy = Remedy(cure=treatment.cure, params=treatment.params)
-        holdout = self._situation(now).rules.policy.holdout * bool(treatment.holdout)
-        fresh, counts = prescribe(remedy, case.incident, alarm, self._traffic, holdout=holdout, lag=self._lag, now=now)
+        treatment = case.incident.in_force[-1]
+        old, remedy = case.trials[treatment.id].counts, Remedy(cure=treatment.cure, params=treatment.params)
+        case.note_alarm(alarm, now, f"Again, under {treatment.cure}, which goes back on trial. ")
+        fresh, counts = self._prescribe(case, remedy, alarm, bool(treatment.holdout), now)
         counts.lease_id, counts.began, counts.done_seq = treatment.id, now, old.done_seq
         self.resume(case, counts)
         case.herald.changes.memory[TRIALS + treatment.id] = counts
@@ -248,17 +254,16 @@ class Course:
             treatment, holdout=fresh.holdout, deadline=fresh.deadline, judgement=fresh.judgement, verdict_at=None
         )
         case.change(state="verifying", verdict=None, verdict_at=None)
-        case.stage("detect", f"Over the limit again under {treatment.cure}, which goes back on trial.", now)
 
     def _renew(self, case: Case, treatment: Treatment, now: float) -> None:
         if treatment.expires_at - now > min(30.0, treatment.seconds / 3):
             return
-        counts, situation = case.trials[treatment.id].counts, self._situation(now)
+        situation = self._situation(now)
         waiting = treatment.judgement.verdict is None
-        if not waiting and counts.last_unit_at < now - treatment.seconds and case.last_seen < now - treatment.seconds:
+        if not waiting and case.last_seen < now - treatment.seconds / 2:
             return  # no traffic, so nothing says that the fault is still there
-        if not waiting and not counts.guarded and not case.incident.relapses:
-            return  # an outside action has no control; undoing it once is the only way to learn if it is still needed
+        if not waiting and case.incident.failure == SILENCE and not case.incident.relapses:
+            return  # the service is back, and a restart is nothing to keep up
         last_moment = treatment.started_at + situation.rules.policy.max_cure_time
         until = min(treatment.expires_at + treatment.seconds, last_moment)
         remedy = Remedy(cure=treatment.cure, params=treatment.params)
@@ -266,8 +271,8 @@ class Course:
         if until <= treatment.expires_at or not permitted:
             return
         treatment = case.change_treatment(treatment, expires_at=until, renewals=treatment.renewals + 1)
-        sign = "the fault is still there" if treatment.holdout else "nothing shows that the fault has gone"
-        renewed = f"Renewed {treatment.cure}, since {'its trial goes on' if waiting else sign}."
+        why = "its trial goes on" if waiting else "nothing shows that the fault has gone"
+        renewed = f"Renewed {treatment.cure}, since {why}."
         if until == last_moment:
             case.page(f"{renewed} It reaches the policy's cap in {spoken(until - now)}, and then ends.", now)
         elif treatment.renewals.bit_count() == 1:  # ever more rarely

@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Final
 
 from reknit.core import names
+from reknit.core.incidents import Treatment
 from reknit.core.measures import SILENCE, Measure
+from reknit.core.predicates import keys
+from reknit.core.stats import confidence_over
+from reknit.explain.contrast import contrast, traits
 from reknit.supervisor.detect import Alarm
 from reknit.supervisor.runs import Key, Run
 
 _ROOTS: Final = ("tool_errors", "model_errors")  # they come from outside the agent, so nothing in it causes them
 _OUTCOMES: Final = ("run_failures", "quality_drop")
 _MOST: Final = 0.7
+_DEFER: Final = 300.0
 
 
 def causes(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Run]) -> Iterator[Alarm]:
@@ -59,35 +65,61 @@ def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], rec
     return Alarm.over(runs, key, measures[key.measure], alarm.onset)
 
 
-def may_be_harm(alarm: Alarm, lease_id: str, recent: Sequence[Run]) -> bool:
-    """Whether a cure in force could be behind this alarm. If so, its own trial is the one to say."""
-    if alarm.measure.failure not in _OUTCOMES:
+class Deferrals:
+    """Alarms that a cure in force may have caused wait for that cure's own trial, but only while that is plausible."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Key, tuple[float, float, int]] = {}  # the first onset, the last alarm, and how many
+
+    def defer(self, alarm: Alarm, treatments: Sequence[Treatment], recent: Sequence[Run], now: float) -> bool:
+        self._waiting = {key: entry for key, entry in self._waiting.items() if entry[1] > now - 6 * _DEFER}
+        if alarm.measure.failure not in _OUTCOMES:
+            return False
+        since, _, alarms = self._waiting.get(alarm.key, (alarm.onset, now, 0))
+        self._waiting[alarm.key] = since, now, alarms + 1
+        bad, later = alarm.bad_runs, [run for run in recent if (run.finished_at or 0) >= since]
+        for treatment in treatments:
+            if sum(run.lists(names.TREATED, treatment.id) for run in bad) < _MOST * len(bad):
+                continue
+            if treatment.ended_at is not None:  # its runs are still ending
+                return True
+            shares = (run.share(alarm.key) for run in later if not run.lists(names.TREATED, treatment.id))
+            untreated = [share for share in shares if share is not None]
+            spared = sum(untreated) < 0.7 * alarm.measure.limit * len(untreated)
+            stricken = len(untreated) >= 5 and sum(untreated) >= alarm.measure.limit * len(untreated)
+            # A trial that is still to give its verdict has a large holdout, and a deadline.
+            until = since + _DEFER if treatment.judgement.verdict else treatment.deadline
+            unknown = not stricken and (alarms < 2 or (treatment.holdout > 0 and now < until))
+            if spared or unknown:
+                return True
         return False
-    bad = alarm.bad_runs
-    if sum(run.lists(names.TREATED, lease_id) for run in bad) < _MOST * len(bad):
-        return False
-    untreated = _shares(recent, alarm.key, lease_id, since=alarm.onset)
-    return len(untreated) < 5 or sum(untreated) / len(untreated) < alarm.measure.limit
 
 
-def _shares(runs: Sequence[Run], key: Key, lease_id: str, since: float) -> list[float]:
-    return [
-        share
-        for run in runs
-        if (run.finished_at or 0) >= since
-        and not run.lists(names.TREATED, lease_id)
-        and (share := run.share(key)) is not None
-    ]
+@dataclass(frozen=True, slots=True)
+class Account:
+    summary: str
+    confidence: float
+    evidence: dict[str, Any]
 
 
-def account(
-    alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[Run]
-) -> tuple[str, dict[str, Any]]:
-    """The diagnosis in words, and the evidence for it."""
+def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[Run]) -> Account:
     if alarm.measure.failure == SILENCE:
-        return "The evidence source is answering, and the service neither said goodbye nor is idle.", {}
-    sentences = [f"Confidence that the share is over its limit: {alarm.confidence:.0%}."]
+        return Account("The evidence source is answering, and the service neither said goodbye nor is idle.", 1.0, {})
+    during, bad, good = set(alarm.runs), [], []
+    for run in dict.fromkeys([*recent, *alarm.runs]):
+        if run.closing is None or (share := run.share(alarm.key)) is None:
+            continue
+        if not share:
+            good.append(traits(run.closing))
+        elif run in during:
+            bad.append(traits(run.closing))
+    found, confidence = contrast(bad, good, ignore=set(keys(alarm.measure.bad))), alarm.confidence
+    for best in found.separators[:1]:
+        # A fault that is diluted in the whole stream may be certain among the runs that share its cause.
+        within = confidence_over(best.bad, best.bad + best.good, alarm.measure.limit)
+        confidence = max(confidence, min(1 - best.chance, within))
+    sentences = [found.sentence, f"Confidence: {min(confidence, 0.99):.0%}."]
     if symptom:
         sentences.append(f"It was found through {symptom.measure.failure}, whose bad runs are the same ones.")
     sentences += [f"The same runs show {one.measure.failure} on {one.key.target}." for one in suspects[:2]]
-    return " ".join(sentences), {"confidence": alarm.confidence}
+    return Account(" ".join(sentences), confidence, {"confidence": confidence, "contrast": found})

@@ -33,7 +33,7 @@ class Presence:
     """What a service's guards have said of it."""
 
     heard_at: float = 0.0
-    left_cleanly: bool = False  # the last word was a goodbye
+    left_cleanly: bool = False  # the last of them said goodbye
     started_after: float = 0.0  # a run has started since this time
     started_by: float = 0.0  # and that was known by this one
     busy_at: float = 0.0  # when one last had a run under way
@@ -54,7 +54,9 @@ class Fleet:
         scope = Scope(pull.service, pull.environment)
         with self._lock:
             before = self._agents.pop(pull.agent, None)
-            presence = replace(self.presence(scope), heard_at=now, left_cleanly=pull.leaving)
+            self._forget_gone(now)
+            last = pull.leaving and all((one.service, one.environment) != scope for one in self._agents.values())
+            presence = replace(self.presence(scope), heard_at=now, left_cleanly=last)
             if before and (started := pull.runs_started - before.runs_started) > 0:
                 total = presence.runs_started + started
                 presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
@@ -73,7 +75,6 @@ class Fleet:
                     runs_started=pull.runs_started,
                     warnings=pull.warnings,
                 )
-            self._forget_gone(now)
             for session, totals in pull.spent.items():
                 self._note_spend((scope, session), pull.agent, totals)
 

@@ -1,7 +1,6 @@
 """Heal: design a cure's trial, and scale its deadline and lease to the traffic."""
 
 import secrets
-from collections import Counter
 from collections.abc import Sequence
 from math import log
 from typing import Final
@@ -18,11 +17,20 @@ from reknit.supervisor.verdict import PROOF, RECOVERED_ON_TRIAL
 _NEVER_HELD_OUT: Final = ("require_approval", "limit_runs", *OUTSIDE)
 _THIN: Final = 3600.0  # traffic is thin if a holdout would need longer than this to show its six bad units
 _SOONEST, _LATEST = 120.0, 4 * 3600.0  # deadlines
+_LONGEST_WINDOW: Final = 600.0
 _SHORTEST_LEASE: Final = 600.0
 
 
 def prescribe(
-    remedy: Remedy, incident: Incident, alarm: Alarm, traffic: Traffic, *, holdout: float, lag: float, now: float
+    remedy: Remedy,
+    incident: Incident,
+    alarm: Alarm,
+    traffic: Traffic,
+    *,
+    holdout: float,
+    longest: float,
+    lag: float,
+    now: float,
 ) -> tuple[Treatment, Counts]:
     runs = [run for run in traffic.recent if alarm.key in run.tallies] or list(alarm.runs)
     by_run = incident.target_kind == "session" or closed_circle(runs)
@@ -31,16 +39,19 @@ def prescribe(
     if by_run or remedy.cure in _NEVER_HELD_OUT or _THIN * rate * holdout * share < 6:
         holdout = 0.0
 
-    scores = Counter(name for run in runs for name in run.scores)
-    usual_score, scored = scores.most_common(1)[0] if scores else (None, 0)
+    run_names = sorted({run.name for run in (*runs, *alarm.runs)})[:100]
+    usual_score, scored = traffic.baseline.usual_score(run_names) or (None, 1.0)
+    window = 0.0 if by_run else _session_length(runs)
     if holdout:
         units = max(8 / share, RECOVERED_ON_TRIAL / wellness(0, incident.limit)) / holdout
     else:
         units = log(3 * PROOF) / log(1 + 0.9 * incident.limit / (1 - incident.limit))
-    units = max(units, 40 * len(runs) / scored if scored else 40)
-    wait = traffic.patience() + (traffic.score_patience() if scored else 0) + lag
+    units = max(units, 40 / scored)
+    wait = (
+        max(map(traffic.patience, run_names or [""])) + window + lag + (traffic.score_patience() if usual_score else 0)
+    )
     deadline = min(max(3 * units / rate, _SOONEST), _LATEST) + wait
-    seconds = remedy.seconds or max(_SHORTEST_LEASE, 1.5 * deadline)
+    seconds = min(remedy.seconds or max(_SHORTEST_LEASE, 1.5 * deadline), longest)
 
     treatment = Treatment(
         id=secrets.token_hex(8),
@@ -63,12 +74,15 @@ def prescribe(
         late=alarm.measure.target_kind == "score" or alarm.measure.signal == "logs",
         narrow=remedy.cure in ("break_circuit", "switch_model", "trim_context")
         and incident.target_kind in ("tool", "model"),
+        run_names=run_names,
+        window=window,
         stops_runs=remedy.cure in ("limit_runs", "require_approval"),
         usual_score=usual_score,
         has_endings=not runs or any(run.closing for run in runs),
         began=now if guarded else None,
         resume_from=now,
     )
+    scores = dict.fromkeys(name for run in runs for name in run.scores)
     counts.outcomes = {name: _outcome(name, runs, alarm, counts.stops_runs) for name in (SUCCESS, *list(scores)[:10])}
     return treatment, counts
 
@@ -79,6 +93,16 @@ def _rate(runs: Sequence[Run], by_run: bool) -> float:
     if len(began) < 2:
         return 0.0
     return (len({run.id if by_run else run.unit for run in runs}) - 1) / max(max(began) - min(began), 0.1)
+
+
+def _session_length(runs: Sequence[Run]) -> float:
+    """From a session's first run to its last, for most sessions. A fault may spare the first turns."""
+    began: dict[str, list[float]] = {}
+    for run in runs:
+        if run.session and run.began != float("inf"):
+            began.setdefault(run.session, []).append(run.began)
+    lengths = sorted(max(times) - min(times) for times in began.values())
+    return min(lengths[3 * len(lengths) // 4] + 0.5, _LONGEST_WINDOW) if lengths else 0.0
 
 
 def _outcome(name: str, runs: Sequence[Run], alarm: Alarm, stops_runs: bool) -> Outcome:

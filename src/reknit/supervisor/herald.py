@@ -47,12 +47,13 @@ class Herald:
             self.changes.messages.append(message)
 
     def tell_of(self, incident: Incident, kind: Telling, text: str, severity: Severity = "info") -> None:
+        link = f" or {incident.trace_url}" if incident.trace_url else ""
         self.tell(
             kind,
             about=incident.id,
-            key=f"{len(incident.stages)}-{kind}",
+            key=f"{_stage_id(incident, -1)}-{kind}",
             title=f"{incident.scope}: {incident.failure}" + (f" on {incident.target}" if incident.target else ""),
-            text=f"{incident.summary} {text}\nSee: reknit incidents {incident.id}",
+            text=f"{incident.summary} {text}\nSee: reknit incidents {incident.id}{link}",
             severity=severity,
             paged=incident.paged_at is not None,
             incident=_outline(incident),
@@ -75,8 +76,7 @@ class Herald:
         self, incident: Incident, name: str, now: float, more: Mapping[str, Any], links: Sequence[Link] = ()
     ) -> None:
         """An incident is one trace, whose root is its first stage."""
-        root = _digest(f"{incident.id} 1")
-        span_id = _digest(f"{incident.id} {len(incident.stages)}")
+        root, span_id = _stage_id(incident, 0), _stage_id(incident, -1)
         span = Span(
             service=SUPERVISOR,
             environment=incident.environment,
@@ -103,6 +103,11 @@ class Herald:
 def _outline(incident: Incident) -> dict[str, Any]:
     fields = ("id", "service", "environment", "failure", "target", "state", "summary", "cure", "verdict")
     return {name: getattr(incident, name) for name in fields}
+
+
+def _stage_id(incident: Incident, index: int) -> str:
+    stage = incident.stages[index]
+    return _digest(f"{incident.id} {stage.at} {stage.summary} {stage.evidence.get('lease')}")
 
 
 def _digest(text: str) -> str:

@@ -28,13 +28,12 @@ from reknit.supervisor.outage import Outage
 from reknit.supervisor.policy import HOUR, OUTSIDE, REVERTED
 from reknit.supervisor.silence import RETURN, Pulse
 from reknit.supervisor.switches import SWITCHES, Switches
-from reknit.supervisor.watch import LEARNED, Learned, Watch, memory_key
+from reknit.supervisor.watch import LEARNED, LOOK_BACK, Learned, Watch, memory_key
 
 log = logging.getLogger("reknit.supervisor")
 
 TICK: Final = 0.1
 MAX_SERVICES: Final = 1000
-_LOOK_BACK: Final = 60.0  # on starting, so that a fault under way need not show itself all over again
 _HOUSEKEEPING: Final = 60.0
 
 
@@ -64,6 +63,7 @@ class Supervisor:
         self._outage = Outage(self.herald, ledger)
         self.watches: dict[Scope, Watch] = {}
         self._published: dict[Scope, _Published] = {}
+        self._failing: str | None = None
         self._starts_waiting, self._last_start = True, -1
         self._tidied_at = now = clock()
         since = self._resume(now)
@@ -71,7 +71,8 @@ class Supervisor:
 
     @property
     def evidence_error(self) -> str | None:
-        return self._outage.error
+        """Why nothing is being detected or verified, if so."""
+        return self._outage.error or self._failing
 
     def start(self) -> None:
         self._thread.start()
@@ -121,19 +122,26 @@ class Supervisor:
     def tick(self) -> bool:
         """One turn of the loop. True if more is waiting."""
         try:
-            batch, error = self._feed.read(), None
+            batch = self._feed.read()
+            error = batch.trouble
         except EvidenceError as failure:
             batch, error = Batch(), str(failure)
+        fault: Exception | None = None
         with self.acting() as now:
-            self._outage.note(error, now)
+            self._outage.note(error or self._failing, now)
             self._admit_starts(now)
             self._route(batch, now)
             for watch in self.watches.values():
-                watch.take_in(now)
-                # While the feed is behind, a run that has not arrived may only be further on.
-                watch.review(self.fleet.presence(watch.scope), now, can_see=error is None and not batch.more)
+                try:
+                    watch.take_in(now)
+                    # While the feed is behind, a run that has not arrived may only be further on.
+                    watch.review(self.fleet.presence(watch.scope), now, can_see=error is None and not batch.more)
+                except Exception as failure:  # one service's trouble must not stop the others' cures
+                    fault = failure
             if now > self._tidied_at + _HOUSEKEEPING:
                 self._tidy(now)
+        if fault:
+            raise fault
         return batch.more
 
     @contextmanager
@@ -155,27 +163,35 @@ class Supervisor:
                 self.config.rules(scope),
                 self.switches,
                 self.herald,
-                self.ledger.undelivered,
-                lag=self._source.lag,
+                self._undelivered,
+                source=self._source,
                 now=now,
             )
         return self.watches[scope]
+
+    def _undelivered(self, message_id: str) -> bool:
+        unstored = any(message.id == message_id for message in self.herald.changes.messages)
+        return unstored or self.ledger.undelivered(message_id)
 
     def _run(self) -> None:
         failures = 0
         while not self._stopping.is_set():
             try:
                 pause, failures = 0 if self.tick() else TICK, 0
-            except Exception:
+                self._failing = None
+            except Exception as error:
+                self._failing = (
+                    f"The supervisor's loop is failing with {type(error).__name__}; its log has the details."
+                )
                 failures += 1
-                pause = min(5.0, TICK * 2**failures) if failures < 10 else 5.0
+                pause = min(1.0, TICK * failures)
                 if failures.bit_count() == 1:
                     log.exception("The supervisor's loop failed, and will try again")
             self._stopping.wait(pause)
 
     def _resume(self, now: float) -> float:
         """Take up what was stored, and say from when the evidence must be read."""
-        since, counts = now - _LOOK_BACK, self.ledger.recall(TRIALS, Counts)
+        since, counts = now - LOOK_BACK, self.ledger.recall(TRIALS, Counts)
         with self.acting():
             for learned in self.ledger.recall(LEARNED, Learned).values():
                 self.watch(learned.scope, now, learned)
@@ -187,7 +203,7 @@ class Supervisor:
                 for treatment in incident.in_force:
                     watch.course.resume(case, counts[treatment.id])
                     if treatment.expires_at > now:
-                        since = min(since, (counts[treatment.id].resume_from or now) - _LOOK_BACK)
+                        since = min(since, (counts[treatment.id].resume_from or now) - LOOK_BACK)
                 protected = incident.target_kind == "tool" and incident.target in watch.rules.protect
                 if case.key.measure in watch.traffic.measures and not (protected and incident.in_force):
                     watch.cases[case.key] = case
@@ -248,10 +264,11 @@ class Supervisor:
         self._tidied_at = now
         for watch in self.watches.values():
             if watch.unsaved:
+                watch.learned.baseline.forget_unused(now)
                 self.herald.changes.memory[memory_key(watch.scope)], watch.unsaved = watch.learned, False
         needed = (trial.counts.resume_from or now for watch in self.watches.values() for trial in watch.trials())
         if self._last_start >= 0:
-            self.ledger.drop_starts(before=min(needed, default=now) - _LOOK_BACK)
+            self.ledger.drop_starts(before=min(needed, default=now) - LOOK_BACK)
 
 
 def _terms(cures: tuple[tuple[Incident, Treatment], ...]) -> list[tuple[str, float, float]]:

@@ -63,7 +63,7 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation) -> Decision:
     cures = failure.cures
     if not cures and policy.mode == "dry-run":
         cures = tuple(_usual(alarm.measure.usual_cures))
-    proposal, reasons = None, []
+    proposal, reasons, live_refused = None, [], False
     for cure in cures:
         if cure.name == "page":
             reasons.append("the policy says to page")
@@ -83,7 +83,8 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation) -> Decision:
             proposal = proposal or remedy
         except Refused as refusal:
             reasons.append(str(refusal))
-    if proposal:
+            live_refused |= (cure.options.mode or policy.mode) == "live"
+    if proposal and not live_refused:
         needs = "the policy is a dry run" if failure.cures else "the policy is a dry run and lists no cure"
         return Decision(proposal, False, "; ".join([*dict.fromkeys(reasons), needs]))
     return Decision(None, False, "; ".join(dict.fromkeys(reasons)) or f"no cure is listed for {incident.failure}")

@@ -28,6 +28,8 @@ def markdown(incident: Incident) -> str:
         lines.append(f"- Symptoms: {_text(', '.join(incident.symptoms))}.")
     if incident.run_ids:
         lines.append(f"- Runs that showed it: {_text(', '.join(incident.run_ids))}.")
+    if incident.trace_url:
+        lines.append(f"- Reknit's own trace: <{incident.trace_url}>")
     if incident.proposal:
         lines.append(f"- Proposed, and not applied: {_text(spell(incident.proposal))}.")
     if incident.refusal:

@@ -12,6 +12,11 @@ from reknit.core.stats import Mean, wilson
 SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
 
 
+def label(value: object) -> str:
+    """A name from telemetry, made fit to store and to show."""
+    return str(value)[:256].encode(errors="replace").decode()
+
+
 class Key(NamedTuple):
     """One stream of events."""
 
@@ -33,10 +38,11 @@ class Tally:
         self.wasted += bad and not stopped
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Run:
     id: str
     began: float = float("inf")  # by the supervisor's clock; infinite until a span arrives
+    arrived: float = 0.0  # when its latest span reached the evidence source
     session: str | None = None
     name: str = ""
     trace_id: str = ""

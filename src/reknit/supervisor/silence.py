@@ -1,5 +1,6 @@
 """telemetry_silence: a service that should report does not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -9,7 +10,7 @@ from reknit.core.measures import SILENCE, Measure, live
 from reknit.core.predicates import Test
 from reknit.supervisor.detect import Alarm
 from reknit.supervisor.fleet import GONE_AFTER, Presence
-from reknit.supervisor.runs import Key
+from reknit.supervisor.runs import Key, Run
 
 # Recovery is a rise: every run that arrives is a good event, so the usual tests of a cure serve here too.
 RETURN: Final = Measure(
@@ -22,6 +23,7 @@ RETURN: Final = Measure(
 )
 _DEFAULT_WAIT: Final = 180.0
 _STEADY_RUNS: Final = 100  # fewer is a script that someone tried, not a service
+_BRIEF_ABSENCE: Final = 600.0
 _DAY: Final = 86400.0
 
 
@@ -31,7 +33,8 @@ class Pulse:
 
     first_seen: float
     runs: int = 0
-    guarded: bool = False
+    heard_at: float = 0.0  # from a guard
+    left_cleanly: bool = False
     longest_pause: float = 0.0  # between spans while idle, or with no guard to say
     longest_wait: float = 0.0  # for a span while a run was under way
 
@@ -39,50 +42,63 @@ class Pulse:
 class Listener:
     def __init__(self, pulse: Pulse, now: float) -> None:
         self.pulse = pulse
+        # After a long absence of its own, a supervisor cannot know whether it missed a goodbye.
+        pulse.left_cleanly |= 0 < pulse.heard_at < now - _BRIEF_ABSENCE
         self._last_span = now
+        self._blind = 0.0  # seconds since then without evidence
         self._owed_since: float | None = None
         self._busy_since: float | None = None
         self._raised = False
 
-    def heard(self, runs: int, now: float) -> None:
+    def heard(self, finished: Sequence[Run], now: float) -> None:
         pulse = self.pulse
-        pulse.runs += runs
-        if not self._raised:
-            pulse.longest_pause = max(pulse.longest_pause, now - self._last_span)
-            pulse.longest_wait = max(pulse.longest_wait, now - (self._busy_since or self._owed_since or now))
-        self.restart_wait(now)
-        self._raised = False
+        pulse.runs += len(finished)
+        wait = now - (self._busy_since or self._owed_since or now) - self._blind
+        if self._raised:
+            # It was no fault if a run simply took that long, and ended well.
+            wait = min(
+                wait, max((run.closing.duration for run in finished if run.closing and not run.failed), default=0)
+            )
+        else:
+            pulse.longest_pause = max(pulse.longest_pause, now - self._last_span - self._blind)
+        pulse.longest_wait = max(pulse.longest_wait, wait)
+        self._last_span, self._blind, self._owed_since, self._busy_since, self._raised = now, 0.0, None, None, False
 
-    def restart_wait(self, now: float) -> None:
-        self._last_span, self._owed_since, self._busy_since = now, None, None
+    def postpone(self, seconds: float) -> None:
+        self._blind += seconds
 
     def alarm(self, presence: Presence, after: float | None, now: float) -> Alarm | None:
         """Once for each silence."""
         pulse = self.pulse
-        pulse.guarded |= presence.heard_at > 0
+        if presence.heard_at:
+            pulse.heard_at, pulse.left_cleanly = presence.heard_at, presence.left_cleanly
         if self._owed_since is None and presence.started_after > self._last_span:
             self._owed_since = presence.started_by
         busy = presence.busy_at > max(self._last_span, now - GONE_AFTER)
         self._busy_since = (self._busy_since or presence.busy_at) if busy else None
-        if self._raised or presence.left_cleanly:
+        if self._raised or pulse.left_cleanly:
             return None
-        vanished = 0 < presence.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
         # Either runs are starting and no spans come, or every worker has hung and none can start.
         if working := [since for since in (self._owed_since, self._busy_since) if since]:
             since, usual = min(working), pulse.longest_wait
-        elif vanished and (after or pulse.runs >= _STEADY_RUNS):
-            since, usual = self._last_span, pulse.longest_pause
-        elif not pulse.guarded and (
-            after or (pulse.runs >= _STEADY_RUNS and self._last_span > pulse.first_seen + _DAY)
-        ):
-            # With no guard to say that it is idle, it takes a whole day's rhythm, or the user's word.
+        elif self._should_report(after, now):
             since, usual = self._last_span, pulse.longest_pause
         else:
             return None
-        if now < since + (after or max(_DEFAULT_WAIT, 1.5 * usual)):
+        if now < since + self._blind + (after or max(_DEFAULT_WAIT, 1.5 * usual)):
             return None
         self._raised = True
         return _Silence(key=Key(RETURN.id, ""), measure=RETURN, onset=self._last_span, runs=(), before=Side(share=1.0))
+
+    def _should_report(self, after: float | None, now: float) -> bool:
+        pulse = self.pulse
+        steady = pulse.runs >= _STEADY_RUNS
+        if not pulse.heard_at:
+            # With no guard to say that it is idle, it takes a whole day's rhythm, or the user's word.
+            return bool(after) or (steady and self._last_span > pulse.first_seen + _DAY)
+        vanished = pulse.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
+        # One that had long been idle when its guards went was scaled down.
+        return vanished and (bool(after) or (steady and self._last_span > pulse.heard_at - _DEFAULT_WAIT))
 
 
 class _Silence(Alarm):

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Final, NamedTuple
+from weakref import WeakValueDictionary
 
 from reknit.core import names
 from reknit.core.measures import Measure
 from reknit.core.predicates import All, Check, Test, checker, reader
 from reknit.core.records import Log, Span
-from reknit.supervisor.baseline import DURATIONS, SCORE_DELAYS, Baseline, loss_series, size_series, version_series
-from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle
+from reknit.supervisor.baseline import SCORE_DELAYS, Baseline, duration_series, loss_series, size_series, version_series
+from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle, label
 
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _RECENT: Final = 400
@@ -41,7 +42,7 @@ class _Compiled:
         self.kind = kinds[0] if kinds else None
 
     def _stream(self, target: str) -> tuple[Key, str]:
-        return Key(self.measure.id, target), size_series(self.measure, target)
+        return Key(self.measure.id, label(target)), size_series(self.measure, label(target))
 
     def _bad_over(self, threshold: float | None) -> Check:
         return checker(self.measure.at(threshold).bad)
@@ -62,7 +63,10 @@ class Traffic:
             kind: [one for one in for_spans if one.kind in (None, kind)]
             for kind in {None, *(one.kind for one in for_spans)}
         }
-        self._open, self._finished = OrderedDict[str, Run](), OrderedDict[str, Run]()
+        self._runs = WeakValueDictionary[str, Run]()  # those below, and those that a trial still waits on
+        self._open, self._finished = OrderedDict[str, Run](), deque[Run](maxlen=_MAX_RUNS)
+        self._early_scores = deque[tuple[float, Run]](maxlen=1000)  # nothing else of their runs has arrived
+        self._score_delays = deque[float](maxlen=200)
         self._run_of_trace = OrderedDict[str, Run]()
         self._touched: dict[Run, None] = {}
         self._due: list[tuple[float, int, Run]] = []
@@ -70,28 +74,31 @@ class Traffic:
         self._new: list[Run] = []
 
     def knows(self, run_id: str) -> bool:
-        return run_id in self._open or run_id in self._finished
+        return run_id in self._runs
 
     def run(self, run_id: str) -> Run:
         """The record for a run, whether or not any of it has arrived."""
-        run = self._open.get(run_id) or self._finished.get(run_id)
+        run = self._runs.get(run_id)
         if run is None:
-            run = Run(run_id)
-            _keep(self._open, run_id, run)
+            run = self._runs[run_id] = Run(label(run_id))
+            _keep(self._open, run.id, run)
         return run
 
     def threshold(self, key: Key) -> float | None:
         measure = self.measures[key.measure]
         return measure.threshold or self.baseline.threshold(size_series(measure, key.target), measure)
 
-    def patience(self) -> float:
+    def patience(self, run_name: str) -> float:
         """How long a run may take before it is overdue."""
-        durations = sorted(run.closing.duration for run in self.recent if run.closing)
+        healthy = self.baseline.get(duration_series(run_name))
+        durations = sorted(run.closing.duration for run in self.recent if run.closing and run.name == run_name)
         lately = durations[int(0.99 * len(durations))] if durations else 0.0
-        return max(10.0, 3 * max(lately, self.baseline.p99(DURATIONS)))
+        return max(10.0, 3 * max(lately, healthy.p99), min(1.2 * healthy.most, 1800.0))
 
     def score_patience(self) -> float:
-        return min(3600.0, max(1.0, 1.5 * self.baseline.p99(SCORE_DELAYS)))
+        lately = sorted(self._score_delays)
+        usual = max(self.baseline.get(SCORE_DELAYS).p99, lately[int(0.95 * len(lately))] if lately else 0.0)
+        return min(3600.0, max(1.0, 1.5 * usual))
 
     def add_span(self, span: Span, now: float) -> None:
         attributes = span.attributes
@@ -104,6 +111,7 @@ class Traffic:
         else:
             self.last_seen = now
             arrived = span.received or now
+            run.arrived = span.received or span.start + span.duration
             on_time = abs(arrived - span.start - span.duration) < _SKEW
             if run.began == float("inf"):
                 self._new.append(run)
@@ -113,9 +121,9 @@ class Traffic:
             run.calls += kind in (names.MODEL_CALL, names.TOOL_CALL)
             if span.closes_run and run.closing is None:
                 run.closing = span
-                run.name = str(attributes.get(names.RUN_NAME, span.name))
+                run.name = label(attributes.get(names.RUN_NAME, span.name))
         if run.session is None and (session := attributes.get(names.SESSION)) is not None:
-            run.session = str(session)
+            run.session = label(session)
         self._count(run, span, self._by_kind.get(kind if isinstance(kind, str) else None, self._by_kind[None]), now)
 
     def add_log(self, log: Log, now: float) -> None:
@@ -126,7 +134,7 @@ class Traffic:
         elif (known := self._run_of_trace.get(log.trace_id or "")) is not None:
             run = known
         else:  # a unit of its own
-            run = Run(f"log-{now}-{next(self._serial)}", began=now, finished_at=now)
+            run = Run(f"log-{now}-{next(self._serial)}", began=now, arrived=log.time, finished_at=now)
             self.recent.append(run)
             self._new.append(run)
         self._count(run, log, self._for_logs, now)
@@ -134,6 +142,10 @@ class Traffic:
     def advance(self, now: float) -> tuple[list[Run], list[Run], list[Observation]]:
         """The runs that appeared and those that finished since the last call, and the events not yet observed."""
         ready, finished = [], []
+        while self._early_scores and self._early_scores[0][0] < now - _NEXT_LOOK:
+            run = self._early_scores.popleft()[1]
+            for name in run.scores if run.began == float("inf") else ():  # not early, but later than its run was kept
+                self.baseline.count_scoring("", name)
         for run in self._touched:
             if run.finished_at is not None or _complete(run):
                 ready.append(run)
@@ -176,21 +188,28 @@ class Traffic:
         name, value = span.attributes.get(names.SCORE_NAME), span.attributes.get(names.SCORE_VALUE)
         if not isinstance(name, str) or not name or not isinstance(value, int | float) or not 0 <= value <= 1:
             return
-        run.scores[name] = value
-        if run.finished_at is not None:
+        name = label(name)
+        run.scores[name], run.arrived = value, span.received or span.start
+        if run.finished_at is None and run.began == float("inf"):
+            self._early_scores.append((now, run))
+        elif run.finished_at is not None:
+            self._score_delays.append(now - run.finished_at)
+            self.baseline.count_scoring(run.name, name)
             self.baseline.add(SCORE_DELAYS, now - run.finished_at, now)
             self.baseline.add(loss_series(name, run.name), 1 - value, now)
 
     def _finish(self, run: Run, closing: Span, now: float) -> None:
         run.finished_at = now
         self._open.pop(run.id, None)
-        _keep(self._finished, run.id, run)
+        self._finished.append(run)
         self.recent.append(run)
         self._endings += 1
         if self._endings % 20 == 0:
             self.closed_circle = closed_circle(self.recent)
         learn = self.baseline.add
-        learn(DURATIONS, closing.duration, now)
+        learn(duration_series(run.name), closing.duration, now)
+        for score in (None, *run.scores):
+            self.baseline.count_scoring(run.name, score)
         if run.failed is not None:
             learn(loss_series(SUCCESS, run.name), run.failed, now)
         for name, value in run.scores.items():
@@ -202,7 +221,7 @@ class Traffic:
 def prompt_versions(run: Run) -> Iterator[tuple[str, str]]:
     for key, version in run.attributes.items():
         if key.startswith(names.PROMPT_PREFIX):
-            yield key.removeprefix(names.PROMPT_PREFIX), str(version)
+            yield label(key.removeprefix(names.PROMPT_PREFIX)), label(version)
 
 
 def _keep(runs: OrderedDict[str, Run], key: str, run: Run) -> None:

@@ -11,95 +11,105 @@ from reknit.core.leases import held_out
 from reknit.core.stats import wilson
 from reknit.store.ledger import Reported
 from reknit.supervisor.counts import Counts, Unit
-from reknit.supervisor.runs import Key, Run
+from reknit.supervisor.runs import Key, Run, label
 from reknit.supervisor.traffic import Traffic
 
 _MAX_UNITS: Final = 20_000  # remembered, so as to count each once; and waiting
 _KEPT_SESSIONS: Final = 2000  # across a restart
+_SESSION_RUNS: Final = 50
+_COUNT_ANEW: Final = 600.0
 _PROPAGATION: Final = 1.0  # a run that began this soon after the cure is not held against its coverage
 
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
-    """Of the latest runs that began after the cure."""
+    """Of the latest runs that began after the cure, each counted by itself."""
 
     share: float | None = None  # that began in an agent holding the lease
-    uncovered_bad: float = 0.0  # what the rest add to the service's share of bad events,
+    treated_bad: float = 0.0  # the share of bad events in the treated ones
+    uncovered_bad: float = 0.0  # what the rest add to the service's share,
     uncovered_high: float = 0.0  # and the most that they may add
 
 
 class Trial:
     """Units are counted in the order that they started, which cannot depend on how they went."""
 
-    def __init__(self, lease_id: str, key: Key, counts: Counts, traffic: Traffic) -> None:
-        self.lease_id, self.key, self.counts, self._traffic = lease_id, key, counts, traffic
+    def __init__(self, key: Key, counts: Counts, traffic: Traffic, lag: float) -> None:
+        self.lease_id, self.key, self.counts, self._traffic, self._lag = counts.lease_id, key, counts, traffic, lag
         self._running, self._scoring = deque[Unit](), deque[Unit]()
-        self._units = OrderedDict.fromkeys(counts.sessions)
+        self._open_sessions: dict[str, Unit] = {}
+        self._counted_at: OrderedDict[str, float] = OrderedDict.fromkeys(counts.sessions, counts.last_unit_at)
         self._seen: list[tuple[float, int, Run]] = []
         self._serial = count()
         self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
-        self._patience, self._patience_at = 0.0, float("-inf")
+        self._treated = deque[float](maxlen=200)
+        self._patience: dict[str, float] = {}
+        self._blind = 0.0  # seconds without evidence, which no run's time includes
+        self._score_wait, self._patience_at = 0.0, float("-inf")
 
     def admit(self, reported: Reported, now: float) -> None:
         """Take a start that a guard reported."""
-        start = reported.start
-        if reported.seq <= self.counts.done_seq or (share := start.holdouts.get(self.lease_id)) is None:
+        start, counts = reported.start, self.counts
+        if reported.seq <= counts.done_seq or (share := start.holdouts.get(self.lease_id)) is None:
             return
-        unit = start.session or start.run_id
-        if self._first(start.run_id if self.counts.by_run else unit):
-            held = held_out(self.lease_id, unit, share)
-            run = self._traffic.run(start.run_id)
-            self._running.append(Unit(run, start.session, held, share, reported.seq, reported.received, now))
+        name = None if start.name is None else label(start.name)
+        if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
+            return
+        held = held_out(self.lease_id, start.session or start.run_id, share)
+        session = None if counts.by_run or not start.session else label(start.session)
+        due = now + self._wait_for(name or "")
+        self._enter(Unit([self._traffic.run(start.run_id)], session, held, share, reported.seq, reported.received, due))
 
     def appeared(self, run: Run) -> None:
         """An action outside the agent reaches every run, and no guard reports for it: its units come from the spans."""
         if not self.counts.guarded and self.counts.began is not None and len(self._seen) < _MAX_UNITS:
             heapq.heappush(self._seen, (run.began, next(self._serial), run))
 
-    def finished(self, run: Run, now: float) -> None:
-        counts = self.counts
-        share = run.share(self.key)
-        if not counts.guarded or share is None or counts.began is None or run.began < counts.began + _PROPAGATION:
+    def finished(self, run: Run) -> None:
+        counts, tally = self.counts, run.tallies.get(self.key)
+        if tally is None or counts.began is None or run.began < counts.began + _PROPAGATION:
             return
-        covered = run.lists(names.TREATED, self.lease_id) or run.lists(names.HOLDOUT, self.lease_id)
-        self._since_cure.append(None if covered else share)
-        if not covered:
-            counts.watch_for_relapse(share, now)
+        treated = not counts.guarded or run.lists(names.TREATED, self.lease_id)
+        covered = treated or run.lists(names.HOLDOUT, self.lease_id)
+        self._since_cure.append(None if covered else tally.bad / tally.events)
+        if treated:
+            self._treated.append(tally.wasted / tally.events)
 
     def coverage(self) -> Coverage:
-        if not self.counts.guarded:
-            return Coverage(1.0)
         if not (runs := len(self._since_cure)):
-            return Coverage()
+            return Coverage(None if self.counts.guarded else 1.0)
         covered, bad = self._since_cure.count(None), sum(filter(None, self._since_cure))
-        return Coverage(covered / runs, bad / runs, wilson(bad, runs, z=2.6)[1] if covered < runs else 0.0)
+        high = wilson(bad, runs, z=2.6)[1] if covered < runs else 0.0
+        return Coverage(covered / runs, sum(self._treated) / max(1, len(self._treated)), bad / runs, high)
 
-    def advance(self, now: float, lag: float) -> None:
-        if now - self._patience_at >= 5:
-            self._patience, self._patience_at = self._traffic.patience() + lag, now
+    def should_be_well(self, run: Run) -> bool:
+        """Whether a bad run would speak against a verdict of healed."""
+        tally = run.tallies[self.key]
+        refused = self.counts.worked_around and tally.unserved > tally.wasted
+        return not refused and not run.lists(names.HOLDOUT, self.lease_id)
+
+    def advance(self, now: float) -> None:
         counts, baseline = self.counts, self._traffic.baseline
+        if now - self._patience_at >= 5:
+            self._patience, self._patience_at = {}, now
+            self._score_wait = self._traffic.score_patience() + self._lag
         self._admit_seen(now)
-        while self._running:
-            unit = self._running[0]
-            if unit.run.finished_at is None:
-                # A run is overdue only while others are arriving. If none are, the telemetry may be what is missing.
-                if self._traffic.last_seen <= unit.waiting_since + self._patience:
-                    break
-                unit.overdue = True
-            self._running.popleft()
+        while self._running and self._has_ended(self._running[0], now):
+            unit = self._running.popleft()
+            self._open_sessions.pop(unit.session or "", None)
             if unit.seq > counts.ended_seq or not counts.guarded:
                 counts.count_ending(unit, self.key, baseline, now)
                 counts.ended_seq = unit.seq
             self._scoring.append(unit)
-        wait = self._traffic.score_patience() + lag
         while self._scoring:
             unit = self._scoring[0]
-            if counts.awaits(unit, self.key) and now < (unit.run.finished_at or 0) + wait:
+            ended = max(run.finished_at or 0 for run in unit.runs)
+            if now < ended + self._score_wait and counts.awaits(unit, self.key):
                 break
             self._scoring.popleft()
             counts.count_scores(unit, self.key, baseline, now)
             counts.done_seq = unit.seq
-            if unit.session and not counts.by_run:
+            if unit.session:
                 counts.sessions = [*counts.sessions[1 - _KEPT_SESSIONS :], unit.session]
 
     def oldest_wait(self) -> float | None:
@@ -107,22 +117,55 @@ class Trial:
         waiting = self._scoring or self._running
         return waiting[0].reported_at if waiting else None
 
-    def restart_waits(self, now: float) -> None:
-        """After an outage of the evidence source, which is no fault of the runs."""
-        for unit in self._running:
-            unit.waiting_since = now
+    def postpone(self, seconds: float) -> None:
+        """For an outage of the evidence source, which is no fault of the runs."""
+        self._blind += seconds
+
+    def _has_ended(self, unit: Unit, now: float) -> bool:
+        if unit.session and now < unit.reported_at + self.counts.window:
+            return False
+        unfinished = [run for run in unit.runs if run.finished_at is None]
+        if not unfinished or not self.counts.has_endings:
+            return True
+        # A run is overdue only while others are arriving. If none are, the telemetry may be what is missing.
+        if self._traffic.last_seen - self._blind <= unit.due:
+            return False
+        unit.overdue = unfinished
+        return True
+
+    def _wait_for(self, run_name: str) -> float:
+        if run_name not in self._patience:
+            self._patience[run_name] = self._traffic.patience(run_name) + self._lag
+        return self._patience[run_name]
 
     def _admit_seen(self, now: float) -> None:
         # Waiting out the slowest run is what puts these in the order of their starts.
-        while self._seen and self._seen[0][0] + self._patience <= now:
+        wait = max(map(self._wait_for, self.counts.run_names or [""])) if self._seen else 0.0
+        while self._seen and self._seen[0][0] + wait <= now:
             run = heapq.heappop(self._seen)[2]
-            if run.began >= (self.counts.began or 0) and self._first(run.id if self.counts.by_run else run.unit):
-                self._running.append(Unit(run, run.session, False, 0.0, 0, now, run.began))
+            if run.began >= (self.counts.began or 0):
+                session = None if self.counts.by_run else run.session
+                self._enter(Unit([run], session, False, 0.0, 0, now, run.began + wait))
 
-    def _first(self, unit: str) -> bool:
-        if unit in self._units or len(self._running) + len(self._scoring) >= _MAX_UNITS:
-            return False
-        self._units[unit] = None
-        if len(self._units) > _MAX_UNITS:
-            self._units.popitem(last=False)
-        return True
+    def _enter(self, unit: Unit) -> None:
+        (run,), now = unit.runs, unit.reported_at
+        unit.due -= self._blind
+        first = self._open_sessions.get(unit.session or "")
+        if first and now < first.reported_at + self.counts.window:
+            if run not in first.runs and len(first.runs) < _SESSION_RUNS:
+                first.runs.append(run)
+                first.due = max(first.due, unit.due)
+            return
+        # A verdict counts a session once. The watch that follows would go blind if sessions never counted again.
+        counted_at = self._counted_at.get(name := unit.session or run.id)
+        if counted_at is not None and not (unit.session and self.counts.judged and now > counted_at + _COUNT_ANEW):
+            return
+        if len(self._running) + len(self._scoring) >= _MAX_UNITS:
+            return
+        self._counted_at[name] = now
+        self._counted_at.move_to_end(name)
+        if len(self._counted_at) > _MAX_UNITS:
+            self._counted_at.popitem(last=False)
+        self._running.append(unit)
+        if unit.session:
+            self._open_sessions[unit.session] = unit

@@ -105,7 +105,9 @@ class _Rules:
         counts, coverage = self.counts, self.coverage
         if coverage.share is None:
             return None, f"{shown}, but the cure's coverage is not known yet."
-        covered_bad = coverage.share * (counts.waste.caused.treated.value or 0)
+        if coverage.treated_bad > counts.limit:
+            return None, f"{shown}, but counted run by run the treated side is still over the limit."
+        covered_bad = coverage.share * coverage.treated_bad
         if coverage.uncovered_high and covered_bad + coverage.uncovered_high > counts.limit:
             sure = covered_bad + coverage.uncovered_bad > counts.limit or self.late
             return "improved" if sure else None, (

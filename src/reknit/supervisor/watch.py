@@ -1,15 +1,16 @@
 """Everything that the supervisor holds for one service in one environment."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from reknit.config.model import Rules
 from reknit.core.incidents import Incident
 from reknit.core.measures import SILENCE
 from reknit.core.records import Scope
+from reknit.evidence.protocol import Source
 from reknit.supervisor import diagnose
-from reknit.supervisor.baseline import Baseline
+from reknit.supervisor.baseline import Baseline, size_series
 from reknit.supervisor.case import Case, draft
 from reknit.supervisor.course import Course
 from reknit.supervisor.detect import Alarm, Detector
@@ -22,7 +23,8 @@ from reknit.supervisor.switches import Switches
 from reknit.supervisor.traffic import Observation, Traffic
 from reknit.supervisor.trial import Trial
 
-_MAX_CASES: Final = 25  # open at once; past that a service is plainly down, and more records help nobody
+_MAX_CASES: Final = 10  # open at once for one failure mode; further targets are listed on the latest
+LOOK_BACK: Final = 60.0  # on starting, so that a fault under way need not show itself all over again
 
 
 @dataclass(slots=True)
@@ -43,17 +45,19 @@ class Watch:
         herald: Herald,
         undelivered: Callable[[str], bool],
         *,
-        lag: float,
+        source: Source,
         now: float,
     ) -> None:
         self.scope, self.learned, self.rules = learned.scope, learned, rules
-        self._switches, self._herald, self._born = switches, herald, now
+        self._switches, self._herald, self._source, self._born = switches, herald, source, now
         self.traffic = Traffic((*rules.measures, *[RETURN] * (SILENCE in rules.failures)), learned.baseline)
         self._detector, self._listener = Detector(now), Listener(learned.pulse, now)
-        self.course = Course(self.traffic, self._detector, self.situation, undelivered, lag)
+        self.course = Course(self.traffic, self._detector, self.situation, undelivered, source.lag)
         self.cases: dict[Key, Case] = {}
         self.closed: list[Incident] = []  # lately: the budget and the cooling-off still count them
         self._put_off: dict[Key, float] = {}
+        self._deferrals = diagnose.Deferrals()
+        self._reviewed_at = now
         self.unsaved = False
 
     def situation(self, now: float) -> Situation:
@@ -73,38 +77,41 @@ class Watch:
         """Show what has arrived to the detector, the incidents and their trials."""
         new, finished, observations = self.traffic.advance(now)
         if self.traffic.last_seen == now:
-            self._listener.heard(len(finished), now)
+            self._listener.heard(finished, now)
             self.unsaved = True
         for trial in self.trials():
             for run in new:
                 trial.appeared(run)
             for run in finished:
-                trial.finished(run, now)
+                trial.finished(run)
         if observations:
             self._detector.count(len(observations), now)
         for observation in observations:
             self._observe(observation, now)
 
     def review(self, presence: Presence, now: float, *, can_see: bool) -> None:
+        elapsed, self._reviewed_at = now - self._reviewed_at, now
+        self.unsaved |= presence.heard_at > self.learned.pulse.heard_at
         if not can_see:
-            self._listener.restart_wait(now)
+            self._listener.postpone(elapsed)
         elif (silence := self.rules.failures.get(SILENCE)) and (
             alarm := self._listener.alarm(presence, silence.after, now)
         ):
-            self._on_alarm(alarm, now)
+            self.on_alarm(alarm, now)
         for key, case in list(self.cases.items()):
             if not can_see:
-                case.restart_waits(now)
+                case.postpone(elapsed)
             self.course.review(case, now, can_see=can_see)
             if case.incident.state != "closed":
                 case.tend(now)
             if case.incident.state == "closed":
                 self.closed.append(self.cases.pop(key).incident)
         if self.learned.baseline.frozen:
-            self.learned.baseline.frozen = any(case.incident.state != "probation" for case in self.cases.values())
+            self.learned.baseline.frozen = any(case.sick for case in self.cases.values())
 
     def draft(self, alarm: Alarm, now: float) -> Incident:
-        return draft(self.scope, alarm, self.traffic.threshold(alarm.key), now)
+        incident = draft(self.scope, alarm, self.traffic.threshold(alarm.key), now)
+        return replace(incident, trace_url=self._source.trace_url(incident.trace_id))
 
     def open(self, alarm: Alarm, now: float, by: str = "reknit") -> Case:
         case = self.cases[alarm.key] = Case(self.draft(alarm, now), self._herald, now)
@@ -118,36 +125,38 @@ class Watch:
         self._herald.changes.memory[memory_key(self.scope)] = self.learned
 
     def _observe(self, observation: Observation, now: float) -> None:
-        if case := self.cases.get(observation.key):
-            if observation.run.began < self._born:
-                return  # read again after a restart; the incident has already taken it into account
-            case.observe(observation.share, now)
-            for trial in case.trials.values() if (observation.run.finished_at or now) < now else ():
-                trial.finished(observation.run, now)  # the event came after the run's end, as a score does
-            if case.trials:
+        key, run, share = observation
+        case = self.cases.get(key)
+        if run.arrived and run.arrived < self._born - (0 if case else LOOK_BACK):
+            return  # read again after a restart, for a trial's sake
+        if case:
+            case.observe(share, now)
+            for trial in case.trials.values() if (run.finished_at or now) < now else ():
+                trial.finished(run)  # the event came after the run's end, as a score does
+            if case.trials and not (_healed(case) and all(one.should_be_well(run) for one in case.trials.values())):
                 return
-        measure = self.traffic.measures[observation.key.measure]
+        measure = self.traffic.measures[key.measure]
         if alarm := self._detector.observe(observation, measure, now, by_run=self.traffic.closed_circle):
-            self._on_alarm(alarm, now)
+            self.on_alarm(alarm, now)
 
-    def _on_alarm(self, alarm: Alarm, now: float) -> None:
-        if self._switches.silenced(self.scope, alarm.measure.failure, now):
-            return
+    def on_alarm(self, alarm: Alarm, now: float) -> None:
         case = self.cases.get(alarm.key)
-        if case and case.incident.state == "closed":
-            return
-        if case is None or case.incident.state == "probation":
+        if case and _healed(case):
+            self.course.retry(case, alarm, now)
+        elif self._switches.silenced(self.scope, alarm.measure.failure, now):
+            # Someone knows of it and accepts it, so a learned size is learned afresh.
+            self.learned.baseline.series.pop(size_series(alarm.measure, alarm.key.target), None)
+        elif case is None or case.incident.state == "probation":
             self._diagnose(alarm, now)
-        elif case.incident.state == "escalated" and not case.incident.in_force:
-            # Confidence, the budget or a pause may have changed since the refusal.
+        elif case.incident.state in ("escalated", "proposed"):
+            # The configuration, the confidence, the budget or a pause may have changed since.
             case.weigh(alarm)
             self.course.decide(case, alarm, now)
 
     def _diagnose(self, alarm: Alarm, now: float) -> None:
-        for case in self.cases.values():
-            # Runs that began under a cure can still be ending after it has been reverted.
-            if any(diagnose.may_be_harm(alarm, one.id, self.traffic.recent) for one in case.incident.treatments):
-                return
+        treatments = [treatment for case in self.cases.values() for treatment in case.incident.treatments]
+        if self._deferrals.defer(alarm, treatments, self.traffic.recent, now):
+            return
         own_cure = bool(self.rules.failures[alarm.measure.failure].cures)
         suspects = []
         for cause in diagnose.causes(alarm, self.traffic.measures, self.traffic.recent):
@@ -175,13 +184,23 @@ class Watch:
         if case := self.cases.get(alarm.key):
             self._freeze(alarm)
             self.course.relapse(case, alarm, now)
-        elif len(self.cases) < _MAX_CASES:
+        elif (
+            len(alike := [one for key, one in self.cases.items() if key.measure == alarm.key.measure and one.sick])
+            >= _MAX_CASES
+        ):
+            alike[-1].add_symptom(alarm, now, "Also, with no incident of its own")
+        else:
             case, traffic = self.open(alarm, now), self.traffic
-            summary, evidence = diagnose.account(alarm, suspects, symptom, traffic.recent)
-            case.stage("diagnose", summary, now, evidence)
+            account = diagnose.account(alarm, suspects, symptom, traffic.recent)
+            case.change(confidence=account.confidence)
+            case.stage("diagnose", account.summary, now, account.evidence)
             for one in (*([symptom] if symptom else []), *diagnose.symptoms(alarm, traffic.measures, traffic.recent)):
                 case.add_symptom(one, now)
             self.course.decide(case, alarm, now)
+
+
+def _healed(case: Case) -> bool:
+    return bool(case.trials) and case.incident.in_force[-1].judgement.verdict == "healed"
 
 
 LEARNED: Final = "learned "
