@@ -1,5 +1,8 @@
+import os
 import socket
 import time
+
+import pytest
 
 
 def free_port():
@@ -15,3 +18,8 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return found
+
+
+def missing(what):
+    """A developer may lack it; CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)

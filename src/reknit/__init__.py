@@ -4,6 +4,7 @@ from reknit.core.errors import BudgetExceeded, CircuitOpen, LoopDetected, PlanVi
 from reknit.core.prices import Price
 from reknit.guard.blocks import run
 from reknit.guard.budgets import Budget
+from reknit.guard.judge import judge
 from reknit.guard.runs import Run
 from reknit.guard.tools import tool
 from reknit.guard.values import knob, prompt, score
@@ -19,6 +20,7 @@ __all__ = [
     "ReknitError",
     "Run",
     "init",
+    "judge",
     "knob",
     "prompt",
     "run",

@@ -8,7 +8,6 @@ An entry is a context manager that takes pytest's `request` and gives an object 
 - `failing()`: a context in which the source cannot answer.
 """
 
-import os
 import secrets
 from contextlib import closing, contextmanager, nullcontext
 
@@ -20,9 +19,6 @@ from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.store.database import Database
 from tests.signoz import sources as signoz
 from tests.telemetry import START, logs_request, metrics_request, traces_request
-
-# Read on import, since tests run without Reknit's variables. Each test makes a schema of its own there.
-POSTGRES = os.environ.get("REKNIT_TEST_POSTGRES")
 
 
 class Embedded:
@@ -80,8 +76,9 @@ def embedded(request=None, url="sqlite://"):
 
 @contextmanager
 def on_postgres(request):
-    schema, admin = f"test_{secrets.token_hex(6)}", create_engine(POSTGRES, isolation_level="AUTOCOMMIT")
-    url = make_url(POSTGRES).update_query_dict({"options": f"-csearch_path={schema}"})
+    server = make_url(request.getfixturevalue("postgres")).set(drivername="postgresql+psycopg")
+    schema, admin = f"test_{secrets.token_hex(6)}", create_engine(server, isolation_level="AUTOCOMMIT")
+    url = server.update_query_dict({"options": f"-csearch_path={schema}"})
     with admin.connect() as connection:
         connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
         try:
@@ -92,6 +89,6 @@ def on_postgres(request):
     admin.dispose()
 
 
-STORES = {"sqlite": embedded} | ({"postgresql": on_postgres} if POSTGRES else {})
+STORES = {"sqlite": embedded, "postgresql": on_postgres}
 SOURCES = {**STORES, "signoz": signoz.simulated} | ({"live": signoz.live} if signoz.IS_LIVE else {})
 FEEDS = {**SOURCES, "memory": lambda request: nullcontext(Memory())}  # the simulations' source has only a feed

@@ -5,7 +5,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
-from reknit.store import state_tables, telemetry_tables
+from reknit.store import approval_tables, state_tables, telemetry_tables
 from reknit.store.database import Database, insert_rows, merging
 from reknit.store.metadata import metadata
 
@@ -25,7 +25,7 @@ def count(database):
 
 
 def test_the_migration_builds_exactly_the_tables_that_the_code_declares(database):
-    assert telemetry_tables.spans.metadata is metadata
+    assert telemetry_tables.spans.metadata is approval_tables.approvals.metadata is metadata
     with database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 

@@ -6,17 +6,20 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli import cures
+from reknit.cli import approvals, cures, signoz
 from reknit.cli.demo import demo
 from reknit.cli.incidents import incidents
+from reknit.cli.rewind import rewind
 from reknit.cli.runs import runs
+from reknit.cli.scan import scan
 from reknit.cli.serve import serve
 from reknit.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo, serve, status, incidents, runs):
+for _command in (demo, serve, status, incidents, runs, scan, rewind):
     app.command()(_command)
-app.add_typer(cures.app, name="cures")
+for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz)):
+    app.add_typer(_group.app, name=_name)
 
 
 def _show_version(asked: bool) -> None:

@@ -52,6 +52,7 @@ def show_incident(incident: Json) -> None:
         "Refused": incident["refusal"],
         "Symptoms": ", ".join(incident["symptoms"]),
         "Runs": " ".join(incident["run_ids"][:_RUNS_SHOWN]),
+        "Trace": incident["trace_url"],
     }
     screen.notes((name, fact) for name, fact in facts.items() if fact)
 

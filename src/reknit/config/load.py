@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from reknit.config import mistakes
+from reknit.config.graphs import anchored
 from reknit.config.model import Config
 
 DEFAULT_FILE: Final = Path("reknit.yaml")
@@ -46,7 +47,8 @@ def load_config(path: Path | None = None) -> Config:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-    return parse_config(content, str(path))
+    config = parse_config(content, str(path))
+    return config.model_copy(update={"graphs": anchored(config.graphs, path.parent)})
 
 
 def parse_config(content: bytes | str, name: str = str(DEFAULT_FILE)) -> Config:

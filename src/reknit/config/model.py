@@ -6,8 +6,10 @@ from typing import Annotated, Final, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, model_validator
 
 from reknit.config.cures import Cure, Duration, Mode, Section, TrimContext, seconds
+from reknit.config.graphs import Graph
 from reknit.config.mistakes import Mistake, Path, near_miss, suggest
 from reknit.config.modes import TARGET_KINDS, Conditions, custom_measure
+from reknit.config.signoz import SigNoz
 from reknit.core import names
 from reknit.core.measures import BUILT_IN, FAILURES, SILENCE, Measure, low_score, session_over
 from reknit.core.predicates import FIELDS
@@ -66,7 +68,7 @@ class Channel(Section):
 
     url: str | None = None  # an http(s) webhook, or an Apprise address such as slack:// or pagerduty://
     url_env: str | None = None  # or the variable that holds it
-    notices: bool = False  # also send what needs nobody to wake
+    notices: bool = True  # also send what needs nobody to wake
 
     @model_validator(mode="after")
     def _one_address(self) -> Self:
@@ -93,6 +95,8 @@ class Config(Section):
     failures: dict[str, Failure] = {}
     services: dict[str, Service] = {}
     page: tuple[Channel, ...] = ()
+    signoz: SigNoz | None = None
+    graphs: dict[str, Graph] = {}
     retention: Age = 30 * 86400.0  # of telemetry in the embedded store
 
     @model_validator(mode="after")

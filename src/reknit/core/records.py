@@ -103,3 +103,4 @@ class RunSummary:
     input_tokens: int  # cached ones included
     output_tokens: int
     cost_usd: float | None  # None when the cost of any call is unknown
+    trace_url: str | None = None  # where SigNoz shows the trace

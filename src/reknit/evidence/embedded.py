@@ -101,6 +101,9 @@ class EmbeddedEvidence:
             logs=tuple(sorted(own_logs, key=lambda log: log.time)),
         )
 
+    def trace_url(self, trace_id: str) -> str | None:
+        return None
+
     def own_spans(self, trace_id: str) -> list[Span]:
         """What the supervisor recorded in an incident's trace, by start time."""
         spans = tables.spans.c

@@ -9,13 +9,23 @@ from fastapi_offline import FastAPIOffline
 from sqlalchemy.exc import OperationalError
 
 from reknit.evidence.protocol import EvidenceError
-from reknit.server import cures, leases, otlp_http, reports, status
+from reknit.server import approvals, cures, leases, otlp_http, plans, reports, rewind, status, webhooks
 from reknit.server.bodies import BodyLimit
 from reknit.server.intake import RETRY_AFTER
 from reknit.server.services import Services
 
 # Matched in this order, so the busiest come first.
-ROUTERS: Final = (leases.router, otlp_http.router, reports.router, cures.router, status.router)
+ROUTERS: Final = (
+    leases.router,
+    otlp_http.router,
+    reports.router,
+    cures.router,
+    approvals.router,
+    plans.router,
+    rewind.router,
+    webhooks.router,
+    status.router,
+)
 
 _log = logging.getLogger("reknit.server")
 

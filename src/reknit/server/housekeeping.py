@@ -5,7 +5,9 @@ import threading
 import time
 from typing import Final
 
+from reknit.server.approvals import approvals_of
 from reknit.server.services import Services
+from reknit.store.approvals import ApprovalStore
 
 _EVERY: Final = 600.0  # seconds
 _BREATH: Final = 0.02  # between deletions, so that other writers get their turn
@@ -25,6 +27,8 @@ def expire_telemetry(services: Services, now: float, stop: threading.Event) -> N
 def keep_house(services: Services, stop: threading.Event) -> None:
     while not stop.wait(_EVERY):
         try:
+            approvals_of(services).expire()
+            ApprovalStore(services.database).prune(time.time() - services.supervisor.config.retention)
             expire_telemetry(services, time.time(), stop)
         except Exception:
-            _log.exception("Old telemetry could not be deleted")
+            _log.exception("Old records could not be deleted")

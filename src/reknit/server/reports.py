@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import AwareDatetime
 
 from reknit.core.incidents import Incident
-from reknit.core.records import RunSummary
+from reknit.core.records import RunSummary, Span
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import RunDetail
 from reknit.evidence.spend import Dimension, Spend
@@ -34,6 +34,12 @@ def get_incident(services: Running, id: str) -> Incident:
     raise HTTPException(404, f"There is no incident {label(id)!r}. `reknit incidents` lists them.")
 
 
+@router.get("/incidents/{id}/spans", responses=_MISSING)
+def list_incident_spans(services: Running, id: str) -> list[Span]:
+    """The supervisor's own trace. Each `reknit.heal` span links to the runs that caused the cure."""
+    return services.evidence.own_spans(get_incident(services, id).trace_id)
+
+
 @router.get("/runs")
 def list_runs(services: Running, limit: Limit = 100, service: str | None = None) -> list[RunSummary]:
     """The newest first."""
@@ -56,5 +62,5 @@ def list_spend(
     service: str | None = None,
     limit: Limit = 100,
 ) -> list[Spend]:
-    """From the embedded store, the costliest first."""
-    return services.embedded.spend(by, since=datetime.timestamp(since) if since else 0, service=service, limit=limit)
+    """The costliest first."""
+    return services.evidence.spend(by, since=datetime.timestamp(since) if since else 0, service=service, limit=limit)
