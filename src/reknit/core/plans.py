@@ -15,6 +15,10 @@ MOST_CONDITIONS: Final = 20  # of one step
 LONGEST_WAIT: Final = 30 * 86400
 
 
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < inf
+
+
 @dataclass(frozen=True)
 class Step:
     """Calls of one tool that the plan allows.
@@ -188,10 +192,6 @@ class Plan:
 
 def _set(record: object, **values: object) -> None:
     vars(record).update(values)
-
-
-def _is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < inf
 
 
 def _texts(value: object, what: str) -> tuple[str, ...]:
