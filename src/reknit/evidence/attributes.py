@@ -7,7 +7,10 @@ EVENT_NAME: Final = "event.name"
 DIALECT: Final = "reknit.dialect"  # the conventions from which the span was translated
 REPEAT: Final = "reknit.repeat"  # in place of its kind, on a span that reports a call which another span reports too
 STAND_IN: Final = "reknit.stand_in"  # on the run's span that is made up for a trace whose root is itself a call
+UNTIMED: Final = "reknit.untimed"  # on the run's span that is made up for a transcript, whose times only keep its order
 RESPONSE_ID: Final = "gen_ai.response.id"
+ARGUMENTS: Final = "gen_ai.tool.call.arguments"
+RESULT: Final = "gen_ai.tool.call.result"
 
 MAX_LABEL: Final = 200
 _NUMBERS: Final = (int, float)

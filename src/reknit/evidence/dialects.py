@@ -9,7 +9,7 @@ from reknit.core import names
 from reknit.core.prices import listed_price
 from reknit.core.records import Attributes, Span
 from reknit.core.wire import Usage, is_overflow
-from reknit.evidence.attributes import DIALECT, RESPONSE_ID, amount, count, label
+from reknit.evidence.attributes import ARGUMENTS, DIALECT, RESPONSE_ID, RESULT, amount, count, label
 
 _MODEL, _TOOL, _STEP = names.MODEL_CALL, names.TOOL_CALL, names.STEP
 
@@ -53,11 +53,22 @@ MARKERS: Final = (
         _STEP,
     ),
     Marker("genai", "mcp.method.name", _kinds(tool="tools/call")),
+    Marker(
+        "monocle",
+        "span.type",
+        _kinds(
+            model="inference inference.framework",
+            tool="agentic.tool.invocation",
+            step="workflow agentic.request agentic.turn agentic.invocation agentic.delegation",
+        ),
+    ),
     # Before the conventions had an operation's name:
     Marker("genai", names.TOOL, {}, _TOOL),
     Marker("genai", names.REQUEST_MODEL, {}, _MODEL),
     Marker("genai", names.RESPONSE_MODEL, {}, _MODEL),
 )
+
+_IN_EVENTS: Final = ("monocle",)  # these keep usage in events, found below as EVENT.KEY
 
 _REASONING: Final = "gen_ai.usage.reasoning.output_tokens"
 _TOTAL: Final = "gen_ai.usage.total_tokens"
@@ -73,11 +84,11 @@ _ANY_SPAN: Final = {
 }
 ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
     _STEP: {**_ANY_SPAN, names.RUN_NAME: ("ai.telemetry.functionId",)},
-    _TOOL: {**_ANY_SPAN, names.TOOL: ("tool.name", "ai.toolCall.name", "traceloop.entity.name")},
+    _TOOL: {**_ANY_SPAN, names.TOOL: ("tool.name", "ai.toolCall.name", "traceloop.entity.name", "entity.1.name")},
     _MODEL: {
         **_ANY_SPAN,
         names.PROVIDER: ("gen_ai.system", "llm.provider", "llm.system", "ai.model.provider"),
-        names.REQUEST_MODEL: ("llm.request.model_name", "ai.model.id"),
+        names.REQUEST_MODEL: ("llm.request.model_name", "ai.model.id", "entity.2.name"),
         names.RESPONSE_MODEL: (
             "llm.response.model_name",
             "ai.response.model",
@@ -91,12 +102,14 @@ ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
             "ai.usage.inputTokens",
             "ai.usage.promptTokens",
             "ai.usage.tokens",
+            "metadata.prompt_tokens",
         ),
         names.OUTPUT_TOKENS: (
             "gen_ai.usage.completion_tokens",
             "llm.token_count.completion",
             "ai.usage.outputTokens",
             "ai.usage.completionTokens",
+            "metadata.completion_tokens",
         ),
         names.CACHE_READ_TOKENS: (
             "gen_ai.usage.cache_read_input_tokens",
@@ -121,19 +134,35 @@ ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
             "ai.usage.outputTokenDetails.reasoningTokens",
             "ai.usage.reasoningTokens",
         ),
-        _TOTAL: ("llm.usage.total_tokens", "llm.token_count.total", "ai.usage.totalTokens"),
+        _TOTAL: ("llm.usage.total_tokens", "llm.token_count.total", "ai.usage.totalTokens", "metadata.total_tokens"),
         names.COST: ("llm.cost.total", "gen_ai.usage.cost", "operation.cost"),
     },
 }
 
-# Where a tool's result may be. MCP reports a failure inside it, and some instrumentors leave the status unset.
-_RESULTS: Final = (
-    "gen_ai.tool.call.result",
+# Where a tool's arguments and result may be.
+TOOL_ARGUMENTS: Final = (
+    ARGUMENTS,
+    "gcp.vertex.agent.tool_call_args",
+    "input.value",
+    "traceloop.entity.input",
+    "ai.toolCall.args",
+    "tool_arguments",
+    "gen_ai.tool.args",
+    "gen_ai.tool.message.content",
+    "data.input.input",
+)
+TOOL_RESULTS: Final = (
+    RESULT,
+    "gcp.vertex.agent.tool_response",
     "output.value",
     "traceloop.entity.output",
     "ai.toolCall.result",
-    "gcp.vertex.agent.tool_response",
+    "tool_response",
+    "gen_ai.output",
+    "gen_ai.choice.message",
+    "data.output.response",
 )
+# MCP reports a failure inside the result, and some instrumentors leave the status unset.
 _IS_ERROR: Final = re.compile(r"""(?<!\\)["']is(?:Error|_error)["']\s*:\s*[Tt]rue""")  # escaped, it is quoted content
 _ASKED_MODEL: Final = re.compile(r'"model(?:_name)?"\s*:\s*"([^"\\]+)"')
 
@@ -162,6 +191,8 @@ def translate(span: Span) -> Span:
     if marked:
         attributes[DIALECT], kind = marked
         attributes[names.KIND] = kind
+        if marked[0] in _IN_EVENTS:
+            given = {**_of_events(span), **given}
     for name, others in (ALIASES[kind] if kind else _ANY_SPAN).items():
         if name not in given:
             for other in others:
@@ -182,6 +213,19 @@ def translate(span: Span) -> Span:
 
 
 _ANY_SPAN_KEYS: Final = frozenset(key for others in _ANY_SPAN.values() for key in others)
+
+
+def found_in(span: Span, keys: tuple[str, ...]) -> Any:
+    """The first of these that the span has, as an attribute or as EVENT.KEY."""
+    for key in keys:
+        if key in span.attributes:
+            return span.attributes[key]
+    in_events = _of_events(span)
+    return next((in_events[key] for key in keys if key in in_events), None)
+
+
+def _of_events(span: Span) -> dict[str, Any]:
+    return {f"{event.name}.{key}": value for event in span.events for key, value in event.attributes.items()}
 
 
 def _marked(attributes: Attributes) -> tuple[str, str] | None:
@@ -240,7 +284,7 @@ def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
 
 
 def _result_is_error(attributes: Attributes) -> bool:
-    for key in _RESULTS:
+    for key in TOOL_RESULTS:
         result = attributes.get(key)
         if isinstance(result, dict) and result.get("isError") is True:
             return True

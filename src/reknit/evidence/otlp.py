@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 
 from reknit.core import names
-from reknit.core.records import Event, Link, Log, Scope, Span
+from reknit.core.records import Attributes, Event, Link, Log, Scope, Span
 from reknit.evidence import otlp_json
 from reknit.evidence.attributes import EVENT_NAME, INSTRUMENTOR, label
 
@@ -57,44 +57,33 @@ class Decoded(Generic[_R]):
 
 def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
     """A span that cannot be identified is rejected alone; anything else wrong raises `Malformed`."""
-    decoded: Decoded[Span] = Decoded()
-    read = _READERS[encoding]
     with _reading(encoding):
         request: Any = _JSON_TRACES.decode(body) if encoding == "json" else ExportTraceServiceRequest.FromString(body)
-        resources = request.resource_spans or ()
-        decoded.reason = "" if resources else _nothing_found(body, encoding, "resourceSpans")
+        if not (resources := request.resource_spans):
+            return Decoded(reason=_nothing_found(body, encoding, "resourceSpans"))
         _limit(sum(len(group.spans or ()) for resource in resources for group in resource.scope_spans or ()))
-        for resource in resources:
-            scope, version = _origin(resource.resource, read)
-            for group in resource.scope_spans or ():
-                instrumentor = group.scope.name if group.scope else ""
-                for raw in group.spans or ():
-                    try:
-                        decoded.records.append(_span(raw, scope, version, instrumentor, read))
-                    except Malformed as error:
-                        decoded.rejected += 1
-                        decoded.reason = decoded.reason or f"span {label(raw.name or '')!r}: {error}"
-    return decoded
+        return _spans(resources, _READERS[encoding])
 
 
 def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
-    decoded: Decoded[Log] = Decoded()
-    read = _READERS[encoding]
     with _reading(encoding):
         request: Any = _JSON_LOGS.decode(body) if encoding == "json" else ExportLogsServiceRequest.FromString(body)
-        resources = request.resource_logs or ()
-        decoded.reason = "" if resources else _nothing_found(body, encoding, "resourceLogs")
+        if not (resources := request.resource_logs):
+            return Decoded(reason=_nothing_found(body, encoding, "resourceLogs"))
         _limit(sum(len(group.log_records or ()) for resource in resources for group in resource.scope_logs or ()))
-        for resource in resources:
-            scope, _ = _origin(resource.resource, read)
-            for group in resource.scope_logs or ():
-                for raw in group.log_records or ():
-                    try:
-                        decoded.records.append(_log(raw, scope, read))
-                    except Malformed as error:
-                        decoded.rejected += 1
-                        decoded.reason = decoded.reason or f"a log record: {error}"
-    return decoded
+        return _logs(resources, _READERS[encoding])
+
+
+def read_traces(request: bytes | dict[str, Any]) -> Decoded[Span]:
+    """A request in a file, of any size: protobuf, or JSON that is already parsed."""
+    if isinstance(request, bytes):
+        with _reading("protobuf"):
+            return _spans(ExportTraceServiceRequest.FromString(request).resource_spans, _READERS["protobuf"])
+    return _spans(msgspec.convert(request, otlp_json.Traces, strict=False).resource_spans or (), _READERS["json"])
+
+
+def read_logs(request: dict[str, Any]) -> Decoded[Log]:
+    return _logs(msgspec.convert(request, otlp_json.Logs, strict=False).resource_logs or (), _READERS["json"])
 
 
 def decode_metrics(body: bytes, encoding: Encoding) -> Decoded[Metrics]:
@@ -129,6 +118,35 @@ class _Reader:
             pair.key: (raw := pair.value) and (raw.string_value or raw.int_value or read(raw, 0))
             for pair in pairs or ()
         }
+
+
+def _spans(resources: Iterable[Any], read: _Reader) -> Decoded[Span]:
+    decoded: Decoded[Span] = Decoded()
+    for resource in resources:
+        scope, version = _origin(resource.resource, read)
+        for group in resource.scope_spans or ():
+            instrumentor = group.scope.name if group.scope else ""
+            for raw in group.spans or ():
+                try:
+                    decoded.records.append(_span(raw, scope, version, instrumentor, read))
+                except Malformed as error:
+                    decoded.rejected += 1
+                    decoded.reason = decoded.reason or f"span {label(raw.name or '')!r}: {error}"
+    return decoded
+
+
+def _logs(resources: Iterable[Any], read: _Reader) -> Decoded[Log]:
+    decoded: Decoded[Log] = Decoded()
+    for resource in resources:
+        scope, _ = _origin(resource.resource, read)
+        for group in resource.scope_logs or ():
+            for raw in group.log_records or ():
+                try:
+                    decoded.records.append(_log(raw, scope, read))
+                except Malformed as error:
+                    decoded.rejected += 1
+                    decoded.reason = decoded.reason or f"a log record: {error}"
+    return decoded
 
 
 def _span(raw: Any, scope: Scope, version: str | None, instrumentor: str, read: _Reader) -> Span:
@@ -188,7 +206,11 @@ def _log(raw: Any, scope: Scope, read: _Reader) -> Log:
 
 
 def _origin(resource: Any, read: _Reader) -> tuple[Scope, str | None]:
-    found = read.attributes(resource and resource.attributes)
+    return origin(read.attributes(resource and resource.attributes))
+
+
+def origin(found: Attributes) -> tuple[Scope, str | None]:
+    """The scope and the version that a resource's attributes give."""
     environment = found.get(names.ENVIRONMENT) or found.get("deployment.environment") or names.DEFAULT_ENVIRONMENT
     version = found.get(names.VERSION)
     scope = Scope(label(found.get(names.SERVICE) or "unknown_service"), label(environment))

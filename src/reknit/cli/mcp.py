@@ -1,0 +1,43 @@
+"""`reknit mcp`"""
+
+from typing import Any
+
+from reknit.cli.common import Url, connected, fail, segment
+
+
+def mcp(url: Url = None) -> None:
+    """Serve the supervisor's read-only tools to an MCP client, over standard input and output."""
+    import asyncio
+
+    from reknit.client.api import ApiError
+
+    try:
+        from mcp import MCPError, stdio_server, types
+
+        from reknit.explain.mcp import mcp_server
+    except ImportError:
+        from reknit.explain.advisor import NO_EXTRA
+
+        fail(NO_EXTRA)
+
+    with connected(url) as api:
+
+        async def listing() -> list[dict[str, Any]]:
+            try:
+                return list(await asyncio.to_thread(api.get, "/api/v1/tools"))
+            except ApiError as error:
+                raise MCPError(types.INTERNAL_ERROR, str(error)) from None
+
+        async def calling(name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+            try:
+                result = await asyncio.to_thread(api.query, f"/api/v1/tools/{segment(name)}", arguments)
+            except ApiError as error:
+                return str(error), True
+            return result["text"], result["failed"]
+
+        async def serve() -> None:
+            server = mcp_server(listing, calling)
+            async with stdio_server() as streams:
+                await server.run(*streams, server.create_initialization_options())
+
+        asyncio.run(serve())

@@ -1,0 +1,138 @@
+"""From a file to its records: unpacking, telling the format, and saying where it is broken."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, Final
+
+import msgspec
+
+from reknit.core.records import Log, Span
+from reknit.evidence import otlp
+from reknit.evidence.files import exports, framing, transcripts
+from reknit.evidence.files.framing import Broken
+
+_HEAD: Final = 512
+_BINARY: Final = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_PACKED: Final = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zX": "xz"}
+_WRAPPERS: Final = ("data", "result", "trace", "traces", "spans", "record", "request", "body")
+_DEEPEST: Final = 6
+_PATIENCE: Final = 10_000  # lines of other output before the first span
+_KNOWN: Final = 'OTLP, a Jaeger, Tempo or Langfuse export, the Python SDK\'s console output, or {"messages": [...]}'
+
+
+class Unreadable(Exception):
+    """The message names the file, the place and the cause."""
+
+
+class _Unknown(ValueError):
+    """JSON of no known format."""
+
+
+class Reader:
+    """One file. `progress` is told how many of its bytes have been read."""
+
+    def __init__(self, path: Path, progress: Callable[[int], None] = lambda done: None) -> None:
+        self._path, self._progress = path, progress
+        self._printed = self._exported = False  # it holds the SDK's console output; any other format
+        self._line = self._transcripts = 0
+        self.skipped = 0  # lines that a program printed among its spans
+
+    def records(self) -> Iterator[Span | Log]:
+        """In the file's order, and not yet translated."""
+        try:
+            with self._path.open("rb") as file:
+                counted = io.BufferedReader(_Counting(file, self._progress))
+                packed = counted.peek(2).startswith(b"\x1f\x8b")
+                yield from self._read(io.BufferedReader(gzip.GzipFile(fileobj=counted)) if packed else counted)
+        except Broken as error:
+            raise Unreadable(f"{self._path}, {error}.") from None
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise Unreadable(f"{self._path}: its gzip data is damaged or cut short ({error}).") from None
+        except OSError as error:
+            raise Unreadable(f"{self._path}: {error.strerror or error}.") from None
+
+    def _read(self, stream: "io.BufferedReader[Any]") -> Iterator[Span | Log]:
+        head = stream.peek(_HEAD)[:_HEAD]
+        for magic, packing in _PACKED.items():
+            if head.startswith(magic) or (head.startswith(b"\0") and head[4:].startswith(magic)):
+                raise Broken("byte 0", f"it is packed with {packing}; give it unpacked, or gzipped")
+        if head[4:5] == b"\n" and head[0] < 9:
+            return _protobuf(framing.framed_messages(stream))
+        if head.startswith(b"\n") and _BINARY.search(head):
+            return _protobuf(framing.bare_messages(stream))
+        # A byte that is not text can only be in a prompt or a result, where it changes no count.
+        return self._json(io.TextIOWrapper(stream, json.detect_encoding(head), errors="backslashreplace"))
+
+    def _json(self, stream: IO[str]) -> Iterator[Span | Log]:
+        stray: Broken | None = None
+        for self._line, value in framing.documents(stream):
+            try:
+                if not isinstance(value, Broken):
+                    yield from self._within(value, 0, {})
+            except _Unknown as error:
+                value = Broken(f"line {self._line}", str(error))
+            except (ValueError, msgspec.ValidationError) as error:
+                raise Broken(f"line {self._line}", str(error)[:300]) from None
+            except RecursionError:
+                raise Broken(f"line {self._line}", "it is nested too deeply") from None
+            # Only the console's output is expected to be mixed with other text.
+            if isinstance(value, Broken):
+                stray, self.skipped = stray or value, self.skipped + 1
+            if stray and (self._exported or (self.skipped > _PATIENCE and not self._printed)):
+                raise stray
+        if stray and not self._printed:
+            raise stray
+        if not self._line:
+            raise Broken("line 1", "the file is empty")
+
+    def _within(self, value: Any, depth: int, outer: dict[str, Any]) -> Iterator[Span | Log]:
+        if isinstance(value, list) and transcripts.are_messages(value):
+            value = {"messages": value}
+        if isinstance(value, list) and depth < _DEEPEST:
+            for item in value:
+                yield from self._within(item, depth + 1, {})
+        elif not isinstance(value, dict):
+            raise _Unknown(f"expected {_KNOWN}")
+        elif exports.is_printed(value):
+            self._printed = True
+            yield from exports.printed(value)
+        elif (found := exports.exported(value)) is not None:
+            self._exported = True
+            yield from found
+        elif transcripts.is_transcript(value):
+            self._exported, self._transcripts = True, self._transcripts + 1
+            identity = f"{self._path.absolute()} {self._transcripts}"
+            yield from transcripts.read({**outer, **value}, identity, self._path.name, self._line)
+        elif depth < _DEEPEST and (key := next((k for k in _WRAPPERS if isinstance(value.get(k), dict | list)), None)):
+            yield from self._within(value[key], depth + 1, value)
+        else:
+            raise _Unknown(f"expected {_KNOWN}, but found an object with the keys {str(list(value)[:6])[:200]}")
+
+
+def _protobuf(messages: Iterator[tuple[str, bytes]]) -> Iterator[Span]:
+    for place, message in messages:
+        try:
+            yield from exports.whole(otlp.read_traces(message))
+        except ValueError as error:
+            raise Broken(place, str(error)) from None
+
+
+class _Counting(io.RawIOBase):
+    """Counts what is read, since a pipe cannot tell its position."""
+
+    def __init__(self, file: io.BufferedIOBase, progress: Callable[[int], None]) -> None:
+        self._file, self._progress, self._done = file, progress, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = self._file.readinto(buffer)
+        self._done += size
+        self._progress(self._done)
+        return size

@@ -1,0 +1,174 @@
+"""A chat transcript as one run's spans: a model call for each of the assistant's turns, and its tool calls."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, Final
+
+from reknit.core import names
+from reknit.core.records import Span
+from reknit.core.wire import read_usage
+from reknit.evidence.attributes import ARGUMENTS, RESULT, UNTIMED, amount, label
+
+Json = dict[str, Any]
+
+_KEYS: Final = ("messages", "traj", "trajectory")
+_AGENT: Final = ("assistant", "ai", "model")
+# A transcript has no status, so a result that begins by saying that it is an error is taken for one.
+_SAYS_ERROR: Final = re.compile(
+    r"""\s*((\w+\.)*\w*(error|exception)(\s*[:(]|\s*$|\s(executing|calling|in|while|occurred)\b)"""
+    r"""|Traceback \(most recent|\{\s*["']error["']\s*:\s*(true|["'{][^"'}]|\{["']))""",
+    re.IGNORECASE,
+)
+_STEP: Final = 0.001  # a transcript has no times; these only keep its order
+
+
+@dataclass(slots=True)
+class _Call:
+    name: str
+    id: str
+    attributes: Json
+    failure: str | None = None
+    answered: bool = False
+
+
+def is_transcript(document: Json) -> bool:
+    return any(key in document for key in _KEYS)
+
+
+def are_messages(items: list[Any]) -> bool:
+    return bool(items) and isinstance(items[0], dict) and "role" in items[0]
+
+
+def read(document: Json, identity: str, file: str, line: int) -> Iterator[Span]:
+    key = next(key for key in _KEYS if key in document)
+    if not isinstance(messages := document[key], list):
+        raise ValueError(f'"{key}" must be a list of messages')
+    chat = _Chat(document.get("model"))
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, dict) or not ("role" in message or "type" in message):
+            raise ValueError(f'message {number} must be an object with a "role"')
+        try:
+            chat.add(message)
+        except ValueError as error:
+            raise ValueError(f"message {number}: {error}") from None
+    trace_id = blake2b(identity.encode(errors="replace"), digest_size=16).hexdigest()
+    root = trace_id[:16]
+    yield Span(
+        service=file,
+        trace_id=trace_id,
+        span_id=root,
+        name=f"line {line}" if document.get("id") is None else label(document["id"]),
+        start=0.0,
+        duration=_STEP * (len(chat.calls) + 1),
+        attributes={names.OPERATION: "invoke_agent", UNTIMED: True},
+    )
+    for number, call in enumerate(chat.calls, 1):
+        yield Span(
+            service=file,
+            trace_id=trace_id,
+            span_id=f"{number:016x}",
+            parent_id=root,
+            name=call.name,
+            start=_STEP * number,
+            duration=0.0,
+            error=call.failure is not None,
+            message=call.failure or "",
+            attributes=call.attributes,
+        )
+
+
+class _Chat:
+    def __init__(self, model: Any) -> None:
+        self.calls: list[_Call] = []
+        self._model, self._speaking = model, False
+        # The calls that wait for a result: by id, and for results without one, the last turn's by name and in order.
+        self._by_id: dict[str, deque[_Call]] = {}
+        self._by_name: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
+
+    def add(self, message: Json) -> None:
+        role, content = str(_first(message, "role", "type")).lower(), message.get("content")
+        parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+        speaking, self._speaking = self._speaking, role in (*_AGENT, "function_call")
+        if results := [part for part in parts if part.get("type") in ("tool_result", "tool-result")]:
+            for result in results:
+                self._answer(result)
+        elif role in ("tool", "function", "function_call_output"):
+            self._answer(message)
+        elif role == "function_call":  # in the Responses API each call is an item of its own
+            if not speaking:
+                self._turn(message)
+            self._ask([message], by_agent=True, new_turn=not speaking)
+        else:
+            asked = message.get("tool_calls") or message.get("function_call") or []
+            asked = asked if isinstance(asked, list) else [asked]
+            asked = asked or [part for part in parts if part.get("type") in ("tool_use", "tool-call")]
+            if role in _AGENT:
+                self._turn(message)
+            self._ask(asked, by_agent=role in _AGENT, new_turn=True)  # a simulated user may have tools too
+
+    def _turn(self, message: Json) -> None:
+        attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: message.get("model") or self._model}
+        if isinstance(given := message.get("usage"), dict):
+            anthropic = "cache_read_input_tokens" in given or "cache_creation_input_tokens" in given
+            if usage := read_usage(
+                "chat" if "prompt_tokens" in given else "messages" if anthropic else "responses", given
+            ):
+                attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
+                attributes[names.CACHE_READ_TOKENS] = usage.cache_read
+                attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
+        if (cost := amount(message.get("cost"))) is not None:
+            attributes[names.COST] = cost
+        self.calls.append(_Call("chat", "", attributes))
+
+    def _ask(self, asked: list[Any], *, by_agent: bool, new_turn: bool) -> None:
+        if asked and new_turn:
+            self._by_name.clear()
+        ids: defaultdict[str, deque[_Call]] = defaultdict(deque)
+        for given in asked:
+            if not isinstance(given, dict):
+                raise ValueError("each tool call must be an object")
+            inner = next((given[key] for key in ("function", "custom") if isinstance(given.get(key), dict)), given)
+            if not (name := _first(inner, "name", "toolName", "function")):
+                raise ValueError("a tool call has no name")
+            arguments = _first(inner, "arguments", "args", "input", "parameters") or {}
+            attributes = {names.OPERATION: "execute_tool", names.TOOL: name, ARGUMENTS: arguments}
+            call = _Call(label(name), str(_first(given, "call_id", "id", "toolCallId") or ""), attributes)
+            for queue in (ids[call.id], self._by_name[call.name], self._by_name[None]):
+                queue.append(call)
+            if by_agent:
+                self.calls.append(call)
+        self._by_id.update(ids)  # some models use the same ids in every turn
+
+    def _answer(self, result: Json) -> None:
+        given = _first(result, "tool_call_id", "tool_use_id", "call_id", "toolCallId", "id")
+        by_id = self._by_id.get(str(given)) if given else None
+        for queue in (by_id, self._by_name.get(str(result.get("name"))), self._by_name.get(None)):
+            while queue:
+                if not (call := queue.popleft()).answered:
+                    _settle(call, result)
+                    return
+
+
+def _settle(call: _Call, result: Json) -> None:
+    content, error = _text(_first(result, "content", "output", "result")), result.get("error")
+    call.answered, call.attributes[RESULT] = True, content or (error if isinstance(error, str) else "")
+    flagged = error or result.get("is_error") or result.get("isError") or result.get("status") == "error"
+    if flagged or _SAYS_ERROR.match(str(content)[:200]):
+        call.failure = str(error if error and isinstance(error, str) else content)[:500]
+
+
+def _text(content: Any) -> Any:
+    """The same result, whether it came as a string or as parts."""
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        return "".join(str(_first(part, "text", "content") or part) for part in content)
+    return content if content is None or isinstance(content, str | dict | list) else str(content)
+
+
+def _first(found: Json, *keys: str) -> Any:
+    for key in keys:
+        if (value := found.get(key)) is not None:
+            return value
+    return None

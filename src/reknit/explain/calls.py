@@ -1,0 +1,80 @@
+"""What a tool was given and what it gave back, from any instrumentor's span."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+import msgspec
+
+from reknit.core import names
+from reknit.core.loops import Action, replay
+from reknit.core.records import Span
+from reknit.evidence.dialects import TOOL_ARGUMENTS, TOOL_RESULTS, found_in
+
+# The guard's own account of a loop, which holds even where it exported no content.
+_GUARD_EVENTS: Final = ("reknit.loop", "reknit.would")
+_ACTION: Final = "reknit.action"
+_ACTIONS: Final[tuple[Action, ...]] = ("nudge", "block", "stop")
+_HIDDEN: Final = ("__REDACTED__", "[REDACTED]", "<redacted>")
+
+
+def arguments_of(span: Span) -> Mapping[str, Any] | None:
+    """None if they were not recorded."""
+    given = _parsed(found_in(span, TOOL_ARGUMENTS))
+    if given is None or given in _HIDDEN:
+        return None
+    if not isinstance(given, dict):
+        return {"input": given}
+    if "input_str" in given:  # OpenLLMetry around LangChain, with the run's own bookkeeping beside
+        given = given.get("inputs") or {"input": given["input_str"]}
+    elif given.keys() == {"args", "kwargs"} and isinstance(given["kwargs"], dict):
+        given = {"args": given["args"], **given["kwargs"]}
+    return given if isinstance(given, dict) else {"input": given}
+
+
+def result_of(span: Span) -> Any:
+    """None if it was not recorded. For a call that raised, the error's text."""
+    result = found_in(span, TOOL_RESULTS)
+    if isinstance(result, str) and "tool_call_id" in result:
+        # LangChain's message around a result has an id that is new each time.
+        message = _parsed(result)
+        for key in ("output", "data", "kwargs"):
+            if isinstance(message, dict) and "tool_call_id" not in message:
+                message = message.get(key, message)
+        if isinstance(message, dict) and "tool_call_id" in message:
+            return message.get("content")
+    if result is None and span.error:
+        return failure_of(span)
+    return None if result in _HIDDEN else result
+
+
+def failure_of(span: Span) -> str:
+    raised = next((event.attributes for event in span.events if event.name == "exception"), {})
+    kind = str(raised.get("exception.type") or span.attributes.get(names.ERROR_TYPE) or "")
+    message = span.message or str(raised.get("exception.message") or "")
+    return message if kind.rpartition(".")[2] in message else f"{kind}: {message}".removesuffix(": ")
+
+
+def loop_actions(tools: Sequence[Span]) -> list[tuple[int, Action]]:
+    """What the guard did, or would have done, at which of a run's tool calls, from 1."""
+    recorded = [
+        (step, event.attributes[_ACTION])
+        for step, span in enumerate(tools, 1)
+        for event in span.events
+        if event.name in _GUARD_EVENTS and event.attributes.get(_ACTION) in _ACTIONS
+    ]
+    return recorded or list(replay(_comparable(tools)))
+
+
+def _comparable(tools: Sequence[Span]) -> Iterator[tuple[str, Mapping[str, Any], Any]]:
+    for step, span in enumerate(tools):
+        tool, arguments, result = str(span.attributes.get(names.TOOL)), arguments_of(span), result_of(span)
+        # What was not recorded is never taken for a repeat.
+        yield (tool, {"id": step}, step) if arguments is None or result is None else (tool, arguments, result)
+
+
+def _parsed(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(value)
+    return value

@@ -1,0 +1,236 @@
+"""A model's turns with the tools, held to a number of calls, a token budget and a deadline."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import msgspec
+from pydantic_ai import messages as said
+from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
+from pydantic_ai.models import Model as Client
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+
+from reknit.config.models import Model, Models
+from reknit.explain.answers import Event, ToolUse
+from reknit.explain.facts import tokens
+from reknit.explain.masking import mask
+from reknit.explain.tools import Toolbox, schema_of
+
+MAX_CALLS: Final = 6
+_REPLY: Final = 400  # tokens
+_FRAMING: Final = 12  # tokens around a message or a tool's definition
+_LARGEST_RESULT: Final = 700
+_SMALLEST_RESULT: Final = 80
+_REPORT: Final = "report"
+_NO_MORE: Final = "Not run: no calls are left. Answer now."
+
+
+class NoAnswer(Exception):
+    """The message says why, and holds no secret."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Conversation:
+    """With a `report`, the answer is one of that shape; otherwise it is text."""
+
+    settings: Models
+    toolbox: Toolbox
+    instructions: str
+    report: type[msgspec.Struct] | None = None
+    listener: Callable[[Event], None] | None = None
+    model: str | None = None  # the one that answered
+    spent: int = 0  # tokens, over every model tried
+    used: list[ToolUse] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    _calls: int = 0
+
+    async def answer(self, prompt: str, history: Sequence[tuple[str, str]] = ()) -> Any:
+        """From the first model that gives one. The calls, the tokens and the deadline are for all of them together."""
+        clock = asyncio.get_running_loop().time
+        deadline, failure = clock() + self.settings.deadline, "No model is configured."
+        for place, model in enumerate(self.settings.use):
+            if place:
+                self.notices.append(f"{failure} Falling back to {model.name}.")
+                self._tell(Event(type="notice", text=self.notices[-1]))
+            # A model that hangs must leave the next some time.
+            patience = (deadline - clock()) * (1 if place == len(self.settings.use) - 1 else 0.6)
+            try:
+                async with asyncio.timeout(patience):
+                    found = await self._with(model, prompt, history)
+            except Exception as error:  # whatever a provider or its client does, there is a fallback
+                failure = f"{model.name} gave no answer: {_why(error, patience)}."
+            else:
+                self.model = model.name
+                return found
+        raise NoAnswer(failure)
+
+    async def _with(self, model: Model, prompt: str, history: Sequence[tuple[str, str]]) -> Any:
+        messages: list[said.ModelMessage] = []
+        parts: list[said.ModelRequestPart] = [said.SystemPromptPart(self.instructions)]
+        for question, answer in history:
+            messages.append(said.ModelRequest([*parts, said.UserPromptPart(mask(question))]))
+            messages.append(said.ModelResponse([said.TextPart(mask(answer))]))
+            parts = []
+        parts.append(said.UserPromptPart(mask(prompt)))
+        size = sum(
+            tokens(text) + _FRAMING for text in (self.instructions, prompt, *(t for turn in history for t in turn))
+        )
+        tools = [_definition(one.name, one.description, one.schema) for one in self.toolbox.tools.values()]
+        report = [_definition(_REPORT, self.report.__doc__, schema_of(self.report))] if self.report else []
+        size += _size(report)
+        client, mistakes = _connect(model), 0
+        async with client.client:  # type: ignore[attr-defined]  # each of these models has its SDK's client
+            while True:
+                messages.append(said.ModelRequest(parts))
+                left = self.settings.tokens_per_minute - self.spent
+                # Tools are offered only while there is room to read a result and then answer.
+                more = self._calls < MAX_CALLS and left >= 2 * (size + _REPLY + _size(tools)) + _SMALLEST_RESULT
+                # Anthropic refuses a history with tool calls unless the tools are still defined.
+                offered = tools if more or (model.provider == "anthropic" and self._calls) else []
+                if size + _size(offered) + _REPLY > left:
+                    raise NoAnswer(f"it did not finish within {self.settings.tokens_per_minute:,} tokens")
+                response = await self._request(client, messages, offered, report, size + _size(offered), more)
+                messages.append(response)
+                size += _response_size(response)
+                calls = response.tool_calls
+                reported = next((call for call in calls if call.tool_name == _REPORT and report), None)
+                if calls and not reported and more:
+                    room = self.settings.tokens_per_minute - self.spent - size - _REPLY - _size(tools)
+                    parts = await self._use(calls, room)
+                else:
+                    try:
+                        return self._read(reported.args_as_json_str() if reported else response.text or "")
+                    except (ValueError, RecursionError) as error:
+                        if (mistakes := mistakes + 1) > 1:
+                            raise NoAnswer(f"its reply was not usable ({error})") from None
+                        complaint = f"Not usable: {error}. {'Call report.' if report else 'Answer in words.'}"
+                        parts = [said.ToolReturnPart(call.tool_name, complaint, call.tool_call_id) for call in calls]
+                        parts = parts or [said.UserPromptPart(complaint)]
+                size += sum(tokens(str(getattr(part, "content", ""))) + _FRAMING for part in parts)
+
+    async def _request(
+        self,
+        client: Client,
+        messages: list[said.ModelMessage],
+        tools: list[ToolDefinition],
+        report: list[ToolDefinition],
+        size: int,
+        more: bool,
+    ) -> said.ModelResponse:
+        settings = ModelSettings(max_tokens=_REPLY)
+        if tools and not more:
+            settings["tool_choice"] = "none"  # which leaves the report
+        parameters = ModelRequestParameters(
+            function_tools=tools,
+            output_tools=report,
+            output_mode="tool" if report else "text",
+            allow_text_output=not report,
+        )
+        options: dict[str, Any] = {
+            "model_settings": settings,
+            "model_request_parameters": parameters,
+            "instrument": False,
+        }
+        self.spent += size + _REPLY  # it stands if the request is cut off
+        try:
+            if self.listener is None:
+                response = await model_request(client, messages, **options)
+            else:
+                async with model_request_stream(client, messages, **options) as stream:
+                    async for event in stream:
+                        match event:
+                            case said.PartStartEvent(part=said.TextPart(content=text)):
+                                self._tell(Event(type="text", text=text))
+                            case said.PartDeltaEvent(delta=said.TextPartDelta(content_delta=text)):
+                                self._tell(Event(type="text", text=text))
+                response = stream.get()
+        except ModelAPIError:
+            self.spent -= size + _REPLY
+            raise
+        self.spent += (response.usage.total_tokens or size + _response_size(response)) - size - _REPLY
+        return response
+
+    async def _use(self, calls: list[said.ToolCallPart], room: int) -> list[said.ModelRequestPart]:
+        parts: list[said.ModelRequestPart] = []
+        room -= len(calls) * (_FRAMING + tokens(_NO_MORE))
+        for place, call in enumerate(calls):
+            text, sharing = _NO_MORE, max(1, min(len(calls) - place, MAX_CALLS - self._calls))
+            if self._calls < MAX_CALLS and room >= _SMALLEST_RESULT:
+                self._calls += 1
+                arguments = call.args if isinstance(call.args, str) else msgspec.json.encode(call.args or {}).decode()
+                budget = max(_SMALLEST_RESULT, min(_LARGEST_RESULT, room // sharing))
+                result = await self.toolbox.call(call.tool_name, arguments, budget)
+                text, room = result.text, room - tokens(result.text)
+                self.used.append(
+                    ToolUse(name=call.tool_name[:60], arguments=mask(arguments)[:500], failed=result.failed)
+                )
+                self.results += [] if result.failed else [text]  # an error may only echo what the model made up
+                self._tell(Event(type="tool", tool=self.used[-1]))
+            parts.append(said.ToolReturnPart(call.tool_name, text, call.tool_call_id))
+        return parts
+
+    def _read(self, reply: str) -> Any:
+        if not (reply := reply.strip()):
+            raise ValueError("it is empty")
+        if self.report is None:
+            return reply
+        return msgspec.json.decode(reply.removeprefix("```json").strip("`"), type=self.report, strict=False)
+
+    def _tell(self, event: Event) -> None:
+        if self.listener:
+            self.listener(event)
+
+
+def _definition(name: str, description: str | None, schema: dict[str, Any]) -> ToolDefinition:
+    kind: Any = "output" if name == _REPORT else "function"
+    return ToolDefinition(name=name, description=description, parameters_json_schema=schema, kind=kind, strict=False)
+
+
+def _size(tools: list[ToolDefinition]) -> int:
+    """A schema is plain English and common JSON, which no tokenizer splits finer than this."""
+    written = (msgspec.json.encode([one.name, one.description, one.parameters_json_schema]) for one in tools)
+    return sum(len(one) // 3 + _FRAMING for one in written)
+
+
+def _response_size(response: said.ModelResponse) -> int:
+    calls = sum(tokens(f"{call.tool_name}{call.args}") + _FRAMING for call in response.tool_calls)
+    return calls + tokens((response.text or "") + (response.thinking or "")) + _FRAMING
+
+
+def _connect(model: Model) -> Client:
+    """Without the clients' own retries, which would spend the deadline and the provider's limit."""
+    key = os.environ.get(model.key_variable, "").strip() if model.key_variable else "none"
+    if not key:
+        raise NoAnswer(f"{model.key_variable} is not set in the supervisor's environment")
+    options: dict[str, Any] = {"api_key": key, "base_url": model.url, "max_retries": 0}
+    if model.provider == "anthropic":
+        from anthropic import AsyncAnthropic
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        return AnthropicModel(model.name, provider=AnthropicProvider(anthropic_client=AsyncAnthropic(**options)))
+    if model.provider == "groq":
+        from groq import AsyncGroq
+        from pydantic_ai.models.groq import GroqModel
+        from pydantic_ai.providers.groq import GroqProvider
+
+        return GroqModel(model.name, provider=GroqProvider(groq_client=AsyncGroq(**options)))
+    from openai import AsyncOpenAI
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    return OpenAIChatModel(model.name, provider=OpenAIProvider(openai_client=AsyncOpenAI(**options)))
+
+
+def _why(error: Exception, patience: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it took over {patience:.0f} s"
+    if isinstance(error, ModelHTTPError):
+        return mask(f"its server answered {error.status_code} ({error.body})")[:200]
+    return mask(str(error) or type(error).__name__)[:200].rstrip(".")

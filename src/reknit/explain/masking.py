@@ -1,0 +1,38 @@
+"""Secrets, taken out of whatever goes to a model."""
+
+import os
+import re
+from typing import Final
+
+MASK: Final = "[masked]"
+
+_SECRET_NAME: Final = r"(?:secret|passw(?:or)?d|pwd|passphrase|token|credentials?|cookie|authorization|(?:api|access|private|secret|account|signing)[ _-]?key)"
+_VARIABLE: Final = re.compile(rf"({_SECRET_NAME}|_key)$", re.IGNORECASE)
+_SHORTEST: Final = 8  # a shorter value in the environment would mask ordinary words
+
+# Each keeps its first group, and loses the rest.
+_PATTERNS: Final = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"(?s)()-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,30}PRIVATE KEY-----|\Z)",
+        r"(://[^\s:/@]{0,100}:)[^\s/]{1,200}(?=@)",
+        r"(hooks\.slack\.com/|discord\.com/api/webhooks/)\S+",
+        r"(?i)(\b(?:bearer|basic)\s+)(?=[\w.~+/=-]{0,40}[\d=_-]|\w{20})[\w.~+/=-]{8,}",
+        r"(?i)([?&](?:key|sig|signature|x-amz-signature)=)[^\s&\"']+",
+        r"(?i)(\bcookie\\?[\"']?\s*:\s*)[^\n\"']+",
+        rf"""(?i)({_SECRET_NAME}\\?["']?\s{{0,3}}[:=]\s{{0,3}})(?:\\?"[^"\n]*"|'[^'\n]*'|(?:(?:bearer|basic|token) )?[^\s,;&}}]+)""",
+        r"()\b(?:sk|rk|pk|gsk|xai|hf|gh[pousr]|github_pat|glpat|xox[a-z]|npm|whsec|tvly|pplx)[-_][\w-]{16,}",
+        r"()\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w-]{20,})",
+        r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+    )
+)
+
+
+def mask(text: str) -> str:
+    """By their shape, by the name that they follow, and by value for those in this process's environment."""
+    for name, value in os.environ.items():
+        if len(value := value.strip()) >= _SHORTEST and value in text and _VARIABLE.search(name):
+            text = text.replace(value, MASK)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{MASK}", text)
+    return text

@@ -1,0 +1,144 @@
+"""Runs, spend, failing tools and loops in recorded telemetry, and what the guard would have done about them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from reknit.core import names
+from reknit.core.records import Log, RunSummary, Span
+from reknit.core.words import dollars
+from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, UNTIMED, amount, count
+from reknit.evidence.dialects import translate
+from reknit.evidence.totals import assemble
+from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
+
+LOOP: Final = "runaway_loop"
+
+# All that totals and findings read. Prompts are let go as they are read, so a file need not fit in memory.
+_KEPT: Final = frozenset(
+    {
+        *(names.KIND, names.RUN_ID, names.RUN_NAME, names.RUN_STOPPED, names.RUN_DRIFTED, names.SESSION, names.TOOL),
+        *(names.MODEL, names.REQUEST_MODEL, names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.COST, names.BLAMELESS),
+        *(DIALECT, INSTRUMENTOR, RESPONSE_ID, UNTIMED),
+    }
+)
+_MESSAGE: Final = 300
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    failure: str
+    step: int | None = None  # which of the run's tool calls, from 1
+    action: str | None = None  # what the guard would have done
+    target: str = ""
+    detail: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Use:
+    model_calls: int = 0
+    tool_calls: int = 0
+    failed_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    priced_usd: float = 0.0  # a lower bound, unless unpriced_calls is 0
+    unpriced_calls: int = 0
+
+    @property
+    def cost(self) -> str:
+        if self.unpriced_calls:
+            return f"at least {dollars(self.priced_usd)}" if self.priced_usd else dollars(None)
+        return dollars(self.priced_usd)
+
+    def add(self, call: Span) -> None:
+        get = call.attributes.get
+        self.failed_calls += call.error and get(names.BLAMELESS) is None
+        if call.kind == names.TOOL_CALL:
+            self.tool_calls += 1
+            return
+        sent, received, cost = count(get(names.INPUT_TOKENS)), count(get(names.OUTPUT_TOKENS)), amount(get(names.COST))
+        self.model_calls += 1
+        self.input_tokens += sent
+        self.output_tokens += received
+        self.priced_usd += cost or 0.0
+        self.unpriced_calls += cost is None and bool(sent or received or not call.error)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScannedRun(RunSummary):
+    timed: bool  # a transcript has no times
+    findings: tuple[Finding, ...]
+
+
+@dataclass(slots=True, kw_only=True)
+class Scan:
+    runs: list[ScannedRun] = field(default_factory=list)  # in the order in which they first appear
+    total: Use = field(default_factory=Use)
+    saved: Use = field(default_factory=Use)  # the calls that the guard would have blocked, or that follow its stop
+    models: dict[str, Use] = field(default_factory=dict)
+    tools: dict[str, Use] = field(default_factory=dict)
+    duplicate_spans: int = 0  # written more than once, and counted once
+    unrecorded_tool_calls: int = 0  # without their arguments or result, so that no loop can be seen in them
+
+
+def scan(records: Iterable[Span | Log]) -> Scan:
+    spans = [_lean(translate(record)) for record in records if isinstance(record, Span)]
+    found = Scan()
+    for run, own in assemble(spans):
+        calls = [span for span in own if span.kind in (names.MODEL_CALL, names.TOOL_CALL)]
+        tools = [span for span in calls if span.kind == names.TOOL_CALL]
+        findings = tuple(_findings(own, calls, tools))
+        fields = {name: getattr(run, name) for name in RunSummary.__slots__}
+        found.runs.append(ScannedRun(**fields, timed=UNTIMED not in own[0].attributes, findings=findings))
+        for call in calls:
+            uses = found.tools if call.kind == names.TOOL_CALL else found.models
+            (uses.get(_target(call)) or uses.setdefault(_target(call), Use())).add(call)
+            found.total.add(call)
+        for call in _avoided(findings, calls, tools):
+            found.saved.add(call)
+        found.unrecorded_tool_calls += sum(RESULT not in span.attributes for span in tools)
+    found.duplicate_spans = len(spans) - len({(span.run_id, span.span_id) for span in spans})
+    return found
+
+
+def _lean(span: Span) -> Span:
+    given = span.attributes
+    attributes: dict[str, Any] = {key: given[key] for key in _KEPT.intersection(given)}
+    if span.kind == names.TOOL_CALL and (arguments := arguments_of(span)) is not None:
+        if (result := result_of(span)) is not None:
+            attributes[ARGUMENTS], attributes[RESULT] = arguments, hash(str(result))
+    events = tuple(event for event in span.events if event.name.startswith("reknit."))
+    return replace(
+        span, attributes=attributes, events=events, message=failure_of(span)[:_MESSAGE] if span.error else ""
+    )
+
+
+def _target(call: Span) -> str:
+    get = call.attributes.get
+    return str(get(names.TOOL) or get(names.REQUEST_MODEL) or get(names.MODEL) or "unknown")
+
+
+def _findings(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span]) -> Iterator[Finding]:
+    for step, action in loop_actions(tools):
+        yield Finding(failure=LOOP, step=step, action=action, target=_target(tools[step - 1]))
+    steps: Counter[str | None] = Counter()
+    for call in calls:
+        steps[call.kind] += 1
+        excuse = call.attributes.get(names.BLAMELESS)
+        if excuse == "overflow":
+            yield Finding(failure="context_overload", action="trim", target=_target(call), detail=call.message)
+        elif call.error and not excuse and call.kind == names.TOOL_CALL:
+            yield Finding(failure="tool_errors", step=steps[call.kind], target=_target(call), detail=call.message)
+        elif call.error and not excuse:
+            yield Finding(failure="model_errors", target=_target(call), detail=call.message)
+    if any(span.attributes.get(names.RUN_DRIFTED) is True for span in spans):
+        yield Finding(failure="plan_drift")
+
+
+def _avoided(findings: Sequence[Finding], calls: Sequence[Span], tools: Sequence[Span]) -> list[Span]:
+    """If the model had ignored the nudge and done just as it did. A call that a guard really refused saves no more."""
+    refused = [(tools[one.step - 1], one.action) for one in findings if one.step and one.action in ("block", "stop")]
+    stop = next((call.start for call, action in refused if action == "stop"), float("inf"))
+    avoided = [*(call for call, _ in refused if call.start <= stop), *(call for call in calls if call.start > stop)]
+    return [call for call in avoided if call.attributes.get(names.BLAMELESS) != "guard"]

@@ -1,0 +1,92 @@
+"""One run's spans as a tree: where its time went, and where its error began. Nothing here recurses."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from reknit.core import names
+from reknit.core.records import Span
+from reknit.explain.calls import failure_of
+
+_JITTER: Final = 0.001  # seconds; some SDKs round times to the millisecond
+
+
+def end(span: Span) -> float:
+    return span.start + span.duration
+
+
+class Tree:
+    """Spans whose parent is missing, or whose ancestors form a ring, hang from the top, which is None."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans = sorted({span.span_id: span for span in spans}.values(), key=lambda span: span.start)
+        self.parent: dict[str, Span | None] = {}
+        self.children: defaultdict[str | None, list[Span]] = defaultdict(list)  # by start
+        ids, claimed = {span.span_id for span in self.spans}, defaultdict[str | None, list[Span]](list)
+        for span in self.spans:
+            claimed[span.parent_id if span.parent_id in ids else None].append(span)
+        for top in (*claimed[None], *self.spans):
+            stack: list[tuple[Span | None, Span]] = [(None, top)]
+            while stack:
+                parent, span = stack.pop()
+                if span.span_id not in self.parent:
+                    self.parent[span.span_id] = parent
+                    self.children[parent.span_id if parent else None].append(span)
+                    stack += [(span, child) for child in reversed(claimed.get(span.span_id, ()))]
+
+    def under(self, span: Span | None) -> Sequence[Span]:
+        return self.children.get(span.span_id if span else None, ())
+
+    def own_time(self, span: Span) -> float:
+        """The time for which no child was running. Children that overlap are waited for once."""
+        waited, reached, last = 0.0, span.start, end(span)
+        for child in self.under(span):
+            until = min(end(child), last)
+            if until > reached:
+                waited, reached = waited + until - max(child.start, reached), until
+        return max(0.0, span.duration - waited)
+
+    def critical_path(self) -> list[tuple[Span, float]]:
+        """The spans that the run's end waited for, by start, each with the seconds that were its alone."""
+        path = []
+        stack: list[tuple[Span | None, float, float]] = [(None, float("-inf"), float("inf"))]
+        while stack:
+            span, since, until = stack.pop()
+            own = until - since
+            for child in sorted(self.under(span), key=end, reverse=True):
+                first, last = max(child.start, since), min(end(child), until)
+                if first < last:
+                    stack.append((child, first, last))
+                    own, until = own - (last - first), first
+            if span:
+                path.append((span, max(0.0, own)))
+        return sorted(path, key=lambda step: (step[0].start, -step[0].duration))
+
+    def error_chain(self, surfaced: Span) -> list[Span]:
+        """From a failed span down to the one in which its error began."""
+        chain = [surfaced]
+        while cause := self._passed_up(chain[-1]):
+            chain.append(cause)
+        return chain
+
+    def _passed_up(self, span: Span) -> Span | None:
+        """An error after which the work went on, and that the parent's does not mention, was handled."""
+        failed, told = list(self._nearest_failures(span)), failure_of(span)
+        blamed = [one for one in failed if one.attributes.get(names.BLAMELESS) != "cancelled"] or failed
+        if quoted := [one for one in blamed if _tells_of(told, one)]:
+            return max(quoted, key=end)  # the last of several tries
+        last_start = max((child.start for child in self.under(span)), default=span.start)
+        return min((one for one in blamed if end(one) + _JITTER / 2 >= last_start), key=end, default=None)
+
+    def _nearest_failures(self, span: Span) -> Iterator[Span]:
+        stack = list(self.under(span))
+        while stack:
+            if (one := stack.pop()).error:
+                yield one
+            else:
+                stack += self.under(one)
+
+
+def _tells_of(told: str, cause: Span) -> bool:
+    message = cause.message or failure_of(cause)
+    return bool(message) and message in told
