@@ -57,11 +57,13 @@ def started(folder, *arguments):
 
 @pytest.mark.timeout(600)
 def test_every_fault_is_taken_to_its_verdict(tmp_path):
-    with started(tmp_path, "--json", "--rate", "30", *(f"--fault={name}" for name in FAULTS)) as demo:
+    # A restart is judged only after the slowest runs would have ended, so it is quickest before any are slow.
+    order = sorted(FAULTS, key=lambda name: name != "telemetry_silence")
+    with started(tmp_path, "--json", "--rate", "30", *(f"--fault={name}" for name in order)) as demo:
         assert demo.process.wait() == 0, demo.said()
     incidents = json.loads(demo.printed())["incidents"]
     assert [(found["failure"], found["cure"], found["verdict"]) for found in incidents] == [
-        (fault.name, fault.cure, "healed") for fault in FAULTS.values()
+        (name, FAULTS[name].cure, "healed") for name in order
     ], demo.said()
     assert "simulated" in demo.said()
     assert "\x1b" not in demo.said()
