@@ -7,7 +7,7 @@ demo: .venv/demo-installed
 	$(BIN)/reknit demo
 
 test: .venv/test-installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from reknit.cli import approvals, cures, signoz
+from reknit.cli.console import console
 from reknit.cli.demo import demo
 from reknit.cli.incidents import incidents
 from reknit.cli.rewind import rewind
@@ -16,7 +17,7 @@ from reknit.cli.serve import serve
 from reknit.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo, serve, status, incidents, runs, scan, rewind):
+for _command in (demo, serve, console, status, incidents, runs, scan, rewind):
     app.command()(_command)
 for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz)):
     app.add_typer(_group.app, name=_name)

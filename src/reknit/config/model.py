@@ -5,6 +5,7 @@ from typing import Annotated, Final, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from reknit.config.console import Console
 from reknit.config.cures import Cure, Duration, Mode, Section, TrimContext, seconds
 from reknit.config.graphs import Graph
 from reknit.config.mistakes import Mistake, Path, near_miss, suggest
@@ -97,6 +98,7 @@ class Config(Section):
     page: tuple[Channel, ...] = ()
     signoz: SigNoz | None = None
     graphs: dict[str, Graph] = {}
+    console: Console = Console()
     retention: Age = 30 * 86400.0  # of telemetry in the embedded store
 
     @model_validator(mode="after")

@@ -9,7 +9,21 @@ from fastapi_offline import FastAPIOffline
 from sqlalchemy.exc import OperationalError
 
 from reknit.evidence.protocol import EvidenceError
-from reknit.server import approvals, cures, leases, otlp_http, plans, reports, rewind, status, webhooks
+from reknit.server import (
+    approvals,
+    console,
+    cures,
+    faults,
+    leases,
+    otlp_http,
+    plans,
+    reports,
+    rewind,
+    search,
+    series,
+    status,
+    webhooks,
+)
 from reknit.server.bodies import BodyLimit
 from reknit.server.intake import RETRY_AFTER
 from reknit.server.services import Services
@@ -24,6 +38,9 @@ ROUTERS: Final = (
     plans.router,
     rewind.router,
     webhooks.router,
+    series.router,
+    search.router,
+    faults.router,
     status.router,
 )
 
@@ -46,6 +63,7 @@ def create_app(services: Services) -> FastAPI:
     app.add_exception_handler(OperationalError, _unavailable)
     for router in ROUTERS:
         app.include_router(router)
+    console.mount(app, services.supervisor.config.console)
     return app
 
 
