@@ -54,7 +54,7 @@ def load_config(path: Path | None = None) -> Config:
 def parse_config(content: bytes | str, name: str = str(DEFAULT_FILE)) -> Config:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{name}: a configuration may take at most {MAX_BYTES // 2**20} MiB")
-    document = _Document(name)
+    document = Document(name)
     try:
         return Config.model_validate(document.read(content))
     except ValidationError as error:
@@ -83,7 +83,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-class _Document:
+class Document:
     """YAML as plain data, and the line of each key."""
 
     def __init__(self, name: str) -> None:
