@@ -26,6 +26,10 @@ class PlanViolation(ReknitError):
     """The call is outside the run's plan."""
 
     reason = "plan"
+    tool: str | None = None
+    step: str | None = None
+    rules: tuple[str, ...] = ()  # those broken
+    score: float | None = None
 
 
 class CircuitOpen(ReknitError):

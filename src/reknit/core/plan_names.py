@@ -12,6 +12,7 @@ CHECKPOINT_RESTORED: Final = "reknit.checkpoint.restore"
 # On a run's span
 GOAL: Final = "reknit.plan.goal"
 ROLLBACKS: Final = "reknit.plan.rollbacks"
+PAUSED: Final = "reknit.plan.paused"  # it ended at an interrupt, to wait for a person
 RECOVERED: Final = "reknit.run.recovered"  # present once it has been rolled back
 
 # On a tool call and its evaluation
@@ -20,6 +21,9 @@ SCORE: Final = "reknit.plan.score"
 ACTION: Final = "reknit.plan.action"
 RULES: Final = "reknit.plan.rules"  # those broken, joined by commas
 EARLIER: Final = "reknit.plan.earlier_violations"
+EVIDENCE_READ: Final = (
+    "reknit.plan.evidence_read"  # in a trace that began elsewhere: whether its other runs were heard of
+)
 REPLAYED: Final = "reknit.plan.replayed"  # the write was not made again: its recorded result was given
 
 # On an explanation
@@ -35,3 +39,4 @@ CHECKPOINT_ID: Final = "reknit.checkpoint.id"
 CHECKPOINT_LABEL: Final = "reknit.checkpoint.label"
 CHECKPOINT_SPEND: Final = "reknit.checkpoint.spend_usd"  # absent when unknown
 CHECKPOINT_STORE: Final = "reknit.checkpoint.store"  # local, memory or langgraph
+RESUMED: Final = "reknit.checkpoint.resumed"  # restored after a restart, not by a rollback

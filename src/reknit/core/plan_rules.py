@@ -23,7 +23,7 @@ EARLIER: Final = 0.3  # the weight of each earlier violation
 _ROUNDING: Final = 1e-9
 _NOTHING: Final[Mapping[str, float]] = {}
 
-# The request may have arrived though its answer did not. Matched on the names of errors, since every client has its own.
+# The request may have arrived though its answer did not. Matched by name, as every client has its own errors.
 _LOST_ANSWER: Final = re.compile(
     "Timeout|TimedOut|Deadline|Cancelled|KeyboardInterrupt|SystemExit|ConnectionReset|ConnectionAborted|BrokenPipe"
     "|Disconnected|ProtocolError|ReadError|WriteError|IncompleteRead|ChunkedEncoding"

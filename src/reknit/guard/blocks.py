@@ -8,13 +8,17 @@ from copy import copy
 from dataclasses import dataclass, replace
 from time import time_ns
 from typing import Any, Self, TypeVar, cast
+from uuid import UUID
 
 from reknit.core import names
 from reknit.core.leases import Lease
+from reknit.core.plans import Plan
 from reknit.guard import outcomes, state
 from reknit.guard.budgets import Budget, Limit, Tally
 from reknit.guard.gate import Interceptor
 from reknit.guard.generators import bracket_async_generator, bracket_generator
+from reknit.guard.plans import rollback, watch
+from reknit.guard.plans.case import Case, in_thread
 from reknit.guard.runs import Frame, Run, current, open_frame
 from reknit.telemetry.spans import Span, text
 
@@ -34,8 +38,11 @@ class Block:
     interceptors: Sequence[Interceptor] = ()
     leases: Sequence[Lease] | None = None  # in place of the supervisor's; it then always opens a run
     attributes: Mapping[str, Any] | None = None  # on every span of the run
+    plan: Plan | None = None
+    key: object = None  # names the piece of work across processes; a decorator's is a function of the arguments
 
     frame: Frame | None = None
+    _case: Case | None = None
     _outer: Frame | None = None
     _token: Token[Frame | None] | None = None
 
@@ -45,15 +52,22 @@ class Block:
         guard = state.guard
         if guard is state.IDLE and (self._budget(None) or self.session_budget):
             guard.warn("a budget does not hold until reknit.init() is called")
+        if guard is state.IDLE and (self.plan or self.key is not None):
+            guard.warn("a plan or a key does not hold until reknit.init() is called")
+        if callable(self.key):
+            raise TypeError("a key can be a function only where reknit.run decorates one; here, give the key itself")
         with guard.lock:
             outer = open_frame()
             if outer is None or outer.run.guard is not guard or self.leases is not None:
                 self.frame = self._new_run(guard, None)
-            elif self.session in (None, outer.run.session):
+            elif self.session in (None, outer.run.session) or names.FORK_OF in outer.run.stamps:
                 self.frame = self._new_step(outer)
             else:
                 self.frame = self._new_run(guard, outer)
             self.frame.run.open_blocks += 1
+        if guard.on and (self.plan is not None or self.key is not None):
+            self._case = Case(self.frame.run, self.frame.span, self.plan, None if self.key is None else str(self.key))
+            self.frame.limits += (watch.Attempt(self._case),)
         self.resume()
         return self.frame.run
 
@@ -65,6 +79,8 @@ class Block:
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
         if failure := stop or error:
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
+        if self._case is not None:
+            watch.finish(self._case, failed=failure is not None)
         if span is not run.span:
             span.attributes.update(run.stamps)
             span.ended = time_ns()
@@ -135,8 +151,14 @@ class Block:
 
     def __enter__(self) -> Run:
         run = self.open()
-        if wait := self._unheard():
-            wait()
+        try:
+            if wait := self._unheard():
+                wait()
+            if self._case is not None and self._case.resumable:
+                watch.open_journal(self._case, rollback.on_a_new_loop)
+        except BaseException as error:
+            self.close(error)
+            raise
         return run
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -144,33 +166,78 @@ class Block:
 
     async def __aenter__(self) -> Run:
         run = self.open()
-        if wait := self._unheard():
-            from anyio import to_thread  # late: few runs need it
-
-            try:
-                await to_thread.run_sync(wait)
-            except BaseException as error:
-                self.close(error)
-                raise
+        try:
+            if wait := self._unheard():
+                await in_thread(wait)
+            if self._case is not None and self._case.resumable:
+                await in_thread(functools.partial(watch.open_journal, self._case, rollback.on_the_runs_loop))
+        except BaseException as error:
+            self.close(error)
+            raise
         return run
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
     def fresh(self) -> Self:
-        return replace(self, frame=None, _outer=None, _token=None)
+        return replace(self, frame=None, _case=None, _outer=None, _token=None)
+
+    def _for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        block = self.fresh()
+        if callable(self.key):
+            block.key = _checked_key(self.key(*args, **kwargs))
+        return block
+
+    def _try_again(self) -> bool:
+        """After the function has ended: whether a rollback is due. Only a new frame may then make calls."""
+        case = self._case
+        if case is None or case.journal.rolling_back is None or case.run.stop is not None or case.host is not None:
+            return False
+        assert self.frame is not None
+        self.suspend()
+        self.frame = replace(self.frame, limits=(*self.frame.limits[:-1], watch.Attempt(case)))
+        self.resume()
+        return True
 
     def __call__(self, function: F) -> F:
-        """Each call of the function is a run."""
+        """Each call of the function is a run. After a rollback, the function is called again within it."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self.fresh():
-                return function(*args, **kwargs)
+            with (block := self._for_call(args, kwargs)):
+                if (case := block._case) is None:
+                    return function(*args, **kwargs)
+                case.callable_again = True
+                while True:
+                    try:
+                        result = function(*args, **kwargs)
+                    except Exception:
+                        if not block._try_again():
+                            raise
+                    else:
+                        if not block._try_again():  # a framework may have swallowed the refusal
+                            return result
+                    rollback.roll_back(case, rollback.on_a_new_loop)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            async with self.fresh():
-                return await function(*args, **kwargs)
+            async with (block := self._for_call(args, kwargs)):
+                if (case := block._case) is None:
+                    return await function(*args, **kwargs)
+                case.callable_again = True
+                while True:
+                    try:
+                        result = await function(*args, **kwargs)
+                    except Exception:
+                        if not block._try_again():
+                            raise
+                    else:
+                        if not block._try_again():
+                            return result
+                    await in_thread(functools.partial(rollback.roll_back, case, rollback.on_the_runs_loop))
 
+        if self.key is not None and not callable(self.key):
+            raise TypeError("every call would share this key; give a function, as in key=lambda order: order.id")
+        if self.key is not None and (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)):
+            raise TypeError("to give a generator's run a key, open the run inside it")
         wrapper: Callable[..., Any] = call_async if inspect.iscoroutinefunction(function) else call
         if inspect.isgeneratorfunction(function):
             wrapper = bracket_generator(self.fresh, function)
@@ -186,20 +253,35 @@ def run(
     budget_usd: float | None = None,
     budget: Budget | None = None,
     session_budget: Budget | None = None,
+    plan: Plan | None = None,
+    key: str | int | UUID | Callable[..., str | int | UUID] | None = None,
 ) -> Block:
     """One piece of work, from request to answer: use it with `with`, with `async with` or as a decorator.
 
     Inside another run it is a step of that run, which names the agent and may have a budget of its own.
+
+    plan: the writes that it may make. Only a decorated function, or a LangGraph thread, can be rolled back.
+    key: names the piece of work, so that a run which takes it up after a crash repeats none of its writes.
     """
     if not isinstance(name, str) or not name:
         raise TypeError('reknit.run needs a name, as in `with reknit.run("answer"):` or `@reknit.run("answer")`')
     if not isinstance(budget, Budget | None) or not isinstance(session_budget, Budget | None):
         raise TypeError("a budget is a reknit.Budget, such as reknit.Budget(usd=0.50, steps=40)")
+    if not isinstance(plan, Plan | None):
+        raise TypeError("a plan is a reknit.Plan; read one from a file with reknit.Plan.load(path)")
+    if key is not None and not callable(key):
+        _checked_key(key)
     if budget_usd is not None:
         Budget(usd=budget_usd)  # refuses a bad amount where it is written
     if callable(session):
         raise TypeError("a session is its id; to take it from an argument, open the run inside the function")
-    key = None if session is None else text(session) or None
-    if session_budget is not None and key is None and not ((outer := open_frame()) and outer.run.session):
+    session_id = None if session is None else text(session) or None
+    if session_budget is not None and session_id is None and not ((outer := open_frame()) and outer.run.session):
         raise ValueError("a session_budget needs a session")
-    return Block(text(name), key, budget, budget_usd, session_budget)
+    return Block(text(name), session_id, budget, budget_usd, session_budget, plan=plan, key=key)
+
+
+def _checked_key(key: object) -> object:
+    if isinstance(key, bool) or not isinstance(key, str | int | UUID) or key == "":
+        raise TypeError(f"a key is text, a whole number or a UUID that names one piece of work, not {key!r}")
+    return key

@@ -8,11 +8,10 @@
 A refusal whose run has no `stop` (an open circuit, a blocked repeat) is worded for the model, and the run may go on.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import msgspec
-from opentelemetry import trace
 
 from reknit.core import loops, names
 from reknit.core.errors import CircuitOpen, LoopDetected, ReknitError
@@ -20,7 +19,7 @@ from reknit.guard import outcomes, state
 from reknit.guard.calls import Call
 from reknit.guard.runs import Frame
 from reknit.guard.state import Guard, ToolOptions
-from reknit.telemetry.spans import Span, text
+from reknit.telemetry.spans import text
 
 ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 RESULT: Final = "gen_ai.tool.call.result"
@@ -48,6 +47,7 @@ class Interceptor:
 class ToolCall(Call):
     answered = False
     result: Any = None
+    news: Any = None  # what the result says, where it also holds ids that differ at every call
     fallback: Callable[..., Any] | None = None
     _print: loops.Call | None = None
     _ran = False
@@ -60,8 +60,6 @@ class ToolCall(Call):
         super().__init__(guard, f"execute_tool {name}", own, frame)
         self.name, self.arguments = name, arguments
         self.options = guard.settings.tools.get(name) or options or declared.get(name, _DEFAULTS)
-        if options is None:
-            self.span.adapted_tool = name
         self.span.activate()
         if guard.settings.capture_content:
             own[ARGUMENTS] = captured(arguments)
@@ -94,6 +92,12 @@ class ToolCall(Call):
         if not self.ended:
             self.note_error(error)
             self._finish(None, error)
+
+    def _interceptors(self) -> Sequence[Interceptor]:
+        """Plans come first. They travel among the limits, and so reach all that a budget does."""
+        if not self.frame.limits:
+            return self.run.interceptors
+        return [*(limit for limit in self.frame.limits if isinstance(limit, Interceptor)), *self.run.interceptors]
 
     def _failed(self, result: Any) -> bool:
         if self.options.failed_if is not None and self.options.failed_if(result):
@@ -144,15 +148,19 @@ class ToolCall(Call):
         try:
             counts = self._ran and not self.options.poller and names.BLAMELESS not in self.span.attributes
             if counts and self._print is not None and run.loops is not None:
+                said = repr(error) if error is not None else result if self.news is None else self.news
                 with self.guard.lock:
-                    action = run.loops.after(self._print, result if error is None else repr(error))
+                    action = run.loops.after(self._print, said)
                 if action and self._act_on_loop(action):
                     run.note = f"Your last calls, to {self.name} among others, brought nothing new. {_WAY_OUT}"
-            for interceptor in self._told:
-                interceptor.after(self, result, error)
         except Exception as fault:
             self.guard.fault(f"recording a call of {self.name}", fault)
         finally:
+            for interceptor in self._told:  # whatever else went wrong: a journal must hear how its write ended
+                try:
+                    interceptor.after(self, result, error)
+                except Exception as fault:
+                    self.guard.fault(f"recording a call of {self.name}", fault)
             with self.guard.lock:
                 run.tool_calls += 1
             self.close()
@@ -166,7 +174,7 @@ def begin(
         return None
     call = ToolCall(state.guard, name, arguments, options, frame)
     try:
-        for interceptor in call.run.interceptors:
+        for interceptor in call._interceptors():
             interceptor.before(call)
             call._told += (interceptor,)
     except BaseException as error:
@@ -183,7 +191,7 @@ async def begin_async(
         return None
     call = ToolCall(state.guard, name, arguments, options, frame)
     try:
-        for interceptor in call.run.interceptors:
+        for interceptor in call._interceptors():
             await interceptor.before_async(call)
             call._told += (interceptor,)
     except BaseException as error:
@@ -191,12 +199,6 @@ async def begin_async(
         raise
     call._check_circuit()
     return call
-
-
-def passed(name: str) -> bool:
-    """Whether an adapter has already put this call through the gate, so that a second layer must not count it."""
-    span = trace.get_current_span()
-    return type(span) is Span and not span.ended and span.adapted_tool == name
 
 
 def captured(value: Any) -> str:

@@ -1,6 +1,8 @@
 """One run: its sides under each lease, its totals and its latched stop."""
 
-from collections.abc import Mapping, MutableSet, Sequence
+import os
+from collections.abc import Iterator, Mapping, MutableSet, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import time_ns
@@ -25,13 +27,14 @@ class Run:
     """What `reknit.run` gives: `id`, `score`, `fail` and `set` are public, and the rest is the guard's."""
 
     # Class-level defaults keep a run, which every call outside one also makes, cheap.
-    model_calls = tool_calls = input_tokens = output_tokens = open_calls = open_blocks = 0
+    model_calls = tool_calls = input_tokens = output_tokens = open_calls = open_blocks = waits = 0
     largest_prompt: int | None = None
     largest_model: str | None = None
     overflowed = False
     stop: ReknitError | None = None
     failure: str | None = None
     note: str | None = None  # for the model, with its next call
+    guidance: str | None = None  # for the model, with every call after a rollback
     loops: Loops | None = None
     ended: float | None = None  # by the guard's clock
     session_tally: Tally | None = None
@@ -68,10 +71,12 @@ class Run:
             self.stamps |= {key: attribute(value) for key, value in attributes.items()}
         with guard.lock:  # so that starts are in the order that runs began
             guard.runs_started += 1
+            if name is not None:
+                under_way[self] = None
             if leases is None and guard.acts and (held := guard.leases.current()):
                 holdouts = {lease.id: lease.holdout for lease in self._take_sides(held)}
                 if holdouts and names.FORK_OF not in self.stamps:
-                    guard.starts.append(Start(run_id=self.id, session=session, holdouts=holdouts))
+                    guard.starts.append(Start(run_id=self.id, name=name, session=session, holdouts=holdouts))
         span.attributes.update(self.stamps)
 
     def score(self, name: str, value: float) -> None:
@@ -128,6 +133,17 @@ class Run:
         self.stop = self.stop or error
         return error
 
+    @contextmanager
+    def waiting_for_person(self) -> Iterator[None]:
+        """Such a run is not stuck, so it is not reported as open."""
+        with self.guard.lock:
+            self.waits += 1
+        try:
+            yield
+        finally:
+            with self.guard.lock:
+                self.waits -= 1
+
     def leave(self) -> None:
         """A block has closed. A step in another task, or a stream, may outlive the first, and the run waits for it."""
         guard = self.guard
@@ -136,6 +152,7 @@ class Run:
             if self.open_blocks:
                 return
             self.ended = guard.clock()
+            under_way.pop(self, None)
             if self.session_tally is not None:
                 self.session_tally.seconds += self.ended - self.began
                 self.session_tally.runs -= 1
@@ -192,6 +209,14 @@ class Frame:
                 return limit.refusal
         return None
 
+
+def count_open(guard: Guard) -> int:
+    return sum(run.guard is guard and not run.waits for run in list(under_way))
+
+
+under_way: dict[Run, None] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=under_way.clear)
 
 current: ContextVar[Frame | None] = ContextVar("reknit_frame", default=None)
 

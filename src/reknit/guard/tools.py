@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast, overload
 
 from reknit.guard import gate
+from reknit.guard.adapted import passed
 from reknit.guard.state import ToolOptions
 from reknit.telemetry.spans import text
 
@@ -31,7 +32,7 @@ def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = No
     read_only: it changes nothing; a tool counts as writing unless marked.
     fallback: called with the same arguments while the tool's circuit is open.
     failed_if: given the result, says whether the call failed though it raised nothing.
-    compensate: undoes a call, when a run is rolled back.
+    compensate: undoes a call in a rollback. It gets the arguments that it names, and the result.
     poller: repeating it is how it is used, and never a loop.
     """
     chosen = ToolOptions(**options)
@@ -49,7 +50,7 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
     named = _namer(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        guarded = None if gate.passed(label) else gate.begin(label, named(args, kwargs), options)
+        guarded = None if passed(label) else gate.begin(label, named(args, kwargs), options)
         if guarded is None:
             return function(*args, **kwargs)
         try:
@@ -61,7 +62,7 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
         return result
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        guarded = None if gate.passed(label) else await gate.begin_async(label, named(args, kwargs), options)
+        guarded = None if passed(label) else await gate.begin_async(label, named(args, kwargs), options)
         if guarded is None:
             return await function(*args, **kwargs)
         try:
@@ -74,7 +75,9 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
         guarded.end(result)
         return result
 
-    return cast(F, functools.wraps(function)(call_async if waits else call))
+    wrapper = functools.wraps(function)(call_async if waits else call)
+    vars(wrapper)["reknit_tool"] = label, options  # for an adapter whose framework names the tool differently
+    return cast(F, wrapper)
 
 
 def _namer(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:

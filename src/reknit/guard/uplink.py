@@ -9,6 +9,7 @@ from typing import Final
 from reknit.core.leases import Grant, Pull, Start
 from reknit.core.workers import Worker
 from reknit.guard.budgets import Tally
+from reknit.guard.runs import count_open
 from reknit.guard.state import Guard
 
 _MOST_STARTS: Final = 5000  # in one pull
@@ -56,6 +57,7 @@ class Uplink:
             revision=self._revision,
             applied=applied,
             runs_started=guard.runs_started,
+            runs_open=count_open(guard),
             warnings=tuple(guard.warnings),
         )
 

@@ -2,20 +2,24 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
-from reknit.core import names, plan_names, plan_rules
+from reknit.core import plan_names, plan_rules
 from reknit.core.approvals import Background
 from reknit.core.plan_rules import Action, Progress, Rule
 from reknit.core.plans import Plan
 from reknit.evidence.attributes import label
+from reknit.evidence.protocol import Evidence
 from reknit.server.auth import AGENT
 from reknit.server.services import Running
 
 router = APIRouter(prefix="/api/v1/plans", tags=["Plans"], dependencies=[AGENT])
+
+_RECENT: Final = 500  # runs, among which those of a trace are looked for, besides its first
+_MOST_RUNS: Final = 20
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
@@ -88,11 +92,19 @@ def check_call(body: Check) -> Judgement:
 @router.post("/background")
 def get_background(services: Running, body: Violation) -> Background:
     """How often the other runs of a trace have left their plans."""
-    detail = services.evidence.run(label(body.trace_id)) if body.spans_services else None
-    violations = sum(
-        span.name == plan_names.EVALUATION
-        and plan_names.RULES in span.attributes
-        and span.attributes.get(names.RUN_ID) != body.run_id
-        for span in (detail.spans if detail else ())
-    )
+    violations = _violations_elsewhere(services.evidence, body) if body.spans_services else 0
     return Background(violations=violations)
+
+
+def _violations_elsewhere(evidence: Evidence, asker: Violation) -> int:
+    recent = [run.id for run in evidence.runs(limit=_RECENT) if run.trace_id == asker.trace_id]
+    details = (evidence.run(id) for id in (label(asker.trace_id), *recent[:_MOST_RUNS]))
+    return len(
+        {
+            span.span_id
+            for detail in details
+            if detail is not None and detail.run.id != asker.run_id
+            for span in detail.spans
+            if span.name == plan_names.EVALUATION and plan_names.RULES in span.attributes
+        }
+    )

@@ -1,0 +1,1 @@
+"""Hold a run to its plan: check, ask, checkpoint, roll back."""

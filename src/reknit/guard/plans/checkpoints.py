@@ -1,0 +1,90 @@
+"""`reknit.checkpoint`, `reknit.restore` and `reknit.violations`."""
+
+import secrets
+from copy import copy
+from typing import Any, Final
+
+import msgspec
+
+from reknit.core import plan_names
+from reknit.guard import state as guard_state
+from reknit.guard.plans import entries
+from reknit.guard.plans.case import Case
+from reknit.guard.plans.watch import attempt_in
+from reknit.guard.runs import open_frame
+from reknit.telemetry.spans import Span, text
+
+LARGEST: Final = 64 * 2**20  # bytes
+
+
+def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | None:
+    """Save the run's state to disk, and give the checkpoint's id. A rollback keeps the writes made before it.
+
+    state: anything that JSON can hold, dataclasses and pydantic models included.
+    safe: False for a state that may already hold a bad decision. A rollback passes it by; a restart does not.
+    """
+    if not isinstance(label, str) or not label:
+        raise TypeError('a checkpoint needs a label, as in reknit.checkpoint("searched", {"flights": flights})')
+    if (case := _case("checkpoint")) is None:
+        return None
+    if (frame := open_frame()) and (refusal := frame.refusal()):
+        raise copy(refusal)  # a state reached by way of a refused call is no place to come back to
+    span = Span(plan_names.CHECKPOINT_CREATED, {})
+    try:
+        encoded = entries.data(state)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"the checkpoint {label!r} must hold what JSON can: {error}") from None
+    if len(encoded) > LARGEST:
+        raise ValueError(f"the checkpoint {label!r} is larger than {LARGEST // 2**20} MiB")
+    with case.lock:
+        journal = case.journal
+        if journal.store is None and case.live:
+            _make_durable(case)
+        id = secrets.token_hex(8)
+        saved = entries.Saved(
+            id, case.run.id, text(label), encoded, journal.step, safe, len(journal.calls), journal.ahead()
+        )
+        with case.recording():
+            journal.add(saved)
+    case.emit_checkpoint(span, saved)
+    return id
+
+
+def restore(kind: Any = Any) -> Any:
+    """The state to carry on from, after a rollback or a restart under the same key; None if there is no checkpoint.
+
+    kind: the type to read it as, such as a dataclass or a pydantic model; by default, plain JSON data.
+    """
+    if (case := _case("restore")) is None:
+        return None
+    with case.lock:
+        if not case.journal.checkpoints:
+            return None
+        case.journal.skip_to(saved := case.journal.checkpoints[-1])
+    if saved.run_id != case.run.id and not case.rolled_back_here:
+        case.emit_checkpoint(Span(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
+    return msgspec.json.decode(saved.state, type=kind, dec_hook=lambda model, value: model.model_validate(value))
+
+
+def violations() -> list[str]:
+    """Why this run has been rolled back so far, oldest first. Its model calls are told the same without your help."""
+    attempt = attempt_in(open_frame())
+    return list(attempt.case.journal.lessons) if attempt else []
+
+
+def _case(doing: str) -> Case | None:
+    if (attempt := attempt_in(open_frame())) is not None:
+        return attempt.case
+    if guard_state.guard.on:
+        raise RuntimeError(f"reknit.{doing} works inside a reknit.run that has a plan or a key")
+    return None
+
+
+def _make_durable(case: Case) -> None:
+    """A run without a key cannot be resumed, so it loses only its record if the disk refuses."""
+    from reknit.guard.plans.files import LocalStore
+
+    try:
+        case.journal.keep_in(LocalStore((case.run.id, secrets.token_hex(8)), case.run.id, shared=False))
+    except Exception as error:
+        case.run.guard.fault("writing a checkpoint to disk", error)

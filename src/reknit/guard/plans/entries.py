@@ -1,0 +1,157 @@
+"""What a journal holds. Entries are only ever added, each before the thing that it announces is done."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+import msgspec
+
+from reknit.core.approvals import Question, State
+from reknit.core.conditions import fields_of
+
+NULL: Final = msgspec.Raw(b"null")
+
+Outcome = Literal[
+    "begun",
+    "succeeded",
+    "failed",  # and so had no effect
+    "unknown",
+    "presumed",  # unknown, and a person has said never to repeat it
+    "kept",  # succeeded, and a person let a rollback pass it
+    "undoing",
+    "undone",
+]
+
+
+class Entry(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
+    spent: dict[str, float] = {}  # by the run so far, in all processes
+
+
+class Began(Entry):
+    id: int
+    run_id: str
+    tool: str
+    arguments: msgspec.Raw
+    step: str | None
+    adds: dict[str, float]
+    read_only: bool = False
+    approved: str | None = None  # the violation that a person allowed
+    task: str = ""  # a framework's name for the piece of work that made the call, the same when that is run again
+    place: str = ""  # the framework's checkpoint before it
+
+
+class Became(Entry):
+    call: int
+    outcome: Outcome
+    result: msgspec.Raw = NULL
+    recorded: bool = True  # whether the result could be written down
+    real: bool = True  # false if something stood in for the tool
+
+
+class Saved(Entry):
+    id: str
+    run_id: str
+    label: str
+    state: msgspec.Raw
+    step: str | None
+    safe: bool
+    calls: int  # how many had begun
+    ahead: list[int] = []  # those of them that the state knows nothing of
+
+
+class Violated(Entry):
+    id: str
+    call: str  # a digest of the task, the tool and the arguments
+    sentence: str
+    score: float
+
+
+class Asked(Entry):
+    subject: str
+    question: Question
+    deadline: float
+
+
+class Answered(Entry):
+    subject: str
+    state: State
+    note: str | None = None
+
+
+class Dealt(Entry):
+    """What became of a violation that nobody approved."""
+
+    violation: str
+    action: Literal["continue", "roll_back", "stop"]
+    place: str = ""
+
+
+class RolledBack(Entry):
+    run_id: str
+    checkpoint: str | None  # None is the run's start
+
+
+class NewTurn(Entry):
+    """A thread is given new input. The plan's counts and the spend go on; its violations are history."""
+
+
+class Left(Entry):
+    """A process is done with the run; this carries what it spent since its last entry."""
+
+
+AnyEntry = Began | Became | Saved | Violated | Asked | Answered | Dealt | RolledBack | NewTurn | Left
+encode: Final = msgspec.json.Encoder().encode
+decode: Final = msgspec.json.Decoder(AnyEntry).decode
+
+
+@dataclass(slots=True)
+class Write:
+    """A call that the journal follows: every write, and each read that a step counts."""
+
+    began: Began
+    state: Outcome = "begun"
+    ending: Became | None = None  # how the call itself ended
+
+    @property
+    def tool(self) -> str:
+        return self.began.tool
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.began.arguments, type=dict[str, Any])
+
+    @property
+    def recorded(self) -> bool:
+        return self.ending is not None and self.ending.recorded
+
+    @property
+    def result(self) -> Any:
+        return msgspec.json.decode(self.ending.result if self.ending else NULL)
+
+
+def _described(value: Any) -> Any:
+    try:
+        return fields_of(value)
+    except TypeError:
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))  # an address would differ after a restart
+
+
+_as_data: Final = msgspec.json.Encoder(enc_hook=fields_of).encode
+_in_order: Final = msgspec.json.Encoder(enc_hook=_described, order="sorted").encode
+
+
+def data(value: Any) -> msgspec.Raw:
+    """Raises for what JSON cannot hold."""
+    return msgspec.Raw(_as_data(value))
+
+
+def spelled(arguments: dict[str, Any]) -> msgspec.Raw:
+    """The same for the same arguments, in any process."""
+    try:
+        return msgspec.Raw(_in_order(arguments))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        if len(arguments) == 1:
+            return msgspec.Raw(_in_order({name: ascii(value) for name, value in arguments.items()}))
+        return msgspec.Raw(
+            _in_order({name: msgspec.json.decode(spelled({"": value}))[""] for name, value in arguments.items()})
+        )

@@ -1,0 +1,179 @@
+"""All that a run has done under its plan. Its state is the sum of its entries, so another process can take it up."""
+
+from collections.abc import Callable, Iterable
+from typing import Final, Protocol
+
+import msgspec
+
+from reknit.core.plan_rules import Progress
+from reknit.guard.plans import entries
+from reknit.guard.plans.entries import Answered, AnyEntry, Asked, Became, Began, Dealt, Saved, Violated, Write
+
+_GIVEN_BACK: Final = ("failed", "undone")
+_SUCCEEDED: Final = ("succeeded", "kept", "presumed", "undoing")
+
+
+class Store(Protocol):
+    name: str
+    behind: bool  # something that was appended is not durable yet
+
+    def load(self) -> Iterable[bytes]: ...
+    def append(self, number: int, entry: bytes) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Journal:
+    """The caller holds one lock around every use."""
+
+    def __init__(self, spent: Callable[[], dict[str, float]]) -> None:
+        self.store: Store | None = None
+        self.progress = Progress()
+        self.calls: list[Write] = []
+        self.checkpoints: list[Saved] = []  # without those that a rollback went back past
+        self.violations: dict[str, Violated] = {}
+        self.undecided: dict[str, Violated] = {}
+        self.unforgiven: set[str] = set()  # neither approved nor rolled back
+        self.questions: dict[str, Asked] = {}  # by subject
+        self.answers: dict[str, Answered] = {}
+        self.rolling_back: Dealt | None = None
+        self.rollbacks = 0
+        self.lessons: list[str] = []  # the violations that it was rolled back for
+        self.step: str | None = None  # the latest to succeed
+        self.spent: dict[str, float] = {}
+        self._spent, self._count = spent, 0
+        self._unstored: list[AnyEntry] = []
+        self._made: dict[tuple[str, str, bytes], list[Write]] = {}  # calls that the code may come to again
+
+    def take_up(self, store: Store) -> None:
+        """Read what earlier processes wrote."""
+        self.read(store.load())
+        self.store = store
+
+    def read(self, rows: Iterable[bytes]) -> None:
+        for row in rows:
+            entry = entries.decode(row)
+            self.spent, self._count = entry.spent, self._count + 1
+            self._apply(entry)
+        for call in self.calls:
+            if call.state == "begun":
+                self._apply(Became(call.began.id, "failed" if call.began.read_only else "unknown", recorded=False))
+        self.expect_again()
+
+    def keep_in(self, store: Store) -> None:
+        """Become durable."""
+        for number, entry in enumerate(self._unstored):
+            store.append(number, entries.encode(entry))
+        self.store, self._count, self._unstored = store, len(self._unstored), []
+
+    @property
+    def empty(self) -> bool:
+        return self.store is None and not self._unstored
+
+    def add(self, entry: AnyEntry) -> None:
+        """If it cannot be stored, this raises, and nothing has changed."""
+        if self.store is None:
+            self._unstored.append(entry)
+        else:
+            entry.spent = self._spent()
+            self.store.append(self._count, entries.encode(entry))
+            self.spent, self._count = entry.spent, self._count + 1
+        self._apply(entry)
+
+    def expect_again(self) -> None:
+        """The code starts over, so each call that still stands may come once more."""
+        self._made = {}
+        for call in self.calls:
+            if call.state not in _GIVEN_BACK:
+                self._made.setdefault(_identity(call), []).append(call)
+
+    def skip_to(self, checkpoint: Saved) -> None:
+        """The code carries on from a checkpoint, so a call like one made before it is a new call."""
+        later = {call.began.id for call in self.since(checkpoint)}
+        self._made = {key: [call for call in calls if call.began.id in later] for key, calls in self._made.items()}
+
+    def made_already(self, task: str, tool: str, arguments: msgspec.Raw) -> Write | None:
+        if not self._made:
+            return None
+        calls = self._made.get((task, tool, bytes(arguments))) or self._made.get(("", tool, bytes(arguments)))
+        while calls:
+            if calls[0].state in ("unknown", "presumed"):
+                return calls[0]  # however often it is tried
+            if (call := calls.pop(0)).state not in _GIVEN_BACK:
+                return call
+        return None
+
+    def ahead(self) -> list[int]:
+        """The calls that the code has not seen the end of."""
+        waiting = [call.began.id for calls in self._made.values() for call in calls]
+        return waiting + [call.began.id for call in self.calls if call.state == "begun"]
+
+    def since(self, checkpoint: Saved | None) -> list[Write]:
+        if checkpoint is None:
+            return list(self.calls)
+        return [self.calls[id] for id in sorted(checkpoint.ahead)] + self.calls[checkpoint.calls :]
+
+    def last_safe(self) -> Saved | None:
+        return next((saved for saved in reversed(self.checkpoints) if saved.safe), None)
+
+    def _apply(self, entry: AnyEntry) -> None:
+        match entry:
+            case Began():
+                self.calls.append(Write(entry))
+                self.progress.use(entry.step, entry.adds)
+                if entry.approved is not None:
+                    self.undecided.pop(entry.approved, None)
+                    self.unforgiven.discard(entry.approved)
+            case Became():
+                self._became(self.calls[entry.call], entry)
+            case Saved():
+                if entry.safe:  # nothing goes back further, so their states need no memory
+                    self.checkpoints.clear()
+                elif self.checkpoints and not self.checkpoints[-1].safe:
+                    self.checkpoints.pop()
+                self.checkpoints.append(entry)
+            case Violated():
+                self.violations[entry.id] = self.undecided[entry.id] = entry
+                self.unforgiven.add(entry.id)
+                self.progress.violations += 1
+            case Asked():
+                self.questions[entry.subject] = entry
+                self.answers.pop(entry.subject, None)
+            case Answered():
+                self.answers[entry.subject] = entry
+            case Dealt():
+                self.undecided.pop(entry.violation, None)
+                if entry.action == "roll_back":
+                    self.rolling_back = self.rolling_back or entry
+                    self._learn(entry.violation)
+            case entries.RolledBack():
+                self.rolling_back, self.rollbacks = None, self.rollbacks + 1
+                self.checkpoints = [saved for saved in self.checkpoints if saved.safe]
+                self.step = self.checkpoints[-1].step if self.checkpoints else None
+                self.undecided.clear()
+                self.unforgiven.clear()
+            case entries.NewTurn():
+                self.rollbacks = self.progress.violations = 0
+                self.undecided, self.unforgiven, self.lessons = {}, set(), []
+
+    def _became(self, call: Write, entry: Became) -> None:
+        began, was, now = call.began, call.state, entry.outcome
+        if was == "begun" and now in ("succeeded", "failed", "unknown"):
+            call.ending = entry
+        call.state = now
+        if now in _GIVEN_BACK and was not in _GIVEN_BACK:
+            self.progress.use(began.step, began.adds, -1)
+        self.progress.succeed(began.step, (now in _SUCCEEDED) - (was in _SUCCEEDED))
+        if now == "succeeded":
+            self.step = began.step or self.step
+
+    def _learn(self, violation: str) -> None:
+        lesson = self.violations[violation].sentence
+        if (answer := self.answers.get(violation)) is not None and answer.state == "rejected":
+            lesson += " A person rejected it" + (f": {answer.note}" if answer.note else ".")
+        self.lessons.append(lesson)
+
+
+def _identity(call: Write) -> tuple[str, str, bytes]:
+    began = call.began  # one that a rollback has left standing will come from another task
+    return "" if call.state == "kept" else began.task, began.tool, bytes(began.arguments)

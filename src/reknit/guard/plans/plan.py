@@ -1,0 +1,61 @@
+"""`reknit.Plan`: the plan's data, and the ways to come by one."""
+
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import Any, Self
+
+from reknit.core import plans
+
+
+class Plan(plans.Plan):
+    __doc__ = plans.Plan.__doc__
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """From a YAML or JSON file with the same keys."""
+        from reknit.config.load import MAX_BYTES, ConfigError, Document  # late: it loads pydantic
+
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"{path}: a plan may take at most {MAX_BYTES // 2**20} MiB")
+        try:
+            return cls.from_data(Document(str(path)).read(content))
+        except ConfigError as error:
+            raise ValueError(str(error)) from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def write(
+        cls,
+        task: str,
+        *,
+        client: Any,
+        model: str,
+        tools: Iterable[Callable[..., Any] | Mapping[str, Any]],
+        **options: Any,
+    ) -> Self:
+        """Have a model plan the task, from the task and the tools' descriptions alone.
+
+        client: an openai, groq or anthropic client. tools: functions, or the descriptions that the agent's model gets.
+        options: the plan's own, such as `ask`, which the model has no say in.
+        """
+        from reknit.guard.plans import planner
+
+        return planner.write(cls, task, client, model, tools, options)
+
+    @classmethod
+    async def write_async(
+        cls,
+        task: str,
+        *,
+        client: Any,
+        model: str,
+        tools: Iterable[Callable[..., Any] | Mapping[str, Any]],
+        **options: Any,
+    ) -> Self:
+        """`write`, with an async client."""
+        from reknit.guard.plans import planner
+
+        return await planner.write_async(cls, task, client, model, tools, options)

@@ -1,0 +1,150 @@
+"""Undo the writes made since the last safe checkpoint, the latest first."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar, copy_context
+from typing import Any, Final
+
+from reknit.core import names, plan_names
+from reknit.core.approvals import Kind
+from reknit.guard import gate, outcomes
+from reknit.guard.plans import people
+from reknit.guard.plans.case import Case
+from reknit.guard.plans.entries import Became, Outcome, RolledBack, Write
+from reknit.telemetry.spans import Span
+
+Waiter = Callable[[Awaitable[Any]], Any]  # runs an async compensation to its end
+
+STRAGGLERS: Final = 30.0  # seconds for which a rollback waits for calls that are still under way
+
+# A compensation may itself be a tool, and is in no plan.
+compensating: ContextVar[bool] = ContextVar("reknit_compensating", default=False)
+
+
+def roll_back(case: Case, wait_for: Waiter) -> None:
+    """Every stage is journalled first, so after a crash it carries on where it was. Raises if it is blocked."""
+    journal, host = case.journal, case.host
+    span = Span(plan_names.CHECKPOINT_RESTORED, {})
+    with case.lock:
+        case.lock.wait_for(lambda: all(call.state != "begun" for call in journal.calls), STRAGGLERS)
+    saved = journal.last_safe()
+    calls = journal.since(saved) if host is None else host.writes_to_undo(journal)
+    for call in calls:  # first, so that a rollback which a person refuses has undone nothing
+        _clear_the_way(case, call)
+    for call in reversed(calls):
+        if call.state == "succeeded":
+            _compensate(case, call, wait_for)
+        if call.state == "undoing":
+            why = f"The compensation of {call.tool} failed or was cut short, so the write may still stand."
+            _ask(case, "unknown_compensation", call, why, "undone")
+    if host is not None:
+        saved = host.restore()
+    case.note(RolledBack(case.run.id, saved.id if saved else None))
+    with case.lock:
+        journal.expect_again()
+    case.rolled_back_here = True
+    case.guide()
+    case.run.loops = None  # going over the same ground is now the point
+    case.emit_checkpoint(span, saved)
+
+
+def _clear_the_way(case: Case, call: Write) -> None:
+    if call.state in ("failed", "undone", "kept", "undoing"):
+        return
+    if call.began.read_only or (call.ending is not None and not call.ending.real):
+        case.note(Became(call.began.id, "undone"))
+        return
+    if call.state in ("begun", "unknown"):
+        why = f"A rollback must undo {call.tool}, but whether that call took effect is unknown."
+        _ask(case, "unknown_write", call, why, "failed")
+    elif call.state == "presumed" or _compensation(case, call) is None:
+        lack = "has no compensation" if call.recorded or call.began.id in case.originals else "left no result to undo"
+        _ask(case, "no_compensation", call, f"A rollback must undo {call.tool}, which {lack}.", "kept")
+
+
+def _ask(case: Case, kind: Kind, call: Write, why: str, if_approved: Outcome) -> None:
+    cause = case.journal.lessons[-1]
+    answer = people.about_write(case, kind, call, f"{cause} {why}")
+    if answer is None or answer.state != "approved":
+        assert case.journal.rolling_back is not None
+        sentence = case.journal.violations[case.journal.rolling_back.violation].sentence
+        raise case.stop(f"{sentence} {why} The rollback is blocked until a person allows it.")
+    case.note(Became(call.began.id, if_approved))
+
+
+def _compensation(case: Case, call: Write) -> Callable[[], Any] | None:
+    if original := case.originals.get(call.began.id):
+        options, arguments, result = original
+    elif call.recorded and (found := case.run.guard.settings.tools.get(call.tool) or gate.declared.get(call.tool)):
+        options, arguments, result = found, call.arguments, call.result
+    else:
+        return None
+    compensate = options.compensate
+    return compensate and (lambda: _call(compensate, arguments, result))
+
+
+def _call(compensate: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> Any:
+    """It gets the call's arguments that it names, and the result in the parameter that is left."""
+    args, kwargs = [], {}
+    for name, parameter in inspect.signature(compensate).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            kwargs = {**{key: value for key, value in arguments.items() if key not in _named(compensate)}, **kwargs}
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        elif name in arguments or name == "result" or parameter.default is parameter.empty:
+            value = arguments.get(name, result)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                args.append(value)
+            else:
+                kwargs[name] = value
+    return compensate(*args, **kwargs)
+
+
+def _named(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
+def _compensate(case: Case, call: Write, wait_for: Waiter) -> None:
+    compensation = _compensation(case, call)
+    assert compensation is not None
+    if case.closed.is_set():
+        raise case.stop("The run ended during its rollback.")
+    case.note(Became(call.began.id, "undoing"))
+    span, token = Span(plan_names.COMPENSATION, {names.TOOL: call.tool}), compensating.set(True)
+    span.set_attribute(plan_names.STEP, call.began.step)
+    span.activate()
+    try:
+        if inspect.isawaitable(result := compensation()):
+            wait_for(result)
+    except Exception as error:
+        outcomes.record(span, error, content=case.run.guard.settings.capture_content)
+        return
+    finally:
+        compensating.reset(token)
+        span.deactivate()
+        case.emit(span)
+    case.note(Became(call.began.id, "undone"))
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    token = compensating.set(True)
+    try:
+        return await awaitable
+    finally:
+        compensating.reset(token)
+
+
+def on_a_new_loop(awaitable: Awaitable[Any]) -> Any:
+    """For a run that is not async. In another thread, since this one may be running a loop."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(copy_context().run, asyncio.run, _awaited(awaitable)).result()
+
+
+def on_the_runs_loop(awaitable: Awaitable[Any]) -> Any:
+    """From `in_thread`."""
+    from anyio import from_thread
+
+    return from_thread.run(_awaited, awaitable)

@@ -1,0 +1,130 @@
+"""Score a call that breaks the plan, explain it, and decide what becomes of it."""
+
+import secrets
+import threading
+from contextlib import suppress
+from hashlib import blake2b
+
+import msgspec
+
+from reknit.core import plan_names, plan_rules
+from reknit.core.approvals import Background, Question
+from reknit.core.errors import PlanViolation
+from reknit.core.plan_rules import Action, Assessment
+from reknit.core.plans import Plan
+from reknit.core.workers import Unreachable
+from reknit.guard.gate import ToolCall
+from reknit.guard.plans import people
+from reknit.guard.plans.case import Case
+from reknit.guard.plans.entries import Dealt, Violated
+from reknit.telemetry.spans import Span, text
+
+
+class Violation:
+    def __init__(
+        self,
+        case: Case,
+        plan: Plan,
+        call: ToolCall,
+        arguments: msgspec.Raw,
+        assessment: Assessment,
+        where: tuple[str, str],
+    ) -> None:
+        self.case, self.plan, self.call, self.arguments, self.assessment = case, plan, call, arguments, assessment
+        self.where = where
+        self.sentence = text(plan_rules.explain(plan, call.name, assessment.broken))
+        self.rules = tuple(dict.fromkeys(one.rule for one in assessment.broken))
+        self.cancelled = threading.Event()
+        self.approved: str | None = None
+        self.refusal: PlanViolation | None = None
+        self._insight: str | None = None
+
+    def deliberate(self) -> Action:
+        """It may block, for the supervisor or for a person. Gives `continue`, `roll_back` or `stop`."""
+        case, run, call = self.case, self.case.run, self.call
+        violated = self._scored()
+        action, ending = self._respond(violated, can_ask=people.asks(case)), ""
+        if not run.guard.acts:
+            run.would(call.span, self._respond(violated, can_ask=self.plan.ask), self.sentence)
+            action = "continue"
+        elif action == "ask":
+            answer = people.consult(case, violated.id, lambda: self._question(violated), self.cancelled)
+            if answer is not None and not self.plan.ask:
+                for lease in run.cures("require_approval")[:1]:
+                    run.cured(call.span, lease.cure, f"asked a person about {call.name}: {answer.state}", lease)
+            if answer is not None and answer.state == "approved":
+                self.approved = violated.id
+                return "continue"
+            action, ending = self._respond(violated, can_ask=False), f" {people.outcome(answer)}"
+        assert action != "ask"
+        if not self.cancelled.is_set():
+            case.note(Dealt(violated.id, action, self.where[1]))
+        self.refusal = error = PlanViolation(self.sentence + ending)
+        error.run_id, error.tool, error.step = run.id, call.name, self.assessment.step
+        error.rules, error.score = self.rules, violated.score
+        return action
+
+    def _respond(self, violated: Violated, *, can_ask: bool) -> Action:
+        case = self.case
+        again = (case.host is not None or case.callable_again) and case.journal.rollbacks < self.plan.replans
+        return plan_rules.respond(
+            self.plan, self.assessment.broken, violated.score, can_ask=can_ask, can_roll_back=again
+        )
+
+    def _scored(self) -> Violated:
+        case, call, journal = self.case, self.call, self.case.journal
+        identity = blake2b(
+            ascii((self.where[0], call.name)).encode() + bytes(self.arguments), digest_size=16
+        ).hexdigest()
+        with case.lock:  # a run that is resumed comes to the same call again, which is no second violation
+            for violated in journal.undecided.values():
+                if violated.call == identity and violated.id not in case.claimed:
+                    case.claimed.add(violated.id)
+                    call.span.attributes[plan_names.SCORE] = violated.score
+                    return violated
+        span = Span(plan_names.EVALUATION, {plan_names.RULES: ",".join(self.rules)}, call.span)
+        background = self._background(span)
+        with case.recording(), case.lock:
+            earlier = journal.progress.violations + background.violations
+            score = plan_rules.score(self.assessment.broken, earlier)
+            journal.add(violated := Violated(secrets.token_hex(6), identity, self.sentence, score))
+            case.claimed.add(violated.id)
+        action = self._respond(violated, can_ask=people.asks(case))
+        span.set_attributes({plan_names.SCORE: score, plan_names.EARLIER: earlier, plan_names.ACTION: action})
+        span.set_attribute(plan_names.STEP, self.assessment.step)
+        call.span.attributes[plan_names.SCORE] = score
+        case.emit(span)
+        self._explain(background.investigator)
+        return violated
+
+    def _background(self, span: Span) -> Background:
+        run = self.case.run
+        spans_services = run.span.parent_id is not None
+        if run.guard.desk is None or not self.case.live:
+            return Background()
+        found = None
+        with suppress(Unreachable):
+            found = run.guard.desk.background(run.id, f"{run.span.trace_id:032x}", spans_services)
+        if spans_services:
+            span.attributes[plan_names.EVIDENCE_READ] = found is not None
+        return found or Background()
+
+    def _explain(self, investigate: bool) -> None:
+        run = self.case.run
+        span = Span(plan_names.EXPLANATION, {plan_names.SENTENCE: self.sentence}, self.call.span)
+        if investigate and run.guard.desk is not None:
+            with suppress(Unreachable):
+                self._insight = run.guard.desk.insight(run.id, f"{run.span.trace_id:032x}", self.sentence)
+        span.set_attributes(
+            {
+                plan_names.LOOKUP_MADE: investigate,
+                plan_names.LOOKUP_SUCCEEDED: self._insight is not None,
+                plan_names.INSIGHT: self._insight,
+            }
+        )
+        self.case.emit(span)
+
+    def _question(self, violated: Violated) -> Question:
+        arguments = msgspec.json.decode(self.arguments)
+        more = {"score": violated.score, "insight": self._insight}
+        return people.question(self.case, "call", self.call.name, arguments, self.sentence, **more)

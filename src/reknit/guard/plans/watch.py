@@ -1,0 +1,235 @@
+"""See each tool call of a run that has a plan or a key, from the run's opening to its close."""
+
+from copy import copy
+from typing import Any, Final, NamedTuple, cast
+
+import msgspec
+
+from reknit.core import names, plan_names, plan_rules
+from reknit.core.errors import ReknitError
+from reknit.core.plan_rules import Action, Assessment
+from reknit.guard.budgets import Budget, Limit, Need, Tally
+from reknit.guard.gate import Interceptor, ToolCall
+from reknit.guard.plans import entries, people, rollback
+from reknit.guard.plans.case import Case, in_thread
+from reknit.guard.plans.entries import Became, Began, Outcome, Write
+from reknit.guard.plans.violations import Violation
+from reknit.guard.runs import Frame
+from reknit.telemetry.spans import Span, text
+
+_NOWHERE: Final = ("", "")
+_NO_BUDGET: Final = Budget()
+
+
+class _Proposed(NamedTuple):
+    call: ToolCall
+    arguments: msgspec.Raw
+    assessment: Assessment
+    where: tuple[str, str]
+
+
+class Attempt(Limit, Interceptor):
+    """One try at the run's work.
+
+    As a limit it reaches wherever budgets do: inner steps, threads, and tasks that outlive the run. Its refusal fences
+    off a try that has been rolled back, so that a straggler from it can make no call.
+    """
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(_NO_BUDGET, Tally(), "the plan", 0.0, inner=True)
+        self.case = case
+        self._open: dict[ToolCall, int] = {}
+
+    def shortfall(self, need: Need | None, now: float) -> None:
+        return None
+
+    def before(self, call: ToolCall) -> None:
+        if (violation := self._check(call)) is not None:
+            self._conclude(violation, violation.deliberate())
+        if (store := self.case.journal.store) is not None and store.behind:
+            with self._unless_stored(call):
+                store.flush()
+
+    async def before_async(self, call: ToolCall) -> None:
+        if (violation := self._check(call)) is not None:
+            try:
+                action = await in_thread(violation.deliberate)
+            finally:
+                violation.cancelled.set()
+            self._conclude(violation, action)
+        if (store := self.case.journal.store) is not None and store.behind:
+            with self._unless_stored(call):
+                await in_thread(store.flush)
+
+    def after(self, call: ToolCall, result: Any, error: BaseException | None) -> None:
+        if (id := self._open.pop(call, None)) is None:
+            return
+        case, outcome = self.case, _outcome(call, result, error)
+        entry = Became(id, outcome, real=not call.answered)
+        if outcome == "succeeded" and not call.options.read_only:
+            case.originals[id] = call.options, dict(call.arguments), result
+            try:
+                entry.result = entries.data(result)
+            except Exception:
+                entry.recorded = False
+        with case.lock:
+            case.lock.notify_all()
+            if case.journal.calls[id].state == "begun":  # or else a person has spoken for it
+                case.journal.add(entry)
+
+    def _check(self, call: ToolCall) -> Violation | None:
+        """Admits a call that is within the plan."""
+        case, plan, read_only = self.case, self.case.plan, call.options.read_only
+        if (read_only and (plan is None or plan_rules.is_free(plan, call.name, True))) or rollback.compensating.get():
+            return None
+        where = _NOWHERE if case.host is None else case.host.whereabouts()
+        try:
+            arguments = entries.spelled(dict(call.arguments))
+        except Exception as error:
+            raise case.stop(f"The arguments of {call.name} cannot be read ({type(error).__name__}).") from error
+        with case.lock:
+            self._check_fence()
+            if made := case.journal.made_already(where[0], call.name, arguments):
+                self._replay(call, made)
+                return None
+            assessment = plan_rules.FREE
+            if plan is not None:
+                assessment = plan_rules.assess(plan, case.journal.progress, call.name, call.arguments, read_only)
+                if assessment.broken:
+                    return Violation(case, plan, call, arguments, assessment, where)
+            self._admit(_Proposed(call, arguments, assessment, where))
+        if assessment.step is not None:
+            found = {plan_names.STEP: assessment.step, plan_names.SCORE: 0.0, plan_names.ACTION: "continue"}
+            case.emit(Span(plan_names.EVALUATION, found, call.span))
+        return None
+
+    def _check_fence(self) -> None:
+        if (refusal := self.case.run.stop or self.refusal) is not None:
+            raise copy(refusal)
+
+    def _replay(self, call: ToolCall, made: Write) -> None:
+        if made.began.read_only:
+            return  # it runs again, on the step that it has used
+        original = self.case.originals.get(made.began.id)
+        if made.state not in ("succeeded", "kept") or not (original or made.recorded):
+            raise people.not_repeated(call.name)
+        call.answer(original[2] if original else made.result)
+        call.span.attributes[plan_names.REPLAYED] = True
+
+    def _admit(self, proposed: _Proposed, approved: str | None = None) -> None:
+        """Under the lock."""
+        case, (call, arguments, (step, adds, _), (task, place)) = self.case, proposed
+        id, read_only = len(case.journal.calls), call.options.read_only
+        try:
+            case.journal.add(
+                Began(id, case.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place)
+            )
+        except Exception:
+            with case.recording():
+                raise
+        self._open[call] = id
+        if step is not None:
+            call.span.attributes[plan_names.STEP] = step
+
+    def _conclude(self, violation: Violation, action: Action) -> None:
+        case, call = self.case, violation.call
+        if action == "continue":
+            if violation.approved and bytes(entries.spelled(dict(call.arguments))) != bytes(violation.arguments):
+                raise case.stop(f"The arguments of {call.name} changed while a person was approving them.")
+            with case.lock:
+                self._check_fence()
+                self._admit(
+                    _Proposed(call, violation.arguments, violation.assessment, violation.where), violation.approved
+                )
+            return
+        assert violation.refusal is not None
+        if action == "roll_back":
+            self.refusal = self.refusal or cast(Any, violation.refusal)
+        else:
+            case.run.latch(violation.refusal)
+        raise violation.refusal
+
+    def _unless_stored(self, call: ToolCall) -> "_Unstored":
+        return _Unstored(self, call)
+
+
+class _Unstored:
+    """A call whose beginning could not be made durable, or that was cancelled meanwhile, is never made."""
+
+    def __init__(self, attempt: Attempt, call: ToolCall) -> None:
+        self._attempt, self._call = attempt, call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            with self._attempt.case.recording():
+                self._attempt.after(self._call, None, ReknitError())
+                raise error
+
+
+def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcome:
+    if error is None and call.span.error is None:
+        return "succeeded"
+    if call.options.read_only or isinstance(error, ReknitError):
+        return "failed"
+    return "unknown" if plan_rules.may_have_happened(result if error is None else error) else "failed"
+
+
+def attempt_in(frame: Frame | None) -> Attempt | None:
+    """The innermost."""
+    return next((limit for limit in reversed(frame.limits) if isinstance(limit, Attempt)), None) if frame else None
+
+
+def take_up(case: Case, wait_for: rollback.Waiter) -> None:
+    """Before any new work: what an earlier process left unknown goes to a person, and its rollback is finished."""
+    for call in case.journal.calls:
+        if call.state == "unknown":
+            people.settle(case, call)
+    if case.journal.rolling_back is not None:
+        rollback.roll_back(case, wait_for)
+
+
+def open_journal(case: Case, wait_for: rollback.Waiter) -> None:
+    from reknit.guard.plans.files import InUse, LocalStore  # late: most runs keep no file
+
+    assert case.key is not None
+    run, desk = case.run, case.run.guard.desk
+    try:
+        store = LocalStore((*(desk.scope if desk else ()), case.span.name, case.key), run.id, shared=True)
+    except InUse:
+        raise case.stop(f"Another run of {case.span.name} with the same key is under way.") from None
+    except Exception:
+        with case.recording():
+            raise
+    try:
+        with case.recording():
+            case.take_up(store)
+    finally:
+        if case.closed.is_set() or case.journal.store is not store:
+            store.close()
+    take_up(case, wait_for)
+
+
+def finish(case: Case, failed: bool) -> None:
+    """Stamp how the run kept to its plan. Only finishing well after a rollback is a recovery."""
+    journal, run = case.journal, case.run
+    case.closed.set()
+    if case.plan is not None:
+        drifted = bool(journal.unforgiven) or bool(journal.rollbacks and (failed or run.failure is not None))
+        if case.paused:  # it has neither drifted nor kept to its plan yet; the run that resumes it will tell
+            case.span.attributes[plan_names.PAUSED] = True
+        else:
+            run.span.attributes[names.RUN_DRIFTED] = drifted or run.span.attributes.get(names.RUN_DRIFTED, False)
+            if journal.rollbacks:
+                case.span.attributes |= {plan_names.ROLLBACKS: journal.rollbacks, plan_names.RECOVERED: not drifted}
+        case.span.attributes[plan_names.GOAL] = text(case.plan.goal)
+    if journal.store is not None and journal.store.name == "local":
+        try:
+            with case.lock:
+                journal.add(entries.Left())
+        except Exception as error:
+            run.guard.fault("closing a journal", error)
+        finally:
+            journal.store.close()
