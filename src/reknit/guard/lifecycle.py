@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import uuid4
 
+from reknit.client.approvals import Desk
 from reknit.client.connection import Connection
 from reknit.client.leases import pull_leases
 from reknit.core import names, workers
 from reknit.core.leases import Pull
+from reknit.core.records import Scope
 from reknit.guard import judge, state, termination
 from reknit.guard.runs import current
 from reknit.guard.state import Guard
@@ -56,6 +58,7 @@ def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
     pipeline = Pipeline(resource, connection.post, log_level=origin.log_level, content=origin.content)
     uplink = Uplink(guard, identity, partial(pull_leases, connection))
     guard.emit, guard.log, guard.hear_of = pipeline.emit, pipeline.log, uplink.hear_of
+    guard.desk = Desk(connection, Scope(identity.service, identity.environment))
     _connected = _Connected(guard, origin, pipeline, uplink)
     pipeline.start()
     uplink.start(wait=wait)

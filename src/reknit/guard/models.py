@@ -74,7 +74,10 @@ class ModelCall(Call):
         for lease in run.cures("switch_model"):
             if self._reaches(lease) and (model := lease.params["models"].get(self.model)):
                 self._switch(model, lease.cure, lease)
-        if (note := run.note) is not None:  # last, or a trim would take it for the latest request
+        # Notes come last, or a trim would take one for the latest request.
+        if run.guidance is not None:
+            self.body = wire.with_note(self.endpoint.format, self.body, run.guidance)
+        if (note := run.note) is not None:
             run.note = None
             self.body = wire.with_note(self.endpoint.format, self.body, note)
             run.cured(self.span, "stop_loops", "told the model that it is repeating itself")

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 from reknit.core.leases import Start
 from reknit.core.prices import Price
@@ -14,6 +14,9 @@ from reknit.core.time import Clock
 from reknit.guard.budgets import MOST_SESSIONS, Budget, Sessions, Tally
 from reknit.guard.holder import Holder
 from reknit.telemetry.spans import Span
+
+if TYPE_CHECKING:
+    from reknit.client.approvals import Desk
 
 Mode = Literal["enforce", "observe", "off"]
 
@@ -64,6 +67,7 @@ class Guard:
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
         self.emit: Callable[[Span], None] = lambda span: None
         self.log: Callable[[int, str], None] = lambda level, message: None
+        self.desk: Desk | None = None  # the way to a person
         self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
 
     def warn(self, message: str) -> None:

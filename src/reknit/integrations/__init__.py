@@ -29,6 +29,7 @@ INTEGRATIONS: Final = (
     Integration("groq._base_client", "clients", "groq", ("1",)),
     Integration("langchain_core.tools.base", "langchain_tools", "langchain-core", ("1",)),
     Integration("langgraph.pregel.main", "langgraph_runs", "langgraph", ("1",)),
+    Integration("langgraph.pregel.main", "langgraph_plans"),  # after the one above, so that it is around it
     Integration("langchain.agents.middleware.model_retry", "langchain_retries", "langchain", ("1",)),
     Integration("langchain.agents.middleware.tool_retry", "langchain_retries", "langchain", ("1",)),
     Integration("langchain.agents.middleware.model_fallback", "langchain_retries", "langchain", ("1",)),

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 from reknit.core.errors import ReknitError
-from reknit.guard import state
 from reknit.guard.gate import ToolCall
 from reknit.integrations import tooling
 from reknit.integrations.langgraph_runs import asked_for
@@ -27,16 +26,18 @@ def patch(module: ModuleType) -> None:
 
     @wraps(run)
     def guarded_run(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        if not state.guard.on:
-            return run(self, tool_input, *args, **kwargs)
-        with _Use(base, self, tool_input, partial(run, self, tool_input, *args, **kwargs)) as use:
+        invoke = partial(run, self, tool_input, *args, **kwargs)
+        if (use := tooling.read(_Use, base, invoke)) is None:
+            return invoke()
+        with use:
             return tooling.guarded(use)
 
     @wraps(arun)
     async def guarded_arun(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        if not state.guard.on:
-            return await arun(self, tool_input, *args, **kwargs)
-        with _Use(base, self, tool_input, partial(arun, self, tool_input, *args, **kwargs)) as use:
+        invoke = partial(arun, self, tool_input, *args, **kwargs)
+        if (use := tooling.read(_Use, base, invoke)) is None:
+            return await invoke()
+        with use:
             return await tooling.guarded_async(use)
 
     @wraps(format_output)
@@ -49,19 +50,16 @@ def patch(module: ModuleType) -> None:
 
 
 class _Use(tooling.Use):
-    def __init__(self, base: Any, tool: Any, given: Any, invoke: partial[Any]) -> None:
+    def __init__(self, base: Any, invoke: partial[Any]) -> None:
+        tool, given = invoke.args[:2]
         self._base, self._tool, self._given, self._invoke = base, tool, given, invoke
         self._returned: list[Any] = []
         self.name, self.id = tool.name, invoke.keywords.get("tool_call_id")
         self.function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
-        try:
-            if isinstance(given, dict):
-                self.arguments = _from_model(tool, given)
-            else:
-                self.arguments = {next(iter(tool.args), "input"): given}
-        except Exception as error:
-            state.guard.fault(f"reading the arguments of {self.name}", error)
-            self.arguments = {"input": given}
+        if isinstance(given, dict):
+            self.arguments = _from_model(tool, given)
+        else:
+            self.arguments = {next(iter(tool.args), "input"): given}
 
     def __enter__(self) -> "_Use":
         self._outer = _returned.get()

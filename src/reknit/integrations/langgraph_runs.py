@@ -11,12 +11,11 @@ from typing import Any, Final
 
 from reknit.core import graph_names
 from reknit.guard import state
-from reknit.guard.blocks import Block
 from reknit.guard.budgets import Tally
 from reknit.guard.generators import bracket_async_generator, bracket_generator
 from reknit.guard.runs import Frame, current, open_frame
 from reknit.integrations.langchain_retries import unless_refused
-from reknit.integrations.steps import Step
+from reknit.integrations.steps import Invocation, Step
 from reknit.telemetry.spans import Span, text
 
 _UNNAMED: Final = "LangGraph"
@@ -49,7 +48,7 @@ def _invocation(stream: Callable[..., Any], bracket: Callable[..., Any]) -> Call
     return guarded
 
 
-def _block(graph: Any, config: Any) -> Block:
+def _block(graph: Any, config: Any) -> Invocation:
     name, thread, outer = _UNNAMED, None, open_frame()
     try:
         settings = {**(graph.config or {}), **(config or {})}
@@ -61,10 +60,10 @@ def _block(graph: Any, config: Any) -> Block:
     except Exception as error:
         state.guard.fault("reading a graph's configuration", error)
     if outer is None:
-        return Block(name, session=None if thread is None else text(thread))
+        return Invocation(name, session=None if thread is None else text(thread))
     if name != _UNNAMED:
-        return Block(name)
-    return Block(name, agent=outer.span.name if isinstance(outer, _NodeFrame) else outer.agent)
+        return Invocation(name)
+    return Invocation(name, agent=outer.span.name if isinstance(outer, _NodeFrame) else outer.agent)
 
 
 def _then(original: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:

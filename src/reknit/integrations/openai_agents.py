@@ -8,18 +8,19 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
 from reknit.core.errors import ReknitError
 from reknit.guard import state
-from reknit.guard.blocks import Block
 from reknit.guard.gate import ToolCall
 from reknit.guard.runs import Frame, open_frame
 from reknit.integrations import tooling
-from reknit.integrations.steps import Step
+from reknit.integrations.steps import Invocation, Step
 from reknit.telemetry.spans import Span, text
+
+_UNGUARDED: Final = frozenset({"ApplyPatchTool", "ComputerTool", "CustomTool", "LocalShellTool", "ShellTool"})
 
 _use: ContextVar["_Use | None"] = ContextVar("reknit_agents_use", default=None)
 
@@ -54,7 +55,7 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Block:
+def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Invocation:
     agent = options.get("starting_agent") or (args[1] if len(args) > 1 else None)
     config = options.get("run_config")
     session = (
@@ -63,7 +64,7 @@ def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Block:
         or (config.get("group_id") if isinstance(config, Mapping) else getattr(config, "group_id", None))
     )
     own = text(session) if session and open_frame() is None else None
-    return Block(text(getattr(agent, "name", None) or "agent"), session=own)
+    return Invocation(text(getattr(agent, "name", None) or "agent"), session=own)
 
 
 def _turn(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,7 +73,10 @@ def _turn(original: Callable[..., Any]) -> Callable[..., Any]:
         if not state.guard.on or (outer := open_frame()) is None:
             return await original(*args, **kwargs)
         try:
-            agent = text((kwargs.get("bindings") or args[1]).public_agent.name)
+            speaker = (kwargs.get("bindings") or args[1]).public_agent
+            agent = text(speaker.name)
+            for kind in _UNGUARDED.intersection(type(tool).__name__ for tool in speaker.tools):
+                state.guard.warn(f"no limit, plan or cure reaches the calls of the Agents SDK's {kind}")
         except Exception as error:
             state.guard.fault("reading whose turn it is", error)
             return await original(*args, **kwargs)
@@ -87,11 +91,9 @@ def _tool(original: Callable[..., Any], result: Callable[..., Any]) -> Callable[
 
     @wraps(original)
     async def invoke(**kwargs: Any) -> Any:
-        if not state.guard.on:
-            return await original(**kwargs)
-        use = _Use(partial(original, **kwargs), result)
+        use = tooling.read(_Use, partial(original, **kwargs), result)
         _use.set(use)  # each call has a task of its own
-        return await tooling.guarded_async(use)
+        return await (original(**kwargs) if use is None else tooling.guarded_async(use))
 
     return invoke
 

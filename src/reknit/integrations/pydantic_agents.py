@@ -9,9 +9,9 @@ from typing import Any
 
 from reknit.core.errors import ReknitError
 from reknit.guard import outcomes, state
-from reknit.guard.blocks import Block
 from reknit.guard.runs import open_frame
 from reknit.integrations import tooling
+from reknit.integrations.steps import Invocation
 from reknit.telemetry.spans import text
 
 
@@ -25,7 +25,7 @@ def patch(module: ModuleType) -> None:
 
 def _run(original: Callable[..., Any]) -> Callable[..., Any]:
     @asynccontextmanager
-    async def guarded(block: Block, opening: Any) -> AsyncIterator[Any]:
+    async def guarded(block: Invocation, opening: Any) -> AsyncIterator[Any]:
         async with block, opening as run:
             yield run
 
@@ -36,7 +36,7 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
             return opening
         try:
             session = self.state.conversation_id if open_frame() is None else None
-            return guarded(Block(text(self.agent_name), session=text(session) if session else None), opening)
+            return guarded(Invocation(text(self.agent_name), session=text(session) if session else None), opening)
         except Exception as error:
             state.guard.fault("opening a run of Pydantic AI", error)
             return opening
@@ -49,9 +49,9 @@ def _tool(original: Callable[..., Any], failure: Callable[[str], Exception]) -> 
 
     @wraps(original)
     async def execute(self: Any, validated: Any, **kwargs: Any) -> Any:
-        if not state.guard.on or validated.tool.tool_def.kind == "output":
-            return await original(self, validated, **kwargs)
-        return await tooling.guarded_async(_Use(partial(original, self, validated, **kwargs), failure))
+        invoke = partial(original, self, validated, **kwargs)
+        use = tooling.read(_Use, invoke, failure)
+        return await (invoke() if use is None or use.gives_output else tooling.guarded_async(use))
 
     return execute
 
@@ -62,6 +62,7 @@ class _Use(tooling.Use):
         self._manager, self._validated = invoke.args
         call, tool = self._validated.call, self._validated.tool
         self.name, self.id, self.arguments = call.tool_name, call.tool_call_id, self._validated.validated_args
+        self.gives_output = tool.tool_def.kind == "output"
         while hasattr(tool, "source_tool"):
             tool = tool.source_tool
         self.function = getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)

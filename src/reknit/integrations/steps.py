@@ -1,11 +1,25 @@
-"""A step that a framework takes inside a run: a graph's node, an agent's turn."""
+"""A framework's invocation, and the steps that it takes inside: a graph's nodes, an agent's turns."""
 
 from contextlib import AbstractContextManager
 from time import time_ns
 
+from opentelemetry import trace
+
 from reknit.core import names
 from reknit.guard import outcomes
-from reknit.guard.runs import Frame, current
+from reknit.guard.blocks import Block
+from reknit.guard.runs import Frame, Run, current
+
+
+class Invocation(Block):
+    def open(self) -> Run:
+        around = trace.get_current_span()
+        run = super().open()
+        # An instrumentor that wrapped the same method after us has its own span of this invocation around ours.
+        theirs = getattr(around, "attributes", None) or {}
+        if theirs.get(names.OPERATION) == "invoke_agent" and names.RUN_ID not in theirs and around.is_recording():
+            around.set_attribute(names.RUN_ID, run.id)
+        return run
 
 
 class Step(AbstractContextManager[None]):

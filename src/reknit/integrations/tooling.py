@@ -4,15 +4,18 @@ import asyncio
 import inspect
 from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from reknit.core import names
 from reknit.core.errors import CircuitOpen, ReknitError
-from reknit.guard import gate, outcomes
+from reknit.guard import gate, outcomes, state
 from reknit.guard.adapted import adapted
 from reknit.guard.gate import ToolCall
 
 CALL_ID: Final = "gen_ai.tool.call.id"
+
+
+U = TypeVar("U", bound="Use")
 
 
 class Use:
@@ -41,6 +44,15 @@ class Use:
 
     def end(self, call: ToolCall, output: Any) -> None:
         call.end(output)
+
+
+def read(kind: Callable[..., U], *args: Any) -> U | None:
+    """None if the guard is off, or the framework's objects are not as expected: the tool then runs unguarded."""
+    try:
+        return kind(*args) if state.guard.on else None
+    except Exception as error:
+        state.guard.fault("reading a tool call of a framework", error)
+        return None
 
 
 def told(error: ReknitError) -> str:

@@ -27,7 +27,6 @@ class Span(trace.Span):
     links: tuple[SpanContext, ...] = ()
     error: str | None = None  # the status's description, if it failed
     ended = 0
-    adapted_tool: str | None = None  # the tool whose call a framework's adapter put through the gate
     flags = TraceFlags(TraceFlags.SAMPLED)
     _context: SpanContext | None = None
     _token: Token[context.Context] | None = None
