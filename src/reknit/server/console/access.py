@@ -1,0 +1,80 @@
+"""Which requests the console answers. A page takes `session: Reader`, and an action `caller: Actor`."""
+
+from hmac import compare_digest
+from ipaddress import ip_address
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Form, HTTPException, Request
+
+from reknit.server.auth import Caller
+from reknit.server.console.sessions import Session, Sessions
+
+
+def cookie_name(request: Request) -> str:
+    """Browsers share cookies between ports, and a demo must not sign anyone out of the supervisor beside it."""
+    return f"reknit_session_{request.scope['server'][1]}"
+
+
+def sessions_of(request: Request) -> Sessions:
+    sessions: Sessions = request.app.state.sessions
+    return sessions
+
+
+def session_of(request: Request) -> Session | None:
+    return sessions_of(request).cookies.find(request.cookies.get(cookie_name(request), ""))
+
+
+def check_source(request: Request) -> None:
+    """Refuses a name that someone else could point at this address, and a form that another site sent."""
+    host, listed = request.headers.get("host", ""), request.app.state.console.hosts
+    name = _name(f"//{host}")
+    if name != "localhost" and name not in listed and not _is_address(name):
+        raise HTTPException(400, "The console does not answer to this name. Add it to console.hosts in reknit.yaml.")
+    origin = request.headers.get("origin")
+    if request.method == "GET" or origin is None or origin.partition("://")[2] == host:
+        return
+    if name in listed or _name(origin) not in listed:  # a proxy may have put our own address in Host
+        raise HTTPException(403, "This form was sent from another site.")
+
+
+def _name(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+async def _reader(request: Request) -> Session:
+    if session := session_of(request):
+        return session
+    raise HTTPException(401, "Sign in first.")
+
+
+Reader = Annotated[Session, Depends(_reader)]
+
+
+async def _sender(session: Reader, csrf: Annotated[str, Form()] = "") -> Session:
+    if not compare_digest(csrf.encode(errors="replace"), session.csrf.encode()):
+        raise HTTPException(403, "This form is not from your session. Reload the page, and try again.")
+    return session
+
+
+Sender = Annotated[Session, Depends(_sender)]
+
+
+async def _actor(session: Sender) -> Caller:
+    if not session.can_act:
+        raise HTTPException(403, "You are signed in as a viewer, and only an operator can do this.")
+    return session.caller
+
+
+Actor = Annotated[Caller, Depends(_actor)]

@@ -1,0 +1,128 @@
+// Live updates, local times, the theme, the keyboard, and signing in by a link.
+
+import { morph } from "./morph.js";
+
+const EVERY = 2000;
+const CLOCK = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const FORMS = {
+  clock: new Intl.DateTimeFormat(undefined, CLOCK),
+  moment: new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short", ...CLOCK }),
+};
+const STATES = { live: "Live", paused: "Paused", lost: "Not updating" };
+
+let paused = false;
+let latest = 0; // an answer to an earlier request is dropped
+let steering = 0; // requests that a person made, which an update must not overtake
+
+function localise(root) {
+  for (const time of root.querySelectorAll("time[data-form]")) {
+    time.textContent = FORMS[time.dataset.form].format(new Date(time.dateTime));
+    time.title = time.dateTime;
+  }
+}
+
+function showState(state) {
+  const button = document.getElementById("live");
+  if (!button || button.dataset.state === state) return;
+  button.dataset.state = state;
+  button.lastElementChild.textContent = STATES[state];
+}
+
+async function load(url, options = {}) {
+  const mine = ++latest;
+  const reply = await fetch(url, { ...options, signal: AbortSignal.timeout(30_000) });
+  const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+  if (mine !== latest) return;
+  if (new URL(reply.url).pathname === "/sign-in") return location.reload();
+  if (!reply.ok && !options.method) throw new Error(reply.statusText);
+  localise(fresh);
+  const app = fresh.getElementById("app");
+  // Rows stay put while someone is about to choose one.
+  const held = steering ? null : document.querySelector("[data-hold]:hover, [data-hold]:has(:focus-visible)");
+  held?.setAttribute("data-keep", "");
+  morph(document.getElementById("app"), app);
+  held?.removeAttribute("data-keep");
+  document.dispatchEvent(new Event("updated"));
+}
+
+async function steer(url, options) {
+  steering++;
+  try {
+    await load(url, options);
+  } catch {
+    location.reload(); // which shows what is wrong
+  } finally {
+    steering--;
+  }
+}
+
+async function keepLive() {
+  const wanted = document.querySelector("[data-live]") && !paused && !document.hidden;
+  if (wanted && !steering && getSelection().isCollapsed) {
+    await load(location.href).then(
+      () => showState(paused ? "paused" : "live"),
+      () => showState("lost"),
+    );
+  }
+  setTimeout(keepLive, EVERY);
+}
+
+function switchTheme() {
+  const root = document.documentElement;
+  const dark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  localStorage.setItem("theme", (root.dataset.theme = dark ? "light" : "dark"));
+  document.dispatchEvent(new Event("updated"));
+}
+
+function signInByLink() {
+  const form = document.getElementById("sign-in");
+  if (!form || !location.hash) return;
+  form.elements.code.value = location.hash.slice(1);
+  history.replaceState(null, "", location.pathname + location.search);
+  form.submit();
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-soft]");
+  if (link && !(event.metaKey || event.ctrlKey || event.shiftKey)) {
+    event.preventDefault();
+    history.pushState(null, "", link.href);
+    steer(link.href);
+  } else if (event.target.closest("#live")) {
+    paused = !paused;
+    showState(paused ? "paused" : "live");
+  } else if (event.target.closest("[data-theme-switch]")) {
+    switchTheme();
+  }
+});
+
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches("[data-soft]")) return;
+  event.preventDefault();
+  steer(event.target.action, { method: "POST", body: new URLSearchParams(new FormData(event.target)) });
+});
+
+document.addEventListener("change", (event) => event.target.matches("[data-submit]") && event.target.form.submit());
+
+document.addEventListener("keydown", (event) => {
+  if (event.metaKey || event.ctrlKey || event.altKey || event.target.matches("input, textarea, select")) return;
+  const search = document.querySelector("input[type=search]");
+  const move = { j: 1, k: -1 }[event.key];
+  if (event.key === "/" && search) {
+    event.preventDefault();
+    search.focus();
+  } else if (move) {
+    const links = [...document.querySelectorAll(".linked:not([hidden]) a")];
+    links[Math.max(0, links.indexOf(document.activeElement) + move)]?.focus();
+  }
+});
+
+addEventListener("popstate", () => document.getElementById("app") && steer(location.href));
+addEventListener("hashchange", signInByLink);
+
+signInByLink();
+localise(document);
+document.querySelector(".side [aria-current]")?.parentElement.scrollTo({
+  left: document.querySelector(".side [aria-current]").offsetLeft - innerWidth / 2,
+});
+setTimeout(keepLive, EVERY);

@@ -1,0 +1,109 @@
+"""A run's spans as the rows of a waterfall."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from reknit.core import graph_names, names, plan_names
+from reknit.core.records import Span
+from reknit.evidence.attributes import REPEAT, amount, count
+from reknit.evidence.protocol import RunDetail
+
+_CHECKPOINTS: Final = {plan_names.CHECKPOINT_CREATED: "checkpoint", plan_names.CHECKPOINT_RESTORED: "restored"}
+_GUARD: Final = "reknit."  # begins the name of each of its events
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Row:
+    span: Span
+    depth: int
+    children: int
+    left: float  # both as percentages of the run's time
+    width: float
+    own: float  # seconds that no child covers
+    tokens: int | None  # None unless it is a model call that counts
+    cost: float | None
+    notes: tuple[tuple[str, str], ...]  # a tone, and its words
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Waterfall:
+    start: float
+    seconds: float
+    spans: list[tuple[int, Span]]  # every one with its depth, each parent before its children
+    children: dict[str | None, list[Span]]
+    logs: Counter[str | None]
+
+    def row(self, depth: int, span: Span) -> Row:
+        found, children = span.attributes, self.children.get(span.span_id, [])
+        counts = span.kind == names.MODEL_CALL and REPEAT not in found and names.INPUT_TOKENS in found
+        return Row(
+            span=span,
+            depth=depth,
+            children=len(children),
+            left=min(100.0, 100 * (span.start - self.start) / self.seconds),
+            width=min(100.0, 100 * span.duration / self.seconds),
+            own=own_time(span, children),
+            tokens=count(found[names.INPUT_TOKENS]) + count(found.get(names.OUTPUT_TOKENS)) if counts else None,
+            cost=amount(found.get(names.COST)) if counts else None,
+            notes=tuple(_notes(span, self.logs[span.span_id])),
+        )
+
+
+def lay_out(detail: RunDetail) -> Waterfall:
+    """Every span appears once, even if its parent is missing or its ancestors form a ring."""
+    unseen = {span.span_id for span in detail.spans}
+    children: dict[str | None, list[Span]] = defaultdict(list)
+    for span in detail.spans:
+        children[span.parent_id if span.parent_id in unseen else None].append(span)
+    ordered, stack = [], [(0, span) for span in reversed([*children[None], *detail.spans])]
+    while stack:
+        depth, span = stack.pop()
+        if span.span_id in unseen:
+            unseen.remove(span.span_id)
+            ordered.append((depth, span))
+            stack += [(depth + 1, child) for child in reversed(children.get(span.span_id, ()))]
+    timed = [span for span in detail.spans if span.kind != names.SCORE] or detail.spans  # a score may come days later
+    start = min((span.start for span in timed), default=detail.run.started_at)
+    end = max((span.start + span.duration for span in timed), default=start)
+    logs = Counter(log.span_id for log in detail.logs)
+    return Waterfall(start=start, seconds=max(end - start, 1e-6), spans=ordered, children=children, logs=logs)
+
+
+def own_time(span: Span, children: Sequence[Span]) -> float:
+    """Children that overlap count once, and only within their parent. They come by start time."""
+    covered, reached, end = 0.0, span.start, span.start + span.duration
+    for child in children:
+        until = min(end, child.start + child.duration)
+        covered += max(0.0, until - max(reached, child.start))
+        reached = max(reached, until)
+    return max(0.0, span.duration - covered)
+
+
+def is_notable(span: Span) -> bool:
+    return any(tone in ("bad", "warn", "accent") for tone, _ in _notes(span, 0))
+
+
+def _notes(span: Span, logs: int) -> Iterator[tuple[str, str]]:
+    found = span.attributes
+    if span.error:
+        yield "bad", "failed"
+    if names.RUN_STOPPED in found:
+        yield "warn", f"stopped: {found[names.RUN_STOPPED]}"
+    if names.SHORT_CIRCUIT in found:
+        yield "accent", f"circuit open: {found[names.SHORT_CIRCUIT]}"
+    for name in dict.fromkeys(event.name for event in span.events if event.name.startswith(_GUARD)):
+        yield "accent" if name == names.CURED_EVENT else "warn", name.removeprefix(_GUARD).replace("_", " ")
+    if (score := amount(found.get(plan_names.SCORE))) is not None:
+        yield "warn" if found.get(plan_names.RULES) else "plain", f"plan {score:.2f}"
+    if span.name in _CHECKPOINTS:
+        yield "accent", f"{_CHECKPOINTS[span.name]} {found.get(plan_names.CHECKPOINT_LABEL, '')}".strip()
+    elif graph_names.CHECKPOINT in found:
+        yield "plain", f"checkpoint {found.get(graph_names.STEP, '')}".strip()
+    if span.kind == names.SCORE and (score := amount(found.get(names.SCORE_VALUE))) is not None:
+        yield "plain", f"{score:g}"
+    if REPEAT in found:
+        yield "plain", "counted elsewhere"
+    if logs:
+        yield "plain", f"{logs} log{'s' * (logs > 1)}"
