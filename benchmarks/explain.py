@@ -4,11 +4,20 @@ The runs are simulated. Run as `python -m benchmarks.explain`.
 """
 
 import random
+import timeit
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 from reknit.core import names
+from reknit.evidence.dialects import translate
+from reknit.evidence.protocol import RunDetail
+from reknit.evidence.totals import assemble
 from reknit.explain.contrast import contrast
+from reknit.explain.facts import DEFAULT_TOKENS
+from reknit.explain.run import explain_run
+from tests.files import tool_call
+from tests.telemetry import START, genai_call, span
 
 Run = dict[str, Any]
 Draw = Callable[[random.Random, bool], Any]
@@ -53,7 +62,34 @@ def accuracy(trials: int, runs: int, sick: float) -> tuple[float, float]:
     return first / trials, silent / trials
 
 
+def large_trace(size: int, nesting: float = 0.3) -> RunDetail:
+    """Steps that nest with the chance `nesting`, each with a model call and a tool call that overlap."""
+    rng = random.Random(size)
+    spans = [parent := (root := span("answer", duration=float(size), error=True))]
+    for number in range(size // 3):
+        above, start = parent if rng.random() < nesting else root, START + 3 * number
+        spans.append(parent := span(f"step {number % 40}", parent=above, start=start, duration=size - 3.0 * number))
+        spans.append(genai_call(parent, start=start, duration=2.0))
+        ending = {"error": True, "message": "timed out"} if rng.random() < 0.1 else {}
+        spans.append(tool_call(parent, f"tool{number % 9}", {"page": number}, str(number), start=start + 1, **ending))
+    ((run, own),) = assemble(map(translate, spans))
+    return RunDetail(run=run, spans=tuple(own), logs=())
+
+
+def seconds_to_explain(detail: RunDetail) -> float:
+    return median(timeit.repeat(lambda: explain_run(detail).within(DEFAULT_TOKENS), "gc.enable()", number=1, repeat=5))
+
+
 def main() -> None:
+    print("| Spans | Shape | Time to explain |\n|---|---|---|")
+    for size, shape, nesting in (
+        (1000, "mixed", 0.3),
+        (10_000, "flat", 0),
+        (10_000, "mixed", 0.3),
+        (10_000, "deep", 1),
+    ):
+        print(f"| {size:,} | {shape} | {seconds_to_explain(large_trace(size, nesting)) * 1000:.0f} ms |")
+    print()
     print("| Runs | Exposed runs that fail | True cause first | None planted, none named |\n|---|---|---|---|")
     for runs, sick in ((30, 0.9), (60, 0.9), (60, 0.6), (150, 0.9), (150, 0.6), (400, 0.4)):
         first, silent = accuracy(200, runs, sick)

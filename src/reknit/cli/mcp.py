@@ -37,7 +37,7 @@ def mcp(url: Url = None) -> None:
 
         async def serve() -> None:
             server = mcp_server(listing, calling)
-            async with stdio_server() as streams:
-                await server.run(*streams, server.create_initialization_options())
+            async with stdio_server() as (reading, writing):
+                await server.run(reading, writing, server.create_initialization_options())
 
         asyncio.run(serve())

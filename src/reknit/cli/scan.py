@@ -61,15 +61,14 @@ def read_files(files: list[Path]) -> Iterator["Span | Log"]:
     columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     try:
         with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:
-            task, before = bar.add_task("", total=sum(sizes)), 0
+            task, before, reader = bar.add_task("", total=sum(sizes)), 0, Reader()
 
             def advance(done: int) -> None:
                 if not quiet:
                     bar.update(task, completed=before + done)
 
             for file, size in zip(files, sizes, strict=True):
-                reader = Reader(file, advance)
-                yield from reader.records()
+                yield from reader.records(file, advance)
                 before += size
                 if reader.skipped:
                     typer.echo(plain(f"{file}: passed over {reader.skipped} lines of other output."), err=True)

@@ -69,7 +69,7 @@ def show_scan(found: Scan, limit: int) -> None:
 
     screen.line()
     if found.saved.tool_calls:
-        screen.line(f"With stop_loops=True, the guard would have saved {_use(found.saved)}.")
+        screen.line(f"With stop_loops=True, and every nudge ignored, the guard would have saved {_use(found.saved)}.")
     elif loops:
         screen.line("With stop_loops=True, the guard would have told the model, and refused no further call.")
     elif total.tool_calls > found.unrecorded_tool_calls:

@@ -9,7 +9,7 @@ from reknit.core import names
 from reknit.core.prices import listed_price
 from reknit.core.records import Attributes, Span
 from reknit.core.wire import Usage, is_overflow
-from reknit.evidence.attributes import ARGUMENTS, DIALECT, RESPONSE_ID, RESULT, amount, count, label
+from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
 
 _MODEL, _TOOL, _STEP = names.MODEL_CALL, names.TOOL_CALL, names.STEP
 
@@ -21,6 +21,7 @@ class Marker(NamedTuple):
     key: str
     kinds: Mapping[str, str]  # by its value, in lower case
     otherwise: str | None = None  # for any other value
+    instrumentor: str | None = None  # it holds for this one's spans alone
 
 
 def _kinds(model: str = "", tool: str = "", step: str = "") -> dict[str, str]:
@@ -30,6 +31,8 @@ def _kinds(model: str = "", tool: str = "", step: str = "") -> dict[str, str]:
 
 # The first that gives a kind wins. An agent's span is a step, so the usage that it repeats is never added.
 MARKERS: Final = (
+    # Its model calls are made in another process, so their usage is on the agent's span and nowhere else.
+    Marker("openinference", "llm.token_count.prompt", {}, _MODEL, "openinference.instrumentation.claude_agent_sdk"),
     Marker("openinference", "openinference.span.kind", _kinds(model="LLM EMBEDDING", tool="TOOL"), _STEP),
     Marker(
         "vercel",
@@ -71,6 +74,7 @@ MARKERS: Final = (
 _IN_EVENTS: Final = ("monocle",)  # these keep usage in events, found below as EVENT.KEY
 
 _REASONING: Final = "gen_ai.usage.reasoning.output_tokens"
+_INPUT_COST, _OUTPUT_COST = "gen_ai.usage.input_cost", "gen_ai.usage.output_cost"
 _TOTAL: Final = "gen_ai.usage.total_tokens"
 
 # For each name, where else it may be found, best first.
@@ -229,8 +233,10 @@ def _of_events(span: Span) -> dict[str, Any]:
 
 
 def _marked(attributes: Attributes) -> tuple[str, str] | None:
-    for dialect, key, kinds, otherwise in MARKERS:
-        if key in attributes and (kind := kinds.get(str(attributes[key]).lower(), otherwise)):
+    for dialect, key, kinds, otherwise, instrumentor in MARKERS:
+        if key not in attributes or (instrumentor and instrumentor != attributes.get(INSTRUMENTOR)):
+            continue
+        if kind := kinds.get(str(attributes[key]).lower(), otherwise):
             return dialect, kind
     return None
 
@@ -248,6 +254,8 @@ def _model_call(attributes: dict[str, Any]) -> None:
         provider = attributes[names.PROVIDER] = _PROVIDERS.get(provider, provider)
 
     cost = amount(attributes.pop(names.COST, None))
+    if cost is None and _INPUT_COST in attributes:
+        cost = (amount(attributes[_INPUT_COST]) or 0) + (amount(attributes.get(_OUTPUT_COST)) or 0) or None
     if usage := _usage(attributes, provider):
         attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
         for name, tokens in (

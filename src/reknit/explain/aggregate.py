@@ -55,7 +55,7 @@ def aggregate(details: Sequence[RunDetail], attribute: str) -> Iterator[str]:
 def _attributes(detail: RunDetail) -> dict[str, Any]:
     """The run's own span has the last word, and otherwise the earliest that has the attribute."""
     found: dict[str, Any] = {names.SERVICE: detail.run.service}
-    for span in sorted(reversed(detail.spans), key=lambda span: span.closes_run):
+    for span in sorted(detail.spans, key=lambda span: (span.closes_run, -span.start)):
         found |= {**span.attributes, **({names.VERSION: span.version} if span.version else {})}
     return found
 

@@ -6,8 +6,11 @@ from typing import Final
 
 MASK: Final = "[masked]"
 
-_SECRET_NAME: Final = r"(?:secret|passw(?:or)?d|pwd|passphrase|token|credentials?|cookie|authorization|(?:api|access|private|secret|account|signing)[ _-]?key)"
-_VARIABLE: Final = re.compile(rf"({_SECRET_NAME}|_key)$", re.IGNORECASE)
+_SECRET_NAME: Final = (
+    r"(?:secret|passw(?:or)?d|pwd|passphrase|token|credentials?|cookie|authorization"
+    r"|(?:api|access|private|secret|account|signing)[ _-]?key)"
+)
+_VARIABLE: Final = re.compile(rf"(?!pwd$)({_SECRET_NAME}|_key)$", re.IGNORECASE)  # PWD is a folder
 _SHORTEST: Final = 8  # a shorter value in the environment would mask ordinary words
 
 # Each keeps its first group, and loses the rest.
@@ -20,7 +23,8 @@ _PATTERNS: Final = tuple(
         r"(?i)(\b(?:bearer|basic)\s+)(?=[\w.~+/=-]{0,40}[\d=_-]|\w{20})[\w.~+/=-]{8,}",
         r"(?i)([?&](?:key|sig|signature|x-amz-signature)=)[^\s&\"']+",
         r"(?i)(\bcookie\\?[\"']?\s*:\s*)[^\n\"']+",
-        rf"""(?i)({_SECRET_NAME}\\?["']?\s{{0,3}}[:=]\s{{0,3}})(?:\\?"[^"\n]*"|'[^'\n]*'|(?:(?:bearer|basic|token) )?[^\s,;&}}]+)""",
+        rf"""(?i)({_SECRET_NAME}\\?["']?\s{{0,3}}[:=]\s{{0,3}})"""
+        r"""(?:\\?"[^"\n]*"|'[^'\n]*'|(?:(?:bearer|basic|token) )?[^\s,;&}]+)""",
         r"()\b(?:sk|rk|pk|gsk|xai|hf|gh[pousr]|github_pat|glpat|xox[a-z]|npm|whsec|tvly|pplx)[-_][\w-]{16,}",
         r"()\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w-]{20,})",
         r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",

@@ -105,8 +105,9 @@ def scan(records: Iterable[Span | Log]) -> Scan:
 def _lean(span: Span) -> Span:
     given = span.attributes
     attributes: dict[str, Any] = {key: given[key] for key in _KEPT.intersection(given)}
-    if span.kind == names.TOOL_CALL and (arguments := arguments_of(span)) is not None:
-        if (result := result_of(span)) is not None:
+    if span.kind == names.TOOL_CALL:
+        arguments, result = arguments_of(span), result_of(span)
+        if arguments is not None and result is not None:
             attributes[ARGUMENTS], attributes[RESULT] = arguments, hash(str(result))
     events = tuple(event for event in span.events if event.name.startswith("reknit."))
     return replace(

@@ -112,7 +112,8 @@ class _Server:
 
     async def services(self, asked: _Services) -> Lines:
         return [
-            f"{one['serviceName']}: {one['numCalls']} calls, {one['numErrors']} errors, p99 {elapsed(one['p99'] / 1e9)}."
+            f"{one['serviceName']}: {one['numCalls']} calls, {one['numErrors']} errors, "
+            f"p99 {elapsed(one['p99'] / 1e9)}."
             for one in (await self._call("signoz_list_services", timeRange="6h"))["data"] or ()
         ]
 
@@ -123,7 +124,8 @@ class _Server:
         found = await self._call("signoz_search_traces", **_search(where, "traces", asked.minutes), limit=_ROWS)
         return [
             f"Trace {row['trace_id']} span {row['span_id']}: {row['name']} in {row['service.name']}, "
-            f"{elapsed(row['duration_nano'] / 1e9)}" + f", failed: {row.get('status_message')}" * row["has_error"]
+            + elapsed(row["duration_nano"] / 1e9)
+            + f", failed: {row.get('status_message')}" * row["has_error"]
             for row in _rows(found)
         ]
 

@@ -201,8 +201,8 @@ def span_lines(span: Span, logs: Iterable[Log]) -> Iterator[str]:
 
 
 def _run_line(run: RunSummary) -> str:
-    began = rfc3339(run.started_at)[:19]
-    return f"Run {run.id} ({run.name} in {run.service}, {began}Z): {run.status}, {elapsed(run.duration)}, {dollars(run.cost_usd)}."
+    which = f"{run.name} in {run.service}, {rfc3339(run.started_at)[:19]}Z"
+    return f"Run {run.id} ({which}): {run.status}, {elapsed(run.duration)}, {dollars(run.cost_usd)}."
 
 
 def _in_thread(read: Callable[[Any], Lines]) -> Callable[[Any], Awaitable[Lines]]:

@@ -254,6 +254,10 @@ def _langfuse(raw: _Observation) -> Span:
         # It takes cached and reasoning tokens out of the main counts, and lists them beside.
         for key, part in ((names.INPUT_TOKENS, "input"), (names.OUTPUT_TOKENS, "output")):
             attributes[key] = sum(count(tokens) for kind, tokens in usage.items() if part in kind) if usage else None
+        if beside := count(usage.get("total")):  # some providers' reasoning shows only in the total
+            attributes[names.OUTPUT_TOKENS] = max(
+                attributes[names.OUTPUT_TOKENS], beside - attributes[names.INPUT_TOKENS]
+            )
     return Span(
         **_where({names.ENVIRONMENT: raw.environment}),
         **_ids(name, raw.trace_id, raw.id, raw.parent_observation_id),

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Final
@@ -34,27 +35,27 @@ class _Unknown(ValueError):
 
 
 class Reader:
-    """One file. `progress` is told how many of its bytes have been read."""
+    """Reads files one after another."""
 
-    def __init__(self, path: Path, progress: Callable[[int], None] = lambda done: None) -> None:
-        self._path, self._progress = path, progress
+    def __init__(self) -> None:
+        self._transcripts = Counter[bytes]()
+        self.skipped = 0  # lines that a program printed among the last file's spans
+
+    def records(self, path: Path, progress: Callable[[int], None] = lambda done: None) -> Iterator[Span | Log]:
+        """In the file's order, and not yet translated. `progress` is told how many of its bytes have been read."""
+        self._name, self._line, self.skipped = path.name.partition(".")[0], 0, 0
         self._printed = self._exported = False  # it holds the SDK's console output; any other format
-        self._line = self._transcripts = 0
-        self.skipped = 0  # lines that a program printed among its spans
-
-    def records(self) -> Iterator[Span | Log]:
-        """In the file's order, and not yet translated."""
         try:
-            with self._path.open("rb") as file:
-                counted = io.BufferedReader(_Counting(file, self._progress))
+            with path.open("rb") as file:
+                counted = io.BufferedReader(_Counting(file, progress))
                 packed = counted.peek(2).startswith(b"\x1f\x8b")
                 yield from self._read(io.BufferedReader(gzip.GzipFile(fileobj=counted)) if packed else counted)
         except Broken as error:
-            raise Unreadable(f"{self._path}, {error}.") from None
+            raise Unreadable(f"{path}, {error}.") from None
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise Unreadable(f"{self._path}: its gzip data is damaged or cut short ({error}).") from None
+            raise Unreadable(f"{path}: its gzip data is damaged or cut short ({error}).") from None
         except OSError as error:
-            raise Unreadable(f"{self._path}: {error.strerror or error}.") from None
+            raise Unreadable(f"{path}: {error.strerror or error}.") from None
 
     def _read(self, stream: "io.BufferedReader[Any]") -> Iterator[Span | Log]:
         head = stream.peek(_HEAD)[:_HEAD]
@@ -105,9 +106,8 @@ class Reader:
             self._exported = True
             yield from found
         elif transcripts.is_transcript(value):
-            self._exported, self._transcripts = True, self._transcripts + 1
-            identity = f"{self._path.absolute()} {self._transcripts}"
-            yield from transcripts.read({**outer, **value}, identity, self._path.name, self._line)
+            self._exported = True
+            yield from transcripts.read({**outer, **value}, self._name, self._line, self._transcripts)
         elif depth < _DEEPEST and (key := next((k for k in _WRAPPERS if isinstance(value.get(k), dict | list)), None)):
             yield from self._within(value[key], depth + 1, value)
         else:

@@ -1,7 +1,8 @@
 """A chat transcript as one run's spans: a model call for each of the assistant's turns, and its tool calls."""
 
+import json
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -42,7 +43,8 @@ def are_messages(items: list[Any]) -> bool:
     return bool(items) and isinstance(items[0], dict) and "role" in items[0]
 
 
-def read(document: Json, identity: str, file: str, line: int) -> Iterator[Span]:
+def read(document: Json, file: str, line: int, seen: Counter[bytes]) -> Iterator[Span]:
+    """A run's id comes from its messages, and from how often `seen` has had the same ones."""
     key = next(key for key in _KEYS if key in document)
     if not isinstance(messages := document[key], list):
         raise ValueError(f'"{key}" must be a list of messages')
@@ -54,7 +56,9 @@ def read(document: Json, identity: str, file: str, line: int) -> Iterator[Span]:
             chat.add(message)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-    trace_id = blake2b(identity.encode(errors="replace"), digest_size=16).hexdigest()
+    digest = blake2b(json.dumps(messages).encode(), digest_size=16).digest()
+    seen[digest] += 1
+    trace_id = blake2b(b"%b%d" % (digest, seen[digest]), digest_size=16).hexdigest()
     root = trace_id[:16]
     yield Span(
         service=file,
@@ -119,7 +123,7 @@ class _Chat:
                 attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
                 attributes[names.CACHE_READ_TOKENS] = usage.cache_read
                 attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
-        if (cost := amount(message.get("cost"))) is not None:
+        if cost := amount(message.get("cost")):  # recorders write 0 for a price that they do not know
             attributes[names.COST] = cost
         self.calls.append(_Call("chat", "", attributes))
 
