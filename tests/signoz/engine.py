@@ -1,4 +1,4 @@
-"""The stand-in's tables, and `/api/v5/query_range` over them. test_recorded.py holds it to the real server's replies."""
+"""The stand-in's tables, and `/api/v5/query_range` over them. Recorded replies keep it true to SigNoz."""
 
 import json
 import re
@@ -198,7 +198,8 @@ class Query:
         for index in range(len(spec["aggregations"]) if found else 0):
             series = defaultdict(list)
             for (groups, at), values in found.items():
-                series[groups].append({"timestamp": at, "value": values[index]})
+                if values[index] is not None:
+                    series[groups].append({"timestamp": at, "value": values[index]})
             lines = []
             for groups, points in series.items():
                 pairs = zip(_keys(spec, "groupBy"), groups, strict=True)

@@ -45,7 +45,8 @@ class Marking(httpx2.HTTPTransport):
         key = {"SIGNOZ-API-KEY": request.headers["SIGNOZ-API-KEY"]}
         marked = httpx2.Request("POST", request.url, json=body, headers=key, extensions=request.extensions)
         reply = super().handle_request(marked)
-        self.exchanges.append({"request": body, "reply": json.loads(reply.read())})
+        if self.exchanges is not None:
+            self.exchanges.append({"request": body, "reply": json.loads(reply.read())})
         return reply
 
 

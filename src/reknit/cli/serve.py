@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,7 @@ def serve(
         int | None,
         typer.Option(min=0, max=65535, metavar="N", help="For OTLP over gRPC.", show_default="--port less 1"),
     ] = None,
+    no_console: Annotated[bool, typer.Option("--no-console", help="Serve the API alone.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Check the configuration, and exit.")] = False,
 ) -> None:
     """Run the supervisor: receive telemetry, detect failures, cure them and verify the cures."""
@@ -40,6 +42,8 @@ def serve(
         typer.echo(f"No mistakes in {source}.")
         return
 
+    if no_console:
+        settings = settings.model_copy(update={"console": settings.console.model_copy(update={"enabled": False})})
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
     gc.disable()  # loading makes no garbage; the server turns it on again
     from reknit.server import run
@@ -49,10 +53,13 @@ def serve(
     def announce(addresses: run.Addresses) -> None:
         tokens = [token_variable(role) if os.environ.get(token_variable(role)) else None for role in ROLES]
         in_files = [] if all(tokens) else [str(token_file("agent").parent)]
+        # The link signs its reader in, so it must not land in a log file.
+        link = addresses.console if sys.stdout.isatty() else f"{addresses.url}, where `reknit console` signs you in"
         typer.echo(
             f"Reknit is listening on {addresses.url}\n"
             f"  API      {addresses.url}/docs\n"
             f"  gRPC     {addresses.grpc or 'off, because its port cannot be used; choose one with --grpc-port'}\n"
+            f"  Console  {link if addresses.console else 'off'}\n"
             f"  Policy   {settings.policy.mode}, from {source}\n"
             f"  Evidence {f'SigNoz at {settings.signoz.api()}' if settings.signoz else 'embedded'}\n"
             f"  Data     {folder}\n"

@@ -115,6 +115,6 @@ def _webhook_token() -> str:
     """Never a new one, which the supervisor would not know."""
     from reknit.client.tokens import find_token
 
-    if token := find_token("webhook", "http://localhost"):
-        return token
-    fail("Set REKNIT_WEBHOOK_TOKEN to the supervisor's webhook token, or run this where `reknit serve` has run.")
+    if not (token := find_token("webhook", "http://localhost")):
+        fail("Set REKNIT_WEBHOOK_TOKEN to the supervisor's webhook token, or run this where `reknit serve` has run.")
+    return token

@@ -23,7 +23,9 @@ from reknit.config.signoz import SigNoz, SigNozSetupError
 from reknit.config.tokens import Tokens, load_tokens
 from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.evidence.signoz.source import SigNozEvidence
+from reknit.server import console
 from reknit.server.app import create_app
+from reknit.server.explain import advisor_of
 from reknit.server.housekeeping import keep_house
 from reknit.server.intake import Intake
 from reknit.server.otlp_grpc import grpc_server
@@ -34,6 +36,7 @@ from reknit.store.database import Database
 from reknit.store.ledger import Ledger
 from reknit.supervisor import Supervisor
 from reknit.supervisor.alerts import Alerts
+from reknit.supervisor.investigation import Investigator
 
 _GRACE: Final = 5  # seconds for requests under way at shutdown
 _BACKLOG: Final = 4096
@@ -47,6 +50,7 @@ class ServeError(Exception):
 class Addresses:
     url: str
     grpc: str | None
+    console: str | None = None  # a link that signs in, once
 
 
 def serve(
@@ -88,9 +92,12 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
             leases_changed=changed,
             signoz=Attendant(signoz, supervisor) if signoz else None,
         )
-        for part in (services.supervisor, services.intake, *filter(None, [services.signoz])):
+        for part in (supervisor, services.intake, Investigator(supervisor, advisor_of(services))):
             part.start()
             stack.callback(part.stop)
+        if services.signoz:
+            services.signoz.start()
+            stack.callback(services.signoz.stop)
         stop = threading.Event()
         housekeeper = threading.Thread(target=keep_house, args=(services, stop), name="housekeeping", daemon=True)
         housekeeper.start()
@@ -105,9 +112,10 @@ class Server(uvicorn.Server):
     def __init__(
         self, services: Services, listener: socket.socket, grpc_port: int | None, ready: Callable[[Addresses], None]
     ) -> None:
+        self._app = create_app(services)
         super().__init__(
             uvicorn.Config(
-                create_app(services),
+                self._app,
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -135,7 +143,8 @@ class Server(uvicorn.Server):
             )
         await self._grpc.start()
         await super().startup(sockets)
-        self._ready(Addresses(f"http://{self._host}:{self._port}", grpc_address))
+        url = f"http://{self._host}:{self._port}"
+        self._ready(Addresses(url, grpc_address, console.sign_in_link(self._app, url)))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._services.leases_changed.close()

@@ -11,7 +11,10 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 from opentelemetry.metrics import CallbackOptions, Observation
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTracePartialSuccess,
+    ExportTraceServiceResponse,
+)
 from opentelemetry.sdk.logs import ReadableLogRecord
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -35,7 +38,7 @@ _STUCK: Final = 60.0  # a loop that has not read for this long sends no heartbea
 _LOGS_KEPT: Final = 1000  # while the collector is away
 # The three signals' replies are alike on the wire.
 _NOT_KEPT: Final = ExportTraceServiceResponse(
-    partial_success={"error_message": "This supervisor reads SigNoz and keeps no telemetry; send it to SigNoz."}
+    partial_success=ExportTracePartialSuccess(error_message="This supervisor keeps no telemetry; send it to SigNoz.")
 )
 
 _log = logging.getLogger("reknit.signoz")

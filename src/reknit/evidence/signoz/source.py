@@ -4,6 +4,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 from typing import Final
 
@@ -59,8 +60,10 @@ class SigNozEvidence:
         self._signals: tuple[float, list[Signals]] = (float("-inf"), [])
 
     def close(self) -> None:
-        for part in (*self.feeds, self.collector, self.client):
-            part.close()
+        for feed in self.feeds:
+            feed.close()
+        self.collector.close()
+        self.client.close()
 
     @property
     def lag(self) -> float:
@@ -85,7 +88,7 @@ class SigNozEvidence:
             raise EvidenceError(f"A series has at most {MAX_STEPS:,} steps; ask for a longer step or a shorter time.")
         if end <= start:
             return []
-        narrowing = filter(None, [measure.target_key and named(measure.target_key, target), where])
+        narrowing = filter(None, [named(measure.target_key, target) if measure.target_key else None, where])
         chosen = both(of_service(*scope, measure.signal), compiled(all_of(*narrowing), measure.signal))
         step = ceil(max(step, (end - start) / _MOST_STEPS) / _FINEST_STEP) * _FINEST_STEP
         asked = counts(measure, chosen, stepInterval=step)
@@ -170,7 +173,7 @@ class SigNozEvidence:
             query("B", unpriced, SPANS, by=[key], limit=PAGE),
         )
         with self.client.reading():
-            without_price = {name: count for name, count in unknown}
+            without_price = {row[0]: row[1] for row in unknown}
             return [
                 Spend(
                     name=name,
@@ -213,7 +216,7 @@ class SigNozEvidence:
             return [rows.read_span(row) for row in self.client.rows(now - back, now + AHEAD, rows.whole("A", where))]
 
     def _linked(self, run: RunSummary) -> RunSummary:
-        return run
+        return replace(run, trace_url=self.trace_url(run.trace_id))
 
 
 def _scope(service: str | None, environment: str | None) -> Scope:

@@ -1,0 +1,147 @@
+"""The loop with SigNoz as its evidence, in real time, with real agent processes and a real `reknit serve`.
+
+By default SigNoz is simulated by the tests' stand-in, which makes each span queryable 5 s after it arrives. With --live
+it is the one at SIGNOZ_URL, with SIGNOZ_API_KEY and SIGNOZ_OTLP_HTTP. Each trial is one agent of `benchmarks.loop`,
+at 5 runs a second, whose tool goes from 2% to 50% errors. With --alert, one more agent is left uncured until SigNoz's
+own alert arrives; that needs an admin's key and a SigNoz on this machine, and removes its rule afterwards.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from statistics import median
+
+from benchmarks.loop import CONFIG, marks, spread
+from reknit.config.model import Config
+from reknit.config.signoz import SigNoz
+from reknit.core.measures import BUILT_IN
+from reknit.demo.processes import Child, Sandbox
+from reknit.evidence.signoz.arrivals import Arrivals
+from reknit.evidence.signoz.client import Client
+from reknit.provision.rules import channel, rules
+from tests.signoz.sources import LIVE, live
+from tests.signoz.stand_in import KEY, stand_in
+from tests.telemetry import guarded_run
+
+RATE, DELAY, TARGET = 5, 5.0, 30
+SOONEST_ALERT = 150  # seconds, worked out from SigNoz's default evaluation delay and group wait
+
+
+@contextmanager
+def alerts(url: str, key: str) -> Iterator[dict[str, float]]:
+    """When SigNoz's alert about each service first arrived."""
+    arrived: dict[str, float] = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            for alert in json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"]:
+                arrived.setdefault(alert["labels"]["service.name"], time.time())
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    settings = SigNoz(name=f"benchmark-{secrets.token_hex(3)}")
+    rule = next(one for one in rules(Config(), settings, settings.name) if one["alert"].endswith("tool_errors"))
+    with HTTPServer(("127.0.0.1", 0), Handler) as server, closing(Client(url, key)) as client, ExitStack() as made:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        made.callback(server.shutdown)
+        hook = channel(settings, f"http://127.0.0.1:{server.server_port}", "unchecked")
+        for path, body in (("/api/v1/channels", hook), ("/api/v2/rules", rule)):
+            made.callback(client.call, "DELETE", f"{path}/{client.call('POST', path, body)['id']}")
+        yield arrived
+
+
+def trials(url: str, key: str, otlp: str, seeds: range, with_alert: bool) -> str:
+    found: dict[int, tuple[float, float, bool]] = {}
+    config = CONFIG | {"signoz": {"url": url, "otlp": otlp}}
+    with Sandbox(config, {"SIGNOZ_API_KEY": key}) as sandbox, ExitStack() as stack:
+
+        def start(seed: int, **more: str) -> Child:
+            variables = {"PYTHONPATH": str(Path(__file__).resolve().parents[1]), "OTEL_EXPORTER_OTLP_ENDPOINT": otlp}
+            command = ["benchmarks.loop", "--agent", str(seed), str(RATE)]
+            return sandbox.start_agent(f"trial-{seed}", command, variables | more)
+
+        arrived = stack.enter_context(alerts(url, key)) if with_alert else {}
+        sandbox.start_supervisor()
+        agents = {seed: start(seed) for seed in seeds}
+        uncured = start(seeds.stop, REKNIT_MODE="observe") if with_alert else None
+        deadline = time.monotonic() + 600
+        while len(found) < len(seeds) or (uncured and f"trial-{seeds.stop}" not in arrived):
+            if time.monotonic() > deadline:
+                sys.exit(f"Not done within 600 s: verdicts for {sorted(found)}, alerts for {sorted(arrived)}.")
+            time.sleep(0.5)
+            sandbox.check()
+            for incident in sandbox.api.get("/api/v1/incidents"):
+                seed = next((seed for seed in agents if incident["service"] == f"trial-{seed}"), None)
+                if seed is not None and incident["verdict"] and seed not in found:
+                    seen, judged = marks(agents[seed]), datetime.fromisoformat(incident["verdict_at"]).timestamp()
+                    found[seed] = seen["cured"] - seen["fault"], judged - seen["cured"], incident["verdict"] == "healed"
+                    sandbox.kill(f"trial-{seed}")
+        alert = arrived[f"trial-{seeds.stop}"] - marks(uncured)["fault"] if uncured else SOONEST_ALERT
+    cures, verdicts, healed = map(list, zip(*found.values(), strict=True))
+    return (
+        f"| {sum(healed)} of {len(healed)} | {spread(cures)} | {TARGET} s | {spread(verdicts)} "
+        f"| {alert:.0f} s ({'measured' if with_alert else 'the soonest, computed'}) | {alert / median(cures):.0f} times |"
+    )
+
+
+def feed_speed(runs: int) -> str:
+    """One poll over a backlog, which is what the feed does without a pause once it is behind."""
+    with live() as source:
+        now = source.now()
+        for first in range(0, runs, 2000):
+            some = range(first, min(runs, first + 2000))
+            source.send([span for number in some for span in guarded_run(start=now + 30 * number / runs)])
+        arrivals, requests = Arrivals(source.client, BUILT_IN, now, source.evidence.lag), source.client.requests
+        source.transport.exchanges = None
+        began, cpu = time.monotonic(), time.process_time()
+        spans = sum(map(len, arrivals.poll(now + 30)))
+        seconds, cpu = time.monotonic() - began, time.process_time() - cpu
+        return (
+            f"| {spans:,} | {source.client.requests - requests} | {spans / seconds:,.0f} | {1e6 * cpu / spans:.0f} µs |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=7)
+    parser.add_argument(
+        "--first-seed", type=int, default=0, help="a live run within two minutes of another needs its own"
+    )
+    parser.add_argument("--live", action="store_true")
+    parser.add_argument("--alert", action="store_true", help="wait for SigNoz's own alert too")
+    parser.add_argument("--feed", type=int, metavar="RUNS", help="time the reading of a backlog instead")
+    options = parser.parse_args()
+    if (options.live or options.alert or options.feed) and not all(LIVE.values()):
+        parser.error("set SIGNOZ_URL, SIGNOZ_API_KEY and SIGNOZ_OTLP_HTTP")
+    if options.feed:
+        print("| Spans | Requests | Spans a second | Reknit's CPU a span |\n|---|---|---|---|")
+        print(feed_speed(options.feed))
+        return
+    print(
+        "| SigNoz | Healed | Fault to cure in the agent | Target | Cure to verdict | SigNoz's alert | Cured sooner by |"
+    )
+    print("|---" * 7 + "|")
+    seeds = range(options.first_seed, options.first_seed + options.trials)
+    if options.live or options.alert:
+        where = (os.environ[f"SIGNOZ_{name}"] for name in ("URL", "API_KEY", "OTLP_HTTP"))
+        print("| real", trials(*where, seeds, options.alert))
+    else:
+        with stand_in(DELAY) as signoz:
+            print(f"| simulated, {DELAY:g} s late", trials(signoz.url, KEY, signoz.url, seeds, False))
+    print("\nMedians, with the fastest and the slowest trial.")
+
+
+if __name__ == "__main__":
+    main()
