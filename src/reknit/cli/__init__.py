@@ -7,9 +7,12 @@ from typing import Annotated
 import typer
 
 from reknit.cli import approvals, cures, signoz
+from reknit.cli.ask import ask
 from reknit.cli.console import console
 from reknit.cli.demo import demo
+from reknit.cli.explain import explain
 from reknit.cli.incidents import incidents
+from reknit.cli.mcp import mcp
 from reknit.cli.rewind import rewind
 from reknit.cli.runs import runs
 from reknit.cli.scan import scan
@@ -17,7 +20,7 @@ from reknit.cli.serve import serve
 from reknit.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo, serve, console, status, incidents, runs, scan, rewind):
+for _command in (demo, serve, console, status, incidents, runs, scan, explain, ask, mcp, rewind):
     app.command()(_command)
 for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz)):
     app.add_typer(_group.app, name=_name)

@@ -40,6 +40,10 @@ class Api:
         content = msgspec.json.encode({} if body is None else body)
         return self._send("POST", path, ("operator",), content=content)
 
+    def query(self, path: str, body: object, *, timeout: float = 30.0) -> Any:
+        """A POST that only reads, so a viewer may send it."""
+        return self._send("POST", path, ("viewer", "operator"), content=msgspec.json.encode(body), timeout=timeout)
+
     def close(self) -> None:
         self._client.close()
 

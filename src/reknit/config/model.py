@@ -9,6 +9,7 @@ from reknit.config.console import Console
 from reknit.config.cures import Cure, Duration, Mode, Section, TrimContext, seconds
 from reknit.config.graphs import Graph
 from reknit.config.mistakes import Mistake, Path, near_miss, suggest
+from reknit.config.models import Models
 from reknit.config.modes import TARGET_KINDS, Conditions, custom_measure
 from reknit.config.signoz import SigNoz
 from reknit.core import names
@@ -98,6 +99,7 @@ class Config(Section):
     page: tuple[Channel, ...] = ()
     signoz: SigNoz | None = None
     graphs: dict[str, Graph] = {}
+    models: Models = Models()
     console: Console = Console()
     retention: Age = 30 * 86400.0  # of telemetry in the embedded store
 

@@ -13,8 +13,10 @@ from reknit.server import (
     approvals,
     console,
     cures,
+    explain,
     faults,
     leases,
+    mcp,
     otlp_http,
     plans,
     reports,
@@ -41,6 +43,8 @@ ROUTERS: Final = (
     series.router,
     search.router,
     faults.router,
+    explain.router,
+    mcp.router,
     status.router,
 )
 

@@ -51,8 +51,8 @@ class Situation:
         return ((incident, treatment) for incident in self.incidents for treatment in incident.treatments)
 
 
-def decide(incident: Incident, alarm: Alarm, situation: Situation) -> Decision:
-    """The first listed cure that is permitted, or else the first that would be if it were live."""
+def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str | None = None) -> Decision:
+    """The first listed cure that is permitted, or else the first that would be if it were live. `only` narrows the choice."""
     policy, failure = situation.rules.policy, situation.rules.failures[incident.failure]
     if incident.taken_by:
         return Decision(None, False, f"{incident.taken_by} has taken over")
@@ -68,6 +68,8 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation) -> Decision:
         if cure.name == "page":
             reasons.append("the policy says to page")
             break
+        if only not in (None, cure.name):
+            continue
         try:
             remedy = fill_in(cure, incident, alarm, situation.baseline)
             check_safe(remedy, incident, situation)
@@ -87,7 +89,8 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation) -> Decision:
     if proposal and not live_refused:
         needs = "the policy is a dry run" if failure.cures else "the policy is a dry run and lists no cure"
         return Decision(proposal, False, "; ".join([*dict.fromkeys(reasons), needs]))
-    return Decision(None, False, "; ".join(dict.fromkeys(reasons)) or f"no cure is listed for {incident.failure}")
+    unlisted = f"{only} is not listed" if only else "no cure is listed"
+    return Decision(None, False, "; ".join(dict.fromkeys(reasons)) or f"{unlisted} for {incident.failure}")
 
 
 def fill_in(cure: Cure, incident: Incident, alarm: Alarm, baseline: Baseline) -> Remedy:
