@@ -11,6 +11,9 @@ app = typer.Typer(help="List the runs that wait for a person, and answer them.")
 
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Note = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with the answer. A rejected agent is told it.")]
+Result = Annotated[
+    str | None, typer.Option(metavar="JSON", help="For a write that did happen: its result, so that the run can go on.")
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -60,12 +63,14 @@ def show(id: Id, url: Url = None, as_json: AsJson = False) -> None:
     facts = {
         "Why": one["explanation"],
         "A model adds": one["insight"],
+        "Plan": "; ".join(one["steps"]),
         "Score": one["score"],
         "Run": one["run_id"],
         "Asked": moment(one["asked_at"]),
         "Rejected at": waits and f"{moment(one['expires_at'])}, unless answered",
         "If approved": waits and one["if_approved"],
         "If rejected": waits and one["if_rejected"],
+        "If it happened": waits and one["kind"] == "unknown_write" and "Reject it with --result, and the run goes on.",
         "Note": one["note"],
     }
     screen.notes((name, fact) for name, fact in facts.items() if fact)
@@ -77,18 +82,22 @@ def show(id: Id, url: Url = None, as_json: AsJson = False) -> None:
 @app.command()
 def approve(id: Id, note: Note = None, url: Url = None, as_json: AsJson = False) -> None:
     """Allow that one call, with those arguments, once."""
-    _answer(id, "approve", note, url, as_json)
+    _answer(id, "approve", {"note": note}, url, as_json)
 
 
 @app.command()
-def reject(id: Id, note: Note = None, url: Url = None, as_json: AsJson = False) -> None:
+def reject(id: Id, note: Note = None, result: Result = None, url: Url = None, as_json: AsJson = False) -> None:
     """Refuse it. The run rolls back if it can, and else stops."""
-    _answer(id, "reject", note, url, as_json)
+    try:
+        found = {} if result is None else {"result": json.loads(result)}
+    except ValueError:
+        fail("""--result takes JSON, such as '{"booking": "X4J2"}', '"sent"' or null.""")
+    _answer(id, "reject", {"note": note, **found}, url, as_json)
 
 
-def _answer(id: str, verb: str, note: str | None, url: str | None, as_json: bool) -> None:
+def _answer(id: str, verb: str, body: dict[str, Any], url: str | None, as_json: bool) -> None:
     with connected(url) as api:
-        one = api.post(f"/api/v1/approvals/{segment(id)}/{verb}", {"note": note})
+        one = api.post(f"/api/v1/approvals/{segment(id)}/{verb}", body)
     if as_json:
         print_json(one)
     else:

@@ -7,7 +7,7 @@ from typing import Any, Final
 from rich.text import Text
 
 from reknit.cli.screen import Screen, ago, clock, dollars, elapsed, moment, text
-from reknit.core import names
+from reknit.core import names, plan_names
 from reknit.core.records import Scope
 from reknit.evidence.attributes import REPEAT, amount, count
 
@@ -96,11 +96,30 @@ def _notes(span: Json) -> Iterator[str]:
         yield dollars(amount(found.get(names.COST))) + (" (estimated)" if found.get(names.ESTIMATED) else "")
     elif found.get(names.KIND) == names.SCORE:
         yield f"{found.get(names.SCORE_NAME)} = {found.get(names.SCORE_VALUE)}"
+    yield from _plan_notes(found)
     if names.RUN_STOPPED in found:
         yield f"stopped: {found[names.RUN_STOPPED]}"
     for event in span["events"]:
         if event["name"] == names.CURED_EVENT:
             yield f"cured: {event['attributes'].get(names.CHANGE)}"
+
+
+def _plan_notes(found: Json) -> Iterator[str]:
+    if plan_names.CHECKPOINT_ID in found:
+        yield f"{found.get(plan_names.CHECKPOINT_LABEL)} ({found[plan_names.CHECKPOINT_ID]})"
+        yield f"{dollars(amount(found.get(plan_names.CHECKPOINT_SPEND)))} spent"
+    if plan_names.ACTION in found:
+        broken = f" for {found[plan_names.RULES]}" if plan_names.RULES in found else ""
+        yield f"score {found.get(plan_names.SCORE)}{broken}: {found[plan_names.ACTION]}"
+    for key in (plan_names.SENTENCE, plan_names.INSIGHT, plan_names.APPROVAL_ID, plan_names.APPROVAL_STATE):
+        if key in found:
+            yield _short(str(found[key]))
+    if found.get(plan_names.REPLAYED):
+        yield "made earlier, and not repeated"
+    if found.get(plan_names.RECOVERED):
+        yield "recovered within its plan"
+    elif found.get(names.RUN_DRIFTED):
+        yield "left its plan"
 
 
 def _status(run: Json) -> Text:

@@ -15,12 +15,14 @@ _PATIENTLY: Final = 10.0
 
 class Answer(NamedTuple):
     state: State
-    note: str | None = None
+    note: str | None
+    result: str | None
 
 
 class _Reply(msgspec.Struct):
     state: State
     note: str | None = None
+    result: str | None = None
 
 
 class Desk:
@@ -31,7 +33,7 @@ class Desk:
 
     def ask(self, question: Question, wait: float = 0.0) -> Answer:
         reply = self._post(f"approvals?wait={wait:.2f}", question, _Reply, wait + _PATIENTLY)
-        return Answer(reply.state, reply.note)
+        return Answer(reply.state, reply.note, reply.result)
 
     def use(self, id: str, claim: str) -> None:
         self._post(f"approvals/{id}/use", {"claim": claim}, _Reply, _PATIENTLY)

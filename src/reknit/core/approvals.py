@@ -12,7 +12,7 @@ State = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
 # What approving means, and what rejecting does.
 MEANINGS: Final[dict[Kind, tuple[str, str]]] = {
     "call": ("Make this one call, with these arguments.", "The run rolls back if it can, and else stops."),
-    "unknown_write": ("The write did not happen, so it may be made.", "It happened, or may have: never repeat it."),
+    "unknown_write": ("The write did not happen, so it may be made.", "It happened, and is never repeated."),
     "no_compensation": ("Roll back, and leave this write standing.", "The run stops."),
     "unknown_compensation": ("The write is now undone: go on rolling back.", "The run stops."),
 }
@@ -30,6 +30,8 @@ class Question:
     tool: str
     arguments: dict[str, Any] = field(default_factory=dict)
     explanation: str
+    goal: str | None = None  # the plan's
+    steps: tuple[str, ...] = ()  # the plan's, in words
     insight: str | None = None  # a model's words
     score: float | None = None
     timeout: float = 900.0  # seconds; 0 tells a person of a run that has not waited
@@ -45,6 +47,7 @@ class Approval(Question):
     decided_at: Time | None = None
     decided_by: str | None = None
     note: str | None = None
+    result: str | None = None  # as JSON: what a write of unknown outcome gave, if the person found that it happened
     used_at: Time | None = None
 
 

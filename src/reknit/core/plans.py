@@ -42,7 +42,7 @@ class Step:
         if not isinstance(self.tool, str) or not self.tool.strip():
             raise ValueError(f'a step needs the name of a tool, as in Step("book_flight"), not {self.tool!r}')
         if self.times is not None and (type(self.times) is not int or self.times < 0):
-            raise ValueError(f"times must be a whole number, or None for any number, not {self.times!r}")
+            raise ValueError(f"times must be a whole number, or None (in a file, `any`), not {self.times!r}")
         if not isinstance(self.name, str | None):
             raise ValueError(f"a step's name must be text, not {self.name!r}")
         if not isinstance(self.adds, Mapping) or not all(isinstance(source, str) for source in self.adds.values()):
@@ -136,6 +136,10 @@ class Plan:
         for number, entry in enumerate(listed[: MOST_STEPS + 1], 1):
             try:
                 options = _known(Step, {"tool": entry} if isinstance(entry, str) else entry, "a step")
+                if options.get("times", 1) is None:  # a value left out by accident must not lift the limit
+                    raise ValueError("times is empty; give a number, or `any`")
+                if options.get("times") == "any":
+                    options["times"] = None
                 steps.append(Step(options.pop("tool", None), **options))
             except ValueError as error:
                 raise ValueError(f"step {number}: {error}") from None
@@ -150,6 +154,18 @@ class Plan:
             seen[step.tool] += 1
             names.append(step.name or (step.tool if seen[step.tool] == 1 else f"{step.tool}#{seen[step.tool]}"))
         return tuple(names)
+
+    @cached_property
+    def in_words(self) -> tuple[str, ...]:
+        """Each step, for a person."""
+        lines = []
+        for step in self.steps:
+            often = {None: "any number of times", 0: "never", 1: "once"}.get(step.times, f"up to {step.times} times")
+            parts = [step.tool, often, *(f"after {name}" for name in step.after)]
+            parts += [f"if {source}" for source in step.require]
+            parts += [f"with {total} at most {self.totals[total]:,} in all" for total in step.adds]
+            lines.append(", ".join(parts))
+        return tuple(lines)
 
     @cached_property
     def allowances(self) -> Mapping[str, Sequence[Allowance]]:

@@ -26,6 +26,10 @@ _PROMPTS: Final = {
         "v2": "Answer in one friendly sentence, and leave out figures.",
     },
 }
+_PLAN: Final = reknit.Plan(
+    goal="Answer the question, and file the answer with the surveys",
+    steps=[reknit.Step("file_answer", times=1, require="args.collection == 'surveys'")],
+)
 _SEARCH: Final = {
     "type": "function",
     "function": {
@@ -54,14 +58,19 @@ class Crew:
         def search(query: str, limit: int) -> list[str]:
             return self._documents("/search", query, limit)
 
-        self._search = search
+        @reknit.tool
+        def file_answer(collection: str, station: int, answer: str) -> None:
+            self._filed[collection, station] = answer
+
+        self._search, self._file = search, file_answer
+        self._filed: dict[tuple[str, int], str] = {}
 
     def pick_up_release(self) -> None:
         self._release: dict[str, dict[str, str]] = self._services.get("/release").raise_for_status().json()
 
     def research(self, station: int) -> None:
         question = f"What depth did survey station {station} record?"
-        with reknit.run("research") as run:
+        with reknit.run("research", plan=_PLAN) as run:
             plan = self._ask("orchestrator", question)
             if plan.startswith("REFUSED"):
                 run.fail("the orchestrator refused the question")
@@ -69,6 +78,8 @@ class Crew:
             documents = self._gather(question, plan)
             sources = dict.fromkeys([documents[0], self._choose(question, documents)])
             answer = self._ask("summarizer", "\n".join([*sources, f"Question: {question}"]))
+            collection = self._release.get("collections", {}).get("odd" if station % 2 else "even", "surveys")
+            self._file(collection, station, answer)
             run.score("grounded", grounded(answer, station, documents))
 
     def _gather(self, question: str, plan: str) -> list[str]:

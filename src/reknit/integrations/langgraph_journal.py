@@ -1,4 +1,4 @@
-"""A plan's journal kept by a graph's own checkpointer, in a namespace of the thread, so that it goes where that goes."""
+"""A plan's journal kept by a graph's own checkpointer, in a namespace of the thread, so the two stay together."""
 
 import asyncio
 from collections import deque

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from starlette.concurrency import run_in_threadpool
 
 from reknit.core.approvals import Approval, Question, State
@@ -33,6 +33,11 @@ router = APIRouter(prefix="/api/v1/approvals", tags=["Approvals"], responses=_ER
 class Remark(BaseModel):
     model_config = ConfigDict(extra="forbid")
     note: Annotated[str | None, Field(max_length=2000)] = None  # a rejection's goes to the agent when it replans
+
+
+class Rejection(Remark):
+    # For a write of unknown outcome that did happen: what the tool would have returned. With it, the run can go on.
+    result: JsonValue = None
 
 
 class Claim(BaseModel):
@@ -76,8 +81,10 @@ def approve(desk: Desk, caller: Operator, id: str, body: Remark | None = None) -
 
 
 @router.post("/{id}/reject")
-def reject(desk: Desk, caller: Operator, id: str, body: Remark | None = None) -> Approval:
-    return _announce(desk.decide(label(id), "rejected", caller.name, body.note if body else None))
+def reject(desk: Desk, caller: Operator, id: str, body: Rejection | None = None) -> Approval:
+    body = body or Rejection()
+    result = msgspec.json.encode(body.result).decode() if "result" in body.model_fields_set else None
+    return _announce(desk.decide(label(id), "rejected", caller.name, body.note, result))
 
 
 @router.post("", dependencies=[AGENT])

@@ -49,9 +49,10 @@ class Approvals:
         self.expire()
         return self._store.latest(limit, state)
 
-    def decide(self, id: str, state: State, by: str, note: str | None = None) -> Approval:
-        self.get(id)
-        approval, changed = self._close(id, state, by, note)
+    def decide(self, id: str, state: State, by: str, note: str | None = None, result: str | None = None) -> Approval:
+        if self.get(id).kind != "unknown_write" and result is not None:
+            raise Refused("Only a write of unknown outcome takes a result")
+        approval, changed = self._close(id, state, by, note, result)
         if not changed and approval.state != state:
             how = f"{approval.state} by {approval.decided_by}" if approval.decided_by else approval.state
             raise Refused(f"The approval {id} is no longer open: it was {how}")
@@ -71,13 +72,16 @@ class Approvals:
         for approval in self._store.overdue(self._supervisor.clock()):
             self._close(approval.id, "expired")
 
-    def _close(self, id: str, state: State, by: str | None = None, note: str | None = None) -> tuple[Approval, bool]:
+    def _close(
+        self, id: str, state: State, by: str | None = None, note: str | None = None, result: str | None = None
+    ) -> tuple[Approval, bool]:
         now, changed = self._supervisor.clock(), False
 
         def close(approval: Approval) -> Approval:
             nonlocal changed
             changed = approval.state == "pending"
-            return replace(approval, state=state, decided_at=now, decided_by=by, note=note) if changed else approval
+            closed = replace(approval, state=state, decided_at=now, decided_by=by, note=note, result=result)
+            return closed if changed else approval
 
         approval = self._store.change(id, close)
         if changed:

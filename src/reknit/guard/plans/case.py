@@ -100,12 +100,14 @@ class Case:
 
     def emit_checkpoint(self, span: Span, saved: Saved | None) -> None:
         store, tally = self.journal.store, self.run.tally
+        as_saved = saved.spent if saved and span.name == plan_names.CHECKPOINT_CREATED else {}
+        usd = as_saved.get("usd", tally.used("usd"))
         span.set_attributes(
             {
                 plan_names.CHECKPOINT_ID: saved.id if saved else "start",
                 plan_names.CHECKPOINT_LABEL: text(saved.label) if saved else "start",
                 plan_names.STEP: saved and saved.step,
-                plan_names.CHECKPOINT_SPEND: float(tally.used("usd")) if tally.priced else None,
+                plan_names.CHECKPOINT_SPEND: float(usd) if tally.priced else None,
                 plan_names.CHECKPOINT_STORE: store.name if store else "memory",
             }
         )

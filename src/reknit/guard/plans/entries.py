@@ -76,6 +76,7 @@ class Answered(Entry):
     subject: str
     state: State
     note: str | None = None
+    result: str | None = None
 
 
 class Dealt(Entry):

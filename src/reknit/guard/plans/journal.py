@@ -158,7 +158,7 @@ class Journal:
 
     def _became(self, call: Write, entry: Became) -> None:
         began, was, now = call.began, call.state, entry.outcome
-        if was == "begun" and now in ("succeeded", "failed", "unknown"):
+        if was in ("begun", "unknown") and now in ("succeeded", "failed", "unknown"):
             call.ending = entry
         call.state = now
         if now in _GIVEN_BACK and was not in _GIVEN_BACK:

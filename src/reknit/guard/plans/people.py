@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
+import msgspec
+
 from reknit.core import plan_names
 from reknit.core.approvals import Kind, Question, State
 from reknit.core.errors import PlanViolation
@@ -42,6 +44,8 @@ def question(case: Case, kind: Kind, tool: str, arguments: dict[str, Any], why: 
         tool=tool,
         arguments=arguments,
         explanation=text(why),
+        goal=text(case.plan.goal) if case.plan else None,
+        steps=case.plan.in_words if case.plan else (),
     )
 
 
@@ -123,12 +127,12 @@ def _hear(desk: "Desk | None", asked: Asked, wait: float) -> Answered | None:
     if desk is None:
         return None
     try:
-        state, note = desk.ask(asked.question, wait)
+        state, note, result = desk.ask(asked.question, wait)
         if state == "approved":
             desk.use(asked.question.id, "guard")  # the journal keeps it to one call, so a repeat here is harmless
     except Unreachable:
         return None
-    return Answered(asked.subject, state, note)
+    return Answered(asked.subject, state, note, result)
 
 
 def _withdraw(case: Case, asked: Asked, note: str) -> None:
@@ -153,13 +157,18 @@ def about_write(case: Case, kind: Kind, call: Write, why: str) -> Answered | Non
     )
 
 
-def settle(case: Case, call: Write) -> None:
+def settle(case: Case, call: Write, context: str = "") -> None:
     """Have a person say whether a write of unknown outcome happened."""
-    why = f"A call of {call.tool} began, but whether it took effect is unknown."
+    why = f"{context} A call of {call.tool} began, but whether it took effect is unknown.".lstrip()
     answer = about_write(case, "unknown_write", call, why)
     if answer is None or answer.state not in _DECIDED:
         raise case.stop(f"{why} The run cannot go on until a person says; see `reknit approvals --all`.")
-    case.note(Became(call.began.id, "failed" if answer.state == "approved" else "presumed"))
+    if answer.state == "approved":
+        case.note(Became(call.began.id, "failed"))
+    elif answer.result is None:
+        case.note(Became(call.began.id, "presumed"))
+    else:
+        case.note(Became(call.began.id, "succeeded", msgspec.Raw(answer.result.encode())))
 
 
 def not_repeated(tool: str) -> PlanViolation:

@@ -55,20 +55,21 @@ def _clear_the_way(case: Case, call: Write) -> None:
         case.note(Became(call.began.id, "undone"))
         return
     if call.state in ("begun", "unknown"):
-        why = f"A rollback must undo {call.tool}, but whether that call took effect is unknown."
-        _ask(case, "unknown_write", call, why, "failed")
-    elif call.state == "presumed" or _compensation(case, call) is None:
+        people.settle(case, call, f"{_cause(case)} The run is being rolled back.")
+    if call.state == "presumed" or (call.state == "succeeded" and _compensation(case, call) is None):
         lack = "has no compensation" if call.recorded or call.began.id in case.originals else "left no result to undo"
         _ask(case, "no_compensation", call, f"A rollback must undo {call.tool}, which {lack}.", "kept")
 
 
+def _cause(case: Case) -> str:
+    assert case.journal.rolling_back is not None
+    return case.journal.violations[case.journal.rolling_back.violation].sentence
+
+
 def _ask(case: Case, kind: Kind, call: Write, why: str, if_approved: Outcome) -> None:
-    cause = case.journal.lessons[-1]
-    answer = people.about_write(case, kind, call, f"{cause} {why}")
+    answer = people.about_write(case, kind, call, why := f"{_cause(case)} {why}")
     if answer is None or answer.state != "approved":
-        assert case.journal.rolling_back is not None
-        sentence = case.journal.violations[case.journal.rolling_back.violation].sentence
-        raise case.stop(f"{sentence} {why} The rollback is blocked until a person allows it.")
+        raise case.stop(f"{why} The rollback is blocked, as no person has allowed it.")
     case.note(Became(call.began.id, if_approved))
 
 
@@ -85,10 +86,11 @@ def _compensation(case: Case, call: Write) -> Callable[[], Any] | None:
 
 def _call(compensate: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> Any:
     """It gets the call's arguments that it names, and the result in the parameter that is left."""
-    args, kwargs = [], {}
-    for name, parameter in inspect.signature(compensate).parameters.items():
+    args, parameters = [], inspect.signature(compensate).parameters
+    kwargs: dict[str, Any] = {}
+    for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            kwargs = {**{key: value for key, value in arguments.items() if key not in _named(compensate)}, **kwargs}
+            kwargs |= {key: value for key, value in arguments.items() if key not in parameters}
         elif parameter.kind is parameter.VAR_POSITIONAL:
             continue
         elif name in arguments or name == "result" or parameter.default is parameter.empty:
@@ -98,10 +100,6 @@ def _call(compensate: Callable[..., Any], arguments: Mapping[str, Any], result: 
             else:
                 kwargs[name] = value
     return compensate(*args, **kwargs)
-
-
-def _named(function: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(function).parameters)
 
 
 def _compensate(case: Case, call: Write, wait_for: Waiter) -> None:
