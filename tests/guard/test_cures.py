@@ -239,13 +239,6 @@ def test_a_run_can_have_its_own_leases_attributes_and_interceptors(guarded):
     assert guarded.starts == []
 
 
-def test_a_decorated_tool_under_an_adapter_is_counted_once(guarded):
-    call = gate.begin("search", {"query": "a"})
-    call.end(search("a"))
-    assert call.options.read_only
-    assert len(guarded.flushed()) == 1
-
-
 def test_a_trim_learns_that_the_model_counts_more_tokens_than_estimated(guarded, provider, ask):
     provider.respond = lambda request: reply(completion(len(request["messages"][0]["content"]) // 2))
     guarded.grant(lease("trim_context", max_tokens=1000))

@@ -39,7 +39,23 @@ INTEGRATIONS: Final = (
 )
 
 # Clients whose calls the guard does not see.
-UNCOVERED: Final = ("google.genai", "google.generativeai", "mistralai", "cohere", "ollama", "litellm")
+UNCOVERED: Final = (
+    "google.genai",
+    "google.generativeai",
+    "mistralai",
+    "cohere",
+    "ollama",
+    "litellm",
+    "vertexai",
+    "xai_sdk",
+    "together",
+    "fireworks",
+    "llama_cpp",
+    "langchain_aws",
+    "langchain_huggingface",
+    "pydantic_ai.models.bedrock",
+    "pydantic_ai.models.huggingface",
+)
 
 _problems: list[str] = []
 

@@ -1,0 +1,92 @@
+"""One agent named `clerk`, in each framework and each way of calling it, as its users would write it."""
+
+import asyncio
+
+import agents
+import openai
+import pydantic_ai
+from agents.mcp import MCPServerStreamableHttp
+from langchain.agents import create_agent
+from langchain.mcp import MCPAdapter
+from langchain_openai import ChatOpenAI
+from pydantic_ai.mcp import MCPToolset
+
+WAYS = ("sync", "async", "stream")
+QUESTION = {"messages": [{"role": "user", "content": "Help."}]}
+
+
+def chat(model="gpt-4o"):
+    # A client of its own: the shared one keeps connections of event loops that earlier tests have closed.
+    return ChatOpenAI(model=model, max_retries=0, http_async_client=openai.DefaultAsyncHttpxClient())
+
+
+class Driver:
+    def __init__(self, *tools):
+        self.tools = tools
+
+    def run(self, way="sync"):
+        """The agent's answer."""
+        return self.sync() if way == "sync" else asyncio.run(self.stream() if way == "stream" else self.wait())
+
+
+class LangChain(Driver):
+    def agent(self, tools=None):
+        return create_agent(chat(), tools or self.tools, name="clerk")
+
+    def sync(self):
+        return self.agent().invoke(QUESTION)["messages"][-1].text
+
+    async def wait(self):
+        return (await self.agent().ainvoke(QUESTION))["messages"][-1].text
+
+    async def stream(self):
+        return [chunk async for chunk, _ in self.agent().astream(QUESTION, stream_mode="messages") if chunk.text][
+            -1
+        ].text
+
+    async def with_mcp(self, url):
+        async with MCPAdapter(url) as adapter:
+            return (await self.agent(await adapter.list_tools()).ainvoke(QUESTION))["messages"][-1].text
+
+
+class AgentsSdk(Driver):
+    def agent(self, **options):
+        model = agents.OpenAIResponsesModel("gpt-4o", openai.AsyncOpenAI(max_retries=0))
+        return agents.Agent("clerk", model=model, tools=[agents.function_tool(one) for one in self.tools], **options)
+
+    def sync(self):
+        return agents.Runner.run_sync(self.agent(), "Help.", max_turns=50).final_output
+
+    async def wait(self):
+        return (await agents.Runner.run(self.agent(), "Help.", max_turns=50)).final_output
+
+    async def stream(self):
+        result = agents.Runner.run_streamed(self.agent(), "Help.", max_turns=50)
+        async for _ in result.stream_events():
+            pass
+        return result.final_output
+
+    async def with_mcp(self, url):
+        async with MCPServerStreamableHttp({"url": url}, client_session_timeout_seconds=60) as server:
+            return (await agents.Runner.run(self.agent(mcp_servers=[server]), "Help.", max_turns=50)).final_output
+
+
+class PydanticAi(Driver):
+    def agent(self, **options):
+        return pydantic_ai.Agent("openai-chat:gpt-4o", name="clerk", tools=self.tools, **options)
+
+    def sync(self):
+        return self.agent().run_sync("Help.").output
+
+    async def wait(self):
+        return (await self.agent().run("Help.")).output
+
+    async def stream(self):
+        async with self.agent().run_stream("Help.") as result:
+            return await result.get_output()
+
+    async def with_mcp(self, url):
+        return (await self.agent(toolsets=[MCPToolset(url)]).run("Help.")).output
+
+
+DRIVERS = {"langchain": LangChain, "agents-sdk": AgentsSdk, "pydantic-ai": PydanticAi}
