@@ -19,6 +19,7 @@ class Conditions:
     searcher_prompt: str = "v1"
     summarizer_prompt: str = "v1"
     summarizer_model: str = "gpt-4o-mini"
+    odd_collection: str = "surveys"  # where the answers about odd-numbered stations are filed
 
 
 def station(text: str) -> str | None:

@@ -10,6 +10,7 @@ import msgspec
 from reknit.demo import faults
 from reknit.demo.control import Control, Switches
 from reknit.demo.processes import Sandbox
+from reknit.demo.reviewer import reviewing
 from reknit.demo.world import World
 
 SERVICE: Final = "research-crew"
@@ -43,8 +44,14 @@ class Rig:
             self.control = stack.enter_context(closing(Control(self.switches, self._restart_crew)))
             config = faults.configuration(restart_url=f"{self.control.url}/restart", real_model=real_model)
             self._configure(config)
-            self.sandbox = stack.enter_context(Sandbox(config, {"REKNIT_CURE_TOKEN": self.control.cure_token}))
+            variables = {
+                "REKNIT_CURE_TOKEN": self.control.cure_token,
+                "REKNIT_DEMO_URL": self.control.url,  # where the console's fault switches lead
+                "REKNIT_DEMO_TOKEN": self.control.token,
+            }
+            self.sandbox = stack.enter_context(Sandbox(config, variables))
             self.sandbox.start_supervisor()
+            stack.enter_context(reviewing(self.sandbox, lambda: "plan_drift" in self.switches.on))
             self._start_crew()
             self._running = True
             self._stack = stack.pop_all()

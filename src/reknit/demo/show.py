@@ -3,11 +3,12 @@
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from rich.console import Console
 
+from reknit.client.api import Api
 from reknit.demo import keys
 from reknit.demo.director import Director, Stopped
 from reknit.demo.display import Display
@@ -33,6 +34,7 @@ def run(rig: Rig, faults: Sequence[Fault], console: Console, *, watch: bool) -> 
         stack.enter_context(display)
         display.say("starting", _cast(rig))
         stack.enter_context(rig)
+        _offer_console(rig, display)
         if watch:
             _invite(rig, display)
             stack.enter_context(keys.listening(rig.switches, lambda text: display.say("refused", text), stop.set))
@@ -54,6 +56,13 @@ def _cast(rig: Rig) -> str:
     )
     pace = f"{'up to ' if rig.model_url else ''}{rig.rate:g} {'run' if rig.rate == 1 else 'runs'} a second"
     return f"A supervisor in live mode, and a crew of four agents at {pace}. {world}"
+
+
+def _offer_console(rig: Rig, display: Display) -> None:
+    with closing(Api(rig.sandbox.url, rig.sandbox.tokens["operator"])) as api:
+        path = api.post("/api/v1/console/links")["path"]
+    display.say("console", "Watch it in a browser; this link signs you in, once:")
+    display.offer(rig.sandbox.url + path)
 
 
 def _invite(rig: Rig, display: Display) -> None:

@@ -62,6 +62,7 @@ class World:
                 "critic": "v1",
                 "summarizer": now.summarizer_prompt,
             },
+            "collections": {"even": "surveys", "odd": now.odd_collection},
             "models": {
                 "orchestrator": "gpt-4.1-mini",
                 "searcher": "gpt-4.1-nano",

@@ -52,7 +52,7 @@ class Situation:
 
 
 def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str | None = None) -> Decision:
-    """The first listed cure that is permitted, or else the first that would be if it were live. `only` narrows the choice."""
+    """The first listed cure that is permitted, or else the first that would be if it were live."""
     policy, failure = situation.rules.policy, situation.rules.failures[incident.failure]
     if incident.taken_by:
         return Decision(None, False, f"{incident.taken_by} has taken over")
