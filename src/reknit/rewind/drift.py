@@ -1,0 +1,51 @@
+"""Whether a graph still has the shape that a run's checkpoints show. New code inside a node is no change."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, Final
+
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.constants import END
+
+from reknit.rewind.internals import RESERVED, START, Task
+from reknit.rewind.records import GraphChanged
+
+_EDGE: Final = "branch:to:"
+
+
+def check_shape(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple, tasks: Iterable[Task]) -> None:
+    """Only what came after `before` counts, since a long thread may have outlived several shapes."""
+    if changes := list(dict.fromkeys((*_missing(graph, before, last), *_new_edges(graph, tasks)))):
+        keys = graph.stream_channels_asis
+        raise GraphChanged(
+            f"The graph has changed since the run: {'; '.join(changes[:10])}. "
+            f"Its nodes are now: {', '.join(name for name in graph.nodes if name != START)}. "
+            f"Its state keys: {keys if isinstance(keys, str) else ', '.join(keys)}. "
+            "Name the version of the graph that made the run."
+        )
+
+
+def _missing(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple) -> Iterator[str]:
+    old: Any = before.checkpoint if before else {"versions_seen": {}, "channel_versions": {}}
+    for node, seen in last.checkpoint["versions_seen"].items():
+        if node not in graph.nodes and node not in RESERVED and seen != old["versions_seen"].get(node, {}):
+            yield f"it has no node {node!r}"
+    for key, version in last.checkpoint["channel_versions"].items():
+        if key not in graph.channels and key not in RESERVED and version != old["channel_versions"].get(key):
+            if key.startswith(_EDGE):
+                yield f"it has no node {key.removeprefix(_EDGE)!r}"
+            else:
+                yield f"it has no {'edge' if key.startswith('join:') else 'state key'} {key!r}"
+
+
+def _new_edges(graph: Any, tasks: Iterable[Task]) -> Iterator[str]:
+    edges = defaultdict(list)
+    for start, end in getattr(getattr(graph, "builder", None), "edges", ()):
+        if end != END:
+            edges[start].append(end)
+    for task in tasks:
+        if task.writes and not task.error:
+            written = {key for key, _ in task.writes}
+            for end in edges[task.name]:
+                if _EDGE + end not in written:
+                    yield f"{task.name} now leads to {end}"

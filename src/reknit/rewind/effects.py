@@ -1,0 +1,123 @@
+"""Keep a fork from doing again what the run did: its writing tools, and its writes to LangGraph's store."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from copy import deepcopy
+from typing import Any, Final
+
+import msgspec
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result
+from langgraph.store.memory import InMemoryStore
+
+from reknit.core.errors import ReknitError
+from reknit.guard.gate import Interceptor, ToolCall
+from reknit.guard.plans.entries import Write as Journalled
+from reknit.rewind.history import Turn
+from reknit.rewind.records import Write
+from reknit.rewind.values import AMPLE, plain
+
+UNSEEN: Final = (
+    "Reknit holds back only tools: LangChain's, and functions marked @reknit.tool. Whatever a node does by itself "
+    "(HTTP, SQL, files, subprocesses) and tools that a provider hosts happen again in a fork."
+)
+
+Key = tuple[str, bytes]
+Recorded = Mapping[Key, list[tuple[str | None, Any]]]  # each result in order, with the task that got it if known
+
+
+class WriteRefused(ReknitError):
+    reason = "fork"
+
+
+def _key(tool: str, arguments: Any) -> Key:
+    return tool, msgspec.json.encode(plain(arguments), order="sorted")
+
+
+def recorded_calls(turn: Turn, journal: Iterable[Journalled]) -> Recorded:
+    """From the run's messages, and from its journal, which also knows tools that code called."""
+    in_messages: defaultdict[Key, list[tuple[str | None, Any]]] = defaultdict(list)
+    asked: dict[str | None, Key] = {}
+    answered = {
+        one.tool_call_id for one in _messages(turn.points[0].state.values()) if isinstance(one, ToolMessage)
+    }  # in earlier turns
+    # A subgraph's own steps come first, since its node writes all their messages again.
+    for visit in sorted(turn.visits, key=lambda visit: bool(visit.inner)):
+        for message in _messages(value for _, value in visit.writes):
+            if isinstance(message, AIMessage):
+                for call in message.tool_calls:
+                    if (
+                        not visit.inner
+                        and call["id"] in asked
+                        and asked[call["id"]] != _key(call["name"], call["args"])
+                    ):
+                        answered.discard(call["id"] or "")  # some providers number each reply's calls from 0
+                    asked[call["id"]] = _key(call["name"], call["args"])
+            elif isinstance(message, ToolMessage) and message.tool_call_id not in answered:
+                answered.add(message.tool_call_id)
+                result = message.content if message.artifact is None else (message.content, message.artifact)
+                if message.tool_call_id in asked:
+                    in_messages[asked[message.tool_call_id]].append((visit.task, result))
+    in_journal: defaultdict[Key, list[tuple[str | None, Any]]] = defaultdict(list)
+    for write in journal:
+        if write.recorded and write.state not in ("begun", "failed", "unknown"):
+            in_journal[_key(write.tool, write.arguments)].append((None, write.result))
+    return {**in_journal, **in_messages}
+
+
+def _messages(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, list) else [value]
+
+
+class Writes(Interceptor):
+    """Answers a writing tool from the record, lets it run if it is allowed by name, and otherwise stops the fork."""
+
+    def __init__(self, recorded: Recorded, kept: Collection[str], allow: Collection[str]) -> None:
+        self.seen: list[Write] = []
+        self._allow, self._lock = allow, threading.Lock()
+        # Results from before the fork point are spent, but the last one stands for any further repeat.
+        self._results = {
+            key: [result for task, result in calls if task not in kept] or [calls[-1][1]]
+            for key, calls in recorded.items()
+        }
+
+    def before(self, call: ToolCall) -> None:
+        if call.options.read_only:
+            return
+        with self._lock:
+            results = self._results.get(_key(call.name, call.arguments))
+            handling: Any = "ran" if call.name in self._allow else "replayed" if results else "refused"
+            self.seen.append(Write(tool=call.name, arguments=plain(call.arguments, AMPLE), handling=handling))
+            if handling == "replayed" and results:
+                call.answer(deepcopy(results.pop(0) if len(results) > 1 else results[0]))
+        if handling == "refused":
+            others = any(tool == call.name for tool, _ in self._results)
+            raise call.run.latch(
+                WriteRefused(
+                    f"the writing tool {call.name} was not run, as the run has no recorded call of it"
+                    f"{' with these arguments' if others else ''}. Allow it by name (--allow {call.name}) to let it "
+                    "run, or mark it read_only if it changes nothing"
+                )
+            )
+
+
+class Overlay(BaseStore):
+    """Reads the graph's own store, and keeps writes to itself. A search sees the real store alone."""
+
+    def __init__(self, real: BaseStore) -> None:
+        self._real, self._own = real, InMemoryStore()
+        self._written: set[tuple[tuple[str, ...], str]] = set()
+
+    def _store_for(self, op: Op) -> BaseStore:
+        if isinstance(op, PutOp):
+            self._written.add((op.namespace, op.key))
+        mine = isinstance(op, PutOp | GetOp) and (op.namespace, op.key) in self._written
+        return self._own if mine else self._real
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return [self._store_for(op).batch([op])[0] for op in ops]
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return [(await self._store_for(op).abatch([op]))[0] for op in ops]

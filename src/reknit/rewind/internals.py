@@ -1,0 +1,45 @@
+"""All that rewinding takes from LangGraph's private modules, so that a new version is checked in one place."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from langgraph._internal._constants import INTERRUPT, PUSH, RESERVED, TASKS
+from langgraph._internal._typing import MISSING
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+from langgraph.constants import START
+from langgraph.pregel import _algo
+from langgraph.pregel._algo import task_path_str
+from langgraph.pregel._task_status import TaskStatus, read_task_statuses
+
+__all__ = ["INTERRUPT", "MISSING", "PUSH", "RESERVED", "START", "TASKS", "DeltaSnapshot", "task_path_str"]
+
+
+class Task(NamedTuple):
+    name: str
+    task: str  # its id
+    path: tuple[Any, ...]
+    writes: Sequence[tuple[str, Any]]
+    error: str | None
+    asks: tuple[Any, ...]
+
+
+def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) -> list[Task]:
+    """A checkpoint names its tasks only by hashes, which LangGraph's own planner works out again."""
+    managed = {key: spec for key, spec in graph.channels.items() if key not in channels}
+    step = saved.metadata.get("step", -1) + 1
+    # Only a node with a trigger that holds something can be due.
+    due = {node for key in saved.checkpoint["channel_values"] for node in graph.trigger_to_nodes.get(key, ())}
+    due.update(send.node for send in saved.checkpoint["channel_values"].get(TASKS) or ())
+    nodes = {name: graph.nodes[name] for name in sorted(due) if name in graph.nodes}
+    planned = _algo.prepare_next_tasks(
+        saved.checkpoint, [], nodes, channels, managed, saved.config, step, step + 2, for_execution=False
+    )
+    statuses, tasks = read_task_statuses(saved.pending_writes or ()), []
+    for id, task in planned.items():
+        status = statuses.get(id) or TaskStatus()
+        error = None if status.error is None else str(status.error) or repr(status.error)
+        tasks.append(
+            Task(task.name, id, task.path, status.output, error, tuple(one.value for one in status.interrupts))
+        )
+    return tasks

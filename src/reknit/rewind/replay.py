@@ -1,0 +1,288 @@
+"""Run a branch once, under the guard. It runs on a checkpointer in memory, so an attempt by itself saves nothing."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Final, Literal
+
+from langchain_core.tools import BaseTool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+from opentelemetry import context as spans
+from opentelemetry.trace import SpanContext
+
+from reknit import integrations
+from reknit.core import names, records
+from reknit.core.errors import ReknitError
+from reknit.guard import state as guarding
+from reknit.guard.blocks import Block
+from reknit.guard.budgets import Budget
+from reknit.guard.runs import Run
+from reknit.rewind.branching import Branch
+from reknit.rewind.changes import Leases, fitted_state
+from reknit.rewind.effects import Overlay, Recorded, Writes
+from reknit.rewind.gates import Gate
+from reknit.rewind.history import FORK_OF, Graph, History, Saver, Turn, Visit
+from reknit.rewind.loop import Loop
+from reknit.rewind.orders import Terms
+from reknit.rewind.records import Change, RewindError, Usage, Verdict, Write
+from reknit.rewind.telemetry import Measured, measure
+from reknit.rewind.timeline import run_of
+from reknit.telemetry.spans import Span
+
+FORK_BEFORE: Final = "reknit.fork.before"
+_NOT_CONFIGURATION: Final = ("source", "step", "parents", "run_id", "thread_id")
+_one_at_a_time: Final = threading.RLock()  # an attempt listens to the process's one guard
+
+Status = Literal["finished", "error", "paused", "stopped"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    thread: str
+    saver: Saver
+    kept: set[str]
+    run_id: str
+    trace_id: str
+    status: Status
+    reason: str | None
+    verdict: Verdict
+    original_verdict: Verdict | None
+    usage: Usage  # the graph's alone
+    measured: dict[str, Measured]
+    writes: tuple[Write, ...]
+    idle: tuple[str, ...]  # the parts of the change that nothing used
+    notes: tuple[str, ...]
+
+
+class Replayer:
+    """Makes attempts on one turn of a thread. Its caps are shared by all of them."""
+
+    def __init__(
+        self,
+        history: History,
+        turn: Turn,
+        *,
+        source: Saver,
+        recorded: Recorded,
+        terms: Terms,
+        gate: Gate,
+        loop: Loop,
+        context: Any,
+        run_async: bool,
+    ) -> None:
+        gate.check()
+        self.history, self.turn, self.gate = history, turn, gate
+        self.traced = run_of(history, turn)
+        self.exhausted: str | None = None  # why no more can be tried
+        self._source, self._recorded, self._terms = source, recorded, terms
+        self._loop, self._context, self._async = loop, context, run_async
+        self._usd, self._tokens, self._began = 0.0, 0, time.monotonic()
+        self._breaks = {visit.name for point in turn.points if point.waited for visit in point.visits}
+
+    def attempt(
+        self, visit: Visit, change: Change, *, only_node: bool, whole: bool = False, compare: bool = False
+    ) -> Attempt:
+        """With `compare`, the judge is asked too, and the original gets a verdict as well."""
+        state, thread = fitted_state(visit, change.state), f"fork-{secrets.token_hex(6)}"
+        persistent = _keeps_history(visit)
+        branch, saver = Branch(self.history, visit, whole=whole or persistent), InMemorySaver(serde=self._source.serde)
+        branch.plant(saver, thread, state)
+        own = self.history.graph
+        graph = own.copy({"checkpointer": saver, "cache": None, "store": own.store and Overlay(own.store)})
+        kept, leases = branch.kept(), Leases(change, visit.node if only_node else None)
+        writes, budget = Writes(self._recorded, kept, self._terms.allow), self._budget()
+        marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
+        block = Block(
+            f"fork of {own.get_name()}", budget=budget, interceptors=[writes], leases=leases, attributes=marks
+        )
+        original, notes = None, list[str]()
+        with _listening() as heard, _closing(block) as run:
+            if self.traced:
+                run.span.add_link(SpanContext(int(self.traced.trace_id, 16), int(self.traced.id[-16:], 16), True))
+            began = time.perf_counter()
+            status, reason, final = self._run(graph, thread, visit, run, addressed=persistent)
+            leases.running = False
+            usage = Usage(
+                model_calls=run.model_calls,
+                input_tokens=run.input_tokens,
+                output_tokens=run.output_tokens,
+                cost_usd=run.tally.usd if run.tally.priced else None,
+                seconds=time.perf_counter() - began,
+            )
+            verdict = self._verdict(status, reason or run.failure, final, notes if compare else None)
+            if verdict.passed is False:
+                run.fail("the fork did not pass")
+            if verdict.score is not None:
+                run.score("judge", verdict.score)
+            if compare:
+                original = self.original_verdict(notes)
+        self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
+        return Attempt(
+            thread=thread,
+            saver=saver,
+            kept=kept,
+            run_id=run.id,
+            trace_id=f"{run.span.trace_id:032x}",
+            status=status,
+            reason=reason,
+            verdict=verdict,
+            original_verdict=original,
+            usage=usage,
+            measured=measure([_as_record(span) for span in heard if span.trace_id == run.span.trace_id]),
+            writes=tuple(writes.seen),
+            idle=tuple(lease.id for lease in leases.all if lease.id not in run.acted),
+            notes=tuple(dict.fromkeys(notes)),
+        )
+
+    def original_verdict(self, notes: list[str] | None = None) -> Verdict:
+        turn = self.turn
+        errors = [f"{visit.node} raised {visit.error}" for visit in turn.points[-1].visits if visit.error]
+        if turn.status == "paused":
+            return self._verdict("paused", "It is waiting for an approval.", {}, None)
+        if turn.status != "finished":
+            return self._verdict("error", "\n".join(errors) or "It did not finish.", {}, None)
+        failed = self.traced and self.traced.failed and not self.gate.exists
+        return self._verdict("finished", "Telemetry has it as failed." if failed else None, turn.state, notes)
+
+    def _verdict(
+        self, status: Status, failure: str | None, state: Mapping[str, Any], notes: list[str] | None
+    ) -> Verdict:
+        if failure is not None:
+            return Verdict(passed=None if status in ("paused", "stopped") else False, output=failure)
+        verdict = self.gate.decide(state, self._seconds_left())
+        if notes is None:
+            return verdict
+        score, trouble = self.gate.score(state)
+        notes += filter(None, [trouble])
+        return replace(verdict, score=score)
+
+    def _seconds_left(self) -> float | None:
+        limit = self._terms.seconds
+        return None if limit is None else max(0.0, limit - (time.monotonic() - self._began))
+
+    def _budget(self) -> Budget:
+        usd, tokens, seconds = self._terms.max_usd, self._terms.max_tokens, self._seconds_left()
+        if seconds == 0:
+            self.exhausted = "it reached its time limit"
+        return Budget(
+            usd=None if usd is None else max(0.0, usd - self._usd),
+            tokens=None if tokens is None else max(0, tokens - self._tokens),
+            seconds=seconds,
+        )
+
+    def _run(
+        self, graph: Graph, thread: str, visit: Visit, run: Run, *, addressed: bool
+    ) -> tuple[Status, str | None, Mapping[str, Any]]:
+        config, answers = self._config(thread, visit), list(self._terms.answers)
+        first = {**config, "configurable": {**config["configurable"], "checkpoint_id": visit.point.id}}
+        breaks = graph.interrupt_before_nodes
+        options = {"context": self._context, "interrupt_before": "*" if breaks == "*" else [*breaks, *self._breaks]}
+        invoke: Any = graph.ainvoke if self._async else graph.invoke
+        given, waiting = None, f"It waits for an approval before {visit.node}" if visit.point.waited else None
+        try:
+            while True:
+                if waiting and not answers:
+                    return "paused", f"{waiting}. Fork again with an answer (--answer).", {}
+                if waiting:
+                    answer = answers.pop(0)
+                    asked = graph.get_state(config).interrupts
+                    given = Command[Any](resume={asked[0].id: answer}) if asked else None
+                self._loop.result(invoke(given, first if addressed else config, **options))
+                addressed, now = False, graph.get_state(config)
+                if run.stop is not None:
+                    raise run.stop
+                if not now.tasks:
+                    return "finished", None, now.values if isinstance(now.values, dict) else {"__root__": now.values}
+                waiting = f"It waits for an approval before {now.tasks[0].name}"
+                if now.interrupts:
+                    waiting = f"It asks for an approval again: {str(now.interrupts[0].value)[:300]}"
+        except Exception as error:
+            if not isinstance(stop := run.stop, ReknitError) or stop.reason in ("loop", "plan"):
+                return "error", f"It raised {stop or error!r}", {}
+            if stop.reason != "budget":
+                return "stopped", f"It was stopped: {stop}.", {}
+            self.exhausted = f"it reached its cap: {stop}"
+            return "stopped", f"It was stopped at its cap (--max-usd, --max-tokens, --time-limit): {stop}.", {}
+
+    def _config(self, thread: str, visit: Visit) -> Any:
+        """LangGraph saves the plain values of a run's `configurable` among each checkpoint's metadata."""
+        saved = {
+            key: value
+            for key, value in visit.lineage()[0].point.metadata.items()
+            if isinstance(value, str | int | float)
+            and key not in _NOT_CONFIGURATION
+            and not key.startswith(("reknit_", "langgraph_", "ls_", "checkpoint_"))
+        }
+        steps = (self.history.graph.config or {}).get("recursion_limit") or max(100, 4 * len(self.turn.points))
+        return {
+            "configurable": {**saved, "thread_id": thread},
+            "metadata": {FORK_OF: self.history.target.thread},
+            "recursion_limit": steps,
+        }
+
+
+def _keeps_history(visit: Visit) -> bool:
+    """Resuming would take up such a subgraph where its last visit ended, unless the checkpoint is named."""
+    found = any(getattr(one, "checkpointer", None) is True for one in visit.point.graph.nodes[visit.name].subgraphs)
+    if found and visit.within is not None:
+        raise RewindError(f"{visit.node} keeps its own history, so fork before {visit.lineage()[0].id} instead.")
+    return found
+
+
+@contextmanager
+def _closing(block: Block) -> Iterator[Run]:
+    """In a trace of its own. The block's stop is already in the attempt's status."""
+    token = spans.attach(spans.Context())
+    run = block.open()
+    try:
+        yield run
+    finally:
+        try:
+            block.close()
+        except ReknitError:
+            pass
+        finally:
+            spans.detach(token)
+
+
+@contextmanager
+def _listening() -> Iterator[list[Span]]:
+    """Gives the spans that end meanwhile. A process that never started the guard gets one that exports nothing."""
+    with _one_at_a_time:
+        idle = guarding.guard is guarding.IDLE
+        guard = guarding.Guard(guarding.Settings()) if idle else guarding.guard
+        if not guard.acts:
+            raise RewindError("The guard is what holds a fork's writing tools back, so unset REKNIT_MODE to fork.")
+        heard, emit = list[Span](), guard.emit
+
+        def overhear(span: Span) -> None:
+            heard.append(span)
+            emit(span)
+
+        guarding.guard, guard.emit = guard, overhear
+        try:
+            integrations.install()
+            if not hasattr(BaseTool.run, "__wrapped__"):
+                raise RewindError("The guard could not hook this version of LangChain's tools, so no fork is safe.")
+            yield heard
+        finally:
+            guard.emit = emit
+            if idle and guarding.guard is guard:
+                guarding.guard = guarding.IDLE
+
+
+def _as_record(span: Span) -> records.Span:
+    return records.Span(
+        service="",
+        trace_id="",
+        span_id=span.id,
+        parent_id=f"{span.parent_id:016x}" if span.parent_id else None,
+        name=span.name,
+        start=span.started / 1e9,
+        duration=(span.ended - span.started) / 1e9,
+        attributes=span.attributes,
+    )

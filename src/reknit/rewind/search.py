@@ -1,0 +1,205 @@
+"""Try candidate changes, one step at a time from the last, until one is shown to fix the run.
+
+Past the faulty step the damage is already in the state, so trials there fail at once, and are short.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from reknit.rewind import odds
+from reknit.rewind.changes import fitted_state, keys_at
+from reknit.rewind.history import Visit
+from reknit.rewind.orders import SearchOrder
+from reknit.rewind.records import Change, RewindError, Search, Trials, Usage, unknown
+from reknit.rewind.replay import Replayer
+from reknit.rewind.timeline import added
+
+_MOST_ROUNDS: Final = 4  # of the trials asked for, while luck could still explain a change's passes
+_MOST_OUTPUT: Final = 4000
+
+
+class _Exhausted(Exception):
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class _Arm:
+    visit: Visit
+    change: Change
+    whole: bool = False
+    passed: int = 0
+    stopped: int = 0
+    idle: bool = False
+    proven: bool = False
+    chance: float | None = None
+    output: str = ""
+    usages: list[Usage] = field(default_factory=list)
+
+    @property
+    def trials(self) -> int:
+        return len(self.usages)
+
+    @property
+    def dropped(self) -> bool:
+        return self.idle or odds.hopeless(self.passed, self.trials)
+
+    def record(self) -> Trials:
+        total, count = added(self.usages), max(self.trials, 1)
+        finding: Any = "unproven" if self.passed and not self.dropped else "fails"
+        if self.proven or self.idle or self.change == Change():
+            finding = "fix" if self.proven else "no_effect" if self.idle else "control"
+        elif self.stopped == self.trials:
+            finding = "stopped"
+        return Trials(
+            before=self.visit.id,
+            change=self.change,
+            label=str(self.change),
+            passed=self.passed,
+            trials=self.trials,
+            stopped=self.stopped,
+            finding=finding,
+            chance=self.chance,
+            usage=Usage(
+                model_calls=round((total.model_calls or 0) / count),
+                input_tokens=round((total.input_tokens or 0) / count),
+                output_tokens=round((total.output_tokens or 0) / count),
+                cost_usd=total.cost_usd and total.cost_usd / count,
+                seconds=total.seconds and total.seconds / count,
+            ),
+            output=self.output[-_MOST_OUTPUT:],
+        )
+
+
+class Searcher:
+    def __init__(self, replayer: Replayer, order: SearchOrder) -> None:
+        self._replayer, self._order, self._arms = replayer, order, list[_Arm]()
+        self._spent: list[Usage] = []
+        self._visits = [visit for visit in replayer.turn.visits if visit.status != "pending"]
+        if not self._visits:
+            raise RewindError("The run holds no step to fork before.")
+        nodes = {replayer.history.find(name)[1].node for name in order.nodes}
+        self._steps = [
+            visit
+            for visit in self._visits
+            if not visit.inner and (not nodes or any(one.node in nodes for one in visit.lineage()))
+        ]
+        for change in order.candidates:
+            for key in change.state:
+                if (visit := next((one for one in self._steps if key in keys_at(one)), None)) is None:
+                    raise unknown("state key", key, "The steps have", (k for one in self._steps for k in keys_at(one)))
+                fitted_state(visit, {key: change.state[key]})
+
+    def run(self) -> Search:
+        replay, fixes, control = _Arm(self._visits[0], Change(), whole=True), list[_Arm](), None
+        trials = self._order.trials
+        original = self._replayer.original_verdict()
+        if original.passed is not False:
+            why = "passes the gate" if original.passed else "has no verdict"
+            raise RewindError(f"The run {why}, so there is no failure to search for. {original.output[-500:]}".strip())
+        try:
+            self._fill(replay, trials)
+            if replay.passed == trials:  # a failure that comes half the time deserves a second look
+                self._fill(replay, 2 * trials)
+            if replay.passed + replay.stopped < replay.trials:
+                for visit in reversed(self._steps):
+                    control = _Arm(visit, Change())
+                    self._try(visit, control, fixes)
+                    if fixes:
+                        break
+            cut_short = None
+        except _Exhausted:
+            cut_short = self._replayer.exhausted
+        return self._report(replay, fixes, control, cut_short)
+
+    def _try(self, visit: Visit, control: _Arm, fixes: list[_Arm]) -> None:
+        for change in self._order.candidates:
+            if not all(key in keys_at(visit) for key in change.state):
+                continue
+            self._arms.append(arm := _Arm(visit, change))
+            for wanted in range(self._order.trials, _MOST_ROUNDS * self._order.trials + 1, self._order.trials):
+                while arm.trials < wanted and not arm.dropped:
+                    self._once(arm)
+                if arm.dropped:
+                    break
+                if control not in self._arms:
+                    self._arms.append(control)
+                self._fill(control, wanted)
+                # A control that was stopped says nothing of how often it fails.
+                decided = control.trials - control.stopped
+                arm.chance = odds.by_luck(arm.passed, arm.trials, control.passed, decided)
+                arm.proven = arm.chance <= odds.LUCK and arm.passed >= odds.RELIABLE * arm.trials
+                if arm.proven:
+                    fixes.append(arm)
+                    break
+                if control.passed >= decided and wanted > self._order.trials:
+                    break
+
+    def _fill(self, arm: _Arm, trials: int) -> None:
+        while arm.trials < trials:
+            self._once(arm)
+
+    def _once(self, arm: _Arm) -> None:
+        attempt = self._replayer.attempt(arm.visit, arm.change, only_node=True, whole=arm.whole)
+        self._spent.append(attempt.usage)
+        if self._replayer.exhausted:
+            raise _Exhausted
+        verdict = attempt.verdict.passed
+        if verdict is None and attempt.status == "finished" and not self._replayer.gate.exists:
+            verdict = True  # the original raised, and this did not
+        arm.usages.append(attempt.usage)
+        arm.passed += verdict is True
+        arm.stopped += verdict is None
+        arm.output = attempt.verdict.output
+        change = arm.change
+        parts = bool(change.model or change.models) + len(change.prompts) + len(change.knobs)
+        if arm.trials == 1 and parts and not change.state and verdict is not None:
+            arm.idle = len(attempt.idle) == parts
+
+    def _culprit(self, arm: _Arm) -> Visit:
+        """Putting a value right blames the step that wrote it, rather than the one that was about to read it."""
+        if replace(arm.change, state={}) == Change():
+            earlier = [one for one in self._visits if one.point.id < arm.visit.point.id and not one.inner]
+            return next((one for one in reversed(earlier) if one.output.keys() & arm.change.state.keys()), arm.visit)
+        return arm.visit
+
+    def _report(self, replay: _Arm, fixes: Sequence[_Arm], control: _Arm | None, cut_short: str | None) -> Search:
+        best = min(fixes, key=lambda arm: _price(arm.record().usage), default=None)
+        suspect = next((arm.visit for arm in self._arms if arm.passed), None)
+        failed = replay.trials - replay.passed - replay.stopped
+        again = f"Unchanged, from the start, the run failed {failed} of {replay.trials} times."
+        outcome: Any = "no_fix"
+        if best and control:
+            outcome = "fixed"
+            summary = (
+                f"{self._culprit(best).id} is to blame. With {best.change} before {best.visit.id}, {best.passed} of "
+                f"{best.trials} trials passed, against {control.passed} of {control.trials} unchanged. {again}"
+            )
+        elif not failed and (replay.stopped or cut_short):
+            outcome, summary = "blocked", f"The unchanged replay reached no verdict. {replay.output[-500:]}"
+        elif not failed:
+            outcome = "not_reproduced"
+            summary = f"The failure does not reproduce: {replay.passed} of {replay.trials} unchanged replays passed."
+        else:
+            summary = f"No candidate was shown to fix it. {again}"
+            if suspect:
+                summary += f" The latest step from which any trial passed is {suspect.id}."
+            if blocked := [arm for arm in self._arms if arm.stopped]:
+                summary += f" {sum(arm.stopped for arm in blocked)} trials had no verdict. {blocked[-1].output[-500:]}"
+        return Search(
+            thread_id=self._replayer.history.target.thread,
+            outcome=outcome,
+            summary=summary.strip() + (f" The search ended early, as {cut_short}." if cut_short else ""),
+            blamed=self._culprit(best).id if best else None,
+            suspect=suspect.id if suspect and not best else None,
+            cheapest=best.record() if best else None,
+            control=control.record() if best and control else None,
+            replay=replay.record(),
+            tried=tuple(arm.record() for arm in self._arms if arm.trials),
+            usage=added(self._spent),
+            cut_short=cut_short,
+        )
+
+
+def _price(usage: Usage) -> tuple[bool, float, int]:
+    return usage.cost_usd is None, usage.cost_usd or 0.0, usage.tokens or 0
