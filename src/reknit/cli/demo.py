@@ -12,6 +12,26 @@ def demo(
         Literal["healing", "flight", "coding"],
         typer.Option(help="'flight' stops a run that leaves its plan; 'coding' rewinds a failed run."),
     ] = "healing",
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A failure mode to inject, or 'none'; repeat it for several.",
+            show_default="tool_errors, context_overload, cost_spike",
+        ),
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(metavar="N", help="Runs a second.", show_default="10, or 1 with a real model")
+    ] = None,
+    model_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="A real OpenAI-compatible server. It is sent OPENAI_API_KEY, if set."),
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="The model to ask for at --model-url.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Stay up, with a switch for each fault.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the incidents as JSON at the end.")] = False,
+) -> None:
+    """Break a sample crew of agents, and watch it be cured and the cure be measured."""
     from reknit.client.api import ApiError
     from reknit.demo.processes import DemoError
 
