@@ -83,7 +83,11 @@ def _responses(request, text, calls):
     whole |= {"output": items, "usage": usage, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
     if not request.get("stream"):
         return reply(whole)
-    events = [{"type": "response.output_item.done", "output_index": at, "item": item} for at, item in enumerate(items)]
+    events = [{"type": "response.created", "response": whole | {"output": [], "usage": None}}]
+    for at, item in enumerate(items):
+        events += [
+            {"type": f"response.output_item.{when}", "output_index": at, "item": item} for when in ("added", "done")
+        ]
     events.append({"type": "response.completed", "response": whole})
     return 200, EVENTS, [event(one | {"sequence_number": number}) for number, one in enumerate(events)]
 

@@ -136,7 +136,9 @@ def test_a_run_that_has_ended_can_be_judged_and_a_script_waits_for_its_score(sup
     assert (score[grounding.JUDGE_INPUT_TOKENS], grounding.JUDGE_COST in score) == (2000, False)
 
 
-@pytest.mark.parametrize("mistake", [{"share": 10}, {"answer": {"text": "Yes."}}, {"base_url": "localhost:8080"}])
+@pytest.mark.parametrize(
+    "mistake", [{"share": 10}, {"sources": None}, {"answer": {"text": "Yes."}}, {"base_url": "localhost:8080"}]
+)
 def test_misuse_is_refused_even_when_the_run_is_not_picked(mistake):
     with pytest.raises((ValueError, TypeError), match=next(iter(mistake))):
         judged(**{"share": 0, **mistake})

@@ -48,6 +48,8 @@ def judge(
         raise ValueError(f"share is the share of runs to judge, from 0 to 1, not {share!r}")
     if not isinstance(answer, str | None):
         raise TypeError(f"the answer to judge is its text, not a {type(answer).__name__}")
+    if not isinstance(sources, Iterable):
+        raise TypeError(f"the sources are a text or a list of texts, not a {type(sources).__name__}")
     if base_url is not None and not str(base_url).startswith(("http://", "https://")):
         raise ValueError(f"base_url must be an address such as {_OPENAI}")
     guard = state.guard

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import is_dataclass
 from functools import partial, wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, Final
 
 from reknit.core.errors import ReknitError
 from reknit.guard.gate import ToolCall
@@ -16,12 +16,16 @@ from reknit.integrations.langgraph_runs import asked_for
 # What the latest tool returned, and its status, before LangChain made a message of it.
 _returned: ContextVar[list[Any] | None] = ContextVar("reknit_returned", default=None)
 
+# Which arguments are the model's. LangChain takes as long to work that out as the guard takes for all the rest.
+_kept: dict[tuple[Any, ...], tuple[str, ...]] = {}
+_MOST_SHAPES: Final = 512
+
 
 def patch(module: ModuleType) -> None:
     base: Any = module
     tool, format_output = base.BaseTool, base._format_output
     run, arun = tool.run, tool.arun
-    tooling.require(tool, "_filter_injected_args", "_to_args_and_kwargs")
+    tooling.require(tool, "_filter_injected_args", "_injected_args_keys", "_to_args_and_kwargs")
     tooling.require(base, "_get_runnable_config_param")
 
     @wraps(run)
@@ -106,8 +110,13 @@ class _Use(tooling.Use):
 
 def _from_model(tool: Any, given: dict[str, Any]) -> Mapping[str, Any]:
     """Without the state and the runtime, which LangGraph injects and which differ at every call."""
-    own: dict[str, Any] = tool._filter_injected_args(given)
-    return own
+    schema = tool.args_schema if isinstance(tool.args_schema, type) else None
+    shape = (type(tool), schema, tool._injected_args_keys, *given)
+    if (kept := _kept.get(shape)) is None:
+        if len(_kept) >= _MOST_SHAPES:
+            _kept.clear()
+        kept = _kept[shape] = tuple(tool._filter_injected_args(given))
+    return {name: given[name] for name in kept}
 
 
 def _is_message(value: Any) -> bool:
