@@ -1,5 +1,6 @@
 """Finding runs, with a bound on how many one request looks through."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -13,11 +14,12 @@ from reknit.evidence.rows import read_tally
 from reknit.store.telemetry_tables import runs
 
 REACH: Final = 20_000  # runs that one request looks through
+_ID: Final = re.compile(r"[0-9a-fA-F]{8,32}")  # lists show the first eight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Wanted:
-    text: str = ""  # part of a name, service or session, whatever the case; or a whole id
+    text: str = ""  # part of a name, service or session, whatever the case; or an id, or its start
     service: str | None = None
     status: str | None = None
     before: float | None = None
@@ -45,7 +47,8 @@ def search_store(connection: Connection, wanted: Wanted) -> Found:
         return [read_tally(record).summary() for record in connection.scalars(query.limit(limit))]
 
     # An id or a whole session has an index, and so is found however old it is.
-    whole = or_(column.id == text.lower(), column.trace_id == text.lower(), column.session == text)
+    last_id = text.lower().ljust(32, "f") if _ID.fullmatch(text) else text.lower()
+    whole = or_(*(key.between(text.lower(), last_id) for key in (column.id, column.trace_id)), column.session == text)
     edge = None
     if text and connection.scalar(select(column.id).where(whole).limit(1)):
         chosen.append(column.id.in_(select(column.id).where(whole)))
@@ -76,7 +79,7 @@ def search_among(latest: Sequence[RunSummary], wanted: Wanted, *, complete: bool
         if wanted.status in (None, run.status)
         and (wanted.before is None or run.started_at < wanted.before)
         and (
-            text in (run.id, run.trace_id)
+            (bool(_ID.fullmatch(text)) and (run.id.startswith(text) or run.trace_id.startswith(text)))
             or any(text in field.lower() for field in (run.name, run.service, run.session or ""))
         )
     ]

@@ -17,7 +17,7 @@ _LATEST: Final = 200  # runs that are fetched from a source other than the embed
 @router.get("/search")
 def search_runs(
     services: Running,
-    q: Annotated[str, Query(max_length=200, description="Part of a name, service or session, or a whole id.")] = "",
+    q: Annotated[str, Query(max_length=200, description="Part of a name, service or session, or an id.")] = "",
     service: str | None = None,
     status: RunStatus | None = None,
     before: Annotated[float | None, Query(allow_inf_nan=False, description="From the previous reply.")] = None,

@@ -35,7 +35,7 @@ _RUNS: Final = Measure(
 _STEPS: Final = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)  # seconds; then whole hours
 _POINTS: Final = 90
 _TRAFFIC_POINTS: Final = 30
-_MARGIN: Final = 20.0  # the fewest seconds shown on each side
+_MARGIN: Final = 20.0  # the fewest seconds shown afterwards; half as many come before
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -128,4 +128,4 @@ def _window(incident: Incident, treatment: Treatment | None, view: View, now: fl
         if treatment is not incident.treatments[0]:
             first = treatment.started_at
     margin = max(_MARGIN, (last - first) / 2)
-    return first - margin, min(now, last + margin)
+    return first - margin / 2, min(now, last + margin)

@@ -6,7 +6,7 @@ from reknit.config.console import Console
 from reknit.server.console import approvals, ask, assets, costs, demo, incidents, overview, rewind, runs, signin
 from reknit.server.console.sessions import Sessions
 
-_PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin, assets)
+PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin, assets)
 
 
 def mount(app: FastAPI, settings: Console) -> None:
@@ -14,7 +14,7 @@ def mount(app: FastAPI, settings: Console) -> None:
     app.state.sessions = Sessions()
     app.include_router(signin.api)
     if settings.enabled:
-        for part in _PARTS:
+        for part in PARTS:
             app.include_router(part.router, include_in_schema=False)
 
 

@@ -1,7 +1,7 @@
 """Approvals: calls that wait for a person."""
 
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import Form, HTTPException, Request, Response
 
@@ -10,6 +10,7 @@ from reknit.core.approvals import Approval
 from reknit.core.records import Span
 from reknit.evidence.protocol import EvidenceError
 from reknit.server import approvals, reports
+from reknit.server.console import forms
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.pages import go_to, page, page_router
 from reknit.server.services import Running
@@ -18,35 +19,42 @@ router = page_router()
 
 
 @router.get("/approvals")
-def list_approvals(request: Request, _: Reader, desk: approvals.Desk) -> Response:
+def list_approvals(request: Request, services: Running, _: Reader) -> Response:
+    desk = approvals.approvals_of(services)
     pending = approvals.list_approvals(desk, "pending")
     settled = [one for one in approvals.list_approvals(desk, None, 50 + len(pending)) if one.state != "pending"]
     return page(request, "approvals.html", pending=pending, settled=settled)
 
 
 @router.get("/approvals/{id}")
-def show_approval(request: Request, services: Running, _: Reader, desk: approvals.Desk, id: str) -> Response:
-    approval = approvals.get_approval(desk, id)
-    spans = _spans(services, approval)
-    goal = next((span.attributes[plan_names.GOAL] for span in spans if plan_names.GOAL in span.attributes), None)
-    checks = [span for span in spans if span.name == plan_names.EVALUATION]
-    return page(request, "approval.html", approval=approval, goal=goal, checks=checks[-20:], names=plan_names)
+def show_approval(request: Request, services: Running, _: Reader, id: str) -> Response:
+    approval = approvals.get_approval(approvals.approvals_of(services), id)
+    return page(request, "approval.html", approval=approval, checks=_checks(services, approval)[-20:], names=plan_names)
 
 
-def _spans(services: Running, approval: Approval) -> tuple[Span, ...]:
-    """The run's spans so far. A person can decide without them."""
+def _checks(services: Running, approval: Approval) -> list[Span]:
+    """How the run's calls have scored against its plan so far. A person can decide without them."""
     with suppress(HTTPException, EvidenceError):
-        return reports.get_run(services, approval.run_id).spans if approval.run_id else ()
-    return ()
+        spans = reports.get_run(services, approval.run_id).spans if approval.run_id else ()
+        return [span for span in spans if span.name == plan_names.EVALUATION]
+    return []
 
 
 @router.post("/approvals/{id}")
 def decide(
     caller: Actor,
-    desk: approvals.Desk,
+    services: Running,
     id: str,
     answer: Annotated[Literal["approve", "reject"], Form()],
     note: Annotated[str, Form(max_length=2000)] = "",
+    result: Annotated[str, Form(max_length=100_000)] = "",
 ) -> Response:
-    act = approvals.approve if answer == "approve" else approvals.reject
-    return go_to("approvals", act(desk, caller, id, approvals.Remark(note=note.strip() or None)).id)
+    desk = approvals.approvals_of(services)
+    remark: dict[str, Any] = {"note": note.strip() or None}
+    if answer == "approve":
+        if result.strip():
+            raise HTTPException(422, "A result says that the write happened, and approving says that it did not.")
+        return go_to("approvals", approvals.approve(desk, caller, id, approvals.Remark(**remark)).id)
+    if result.strip():
+        remark["result"] = forms.value(result.strip())
+    return go_to("approvals", approvals.reject(desk, caller, id, forms.checked(approvals.Rejection, remark)).id)

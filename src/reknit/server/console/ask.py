@@ -2,11 +2,10 @@
 
 from typing import Annotated
 
-import msgspec
 from fastapi import Form, HTTPException, Query, Request, Response
-from pydantic import ValidationError
 
 from reknit.server import explain, reports
+from reknit.server.console import forms
 from reknit.server.console.access import Reader, Sender
 from reknit.server.console.pages import go_to, page, page_router
 from reknit.server.services import Running
@@ -26,10 +25,7 @@ def show_chat(
 async def ask(
     services: Running, _: Sender, question: Annotated[str, Form()], history: Annotated[str, Form()] = "[]"
 ) -> Response:
-    try:
-        asked = explain.Question(question=question, history=msgspec.json.decode(history))
-    except (ValidationError, msgspec.DecodeError):
-        raise HTTPException(422, "A question has from 1 to 2,000 characters.") from None
+    asked = forms.checked(explain.Question, {"question": question, "history": forms.value(history)})
     return await explain.ask_streaming(services, asked)
 
 

@@ -68,6 +68,8 @@ def sentence(text: str) -> str:
 
 
 def shown(value: object, indent: int | None = None) -> str:
+    if isinstance(value, float):
+        return f"{value:.15g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 

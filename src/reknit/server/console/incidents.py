@@ -67,11 +67,9 @@ def show_report(services: Running, _: Reader, id: str) -> Response:
 
 @router.post("/incidents/{id}/approve")
 def approve(services: Running, caller: Actor, id: str) -> Response:
-    with cures.refusals():
-        return go_to("incidents", cures.approve_proposal(Controls(services.supervisor, caller.name), id).id)
+    return go_to("incidents", cures.approve_proposal(Controls(services.supervisor, caller.name), id).id)
 
 
 @router.post("/cures/{id}/revert")
 def revert(services: Running, caller: Actor, id: str) -> Response:
-    with cures.refusals():
-        return go_to("incidents", cures.revert_cure(Controls(services.supervisor, caller.name), id).id)
+    return go_to("incidents", cures.revert_cure(Controls(services.supervisor, caller.name), id).id)

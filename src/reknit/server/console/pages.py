@@ -17,6 +17,7 @@ from reknit.server import faults
 from reknit.server.approvals import approvals_of, list_approvals
 from reknit.server.console import formats
 from reknit.server.console.access import check_source, session_of
+from reknit.server.cures import refusals
 from reknit.server.services import Services
 
 # Scripts come only from here. Plotly writes its own style sheets, and bars are sized by style attributes.
@@ -48,7 +49,8 @@ class _PageRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             try:
                 check_source(request)
-                response = await answer(request)
+                with refusals():
+                    response = await answer(request)
             except HTTPException as error:
                 response = _failure(request, error.status_code, error.detail)
             except RequestValidationError as error:

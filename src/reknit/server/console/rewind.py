@@ -1,13 +1,12 @@
 """Rewind: a thread's steps, a fork of it, and the two side by side."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from fastapi import Form, HTTPException, Request, Response
-from pydantic import ValidationError
 
 from reknit.rewind.records import Timeline
 from reknit.server import rewind
+from reknit.server.console import forms
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.pages import go_to, page, page_router
 
@@ -64,37 +63,12 @@ def start_fork(
 ) -> Response:
     change = {
         "model": model.strip() or None,
-        "prompts": _settings("Prompts", prompts),
-        "knobs": {name: _value(text) for name, text in _settings("Knobs", knobs).items()},
-        "state": {name: _value(text) for name, text in _settings("State", state).items()},
+        "prompts": forms.settings("Prompts", prompts),
+        "knobs": {name: forms.value(text) for name, text in forms.settings("Knobs", knobs).items()},
+        "state": {name: forms.value(text) for name, text in forms.settings("State", state).items()},
     }
-    try:
-        order = rewind.ForkRequest.model_validate(
-            {"id": id, "before": before, "change": change, "only_node": only_node}
-        )
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise HTTPException(422, f"{' '.join(map(str, problem['loc'][:3]))}: {problem['msg']}.") from None
+    order = forms.checked(rewind.ForkRequest, {"id": id, "before": before, "change": change, "only_node": only_node})
     return go_to("rewind", "jobs", rewind.start_fork(desk, caller, graph, order).id)
-
-
-def _settings(field: str, text: str) -> dict[str, str]:
-    found = {}
-    for line in filter(str.strip, text.split("\n")):
-        name, equals, value = map(str.strip, line.partition("="))
-        if not (name and equals) or name in found:
-            raise HTTPException(422, f"{field}: write each name once, as name=value on a line, not {line.strip()!r}.")
-        found[name] = value
-    return found
-
-
-def _value(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        if text.startswith(("{", "[", '"')):
-            raise HTTPException(422, f"{text[:80]!r} begins as JSON, but is not. Put text in double quotes.") from None
-        return text
 
 
 @router.get("/rewind/jobs/{id}")

@@ -17,10 +17,11 @@ function addTool(turn, { name, arguments: given, failed }) {
   item.textContent = `${name}${given === "{}" ? "" : ` ${given.slice(0, 120)}`}${failed ? " (failed)" : ""}`;
 }
 
+// In a new tab, since the conversation lives only in this one.
 function linked(text, cited) {
   return text.split(/\b([0-9a-f]{6,})\b/i).map((part, index) => {
     const id = index % 2 && cited.find((one) => one.startsWith(part.toLowerCase()));
-    return id ? Object.assign(document.createElement("a"), { href: `/open/${encodeURIComponent(id)}`, textContent: part }) : part;
+    return id ? Object.assign(document.createElement("a"), { href: `/open/${encodeURIComponent(id)}`, textContent: part, target: "_blank" }) : part;
   });
 }
 

@@ -36,14 +36,14 @@ function traces({ side, dots }, shares) {
     text: dots.map((dot) => `${dot.bad} of ${dot.events}`),
     hovertemplate: `${name}: <b>${shares ? "%{y:.0%}</b> (%{text})" : "%{y:,.0f}</b> a minute"}<extra></extra>`,
   };
-  return shares ? [edge("low"), { ...edge("high"), fill: "tonexty", fillcolor: colour(tone, 0.1) }, line] : [line];
+  return shares && side !== "all" ? [edge("low"), { ...edge("high"), fill: "tonexty", fillcolor: colour(tone, 0.1) }, line] : [line];
 }
 
 function layout(picture, element) {
   const shares = picture.limit !== null;
   const narrow = element.clientWidth < 560;
-  const peak = Math.max(picture.limit * 1.5, ...picture.lines.flatMap((line) => line.dots.map((dot) => dot.value)));
-  const top = shares ? Math.min(1.03, peak * 1.3) : peak * 1.15 || 1;
+  const heights = picture.lines.flatMap(({ side, dots }) => dots.map((dot) => (side === "all" ? dot.value : dot.high)));
+  const top = Math.max(Math.min(1, picture.limit * 1.5), ...heights) * 1.05 || 1;
   const shapes = [];
   const annotations = [];
   const label = (text, tone, more) => annotations.push({ text, showarrow: false, font: { color: colour(tone) }, ...more });
@@ -52,18 +52,27 @@ function layout(picture, element) {
   const ends = [];
   for (const { kind, time, text } of picture.marks) {
     const x = wall(time);
-    const middle = ((time - picture.start) / (picture.end - picture.start)) * (element.clientWidth - 110);
-    const free = ends.findIndex((end) => end < middle - text.length * 3.6);
+    const [room, length] = [element.clientWidth - (narrow ? 48 : 102), text.length * 6.6 + 8];
+    const at = ((time - picture.start) / (picture.end - picture.start)) * room;
+    const leftwards = (!ends.length && at > length - 30) || at + length > room;
+    const free = ends.findIndex((end) => end <= at - (leftwards ? length : 0));
     const row = free < 0 ? ends.length : free;
-    ends[row] = middle + text.length * 3.6;
+    ends[row] = at + (leftwards ? 0 : length);
     const line = { color: colour(kind === "cure" ? "ink" : "faint", 0.75), width: 1, dash: kind === "cure" ? "solid" : "3px,3px" };
-    shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
-    label(text, kind === "cure" ? "ink" : "quiet", { x, yref: "paper", y: 1, yanchor: "bottom", yshift: 2 + 15 * row });
+    shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1 + (18 + 15 * row) / (element.clientHeight - 60), line });
+    const side = { xanchor: leftwards ? "right" : "left", xshift: leftwards ? -4 : 4 };
+    label(text, kind === "cure" ? "ink" : "quiet", { x, yref: "paper", y: 1, yanchor: "bottom", yshift: 1 + 15 * row, ...side });
   }
   if (shares) {
     const y = picture.limit;
     shapes.push({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("bad"), width: 1.5, dash: "2px,4px" } });
     label(`Limit ${+(100 * y).toFixed(1)}%`, "bad", { xref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom" });
+  }
+  // The line before the cure forks into the two sides.
+  const before = picture.lines[0].side === "all" && picture.lines[0].dots.at(-1);
+  for (const { side, dots } of picture.lines.filter((line) => line.side !== "all" && before?.time < line.dots[0].time)) {
+    const line = { color: colour(SIDES[side].colour, 0.4), width: 1.25 };
+    shapes.push({ type: "line", x0: wall(before.time), y0: before.value, x1: wall(dots[0].time), y1: dots[0].value, line });
   }
   let below = -Infinity;
   for (const side of narrow ? [] : ["treated", "holdout"]) {
@@ -78,7 +87,7 @@ function layout(picture, element) {
   return {
     width: element.clientWidth,
     height: element.clientHeight,
-    margin: { l: 40, r: narrow ? 8 : 62, t: 12 + 15 * Math.max(1, ends.length), b: 30 },
+    margin: { l: 40, r: narrow ? 8 : 62, t: 16 + 15 * Math.max(1, ends.length), b: 30 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: getComputedStyle(element).fontFamily, size: 12, color: colour("quiet") },
