@@ -36,16 +36,20 @@ def agent_run(turns=3, *, looping=False):
     return [*spans, root]
 
 
-def otlp_json(spans):
+def batch(spans):
     request = traces_request(spans)
     for resource in request.resource_spans[1:]:  # an exporter names its resource once a batch
         request.resource_spans[0].scope_spans[0].spans.extend(resource.scope_spans[0].spans)
     del request.resource_spans[1:]
-    return as_json(request) + b"\n"
+    return request
+
+
+def otlp_json(spans):
+    return as_json(batch(spans)) + b"\n"
 
 
 def collector_protobuf(spans):
-    body = traces_request(spans).SerializeToString()
+    body = batch(spans).SerializeToString()
     return len(body).to_bytes(4) + body
 
 
@@ -112,7 +116,7 @@ def messages(spans):
 
 WRITERS = {
     "otlp-json": otlp_json,
-    "otlp-protobuf": lambda spans: traces_request(spans).SerializeToString(),
+    "otlp-protobuf": lambda spans: batch(spans).SerializeToString(),
     "collector-protobuf": collector_protobuf,
     "tempo": tempo,
     "jaeger": jaeger,

@@ -52,6 +52,10 @@ def reknit(*arguments, **options):
     return result.stdout
 
 
+def may_call(body):
+    return body.get("tools") and body.get("tool_choice") != {"type": "none"}
+
+
 def ask(question="what just happened?"):
     return json.loads(reknit("ask", "--json", question))
 
@@ -93,9 +97,10 @@ def test_a_model_that_hangs_is_given_up(serve):
     released.set()
 
 
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
 @pytest.mark.parametrize("at_once", [1, 9])
-def test_a_model_that_never_stops_calling_is_held_to_its_calls_and_tokens(serve, at_once):
-    _, model = serve([lambda body: EXPLAIN * at_once if body.get("tools") else "Enough."])
+def test_a_model_that_never_stops_calling_is_held_to_its_calls_and_tokens(serve, at_once, provider):
+    _, model = serve([lambda body: EXPLAIN * at_once if may_call(body) else "Enough."], provider=provider)
     answer = ask()
     assert answer["text"] == "Enough." and 1 <= len(answer["tools"]) <= 6
     assert answer["tokens"] == model.tokens <= 6000
@@ -191,3 +196,22 @@ def test_figures_may_be_rounded_and_ids_shortened():
     sources = ["Run 0a1b2c3d4e5f6071 at 2027-01-02T09:15:30Z: 1,250 tokens, 62% of 1.26 s, $0.0104, gpt-4o."]
     assert not unverified("1. At 09:15, 0a1b2c3d used 1250 tokens in 1.3 s or 1260 ms (62%) on gpt-4o: $0.01.", sources)
     assert unverified("At 10:15, 62 runs took 1.4 s, 15%.", sources) == ("10:15", "62", "1.4", "15%")
+
+
+def test_a_secret_attribute_s_values_are_not_listed(serve):
+    (served,) = serve()
+    served.send(guarded_run(stamp={"db.password": "hunter2"}))
+    result = asyncio.run(advisor_of(served.services).toolbox.call("aggregate", {"attribute": "password"}))
+    assert result.text == "db.password holds a secret."
+
+
+def test_without_the_extra_each_way_in_names_the_command_that_adds_it(serve, monkeypatch):
+    served, _ = serve(["unused"])
+    for module in ("mcp", "reknit.explain.mcp", "pydantic_ai.models.openai"):
+        monkeypatch.setitem(sys.modules, module, None)
+    told = (
+        ask()["notices"][0],
+        served.http.post("/mcp", json={}, headers=served.bearer("viewer")).json()["detail"],
+        CliRunner().invoke(app, ["mcp"]).stderr,
+    )
+    assert all('pip install ".[models]"' in one for one in told)

@@ -33,8 +33,8 @@ def runs(count, version, failing):
 
 
 @contextmanager
-def incident_in(tmp_path, model, config, *, investigate=False):
-    models = {"use": {"name": "scripted", "url": model.url}, "investigate": investigate}
+def incident_in(tmp_path, model, config, *, investigate=False, provider="openai"):
+    models = {"use": {"provider": provider, "name": "scripted", "url": model.url}, "investigate": investigate}
     with in_process(tmp_path, Config.model_validate({**config, "models": models})) as served:
         served.send(runs(40, "v1", False) + runs(30, "v2", True))
         (incident,) = eventually(lambda: served.get("incidents"))
@@ -108,3 +108,17 @@ def test_a_reply_outside_the_schema_is_asked_for_once_more_and_then_dropped(tmp_
     with scripted(reply) as model, incident_in(tmp_path, model, {}) as (served, incident):
         investigate(served)
         assert "found nothing" in finding(incident()).summary and len(model.requests) == 2
+
+
+@pytest.mark.parametrize("provider", ["openai", "groq", "anthropic"])
+def test_a_model_that_has_used_its_six_calls_is_made_to_report(tmp_path, provider):
+    with (
+        scripted([("list_runs", {})] * 8, report()) as model,
+        incident_in(tmp_path, model, {}, provider=provider) as (served, incident),
+    ):
+        investigate(served)
+        stage = finding(incident())
+    last = model.requests[-1]
+    assert len(stage.evidence["investigation"]["tools"]) == 6 and "already proposed" in stage.summary
+    assert len(last["tools"]) == 1 or "report" in str(last["tool_choice"])
+    assert model.tokens <= 6000

@@ -259,3 +259,10 @@ def test_public_transcripts_get_the_live_rule_s_findings(shared):
     runs = scan(record for path in paths for record in reader.records(path)).runs
     found = [[(one.step, one.action) for one in run.findings if one.failure == "runaway_loop"] for run in runs]
     assert found == [list(replay(run.calls)) for run in recorded_runs(shared)] and any(found)
+
+
+@pytest.mark.parametrize("options", [(), ("--json",)])
+def test_text_in_a_file_cannot_drive_or_break_the_terminal(command, options):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "\x1b[2J[bold]", "arguments": "\ud83d"}}]}
+    result = command(line([call, {"role": "tool", "content": "Error: cut mid-emoji \ud83d"}]), options=options)
+    assert result.exit_code == 0 and "\x1b" not in result.stdout and "[2J[bold]" in result.stdout

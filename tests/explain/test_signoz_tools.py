@@ -16,19 +16,27 @@ from tests.helpers import eventually
 
 TRACE, SPAN = "ab" * 16, "cd" * 8
 SPAN_ROW = {
-    "trace_id": TRACE, "span_id": SPAN, "parent_span_id": "", "name": "chat", "timestamp": "2027-01-02T08:20:57.6Z",
-    "duration_nano": 2 * 10**9, "has_error": True, "status_message": "overloaded", "service.name": "shop",
+    "trace_id": TRACE,
+    "span_id": SPAN,
+    "parent_span_id": "",
+    "name": "chat",
+    "timestamp": "2027-01-02T08:20:57.6Z",
+    "duration_nano": 2 * 10**9,
+    "has_error": True,
+    "status_message": "overloaded",
+    "service.name": "shop",
 }
 ATTRIBUTES = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o", "gen_ai.usage.input_tokens": 1000}
 LOG_ROW = {
-
-        "timestamp": 18 * 10**17,
-        "severity_number": 17,
-        "body": "token=abc123 refused",
-        "trace_id": TRACE,
-        "span_id": SPAN
-    ,
-    "resources_string": {}, "attributes_string": {}, "attributes_number": {}, "attributes_bool": {},
+    "timestamp": 18 * 10**17,
+    "severity_number": 17,
+    "body": "token=abc123 refused",
+    "trace_id": TRACE,
+    "span_id": SPAN,
+    "resources_string": {},
+    "attributes_string": {},
+    "attributes_number": {},
+    "attributes_bool": {},
 }
 
 

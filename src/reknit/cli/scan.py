@@ -1,6 +1,7 @@
 """`reknit scan`"""
 
 import gc
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +37,6 @@ def scan(
     if not found.runs:
         fail(f"There are no spans or transcripts in {', '.join(map(str, files))}.")
     if as_json:
-        from reknit.cli.common import print_json
         from reknit.core.time import rfc3339
 
         document = msgspec.to_builtins(found)
@@ -44,7 +44,8 @@ def scan(
             run["started_at"] = rfc3339(run["started_at"])
             if not run.pop("timed"):
                 run["started_at"] = run["duration"] = None
-        print_json(document)
+        # Python indents slowly, and this may be tens of megabytes.
+        typer.echo(json.dumps(document))
     else:
         show_scan(found, limit)
 

@@ -32,4 +32,4 @@ def amount(value: object) -> float | None:
 
 
 def count(value: object) -> int:
-    return int(amount(value) or 0)
+    return 0 if value is None else int(amount(value) or 0)

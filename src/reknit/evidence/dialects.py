@@ -208,7 +208,8 @@ def translate(span: Span) -> Span:
         error = error or bool(given.get(names.ERROR_TYPE))
         _model_call(attributes)
     elif kind == _TOOL:
-        error = error or bool(given.get(names.ERROR_TYPE)) or _result_is_error(given)
+        results = (given[key] for key in given.keys() & TOOL_RESULTS)
+        error = error or bool(given.get(names.ERROR_TYPE)) or any(map(says_it_failed, results))
         attributes[names.TOOL] = label(attributes.get(names.TOOL) or span.name.rpartition(" ")[2])
     if error and (reason := _blameless(span, kind)):
         attributes[names.BLAMELESS] = reason
@@ -291,14 +292,11 @@ def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
     return Usage(sent, received, read, written)
 
 
-def _result_is_error(attributes: Attributes) -> bool:
-    for key in TOOL_RESULTS:
-        result = attributes.get(key)
-        if isinstance(result, dict) and result.get("isError") is True:
-            return True
-        if isinstance(result, str) and "rror" in result and _IS_ERROR.search(result):
-            return True
-    return False
+def says_it_failed(result: object) -> bool:
+    """As an MCP tool's result does."""
+    if isinstance(result, str):
+        return "rror" in result and _IS_ERROR.search(result) is not None
+    return isinstance(result, dict) and result.get("isError") is True
 
 
 def _blameless(span: Span, kind: str | None) -> str | None:

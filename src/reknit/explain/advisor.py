@@ -14,12 +14,11 @@ from reknit.core.incidents import Incident
 from reknit.core.time import rfc3339
 from reknit.explain.answers import Answer, Event, ToolUse, cited, unverified
 from reknit.explain.facts import tokens
-from reknit.explain.tools import Toolbox, ids_in
+from reknit.explain.tools import NO_EXTRA, Toolbox, ids_in
 
 if TYPE_CHECKING:
     from reknit.explain.conversation import Conversation
 
-NO_EXTRA: Final = 'This needs the models extra: in a clone of Reknit, run pip install ".[models]".'
 NO_MODEL: Final = (
     "No model is configured, so this is the plain summary of recent incidents. To add one, put "
     "'models: {use: groq:llama-3.3-70b-versatile}' (or openai:MODEL, anthropic:MODEL, or {name: MODEL, url: ADDRESS}) "

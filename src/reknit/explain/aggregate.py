@@ -13,6 +13,7 @@ from reknit.core.words import dollars, elapsed
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.facts import counted
+from reknit.explain.masking import mask
 
 _GROUPS: Final = 8
 _BINS: Final = 4
@@ -31,6 +32,9 @@ def aggregate(details: Sequence[RunDetail], attribute: str) -> Iterator[str]:
             known, key=lambda key: key.startswith(("reknit.", "gen_ai.", "otel.")) and not key.startswith(settings)
         )
         yield f"They have: {', '.join(map(label, offered[:25])) or 'none'}."
+        return
+    if mask(f"{key}=value") != f"{key}=value":  # its values would be listed without the name that gives them away
+        yield f"{key} holds a secret."
         return
     pairs = [(attributes[key], run) for run, attributes in runs if key in attributes]
     yield f"{len(pairs)} of the last {counted(len(runs), 'run')} have {key}."

@@ -22,7 +22,6 @@ from reknit.explain.masking import mask
 from reknit.explain.tools import Toolbox, schema_of
 
 MAX_CALLS: Final = 6
-_REPLY: Final = 400  # tokens
 _FRAMING: Final = 12  # tokens around a message or a tool's definition
 _LARGEST_RESULT: Final = 700
 _SMALLEST_RESULT: Final = 80
@@ -49,6 +48,11 @@ class Conversation:
     results: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     _calls: int = 0
+
+    @property
+    def _reply(self) -> int:
+        """The most tokens in one reply, any reasoning included."""
+        return min(4000, max(400, self.settings.tokens_per_minute // 15))
 
     async def answer(self, prompt: str, history: Sequence[tuple[str, str]] = ()) -> Any:
         """From the first model that gives one. The calls, the tokens and the deadline are for all of them together."""
@@ -84,16 +88,16 @@ class Conversation:
         tools = [_definition(one.name, one.description, one.schema) for one in self.toolbox.tools.values()]
         report = [_definition(_REPORT, self.report.__doc__, schema_of(self.report))] if self.report else []
         size += _size(report)
-        client, mistakes = _connect(model), 0
+        client, mistakes = await asyncio.to_thread(_connect, model), 0
         async with client.client:  # type: ignore[attr-defined]  # each of these models has its SDK's client
             while True:
                 messages.append(said.ModelRequest(parts))
                 left = self.settings.tokens_per_minute - self.spent
                 # Tools are offered only while there is room to read a result and then answer.
-                more = self._calls < MAX_CALLS and left >= 2 * (size + _REPLY + _size(tools)) + _SMALLEST_RESULT
+                more = self._calls < MAX_CALLS and left >= 2 * (size + self._reply + _size(tools)) + _SMALLEST_RESULT
                 # Anthropic refuses a history with tool calls unless the tools are still defined.
                 offered = tools if more or (model.provider == "anthropic" and self._calls) else []
-                if size + _size(offered) + _REPLY > left:
+                if size + _size(offered) + self._reply > left:
                     raise NoAnswer(f"it did not finish within {self.settings.tokens_per_minute:,} tokens")
                 response = await self._request(client, messages, offered, report, size + _size(offered), more)
                 messages.append(response)
@@ -101,7 +105,7 @@ class Conversation:
                 calls = response.tool_calls
                 reported = next((call for call in calls if call.tool_name == _REPORT and report), None)
                 if calls and not reported and more:
-                    room = self.settings.tokens_per_minute - self.spent - size - _REPLY - _size(tools)
+                    room = self.settings.tokens_per_minute - self.spent - size - self._reply - _size(tools)
                     parts = await self._use(calls, room)
                 else:
                     try:
@@ -123,7 +127,7 @@ class Conversation:
         size: int,
         more: bool,
     ) -> said.ModelResponse:
-        settings = ModelSettings(max_tokens=_REPLY)
+        settings = ModelSettings(max_tokens=self._reply, thinking=False)
         if tools and not more:
             settings["tool_choice"] = "none"  # which leaves the report
         parameters = ModelRequestParameters(
@@ -137,7 +141,7 @@ class Conversation:
             "model_request_parameters": parameters,
             "instrument": False,
         }
-        self.spent += size + _REPLY  # it stands if the request is cut off
+        self.spent += size + self._reply  # it stands if the request is cut off
         try:
             if self.listener is None:
                 response = await model_request(client, messages, **options)
@@ -151,9 +155,9 @@ class Conversation:
                                 self._tell(Event(type="text", text=text))
                 response = stream.get()
         except ModelAPIError:
-            self.spent -= size + _REPLY
+            self.spent -= size + self._reply
             raise
-        self.spent += (response.usage.total_tokens or size + _response_size(response)) - size - _REPLY
+        self.spent += (response.usage.total_tokens or size + _response_size(response)) - size - self._reply
         return response
 
     async def _use(self, calls: list[said.ToolCallPart], room: int) -> list[said.ModelRequestPart]:

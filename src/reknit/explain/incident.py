@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Final, Protocol
 
@@ -30,10 +29,11 @@ def explain(some_id: str, evidence: Evidence, incidents: Incidents) -> Explanati
     """By an incident's id, a run's or a trace's."""
     some_id = label(some_id.strip())
     if incident := incidents.incident(some_id.lower()):
-        examples: list[RunDetail] = []
-        with suppress(EvidenceError):  # the record is worth having while the evidence is down
-            examples += filter(None, map(evidence.run, incident.run_ids[-_EXAMPLES:]))
-        return explain_incident(incident, examples)
+        try:
+            return explain_incident(incident, [*filter(None, map(evidence.run, incident.run_ids[-_EXAMPLES:]))])
+        except EvidenceError as error:  # the record is worth having while the evidence is down
+            found = explain_incident(incident, [])
+            return replace(found, facts=(*found.facts, Fact("error", 88, f"Its runs could not be read. {error}")))
     detail = evidence.run(some_id) or (evidence.run(some_id.lower()) if some_id != some_id.lower() else None)
     return explain_run(detail) if detail else None
 
@@ -73,7 +73,7 @@ def _examples(examples: list[RunDetail]) -> Iterator[Fact]:
     alike = Counter(fact.text for one in explained for fact in one.facts)
     first, *facts = shown.facts
     yield Fact("error", 88, f"One of the bad runs: {first.text}")
-    for fact in sorted(facts, key=lambda fact: -fact.weight)[:5]:
+    for fact in [fact for fact in facts if fact.topic in ("error", "log", "repeat")] or facts:
         also = f" (so in {alike[fact.text]} of {len(examples)} runs read)" * (
             alike[fact.text] > 1 and fact.topic == "error"
         )

@@ -8,7 +8,7 @@ MASK: Final = "[masked]"
 
 _SECRET_NAME: Final = (
     r"(?:secret|passw(?:or)?d|pwd|passphrase|token|credentials?|cookie|authorization"
-    r"|(?:api|access|private|secret|account|signing)[ _-]?key)"
+    r"|(?:api|access|private|secret|account|signing)[ ._-]?key)"
 )
 _VARIABLE: Final = re.compile(rf"(?!pwd$)({_SECRET_NAME}|_key)$", re.IGNORECASE)  # PWD is a folder
 _SHORTEST: Final = 8  # a shorter value in the environment would mask ordinary words

@@ -139,9 +139,10 @@ def _time(tree: Tree) -> Iterator[Fact]:
         spans = alike[name]
         own, lasted = sum(map(tree.own_time, spans)), sum(span.duration for span in spans)
         told = f"{name} held the run up for {elapsed(seconds)} ({seconds / whole:.0%})"
-        if len(spans) > 1 or lasted - own > whole / 100:
-            told += f"; {counted(len(spans), 'span')}, {elapsed(own)} of own time"
-            told += f" and {elapsed(lasted - own)} waiting on children" * (lasted - own > whole / 100)
+        if len(spans) > 1:
+            told += f", over {len(spans):,} spans"
+        if lasted - own > whole / 100:
+            told += f"; it spent {elapsed(own)} on its own and {elapsed(lasted - own)} waiting on children"
         yield Fact("time", 40 + 30 * seconds / whole, f"{told}.", max(spans, key=lambda span: span.duration).span_id)
 
 

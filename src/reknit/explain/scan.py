@@ -1,9 +1,8 @@
 """Runs, spend, failing tools and loops in recorded telemetry, and what the guard would have done about them."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from reknit.core import names
 from reknit.core.records import Log, RunSummary, Span
@@ -83,6 +82,7 @@ class Scan:
 
 
 def scan(records: Iterable[Span | Log]) -> Scan:
+    """It uses the records up: their attributes are not left whole."""
     spans = [_lean(translate(record)) for record in records if isinstance(record, Span)]
     found = Scan()
     for run, own in assemble(spans):
@@ -92,27 +92,30 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         fields = {name: getattr(run, name) for name in RunSummary.__slots__}
         found.runs.append(ScannedRun(**fields, timed=UNTIMED not in own[0].attributes, findings=findings))
         for call in calls:
-            uses = found.tools if call.kind == names.TOOL_CALL else found.models
-            (uses.get(_target(call)) or uses.setdefault(_target(call), Use())).add(call)
-            found.total.add(call)
+            uses, target = found.tools if call.kind == names.TOOL_CALL else found.models, _target(call)
+            (uses.get(target) or uses.setdefault(target, Use())).add(call)
         for call in _avoided(findings, calls, tools):
             found.saved.add(call)
         found.unrecorded_tool_calls += sum(RESULT not in span.attributes for span in tools)
+    every = [*found.models.values(), *found.tools.values()]
+    found.total = Use(**{name: sum(getattr(use, name) for use in every) for name in Use.__slots__})
     found.duplicate_spans = len(spans) - len({(span.run_id, span.span_id) for span in spans})
     return found
 
 
 def _lean(span: Span) -> Span:
-    given = span.attributes
+    given = cast(dict[str, Any], span.attributes)
     attributes: dict[str, Any] = {key: given[key] for key in _KEPT.intersection(given)}
     if span.kind == names.TOOL_CALL:
         arguments, result = arguments_of(span), result_of(span)
         if arguments is not None and result is not None:
             attributes[ARGUMENTS], attributes[RESULT] = arguments, hash(str(result))
-    events = tuple(event for event in span.events if event.name.startswith("reknit."))
-    return replace(
-        span, attributes=attributes, events=events, message=failure_of(span)[:_MESSAGE] if span.error else ""
-    )
+    if span.events or span.error:
+        events = tuple(event for event in span.events if event.name.startswith("reknit."))
+        return replace(span, attributes=attributes, events=events, message=failure_of(span)[:_MESSAGE] * span.error)
+    given.clear()  # copying the span would take longer than reading it
+    given.update(attributes)
+    return span
 
 
 def _target(call: Span) -> str:
@@ -123,15 +126,14 @@ def _target(call: Span) -> str:
 def _findings(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span]) -> Iterator[Finding]:
     for step, action in loop_actions(tools):
         yield Finding(failure=LOOP, step=step, action=action, target=_target(tools[step - 1]))
-    steps: Counter[str | None] = Counter()
-    for call in calls:
-        steps[call.kind] += 1
+    steps = {span.span_id: step for step, span in enumerate(tools, 1)}
+    for call in (call for call in calls if call.error):
         excuse = call.attributes.get(names.BLAMELESS)
         if excuse == "overflow":
             yield Finding(failure="context_overload", action="trim", target=_target(call), detail=call.message)
-        elif call.error and not excuse and call.kind == names.TOOL_CALL:
-            yield Finding(failure="tool_errors", step=steps[call.kind], target=_target(call), detail=call.message)
-        elif call.error and not excuse:
+        elif not excuse and call.kind == names.TOOL_CALL:
+            yield Finding(failure="tool_errors", step=steps[call.span_id], target=_target(call), detail=call.message)
+        elif not excuse:
             yield Finding(failure="model_errors", target=_target(call), detail=call.message)
     if any(span.attributes.get(names.RUN_DRIFTED) is True for span in spans):
         yield Finding(failure="plan_drift")

@@ -4,10 +4,12 @@ That server has no read-only mode, and a catalogue far too large for a prompt. S
 and what it writes reaches a filter only as a quoted value.
 """
 
+import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Annotated, Any, Final
 
 import httpx2
@@ -27,7 +29,7 @@ from reknit.evidence.signoz.filters import Filter, Signal, both, compiled, expre
 from reknit.evidence.signoz.queries import Json
 from reknit.evidence.totals import assemble
 from reknit.explain.run import explain_run
-from reknit.explain.tools import Arguments, Lines, Text, Tool, ToolError, span_lines
+from reknit.explain.tools import NO_EXTRA, Arguments, Lines, Text, Tool, ToolError, span_lines
 
 # All that is ever called there.
 ALLOWED: Final = frozenset(
@@ -176,6 +178,10 @@ class _Server:
         return list(_rows(await self._call("signoz_execute_builder_query", query=request)))
 
     async def _call(self, tool: str, **arguments: Any) -> Any:
+        try:
+            await asyncio.to_thread(import_module, "mcp")  # it is slow to load
+        except ImportError:
+            raise ToolError(NO_EXTRA) from None
         from mcp import Client
         from mcp.client.streamable_http import streamable_http_client
 

@@ -20,6 +20,8 @@ from reknit.explain.facts import DEFAULT_TOKENS, Fact, counted, fit
 from reknit.explain.incident import Incidents, explain, headline
 from reknit.explain.masking import mask
 
+NO_EXTRA: Final = 'This needs the models extra: in a clone of Reknit, run pip install ".[models]".'
+
 _RECENT: Final = 200  # runs that a question about many reads
 _READING: Final = 8.0  # seconds, after which it makes do with the newest
 _NOTE_TOKENS: Final = 20

@@ -167,7 +167,7 @@ class _JaegerLog(Struct):
 
 
 class _Process(Struct, rename="camel"):
-    service_name: str = ""
+    service_name: str | None = None
     tags: list[_Tag] | None = None
 
 

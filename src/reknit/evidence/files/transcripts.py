@@ -12,6 +12,7 @@ from reknit.core import names
 from reknit.core.records import Span
 from reknit.core.wire import read_usage
 from reknit.evidence.attributes import ARGUMENTS, RESULT, UNTIMED, amount, label
+from reknit.evidence.dialects import says_it_failed
 
 Json = dict[str, Any]
 
@@ -67,7 +68,7 @@ def read(document: Json, file: str, line: int, seen: Counter[bytes]) -> Iterator
         name=f"line {line}" if document.get("id") is None else label(document["id"]),
         start=0.0,
         duration=_STEP * (len(chat.calls) + 1),
-        attributes={names.OPERATION: "invoke_agent", UNTIMED: True},
+        attributes={names.KIND: names.RUN, UNTIMED: True},
     )
     for number, call in enumerate(chat.calls, 1):
         yield Span(
@@ -125,6 +126,8 @@ class _Chat:
                 attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
         if cost := amount(message.get("cost")):  # recorders write 0 for a price that they do not know
             attributes[names.COST] = cost
+        if len(attributes) == 2:  # with nothing to price, it needs no translation
+            attributes[names.KIND] = names.MODEL_CALL
         self.calls.append(_Call("chat", "", attributes))
 
     def _ask(self, asked: list[Any], *, by_agent: bool, new_turn: bool) -> None:
@@ -138,7 +141,7 @@ class _Chat:
             if not (name := _first(inner, "name", "toolName", "function")):
                 raise ValueError("a tool call has no name")
             arguments = _first(inner, "arguments", "args", "input", "parameters") or {}
-            attributes = {names.OPERATION: "execute_tool", names.TOOL: name, ARGUMENTS: arguments}
+            attributes = {names.KIND: names.TOOL_CALL, names.TOOL: label(name), ARGUMENTS: arguments}
             call = _Call(label(name), str(_first(given, "call_id", "id", "toolCallId") or ""), attributes)
             for queue in (ids[call.id], self._by_name[call.name], self._by_name[None]):
                 queue.append(call)
@@ -160,7 +163,7 @@ def _settle(call: _Call, result: Json) -> None:
     content, error = _text(_first(result, "content", "output", "result")), result.get("error")
     call.answered, call.attributes[RESULT] = True, content or (error if isinstance(error, str) else "")
     flagged = error or result.get("is_error") or result.get("isError") or result.get("status") == "error"
-    if flagged or _SAYS_ERROR.match(str(content)[:200]):
+    if flagged or _SAYS_ERROR.match(str(content)[:200]) or says_it_failed(content):
         call.failure = str(error if error and isinstance(error, str) else content)[:500]
 
 
