@@ -90,9 +90,10 @@ def trials(url: str, key: str, otlp: str, seeds: range, with_alert: bool) -> str
                     sandbox.kill(f"trial-{seed}")
         alert = arrived[f"trial-{seeds.stop}"] - marks(uncured)["fault"] if uncured else SOONEST_ALERT
     cures, verdicts, healed = map(list, zip(*found.values(), strict=True))
+    how = "measured" if with_alert else "the soonest, computed"
     return (
         f"| {sum(healed)} of {len(healed)} | {spread(cures)} | {TARGET} s | {spread(verdicts)} "
-        f"| {alert:.0f} s ({'measured' if with_alert else 'the soonest, computed'}) | {alert / median(cures):.0f} times |"
+        f"| {alert:.0f} s ({how}) | {alert / median(cures):.0f} times |"
     )
 
 

@@ -135,7 +135,11 @@ def test_names_stay_literal_whatever_they_hold(source):
     for name in awkward:
         tool, model, run = guarded_run(start=now, service=name, environment=name)
         spans += [replace(tool, attributes={**tool.attributes, names.TOOL: name, "note": f"({name})"}), model, run]
-    source.send(spans)
+    source.send(spans, [Log(service="shop", time=now, body=body) for body in ("Délai (1+1)", "Delai 11")])
+    delay = replace(MEASURES["timeouts/service"], always_bad=Test("@body", "contains", "DÉLAI (1+"))
+    assert source.evidence.series(delay, SHOP, "", start=now, end=now + 5, step=5, where=None) == [
+        Point(time=now, events=2, bad=1)
+    ]
 
     def events(name, where):
         scope = Scope(name, name)
@@ -143,7 +147,7 @@ def test_names_stay_literal_whatever_they_hold(source):
         return sum(point.events for point in points)
 
     for name in awkward:
-        assert [run.service for run in source.evidence.runs(limit=9, service=name)] == [name]
+        assert [run.service for run in source.evidence.runs(limit=1, service=name)] == [name]
         assert events(name, Test("note", "contains", name.upper())) == 1, name
     assert (events("abc", Test("note", "contains", "a_c")), events("abc", Test("note", "contains", "%"))) == (0, 0)
 

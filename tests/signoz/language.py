@@ -127,7 +127,9 @@ class _Parser:
         if word in ("ILIKE", "CONTAINS"):
             parts = re.findall(r"\\.|.", value if word == "ILIKE" else f"%{value}%", re.DOTALL)
             pattern = "".join({"%": ".*", "_": "."}.get(part) or re.escape(part[-1]) for part in parts)
-            return lambda found: bool(re.fullmatch(pattern, found, re.IGNORECASE | re.DOTALL))
+            return lambda found: bool(re.fullmatch(pattern, found, re.IGNORECASE | re.DOTALL | re.ASCII))
+        if word == "REGEXP":
+            return lambda found: bool(re.search(value, found))
         if word not in _COMPARE:
             raise Invalid("full text search is not supported")
         return lambda found: data_type(found) == data_type(value) and _COMPARE[word](found, value)

@@ -61,6 +61,8 @@ def test_nothing_is_cured_on_an_alert_while_the_evidence_cannot_be_read(unnotice
     unnoticed.source.down = True
     unnoticed.run(1)
     assert (hear(unnoticed, TOOL_ERRORS), unnoticed.incidents) == ("unconfirmed", [])
+    assert hear(unnoticed, {"alertname": "reknit-supervisor_quiet", "managed_by": "reknit"}) == "unconfirmed"
+    assert hear(unnoticed, DISK) == "paged"
 
 
 def test_an_alert_that_stays_firing_or_resolves_changes_no_incident():

@@ -9,11 +9,14 @@ import pytest
 from reknit.config.load import parse_config
 from reknit.core import names
 from reknit.core.measures import BUILT_IN
+from reknit.core.predicates import Test, keys
 from reknit.core.records import Scope
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz import client
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.client import Client
+from reknit.evidence.signoz.fields import SELECTED, TYPES
+from reknit.evidence.signoz.filters import COLUMNS
 from reknit.evidence.signoz.health import Sampling, check_access
 from tests.helpers import eventually
 from tests.signoz.sources import simulated
@@ -62,6 +65,13 @@ def test_prompts_are_not_read(source):
     source.send([tool, replace(model, attributes={**model.attributes, "gen_ai.input.messages": "my secret"}), run])
     assert len(poll()) == 3
     assert "my secret" not in str(source.transport.exchanges)
+
+
+def test_whatever_a_built_in_measure_reads_of_a_call_is_selected():
+    for measure in BUILT_IN:
+        used = {*keys(measure.event), *keys(measure.at(1).bad), *keys(measure.stopped), measure.target_key}
+        of_runs = Test(names.KIND, "=", names.RUN) in measure.event.parts
+        assert used <= {*COLUMNS, *(TYPES if of_runs else SELECTED)}, measure.id
 
 
 def test_rows_that_share_a_time_are_paged_without_loss(source, monkeypatch):

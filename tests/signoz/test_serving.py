@@ -53,6 +53,12 @@ def test_it_does_not_start_without_a_key_or_a_collector(signoz, tmp_path, settin
         pass
 
 
+def test_it_does_not_start_with_a_mode_that_signoz_cannot_be_asked_about(signoz, tmp_path):
+    settings = Config.model_validate({"signoz": {"otlp": signoz.url}, "failures": {"mine": {"bad": {"a b": 1}}}})
+    with pytest.raises(ServeError, match="cannot filter on the attribute 'a b'"), in_process(tmp_path, settings):
+        pass
+
+
 def test_an_outage_gives_one_page_and_the_loop_resumes_by_itself(signoz, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(outage, "_PAGE_AFTER", 0.3)
     monkeypatch.setattr(outage, "_RESOLVE_AFTER", 0.3)

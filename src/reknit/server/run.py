@@ -22,6 +22,8 @@ from reknit.config.model import Config
 from reknit.config.signoz import SigNoz, SigNozSetupError
 from reknit.config.tokens import Tokens, load_tokens
 from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.signoz.filters import Unaskable
+from reknit.evidence.signoz.queries import counts
 from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.server import console
 from reknit.server.app import create_app
@@ -78,7 +80,7 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
     with ExitStack() as stack:
         stack.callback(database.close)
         embedded, ledger, changed = EmbeddedEvidence(database), Ledger(database), Wakeup()
-        signoz = stack.enter_context(closing(_connect(config.signoz))) if config.signoz else None
+        signoz = stack.enter_context(closing(_connect(config.signoz, config))) if config.signoz else None
         supervisor = Supervisor(config, signoz or embedded, ledger, on_change=changed.notify)
         services = Services(
             tokens=tokens,
@@ -151,11 +153,13 @@ class Server(uvicorn.Server):
         await asyncio.gather(super().shutdown(sockets), self._grpc.stop(_GRACE))
 
 
-def _connect(settings: SigNoz) -> SigNozEvidence:
+def _connect(settings: SigNoz, config: Config) -> SigNozEvidence:
     """SigNoz itself is not asked: if it is down, the supervisor starts all the same and says so."""
     try:
+        for measure in config.all_measures():
+            counts(measure)
         return SigNozEvidence(settings, beat=BEAT)
-    except SigNozSetupError as error:
+    except (SigNozSetupError, Unaskable) as error:
         raise ServeError(str(error)) from None
 
 

@@ -9,7 +9,7 @@ from typing import Final, Literal
 
 from reknit.core import names
 from reknit.core.measures import SILENCE
-from reknit.core.own_telemetry import FAILURE_LABEL, slug
+from reknit.core.own_telemetry import FAILURE_LABEL, OWNER_LABEL, slug
 from reknit.core.records import Scope
 from reknit.supervisor.detect import Alarm
 from reknit.supervisor.herald import Severity
@@ -95,6 +95,10 @@ class Alerts:
             return "resolved"
         if paged:
             return "repeat"
+        if self._supervisor.evidence_error and OWNER_LABEL in alert.labels:
+            return (
+                "unconfirmed"  # such as the heartbeat's own rule, when the collector is down: the outage has its page
+            )
         failure = self._failures.get(alert.labels.get(FAILURE_LABEL, ""))
         if failure and (outcome := self._measure(failure, alert, now)):
             return outcome

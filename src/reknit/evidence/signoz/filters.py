@@ -112,13 +112,20 @@ def _test(test: Test, signal: Signal) -> Filter:
     if key in COLUMNS and COLUMNS[key][1] != data_type:
         return False
     field = f"{CONTEXTS[signal]}.{COLUMNS[key][0]}" if key in COLUMNS else attribute(key, data_type)
-    if test.op == "contains":  # CONTAINS would read % and _ as wildcards
-        return f"{field} ILIKE " + quote("%" + re.sub(r"[\\%_]", r"\\\g<0>", str(value)) + "%")
+    if test.op == "contains":
+        return f"{field} {_containing(str(value))}"
     if isinstance(value, str):
         return test.op == "=" and f"{field} = {quote(value)}"
     if isinstance(value, bool):
         return f"{field} {test.op} {str(value).lower()}"
     return value is not None and f"{field} {test.op} {round(value * 1e9) if key == DURATION else value!r}"
+
+
+def _containing(text: str) -> str:
+    """CONTAINS would read % and _ as wildcards, and ILIKE knows the two cases of ASCII letters only."""
+    if text.isascii():
+        return "ILIKE " + quote("%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%")
+    return "REGEXP " + quote("(?i)" + re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text))
 
 
 def _join(word: str, decisive: bool, parts: tuple[Filter, ...]) -> Filter:

@@ -21,7 +21,7 @@ from reknit.evidence.signoz.arrivals import AHEAD, LONGEST, Arrivals
 from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
 from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
-from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, named, of_service, quote
+from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
 from reknit.evidence.signoz.queries import GUARD_METRIC, SPANS, counts, metric, order, query
 from reknit.evidence.spend import HOUR, Dimension, Spend
 from reknit.evidence.totals import assemble
@@ -195,15 +195,16 @@ class SigNozEvidence:
         window, last = (now - HOUR, now + AHEAD), "max(timestamp)"
         found: defaultdict[Scope, dict[str, float]] = defaultdict(dict)
         (guards,) = self.client.lines(*window, metric("A", GUARD_METRIC, _SCOPE))
-        asked = query("A", _FROM_AN_AGENT, last, by=_SCOPE), query("B", True, last, signal="logs", by=_SCOPE)
-        traces, logs = self.client.scalars(*window, *asked)
+        (traces,) = self.client.scalars(*window, query("A", _FROM_AN_AGENT, last, by=_SCOPE))
         with self.client.reading():
             for line in guards:
                 found[_scope(*map(line.labels.get, _SCOPE))]["metrics"] = min(now, max(line.values) + 60)
-            for signal, groups in (("traces", traces), ("logs", logs)):
-                for service, environment, at in groups:
-                    if signal == "traces" or _scope(service, environment) in found:
-                        found[_scope(service, environment)][signal] = rows.nanoseconds(at) / 1e9
+            for service, environment, at in traces:
+                found[_scope(service, environment)]["traces"] = rows.nanoseconds(at) / 1e9
+            guarded = either(*(of_service(*scope, "logs") for scope in sorted(found)))
+            (logs,) = self.client.scalars(*window, query("A", guarded, last, signal="logs", by=_SCOPE))
+            for service, environment, at in logs:
+                found[_scope(service, environment)]["logs"] = rows.nanoseconds(at) / 1e9
         known = [
             Signals(service=scope.service, environment=scope.environment, **found[scope]) for scope in sorted(found)
         ]
