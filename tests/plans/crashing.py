@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import TypedDict
 
 import reknit
-import reknit.guard.lifecycle
+from reknit import integrations
+from reknit.client.approvals import Desk
+from reknit.client.connection import Connection
+from reknit.core.records import Scope
 from reknit.guard.plans.files import LocalStore
+from reknit.guard.state import Guard, Settings
 
 PLAN = reknit.Plan(
     "Book a flight under $400",
@@ -82,7 +86,7 @@ def agent(world, fatal, kind):
                 result = graph.invoke(Command(resume=False), config)
 
     LocalStore.append, ThreadStore.append = perilous(LocalStore.append), perilous(ThreadStore.append)
-    reknit.init(service=world.stem)
+    reknit.guard.state.guard.desk = Desk(connection, Scope(world.stem))
     (plain if kind == "plain" else in_langgraph)(world.stem)
 
 
@@ -99,7 +103,7 @@ def forked(*args):
 
 
 if __name__ == "__main__":
-    import filelock  # noqa: F401
+    from filelock import FileLock  # noqa: F401
 
     from reknit.integrations.langgraph_journal import ThreadStore
 
@@ -108,6 +112,9 @@ if __name__ == "__main__":
         from langgraph.checkpoint.sqlite import SqliteSaver
         from langgraph.graph import StateGraph
         from langgraph.types import Command
+    # All of `reknit.init` but its telemetry, and once, as it takes longer than the run.
+    reknit.guard.state.guard, connection = Guard(Settings()), Connection(os.environ["REKNIT_URL"])
+    integrations.install()
     endings = {}
     for fatal in itertools.count():
         (world := folder / f"{kind}-{fatal}.txt").touch()

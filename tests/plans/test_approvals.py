@@ -11,9 +11,12 @@ from typer.testing import CliRunner
 import reknit
 from reknit import PlanViolation, Step
 from reknit.cli import app
+from reknit.config.load import parse_config
 from reknit.core import names, plan_names
+from reknit.demo.processes import Sandbox
 from reknit.guard import state
 from reknit.guard.runs import count_open
+from tests import serving
 from tests.guard.fakes import lease
 from tests.helpers import eventually, free_port
 from tests.plans.travel import GOAL, in_background, plan
@@ -106,7 +109,11 @@ def test_a_rejection_rolls_back_and_the_trace_passes_its_audit(connected, travel
     assert "recovered within its plan" in command("runs", run_id).output
     audit = command("runs", run_id, "--audit", "--json")
     assert json.loads(audit.output) | {"run_id": ""} == {
-        "run_id": "", "checkpoints": 2, "rollbacks": 1, "not_compared": 0, "differences": []
+        "run_id": "",
+        "checkpoints": 2,
+        "rollbacks": 1,
+        "not_compared": 0,
+        "differences": [],
     }
     monkeypatch.setenv("REKNIT_HOME", str(tmp_path))
     audit = command("runs", run_id, "--audit")
@@ -148,7 +155,8 @@ def test_an_async_run_waits_off_its_loop_and_withdraws_when_cancelled(connected)
     eventually(lambda: not connected.pending())
 
 
-def test_violations_in_another_service_of_the_trace_raise_the_score(connected, travel):
+def test_violations_in_another_service_of_the_trace_raise_the_score(connected, travel, monkeypatch):
+    monkeypatch.setattr("reknit.client.approvals._BRIEFLY", 30)
     caller = trace.NonRecordingSpan(trace.SpanContext(0xABC123, 0xDEF, True, trace.TraceFlags(1)))
 
     def violation():
@@ -202,3 +210,61 @@ def test_the_node_example(desk, answer, booked):
         lines = node.communicate(timeout=120)[0].splitlines()
     assert node.returncode == 0
     assert [line.split()[-1] for line in lines if line.startswith("Booked")] == [booked]
+
+
+@pytest.mark.parametrize("remark", ["It was the first in the list.", None])
+def test_the_investigator_enriches_an_explanation_when_it_can(travel, tmp_path, monkeypatch, remark):
+    async def enrich(self, sentence, run_id):  # simulated: the investigator has tests of its own
+        return f"{sentence} {remark}" if remark else sentence
+
+    monkeypatch.setattr("reknit.explain.advisor.Advisor.enrich", enrich)
+    monkeypatch.setattr("reknit.server.plans._LOOKS", 30)
+    config = parse_config(f"models: {{use: [{{name: small, url: 'http://127.0.0.1:{free_port()}/v1'}}]}}")
+    with serving.in_process(tmp_path, config) as server:
+        monkeypatch.setenv("REKNIT_URL", server.url)
+        monkeypatch.setattr("reknit.client.approvals._BRIEFLY", 30)
+        reknit.init(service="travel")
+        with pytest.raises(PlanViolation) as caught:
+            booking(travel, plan(), 1200).result(60)
+        reknit.shutdown()
+        spans = server.get(f"runs/{caught.value.run_id}")["spans"]
+    (found,) = (span["attributes"] for span in spans if span["name"] == plan_names.EXPLANATION)
+    assert (found[plan_names.LOOKUP_MADE], found[plan_names.LOOKUP_SUCCEEDED]) == (True, remark is not None)
+    assert found.get(plan_names.INSIGHT) == remark
+
+
+def test_a_write_that_may_have_happened_is_never_repeated_without_a_persons_word(connected, travel):
+    tries = []
+
+    @reknit.tool
+    def pay():
+        tries.append(1)
+        raise TimeoutError
+
+    def attempt():
+        with reknit.run("pay", key="order-1"):
+            return pay()
+
+    with pytest.raises(TimeoutError):
+        attempt()
+    resumed = in_background(attempt)
+    assert command("approvals", "reject", connected.asked()["id"], "--result", '{"receipt": 7}').exit_code == 0
+    assert (resumed.result(60), attempt(), tries) == ({"receipt": 7}, {"receipt": 7}, [1])
+
+
+def test_a_wait_survives_a_restart_of_the_supervisor(travel, monkeypatch):
+    with Sandbox({}) as sandbox:
+        sandbox.start_supervisor()
+        monkeypatch.setenv("REKNIT_URL", sandbox.url)
+        for role in ("agent", "operator"):
+            monkeypatch.setenv(f"REKNIT_{role.upper()}_TOKEN", sandbox.tokens[role])
+        reknit.init(service="travel")
+        booked = booking(travel, plan(ask=True), 1200)
+        (asked,) = eventually(lambda: sandbox.api.get("/api/v1/approvals"))
+        eventually(lambda: count_open(state.guard) == 0)
+        sandbox.kill("supervisor")
+        sandbox.start_supervisor()
+        assert command("approvals", "approve", asked["id"]).exit_code == 0
+        booked.result(60)
+        reknit.shutdown()
+    assert travel.log == ["book 1200"]

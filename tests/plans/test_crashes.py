@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.plans.travel import in_background
-
 SCRIPT = Path(__file__).with_name("crashing.py")
 
 
@@ -30,12 +28,17 @@ def look_and_answer(desk, folder, asked):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", ["plain", "langgraph"])
 def test_a_kill_at_any_point_loses_no_checkpoint_and_repeats_no_write(desk, tmp_path, kind):
-    running = in_background(lambda: subprocess.check_output([sys.executable, SCRIPT, tmp_path, kind], timeout=550))
     answered = []
-    while not running.done():
-        answered += [look_and_answer(desk, tmp_path, asked) for asked in desk.pending()]
-        time.sleep(0.01)
-    endings = json.loads(running.result())
+    with subprocess.Popen([sys.executable, SCRIPT, tmp_path, kind], stdout=subprocess.PIPE) as agents:
+        try:
+            while agents.poll() is None:
+                # The graph's own application answers its interrupts.
+                mine = [asked for asked in desk.pending() if (kind, asked["kind"]) != ("langgraph", "call")]
+                answered += [look_and_answer(desk, tmp_path, asked) for asked in mine]
+                time.sleep(0.03)
+            endings = json.load(agents.stdout)
+        finally:
+            agents.kill()
     assert len(endings) > 35
     for name, status in endings.items():
         effects = [line for line in (tmp_path / name).read_text().splitlines() if line != "saved"]

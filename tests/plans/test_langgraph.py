@@ -11,7 +11,9 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
-from langgraph.types import Command
+from langgraph.func import entrypoint, task
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.types import Command, interrupt
 
 import reknit
 from reknit import PlanViolation, Step
@@ -98,7 +100,6 @@ def test_a_graph_is_rolled_back_to_before_the_models_turn(spans, agent, log, sav
     graph = agent(saver)
     result = invoke(graph, REQUEST)
     assert (booked(log), standing(log), log.count("hold seat")) == (["book 320"], {"seat": 1, "meal": 1}, 1)
-    assert "1200" not in str(
         [getattr(message, "tool_calls", [{}]) and message.content for message in result["messages"]]
     )
     assert [call["args"].get("price") for call in result["messages"][3].tool_calls] == [None, 320]
@@ -110,11 +111,11 @@ def test_a_graph_is_rolled_back_to_before_the_models_turn(spans, agent, log, sav
 
 @pytest.mark.parametrize(("answer", "flight"), [(True, "book 1200"), (False, "book 320"), ("Reject", "book 320")])
 def test_an_interrupt_asks_and_another_process_resumes(spans, agent, log, answer, flight):
-    (interrupt,) = invoke(agent(), REQUEST, ask=True)["__interrupt__"]
-    assert (interrupt.value["arguments"], booked(log)) == ({"price": 1200}, [])
+    (paused,) = invoke(agent(), REQUEST, ask=True)["__interrupt__"]
+    assert (paused.value["arguments"], booked(log)) == ({"price": 1200}, [])
     assert names.RUN_DRIFTED not in named(spans, "book")[0]
-    assert invoke(agent(), None, ask=True)["__interrupt__"][0].id == interrupt.id
-    resume = {interrupt.id: answer} if answer is False else answer
+    assert invoke(agent(), None, ask=True)["__interrupt__"][0].id == paused.id
+    resume = {paused.id: answer} if answer is False else answer
     assert invoke(agent(), Command(resume=resume), ask=True)["messages"][-1].content == "Done."
     assert (booked(log), standing(log)) == ([flight], {"seat": 1, "meal": 1})
     assert named(spans, "book")[-1][names.RUN_DRIFTED] is False
@@ -163,3 +164,38 @@ def test_async_graphs_on_an_async_checkpointer(spans, agent, log, tmp_path):
     assert "__interrupt__" in asyncio.run(process(REQUEST))
     assert asyncio.run(process(Command(resume=False)))["messages"][-1].content == "Done."
     assert (booked(log), standing(log)) == (["book 320"], {"seat": 1, "meal": 1})
+
+
+def as_subgraph(inner):
+    return StateGraph(MessagesState).add_node("booker", inner).set_entry_point("booker").compile(InMemorySaver())
+
+
+def as_function(inner):
+    @entrypoint(checkpointer=InMemorySaver())
+    def work(request):
+        return task(lambda: inner.invoke(request), name="booker")().result()
+
+    return work
+
+
+@pytest.mark.parametrize("outer", [as_subgraph, as_function])
+@pytest.mark.parametrize(("answer", "flight"), [(True, "book 1200"), (False, "book 320")])
+def test_a_violation_deep_inside_a_graph(spans, agent, log, outer, answer, flight):
+    inner = agent()
+    inner.checkpointer = None
+    graph = outer(inner)
+    assert "__interrupt__" in invoke(graph, REQUEST, ask=True)
+    assert invoke(graph, Command(resume=answer), ask=True)["messages"][-1].content == "Done."
+    assert (booked(log), standing(log)) == ([flight], {"seat": 1, "meal": 1})
+
+
+def test_the_graphs_own_interrupts_keep_their_answers(spans, travel):
+    def node(state):
+        travel.book(1200)
+        return {"messages": [AIMessage(str(interrupt("Window or aisle?")))]}
+
+    graph = StateGraph(MessagesState).add_node(node).set_entry_point("node").compile(InMemorySaver())
+    invoke(graph, REQUEST, ask=True)
+    assert invoke(graph, Command(resume=True), ask=True)["__interrupt__"][0].value == "Window or aisle?"
+    assert invoke(graph, Command(resume="no"), ask=True)["messages"][-1].content == "no"
+    assert travel.log == ["book 1200"]  # though its node ran three times

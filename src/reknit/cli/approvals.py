@@ -62,7 +62,7 @@ def show(id: Id, url: Url = None, as_json: AsJson = False) -> None:
     screen.line()
     facts = {
         "Why": one["explanation"],
-        "A model adds": one["insight"],
+        "Insight": one["insight"],
         "Plan": "; ".join(one["steps"]),
         "Score": one["score"],
         "Run": one["run_id"],

@@ -82,7 +82,7 @@ def _of_checkpoints(made: list[Saved], spans: list[Json]) -> Iterator[Json]:
 def _of_rollbacks(restored: list[str | None], spans: list[Json]) -> Iterator[Json]:
     here = Counter(id or "start" for id in restored)
     there = Counter(
-        span.get(plan_names.CHECKPOINT_ID)
+        str(span.get(plan_names.CHECKPOINT_ID))
         for span in spans
         if plan_names.RESUMED not in span and (_is_local(span) or span.get(plan_names.CHECKPOINT_ID) in here)
     )

@@ -78,7 +78,7 @@ class Crew:
             documents = self._gather(question, plan)
             sources = dict.fromkeys([documents[0], self._choose(question, documents)])
             answer = self._ask("summarizer", "\n".join([*sources, f"Question: {question}"]))
-            collection = self._release.get("collections", {}).get("odd" if station % 2 else "even", "surveys")
+            collection = self._release["collections"]["odd" if station % 2 else "even"]
             self._file(collection, station, answer)
             run.score("grounded", grounded(answer, station, documents))
 

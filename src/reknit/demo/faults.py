@@ -88,6 +88,13 @@ FAULTS: Final = {
             options={"prompts": {"orchestrator": "v1"}},
         ),
         Fault(
+            name="plan_drift",
+            story="a release files half the answers outside the plan; a simulated reviewer is on call",
+            conditions={"odd_collection": "soundings"},
+            cure="require_approval",
+            real_model=True,
+        ),
+        Fault(
             name="telemetry_silence",
             story="the crew's gateway session hangs, and every run with it",
             conditions={"gateway_stuck": True},

@@ -1,11 +1,14 @@
 """The plan check for agents in other languages, and what the guard asks about a violation."""
 
+import asyncio
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
 
 from reknit.core import plan_names, plan_rules
 from reknit.core.approvals import Background
@@ -14,11 +17,14 @@ from reknit.core.plans import Plan
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Evidence
 from reknit.server.auth import AGENT
+from reknit.server.explain import advisor_of
 from reknit.server.services import Running
 
 router = APIRouter(prefix="/api/v1/plans", tags=["Plans"], dependencies=[AGENT])
 
 _RECENT: Final = 500  # runs, among which those of a trace are looked for, besides its first
+_INSIGHT_SECONDS: Final = 8.0  # less than the guard waits
+_LOOKS: Final = 8
 _MOST_RUNS: Final = 20
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
@@ -93,7 +99,22 @@ def check_call(body: Check) -> Judgement:
 def get_background(services: Running, body: Violation) -> Background:
     """How often the other runs of a trace have left their plans."""
     violations = _violations_elsewhere(services.evidence, body) if body.spans_services else 0
-    return Background(violations=violations)
+    models = services.supervisor.config.models
+    return Background(violations=violations, investigator=bool(models.use) and models.investigate)
+
+
+@router.post("/insight")
+async def get_insight(services: Running, body: Violation) -> str | None:
+    """What the investigator adds to an explanation, or null if it has nothing sound to add in time."""
+    run_id = label(body.run_id)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_INSIGHT_SECONDS):
+            for _ in range(_LOOKS):  # the run's first spans may still be on their way
+                if await run_in_threadpool(services.evidence.run, run_id):
+                    enriched = await advisor_of(services).enrich(body.explanation, run_id)
+                    return enriched.removeprefix(body.explanation).strip() or None
+                await asyncio.sleep(0.25)
+    return None
 
 
 def _violations_elsewhere(evidence: Evidence, asker: Violation) -> int:

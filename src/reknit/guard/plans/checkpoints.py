@@ -63,13 +63,17 @@ def restore(kind: Any = Any) -> Any:
         case.journal.skip_to(saved := case.journal.checkpoints[-1])
     if saved.run_id != case.run.id and not case.rolled_back_here:
         case.emit_checkpoint(Span(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
-    return msgspec.json.decode(saved.state, type=kind, dec_hook=lambda model, value: model.model_validate(value))
+    return msgspec.json.decode(saved.state, type=kind, dec_hook=_as_model)
 
 
 def violations() -> list[str]:
     """Why this run has been rolled back so far, oldest first. Its model calls are told the same without your help."""
     attempt = attempt_in(open_frame())
     return list(attempt.case.journal.lessons) if attempt else []
+
+
+def _as_model(model: Any, value: Any) -> Any:
+    return model.model_validate(value)
 
 
 def _case(doing: str) -> Case | None:

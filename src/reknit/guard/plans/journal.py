@@ -15,7 +15,10 @@ _SUCCEEDED: Final = ("succeeded", "kept", "presumed", "undoing")
 
 class Store(Protocol):
     name: str
-    behind: bool  # something that was appended is not durable yet
+
+    @property
+    def behind(self) -> bool:
+        """Whether something that was appended is not durable yet."""
 
     def load(self) -> Iterable[bytes]: ...
     def append(self, number: int, entry: bytes) -> None: ...
