@@ -93,9 +93,7 @@ growing = _long(lambda count: {"messages": [AIMessage(f"Step {count}: " + "some 
 
 
 def timeline() -> None:
-    print(
-        f"\n| Thread of {CHECKPOINTS:,} checkpoints | SQLite file | Python | Warm subprocess | Command | LangGraph's history |"
-    )
+    print(f"\n| {CHECKPOINTS:,} checkpoints | SQLite file | Python | Warm subprocess | Command | LangGraph's history |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, said in (("steady", "1 KB of state"), ("growing", "one more message at each")):
         with tempfile.TemporaryDirectory() as folder:

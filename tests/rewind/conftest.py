@@ -1,4 +1,3 @@
-import os
 import secrets
 from contextlib import contextmanager
 
@@ -7,10 +6,8 @@ import psycopg
 import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from sqlalchemy import make_url
 
 import reknit
-from tests.evidence.sources import POSTGRES
 from tests.guard.fakes import Provider, Supervisor
 from tests.rewind.graphs import Checkpoints, echo
 
@@ -23,11 +20,9 @@ def on_sqlite(folder):
 
 
 @contextmanager
-def on_postgres(folder):
-    if not POSTGRES:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("set REKNIT_TEST_POSTGRES to a PostgreSQL address")
-    schema, url = f"test_{secrets.token_hex(6)}", make_url(POSTGRES).set(drivername="postgresql")
-    address = url.update_query_dict({"options": f"-csearch_path={schema}"}).render_as_string(hide_password=False)
+def on_postgres(server):
+    schema = f"test_{secrets.token_hex(6)}"
+    address = f"{server}?options=-csearch_path%3D{schema}"
     with psycopg.connect(address, autocommit=True) as admin:
         admin.execute(f"CREATE SCHEMA {schema}")
         try:
@@ -38,10 +33,11 @@ def on_postgres(folder):
             admin.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
-@pytest.fixture(params=[on_sqlite, on_postgres], ids=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", "postgresql"])
 def db(request, tmp_path):
     """Each checkpointer in turn, empty."""
-    with request.param(tmp_path) as checkpoints:
+    opened = on_sqlite(tmp_path) if request.param == "sqlite" else on_postgres(request.getfixturevalue("postgres"))
+    with opened as checkpoints:
         yield checkpoints
 
 

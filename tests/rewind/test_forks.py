@@ -111,6 +111,24 @@ def test_steps_beside_the_forked_one_keep_their_results(db):
     assert ran == ["middle", "join", "last"]
 
 
+@pytest.mark.parametrize("defer", [False, True])
+def test_a_join_that_was_saved_with_a_later_branch_does_not_run_early(db, defer):
+    builder = StateGraph(State)
+    for name, node in logging(ran := [], "short", "long", "longer", "join").items():
+        builder.add_node(name, node, defer=defer and name == "join")
+    builder.add_edge(START, "short").add_edge(START, "long").add_edge("long", "longer")
+    graph = builder.add_edge(["short", "longer"], "join").compile(db.saver)
+    put, held = db.saver.put, []
+    db.saver.put = lambda *given: held.append(given) or given[0]  # a saver that is slower than the graph
+    graph.invoke({}, on())
+    del db.saver.put
+    for given in held:
+        put(*given)
+    ran.clear()
+    fork = Rewind(graph).fork("t", "longer")
+    assert ids(fork.original) == ["long#1", "short#1", "longer#1", "join#1"] and ran == ["longer", "join"]
+
+
 def test_one_of_several_sends_gets_other_input(db):
     builder = StateGraph(State).add_node("work", lambda item: {"log": [item["n"]]})
     graph = builder.add_conditional_edges(START, lambda _: [Send("work", {"n": n}) for n in range(3)]).compile(db.saver)

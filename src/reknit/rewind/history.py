@@ -271,6 +271,8 @@ def _points(graph: Graph, chain: Sequence[CheckpointTuple]) -> list[Point]:
     points: list[Point] = []
     for saved in chain:
         values = saved.checkpoint["channel_values"]
+        if points and saved.metadata.get("source") == "loop":
+            internals.mend_joins(saved, points[-1].saved, points[-1].channels)
         channels = empty | {key: specs[key].from_checkpoint(value) for key, value in values.items() if key in specs}
         for key in deltas:
             # A delta channel is its parent's with the parent's writes. Asking the saver would walk the chain each time.

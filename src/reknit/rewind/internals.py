@@ -43,3 +43,15 @@ def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) ->
             Task(task.name, id, task.path, status.output, error, tuple(one.value for one in status.interrupts))
         )
     return tasks
+
+
+def mend_joins(saved: CheckpointTuple, parent: CheckpointTuple, channels: Mapping[str, Any]) -> None:
+    """LangGraph saves in the background a set that it goes on adding to, so a join can list a branch that ended
+    only later. Resumed as it is, the join would run early. `channels` are the parent's."""
+    values, seen = saved.checkpoint["channel_values"], saved.checkpoint["versions_seen"]
+    for key in [key for key in values if key.startswith("join:") and key in channels]:
+        arrived = set() if channels[key].is_available() else set(channels[key].seen)
+        arrived.update(name for _, channel, name in parent.pending_writes or () if channel == key)
+        arrived.update(name for name in seen if seen[name] != parent.checkpoint["versions_seen"].get(name))
+        value = values[key]  # a deferred node's comes with a flag
+        values[key] = value & arrived if isinstance(value, set) else (value[0] & arrived, value[1])

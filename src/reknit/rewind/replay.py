@@ -107,7 +107,7 @@ class Replayer:
             status, reason, final = self._run(graph, thread, visit, run, addressed=persistent)
             leases.running = False
             usage = Usage(
-                model_calls=run.model_calls,
+                model_calls=sum(_was_sent(span) for span in heard if span.trace_id == run.span.trace_id),
                 input_tokens=run.input_tokens,
                 output_tokens=run.output_tokens,
                 cost_usd=run.tally.usd if run.tally.priced else None,
@@ -182,7 +182,8 @@ class Replayer:
         breaks = graph.interrupt_before_nodes
         options = {"context": self._context, "interrupt_before": "*" if breaks == "*" else [*breaks, *self._breaks]}
         invoke: Any = graph.ainvoke if self._async else graph.invoke
-        given, waiting = None, f"It waits for an approval before {visit.node}" if visit.point.waited else None
+        given: Command[Any] | None = None
+        waiting = f"It waits for an approval before {visit.node}" if visit.point.waited else None
         try:
             while True:
                 if waiting and not answers:
@@ -190,8 +191,8 @@ class Replayer:
                 if waiting:
                     answer = answers.pop(0)
                     asked = graph.get_state(config).interrupts
-                    given = Command[Any](resume={asked[0].id: answer}) if asked else None
-                self._loop.result(invoke(given, first if addressed else config, **options))
+                    given = Command(resume={asked[0].id: answer}) if asked else None
+                self._loop.result(invoke(given, first if addressed else config, durability="sync", **options))
                 addressed, now = False, graph.get_state(config)
                 if run.stop is not None:
                     raise run.stop
@@ -273,6 +274,10 @@ def _listening() -> Iterator[list[Span]]:
             guard.emit = emit
             if idle and guarding.guard is guard:
                 guarding.guard = guarding.IDLE
+
+
+def _was_sent(span: Span) -> bool:
+    return span.attributes.get(names.KIND) == names.MODEL_CALL and span.attributes.get(names.BLAMELESS) != "guard"
 
 
 def _as_record(span: Span) -> records.Span:

@@ -1,0 +1,197 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import reknit
+from reknit.cli import app
+from reknit.config.load import ConfigError, parse_config
+from reknit.config.model import Config
+from reknit.core import names
+from reknit.demo.coding_scratch import run_pytest
+from reknit.rewind import Change, Graph, Rewind, RewindError
+from reknit.rewind.isolation import TimeLimit
+from tests.helpers import eventually, free_port
+from tests.rewind.app import builder
+from tests.rewind.graphs import on
+from tests.serving import in_process
+
+ROOT = Path(__file__).parents[2]
+APP = "tests.rewind.app"
+
+
+@pytest.fixture(autouse=True)
+def application(tmp_path, provider, monkeypatch):
+    monkeypatch.setenv("PROVIDER", provider.url)
+    monkeypatch.setenv("OUTBOX", str(tmp_path / "outbox"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("REKNIT_URL", f"http://127.0.0.1:{free_port()}")  # no supervisor, unless a test starts one
+    monkeypatch.chdir(tmp_path)
+
+
+def rewind(*arguments):
+    return CliRunner().invoke(app, ["rewind", *arguments])
+
+
+def test_the_command_forks_without_telemetry(db):
+    builder.compile(db.saver).invoke({"value": 0}, on())
+    graph = ["--graph", f"{ROOT}/tests/rewind/app.py:builder", "--checkpoints", db.address]
+    done = rewind("t", *graph, "--before", "write", "--model", "gpt-4o", "--gate", f"{APP}:gate", "--json")
+    assert done.exit_code == 0, done.output
+    fork = json.loads(done.stdout)
+    assert (fork["verdict"]["output"], fork["original_verdict"]["passed"]) == ("written by gpt-4o", False)
+    assert fork["fork"]["steps"][0]["started_at"].endswith("Z")
+    assert builder.compile(db.saver).get_state(on(fork["fork"]["thread_id"])).values["text"] == "gpt-4o"
+
+
+def test_the_command_takes_its_graph_from_the_configuration(sqlite, tmp_path, monkeypatch):
+    builder.compile(sqlite.saver).invoke({"value": 0}, on())
+    (tmp_path / "reknit.yaml").write_text(
+        f"graphs:\n  news: {{graph: '{APP}:opened', gate: '{APP}:gate', time_limit: 3m}}"
+    )
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    config = ["--config", "../reknit.yaml"]
+    failed = rewind("t", *config, "--before", "write", "--set", 'log=["\\u001b[2J"]')
+    assert failed.exit_code == 3 and "Fork: FAIL" in failed.stdout and "\x1b" not in failed.stdout
+    found = rewind("t", *config, "--search", "--model", "gpt-4o", "--knob", "unread=1", "--node", "write")
+    assert found.exit_code == 0 and "write#1 is to blame" in found.stdout and "no effect" in found.stdout
+    assert "The configuration has: news" in rewind("t", *config, "--graph", "sport").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["t"], "Name the graph"),
+        (["t", "--model", "gpt-4o"], "--before NODE"),
+        (["--before", "a"], "needs an id"),
+        (["t", "--before", "a", "--search"], "only one of"),
+        (["t", "--before", "a", "--set", "novalue"], "NAME=VALUE"),
+        (["t", "--graph", "a:b", "--before", "a", "--knob", "k=1", "--knob", "k=2"], "--search"),
+        (["t", "--graph", "a:b", "--time-limit", "5"], "not a duration"),
+    ],
+)
+def test_a_mistaken_command_says_what_to_do(arguments, said, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    done = rewind(*arguments)
+    assert done.exit_code in (1, 2) and said in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"graph": f"{APP}:bilder"}, "Did you mean 'builder'"),
+        ({"graph": f"{APP}:builder", "checkpoints": "typo.db"}, "no file of checkpoints"),
+    ],
+)
+def test_a_graph_that_cannot_be_opened_leaves_nothing_behind(settings, said, tmp_path):
+    with Rewind.isolated(Graph(**settings)) as runs, pytest.raises(RewindError, match=said):
+        runs.threads()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistake_in_the_configuration_names_its_line():
+    with pytest.raises(ConfigError, match=r"3.*package\.module:name"):
+        parse_config("graphs:\n  news:\n    graph: app.py\n")
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
+    return state and not state.startswith("Z")
+
+
+def test_a_graph_that_hangs_or_crashes_is_ended_and_saves_nothing(sqlite, tmp_path):
+    builder.compile(sqlite.saver).invoke({"value": 0}, on())
+    with Rewind.isolated(settings := Graph(graph=f"{APP}:builder", checkpoints=sqlite.address)) as runs:
+        with pytest.raises(RewindError, match="ended with status 7"):
+            runs.fork("t", "write", Change(knobs={"crash": True}))
+        runs.fork("t", "post", Change(state={"value": 1}))  # so that it is warm, and the limit is the node's alone
+        rows = sqlite.rows()
+        runs._engine._graph = settings.model_copy(update={"time_limit": 5})
+        with pytest.raises(TimeLimit, match="time limit of 5 s"):
+            runs.fork("t", "write", Change(knobs={"hang": True}))
+    eventually(lambda: not alive((tmp_path / "outbox").read_text().strip()))
+    assert sqlite.rows() == rows
+
+
+@pytest.fixture
+def served(sqlite, tmp_path, monkeypatch):
+    """A real supervisor, and one run that it has heard of."""
+    graph = Graph(graph=f"{APP}:builder", checkpoints=sqlite.address, gate=f"{APP}:gate")
+    with in_process(tmp_path, Config(graphs={"news": graph})) as served:
+        monkeypatch.setenv("REKNIT_URL", served.url)
+        reknit.init(service="newsroom")
+        with reknit.run("story", key="story-1") as run:
+            builder.compile(sqlite.saver).invoke({"value": 1}, on())
+        reknit.shutdown()
+        yield served, eventually(lambda: [one for one in served.get("runs") if one["id"] == run.id])[0]
+
+
+def test_the_api_from_timeline_to_fork(served, tmp_path):
+    served, run = served
+    for id in (run["id"], run["trace_id"].upper(), "t"):
+        timeline = served.get("rewind/graphs/news/timeline", id=id)
+        assert (timeline["run_id"], timeline["notes"]) == (run["id"], [])
+        assert timeline["steps"][1]["usage"]["cost_usd"] == timeline["usage"]["cost_usd"] == run["cost_usd"] > 0
+    assert served.get("rewind/graphs/news/step", id="t", step="write")["models"] == ["gpt-4o-mini"]
+
+    order = {"id": run["id"], "before": "write", "change": {"model": "gpt-4o"}}
+    job = served.http.post("/api/v1/rewind/graphs/news/forks", json=order, headers=served.bearer("operator")).json()
+    job = eventually(lambda: (now := served.get(f"rewind/jobs/{job['id']}"))["state"] != "running" and now, 180)
+    fork = job["fork"]
+    assert fork and fork["verdict"]["passed"] and fork["writes"][0]["handling"] == "replayed", job
+    assert (tmp_path / "outbox").read_text() == "news\n"
+    assert fork["comparison"]["fork"]["cost_usd"] > fork["comparison"]["original"]["cost_usd"] > 0
+    eventually(lambda: len(served.get("runs")) == 2)
+    span = served.get(f"runs/{fork['fork']['run_id']}")["spans"][0]
+    assert (span["service"], span["attributes"][names.FORK_OF]) == ("newsroom", run["id"])
+    assert span["trace_id"] != run["trace_id"] and span["links"] == [
+        {"trace_id": run["trace_id"], "span_id": run["id"]}
+    ]
+    table = served.get("rewind/graphs/news/reliability")
+    assert (len(table["runs"]), table["nodes"][1]["mean_cost_usd"]) == (1, run["cost_usd"])
+
+
+def test_only_an_operator_forks_and_only_a_configured_graph(served):
+    served, _ = served
+
+    def post(role="operator", graph="news", **more):
+        order = {"id": "t", "before": "write", **more}
+        return served.http.post(f"/api/v1/rewind/graphs/{graph}/forks", json=order, headers=served.bearer(role))
+
+    assert [post(role).status_code for role in ("viewer", "agent", "webhook")] == [403] * 3
+    assert served.http.get("/api/v1/rewind/graphs").status_code == 401
+    other = post(graph=f"{APP}:builder")
+    assert other.status_code == 404 and "The configuration has: news" in other.json()["detail"]
+    assert [post(**more).status_code for more in ({"gate": "a:b"}, {"max_usd": 9}, {"change": {"modl": "x"}})] == [
+        422
+    ] * 3
+    assert served.get("rewind/jobs") == []
+
+
+def test_generated_code_gets_no_secrets_and_a_time_limit(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    tests = f"import os\ndef test_alone():\n    assert 'OPENAI_API_KEY' not in os.environ and os.getcwd() != {os.getcwd()!r}"
+    assert run_pytest("", tests)[0]
+    passed, output = run_pytest("while True: pass", "import solution", seconds=1)
+    assert not passed and "within 1 s" in output
+
+
+@pytest.mark.timeout(600)
+def test_the_coding_demo_turns_the_same_test_green():
+    command = [sys.executable, "-m", "reknit", "demo", "--scenario", "coding", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shown = json.loads(done.stdout)
+    assert len(shown["reliability"]["runs"]) == 24
+    assert {node["node"]: node["surfaced"] for node in shown["reliability"]["nodes"] if node["surfaced"]} == {
+        "tester": 8
+    }
+    assert len(shown["forks"]) == 2
+    for fork in shown["forks"]:
+        assert "FAILED test_solution.py::test_at_the_limit" in fork["original_verdict"]["output"]
+        assert "3 passed" in fork["verdict"]["output"] and fork["comparison"]["diverges_at"] == "coder#1"
