@@ -100,8 +100,6 @@ def test_a_graph_is_rolled_back_to_before_the_models_turn(spans, agent, log, sav
     graph = agent(saver)
     result = invoke(graph, REQUEST)
     assert (booked(log), standing(log), log.count("hold seat")) == (["book 320"], {"seat": 1, "meal": 1}, 1)
-        [getattr(message, "tool_calls", [{}]) and message.content for message in result["messages"]]
-    )
     assert [call["args"].get("price") for call in result["messages"][3].tool_calls] == [None, 320]
     assert graph.get_state(THREAD).values == result
     assert named(spans, "book")[0][plan_names.RECOVERED] is True
