@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -175,7 +174,7 @@ def test_only_an_operator_forks_and_only_a_configured_graph(served):
 
 def test_generated_code_gets_no_secrets_and_a_time_limit(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
-    tests = f"import os\ndef test_alone():\n    assert 'OPENAI_API_KEY' not in os.environ and os.getcwd() != {os.getcwd()!r}"
+    tests = "import os\ndef test_it():\n    assert 'OPENAI_API_KEY' not in os.environ and 'scratch' in os.getcwd()"
     assert run_pytest("", tests)[0]
     passed, output = run_pytest("while True: pass", "import solution", seconds=1)
     assert not passed and "within 1 s" in output

@@ -84,7 +84,7 @@ class Engine:
         return step_of(visit, turn, _spending(history), WHOLE)
 
     def fork(self, order: ForkOrder) -> Fork:
-        history = History(self._graph, self._saver, order.target)
+        history = History(self._graph, self._saver, order.target, to_copy=True)
         turn, visit = history.find(order.before)
         replayer = self._replayer(history, turn, order.terms)
         attempt = replayer.attempt(visit, order.change, only_node=order.only_node, compare=True)
@@ -93,7 +93,7 @@ class Engine:
         kept = {task: measured for task, measured in order.target.measured.items() if task in attempt.kept}
         run = Traced(id=attempt.run_id, trace_id=attempt.trace_id, first="", last="~", failed=False)
         target = Target(thread=attempt.thread, first=history.turns[0].points[0].id, runs=(run,))
-        forked = History(self._graph, attempt.saver, replace(target, measured=kept | attempt.measured))
+        forked = History(self._graph, attempt.saver, replace(target, measured=kept | attempt.measured), to_copy=True)
         spent = _spending(history), _spending(forked)
         result = Fork(
             before=visit.id,
@@ -116,7 +116,7 @@ class Engine:
         return result
 
     def search(self, order: SearchOrder) -> Search:
-        history = History(self._graph, self._saver, order.target)
+        history = History(self._graph, self._saver, order.target, to_copy=True)
         return Searcher(self._replayer(history, history.turns[-1], order.terms), order).run()
 
     def reliability(self, targets: Sequence[Target], gate: bool) -> Reliability:

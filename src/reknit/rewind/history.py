@@ -157,10 +157,14 @@ def state_keys(graph: Graph) -> Sequence[str]:
 class History:
     """Its values are shared between checkpoints: copy one before handing it to code that might change it."""
 
-    def __init__(self, graph: Graph, saver: Saver, target: Target) -> None:
+    def __init__(self, graph: Graph, saver: Saver, target: Target, *, to_copy: bool = False) -> None:
+        """`to_copy` reads even namespaces that hold no steps, such as those of graphs that tools call."""
         self.graph, self.target = graph, target
+        place = {"thread_id": target.thread}
+        if not (to_copy or any(node.subgraphs for node in graph.nodes.values())):
+            place["checkpoint_ns"] = ""  # which spares the database a sort
         self.saved: defaultdict[str, dict[str, CheckpointTuple]] = defaultdict(dict)  # by namespace, then id
-        for saved in _decoding_once(saver).list({"configurable": {"thread_id": target.thread}}):
+        for saved in _decoding_once(saver).list({"configurable": place}):
             self.saved[saved.config["configurable"].get("checkpoint_ns", "")][saved.checkpoint["id"]] = saved
         top = self.saved[""]
         if not top or (target.last is not None and target.last not in top):
