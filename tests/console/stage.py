@@ -99,7 +99,7 @@ def _chat(request):
 
 
 @contextmanager
-def staged(folder, rate=20):
+def staged(folder):
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
         missing("Chromium is not installed")
@@ -118,7 +118,7 @@ def staged(folder, rate=20):
 
     with (
         scripted(_chat) as model,
-        Rig(rate=rate, configure=configure) as rig,
+        Rig(rate=10, configure=configure) as rig,
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=program)) as browser,
     ):
