@@ -117,3 +117,16 @@ def test_the_command_reads_files_with_no_server(tmp_path):
     assert "The error began in tool fetch" in shown and "It logged: red \\x1b[31m" in shown
     assert json.loads(run(tool.trace_id, "--json", "--tokens", "100").stdout)["dropped"] > 0
     assert "0 runs" in run("ffff").stderr and "2 runs" in run("0").stderr
+
+
+def test_time_goes_to_the_model_call_and_not_to_its_plumbing_or_an_idle_listener():
+    root = span("POST /chat", duration=10.0)
+    call = genai_call(root, start=START + 1, duration=8.0)
+    listener = child(root, "POST /chat http receive", 0, 10, attributes={"asgi.event.type": "http.disconnect"})
+    text = explained([root, listener, call, child(call, "POST", 1, 9)]).text
+    assert "model gpt-4o held the run up for 8.0 s (80%)." in text
+
+
+def test_a_child_that_starts_after_its_parent_has_ended_is_not_waited_for():
+    root = span("root", duration=10.0)
+    assert Tree([root, child(root, "background", 12, 20)]).own_time(root) == 10

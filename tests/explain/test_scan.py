@@ -125,6 +125,8 @@ def _restyle(style, asked, answer):
             answer["content"] = [{"type": "text", "text": answer["content"]}]
         case "no ids":
             del call["id"], answer["tool_call_id"]
+        case "named agent":
+            asked["role"] = "Researcher"
         case "one id":
             call["id"] = answer["tool_call_id"] = "call_0"
         case "broken arguments":
@@ -144,7 +146,18 @@ def _restyle(style, asked, answer):
 
 @pytest.mark.parametrize(
     "style",
-    ["plain", "objects", "parts", "no ids", "one id", "broken arguments", "functions", "responses", "anthropic"],
+    [
+        "plain",
+        "objects",
+        "parts",
+        "no ids",
+        "one id",
+        "named agent",
+        "broken arguments",
+        "functions",
+        "responses",
+        "anthropic",
+    ],
 )
 def test_transcripts_in_any_style(scanned, style):
     def written(spans):

@@ -9,12 +9,12 @@ from typing import Final
 from reknit.core import names
 from reknit.core.records import Log, RunSummary, Scope, Span
 from reknit.core.words import dollars, elapsed
-from reknit.evidence.attributes import UNTIMED, label
+from reknit.evidence.attributes import REPEAT, UNTIMED, label
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.calls import arguments_of, failure_of, loop_actions
 from reknit.explain.facts import Explanation, Fact, counted
 from reknit.explain.scan import Use
-from reknit.explain.tree import Tree
+from reknit.explain.tree import Tree, covered
 
 _MOST: Final = 8  # facts of one sort
 _WARNING: Final = 13
@@ -23,16 +23,21 @@ _ENDINGS: Final = {"ok": "succeeded", "failed": "failed", "stopped": "was stoppe
 
 def explain_run(detail: RunDetail) -> Explanation:
     run = detail.run
-    tree = Tree([span for span in detail.spans if span.kind != names.SCORE])
+    tree = Tree([span for span in detail.spans if span.kind != names.SCORE and not _only_listens(span)])
     timed = not any(UNTIMED in span.attributes for span in tree.under(None))
     facts = (
         *_summary(run, detail.spans, timed),
         *_errors(tree, detail.logs),
         *_repeats([span for span in tree.spans if span.kind == names.TOOL_CALL]),
-        *(_time(tree) if timed else ()),
+        *(_time(_with_whole_model_calls(tree)) if timed else ()),
         *_cost(tree),
     )
     return Explanation(kind="run", id=run.id, trace_ids=(run.trace_id,), facts=facts)
+
+
+def _only_listens(span: Span) -> bool:
+    """While it streams a reply, an ASGI server waits for the client to hang up. That holds nothing up."""
+    return span.attributes.get("asgi.event.type") == "http.disconnect" and not span.error
 
 
 def title(span: Span) -> str:
@@ -119,6 +124,21 @@ def _repeats(tools: Sequence[Span]) -> Iterator[Fact]:
             yield Fact("repeat", (68 if same > 2 else 35) - rank, f"{name} was called {len(spans):,} times{how}.")
 
 
+def _with_whole_model_calls(tree: Tree) -> Tree:
+    """The spans of a model's client and of its HTTP request are only parts of the call, and say less than it does."""
+    parts: set[str] = set()
+    for model_call in (span for span in tree.spans if span.kind == names.MODEL_CALL):
+        inside = [model_call]
+        while inside:
+            found = [span for span in tree.under(inside.pop()) if span.kind is None]
+            parts.update(span.span_id for span in found)
+            inside += found
+    parts -= {
+        parent.span_id for span in tree.spans if span.span_id not in parts and (parent := tree.parent[span.span_id])
+    }
+    return Tree([span for span in tree.spans if span.span_id not in parts]) if parts else tree
+
+
 def _time(tree: Tree) -> Iterator[Fact]:
     path = tree.critical_path()
     whole = sum(seconds for _, seconds in path)
@@ -127,6 +147,13 @@ def _time(tree: Tree) -> Iterator[Fact]:
     shares: defaultdict[str, float] = defaultdict(float)
     for span, seconds in path:
         shares[title(span)] += seconds
+    models, tools = (
+        covered(one for one in tree.spans if one.kind == kind) for kind in (names.MODEL_CALL, names.TOOL_CALL)
+    )
+    if models or tools:
+        yield Fact(
+            "time", 50, f"Model calls were under way for {elapsed(models)}, and tool calls for {elapsed(tools)}."
+        )
     # A step that is too small to matter is left out of the path, so that the rest can be read.
     steps = [title(span) for span, seconds in path if seconds >= whole / 50]
     runs = [name + f" x{times}" * (times > 1) for name, same in groupby(steps) for times in [len(list(same))]]
@@ -140,7 +167,7 @@ def _time(tree: Tree) -> Iterator[Fact]:
         own, lasted = sum(map(tree.own_time, spans)), sum(span.duration for span in spans)
         told = f"{name} held the run up for {elapsed(seconds)} ({seconds / whole:.0%})"
         if len(spans) > 1:
-            told += f", over {len(spans):,} spans"
+            told += f", in {len(spans):,} spans"
         if lasted - own > whole / 100:
             told += f"; it spent {elapsed(own)} on its own and {elapsed(lasted - own)} waiting on children"
         yield Fact("time", 40 + 30 * seconds / whole, f"{told}.", max(spans, key=lambda span: span.duration).span_id)
@@ -151,6 +178,8 @@ def _cost(tree: Tree) -> Iterator[Fact]:
     for span in tree.spans:
         if span.kind == names.MODEL_CALL:
             parent = tree.parent[span.span_id]
+            while parent and REPEAT in parent.attributes:  # another report of this same call
+                parent = tree.parent[parent.span_id]
             inside = f" in {title(parent)}" if parent and tree.parent[parent.span_id] else ""
             steps[title(span) + inside].add(span)
     whole = sum(use.priced_usd for use in steps.values())

@@ -1,7 +1,7 @@
 """One run's spans as a tree: where its time went, and where its error began. Nothing here recurses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
 from reknit.core import names
@@ -13,6 +13,16 @@ _JITTER: Final = 0.001  # seconds; some SDKs round times to the millisecond
 
 def end(span: Span) -> float:
     return span.start + span.duration
+
+
+def covered(spans: Iterable[Span], since: float = 0.0, until: float = float("inf")) -> float:
+    """The seconds in which any of these was running. They come by start."""
+    seconds = 0.0
+    for span in spans:
+        first, last = max(span.start, since), min(end(span), until)
+        if first < last:
+            seconds, since = seconds + last - first, last
+    return seconds
 
 
 class Tree:
@@ -39,12 +49,7 @@ class Tree:
 
     def own_time(self, span: Span) -> float:
         """The time for which no child was running. Children that overlap are waited for once."""
-        waited, reached, last = 0.0, span.start, end(span)
-        for child in self.under(span):
-            until = min(end(child), last)
-            if until > reached:
-                waited, reached = waited + until - max(child.start, reached), until
-        return max(0.0, span.duration - waited)
+        return max(0.0, span.duration - covered(self.under(span), span.start, end(span)))
 
     def critical_path(self) -> list[tuple[Span, float]]:
         """The spans that the run's end waited for, by start, each with the seconds that were its alone."""

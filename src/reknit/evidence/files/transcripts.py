@@ -18,6 +18,7 @@ Json = dict[str, Any]
 
 _KEYS: Final = ("messages", "traj", "trajectory")
 _AGENT: Final = ("assistant", "ai", "model")
+_USER: Final = ("user", "human")
 # A transcript has no status, so a result that begins by saying that it is an error is taken for one.
 _SAYS_ERROR: Final = re.compile(
     r"""\s*((\w+\.)*\w*(error|exception)(\s*[:(]|\s*$|\s(executing|calling|in|while|occurred)\b)"""
@@ -94,7 +95,7 @@ class _Chat:
         self._by_name: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
 
     def add(self, message: Json) -> None:
-        role, content = str(_first(message, "role", "type")).lower(), message.get("content")
+        role, content = str(_first(message, "role", "type")).strip().lower(), message.get("content")
         parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
         speaking, self._speaking = self._speaking, role in (*_AGENT, "function_call")
         if results := [part for part in parts if part.get("type") in ("tool_result", "tool-result")]:
@@ -110,9 +111,10 @@ class _Chat:
             asked = message.get("tool_calls") or message.get("function_call") or []
             asked = asked if isinstance(asked, list) else [asked]
             asked = asked or [part for part in parts if part.get("type") in ("tool_use", "tool-call")]
-            if role in _AGENT:
+            # Agents go by many names, and a simulated user may have tools too.
+            if by_agent := role in _AGENT or (bool(asked) and role not in _USER):
                 self._turn(message)
-            self._ask(asked, by_agent=role in _AGENT, new_turn=True)  # a simulated user may have tools too
+            self._ask(asked, by_agent=by_agent, new_turn=True)
 
     def _turn(self, message: Json) -> None:
         attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: message.get("model") or self._model}
@@ -138,8 +140,7 @@ class _Chat:
             if not isinstance(given, dict):
                 raise ValueError("each tool call must be an object")
             inner = next((given[key] for key in ("function", "custom") if isinstance(given.get(key), dict)), given)
-            if not (name := _first(inner, "name", "toolName", "function")):
-                raise ValueError("a tool call has no name")
+            name = _first(inner, "name", "toolName", "function") or "unknown"  # models do make such calls
             arguments = _first(inner, "arguments", "args", "input", "parameters") or {}
             attributes = {names.KIND: names.TOOL_CALL, names.TOOL: label(name), ARGUMENTS: arguments}
             call = _Call(label(name), str(_first(given, "call_id", "id", "toolCallId") or ""), attributes)
