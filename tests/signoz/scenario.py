@@ -29,7 +29,7 @@ def send(source):
         slow = telemetry.span("wait", {names.KIND: names.STEP}, start=now - 300, duration=301)
     tool = replace(tool, error=True, message="down", events=(Event("retry", now + 8, {"wait": "1s"}),))
     found = {"region": "eu", "try": 2, "last": True}
-    log = Log(service="shop", time=now + 8, body="It 100% timed_out", trace_id=run.trace_id, attributes=found)
+    log = Log(service="shop", time=now + 8.000001, body="It 100% timed_out", trace_id=run.trace_id, attributes=found)
     source.send([*spans, tool, model, run, slow], [log], metrics_of="shop")
     return run
 

@@ -22,7 +22,7 @@ from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
 from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
 from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
-from reknit.evidence.signoz.queries import GUARD_METRIC, SPANS, counts, metric, order, query
+from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, SPANS, counts, metric, order, query
 from reknit.evidence.spend import HOUR, Dimension, Spend
 from reknit.evidence.totals import assemble
 
@@ -30,6 +30,7 @@ HISTORY: Final = 30 * 86_400  # how far back runs are looked for
 _NEAR_TO_FAR: Final = (900, 86_400, HISTORY)  # most questions are about what has just happened, and that is cheap
 _RUNS_A_QUERY: Final = 1000
 _SIGNALS_KEPT: Final = 10.0  # seconds; a console asks for the status far more often
+_LOG_STEP: Final = 30
 _FINEST_STEP: Final = 5
 _MOST_STEPS: Final = 1500
 
@@ -188,7 +189,7 @@ class SigNozEvidence:
             ]
 
     def signals(self) -> list[Signals]:
-        """Of guarded services, over the last hour. A metric's time is known to the minute."""
+        """Of guarded services, over the last hour. The times of metrics and logs are known to within a minute."""
         now, (asked_at, known) = self.clock(), self._signals
         if now < asked_at + _SIGNALS_KEPT:
             return known
@@ -202,9 +203,10 @@ class SigNozEvidence:
             for service, environment, at in traces:
                 found[_scope(service, environment)]["traces"] = rows.nanoseconds(at) / 1e9
             guarded = either(*(of_service(*scope, "logs") for scope in sorted(found)))
-            (logs,) = self.client.scalars(*window, query("A", guarded, last, signal="logs", by=_SCOPE))
-            for service, environment, at in logs:
-                found[_scope(service, environment)]["logs"] = rows.nanoseconds(at) / 1e9
+            # Not max(timestamp), which for logs passes over any time that a float cannot hold exactly.
+            asked = query("A", guarded, COUNT, signal="logs", by=_SCOPE, stepInterval=_LOG_STEP)
+            for line in self.client.lines(*window, asked)[0]:
+                found[_scope(*map(line.labels.get, _SCOPE))]["logs"] = min(now, max(line.values) + _LOG_STEP)
         known = [
             Signals(service=scope.service, environment=scope.environment, **found[scope]) for scope in sorted(found)
         ]
