@@ -6,8 +6,10 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from os import environ
 from pathlib import Path
+from threading import Event
 
 from axe_playwright_python.sync_playwright import Axe
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -29,6 +31,7 @@ ORDERS = {"order-1041": 40, "order-1042": 85, "order-1043": -1, "order-1044": 60
 class Stage:
     rig: Rig
     browser: Browser
+    may_answer: Event  # the scripted model waits for it, after its tool call
 
     @property
     def url(self):
@@ -89,11 +92,12 @@ def serious_findings(page):
     ]
 
 
-def _chat(request):
+def _chat(may_answer, request):
     """Looks the incidents up, and cites the first."""
     last = request["messages"][-1]
     if last["role"] != "tool":
         return [("list_incidents", {})]
+    may_answer.wait(120)
     incident = re.search(r"\b[0-9a-f]{8,}\b", last["content"])[0]
     return f"Incident {incident} is the latest, and cost 987654 dollars. {MARKUP}"
 
@@ -112,14 +116,14 @@ def staged(folder):
     def configure(config):
         graph = {"graph": f"{HERE}/refunds.py:builder", "gate": f"{HERE}/refunds.py:refunded_in_full"}
         config["graphs"] = {"refunds": {**graph, "checkpoints": str(folder / "checkpoints.db")}}
-        config["models"] = {"use": {"name": "scripted-model", "url": model.url}, "investigate": False}
+        config["models"] = {"use": {"name": "scripted-model", "url": model.url}, "investigate": False, "deadline": "5m"}
         config["policy"]["mode"] = "dry-run"  # so that one cure can wait for approval
         config["failures"]["tool_errors"]["cures"] = [{"break_circuit": {"mode": "live"}}]
 
     with (
-        scripted(_chat) as model,
+        scripted(partial(_chat, may_answer := Event())) as model,
         Rig(rate=10, configure=configure) as rig,
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=program)) as browser,
     ):
-        yield Stage(rig, browser)
+        yield Stage(rig, browser, may_answer)

@@ -209,6 +209,8 @@ def test_the_chat_shows_its_tools_and_links_what_it_cites(stage):
         page.get_by_role("link", name="Ask").click()
         page.get_by_label("Your question").fill("What broke?")
         page.keyboard.press("Enter")
+        expect(page.locator(".turn[aria-busy=true] .tools")).to_have_text("list_incidents")  # streamed
+        stage.may_answer.set()
         turn = page.locator(".turn[aria-busy=false]")
         expect(turn.locator(".tools")).to_have_text("list_incidents")
         expect(turn.locator(".answer")).to_contain_text(MARKUP)

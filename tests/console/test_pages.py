@@ -6,13 +6,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from fastapi import HTTPException
 
 from reknit.core import names, plan_names
 from reknit.core.incidents import Incident, Judgement, Treatment
 from reknit.core.records import Event
 from reknit.evidence import search
 from reknit.evidence.protocol import EvidenceError, Point, RunDetail
-from reknit.server.console import formats, picture, waterfall
+from reknit.server.console import formats, forms, picture, waterfall
 from reknit.server.series import IncidentSeries
 from reknit.store.ledger import Changes
 from tests.telemetry import START, guarded_run, span
@@ -202,3 +203,30 @@ def test_paging_through_a_search_misses_no_run(served, monkeypatch, embedded):
         more = {"before": reply["before"]}
     monkeypatch.undo()
     assert sorted(found) == sorted(one.span_id for one in spans if one.name == "rare")
+
+
+def test_what_a_person_types_into_a_form_is_read_as_they_meant_it():
+    typed = ' docs = 5\r\n\r\nstrict=True\r\nquery = a=b \r\nzip="01234"\r\ntags=["x"]'
+    found = {name: forms.value(text) for name, text in forms.settings("State", typed).items()}
+    assert found == {"docs": 5, "strict": True, "query": "a=b", "zip": "01234", "tags": ["x"]}
+    for mistake in ("docs 5", "=5", "a=1\na=2"):
+        with pytest.raises(HTTPException, match="name=value"):
+            forms.settings("State", mistake)
+    with pytest.raises(HTTPException, match="begins as JSON"):
+        forms.value("{'a': 1}")
+
+
+def test_a_write_that_did_happen_is_rejected_with_its_result(served, sign_in):
+    question = {"id": "w1", "kind": "unknown_write", "service": "shop", "tool": "pay", "explanation": "It timed out."}
+    served.http.post("/api/v1/approvals", json=question, headers=served.bearer("agent")).raise_for_status()
+    http = sign_in()
+    assert "for a person's approval" in http.get("/").text
+    form = {"csrf": http.csrf, "result": '{"receipt": 7}'}
+    answers = ("approve", "reject", "reject")
+    assert [http.post("/approvals/w1", data={**form, "answer": one}).status_code for one in answers] == [422, 303, 409]
+    decided = served.get("approvals/w1")
+    assert (decided["state"], decided["decided_by"], json.loads(decided["result"])) == (
+        "rejected",
+        "ada",
+        {"receipt": 7},
+    )

@@ -50,7 +50,8 @@ function layout(picture, element) {
 
   // Labels that would collide take the row above.
   const ends = [];
-  for (const { kind, time, text } of picture.marks) {
+  for (const { kind, time, text: whole } of picture.marks) {
+    const text = narrow && kind === "cure" ? "Cure" : whole;
     const x = wall(time);
     const [room, length] = [element.clientWidth - (narrow ? 48 : 102), text.length * 6.6 + 8];
     const at = ((time - picture.start) / (picture.end - picture.start)) * room;
