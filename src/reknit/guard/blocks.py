@@ -7,7 +7,7 @@ from contextvars import Token
 from copy import copy
 from dataclasses import dataclass, replace
 from time import time_ns
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import UUID
 
 from reknit.core import names
@@ -17,10 +17,11 @@ from reknit.guard import outcomes, state
 from reknit.guard.budgets import Budget, Limit, Tally
 from reknit.guard.gate import Interceptor
 from reknit.guard.generators import bracket_async_generator, bracket_generator
-from reknit.guard.plans import rollback, watch
-from reknit.guard.plans.case import Case, in_thread
 from reknit.guard.runs import Frame, Run, current, open_frame
 from reknit.telemetry.spans import Span, text
+
+if TYPE_CHECKING:
+    from reknit.guard.plans.course import Course
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,7 +43,7 @@ class Block:
     key: object = None  # names the piece of work across processes; a decorator's is a function of the arguments
 
     frame: Frame | None = None
-    _case: Case | None = None
+    _course: "Course | None" = None
     _outer: Frame | None = None
     _token: Token[Frame | None] | None = None
 
@@ -66,8 +67,10 @@ class Block:
                 self.frame = self._new_run(guard, outer)
             self.frame.run.open_blocks += 1
         if guard.on and (self.plan is not None or self.key is not None):
-            self._case = Case(self.frame.run, self.frame.span, self.plan, None if self.key is None else str(self.key))
-            self.frame.limits += (watch.Attempt(self._case),)
+            from reknit.guard.plans.course import Course  # late: it keeps `import reknit` light
+
+            self._course = Course(self.frame, self.plan, self.key)
+            self.frame.limits += (self._course.attempt(),)
         self.resume()
         return self.frame.run
 
@@ -79,8 +82,8 @@ class Block:
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
         if failure := stop or error:
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
-        if self._case is not None:
-            watch.finish(self._case, failed=failure is not None)
+        if self._course is not None:
+            self._course.finish(failed=failure is not None)
         if span is not run.span:
             span.attributes.update(run.stamps)
             span.ended = time_ns()
@@ -154,8 +157,8 @@ class Block:
         try:
             if wait := self._unheard():
                 wait()
-            if self._case is not None and self._case.resumable:
-                watch.open_journal(self._case, rollback.on_a_new_loop)
+            if self._course is not None:
+                self._course.begin()
         except BaseException as error:
             self.close(error)
             raise
@@ -168,9 +171,11 @@ class Block:
         run = self.open()
         try:
             if wait := self._unheard():
-                await in_thread(wait)
-            if self._case is not None and self._case.resumable:
-                await in_thread(functools.partial(watch.open_journal, self._case, rollback.on_the_runs_loop))
+                from anyio import to_thread  # late: few runs need it
+
+                await to_thread.run_sync(wait)
+            if self._course is not None:
+                await self._course.begin_async()
         except BaseException as error:
             self.close(error)
             raise
@@ -180,7 +185,7 @@ class Block:
         self.close(error)
 
     def fresh(self) -> Self:
-        return replace(self, frame=None, _case=None, _outer=None, _token=None)
+        return replace(self, frame=None, _course=None, _outer=None, _token=None)
 
     def _for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         block = self.fresh()
@@ -190,12 +195,11 @@ class Block:
 
     def _try_again(self) -> bool:
         """After the function has ended: whether a rollback is due. Only a new frame may then make calls."""
-        case = self._case
-        if case is None or case.journal.rolling_back is None or case.run.stop is not None or case.host is not None:
+        if self._course is None or not self._course.rollback_due:
             return False
         assert self.frame is not None
         self.suspend()
-        self.frame = replace(self.frame, limits=(*self.frame.limits[:-1], watch.Attempt(case)))
+        self.frame = replace(self.frame, limits=(*self.frame.limits[:-1], self._course.attempt()))
         self.resume()
         return True
 
@@ -204,9 +208,9 @@ class Block:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with (block := self._for_call(args, kwargs)):
-                if (case := block._case) is None:
+                if (course := block._course) is None:
                     return function(*args, **kwargs)
-                case.callable_again = True
+                course.case.callable_again = True
                 while True:
                     try:
                         result = function(*args, **kwargs)
@@ -216,13 +220,13 @@ class Block:
                     else:
                         if not block._try_again():  # a framework may have swallowed the refusal
                             return result
-                    rollback.roll_back(case, rollback.on_a_new_loop)
+                    course.roll_back()
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             async with (block := self._for_call(args, kwargs)):
-                if (case := block._case) is None:
+                if (course := block._course) is None:
                     return await function(*args, **kwargs)
-                case.callable_again = True
+                course.case.callable_again = True
                 while True:
                     try:
                         result = await function(*args, **kwargs)
@@ -232,7 +236,7 @@ class Block:
                     else:
                         if not block._try_again():
                             return result
-                    await in_thread(functools.partial(rollback.roll_back, case, rollback.on_the_runs_loop))
+                    await course.roll_back_async()
 
         if self.key is not None and not callable(self.key):
             raise TypeError("every call would share this key; give a function, as in key=lambda order: order.id")

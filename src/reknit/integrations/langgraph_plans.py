@@ -13,7 +13,7 @@ from reknit.core import plan_names
 from reknit.core.approvals import Question, State
 from reknit.core.time import rfc3339
 from reknit.guard import state
-from reknit.guard.plans import entries, people, rollback, watch
+from reknit.guard.plans import course, entries, people, rollback, watch
 from reknit.guard.plans.case import in_thread
 from reknit.guard.plans.entries import Saved, Write
 from reknit.guard.plans.journal import Journal
@@ -129,7 +129,7 @@ class _Thread:
         case.host = self
         with case.recording():
             case.take_up(ThreadStore(self._graph.checkpointer, case.thread, self._call, plan, resuming=resuming))
-        watch.take_up(case, wait_for)
+        course.take_up(case, wait_for)
         if not resuming:
             for asked in people.open_questions(case):
                 people.answer_here(case, asked, "withdrawn")
@@ -196,7 +196,10 @@ class _Thread:
             snapshot = self._parent(snapshot)
         target = self._state(origin)
         places.add(origin)
-        while not _is_input(target) and (parent := self._parent(target)) is not None and not _is_input(parent):
+        # Never into an earlier turn, nor further than the last rollback went.
+        while _source(target) not in ("input", "fork") and (parent := self._parent(target)) is not None:
+            if _source(parent) == "input":
+                break
             target = parent
             places.add(_id(target))
             if not _holds_tool_calls(target.values):
@@ -216,6 +219,7 @@ class _Thread:
 
     def _at(self, checkpoint: str | None) -> dict[str, Any]:
         configured = {key: value for key, value in self._config["configurable"].items() if key != "checkpoint_id"}
+        configured["checkpoint_ns"] = ""
         return {**self._config, "configurable": configured | ({"checkpoint_id": checkpoint} if checkpoint else {})}
 
     def _state(self, checkpoint: str | None) -> Any:
@@ -229,8 +233,8 @@ def _id(snapshot: Any) -> str:
     return str(snapshot.config["configurable"]["checkpoint_id"])
 
 
-def _is_input(snapshot: Any) -> bool:
-    return bool(snapshot.metadata.get("source") == "input")
+def _source(snapshot: Any) -> str:
+    return str(snapshot.metadata.get("source"))
 
 
 def _holds_tool_calls(values: Any) -> bool:

@@ -1,18 +1,18 @@
 """`reknit.checkpoint`, `reknit.restore` and `reknit.violations`."""
 
-import secrets
 from copy import copy
-from typing import Any, Final
+from os import urandom
+from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
 from reknit.core import plan_names
 from reknit.guard import state as guard_state
-from reknit.guard.plans import entries
-from reknit.guard.plans.case import Case
-from reknit.guard.plans.watch import attempt_in
 from reknit.guard.runs import open_frame
 from reknit.telemetry.spans import Span, text
+
+if TYPE_CHECKING:
+    from reknit.guard.plans.case import Case
 
 LARGEST: Final = 64 * 2**20  # bytes
 
@@ -29,6 +29,8 @@ def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | Non
         return None
     if (frame := open_frame()) and (refusal := frame.refusal()):
         raise copy(refusal)  # a state reached by way of a refused call is no place to come back to
+    from reknit.guard.plans import entries
+
     span = Span(plan_names.CHECKPOINT_CREATED, {})
     try:
         encoded = entries.data(state)
@@ -40,7 +42,7 @@ def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | Non
         journal = case.journal
         if journal.store is None and case.live:
             _make_durable(case)
-        id = secrets.token_hex(8)
+        id = urandom(8).hex()
         saved = entries.Saved(
             id, case.run.id, text(label), encoded, journal.step, safe, len(journal.calls), journal.ahead()
         )
@@ -68,27 +70,32 @@ def restore(kind: Any = Any) -> Any:
 
 def violations() -> list[str]:
     """Why this run has been rolled back so far, oldest first. Its model calls are told the same without your help."""
-    attempt = attempt_in(open_frame())
-    return list(attempt.case.journal.lessons) if attempt else []
+    return list(case.journal.lessons) if (case := _current()) else []
 
 
 def _as_model(model: Any, value: Any) -> Any:
     return model.model_validate(value)
 
 
-def _case(doing: str) -> Case | None:
-    if (attempt := attempt_in(open_frame())) is not None:
-        return attempt.case
+def _current() -> "Case | None":
+    from reknit.guard.plans.watch import attempt_in  # late, as are the others: it keeps `import reknit` light
+
+    return attempt.case if (attempt := attempt_in(open_frame())) else None
+
+
+def _case(doing: str) -> "Case | None":
+    if (case := _current()) is not None:
+        return case
     if guard_state.guard.on:
         raise RuntimeError(f"reknit.{doing} works inside a reknit.run that has a plan or a key")
     return None
 
 
-def _make_durable(case: Case) -> None:
+def _make_durable(case: "Case") -> None:
     """A run without a key cannot be resumed, so it loses only its record if the disk refuses."""
     from reknit.guard.plans.files import LocalStore
 
     try:
-        case.journal.keep_in(LocalStore((case.run.id, secrets.token_hex(8)), case.run.id, shared=False))
+        case.journal.keep_in(LocalStore((case.run.id, urandom(8).hex()), case.run.id, shared=False))
     except Exception as error:
         case.run.guard.fault("writing a checkpoint to disk", error)

@@ -5,7 +5,7 @@ from typing import Any, Final, NamedTuple, cast
 
 import msgspec
 
-from reknit.core import names, plan_names, plan_rules
+from reknit.core import plan_names, plan_rules
 from reknit.core.errors import ReknitError
 from reknit.core.plan_rules import Action, Assessment
 from reknit.guard.budgets import Budget, Limit, Need, Tally
@@ -15,7 +15,7 @@ from reknit.guard.plans.case import Case, in_thread
 from reknit.guard.plans.entries import Became, Began, Outcome, Write
 from reknit.guard.plans.violations import Violation
 from reknit.guard.runs import Frame
-from reknit.telemetry.spans import Span, text
+from reknit.telemetry.spans import Span
 
 _NOWHERE: Final = ("", "")
 _NO_BUDGET: Final = Budget()
@@ -180,56 +180,3 @@ def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcom
 def attempt_in(frame: Frame | None) -> Attempt | None:
     """The innermost."""
     return next((limit for limit in reversed(frame.limits) if isinstance(limit, Attempt)), None) if frame else None
-
-
-def take_up(case: Case, wait_for: rollback.Waiter) -> None:
-    """Before any new work: what an earlier process left unknown goes to a person, and its rollback is finished."""
-    for call in case.journal.calls:
-        if call.state == "unknown":
-            people.settle(case, call)
-    if case.journal.rolling_back is not None:
-        rollback.roll_back(case, wait_for)
-
-
-def open_journal(case: Case, wait_for: rollback.Waiter) -> None:
-    from reknit.guard.plans.files import InUse, LocalStore  # late: most runs keep no file
-
-    assert case.key is not None
-    run, desk = case.run, case.run.guard.desk
-    try:
-        store = LocalStore((*(desk.scope if desk else ()), case.span.name, case.key), run.id, shared=True)
-    except InUse:
-        raise case.stop(f"Another run of {case.span.name} with the same key is under way.") from None
-    except Exception:
-        with case.recording():
-            raise
-    try:
-        with case.recording():
-            case.take_up(store)
-    finally:
-        if case.closed.is_set() or case.journal.store is not store:
-            store.close()
-    take_up(case, wait_for)
-
-
-def finish(case: Case, failed: bool) -> None:
-    """Stamp how the run kept to its plan. Only finishing well after a rollback is a recovery."""
-    journal, run = case.journal, case.run
-    case.closed.set()
-    if case.plan is not None:
-        drifted = bool(journal.unforgiven) or bool(journal.rollbacks and (failed or run.failure is not None))
-        if case.paused:  # it has neither drifted nor kept to its plan yet; the run that resumes it will tell
-            case.span.attributes[plan_names.PAUSED] = True
-        else:
-            run.span.attributes[names.RUN_DRIFTED] = drifted or run.span.attributes.get(names.RUN_DRIFTED, False)
-            if journal.rollbacks:
-                case.span.attributes |= {plan_names.ROLLBACKS: journal.rollbacks, plan_names.RECOVERED: not drifted}
-        case.span.attributes[plan_names.GOAL] = text(case.plan.goal)
-    if journal.store is not None and journal.store.name == "local":
-        try:
-            with case.lock:
-                journal.add(entries.Left())
-        except Exception as error:
-            run.guard.fault("closing a journal", error)
-        finally:
-            journal.store.close()
