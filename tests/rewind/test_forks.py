@@ -5,6 +5,7 @@ from typing import Annotated, TypedDict
 import pytest
 from langgraph.cache.memory import InMemoryCache
 from langgraph.channels.delta import DeltaChannel
+from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import CachePolicy, Command, Send, interrupt
 from pydantic import BaseModel
@@ -315,3 +316,47 @@ def test_a_broken_judge_is_noted_and_a_missing_gate_is_refused_first(sqlite):
     assert ran == ["a"]
     fork = Rewind(graph, gate=bool, judge=lambda state: 1 / 0).fork("t", "a")
     assert fork.verdict.passed and "The judge gave no score" in fork.notes[0]
+
+
+def test_an_approval_inside_a_subgraph_is_asked_again(db):
+    inner = chain({**logging(ran := [], "draft"), "ask": lambda state: {"text": interrupt("Send it?")}}).compile()
+    graph = chain({"team": inner}).compile(db.saver)
+    graph.invoke({}, on())
+    graph.invoke(Command(resume="yes"), on())
+    paused = Rewind(graph).fork("t", "ask")
+    assert (paused.status, paused.fork.status) == ("paused", "paused")
+    assert Rewind(graph).fork("t", "ask", answers=["no"]).fork.state["text"] == "no" and ran == ["draft"]
+
+
+def test_a_handover_from_a_subgraph_to_its_parent(sqlite):
+    def route(state):
+        return Command(graph=Command.PARENT, goto="high" if state["value"] else "low")
+
+    builder = chain({"team": chain({"route": route}).compile()})
+    for name, node in logging([], "high", "low").items():
+        builder.add_node(name, node)
+    graph = builder.compile(sqlite.saver)
+    graph.invoke({"value": 0}, on())
+    fork = Rewind(graph).fork("t", "route", Change(state={"value": 1}))
+    assert [(step.id, step.status) for step in fork.fork.steps] == [
+        (id, "ok") for id in ("team#1", "team/route#1", "high#1")
+    ]
+
+
+def test_a_state_that_is_a_pydantic_model(sqlite):
+    graph = chain({"grow": lambda state: {"size": state.size + 1}}, Order).compile(sqlite.saver)
+    graph.invoke(Order(size=1), on())
+    assert Rewind(graph).fork("t", "grow", Change(state={"size": "5"})).fork.state == {"size": 6}
+
+
+def test_an_entrypoint_is_one_step(sqlite):
+    double = task(lambda number: 2 * number, name="double")
+
+    @entrypoint(sqlite.saver)
+    def flow(number):
+        return double(number).result() + reknit.knob("more", 0)
+
+    flow.invoke(3, on())
+    fork = Rewind(flow, gate=lambda state: 7 in state.values()).fork("t", "flow", Change(knobs={"more": 1}))
+    assert ids(fork.original) == ["flow#1"] and (fork.original_verdict.passed, fork.verdict.passed) == (False, True)
+    assert Rewind(flow, gate=lambda state: state == fork.fork.state).fork("t", "flow", fork.change).verdict.passed

@@ -197,7 +197,8 @@ class Replayer:
                 if run.stop is not None:
                     raise run.stop
                 if not now.tasks:
-                    return "finished", None, now.values if isinstance(now.values, dict) else {"__root__": now.values}
+                    keys = graph.stream_channels_asis
+                    return "finished", None, {keys: now.values} if isinstance(keys, str) else now.values
                 waiting = f"It waits for an approval before {now.tasks[0].name}"
                 if now.interrupts:
                     waiting = f"It asks for an approval again: {str(now.interrupts[0].value)[:300]}"
