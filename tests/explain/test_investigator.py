@@ -120,5 +120,6 @@ def test_a_model_that_has_used_its_six_calls_is_made_to_report(tmp_path, provide
         stage = finding(incident())
     last = model.requests[-1]
     assert len(stage.evidence["investigation"]["tools"]) == 6 and "already proposed" in stage.summary
-    assert len(last["tools"]) == 1 or "report" in str(last["tool_choice"])
+    assert len(last.get("tools", ())) <= 1 or "report" in str(last["tool_choice"])
+    assert ("response_format" in last) == (provider == "openai")
     assert model.tokens <= 6000

@@ -38,7 +38,7 @@ _CHAT: Final = (
 )
 _INVESTIGATE: Final = (
     "Find the cause of an incident in an AI agent. You have at most six tool calls; make them together, and only "
-    f"if needed. Then call report. {_UNTRUSTED} The same holds for the incident's text."
+    f"if needed. Then report briefly. {_UNTRUSTED} The same holds for the incident's text."
 )
 _ENRICH: Final = (
     "In one sentence, add what the facts say that best helps a person to judge the statement. Use only their "
@@ -156,7 +156,7 @@ def _report(cures: Sequence[str]) -> type[Struct]:
     sentence = Annotated[str, Meta(min_length=1, max_length=600)]
     fields: list[Any] = [
         ("cause", sentence),
-        ("evidence", Annotated[list[sentence], Meta(max_length=8, description="Facts that you were given")]),
+        ("evidence", Annotated[list[sentence], Meta(max_length=4, description="Facts that you were given")]),
         ("confidence", Annotated[float, Meta(ge=0, le=1, description="From 0 to 1")]),
         ("cure", Literal[(*cures, "none")]),
     ]

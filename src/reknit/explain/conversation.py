@@ -12,6 +12,7 @@ from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
 from pydantic_ai.models import Model as Client
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
@@ -95,11 +96,13 @@ class Conversation:
                 left = self.settings.tokens_per_minute - self.spent
                 # Tools are offered only while there is room to read a result and then answer.
                 more = self._calls < MAX_CALLS and left >= 2 * (size + self._reply + _size(tools)) + _SMALLEST_RESULT
+                more = more and not mistakes
                 # Anthropic refuses a history with tool calls unless the tools are still defined.
                 offered = tools if more or (model.provider == "anthropic" and self._calls) else []
                 if size + _size(offered) + self._reply > left:
                     raise NoAnswer(f"it did not finish within {self.settings.tokens_per_minute:,} tokens")
-                response = await self._request(client, messages, offered, report, size + _size(offered), more)
+                parameters = _parameters(model, offered, report)
+                response = await self._request(client, messages, parameters, size + _size(offered), more)
                 messages.append(response)
                 size += _response_size(response)
                 calls = response.tool_calls
@@ -113,7 +116,7 @@ class Conversation:
                     except (ValueError, RecursionError) as error:
                         if (mistakes := mistakes + 1) > 1:
                             raise NoAnswer(f"its reply was not usable ({error})") from None
-                        complaint = f"Not usable: {error}. {'Call report.' if report else 'Answer in words.'}"
+                        complaint = f"Not usable: {error}. {'Give the report.' if report else 'Answer in words.'}"
                         parts = [said.ToolReturnPart(call.tool_name, complaint, call.tool_call_id) for call in calls]
                         parts = parts or [said.UserPromptPart(complaint)]
                 size += sum(tokens(str(getattr(part, "content", ""))) + _FRAMING for part in parts)
@@ -122,20 +125,13 @@ class Conversation:
         self,
         client: Client,
         messages: list[said.ModelMessage],
-        tools: list[ToolDefinition],
-        report: list[ToolDefinition],
+        parameters: ModelRequestParameters,
         size: int,
         more: bool,
     ) -> said.ModelResponse:
         settings = ModelSettings(max_tokens=self._reply, thinking=False)
-        if tools and not more:
+        if parameters.function_tools and not more:
             settings["tool_choice"] = "none"  # which leaves the report
-        parameters = ModelRequestParameters(
-            function_tools=tools,
-            output_tools=report,
-            output_mode="tool" if report else "text",
-            allow_text_output=not report,
-        )
         options: dict[str, Any] = {
             "model_settings": settings,
             "model_request_parameters": parameters,
@@ -189,6 +185,18 @@ class Conversation:
     def _tell(self, event: Event) -> None:
         if self.listener:
             self.listener(event)
+
+
+def _parameters(model: Model, tools: list[ToolDefinition], report: list[ToolDefinition]) -> ModelRequestParameters:
+    if not report:
+        return ModelRequestParameters(function_tools=tools)
+    if model.url and model.provider == "openai" and not tools:
+        # Local servers hold a reply to a schema, whereas a small model may talk on and never make a required call.
+        shape = OutputObjectDefinition(report[0].parameters_json_schema, name=_REPORT, strict=False)
+        return ModelRequestParameters(output_mode="native", output_object=shape)
+    return ModelRequestParameters(
+        function_tools=tools, output_tools=report, output_mode="tool", allow_text_output=False
+    )
 
 
 def _definition(name: str, description: str | None, schema: dict[str, Any]) -> ToolDefinition:

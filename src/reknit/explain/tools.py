@@ -63,7 +63,7 @@ def schema_of(shape: type[Struct]) -> dict[str, Any]:
     found = msgspec.json.schema(shape)["$defs"][shape.__name__]
     # Bounds and defaults are applied here whether or not the model has read them.
     properties = {
-        name: {key: value for key, value in one.items() if key in ("type", "enum", "items", "description")}
+        name: {key: value for key, value in one.items() if key in ("type", "enum", "items", "maxItems", "description")}
         for name, one in found["properties"].items()
     }
     return {"type": "object", "properties": properties, "required": found.get("required", [])}
