@@ -80,7 +80,8 @@ class Branch:
             sends[index].arg = {key: state.get(key, value) for key, value in given.items()}
         checkpoint["channel_values"].update(values)
         versions = checkpoint["channel_versions"]
-        versions.update(dict.fromkeys(values, saver.get_next_version(max(versions.values()), None)))
+        newer = saver.get_next_version(max(versions.values()), None)
+        versions.update((key, newer) for key in values)
         return point.saved._replace(checkpoint=checkpoint)
 
 
