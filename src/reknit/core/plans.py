@@ -143,7 +143,8 @@ class Plan:
                 steps.append(Step(options.pop("tool", None), **options))
             except ValueError as error:
                 raise ValueError(f"step {number}: {error}") from None
-        return cls(given.pop("goal", None), **given | {"steps": steps})
+        given["steps"] = steps
+        return cls(given.pop("goal", None), **given)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
