@@ -4,7 +4,7 @@
 
 The telemetry is made up: runs of five spans in four services, four runs to a session, spread over the last hours, and
 one run of 5,000 spans. Half of it falls under an incident's cure, so that the picture has to count a side of each.
-Rewind is left out: it reads checkpoints, not spans.
+Rewind is left out: it reads checkpoints, not spans. Processor time, the server's mean, needs Linux.
 """
 
 import argparse
@@ -95,6 +95,12 @@ def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
     return usual, root.span_id
 
 
+def processor_seconds(pid: int) -> float:
+    """Unlike the wall clock, it means something on a busy machine."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--spans", type=int, default=1_000_000)
@@ -118,17 +124,18 @@ def main() -> None:
             "Approvals": "/approvals",
             "Ask": "/ask",
         }
-        print(f"| Page, with {options.spans:,} spans over {options.hours:g} h | First | Median of {ASKED} | Size |")
-        print("|---|---|---|---|")
+        stored = f"{options.spans:,} spans over {options.hours:g} h"
+        print(f"| Page, with {stored} | First | Median of {ASKED} | Processor | Size |")
+        print("|---|---|---|---|---|")
         with own_process(Path(name)) as served:
             served.http.post("/sign-in", data={"token": served.tokens["viewer"]})
             for title, path in pages.items():
+                before = processor_seconds(served.process.pid)
                 replies = [served.http.get(path).raise_for_status() for _ in range(ASKED)]
                 times = [reply.elapsed.total_seconds() * 1000 for reply in replies]
-                size = len(replies[0].content) / 1000
-                print(
-                    f"| {title} | {times[0]:.0f} ms | {statistics.median(times):.0f} ms | {size:.0f} kB |", flush=True
-                )
+                used = (processor_seconds(served.process.pid) - before) * 1000 / ASKED
+                figures = " | ".join(f"{one:.0f} ms" for one in (times[0], statistics.median(times), used))
+                print(f"| {title} | {figures} | {len(replies[0].content) / 1000:.0f} kB |", flush=True)
 
 
 if __name__ == "__main__":

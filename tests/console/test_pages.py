@@ -230,3 +230,31 @@ def test_a_write_that_did_happen_is_rejected_with_its_result(served, sign_in):
         "ada",
         {"receipt": 7},
     )
+
+
+def test_a_call_to_approve_hides_no_character():
+    assert formats.visible("café \u202egnp.exe\u200b") == "café \\u202egnp.exe\\u200b"
+
+
+BEFORE_AFTER = replace(LEASE, judgement=Judgement(design="before_after", verdict="failed"), ended_at=CURED + 30)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"failure": "telemetry_silence", "target": "", "treatments": (BEFORE_AFTER,)}, "Runs a minute"),
+        ({"treatments": (replace(BEFORE_AFTER, ended_because="reverted"),)}, "compares before with after"),
+        ({"treatments": (replace(BEFORE_AFTER, id="first"), LEASE)}, "?lease=first"),
+        (
+            {"treatments": (), "state": "escalated", "refusal": "the tool is protected"},
+            "No cure: the tool is protected",
+        ),
+        ({"failure": "a_mode_since_removed"}, "no longer has the mode"),
+    ],
+)
+def test_each_kind_of_incident_has_its_page(served, sign_in, changes, words):
+    served.send(runs(5, start=CURED - 1))
+    store(served, replace(INCIDENT, **changes))
+    http = sign_in()
+    assert words in http.get("/incidents/abc123").text
+    assert "/incidents/abc123" in http.get("/incidents").text

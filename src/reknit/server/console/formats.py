@@ -73,6 +73,11 @@ def shown(value: object, indent: int | None = None) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
+def visible(text: str) -> str:
+    """A person who approves a call must see all of it, so no character may hide or reorder others."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
 def level(severity: int) -> str:
     return _LEVELS[(severity - 1) // 4] if 1 <= severity <= 24 else "log"
 
@@ -90,5 +95,5 @@ def by_id(records: Iterable[Any]) -> dict[str, Any]:
 
 
 _FIGURES: Final = (when, lasting, elapsed, dollars, percent, number, counted)
-_TEXTS: Final = (words, sentence, shown, level, spelt, segment, by_id)
+_TEXTS: Final = (words, sentence, shown, visible, level, spelt, segment, by_id)
 FILTERS: Final[dict[str, Callable[..., Any]]] = {one.__name__: one for one in (*_FIGURES, *_TEXTS)}
