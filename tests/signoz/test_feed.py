@@ -59,6 +59,14 @@ def test_a_long_span_does_not_make_it_read_its_short_neighbours_again(source):
     assert source.server.rows_given == 201
 
 
+def test_a_backlog_is_dated_by_when_it_came_and_not_by_when_it_was_read(source):
+    poll, began = following(source), source.now()
+    poll()
+    source.send([span("slow clock", STEP, start=began - 5), span("in the outage", STEP, start=began + 20)])
+    source.wait(300)
+    assert [one.received for one in poll()] == [began, began + 21]
+
+
 def test_prompts_are_not_read(source):
     poll = following(source)
     tool, model, run = guarded_run(start=source.now())

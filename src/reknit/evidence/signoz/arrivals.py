@@ -8,7 +8,7 @@ looked into: first for its ids, and then for the spans that are new.
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Final, NamedTuple
 
@@ -105,13 +105,19 @@ class Arrivals:
             for group in _groups(grown):
                 records, short = self._read(grid, group)
                 missing += short
-                yield records
+                yield [self._received(record, now) for record in records]
         if missing:
             raise EvidenceError(f"SigNoz at {self._client.url} counted {missing} records that it then did not give.")
         self.read_until = max(self.read_until, until)
         if sweep:
             self._swept_at = until
             self._forget(self.read_until - LATEST)
+
+    def _received(self, record: Record, now: float) -> Record:
+        """A span came after its end, and after the last poll. Without this, a backlog would pass for new runs."""
+        if isinstance(record, Log):
+            return record
+        return replace(record, received=min(now, max(_end(record), self.read_until)))
 
     def _count(self, grid: _Grid, oldest: float, until: float) -> dict[_Place, int]:
         """In every cell that can hold a record which ended since `oldest`."""
