@@ -123,3 +123,10 @@ def test_a_model_that_has_used_its_six_calls_is_made_to_report(tmp_path, provide
     assert len(last.get("tools", ())) <= 1 or "report" in str(last["tool_choice"])
     assert ("response_format" in last) == (provider == "openai")
     assert model.tokens <= 6000
+
+
+def test_a_misspelt_service_is_not_good_news(tmp_path):
+    with scripted(500) as model, incident_in(tmp_path, model, {}) as (served, incident):
+        call = advisor_of(served.services).toolbox.call
+        assert incident().id in asyncio.run(call("list_incidents", {"service": "shpo"})).text
+        assert "The services are: shop" in asyncio.run(call("list_runs", {"service": "shpo"})).text

@@ -157,7 +157,8 @@ def _report(cures: Sequence[str]) -> type[Struct]:
     fields: list[Any] = [
         ("cause", sentence),
         ("evidence", Annotated[list[sentence], Meta(max_length=4, description="Facts that you were given")]),
-        ("confidence", Annotated[float, Meta(ge=0, le=1, description="From 0 to 1")]),
+        # A server can hold a model to a list of values, but not to a range.
+        ("confidence", Annotated[float, Meta(ge=0, le=1, extra_json_schema={"enum": [0.1, 0.3, 0.5, 0.7, 0.9]})]),
         ("cure", Literal[(*cures, "none")]),
     ]
     return defstruct("Report", fields, namespace={"__doc__": "Give the finding."})

@@ -147,15 +147,21 @@ class _Aggregate(Arguments):
 
 def own_tools(evidence: Evidence, incidents: Incidents) -> list[Tool]:
     def list_incidents(asked: _Incidents) -> Lines:
-        found = [
-            one
-            for one in incidents.incidents(limit=1000 if asked.service else 20)
-            if asked.service in ("", one.service)
-        ]
-        return [headline(one) for one in found[:20]] or ["There are no incidents."]
+        every = incidents.incidents(limit=1000 if asked.service else 20)
+        found = [headline(one) for one in every if asked.service in ("", one.service)][:20]
+        if every and not found:  # a misspelt name must not read as good news
+            return ["None is of a service with that name. These are of the others:", *map(headline, every[:20])]
+        return found or ["There are no incidents."]
+
+    def recent_runs(service: str) -> list[RunSummary]:
+        runs = evidence.runs(limit=_RECENT, service=service or None)
+        if service and not runs:
+            known = sorted({one.service for one in evidence.signals()})
+            raise ToolError(f"No run is of a service with that name. The services are: {', '.join(known[:20])}.")
+        return runs
 
     def list_runs(asked: _Runs) -> Iterator[str]:
-        runs = evidence.runs(limit=_RECENT, service=asked.service or None)
+        runs = recent_runs(asked.service)
         failed = [run for run in runs if run.status in ("failed", "stopped")]
         priced = [run.cost_usd for run in runs if run.cost_usd is not None]
         unpriced = f", and {len(runs) - len(priced)} more have no known price" * (len(priced) < len(runs))
@@ -180,7 +186,7 @@ def own_tools(evidence: Evidence, incidents: Incidents) -> list[Tool]:
         return span_lines(span, detail.logs)
 
     def aggregate_runs(asked: _Aggregate) -> Lines:
-        runs = evidence.runs(limit=_RECENT, service=asked.service or None)
+        runs = recent_runs(asked.service)
         until = time.monotonic() + _READING
         details = [detail for run in runs if time.monotonic() < until and (detail := evidence.run(run.id))]
         return aggregate(details, asked.attribute.strip())
