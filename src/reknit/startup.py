@@ -45,8 +45,8 @@ def init(
         stop_loops=stop_loops,
         trim_on_overflow=trim_on_overflow,
         capture_content=capture_content,
-        budget=budget and _read(Budget, budget, "budget"),
-        session_budget=session_budget and _read(Budget, session_budget, "session_budget"),
+        budget=None if budget is None else _read(Budget, budget, "budget"),
+        session_budget=None if session_budget is None else _read(Budget, session_budget, "session_budget"),
         tools={name: _read(ToolOptions, given, f"tools[{name!r}]") for name, given in (tools or {}).items()},
         prices={name: _read(Price, given, f"prices[{name!r}]") for name, given in (prices or {}).items()},
     )

@@ -10,7 +10,7 @@ import reknit
 from reknit import Budget, BudgetExceeded
 from reknit.core import names
 from reknit.guard import budgets, state
-from tests.guard.fakes import completion, reply
+from tests.guard.fakes import completion, lease, reply
 from tests.helpers import eventually
 
 
@@ -40,6 +40,17 @@ def test_with_six_steps_left_six_of_eight_parallel_calls_run(guarded):
         calls = [pool.submit(work, number) for number in range(8)]
     assert sum(call.exception() is None for call in calls) == 6
     assert len(guarded.flushed("tool")) == 8
+
+
+def test_a_cures_dollars_stop_no_cheap_run_for_its_parallel_calls(guarded, provider, ask):
+    guarded.grant(lease("limit_runs", max_steps=None, max_usd=0.05))
+    release = threading.Event()
+    provider.respond = lambda request: release.wait(60) and reply(completion(5, 100))
+    with reknit.run("answer") as run, ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(ask, max_tokens=16_000) for _ in range(3)]
+        eventually(lambda: len(provider.requests) + sum(call.done() for call in calls) == 3)
+        release.set()
+    assert (len(provider.requests), run.tally.held_least_usd) == (3, 0)
 
 
 def test_cancelled_calls_leave_no_reservation(guarded, provider):
@@ -89,6 +100,27 @@ def test_an_unknown_price_is_never_zero_and_a_free_model_is_never_blocked(superv
     costs = [run.attributes.get(names.RUN_COST) for run in supervisor.flushed("run")]
     assert costs == [None, 0, 0, pytest.approx(0.0012)]
     assert names.COST not in supervisor.spans("model")[0]
+
+
+@pytest.mark.parametrize("kind", ["zeros", "background"])
+def test_a_budget_holds_where_the_provider_gives_no_count(guarded, provider, client, ask, caplog, kind):
+    queued = {"id": "r1", "object": "response", "status": "queued", "output": [], "usage": None}
+    provider.respond = lambda request: reply(completion(0, 0) if kind == "zeros" else queued)
+    with pytest.raises(BudgetExceeded), reknit.run("answer", budget_usd=0.025):
+        for _ in range(9):
+            if kind == "zeros":
+                ask(max_tokens=1000)
+            else:
+                client.responses.create(model="gpt-4o", input="Hi", max_output_tokens=1000, background=True)
+    assert (len(provider.requests), "gave no count" in caplog.text) == (2, True)
+    assert guarded.flushed("model")[0][names.ESTIMATED] is True
+
+
+def test_an_answers_schema_is_reserved_for(guarded, provider, ask):
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"description": "word " * 4000}}}
+    with pytest.raises(BudgetExceeded), reknit.run("answer", budget=Budget(tokens=1000)):
+        ask(max_tokens=10, response_format=schema)
+    assert provider.requests == []
 
 
 def test_a_swallowed_stop_refuses_every_later_call_and_reaches_the_caller(guarded, provider, ask):

@@ -223,6 +223,8 @@ def window_of(tokens, message):
         "This model's maximum context length is {limit} tokens. However, your messages resulted in {size} tokens.",
         "prompt is too long: {size} tokens > {limit} maximum",
         "request ({size} tokens) exceeds the available context size ({limit} tokens), try increasing it",
+        "This model's maximum prompt length is {limit} but the request contains {size} tokens.",
+        "The input token count ({size}) exceeds the maximum number of tokens allowed ({limit}).",
         "Your input exceeds the context window of this model.",
     ],
 )
@@ -235,6 +237,11 @@ def test_a_prompt_refused_for_its_length_is_trimmed_and_sent_once_more(superviso
     assert (refused[names.BLAMELESS], healed.events()[0][names.CURE]) == ("overflow", "trim_on_overflow")
     assert [link.span_id.hex() for link in healed.raw.links] == [refused.id]
     assert (run[names.RUN_OVERFLOWED], run[names.RUN_MODEL], run.failed) == (True, "gpt-4o", False)
+
+
+def test_an_answers_cap_in_the_refusal_is_not_taken_for_the_limit():
+    message = "input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000"
+    assert wire.share_that_fits(message) == pytest.approx(0.8 * 180 / 190)
 
 
 @pytest.mark.parametrize(("allowed", "calls"), [(True, 2), (False, 1)])

@@ -183,6 +183,14 @@ def test_no_switch_to_a_model_whose_window_is_too_small(supervisor, provider, as
     assert [names.ACTED in span for span in supervisor.flushed()] == [False, True]
 
 
+def test_a_price_of_ones_own_keeps_the_listed_window(supervisor, provider, ask):
+    reknit.init(service="support", prices={"gpt-4o-mini": {"input": 0.1, "output": 0.4}})
+    supervisor.grant(lease("switch_model", models={"gpt-4.1": "gpt-4o-mini"}))
+    ask("word " * 200_000, model="gpt-4.1")
+    ask("word", model="gpt-4.1")
+    assert [request["model"] for request in provider.requests] == ["gpt-4.1", "gpt-4o-mini"]
+
+
 def test_a_cure_that_does_not_fit_the_code_is_reported_and_harmless(guarded, ask):
     guarded.grant(
         lease("set_knob", values={"docs": "five", "heat": 1}),

@@ -1,12 +1,13 @@
 from contextlib import suppress
 
+import openai
 import pytest
 
 import reknit
 from benchmarks.loops import measure, recorded_runs, reknit_rule
 from reknit.core import names
 from reknit.core.loops import replay
-from tests.guard.fakes import lease
+from tests.guard.fakes import completion, lease, reply
 
 
 def actions(calls):
@@ -21,8 +22,11 @@ def actions(calls):
         lambda n: ("bash", {"command": f"ls # try {n}"}, "a.txt"),
         lambda n: ("get", {"path": "a", "requestId": "x" * n}, {"size": 3}),
         lambda n: (("open", "edit", "test")[n % 3], {"path": "a"}, "same"),
+        lambda n: ("get", {"id": n % 15}, f"record {n % 15}"),
+        lambda n: ("get", {"id": 1}, "same") if n % 2 else ("think", {"thought": "hm" * n}, ""),
+        lambda n: ("restart", {"reason": "again " * n}, "failed"),
     ],
-    ids=["identical", "a counter", "a counter in text", "a fresh request id", "a cycle"],
+    ids=["identical", "a counter", "in text", "a fresh id", "a cycle", "a long cycle", "thinking between", "excuses"],
 )
 def test_repetition_is_nudged_then_blocked_then_stopped(call):
     assert actions(map(call, range(300))) == ["nudge", "block", "block", "block", "stop"]
@@ -42,6 +46,12 @@ def test_repetition_is_nudged_then_blocked_then_stopped(call):
 )
 def test_progress_is_no_loop(call):
     assert actions(map(call, range(300))) == []
+
+
+def test_a_write_in_other_words_between_repeats_only_delays_the_stop():
+    calls = [("get", {"id": 1}, "same") if n % 2 else ("escalate", {"summary": "la" * n}, "ok") for n in range(100)]
+    (_, first), *_, (step, last) = replay(calls)
+    assert (first, last, step <= 40) == ("nudge", "stop", True)
 
 
 def test_a_blocked_run_may_try_something_else():
@@ -85,6 +95,19 @@ def test_the_model_is_told_before_the_run_is_stopped(supervisor, provider, ask, 
     [run] = supervisor.flushed("run")
     assert (run[names.RUN_LOOPED], run[names.RUN_STOPPED], names.ACTED in run) == (True, "loop", by == "cure")
     assert [span.failed for span in supervisor.spans("tool")] == [False] * 8 + [True] * 4
+
+
+def test_a_nudge_outlasts_a_model_call_that_fails(supervisor, provider, ask):
+    reknit.init(service="support", stop_loops=True)
+    provider.respond = lambda request: reply({}, 429) if len(provider.requests) == 1 else reply(completion())
+    with reknit.run("answer"):
+        for _ in range(5):
+            reknit.tool(abs)(1)
+        with pytest.raises(openai.RateLimitError):
+            ask()
+        ask()
+        ask()
+    assert [len(request["messages"]) for request in provider.requests] == [2, 2, 1]
 
 
 def test_without_permission_a_loop_is_only_reported(guarded, provider, ask):

@@ -146,6 +146,16 @@ def test_failures_are_told_from_control_flow(guarded):
     ]
 
 
+def test_an_error_whose_attributes_raise_reaches_the_caller_and_ends_its_run(guarded):
+    class Fields(Exception):
+        def __getattr__(self, name):
+            raise (AttributeError if name.startswith("_") else KeyError)(name)
+
+    with pytest.raises(Fields), reknit.run("answer"):
+        raise Fields
+    assert guarded.flushed("run")[0][names.ERROR_TYPE] == "Fields"
+
+
 def leak(provider, ask):
     provider.respond = lambda request: reply({"error": {"message": "cannot read s3cret"}}, 400)
     with pytest.raises(LookupError), reknit.run("answer"):
@@ -231,6 +241,7 @@ def test_metrics_have_bounded_labels(guarded, provider, client):
     [
         (lambda: reknit.init(tools={"a": {"readonly": True}}), "did you mean 'read_only'"),
         (lambda: reknit.init(prices={"m": {"input": -1, "output": 1}}), "zero or more"),
+        (lambda: reknit.init(budget=0), "budget takes usd"),
         (lambda: reknit.init(logs="loud"), "not a level"),
         (lambda: reknit.run("a", budget_usd=float("nan")), "must be a number"),
         (lambda: reknit.run("a", budget=0.5), "reknit.Budget"),

@@ -83,6 +83,15 @@ def test_a_bare_input_stays_a_string(text):
     assert 200 < prompt_tokens(trimmed) <= 500
 
 
+def test_emoji_are_cut_even_to_the_shortest_size():
+    assert prompt_tokens(trim("responses", {"input": "🙂" * 9000}, 10)) < 50
+
+
+def test_a_screenshot_is_not_weighed_by_its_encoding():
+    screenshot = {"type": "computer_screenshot", "image_url": "data:image/png;base64," + "A" * 900_000}
+    assert prompt_tokens({"input": [{"type": "computer_call_output", "output": screenshot}]}) < 2000
+
+
 def test_a_picture_is_not_weighed_by_its_encoding_nor_a_system_prompt_cut():
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 900_000}}
     for history in ([{"role": "user", "content": [picture]}], [say("system", 9000), say("user", 3)]):

@@ -12,6 +12,7 @@ Action = Literal["nudge", "block", "stop"]
 # A run's staleness grows with each call whose result it has seen before, and is cleared by any new result.
 _REPEAT: Final = 3  # the same call gave the same result
 _VARIATION: Final = 1  # a call with the same gist gave the same result, as a short search that finds nothing also does
+_REWORDING: Final = -1  # a write in other words gave the same result: it may be progress, but must not hide a loop
 _NUDGE_AT: Final = 4 * _REPEAT
 _BLOCK_AT: Final = 7 * _REPEAT
 _BLOCKS_BEFORE_STOP: Final = 3
@@ -22,7 +23,10 @@ _SUBJECT: Final = re.compile(
     r"(^|_)(id|uuid|path|file|filename|url|uri|key|name|email|phone|to|recipient|sku"
     r"|user|customer|account|order|ticket|record|row|item)s?$"
 )
-_BOOKKEEPING: Final = re.compile(r"(request|call|trace|correlation|idempotency|attempt)_?(id|key)$")
+_BOOKKEEPING: Final = re.compile(
+    r"(request|call|trace|correlation|idempotency|attempt)_?(id|key)$"
+    r"|^(nonce|thought|reason|reasoning|rationale|explanation|justification)$"
+)
 
 
 class Call(NamedTuple):
@@ -30,6 +34,7 @@ class Call(NamedTuple):
 
     exact: int
     gist: int  # the same for calls that differ only cosmetically
+    aim: int  # the same for calls of one tool on one subject
 
 
 def _as_json(value: Any) -> Any:
@@ -56,15 +61,16 @@ def _role(name: str) -> Literal["subject", "bookkeeping", "other"]:
 
 def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Call:
     """Rewording a read is cosmetic if the result is the same. A write with other words is another write."""
-    exact = gist = hash(tool)
+    exact = gist = aim = hash(tool)
     for name, value in arguments.items():
         written = _written(value) or b"<%x>" % id(value)
         exact ^= (part := hash((name, written)))
         if (role := _role(name)) == "subject":
             gist ^= part
+            aim ^= part
         elif role == "other" and not read_only:
             gist ^= hash((name, written.translate(None, b"0123456789.")))
-    return Call(exact, gist)
+    return Call(exact, gist, aim)
 
 
 class Loops:
@@ -93,27 +99,32 @@ class Loops:
         """For a call that raised, the result is the error's text."""
         outcome = result if isinstance(result, str) else _written(result)
         exact, similar = hash((call.exact, outcome, 0)), hash((call.gist, outcome, 1))
-        if outcome is None or similar not in self._seen:
+        related = hash((call.aim, outcome, 2))
+        stale = similar in self._seen
+        if outcome is None or related not in self._seen:
             self._staleness = self._blocks = 0
             self._nudged = False
             self._repeated.clear()
             self._varied.clear()
+        elif not stale:
+            self._staleness = max(self._staleness + _REWORDING, 0)
         elif exact in self._seen:
             self._staleness += _REPEAT
             self._repeated.add(call.exact)
         else:
             self._staleness += _VARIATION
             self._varied.add(call.gist)
-        if len(self._seen) > 4 * _MEMORY:
-            self._seen = dict.fromkeys(list(self._seen)[-2 * _MEMORY :])
-        self._seen[exact] = self._seen[similar] = None
+        if len(self._seen) > 6 * _MEMORY:
+            self._seen = dict.fromkeys(list(self._seen)[-3 * _MEMORY :])
+        self._seen[exact] = self._seen[similar] = self._seen[related] = None
 
+        if self._staleness < _NUDGE_AT:
+            return None
         if self._nudged:
-            self.looped = True
-        elif self._staleness >= _NUDGE_AT:
-            self._nudged = True
-            return "nudge"
-        return None
+            self.looped |= stale
+            return None
+        self._nudged = True
+        return "nudge"
 
 
 def replay(calls: Iterable[tuple[str, Mapping[str, Any], Any]]) -> Iterator[tuple[int, Action]]:

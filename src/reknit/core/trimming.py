@@ -134,5 +134,5 @@ def _cut_middle(text: str, size: int, allowed: int) -> str:
     """A question comes before or after its documents, so both ends stay."""
     if size <= allowed:
         return text
-    half = (len(text) * allowed // size - len(_GAP)) // 2
+    half = max(len(text) * allowed // size - len(_GAP), 0) // 2
     return text[:half] + _GAP + text[len(text) - half :]

@@ -10,13 +10,17 @@ import msgspec
 Format = Literal["chat", "responses", "messages"]  # OpenAI chat, OpenAI responses, Anthropic messages
 Body = Mapping[str, Any]
 
-_MEDIA: Final = frozenset({"image", "image_url", "input_image", "input_audio", "file", "input_file", "base64"})
+_MEDIA: Final = frozenset(
+    {"image", "image_url", "input_image", "input_audio", "file", "input_file", "base64"}
+    | {"computer_screenshot", "image_generation_call"}
+)
 _MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
-_PROMPT_KEYS: Final = ("messages", "input", "system", "instructions", "tools")
+_PROMPT_KEYS: Final = ("messages", "input", "system", "instructions", "tools", "functions")
+_SCHEMA_KEYS: Final = ("response_format", "text", "output_config")  # an answer's schema is billed as input
 _HOSTED: Final = ("web_", "browser_", "file_search", "code_", "image_generation", "mcp")
 _OVERFLOW: Final = re.compile(
     r"context[ _](length|window|size|limit)|prompt is too long|input is too long|request[ _]too[ _]large"
-    r"|reduce the length|too many (input )?tokens",
+    r"|reduce the length|too many (input )?tokens|maximum prompt length|input token count",
     re.IGNORECASE,
 )
 
@@ -65,7 +69,7 @@ def tokens_in(value: Any) -> int:
 
 
 def prompt_tokens(body: Body) -> int:
-    return sum(tokens_in(body[key]) for key in _PROMPT_KEYS if key in body)
+    return sum(tokens_in(body[key]) for key in _PROMPT_KEYS + _SCHEMA_KEYS if key in body)
 
 
 def output_cap(body: Body) -> int | None:
@@ -121,6 +125,9 @@ def is_overflow(status: int | None, message: str) -> bool:
 
 def share_that_fits(message: str) -> float:
     """How much of a refused prompt to keep. Providers name the limit and the size, in either order."""
+    if parts := re.search(r"([1-9]\d*) \+ (\d+) > (\d+)", message):  # the prompt, the answer's cap and the limit
+        prompt, cap, limit = map(int, parts.groups())
+        return 0.8 * (limit - cap) / prompt if limit > cap else 1.0
     sizes = [int(number.replace(",", "")) for number in re.findall(r"(?<![\w.-])\d[\d,]+\d(?![\w-])", message)][:2]
     return 0.8 * min(sizes) / max(sizes) if len(sizes) == 2 and min(sizes) else 0.5
 

@@ -43,7 +43,7 @@ class Budget:
 class Tally:
     """What a run or a session has used in this process, and what its calls in flight may yet use."""
 
-    usd = held_usd = seconds = 0.0
+    usd = held_usd = held_least_usd = seconds = 0.0
     tokens = held_tokens = steps = 0
     priced = True  # the cost of every call is known
     # For a session:
@@ -108,7 +108,7 @@ class Limit:
                 f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; give it with "
                 f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}})"
             )
-        left = budget.usd - tally.used("usd") - tally.held_usd
+        left = budget.usd - tally.used("usd") - (tally.held_usd if self.lease is None else tally.held_least_usd)
         if usd and usd > left + _ROUNDING:
             return f"{self.owner} has ${max(left, 0):.4g} of its ${budget.usd:g} free; the call may cost ${usd:.4g}"
         return None

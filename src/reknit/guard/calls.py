@@ -82,6 +82,7 @@ class Call:
                     if need is not None:
                         tally.held_tokens += need.most_tokens
                         tally.held_usd += need.most_usd or 0.0
+                        tally.held_least_usd += need.least_usd or 0.0
         if refusal is not None:
             self.refuse(refusal)
 
@@ -105,7 +106,10 @@ class Call:
         if need is not None:
             for tally in self.frame.tallies:
                 tally.held_tokens -= need.most_tokens
-                tally.held_usd = tally.held_usd - (need.most_usd or 0.0) if tally.held_tokens else 0.0
+                tally.held_usd -= need.most_usd or 0.0
+                tally.held_least_usd -= need.least_usd or 0.0
+                if not tally.held_tokens:  # no rounding error is left behind
+                    tally.held_usd = tally.held_least_usd = 0.0
 
     def refuse(self, error: ReknitError) -> NoReturn:
         error.run_id = error.run_id or self.run.id
@@ -123,10 +127,7 @@ class Call:
         raise NotImplementedError
 
     def note_error(self, error: BaseException) -> None:
-        try:
-            outcomes.record(self.span, error, content=self.guard.settings.capture_content)
-        except Exception:  # an exception with attributes that raise
-            outcomes.mark_failed(self.span, type(error).__name__, type(error).__name__)
+        outcomes.record(self.span, error, content=self.guard.settings.capture_content)
         if isinstance(error, ReknitError) and self.span.attributes.get(names.SHORT_CIRCUIT) != names.REFUSED:
             self.span.attributes[names.BLAMELESS] = "guard"
 

@@ -34,6 +34,7 @@ class ModelCall(Call):
 
     received: Any = None  # the response, if the client is about to parse it further
     _overflow: str | None = None
+    _note: str | None = None  # the run's, which this call carries
     _sized = False  # a trim or a budget relied on the prompt's estimate
 
     def __init__(self, guard: Guard, endpoint: Endpoint, body: Body, trim_to: int | None = None) -> None:
@@ -78,7 +79,7 @@ class ModelCall(Call):
         if run.guidance is not None:
             self.body = wire.with_note(self.endpoint.format, self.body, run.guidance)
         if (note := run.note) is not None:
-            run.note = None
+            run.note, self._note = None, note
             self.body = wire.with_note(self.endpoint.format, self.body, note)
             run.cured(self.span, "stop_loops", "told the model that it is repeating itself")
 
@@ -111,8 +112,9 @@ class ModelCall(Call):
             self.run.cured(self.span, cure, change, lease)
 
     def _switch(self, model: str, cure: str, lease: Lease | None) -> None:
-        price = self._price(model)
-        if why := switching.obstacle(self.body, price.window if price else None):
+        known = self.guard.settings.prices.get(model), self._listed(model)  # a user's price may name no window
+        window = next((price.window for price in known if price and price.window), None)
+        if why := switching.obstacle(self.body, window):
             self.span.add_event("reknit.not_cured", {names.CURE: cure, names.CHANGE: f"not sent to {model}: {why}"})
         elif model != self.model:
             self.body = switching.switch(self.endpoint.format, self.body, model)
@@ -145,7 +147,10 @@ class ModelCall(Call):
         return Need(self.model, prompt + 1, prompt + output, least, most, cap is not None)
 
     def _price(self, model: str) -> Price | None:
-        return self.guard.settings.prices.get(model) or listed_price(model, self.endpoint.provider, self.endpoint.url)
+        return self.guard.settings.prices.get(model) or self._listed(model)
+
+    def _listed(self, model: str) -> Price | None:
+        return listed_price(model, self.endpoint.provider, self.endpoint.url)
 
     def end(self, response: Any) -> None:
         """With a whole response, parsed or as JSON."""
@@ -165,6 +170,8 @@ class ModelCall(Call):
     def fail(self, error: BaseException) -> None:
         """A call that brought no response is charged nothing."""
         self.note_error(error)
+        if self._note is not None:  # the model has not heard it
+            self.run.note = self._note
         status = getattr(error, "status_code", None)
         if status is not None:
             self._blame(status, getattr(error, "body", None) or str(error))
@@ -211,6 +218,8 @@ class ModelCall(Call):
         if self.ended:
             return
         run, attributes = self.run, self.span.attributes
+        if usage is not None and self._held is not None:
+            usage = self._against_budget(usage)
         cost = 0.0 if usage is None else self._cost(usage, answered_by)
         if cost is not None:
             attributes[names.COST] = cost
@@ -237,6 +246,14 @@ class ModelCall(Call):
             if usage is not None:
                 self._charge(usage, cost)
         self.close()
+
+    def _against_budget(self, usage: Usage) -> Usage:
+        """Where the provider's count will never be seen, a budget holds only if the call is charged its reservation."""
+        blank = not (usage.input or usage.output)  # as servers that count nothing report
+        if not (blank or (usage.estimated and self.body.get("background"))) or self.span.error is not None:
+            return usage
+        self.guard.warn(f"{self.model} gave no count of its tokens, so a budget is charged all that the call reserved")
+        return self.estimate(wire.output_cap(self.body) or UNCAPPED_OUTPUT)
 
     def _cost(self, usage: Usage, answered_by: object) -> float | None:
         try:

@@ -1,5 +1,6 @@
 """How an exception is recorded on a span."""
 
+from contextlib import suppress
 from os.path import basename
 from typing import Final
 
@@ -42,7 +43,9 @@ def record(span: Span, error: BaseException, *, content: bool) -> None:
     place, step = "", error.__traceback__
     while step is not None:
         place, step = f" at {basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}", step.tb_next
-    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
+    status = None
+    with suppress(Exception):  # an exception's own attributes may raise
+        status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
     mark_failed(span, kind, f"{kind}: HTTP {status}" if isinstance(status, int) else kind + place)
 
 
