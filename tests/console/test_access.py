@@ -1,3 +1,8 @@
+import os
+import pty
+import subprocess
+
+import httpx2
 import pytest
 from typer.testing import CliRunner
 
@@ -6,7 +11,7 @@ from reknit.config.model import Config
 from reknit.server.auth import Caller
 from reknit.server.console import PARTS
 from reknit.server.console.sessions import LINK_SECONDS, SESSION_SECONDS, Sessions
-from tests.serving import in_process
+from tests.serving import in_process, own_process, serve_command
 
 
 def paths(method):
@@ -130,3 +135,21 @@ def test_with_the_console_off_the_api_remains(tmp_path):
 def test_a_listed_host_is_a_bare_name(host):
     with pytest.raises(ValueError, match="whole name alone"):
         Config.model_validate({"console": {"hosts": [host]}})
+
+
+def test_serve_prints_a_link_to_a_terminal(tmp_path):
+    ours, its = pty.openpty()
+    with open(ours) as terminal, subprocess.Popen(serve_command(tmp_path), cwd=tmp_path, stdout=its) as process:
+        try:
+            os.close(its)
+            address, _, secret = next(line for line in terminal if "Console" in line).split()[1].partition("#")
+            with httpx2.Client(trust_env=False, timeout=120, follow_redirects=True) as http:
+                assert "Can read and act" in http.post(address, data={"code": secret}).text
+        finally:
+            process.kill()
+
+
+def test_serve_prints_no_link_to_a_log(tmp_path):
+    with own_process(tmp_path) as served:
+        line = next(line for line in served.process.stdout if "Console" in line)
+        assert "reknit console" in line and "#" not in line

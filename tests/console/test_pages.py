@@ -222,8 +222,9 @@ def test_a_write_that_did_happen_is_rejected_with_its_result(served, sign_in):
     http = sign_in()
     assert "for a person's approval" in http.get("/").text
     form = {"csrf": http.csrf, "result": '{"receipt": 7}'}
-    answers = ("approve", "reject", "reject")
-    assert [http.post("/approvals/w1", data={**form, "answer": one}).status_code for one in answers] == [422, 303, 409]
+    assert http.post("/approvals/w1", data={**form, "answer": "approve"}).status_code == 422
+    assert http.post("/approvals/w1", data={**form, "answer": "reject"}).status_code == 303
+    assert http.post("/approvals/w1", data={"csrf": http.csrf, "answer": "approve"}).status_code == 409
     decided = served.get("approvals/w1")
     assert (decided["state"], decided["decided_by"], json.loads(decided["result"])) == (
         "rejected",
