@@ -48,6 +48,11 @@ def test_progress_is_no_loop(call):
     assert actions(map(call, range(300))) == []
 
 
+@pytest.mark.parametrize("name", ["filepath", "target", "directory", "issue_number", "orderNo"])
+def test_other_names_for_what_a_call_acts_on_are_not_cosmetic(name):
+    assert actions((("read", "edit", "test")[n % 3], {name: f"a{n // 3}"}, "ok") for n in range(60)) == []
+
+
 def test_a_write_in_other_words_between_repeats_only_delays_the_stop():
     calls = [("get", {"id": 1}, "same") if n % 2 else ("escalate", {"summary": "la" * n}, "ok") for n in range(100)]
     (_, first), *_, (step, last) = replay(calls)

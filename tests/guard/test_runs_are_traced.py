@@ -120,6 +120,14 @@ def test_threads_belong_to_the_run_that_gave_them_work(guarded):
     assert alone[names.RUN_ID] == alone.id
 
 
+def test_a_thread_is_left_as_it_was(guarded):
+    with reknit.run("answer") as run:
+        thread = threading.Thread(target=search, args=("a",))
+        thread.start()
+        thread.join()
+    assert ("run" in vars(thread), run.tool_calls) == (False, 1)
+
+
 def test_failures_are_told_from_control_flow(guarded):
     class GraphBubbleUp(Exception):
         pass

@@ -21,7 +21,8 @@ _MEMORY: Final = 2048  # calls
 # An argument that names what the call acts on. Doing the same to something else is progress, whatever the result.
 _SUBJECT: Final = re.compile(
     r"(^|_)(id|uuid|path|file|filename|url|uri|key|name|email|phone|to|recipient|sku"
-    r"|user|customer|account|order|ticket|record|row|item)s?$"
+    r"|filepath|dir|directory|folder|module|target|doc|document|table|host"
+    r"|user|customer|account|order|ticket|issue|invoice|product|record|row|item)(s|_number|_num|_no)?$"
 )
 _BOOKKEEPING: Final = re.compile(
     r"(request|call|trace|correlation|idempotency|attempt)_?(id|key)$"

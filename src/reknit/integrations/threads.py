@@ -31,10 +31,24 @@ def _start(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def start(self: Any) -> None:
         if (frame := open_frame()) is not None and not self.name.startswith(THREAD_PREFIX):
-            self.run = partial(_within, frame, context.get_current(), self.run)
+            _run_within(self, frame)
         original(self)
 
     return start
+
+
+def _run_within(thread: Any, frame: Frame) -> None:
+    own, run, spans = "run" in vars(thread), thread.run, context.get_current()
+
+    def run_once() -> None:
+        # The thread is the user's object, and must not keep the run alive.
+        if own:
+            thread.run = run
+        else:
+            del thread.run
+        _within(frame, spans, run)
+
+    thread.run = run_once
 
 
 def _submit(original: Callable[..., Any]) -> Callable[..., Any]:
