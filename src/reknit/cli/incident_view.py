@@ -4,8 +4,9 @@ from typing import Any, Final
 
 from rich.text import Text
 
-from reknit.cli.screen import Screen, ago, clock, dollars, moment, percent, text
+from reknit.cli.screen import Screen, ago, clock, moment, percent, text
 from reknit.core.records import Scope
+from reknit.core.words import dollars
 
 Json = dict[str, Any]
 

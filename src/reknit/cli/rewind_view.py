@@ -7,8 +7,9 @@ from typing import Any, Final
 
 from rich.text import Text
 
-from reknit.cli.screen import Screen, ago, dollars, elapsed, percent, text
+from reknit.cli.screen import Screen, ago, percent, text
 from reknit.core.time import rfc3339
+from reknit.core.words import dollars, elapsed
 from reknit.rewind.records import Difference, Fork, Reliability, Search, Step, Thread, Timeline, Trials, Usage, Verdict
 
 _COLOURS: Final = {"ok": "green", "finished": "green", "error": "red", "fix": "green", "fails": "red"}

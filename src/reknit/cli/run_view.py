@@ -6,9 +6,10 @@ from typing import Any, Final
 
 from rich.text import Text
 
-from reknit.cli.screen import Screen, ago, clock, dollars, elapsed, moment, text
-from reknit.core import names, plan_names
+from reknit.cli.screen import Screen, ago, clock, moment, text
+from reknit.core import grounding, names, plan_names
 from reknit.core.records import Scope
+from reknit.core.words import dollars, elapsed
 from reknit.evidence.attributes import REPEAT, amount, count
 
 Json = dict[str, Any]
@@ -49,7 +50,7 @@ def show_run(detail: Json) -> None:
     screen.line()
     facts = {
         "Run": run["id"],
-        "Trace": run["trace_id"],
+        "Trace": run["trace_url"] or run["trace_id"],
         "Session": run["session"],
         "Started": f"{moment(run['started_at'])}, and took {elapsed(run['duration'])}",
         "Calls": f"{run['model_calls']} to models, {run['tool_calls']} to tools",
@@ -96,6 +97,8 @@ def _notes(span: Json) -> Iterator[str]:
         yield dollars(amount(found.get(names.COST))) + (" (estimated)" if found.get(names.ESTIMATED) else "")
     elif found.get(names.KIND) == names.SCORE:
         yield f"{found.get(names.SCORE_NAME)} = {found.get(names.SCORE_VALUE)}"
+    if grounding.JUDGE_MODEL in found:
+        yield f"judged by {found[grounding.JUDGE_MODEL]} for {dollars(amount(found.get(grounding.JUDGE_COST)))}"
     yield from _plan_notes(found)
     if names.RUN_STOPPED in found:
         yield f"stopped: {found[names.RUN_STOPPED]}"
