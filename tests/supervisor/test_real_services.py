@@ -197,3 +197,18 @@ def test_the_diagnosis_names_what_separates_the_bad_runs():
         return Ending(failed=world.fault and region == "south", attributes=stamps)
 
     assert opened(sick(behave, {})).stages[1].summary.startswith("region = south in ")
+
+
+def test_runs_stopped_by_their_plan_are_no_symptom_of_an_unrelated_incident():
+    def behave(world, cures):
+        drifts = world.drifting and world.chance(0.5)
+        stamps = {names.RUN_DRIFTED: drifts} | ({names.RUN_STOPPED: "plan"} if drifts else {})
+        return Ending(tokens=9000 if world.fault and not cures else 1000, attributes=stamps)
+
+    world = World(behave, agent.live("context_overload", "trim_context"))
+    world.drifting = False
+    world.warm_up().fault = True
+    judged(world)
+    world.drifting = True
+    world.run(30)
+    assert failures(world) == ["context_overload", "plan_drift"]

@@ -1,7 +1,7 @@
 """Diagnose: tell a cause from its symptoms, so that one fault gives one incident."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -20,11 +20,16 @@ _MOST: Final = 0.7
 _DEFER: Final = 300.0
 
 
-def causes(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Run]) -> Iterator[Alarm]:
-    """The other failures that could have produced this one and go with it, run for run. The deepest comes first."""
+def causes(
+    alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Run], stopping: Collection[Key]
+) -> Iterator[Alarm]:
+    """The other failures that could have produced this one and go with it, run for run. The deepest comes first.
+
+    `stopping` are the streams whose cure cuts runs short: only there does a stopped run count as one of theirs.
+    """
     order = _order(measures)
-    for key in sorted(_suffered(alarm), key=lambda key: order.index(key.measure)):
-        if _explains(key, alarm, measures):
+    for key in sorted(_suffered(alarm, stopping), key=lambda key: order.index(key.measure)):
+        if _explains(key, alarm, measures, stopping):
             yield _across_service(key, alarm, measures, recent)
 
 
@@ -40,19 +45,25 @@ def _order(measures: Mapping[str, Measure]) -> list[str]:
     return sorted(measures, key=lambda measure_id: measures[measure_id].failure not in _ROOTS)
 
 
-def _suffered(alarm: Alarm) -> list[Key]:
+def _hit(run: Run, key: Key, stopping: Collection[Key]) -> bool:
+    return run.suffered(key) if key in stopping else bool(run.share(key))
+
+
+def _suffered(alarm: Alarm, stopping: Collection[Key] = ()) -> list[Key]:
     """What else went wrong in the alarm's bad runs, the commonest first."""
-    counts = Counter(key for run in alarm.bad_runs for key in run.tallies if key != alarm.key and run.suffered(key))
+    counts = Counter(
+        key for run in alarm.bad_runs for key in run.tallies if key != alarm.key and _hit(run, key, stopping)
+    )
     return [key for key, _ in counts.most_common(20)]
 
 
-def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure]) -> bool:
+def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure], stopping: Collection[Key] = ()) -> bool:
     order, bad = _order(measures), effect.bad_runs
     if not bad or effect.measure.failure in _ROOTS or order.index(cause.measure) >= order.index(effect.key.measure):
         return False
     good = [run for run in effect.runs if run.share(effect.key) == 0]
-    among_bad = sum(run.suffered(cause) for run in bad) / len(bad)
-    among_good = sum(run.suffered(cause) for run in good) / len(good) if good else 0.0
+    among_bad = sum(_hit(run, cause, stopping) for run in bad) / len(bad)
+    among_good = sum(_hit(run, cause, stopping) for run in good) / len(good) if good else 0.0
     # When a fault touches every run there is nothing to contrast. If it is not the cause, the symptom will
     # outlast its cure and get an incident then.
     return among_bad >= _MOST and (among_bad - among_good >= 0.25 or among_bad > 0.95)

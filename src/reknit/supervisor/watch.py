@@ -159,7 +159,8 @@ class Watch:
             return
         own_cure = bool(self.rules.failures[alarm.measure.failure].cures)
         suspects = []
-        for cause in diagnose.causes(alarm, self.traffic.measures, self.traffic.recent):
+        stopping = {trial.key for trial in self.trials() if trial.counts.stops_runs}
+        for cause in diagnose.causes(alarm, self.traffic.measures, self.traffic.recent, stopping):
             known = self.cases.get(cause.key)
             curable = bool(known.trials) if known else bool(self.rules.failures[cause.measure.failure].cures)
             if known and known.incident.state == "proposed":
