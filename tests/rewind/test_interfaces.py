@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,38 @@ def test_a_graph_that_cannot_be_opened_leaves_nothing_behind(settings, said, tmp
     with Rewind.isolated(Graph(**settings)) as runs, pytest.raises(RewindError, match=said):
         runs.threads()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("installed", "command", "said"),
+    [
+        ({}, "rewind --graph a:b", "needs langgraph."),
+        ({"langgraph": "1.0.5"}, "rewind --graph a:b", "not 1.0.5"),
+        ({"langgraph": "1.3.0", "langgraph-checkpoint-sqlite": "3.2.0"}, "demo --scenario coding", "needs pytest"),
+    ],
+)
+def test_what_is_missing_names_the_extra(installed, command, said, monkeypatch):
+    def version(package):
+        if package not in installed:
+            raise PackageNotFoundError(package)
+        return installed[package]
+
+    monkeypatch.setattr("reknit.rewind.isolation.version", version)
+    done = CliRunner().invoke(app, command)
+    assert done.exit_code == 1 and said in done.stderr and '".[rewind]"' in done.stderr
+
+
+def test_the_server_and_the_commands_load_no_langgraph():
+    code = "import sys; sys.modules.update(langgraph=None, langchain_core=None); import reknit.server.app, "
+    subprocess.run([sys.executable, "-c", code + "reknit.cli.rewind_demo"], check=True)
+
+
+def test_a_gate_that_reaches_no_verdict_is_no_pass(sqlite, tmp_path):
+    builder.compile(sqlite.saver).invoke({"value": 0}, on())
+    (tmp_path / "checks.py").write_text("import reknit\n@reknit.tool\ndef deploy(state):\n    return True\n")
+    graph = ["--graph", f"{APP}:builder", "--checkpoints", sqlite.address]
+    done = rewind("t", *graph, "--before", "write", "--gate", "checks.py:deploy")
+    assert done.exit_code == 3 and "Fork: no verdict" in done.stdout, done.output
 
 
 def test_a_mistake_in_the_configuration_names_its_line():

@@ -37,7 +37,7 @@ def test_the_cheapest_of_two_fixes_wins_with_its_counts_and_nothing_is_saved(db,
     found = rewind.search("t", [Change(model="gpt-4o"), CAREFUL])
     assert (found.outcome, found.blamed, found.cheapest.change) == ("fixed", "work#1", CAREFUL)
     assert [(one.passed, one.trials) for one in (found.cheapest, found.control, found.replay)] == [
-        (5, 5),
+        (10, 10),
         (0, 5),
         (0, 5),
     ]
@@ -55,6 +55,33 @@ def test_lucky_passes_are_no_fix(sqlite):
     lucky = next(one for one in found.tried if one.before == "work#1" and one.change == CAREFUL)
     assert lucky.passed >= 0.8 * lucky.trials and lucky.finding == "unproven"
     assert (found.outcome, found.blamed, found.suspect) == ("no_fix", None, "work#1")
+
+
+@pytest.mark.parametrize("first_failure", [3, 7])
+def test_a_change_that_still_fails_at_times_only_helps(sqlite, first_failure):
+    luck = then([True] * (first_failure - 1), [False], repeat(True))
+    found = crew(sqlite.saver, lambda: reknit.knob("careful", False) and next(luck)).search("t", [CAREFUL])
+    assert (found.outcome, found.blamed, found.cheapest) == ("improved", "work#1", None)
+    assert "helps" in [one.finding for one in found.tried] and "not shown to be a fix" in found.summary
+
+
+def test_a_dearer_fix_beats_a_cheaper_change_that_only_helps(sqlite, ask):
+    luck = cycle([True] * 6 + [False] + [True] * 3)
+    rewind = crew(sqlite.saver, lambda: ask() == "gpt-4o" or (reknit.knob("careful", False) and next(luck)))
+    found = rewind.search("t", [CAREFUL, Change(model="gpt-4o")])
+    assert (found.outcome, found.cheapest.change) == ("fixed", Change(model="gpt-4o"))
+    assert "10 of 10 trials passed (95% interval 72% to 100%)" in found.summary
+
+
+def test_a_writing_tool_that_the_gate_calls_is_held_back_and_decides_nothing(sqlite):
+    deployed = []
+    gate = reknit.tool(name="deploy")(lambda state: deployed.append(state))
+    graph = chain(logging([], "work")).compile(sqlite.saver)
+    graph.invoke({}, on())
+    with pytest.raises(RewindError, match=r"no verdict.*--allow deploy"):
+        Rewind(graph, gate=gate).search("t", [CAREFUL])
+    fork = Rewind(graph, gate=gate).fork("t", "work")
+    assert (fork.verdict.passed, fork.original_verdict.passed, deployed) == (None, None, [])
 
 
 def test_a_failure_that_does_not_reproduce_blames_nobody(sqlite):

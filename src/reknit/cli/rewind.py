@@ -96,7 +96,8 @@ def rewind(
                 rewind_view.show(found)
     except RewindError as error:
         fail(error)
-    if isinstance(found, Fork) and (found.status != "finished" or found.verdict.passed is False):
+    passing = (True,) if settings.gate or settings.gate_command else (True, None)
+    if isinstance(found, Fork) and (found.status != "finished" or found.verdict.passed not in passing):
         raise typer.Exit(NOT_PASSED)
     if isinstance(found, Search) and found.outcome != "fixed":
         raise typer.Exit(NOT_PASSED)

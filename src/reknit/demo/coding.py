@@ -12,7 +12,7 @@ from reknit.demo import coding_tasks
 from reknit.demo.processes import DemoError, Sandbox
 from reknit.demo.serving import JsonServer
 from reknit.rewind import Change, OverHttp, Rewind
-from reknit.rewind.isolation import require_langgraph
+from reknit.rewind.isolation import require_extra
 
 FIXES: Final = {
     "a stronger model": Change(model=coding_tasks.STRONG),
@@ -30,7 +30,7 @@ class Stage:
 
 @contextmanager
 def staged() -> Iterator[Stage]:
-    require_langgraph()
+    require_extra("langgraph-checkpoint-sqlite", "pytest")
     with closing(JsonServer(coding_tasks.answer)) as provider:
         graph = {
             "graph": f"{_CREW}:builder",

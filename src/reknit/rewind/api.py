@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, Self, cast
 
 from reknit.config.graphs import DEFAULT_USD, Graph
 from reknit.evidence.protocol import EvidenceError
-from reknit.rewind.isolation import Isolated, require_langgraph
+from reknit.rewind.isolation import Isolated, require_extra
 from reknit.rewind.orders import ForkOrder, SearchOrder, Terms
 from reknit.rewind.records import Change, Fork, Reliability, RewindError, Search, Step, Thread, Timeline, Unknown
 from reknit.rewind.telemetry import Target, Telemetry, target_of_run, with_telemetry
@@ -36,7 +36,7 @@ class Rewind:
         telemetry: Telemetry | None = None,
     ) -> None:
         """For a compiled graph with a checkpointer, in this process and so with no time limit."""
-        require_langgraph()
+        require_extra()
         from reknit.rewind.engine import Engine  # late: it needs the extra
 
         engine = Engine(graph, gate=gate, judge=judge, failed_if=failed_if, context=context, run_async=run_async)
@@ -47,7 +47,7 @@ class Rewind:
         cls, graph: Graph, *, telemetry: Telemetry | None = None, variables: Mapping[str, str] | None = None
     ) -> Self:
         """For a graph given by name. It is loaded in a subprocess, which is ended if a call outlasts its limit."""
-        require_langgraph()
+        require_extra()
         self = cls.__new__(cls)
         self._engine, self._telemetry = cast("Engine", Isolated(graph, variables or {})), telemetry
         self._terms = Terms(

@@ -39,13 +39,26 @@ def _missing(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple) 
 
 
 def _new_edges(graph: Any, tasks: Iterable[Task]) -> Iterator[str]:
-    edges = defaultdict(list)
-    for start, end in getattr(getattr(graph, "builder", None), "edges", ()):
-        if end != END:
-            edges[start].append(end)
+    builder, edges = getattr(graph, "builder", None), defaultdict(list)
+    for start, end in getattr(builder, "edges", ()):
+        edges[start].append((end, _EDGE + end))
+    for starts, end in getattr(builder, "waiting_edges", ()):
+        for start in starts:
+            edges[start].append((end, f"join:{'+'.join(starts)}:{end}"))
     for task in tasks:
         if task.writes and not task.error:
             written = {key for key, _ in task.writes}
-            for end in edges[task.name]:
-                if _EDGE + end not in written:
+            for end, channel in edges[task.name]:
+                if end != END and channel not in written:
                     yield f"{task.name} now leads to {end}"
+
+
+def undeclared_ends(graph: Any, node: str, writes: Iterable[tuple[str, Any]]) -> set[str]:
+    """Where a node led with no edge to show for it. A checkpoint cannot tell a removed edge from `Command(goto=)`."""
+    if (builder := getattr(graph, "builder", None)) is None or node not in builder.nodes:
+        return set()
+    ends = {key.removeprefix(_EDGE) for key, _ in writes if key.startswith(_EDGE)}
+    ends -= {end for start, end in builder.edges if start == node} | set(builder.nodes[node].ends or ())
+    for branch in builder.branches.get(node, {}).values():
+        ends -= set(branch.ends.values() if branch.ends else ends)  # without a map, it may lead anywhere
+    return ends

@@ -13,6 +13,7 @@ from reknit.guard.plans.files import recorded_writes
 from reknit.integrations.langgraph_journal import thread_writes
 from reknit.rewind.branching import write_thread
 from reknit.rewind.compare import compare
+from reknit.rewind.drift import undeclared_ends
 from reknit.rewind.effects import UNSEEN, recorded_calls
 from reknit.rewind.gates import Function, Gate
 from reknit.rewind.history import FORK_OF, Graph, History, Saver, Turn, Visit
@@ -106,7 +107,7 @@ class Engine:
             fork=timeline_of(forked, forked.turns[-1:], spent[1]),
             comparison=compare(turn, forked.turns[-1], attempt.kept, spent),
             writes=attempt.writes,
-            notes=(*attempt.notes, *_notes(attempt, visit), UNSEEN),
+            notes=(*attempt.notes, *_notes(attempt, visit), *_lost(turn, forked.turns[-1], attempt.kept), UNSEEN),
         )
         try:
             saved = [one for namespace in forked.saved.values() for one in namespace.values()]
@@ -165,6 +166,22 @@ def _notes(attempt: Attempt, visit: Visit) -> list[str]:
         if node.bound is not node.subgraphs[0]:
             notes.append(f"{outer.node} is a function that calls a graph: its own code ran again, around that call.")
     return notes
+
+
+def _lost(original: Turn, fork: Turn, kept: set[str]) -> list[str]:
+    """Routes that the run took, the graph does not declare, and the fork passed by."""
+
+    def routes(turn: Turn) -> set[tuple[str, str]]:
+        visits = (one for one in turn.visits if one.task not in kept)
+        return {(one.node, end) for one in visits for end in undeclared_ends(one.point.graph, one.name, one.writes)}
+
+    ran = {one.node for one in fork.visits if one.task not in kept and one.status == "ok"}
+    return [
+        f"In the run {node} led to {end}; in the fork it did not, and the graph has no such edge. "
+        f"Unless {node} chooses with Command(goto=...), the graph has changed since the run."
+        for node, end in sorted(routes(original) - routes(fork))
+        if node in ran
+    ]
 
 
 def _needs_async(graph: Graph) -> bool:

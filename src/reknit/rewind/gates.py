@@ -15,6 +15,7 @@ from typing import Any, Final
 
 import msgspec
 
+from reknit.core.errors import ReknitError
 from reknit.rewind.loop import Loop
 from reknit.rewind.records import RewindError, Verdict
 from reknit.rewind.values import shown
@@ -52,6 +53,8 @@ class Gate:
             if isinstance(passed, str):  # a message such as "wrong answer" is true, and must not pass
                 passed, output = False, f"{passed}\nA gate passes by returning True, or (True, output)."
             passed, output = bool(passed), str(output) or f"The gate returned {passed!r}."
+        except ReknitError as error:  # the fork's cap, or a writing tool: that says nothing of the state
+            return Verdict(passed=None, output=f"The gate was stopped: {error}.")
         except Exception as error:
             below = error.__traceback__.tb_next if error.__traceback__ else None
             passed, output = False, "".join(traceback.format_exception(type(error), error, below))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from typing import IO, Any, Final
 
 import msgspec
@@ -34,6 +34,7 @@ CALLS: Final[dict[str, tuple[Any, Any]]] = {
 }
 _ERRORS: Final = {kind.__name__: kind for kind in (Unknown, GraphChanged)}
 _FLUSH_SECONDS: Final = 10
+_ADD: Final = 'Add it with: pip install ".[rewind]"'
 
 
 class TimeLimit(RewindError):
@@ -47,9 +48,15 @@ class Reply:
     kind: str = ""
 
 
-def require_langgraph() -> None:
-    if find_spec("langgraph") is None:
-        raise RewindError('Rewinding needs LangGraph. Add it with: pip install ".[rewind]"')
+def require_extra(*packages: str) -> None:
+    """By package, not by module: any checkpointer alone makes `langgraph` importable."""
+    for package in ("langgraph", *packages):
+        try:
+            found = version(package)
+        except PackageNotFoundError:
+            raise RewindError(f"Rewinding needs {package}. {_ADD}") from None
+        if package == "langgraph" and [int(part) for part in found.split(".")[:2]] < [1, 3]:
+            raise RewindError(f"Rewinding needs langgraph 1.3 or later, not {found}. {_ADD}")
 
 
 class Isolated:

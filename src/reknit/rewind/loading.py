@@ -15,6 +15,7 @@ from langgraph.pregel import Pregel
 from reknit.config.graphs import Graph
 from reknit.rewind.engine import Engine
 from reknit.rewind.history import Saver
+from reknit.rewind.isolation import require_extra
 from reknit.rewind.loop import Loop
 from reknit.rewind.records import RewindError, unknown
 
@@ -83,6 +84,7 @@ def _address(settings: Graph) -> str | None:
 
 
 def _sqlite(address: str, serde: Any) -> Saver:
+    require_extra("langgraph-checkpoint-sqlite")
     from langgraph.checkpoint.sqlite import SqliteSaver
 
     if not (file := Path(address).expanduser().resolve()).is_file():

@@ -3,8 +3,9 @@
 from math import comb
 from typing import Final
 
-RELIABLE: Final = 0.8  # the share of trials that a fix passes
-LUCK: Final = 0.01  # the most that luck may explain of a fix
+RELIABLE: Final = 0.8  # the share of trials that a change passes, to put the blame on a step
+LUCK: Final = 0.01  # the most that luck may explain of its lead
+CLEAN: Final = 10  # the fewest trials of a fix, which passes every one
 _HOPE: Final = 0.05
 
 

@@ -174,7 +174,7 @@ class Trials:
     passed: int
     trials: int
     stopped: int  # of the trials, those that reached no verdict
-    finding: Literal["fix", "unproven", "fails", "no_effect", "stopped", "control"]
+    finding: Literal["fix", "helps", "unproven", "fails", "no_effect", "stopped", "control"]
     chance: float | None  # of doing this much better than the unchanged replay by luck alone
     usage: Usage  # of the mean trial
     output: str  # of the latest trial's verdict
@@ -183,12 +183,12 @@ class Trials:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Search:
     thread_id: str
-    outcome: Literal["fixed", "no_fix", "not_reproduced", "blocked"]
+    outcome: Literal["fixed", "improved", "no_fix", "not_reproduced", "blocked"]
     summary: str
-    blamed: str | None  # a step's id; only with a fix
-    suspect: str | None  # without a fix: the latest step from which any trial passed
-    cheapest: Trials | None
-    control: Trials | None  # unchanged, from the same step as the cheapest
+    blamed: str | None  # a step's id; only with a change that fixes the run or helps
+    suspect: str | None  # without blame: the latest step from which any trial passed
+    cheapest: Trials | None  # of the fixes
+    control: Trials | None  # unchanged, from the step at which a change fixed the run or helped
     replay: Trials  # unchanged, from the start
     tried: tuple[Trials, ...]
     usage: Usage  # of the whole search

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Final, Literal
@@ -17,6 +17,7 @@ from opentelemetry.trace import SpanContext
 from reknit import integrations
 from reknit.core import names, records
 from reknit.core.errors import ReknitError
+from reknit.core.leases import Lease
 from reknit.guard import state as guarding
 from reknit.guard.blocks import Block
 from reknit.guard.budgets import Budget
@@ -94,13 +95,9 @@ class Replayer:
         own = self.history.graph
         graph = own.copy({"checkpointer": saver, "cache": None, "store": own.store and Overlay(own.store)})
         kept, leases = branch.kept(), Leases(change, visit.node if only_node else None)
-        writes, budget = Writes(self._recorded, kept, self._terms.allow), self._budget()
-        marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
-        block = Block(
-            f"fork of {own.get_name()}", budget=budget, interceptors=[writes], leases=leases, attributes=marks
-        )
+        writes = Writes(self._recorded, kept, self._terms.allow)
         original, notes = None, list[str]()
-        with _listening() as heard, _closing(block) as run:
+        with _listening() as heard, _closing(self._block(visit, writes, leases)) as run:
             if self.traced:
                 run.span.add_link(SpanContext(int(self.traced.trace_id, 16), int(self.traced.id[-16:], 16), True))
             began = time.perf_counter()
@@ -119,7 +116,7 @@ class Replayer:
             if verdict.score is not None:
                 run.score("judge", verdict.score)
             if compare:
-                original = self.original_verdict(notes)
+                original = self._original(notes)
         self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
         return Attempt(
             thread=thread,
@@ -138,7 +135,19 @@ class Replayer:
             notes=tuple(dict.fromkeys(notes)),
         )
 
-    def original_verdict(self, notes: list[str] | None = None) -> Verdict:
+    def original_verdict(self, visit: Visit) -> Verdict:
+        """On a fork's terms, since the gate too may call models and tools."""
+        with _listening(), _closing(self._block(visit, Writes(self._recorded, (), self._terms.allow), ())) as run:
+            verdict = self._original(None)
+        self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
+        return verdict
+
+    def _block(self, visit: Visit, writes: Writes, leases: Sequence[Lease]) -> Block:
+        marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
+        name = f"fork of {self.history.graph.get_name()}"
+        return Block(name, budget=self._budget(), interceptors=[writes], leases=leases, attributes=marks)
+
+    def _original(self, notes: list[str] | None) -> Verdict:
         turn = self.turn
         errors = [f"{visit.node} raised {visit.error}" for visit in turn.points[-1].visits if visit.error]
         if turn.status == "paused":

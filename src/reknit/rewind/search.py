@@ -3,10 +3,10 @@
 Past the faulty step the damage is already in the state, so trials there fail at once, and are short.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
+from reknit.core.stats import wilson
 from reknit.rewind import odds
 from reknit.rewind.changes import fitted_state, keys_at
 from reknit.rewind.history import Visit
@@ -31,7 +31,7 @@ class _Arm:
     passed: int = 0
     stopped: int = 0
     idle: bool = False
-    proven: bool = False
+    helps: bool = False
     chance: float | None = None
     output: str = ""
     usages: list[Usage] = field(default_factory=list)
@@ -44,11 +44,22 @@ class _Arm:
     def dropped(self) -> bool:
         return self.idle or odds.hopeless(self.passed, self.trials)
 
+    @property
+    def fixes(self) -> bool:
+        return self.helps and self.passed == self.trials >= odds.CLEAN
+
+    def weigh(self, control: "_Arm") -> None:
+        # A control that was stopped says nothing of how often it fails.
+        self.chance = odds.by_luck(self.passed, self.trials, control.passed, control.trials - control.stopped)
+        self.helps = self.chance <= odds.LUCK and self.passed >= odds.RELIABLE * self.trials
+
     def record(self) -> Trials:
         total, count = added(self.usages), max(self.trials, 1)
         finding: Any = "unproven" if self.passed and not self.dropped else "fails"
-        if self.proven or self.idle or self.change == Change():
-            finding = "fix" if self.proven else "no_effect" if self.idle else "control"
+        if self.helps:
+            finding = "fix" if self.fixes else "helps"
+        elif self.idle or self.change == Change():
+            finding = "no_effect" if self.idle else "control"
         elif self.stopped == self.trials:
             finding = "stopped"
         return Trials(
@@ -91,9 +102,9 @@ class Searcher:
                 fitted_state(visit, {key: change.state[key]})
 
     def run(self) -> Search:
-        replay, fixes, control = _Arm(self._visits[0], Change(), whole=True), list[_Arm](), None
+        replay, control = _Arm(self._visits[0], Change(), whole=True), None
         trials = self._order.trials
-        original = self._replayer.original_verdict()
+        original = self._replayer.original_verdict(self._visits[0])
         if original.passed is not False:
             why = "passes the gate" if original.passed else "has no verdict"
             raise RewindError(f"The run {why}, so there is no failure to search for. {original.output[-500:]}".strip())
@@ -104,15 +115,15 @@ class Searcher:
             if replay.passed + replay.stopped < replay.trials:
                 for visit in reversed(self._steps):
                     control = _Arm(visit, Change())
-                    self._try(visit, control, fixes)
-                    if fixes:
+                    self._try(visit, control)
+                    if any(arm.helps for arm in self._arms):
                         break
             cut_short = None
         except _Exhausted:
             cut_short = self._replayer.exhausted
-        return self._report(replay, fixes, control, cut_short)
+        return self._report(replay, control, cut_short)
 
-    def _try(self, visit: Visit, control: _Arm, fixes: list[_Arm]) -> None:
+    def _try(self, visit: Visit, control: _Arm) -> None:
         for change in self._order.candidates:
             if not all(key in keys_at(visit) for key in change.state):
                 continue
@@ -125,14 +136,11 @@ class Searcher:
                 if control not in self._arms:
                     self._arms.append(control)
                 self._fill(control, wanted)
-                # A control that was stopped says nothing of how often it fails.
-                decided = control.trials - control.stopped
-                arm.chance = odds.by_luck(arm.passed, arm.trials, control.passed, decided)
-                arm.proven = arm.chance <= odds.LUCK and arm.passed >= odds.RELIABLE * arm.trials
-                if arm.proven:
-                    fixes.append(arm)
-                    break
-                if control.passed >= decided and wanted > self._order.trials:
+                arm.weigh(control)
+                while arm.helps and arm.passed == arm.trials < odds.CLEAN:
+                    self._once(arm)
+                    arm.weigh(control)
+                if arm.helps or (control.passed + control.stopped == control.trials and wanted > self._order.trials):
                     break
 
     def _fill(self, arm: _Arm, trials: int) -> None:
@@ -163,23 +171,30 @@ class Searcher:
             return next((one for one in reversed(earlier) if one.output.keys() & arm.change.state.keys()), arm.visit)
         return arm.visit
 
-    def _report(self, replay: _Arm, fixes: Sequence[_Arm], control: _Arm | None, cut_short: str | None) -> Search:
-        best = min(fixes, key=lambda arm: _price(arm.record().usage), default=None)
+    def _report(self, replay: _Arm, control: _Arm | None, cut_short: str | None) -> Search:
+        best = min((arm for arm in self._arms if arm.helps), key=_rank, default=None)
         suspect = next((arm.visit for arm in self._arms if arm.passed), None)
         failed = replay.trials - replay.passed - replay.stopped
         again = f"Unchanged, from the start, the run failed {failed} of {replay.trials} times."
         outcome: Any = "no_fix"
         if best and control:
-            outcome = "fixed"
+            outcome, (low, high) = "fixed" if best.fixes else "improved", wilson(best.passed, best.trials)
             summary = (
                 f"{self._culprit(best).id} is to blame. With {best.change} before {best.visit.id}, {best.passed} of "
-                f"{best.trials} trials passed, against {control.passed} of {control.trials} unchanged. {again}"
+                f"{best.trials} trials passed (95% interval {low:.0%} to {high:.0%}), "
+                f"against {control.passed} of {control.trials} unchanged. {again}"
             )
+            if not best.fixes:
+                summary += (
+                    f" That helps, but is not shown to be a fix, which passes all of {odds.CLEAN} trials or more."
+                )
         elif not failed and (replay.stopped or cut_short):
             outcome, summary = "blocked", f"The unchanged replay reached no verdict. {replay.output[-500:]}"
         elif not failed:
             outcome = "not_reproduced"
             summary = f"The failure does not reproduce: {replay.passed} of {replay.trials} unchanged replays passed."
+            if not self._replayer.gate.exists:
+                summary += " No gate is set, so any replay that finished counts as a pass."
         else:
             summary = f"No candidate was shown to fix it. {again}"
             if suspect:
@@ -192,7 +207,7 @@ class Searcher:
             summary=summary.strip() + (f" The search ended early, as {cut_short}." if cut_short else ""),
             blamed=self._culprit(best).id if best else None,
             suspect=suspect.id if suspect and not best else None,
-            cheapest=best.record() if best else None,
+            cheapest=best.record() if best and best.fixes else None,
             control=control.record() if best and control else None,
             replay=replay.record(),
             tried=tuple(arm.record() for arm in self._arms if arm.trials),
@@ -201,5 +216,7 @@ class Searcher:
         )
 
 
-def _price(usage: Usage) -> tuple[bool, float, int]:
-    return usage.cost_usd is None, usage.cost_usd or 0.0, usage.tokens or 0
+def _rank(arm: _Arm) -> tuple[bool, float, bool, float, int]:
+    """The cheapest fix; without one, the change that passed most often."""
+    usage = arm.record().usage
+    return not arm.fixes, -arm.passed / arm.trials, usage.cost_usd is None, usage.cost_usd or 0.0, usage.tokens or 0
