@@ -16,6 +16,7 @@ from reknit.cli import app
 from reknit.config.model import Config
 from reknit.explain.answers import unverified
 from reknit.explain.masking import mask
+from reknit.explain.tools import Arguments, Tool, Toolbox, span_lines, told
 from reknit.server.explain import advisor_of
 from tests.explain.scripted import scripted
 from tests.serving import in_process
@@ -180,6 +181,18 @@ def test_the_command_explains_a_run_by_its_trace(serve):
         "eyJhbGciOiJI.SECRETSECRET.sig",
         "-----BEGIN RSA PRIVATE KEY-----\nSECRET\n-----END RSA PRIVATE KEY-----",
         "it said SECRET-in-the-environment",
+        "STRIPE_KEY=SECRET DB_PASS=SECRET secret_key_base=SECRET auth=SECRET",
+        "api_keys=['a', 'SECRET']",
+        "{'authorization': ['Token SECRET']}",
+        "Authorization: ApiKey SECRET",
+        "cookie=a=1; sid=SECRET",
+        "mysql --password SECRET",
+        "curl -s -u bob:SECRET x.test",
+        "https://SECRETSECRETSECRET@x.test/repo",
+        "<password>SECRET</password>",
+        json.dumps({"password": 'a"SECRET'}),
+        json.dumps(json.dumps(json.dumps({"password": "a SECRET"}))),
+        '{"password": "cut short SECRET',
     ],
 )
 def test_secrets_are_masked(monkeypatch, text):
@@ -205,13 +218,31 @@ def test_a_secret_attribute_s_values_are_not_listed(serve):
     assert result.text == "db.password holds a secret."
 
 
+def test_a_secret_attribute_is_masked_whole():
+    lines = span_lines(replace(RUN, attributes={"db.password": "correct horse", "db.user": "app"}), ())
+    assert told(lines, 500).splitlines()[-2:] == ["db.user=app", "db.password=[masked]"]
+
+
+def test_a_result_is_masked_off_the_caller_s_loop():
+    async def read(asked):
+        return (threading.current_thread().name for _ in range(1))
+
+    result = asyncio.run(Toolbox([Tool("where", Arguments, read)]).call("where", {}))
+    assert not result.failed and result.text != threading.current_thread().name
+
+
+def test_a_figure_that_only_the_question_gave_is_flagged(serve):
+    serve(["Yes, 500 runs failed."])
+    assert ask("did 500 runs fail?")["unverified"] == ["500"]
+
+
 def test_without_the_extra_each_way_in_names_the_command_that_adds_it(serve, monkeypatch):
     served, _ = serve(["unused"])
     for module in ("mcp", "reknit.explain.mcp", "pydantic_ai.models.openai"):
         monkeypatch.setitem(sys.modules, module, None)
-    told = (
+    messages = (
         ask()["notices"][0],
         served.http.post("/mcp", json={}, headers=served.bearer("viewer")).json()["detail"],
         CliRunner().invoke(app, ["mcp"]).stderr,
     )
-    assert all('pip install ".[models]"' in one for one in told)
+    assert all('pip install ".[models]"' in one for one in messages)

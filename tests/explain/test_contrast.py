@@ -57,3 +57,24 @@ def test_the_chance_is_the_hypergeometric_tail():
 
 def test_planted_causes_rank_first_and_none_is_invented():
     assert min(accuracy(60, 100, 0.9)) >= 0.95
+
+
+def made(model, calls, tokens):
+    return [{names.RUN_MODEL: model, names.RUN_MODEL_CALLS: calls, names.RUN_INPUT_TOKENS: tokens}]
+
+
+@pytest.mark.parametrize("calls", [1, 2], ids=["it ended before its main call", "its main call failed"])
+def test_the_model_of_an_earlier_step_is_no_cause(calls):
+    good = made("large", 2, 1000) * 130 + made("router", 1, 100) * 11
+    assert not contrast(made("router", calls, 100) * 16, good).separators
+
+
+@pytest.mark.parametrize(("calls", "tokens"), [(2, 900), (12, 9000)])
+def test_the_model_is_named_where_the_bad_runs_got_as_far(calls, tokens):
+    found = contrast(made("small", calls, tokens) * 16, made("large", 2, 1000) * 141)
+    assert found.separators[0].condition == "reknit.run.model = small"
+
+
+def test_another_instrumentor_s_totals_are_no_cause():
+    bad, good = ([{"llm.token_count.prompt": n, "max_tokens": n}] * 10 for n in (9000, 100))
+    assert [one.attribute for one in contrast(bad, good).separators] == ["max_tokens"]

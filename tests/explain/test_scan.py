@@ -279,3 +279,48 @@ def test_text_in_a_file_cannot_drive_or_break_the_terminal(command, options):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "\x1b[2J[bold]", "arguments": "\ud83d"}}]}
     result = command(line([call, {"role": "tool", "content": "Error: cut mid-emoji \ud83d"}]), options=options)
     assert result.exit_code == 0 and "\x1b" not in result.stdout and "[2J[bold]" in result.stdout
+
+
+USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
+ASKED, REPLY = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [
+        {"messages": [ASKED, REPLY], "usage": USAGE},
+        {"messages": [ASKED], "choices": [{"message": REPLY}], "usage": USAGE},
+        {"request": {"messages": [ASKED]}, "response": {"choices": [{"message": REPLY}], "usage": USAGE}},
+        {"messages": [ASKED, {**REPLY, "usage": {"prompt_tokens": "1000", "completion_tokens": 100.0}}]},
+        {"messages": [ASKED, {**REPLY, "usage": {**USAGE, "total_tokens": "1100"}}]},
+    ],
+)
+def test_a_logged_call_s_usage_is_found_wherever_it_is_kept(scanned, logged):
+    (run,) = scanned(json.dumps({"model": "gpt-4o", **logged}).encode())["runs"]
+    assert (run["model_calls"], run["input_tokens"], run["cost_usd"]) == (1, 1000, pytest.approx(0.0035))
+
+
+def test_langchain_s_saved_messages_keep_their_tool_calls(scanned):
+    asked = {"type": "ai", "data": {"tool_calls": [{"name": "search", "args": {}, "id": "1"}]}}
+    (run,) = scanned(line([asked, {"type": "tool", "data": {"tool_call_id": "1", "content": "Error: down"}}]))["runs"]
+    assert (run["tool_calls"], run["findings"][0]["target"]) == (1, "search")
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {names.OPERATION: "invoke_agent", names.REQUEST_MODEL: "gpt-4o", names.INPUT_TOKENS: 1000},
+        {names.OPERATION: "chat", names.REQUEST_MODEL: "in-house", names.INPUT_TOKENS: 1000, "gen_ai.usage.cost": 0.0},
+        {names.OPERATION: "chat", names.REQUEST_MODEL: "gpt-4o"},
+    ],
+    ids=["a hosted agent", "a recorder's zero", "no count of the prompt"],
+)
+def test_a_cost_that_is_not_known_is_never_given_as_a_figure(scanned, attributes):
+    found = scanned(otlp_json([replace(span("answer"), attributes={**attributes, names.OUTPUT_TOKENS: 100})]))
+    (run,), total = found["runs"], found["total"]
+    assert (run["cost_usd"], run["output_tokens"], total["output_tokens"], total["unpriced_calls"]) == (
+        None,
+        100,
+        100,
+        1,
+    )

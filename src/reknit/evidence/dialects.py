@@ -254,7 +254,7 @@ def _model_call(attributes: dict[str, Any]) -> None:
         provider = label(attributes[names.PROVIDER]).lower().partition(".")[0]  # Vercel says openai.chat
         provider = attributes[names.PROVIDER] = _PROVIDERS.get(provider, provider)
 
-    cost = amount(attributes.pop(names.COST, None))
+    cost = amount(attributes.pop(names.COST, None)) or None  # recorders write 0 for a price that they do not know
     if cost is None and _INPUT_COST in attributes:
         cost = (amount(attributes[_INPUT_COST]) or 0) + (amount(attributes.get(_OUTPUT_COST)) or 0) or None
     if usage := _usage(attributes, provider):
@@ -265,7 +265,7 @@ def _model_call(attributes: dict[str, Any]) -> None:
         ):
             if name in attributes:
                 attributes[name] = tokens
-        if cost is None:
+        if cost is None and (usage.input or not usage.output):  # no reply comes without a prompt
             price = (listed_price(label(answered), provider) if answered else None) or listed_price(model, provider)
             cost = price.of(usage) if price else None
     if cost is not None:

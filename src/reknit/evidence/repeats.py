@@ -84,8 +84,8 @@ def _same_call(one: Span, other: Span) -> bool:
         return ours.get(names.TOOL) == theirs.get(names.TOOL)
     if ours.get(RESPONSE_ID) and ours.get(RESPONSE_ID) == theirs.get(RESPONSE_ID):
         return True
-    if any(_usage(one)) and any(_usage(other)):
-        return _usage(one) == _usage(other)
+    if any(tokens_of(one)) and any(tokens_of(other)):
+        return tokens_of(one) == tokens_of(other)
     return one.error == other.error and ours.get(names.MODEL) == theirs.get(names.MODEL)
 
 
@@ -93,9 +93,9 @@ def _lesser(outer: Span, inner: Span, *, nested: bool) -> Span:
     """Which of two reports of one call to leave out."""
     if (DIALECT in outer.attributes) != (DIALECT in inner.attributes):
         return outer if DIALECT in outer.attributes else inner
-    if any(_usage(outer)) != any(_usage(inner)):
-        return inner if any(_usage(outer)) else outer
-    if nested and (_usage(outer) != _usage(inner) or _source(outer) == _source(inner)):
+    if any(tokens_of(outer)) != any(tokens_of(inner)):
+        return inner if any(tokens_of(outer)) else outer
+    if nested and (tokens_of(outer) != tokens_of(inner) or _source(outer) == _source(inner)):
         return outer  # it may add up several calls
     # A fixed order, so that of identical calls made in parallel one instrumentor keeps all.
     return max(outer, inner, key=_source)
@@ -110,5 +110,5 @@ def _source(span: Span) -> tuple[bool, str]:
     return DIALECT in span.attributes, str(span.attributes.get(INSTRUMENTOR, ""))
 
 
-def _usage(span: Span) -> tuple[int, int]:
+def tokens_of(span: Span) -> tuple[int, int]:
     return count(span.attributes.get(names.INPUT_TOKENS)), count(span.attributes.get(names.OUTPUT_TOKENS))

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from reknit.core import names
 from reknit.core.records import RunSummary, Span
-from reknit.evidence.attributes import DIALECT, STAND_IN, amount, count, label
-from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats
+from reknit.evidence.attributes import DIALECT, STAND_IN, amount, label
+from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
 
 
 class Usage(Struct, array_like=True, gc=False):
@@ -41,6 +41,7 @@ class Tally(Struct, omit_defaults=True):
     models: dict[str, Usage] = {}
     largest: tuple[bool, int, str] | None = None  # (refused for its length, tokens, model), of the worst prompt
     largest_prompt: int = 0
+    claimed: tuple[int, int] = (0, 0)  # the most tokens, in and out, that an agent's own span reports
     translated: bool = False  # some span came from another instrumentor's conventions
 
     @property
@@ -54,6 +55,8 @@ class Tally(Struct, omit_defaults=True):
         return self.head[1] if self.head and self.spans > self.repeats else None
 
     def usage(self) -> Usage:
+        if any(self.claimed) and not self.models and not self.repeats:  # a hosted agent, whose calls are not traced
+            return Usage(unpriced=1, input_tokens=self.claimed[0], output_tokens=self.claimed[1])
         total = Usage()
         for usage in self.models.values():
             total.calls += usage.calls
@@ -102,6 +105,8 @@ class Tally(Struct, omit_defaults=True):
             self.session = min(label(session), self.session or label(session))
         if DIALECT in attributes:
             self.translated = True
+            if kind == names.STEP:
+                self.claimed = max(self.claimed, tokens_of(span))
         if kind in CALLS:
             self.count_call(span, 1)
 
@@ -111,7 +116,7 @@ class Tally(Struct, omit_defaults=True):
         if attributes[names.KIND] == names.TOOL_CALL:
             self.tool_calls += times
             return
-        sent, received = count(attributes.get(names.INPUT_TOKENS)), count(attributes.get(names.OUTPUT_TOKENS))
+        sent, received = tokens_of(span)
         model = label(attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL) or "unknown")
         usage = self.models.get(model) or self.models.setdefault(model, Usage())
         usage.calls += times

@@ -90,7 +90,7 @@ class Advisor:
             tools=tuple(talk.used),
             cited=cited(text, talk.results),
             traces=tuple(one for one in ids_in("\n".join(talk.results)) if len(one) == 32),
-            unverified=unverified(text, [*talk.results, question, now]),
+            unverified=unverified(text, [*talk.results, now]),
             notices=tuple(talk.notices),
             tokens=talk.spent,
         )

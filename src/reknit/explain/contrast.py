@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from math import exp, isfinite, lgamma, log
+from statistics import median
 from typing import Any, Final, Literal
 
 from reknit.core import names
 from reknit.core.records import Attributes, Span
+from reknit.evidence.attributes import count
 
 SIGNIFICANT: Final = 0.04  # the most often that anything is named when nothing is there
 _FEWEST: Final = 3  # runs on a side
@@ -23,12 +25,15 @@ _GAP: Final = 0.2  # between the two sides' shares; with many runs, less is real
 _CUTS: Final = 6  # quantiles at which a number is tried
 _LONGEST: Final = 120  # a longer value is content, not a setting
 _NAMED: Final = 3
+# How far a run got, and the share of the good runs' figure under which the bad ones fell short. Tokenizers differ.
+_PROGRESS: Final = {names.RUN_MODEL_CALLS: 1.0, names.RUN_INPUT_TOKENS: 0.75, names.RUN_LARGEST_PROMPT: 0.75}
 
 _SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.RUN_MODEL)
 _NOT_A_CAUSE: Final = re.compile(
     # What says that, or how, the run went wrong
     r"(^|_)(errors?|errored|exception|failed|failures?|success|succeeded|outcome|status|finish_reasons?|score)(_|$)"
     r"|(^|_)(usage|cost|duration|latency|elapsed|output|result|retries)(_|$)"
+    r"|(^|_)(token_count|(input|prompt|completion|total)_tokens)(_|$)"
     # What tells one run or moment from the next
     r"|(^|_)(trace|span|run|request|response|call|message|session|conversation|thread|correlation)_(uu)?id$"
     r"|(^|_)(uuid|timestamp|time|at)$"
@@ -80,6 +85,8 @@ def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: C
     found = Contrast(bad=len(bad), good=len(good))
     if min(len(bad), len(good)) < _FEWEST:
         return found
+    if _fell_short(bad, good):  # they never got to their largest prompt, so their model is that of an earlier step
+        ignore = {*ignore, names.RUN_MODEL}
     columns: defaultdict[str, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for side, runs in enumerate((bad, good)):
         for run in runs:
@@ -93,6 +100,13 @@ def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: C
         if chance <= SIGNIFICANT and split.bad / found.bad - split.good / found.good >= _GAP:
             named.append(replace(split, chance=chance))
     return replace(found, compared=len(tried), separators=tuple(named[:_NAMED]))
+
+
+def _fell_short(bad: Sequence[Attributes], good: Sequence[Attributes]) -> bool:
+    def usual(runs: Sequence[Attributes], key: str) -> float:
+        return median(count(run.get(key)) for run in runs)
+
+    return any(usual(bad, key) < share * usual(good, key) for key, share in _PROGRESS.items())
 
 
 def _one_a_session(*sides: Sequence[Attributes]) -> list[list[Attributes]]:

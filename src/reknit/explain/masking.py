@@ -7,9 +7,11 @@ from typing import Final
 MASK: Final = "[masked]"
 
 _SECRET_NAME: Final = (
-    r"(?:secret|passw(?:or)?d|pwd|passphrase|token|credentials?|cookie|authorization"
-    r"|(?:api|access|private|secret|account|signing)[ ._-]?key)"
+    r"(?:secrets?|passw(?:or)?ds?|pwd|passphrase|token|credentials?|cookies?|authorization|(?<![a-z])auth|_pass"
+    r"|(?:api|access|private|secret|account|signing|encryption|subscription)[ ._-]?key(?:s|_base)?|(?-i:_KEY))"
 )
+_IS: Final = r"""\\{0,7}["']?\s{0,3}[:=]\s{0,3}"""  # JSON within JSON has its quotes escaped
+_ATTRIBUTE: Final = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
 _VARIABLE: Final = re.compile(rf"(?!pwd$)({_SECRET_NAME}|_key)$", re.IGNORECASE)  # PWD is a folder
 _SHORTEST: Final = 8  # a shorter value in the environment would mask ordinary words
 
@@ -19,17 +21,22 @@ _PATTERNS: Final = tuple(
     for pattern in (
         r"(?s)()-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,30}PRIVATE KEY-----|\Z)",
         r"(://[^\s:/@]{0,100}:)[^\s/]{1,200}(?=@)",
+        r"(://)[\w.~-]{16,200}(?=@)",
         r"(hooks\.slack\.com/|discord\.com/api/webhooks/)\S+",
         r"(?i)(\b(?:bearer|basic)\s+)(?=[\w.~+/=-]{0,40}[\d=_-]|\w{20})[\w.~+/=-]{8,}",
         r"(?i)([?&](?:key|sig|signature|x-amz-signature)=)[^\s&\"']+",
-        r"(?i)(\bcookie\\?[\"']?\s*:\s*)[^\n\"']+",
-        rf"""(?i)({_SECRET_NAME}\\?["']?\s{{0,3}}[:=]\s{{0,3}})"""
-        r"""(?:\\?"[^"\n]*"|'[^'\n]*'|(?:(?:bearer|basic|token) )?[^\s,;&}]+)""",
+        rf"""(?i)((?:cookie|authorization){_IS})[^\s"'\\[][^\n"']*""",  # a header's value has spaces
+        rf"(?i)({_SECRET_NAME}(?:{_IS}|>(?=\w))|--[\w-]{{0,20}}{_SECRET_NAME} |\bcurl [^\n]{{0,200}}?(?:-u|--user) )"
+        r"""(?:"(?:\\.|[^"\\\n])*"?|\\+"[^"\n]*"?|'[^'\n]*'?|\[[^]\n]*]?|(?:(?:bearer|basic|token) )?[^\s,;&}]+)""",
         r"()\b(?:sk|rk|pk|gsk|xai|hf|gh[pousr]|github_pat|glpat|xox[a-z]|npm|whsec|tvly|pplx)[-_][\w-]{16,}",
         r"()\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w-]{20,})",
         r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     )
 )
+
+
+def names_a_secret(attribute: str) -> bool:
+    return _ATTRIBUTE.search(attribute) is not None
 
 
 def mask(text: str) -> str:

@@ -94,6 +94,11 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         for call in calls:
             uses, target = found.tools if call.kind == names.TOOL_CALL else found.models, _target(call)
             (uses.get(target) or uses.setdefault(target, Use())).add(call)
+        if not run.model_calls and run.cost_usd is None:  # only its agent's span tells what it used
+            use = found.models.setdefault("unknown", Use())
+            use.input_tokens += run.input_tokens
+            use.output_tokens += run.output_tokens
+            use.unpriced_calls += 1
         for call in _avoided(findings, calls, tools):
             found.saved.add(call)
         found.unrecorded_tool_calls += sum(RESULT not in span.attributes for span in tools)

@@ -18,7 +18,7 @@ from reknit.evidence.protocol import Evidence, EvidenceError
 from reknit.explain.aggregate import aggregate
 from reknit.explain.facts import DEFAULT_TOKENS, Fact, counted, fit
 from reknit.explain.incident import Incidents, explain, headline
-from reknit.explain.masking import mask
+from reknit.explain.masking import MASK, mask, names_a_secret
 
 NO_EXTRA: Final = 'This needs the models extra: in a clone of Reknit, run pip install ".[models]".'
 
@@ -86,7 +86,7 @@ class Toolbox:
             lines = await tool.read(_checked(arguments, tool))
         except (ToolError, EvidenceError) as error:
             return Result(mask(str(error))[:500], failed=True)
-        return Result(told(lines, budget))
+        return Result(await asyncio.to_thread(told, lines, budget))  # the caller's loop may be serving agents
 
 
 def _checked(arguments: Mapping[str, Any] | str, tool: Tool) -> Arguments:
@@ -204,8 +204,13 @@ def span_lines(span: Span, logs: Iterable[Log]) -> Iterator[str]:
     yield f"Span {span.span_id} of trace {span.trace_id}: {label(span.name)}, {elapsed(span.duration)}."
     yield from [f"It failed: {span.message}"] * span.error
     yield from (f"Log: {log.body}" for log in logs if log.span_id == span.span_id)
-    yield from (f"{key}={value}" for key, value in sorted(span.attributes.items(), key=lambda one: len(str(one))))
-    yield from (f"Event {one.name}: {key}={value}" for one in span.events for key, value in one.attributes.items())
+    yield from (_pair(*one) for one in sorted(span.attributes.items(), key=lambda one: len(str(one))))
+    yield from (f"Event {one.name}: {_pair(*pair)}" for one in span.events for pair in one.attributes.items())
+
+
+def _pair(key: str, value: object) -> str:
+    """Once it is text, nothing tells where a secret with spaces in it ends."""
+    return f"{key}={MASK if names_a_secret(key) else value}"
 
 
 def _run_line(run: RunSummary) -> str:

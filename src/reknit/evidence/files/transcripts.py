@@ -50,12 +50,13 @@ def read(document: Json, file: str, line: int, seen: Counter[bytes]) -> Iterator
     key = next(key for key in _KEYS if key in document)
     if not isinstance(messages := document[key], list):
         raise ValueError(f'"{key}" must be a list of messages')
+    messages = _with_reply(messages, document)
     chat = _Chat(document.get("model"))
     for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not ("role" in message or "type" in message):
             raise ValueError(f'message {number} must be an object with a "role"')
         try:
-            chat.add(message)
+            chat.add({**message, **inner} if isinstance(inner := message.get("data"), dict) else message)  # LangChain
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
     digest = blake2b(json.dumps(messages).encode(), digest_size=16).digest()
@@ -84,6 +85,24 @@ def read(document: Json, file: str, line: int, seen: Counter[bytes]) -> Iterator
             message=call.failure or "",
             attributes=call.attributes,
         )
+
+
+def _with_reply(messages: list[Any], document: Json) -> list[Any]:
+    """A log of one request keeps the reply, or only its usage, beside the messages."""
+    reply = document["response"] if isinstance(document.get("response"), dict) else document
+    beside = {key: reply[key] for key in ("model", "usage", "cost") if key in reply}
+    match reply.get("choices"):
+        case [{"message": dict(message)}, *_] if [message] != messages[-1:]:
+            return [*messages, {"role": "assistant", **beside, **message}]
+    turns = [one for one in messages if isinstance(one, dict) and one.get("role") in _AGENT]
+    # Beside several turns, it may be the last one's usage or the sum.
+    return [{**beside, **one} if one is turns[0] else one for one in messages] if len(turns) == 1 else messages
+
+
+def _counts(usage: Json) -> Json:
+    """As integers, however they were written."""
+    read = {key: _counts(value) if isinstance(value, dict) else amount(value) for key, value in usage.items()}
+    return {key: value if isinstance(value, dict) else int(value) for key, value in read.items() if value is not None}
 
 
 class _Chat:
@@ -121,7 +140,7 @@ class _Chat:
         if isinstance(given := message.get("usage"), dict):
             anthropic = "cache_read_input_tokens" in given or "cache_creation_input_tokens" in given
             if usage := read_usage(
-                "chat" if "prompt_tokens" in given else "messages" if anthropic else "responses", given
+                "chat" if "prompt_tokens" in given else "messages" if anthropic else "responses", _counts(given)
             ):
                 attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
                 attributes[names.CACHE_READ_TOKENS] = usage.cache_read
