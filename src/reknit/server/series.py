@@ -33,6 +33,7 @@ _RUNS: Final = Measure(
     noun="runs failed",
 )
 _STEPS: Final = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)  # seconds; then whole hours
+_FINEST_OUTSIDE: Final = 5  # SigNoz counts no finer, and a rate is read from the step
 _POINTS: Final = 90
 _TRAFFIC_POINTS: Final = 30
 _MARGIN: Final = 20.0  # the fewest seconds shown afterwards; half as many come before
@@ -80,6 +81,8 @@ def get_series(services: Running, id: str, lease: str | None = None, view: View 
     measure = _measure(services.supervisor.config, incident)
     start, end = _window(incident, treatment, view, services.supervisor.clock())
     step = next((one for one in _STEPS if one * _POINTS >= end - start), 3600 * ceil((end - start) / _POINTS / 3600))
+    if services.evidence is not services.embedded:
+        step = max(step, _FINEST_OUTSIDE)
     anchor = treatment.started_at if treatment else incident.opened_at
     start = anchor - ceil((anchor - start) / step) * step  # so that no step straddles the cure
 

@@ -12,6 +12,7 @@ PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin,
 def mount(app: FastAPI, settings: Console) -> None:
     app.state.console = settings
     app.state.sessions = Sessions()
+    app.state.recent = {}
     app.include_router(signin.api)
     if settings.enabled:
         for part in PARTS:

@@ -5,10 +5,11 @@ from typing import Final, Literal
 
 from fastapi import Request, Response
 
-from reknit.evidence.spend import Dimension
+from reknit.evidence.spend import Dimension, Spend
 from reknit.server import reports
 from reknit.server.console.access import Reader
 from reknit.server.console.pages import page, page_router
+from reknit.server.console.recent import recent
 from reknit.server.services import Running
 
 router = page_router()
@@ -28,11 +29,16 @@ def show_costs(
 ) -> Response:
     start = (services.supervisor.clock() // 3600 - _HOURS[period]) * 3600  # spend is kept by the hour
     since = datetime.fromtimestamp(start, UTC)
+
+    def spend(by: Dimension, limit: int) -> list[Spend]:
+        asked = by, since, service or None, limit
+        return recent(request, ("costs", asked), lambda: reports.list_spend(services, *asked))
+
     return page(
         request,
         "costs.html",
-        rows=reports.list_spend(services, by, since, service or None, _SHOWN),
-        totals=reports.list_spend(services, "service", since, service or None, 1000),
+        rows=spend(by, _SHOWN),
+        totals=spend("service", 1000),
         services=sorted({one.service for one in services.evidence.signals()} | {service} - {""}),
         by=by,
         period=period,

@@ -12,6 +12,7 @@ from reknit.server import cures, reports, series
 from reknit.server.console import picture
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.pages import go_to, page, page_router
+from reknit.server.console.recent import recent
 from reknit.server.services import Running
 from reknit.supervisor.controls import Controls
 
@@ -30,7 +31,15 @@ def list_incidents(
 ) -> Response:
     found = services.ledger.open_incidents() if state == "open" else reports.list_incidents(services, limit + 1)
     found.sort(key=lambda incident: -incident.opened_at)
-    return page(request, "incidents.html", incidents=found[:limit], more=len(found) > limit, state=state, limit=limit)
+    return page(
+        request,
+        "incidents.html",
+        incidents=found[:limit],
+        more=len(found) > limit,
+        state=state,
+        limit=limit,
+        outage=services.supervisor.evidence_error,
+    )
 
 
 @router.get("/incidents/{id}")
@@ -39,9 +48,10 @@ def show_incident(
 ) -> Response:
     incident = reports.get_incident(services, id)
     treatment = series.treatment_of(incident, lease)
+    lease = treatment.id if treatment else None
     drawn, noun, unmeasured = None, "events were bad", None
     try:
-        measured = series.get_series(services, id, treatment.id if treatment else None, view)
+        measured = recent(request, ("series", id, lease, view), lambda: series.get_series(services, id, lease, view))
         drawn, noun = picture.draw(incident, treatment, measured), measured.noun
     except (EvidenceError, HTTPException) as error:  # the record, and the way to revert, must still be there
         unmeasured = error.detail if isinstance(error, HTTPException) else str(error)
@@ -57,12 +67,13 @@ def show_incident(
         noun=noun,
         unmeasured=unmeasured,
         view=view,
+        outage=services.supervisor.evidence_error,
     )
 
 
 @router.get("/incidents/{id}/report")
 def show_report(services: Running, _: Reader, id: str) -> Response:
-    return PlainTextResponse(cures.get_report(services, id))
+    return PlainTextResponse(cures.get_report(services, id).markdown)
 
 
 @router.post("/incidents/{id}/approve")

@@ -15,6 +15,8 @@ from reknit.evidence.spend import Spend
 from reknit.server import cures, reports, series, status
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.pages import go_to, page, page_router
+from reknit.server.console.recent import recent
+from reknit.server.console.standing import needs_a_person
 from reknit.server.services import Running
 from reknit.supervisor.controls import Controls
 
@@ -22,6 +24,7 @@ router = page_router()
 
 _SERVICES_A_PAGE: Final = 12
 _MINUTES: Final = 15
+_UNREADABLE: Final = "The evidence cannot be read"  # as the status words it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,10 +45,6 @@ class ServiceRow:
         return sum(failed for _, failed in self.bars)
 
 
-def needs_a_person(incident: Incident) -> bool:
-    return incident.verdict != "healed" if incident.state == "treating" else incident.state in ("proposed", "escalated")
-
-
 @router.get("/")
 def show_overview(
     request: Request, services: Running, _: Reader, sheet: Annotated[int, Query(alias="page", ge=1)] = 1
@@ -55,15 +54,19 @@ def show_overview(
     troubled = {incident.scope for incident in incidents}
     known = sorted(state.services, key=lambda one: (Scope(one.service, one.environment) not in troubled, one.service))
     since = datetime.fromtimestamp(services.supervisor.clock() - 86400, UTC)
-    problems, blind = state.problems, services.supervisor.evidence_error is not None
+    problems, blind = state.problems, any(problem.startswith(_UNREADABLE) for problem in state.problems)
+    spend: dict[str, Spend] = {}
+    rows: list[ServiceRow] = []
     try:
-        spend = {one.name: one for one in reports.list_spend(services, "service", since, None, 1000)}
-        rows = [
-            _row(services, signals, incidents, spend.get(signals.service))
-            for signals in known[(sheet - 1) * _SERVICES_A_PAGE : sheet * _SERVICES_A_PAGE]
-        ]
+        if not blind:
+            spent = recent(request, "spend", lambda: reports.list_spend(services, "service", since, None, 1000))
+            spend = {one.name: one for one in spent}
+            rows = [
+                _row(request, services, signals, incidents, spend.get(signals.service))
+                for signals in known[(sheet - 1) * _SERVICES_A_PAGE : sheet * _SERVICES_A_PAGE]
+            ]
     except EvidenceError as error:  # incidents and cures are in the ledger, and matter all the more
-        spend, rows, problems, blind = {}, [], [f"The evidence cannot be read: {error}"], True
+        problems, blind = [f"{_UNREADABLE}: {error}"], True
     return page(
         request,
         "overview.html",
@@ -83,9 +86,11 @@ def show_overview(
     )
 
 
-def _row(services: Running, signals: Signals, incidents: list[Incident], spend: Spend | None) -> ServiceRow:
+def _row(
+    request: Request, services: Running, signals: Signals, incidents: list[Incident], spend: Spend | None
+) -> ServiceRow:
     scope = Scope(signals.service, signals.environment)
-    traffic = series.get_traffic(services, *scope, minutes=_MINUTES)
+    traffic = recent(request, ("traffic", scope), lambda: series.get_traffic(services, *scope, minutes=_MINUTES))
     bars = [(0, 0)] * round((traffic.end - traffic.start) / traffic.step)
     for point in traffic.points:
         bars[min(len(bars) - 1, round((point.time - traffic.start) / traffic.step))] = (point.events, point.bad)

@@ -12,11 +12,13 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from sqlalchemy.exc import OperationalError
 
+from reknit.core.measures import SILENCE
 from reknit.evidence.protocol import EvidenceError
 from reknit.server import faults
 from reknit.server.approvals import approvals_of, list_approvals
 from reknit.server.console import formats
 from reknit.server.console.access import check_source, session_of
+from reknit.server.console.standing import STATES, standing
 from reknit.server.cures import refusals
 from reknit.server.services import Services
 
@@ -39,7 +41,8 @@ templates: Final = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(formats.FILTERS)
+templates.filters.update(formats.FILTERS, standing=standing)
+templates.globals.update(STATES=STATES, SILENCE=SILENCE)
 
 
 class _PageRoute(APIRoute):

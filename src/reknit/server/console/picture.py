@@ -77,7 +77,8 @@ def _shares(treatment: Treatment | None, series: IncidentSeries) -> list[Line]:
         return [Line("all", pooled(series.points, series))]
     cured_at = treatment.started_at - series.step / 2  # between two steps' starts, whatever the rounding
     after = [point for point in series.points if point.time > cured_at]
-    if series.treated and (treatment.judgement.coverage or 1) >= _COVERED:  # then the two sides are all the traffic
+    coverage = treatment.judgement.coverage
+    if series.treated and (coverage is None or coverage >= _COVERED):  # then the two sides are all the traffic
         after = [point for point in after if treatment.ended_at and point.time >= treatment.ended_at]
     return [
         Line("all", pooled([point for point in series.points if point.time < cured_at], series)),

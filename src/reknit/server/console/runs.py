@@ -10,6 +10,7 @@ from reknit.server import reports, search
 from reknit.server.console import waterfall
 from reknit.server.console.access import Reader
 from reknit.server.console.pages import page, page_router
+from reknit.server.console.recent import recent
 from reknit.server.services import Running
 
 router = page_router()
@@ -30,10 +31,11 @@ def list_runs(
     status: search.RunStatus | Literal[""] = "",
     before: Annotated[float | None, Query(allow_inf_nan=False)] = None,
 ) -> Response:
+    wanted = q, service or None, status or None, before
     return page(
         request,
         "runs.html",
-        found=search.search_runs(services, q, service or None, status or None, before),
+        found=recent(request, ("runs", wanted), lambda: search.search_runs(services, *wanted)),
         services=sorted({one.service for one in services.evidence.signals()} | {service} - {""}),
         q=q,
         service=service,

@@ -1,0 +1,137 @@
+"""No page gives better news than the records do."""
+
+import re
+import time
+from dataclasses import replace
+
+from reknit.config.model import Config
+from reknit.core.incidents import Judgement, Side, Stage
+from reknit.evidence.protocol import EvidenceError, Point
+from reknit.server import faults
+from reknit.server.console import picture, recent
+from tests.console.test_pages import CURED, INCIDENT, LEASE, runs, series, store
+from tests.serving import in_process
+
+ENDED = replace(LEASE, ended_at=CURED + 60, ended_because="ran out")
+IMPROVED = replace(LEASE, id="other", judgement=Judgement(design="holdout", verdict="improved"))
+NO_HOLDOUT = replace(LEASE, holdout=0, judgement=Judgement(design="before_after", verdict="healed"))
+STAGES = tuple(Stage(name=name, at=CURED, summary="") for name in ("heal", "verify"))
+
+
+def part(pattern, page):
+    return re.search(pattern, page, re.DOTALL)[1]
+
+
+def down(*arguments, **options):
+    raise EvidenceError("SigNoz does not answer")
+
+
+def test_a_success_is_shown_only_while_it_stands(served, sign_in):
+    http = sign_in()
+    for changes, tone, badge, headline in [
+        ({}, "good", "Healed", "in hand"),
+        ({"treatments": (NO_HOLDOUT,)}, "good", "Healed, no holdout", "in hand"),
+        ({"state": "probation", "recovered_at": CURED + 50, "treatments": (ENDED,)}, "good", "Healed", "in hand"),
+        ({"state": "probation", "treatments": (ENDED,)}, "warn", "Recovery not measured", "1 open incident"),
+        (
+            {"state": "probation", "verdict": "inconclusive", "treatments": (ENDED,)},
+            "warn",
+            "Recovery not measured",
+            "needs you",
+        ),
+        ({"state": "escalated", "treatments": (ENDED,)}, "bad", "Escalated", "needs you"),
+        ({"treatments": (IMPROVED, ENDED)}, "warn", "Cure not proved", "needs you"),
+        ({"verdict": "improved", "treatments": (IMPROVED,)}, "warn", "Improved", "needs you"),
+        ({"state": "closed", "treatments": (ENDED,)}, "warn", "Recovery not measured", "first agent"),
+    ]:
+        store(served, replace(INCIDENT, stages=STAGES, **changes))
+        page = http.get("/incidents/abc123").text
+        for text in (page, http.get("/incidents").text):
+            assert re.search(r'class="badge (\w+)">.*?</svg>(.*?)<', text).groups() == (tone, badge), changes
+        assert ("<strong>Healed." in page) == (tone == "good"), changes
+        assert ("#i-good" in part(r'id="stages"(.*?)</ol>', page)) == (tone == "good"), changes
+        assert ("no holdout" in part(r'id="story"(.*?)</dl>', page)) == ("no holdout" in badge), changes
+        assert part(r"<h1>(.*?)</h1>", http.get("/").text).strip().endswith(headline), changes
+
+
+def test_an_outage_is_neither_an_empty_start_nor_a_quiet_night(served, sign_in, monkeypatch):
+    http = sign_in()
+    monkeypatch.setattr(served.services.evidence, "signals", down)
+    assert "cannot see its evidence" in part(r"<h1>(.*?)</h1>", http.get("/").text)
+    monkeypatch.undo()
+    served.send(runs(1, start=time.time()))
+    monkeypatch.setattr(type(served.services.supervisor), "evidence_error", "SigNoz does not answer")
+    assert "No incident" not in http.get("/").text
+    store(served, INCIDENT)
+    for path in ("/incidents", "/incidents/abc123"):
+        assert "cannot see its evidence" in http.get(path).text
+
+
+def test_an_outside_source_is_not_asked_at_every_update(served, sign_in, monkeypatch):
+    served.send([*runs(1, start=time.time()), *runs(1, service="other", start=time.time())])
+    store(served, INCIDENT)
+    http, evidence, asked = sign_in(), served.services.evidence, []
+
+    def counting(name, real):
+        return lambda *arguments, **options: asked.append(name) or real(*arguments, **options)
+
+    def queries():
+        asked.clear()
+        for path in ("/", "/incidents/abc123", "/runs", "/costs"):
+            http.get(path).raise_for_status()
+        return set(asked)
+
+    with monkeypatch.context() as patch:
+        for name in ("series", "spend", "runs"):
+            patch.setattr(evidence, name, counting(name, getattr(evidence, name)))
+        patch.setattr(served.services, "embedded", None)
+        patch.setattr(recent, "KEPT_SECONDS", 3600)
+        assert queries() == {"series", "spend", "runs"}
+        assert queries() == set()
+        patch.setattr(recent, "KEPT_SECONDS", 0)
+        assert queries() == {"series", "spend", "runs"}
+
+
+def test_the_report_opens(served, sign_in):
+    store(served, INCIDENT)
+    assert sign_in().get("/incidents/abc123/report").text == served.get("incidents/abc123/report")["markdown"]
+
+
+def test_a_silence_has_no_share_of_bad_events(served, sign_in, monkeypatch):
+    silent = {"failure": "telemetry_silence", "limit": 0.5, "before": Side(share=1.0), "treatments": ()}
+    store(served, replace(INCIDENT, state="escalated", verdict=None, **silent))
+    monkeypatch.setattr(served.services.evidence, "series", down)
+    http = sign_in()
+    assert "100%" not in http.get("/incidents").text
+    assert "50%" not in http.get("/incidents/abc123").text
+
+
+def test_traffic_stays_in_the_picture_when_no_agent_holds_the_lease_any_more():
+    dropped = replace(LEASE, started_at=1, judgement=Judgement(design="holdout", coverage=0.0))
+    drawn = picture.draw(INCIDENT, dropped, series([(1, 40, 30)], treated=[Point(time=1, events=10, bad=0)]))
+    assert drawn.sides == ["all", "treated"]
+
+
+def test_a_fault_switched_on_again_does_not_show_its_last_verdict(served, sign_in, monkeypatch):
+    monkeypatch.setattr(faults, "list_faults", lambda: [faults.Fault("tool_errors", "", "break_circuit", True)])
+    store(served, replace(INCIDENT, state="closed", recovered_at=CURED + 50, treatments=(ENDED,)))
+    assert "Not yet detected" in sign_in().get("/faults").text
+
+
+def test_a_series_from_an_outside_source_states_a_step_that_it_can_count_in(served, monkeypatch):
+    store(served, INCIDENT)
+    assert served.get("incidents/abc123/series")["step"] == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(served.services, "embedded", None)
+        assert served.get("incidents/abc123/series")["step"] == 5
+
+
+def test_a_mode_of_ones_own_is_drawn(tmp_path):
+    mode = {"events": {"gen_ai.tool.name": "search"}, "bad": {"@error": True}}
+    config = Config.model_validate({"failures": {"broken_search": mode}})
+    (measure,) = [one for one in config.rules(INCIDENT.scope).measures if one.failure == "broken_search"]
+    with in_process(tmp_path, config) as served:
+        served.send(runs(5, start=CURED - 1, tool_fails=True))
+        store(served, replace(INCIDENT, failure="broken_search", target_kind=measure.target_kind, target=""))
+        served.http.post("/sign-in", data={"token": served.tokens["viewer"]})
+        assert "data-picture" in served.http.get("/incidents/abc123").text
