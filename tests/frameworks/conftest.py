@@ -1,9 +1,17 @@
+import ssl
+
 import agents
 import pytest
 
 from tests.frameworks.drivers import DRIVERS
 from tests.frameworks.scripted import Model
 from tests.guard.conftest import guarded, python, supervisor  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch):
+    """Every new client would load them, which is slow, and nothing here speaks TLS."""
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *args, **kwargs: None)
 
 
 @pytest.fixture

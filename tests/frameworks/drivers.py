@@ -1,21 +1,19 @@
-"""One agent named `clerk`, in each framework and each way of calling it, as its users would write it."""
+"""One agent named `clerk`, in each framework and each way of calling it, as its users would write it.
+
+Each framework is imported where it is used, since a test's own process takes seconds for every one that it loads.
+"""
 
 import asyncio
 
-import agents
 import openai
-import pydantic_ai
-from agents.mcp import MCPServerStreamableHttp
-from langchain.agents import create_agent
-from langchain.mcp import MCPAdapter
-from langchain_openai import ChatOpenAI
-from pydantic_ai.mcp import MCPToolset
 
 WAYS = ("sync", "async", "stream")
 QUESTION = {"messages": [{"role": "user", "content": "Help."}]}
 
 
 def chat(model="gpt-4o"):
+    from langchain_openai import ChatOpenAI
+
     # A client of its own: the shared one keeps connections of event loops that earlier tests have closed.
     return ChatOpenAI(model=model, max_retries=0, http_async_client=openai.DefaultAsyncHttpxClient())
 
@@ -31,6 +29,8 @@ class Driver:
 
 class LangChain(Driver):
     def agent(self, tools=None):
+        from langchain.agents import create_agent
+
         return create_agent(chat(), tools or self.tools, name="clerk")
 
     def sync(self):
@@ -45,35 +45,50 @@ class LangChain(Driver):
         ].text
 
     async def with_mcp(self, url):
+        from langchain.mcp import MCPAdapter
+
         async with MCPAdapter(url) as adapter:
             return (await self.agent(await adapter.list_tools()).ainvoke(QUESTION))["messages"][-1].text
 
 
 class AgentsSdk(Driver):
     def agent(self, **options):
+        import agents
+
         model = agents.OpenAIResponsesModel("gpt-4o", openai.AsyncOpenAI(max_retries=0))
         return agents.Agent("clerk", model=model, tools=[agents.function_tool(one) for one in self.tools], **options)
 
     def sync(self):
-        return agents.Runner.run_sync(self.agent(), "Help.", max_turns=50).final_output
+        from agents import Runner
+
+        return Runner.run_sync(self.agent(), "Help.", max_turns=50).final_output
 
     async def wait(self):
-        return (await agents.Runner.run(self.agent(), "Help.", max_turns=50)).final_output
+        from agents import Runner
+
+        return (await Runner.run(self.agent(), "Help.", max_turns=50)).final_output
 
     async def stream(self):
-        result = agents.Runner.run_streamed(self.agent(), "Help.", max_turns=50)
+        from agents import Runner
+
+        result = Runner.run_streamed(self.agent(), "Help.", max_turns=50)
         async for _ in result.stream_events():
             pass
         return result.final_output
 
     async def with_mcp(self, url):
+        from agents import Runner
+        from agents.mcp import MCPServerStreamableHttp
+
         async with MCPServerStreamableHttp({"url": url}, client_session_timeout_seconds=60) as server:
-            return (await agents.Runner.run(self.agent(mcp_servers=[server]), "Help.", max_turns=50)).final_output
+            return (await Runner.run(self.agent(mcp_servers=[server]), "Help.", max_turns=50)).final_output
 
 
 class PydanticAi(Driver):
     def agent(self, **options):
-        return pydantic_ai.Agent("openai-chat:gpt-4o", name="clerk", tools=self.tools, **options)
+        from pydantic_ai import Agent
+
+        return Agent("openai-chat:gpt-4o", name="clerk", tools=self.tools, **options)
 
     def sync(self):
         return self.agent().run_sync("Help.").output
@@ -86,6 +101,8 @@ class PydanticAi(Driver):
             return await result.get_output()
 
     async def with_mcp(self, url):
+        from pydantic_ai.mcp import MCPToolset
+
         return (await self.agent(toolsets=[MCPToolset(url)]).run("Help.")).output
 
 

@@ -36,6 +36,7 @@ def shop():
         thread.join()
 
 
+@pytest.mark.filterwarnings("error:Accessing `CallToolResult.isError`")
 def test_a_result_with_is_error_is_a_failure(guarded, framework, model, shop):
     model.script([call("stock", item="pens")], [call("stock", item="broken")])
     assert asyncio.run(framework().with_mcp(shop)) == "Done."

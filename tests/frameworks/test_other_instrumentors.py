@@ -14,9 +14,14 @@ OPENINFERENCE = "from openinference.instrumentation.langchain import LangChainIn
 OPENLLMETRY = "from opentelemetry.instrumentation.langchain import LangchainInstrumentor as I; I().instrument()"
 FOR_AGENTS = "from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor as I; I().instrument()"
 INIT = "reknit.init(service='support')"
+IMPORTS = {
+    "langchain": "import langchain.agents, langchain_openai",
+    "agents-sdk": "import agents; agents.set_trace_processors([])",
+    "pydantic-ai": "import pydantic_ai",
+}
 
 SCRIPT = """
-import agents, json, os, pydantic_ai, reknit
+import json, os, reknit
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -24,7 +29,7 @@ from opentelemetry.sdk.trace import TracerProvider, export
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from tests.frameworks.drivers import DRIVERS, WAYS
 
-agents.set_trace_processors([])
+{imports}
 provider, memory = TracerProvider(resource=Resource({{"service.name": "support"}})), InMemorySpanExporter()
 headers = {{"Authorization": "Bearer " + os.environ["REKNIT_AGENT_TOKEN"]}}
 provider.add_span_processor(export.SimpleSpanProcessor(memory))
@@ -65,7 +70,8 @@ def test_its_exporters_keep_working_and_nothing_counts_twice(
     with in_process(tmp_path) as served:
         monkeypatch.setenv("REKNIT_URL", served.url)
         monkeypatch.setenv("REKNIT_AGENT_TOKEN", served.tokens["agent"])
-        done = python(SCRIPT.format(url=served.url, framework=framework, first=first, second=second))
+        imports = IMPORTS[framework]
+        done = python(SCRIPT.format(url=served.url, imports=imports, framework=framework, first=first, second=second))
         exported = json.loads(done.stdout)
         sent = exported["theirs"] + len(exported["ours"])
         eventually(lambda: sum(run["spans"] for run in served.get("runs")) == sent)
@@ -73,7 +79,8 @@ def test_its_exporters_keep_working_and_nothing_counts_twice(
     totals = [
         [run[key] for key in ("name", "model_calls", "tool_calls", "input_tokens", "output_tokens")] for run in runs
     ]
-    assert totals == [["clerk", 2, 1, 2 * INPUT, 2 * OUTPUT]] * 3
+    building = ["create_agent clerk", 0, 0, 0, 0]  # which OpenLLMetry traces too
+    assert [one for one in totals if one != building] == [["clerk", 2, 1, 2 * INPUT, 2 * OUTPUT]] * 3
     assert exported["theirs"] >= 9
     assert [span["attributes"][names.KIND] for span in exported["ours"]].count("tool") == 3
     assert "s3cret" not in done.stdout

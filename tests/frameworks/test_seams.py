@@ -119,6 +119,7 @@ def test_forked_workers_run_frameworks_that_were_imported_after_init(supervisor,
     done = python('''
         import multiprocessing, reknit
         reknit.init(service="support")
+        import agents, langchain.agents, langchain_openai, pydantic_ai
         from tests.frameworks.drivers import DRIVERS
 
         def search(query: str) -> str:

@@ -1,4 +1,4 @@
-"""How an exception is recorded on a span."""
+"""How a failure is recognised, and recorded on a span."""
 
 from contextlib import suppress
 from os.path import basename
@@ -24,6 +24,14 @@ def control_flow(error: BaseException) -> str | None:
     if isinstance(error, SystemExit) and not error.code:
         return "cancelled"
     return next((NOT_FAILURES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in NOT_FAILURES), None)
+
+
+def is_mcp_error(result: object) -> bool:
+    """An MCP tool reports failure in its result. The SDK renamed the field in version 2, and warns of the old name."""
+    if type(result) is dict:
+        return result.get("isError") is True
+    said = getattr(result, "is_error", None)
+    return (getattr(result, "isError", None) if said is None else said) is True
 
 
 def mark_failed(span: Span, kind: str, message: str) -> None:

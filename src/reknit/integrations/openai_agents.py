@@ -13,7 +13,7 @@ from typing import Any, Final
 import msgspec
 
 from reknit.core.errors import ReknitError
-from reknit.guard import state
+from reknit.guard import outcomes, state
 from reknit.guard.gate import ToolCall
 from reknit.guard.runs import Frame, open_frame
 from reknit.integrations import tooling
@@ -114,8 +114,7 @@ def _noting_result(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     async def extract(**kwargs: Any) -> Any:
         if (use := _use.get()) is not None:
-            result = kwargs.get("result")
-            use.failed = bool(getattr(result, "is_error", None) or getattr(result, "isError", None))
+            use.failed = outcomes.is_mcp_error(kwargs.get("result"))
         return await original(**kwargs)
 
     return extract
