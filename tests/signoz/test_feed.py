@@ -120,6 +120,13 @@ def test_a_doubtful_answer_is_an_error_and_loses_nothing(source, tamper, complai
     assert len(poll()) == 3
 
 
+def test_no_part_of_the_key_survives_in_a_long_warning(source):
+    source.server.tamper = lambda body, data: data | {"warning": {"message": VIEWER_KEY * 100}}
+    with pytest.raises(EvidenceError) as caught:
+        source.evidence.runs(limit=1)
+    assert "<the API key>".startswith(str(caught.value).partition("wrong: ")[2].replace("<the API key>", ""))
+
+
 def test_while_signoz_hangs_reads_return_and_say_that_they_are_behind(source):
     feed, released = source.evidence.follow(source.now(), BUILT_IN), threading.Event()
     eventually(lambda: not feed.read().more)

@@ -126,6 +126,7 @@ def test_apply_follows_the_configuration_and_touches_only_what_it_made(signoz, t
     theirs = {
         "a": {"id": "a", "alert": "disk-full", "labels": None},
         "b": ours | {"id": "b", "alert": f"{ours['alert']} - Copy"},
+        "c": ours | {"id": "c", "alert": f"{ours['alert']}-strict"},
     }
     signoz.stored[RULES] |= theirs
     for number in range(120):
@@ -155,6 +156,22 @@ def test_something_of_the_same_name_is_left_alone_and_reported(signoz):
     assert "did not make them: rule reknit-tool_errors" in result.stderr
 
 
+HOOK = {"url": "http://elsewhere:7318/webhooks/signoz", "http_config": {"authorization": {"type": "Bearer"}}}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"webhook_configs": [HOOK | {"http_config": {"basic_auth": {"username": "a", "password": "b"}}}]},
+        {"webhook_configs": [HOOK], "slack_configs": [{"channel": "#on-call"}]},
+    ],
+)
+def test_a_channel_that_someone_else_pointed_at_reknit_is_not_overwritten(signoz, body):
+    signoz.stored[CHANNELS]["c"] = {"id": "c", "name": "reknit", "data": json.dumps(body)}
+    result = reknit("apply", *HERE)
+    assert (result.exit_code, "did not make" in result.stderr, signoz.writes()) == (1, True, [])
+
+
 def test_a_quiet_supervisor_is_reported_to_people_directly(signoz, tmp_path):
     configure(tmp_path, people=["on-call"])
     assert "no channel 'on-call'" in reknit("apply", *HERE).stderr
@@ -170,6 +187,8 @@ def test_a_quiet_supervisor_is_reported_to_people_directly(signoz, tmp_path):
         ({}, (), "--supervisor-url"),
         ({"SIGNOZ_URL": ""}, HERE, "set SIGNOZ_URL"),
         ({"SIGNOZ_URL": "signoz:8080"}, HERE, "whole address"),
+        ({"SIGNOZ_URL": "http://127.0.0.1\xa0:8080"}, HERE, "whole address"),
+        ({"SIGNOZ_URL": "http://me:mistyped-key/@127.0.0.1"}, HERE, "whole address"),
         ({"SIGNOZ_API_KEY": ""}, HERE, "Set SIGNOZ_API_KEY"),
         ({"SIGNOZ_API_KEY": "mistyped-key"}, HERE, "Check the API key"),
         ({"SIGNOZ_API_KEY": VIEWER_KEY}, HERE, "signoz-admin"),

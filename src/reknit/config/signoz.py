@@ -2,9 +2,8 @@
 
 import os
 from typing import Annotated, Final, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, HttpUrl, ValidationError
 
 from reknit.config.cures import Duration, Section
 
@@ -17,12 +16,16 @@ class SigNozSetupError(Exception):
 
 def address(text: str) -> str:
     """A base address without its last slash. The complaint never repeats it, since it may hold a password."""
-    parts = urlsplit(text.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query or parts.fragment:
+    text = text.strip()
+    try:
+        parts = HttpUrl(text) if text.isprintable() and "://" in text else None
+    except ValidationError:
+        parts = None
+    if not parts or parts.port == 0 or parts.query is not None or parts.fragment is not None:
         raise ValueError("give a whole address, such as http://signoz:8080")
-    if parts.username is not None:
+    if parts.username or parts.password:
         raise ValueError("an address may hold no user name or password, since it is shown in links and messages")
-    return parts.geturl().rstrip("/")
+    return text.rstrip("/")
 
 
 def _variable(name: str) -> str:

@@ -1,6 +1,5 @@
 """Brings SigNoz into line with the configuration, touching only what carries this supervisor's mark."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
@@ -13,7 +12,7 @@ from reknit.core.own_telemetry import OWNER_LABEL
 from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.queries import Json
 from reknit.provision.dashboards import dashboards
-from reknit.provision.rules import WEBHOOK_PATH, rules
+from reknit.provision.rules import NAME_LABEL, WEBHOOK_PATH, rules
 
 Kind = Literal["channel", "rule", "dashboard"]
 Action = Literal["create", "update", "delete", "keep", "conflict"]
@@ -80,7 +79,7 @@ def _check_channels(channels: list[_Found], settings: SigNoz, *, creating: bool)
         raise SigNozSetupError(f"signoz.people: SigNoz has no channel {missing[0]!r}. Its channels are: {there}.")
     if ours.get(settings.name) is False:
         raise SigNozSetupError(
-            f"SigNoz has a channel {settings.name!r} that does not lead to Reknit. Choose another signoz.name."
+            f"SigNoz has a channel {settings.name!r} that this command did not make. Choose another signoz.name."
         )
     if settings.name not in ours and not creating:
         raise SigNozSetupError(
@@ -113,17 +112,20 @@ def _holds(there: Any, wanted: Any) -> bool:
 def _channels(client: Client) -> Iterator[_Found]:
     for one in client.call("GET", _PATHS["channel"]) or ():
         body = msgspec.json.decode(one["data"])
-        urls = [hook.get("url") or "" for hook in body.get("webhook_configs") or ()]
-        yield _Found(one["id"], one["name"], len(urls) == 1 and urls[0].endswith(WEBHOOK_PATH), body)
+        yield _Found(one["id"], one["name"], _only_our_hook(body), body)
+
+
+def _only_our_hook(channel: Json) -> bool:
+    """A channel can carry no mark, so it is known by its shape."""
+    receivers = [receiver for key, some in channel.items() if key.endswith("_configs") for receiver in some or ()]
+    bearer = {"webhook_configs": [{"http_config": {"authorization": {"type": "Bearer"}}}]}
+    return len(receivers) == 1 and _holds(channel, bearer) and (receivers[0].get("url") or "").endswith(WEBHOOK_PATH)
 
 
 def _rules(client: Client, owner: str) -> Iterator[_Found]:
     for one in client.call("GET", _PATHS["rule"]) or ():
-        # A copy that someone made keeps the labels, but is renamed: "... - Copy".
-        ours = (one.get("labels") or {}).get(OWNER_LABEL) == owner and re.fullmatch(
-            rf"{owner}-[a-z0-9_-]+", one["alert"]
-        )
-        yield _Found(one["id"], one["alert"], bool(ours), one)
+        marked = _holds(one.get("labels"), {OWNER_LABEL: owner, NAME_LABEL: one["alert"]})
+        yield _Found(one["id"], one["alert"], marked and one["alert"].startswith(f"{owner}-"), one)
 
 
 def _dashboards(client: Client, owner: str, names: Collection[str]) -> Iterator[_Found]:

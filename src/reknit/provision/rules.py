@@ -16,6 +16,7 @@ from reknit.evidence.signoz.queries import COUNT, SHARE, Json, field, query, sha
 from reknit.provision.scopes import Scoped, rules_of, scoped_measures, where_is
 
 WEBHOOK_PATH: Final = "/webhooks/signoz"
+NAME_LABEL: Final = "managed_as"  # the rule's own name: a copy keeps the labels, but under another name
 FEWEST: Final = 10  # events in a minute; SigNoz judges each step alone, and one failed call is no failure mode
 
 _QUIET_MINUTES: Final = 3
@@ -102,7 +103,7 @@ def _rule(title: str, signal: Signal, condition: Json, labels: dict[str, str], s
         "condition": condition,
         "evaluation": {"kind": "rolling", "spec": {"evalWindow": "5m", "frequency": "1m"}},
         "notificationSettings": {"usePolicy": False, "renotify": renotify} | ({"groupBy": by} if by else {}),
-        "labels": labels,
+        "labels": labels | {NAME_LABEL: title},
         "annotations": {"summary": summary},
     }
 

@@ -130,7 +130,7 @@ class Client:
         if warning := data.get("warning"):
             for one in warning.get("warnings") or [warning]:
                 if not any(words in one["message"] for words in _NOT_YET_SEEN):
-                    raise self._error(f"warns that its answer may be wrong: {one['message'][:300]}")
+                    raise self._error(f"warns that its answer may be wrong: {one['message']}")
         results = {result["queryName"]: result for result in data["data"]["results"]}
         return [results[one["spec"]["name"]] for one in queries]
 
