@@ -7,7 +7,7 @@ from dataclasses import replace
 from reknit.config.model import Config
 from reknit.core.incidents import Judgement, Side, Stage
 from reknit.evidence.protocol import EvidenceError, Point
-from reknit.server import faults
+from reknit.server import faults, status
 from reknit.server.console import picture, recent
 from tests.console.test_pages import CURED, INCIDENT, LEASE, runs, series, store
 from tests.serving import in_process
@@ -135,3 +135,10 @@ def test_a_mode_of_ones_own_is_drawn(tmp_path):
         store(served, replace(INCIDENT, failure="broken_search", target_kind=measure.target_kind, target=""))
         served.http.post("/sign-in", data={"token": served.tokens["viewer"]})
         assert "data-picture" in served.http.get("/incidents/abc123").text
+
+
+def test_an_empty_overview_on_signoz_does_not_send_exporters_here(served, sign_in, monkeypatch):
+    state = replace(status.get_status(served.services), signoz=object(), problems=["SigNoz has had no traces"])
+    monkeypatch.setattr(status, "get_status", lambda _: state)
+    page = sign_in().get("/").text
+    assert "SigNoz has had no traces" in page and "OTEL_EXPORTER_OTLP_ENDPOINT=" not in page
