@@ -3,6 +3,7 @@ import logging
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx2
 import openai
@@ -162,6 +163,17 @@ def test_an_error_whose_attributes_raise_reaches_the_caller_and_ends_its_run(gua
     with pytest.raises(Fields), reknit.run("answer"):
         raise Fields
     assert guarded.flushed("run")[0][names.ERROR_TYPE] == "Fields"
+
+
+def test_an_empty_error_and_a_result_of_the_older_mcp_sdk_are_failures(guarded):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    reknit.tool(name="stock")(lambda: SimpleNamespace(isError=True))()
+    with pytest.raises(Problems), reknit.run("answer"):
+        raise Problems
+    assert [span.failed for span in guarded.flushed()] == [True, True]
 
 
 def leak(provider, ask):

@@ -80,7 +80,7 @@ class Block:
         self.suspend()
         frame, run, span = self.frame, self.frame.run, self.frame.span
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
-        if failure := stop or error:
+        if (failure := stop or error) is not None:  # an exception with a length can be false
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
         if self._course is not None:
             self._course.finish(failed=failure is not None)

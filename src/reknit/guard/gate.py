@@ -102,8 +102,7 @@ class ToolCall(Call):
     def _failed(self, result: Any) -> bool:
         if self.options.failed_if is not None and self.options.failed_if(result):
             return True
-        # An MCP tool reports failure in its result.
-        return (result.get("isError") if type(result) is dict else getattr(result, "is_error", None)) is True
+        return outcomes.is_mcp_error(result)
 
     def _check_loop(self) -> None:
         run = self.run
