@@ -2,6 +2,8 @@ import asyncio
 import json
 import os
 import subprocess
+from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -137,6 +139,18 @@ def test_a_blocked_rollback_is_told_to_a_person_even_if_the_run_does_not_wait(co
         book()
     (told,) = connected.server.get("approvals", limit=1)
     assert (told["kind"], told["run_id"]) == ("no_compensation", caught.value.run_id)
+    assert (told["tool"], told["arguments"]) == ("email", {})  # nobody asked for content to be sent
+
+
+def test_an_approval_does_not_cover_a_step_that_was_used_up_meanwhile(connected, travel):
+    with pytest.raises(PlanViolation, match="which is used"), reknit.run("book", plan=plan(ask=True)):
+        dear = in_background(partial(copy_context().run, travel.book, 1200))
+        asked = connected.asked()
+        travel.book(320)
+        connected.answer("approve", asked)
+        assert "which is used" in connected.answer("reject")["explanation"]
+        dear.result(60)
+    assert travel.log == ["book 320"]
 
 
 def test_an_async_run_waits_off_its_loop_and_withdraws_when_cancelled(connected):

@@ -1,5 +1,8 @@
 import asyncio
+import operator
 import sqlite3
+import time
+from typing import Annotated, TypedDict
 from uuid import uuid4
 
 import pytest
@@ -12,13 +15,14 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.func import entrypoint, task
-from langgraph.graph import MessagesState, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 import reknit
 from reknit import PlanViolation, Step
 from reknit.core import names, plan_names
 from reknit.integrations.langgraph_journal import thread_writes
+from tests.helpers import eventually
 from tests.plans.travel import named, plan
 
 THREAD = {"configurable": {"thread_id": "trip-1"}}
@@ -197,3 +201,84 @@ def test_the_graphs_own_interrupts_keep_their_answers(spans, travel):
     assert invoke(graph, Command(resume=True), ask=True)["__interrupt__"][0].value == "Window or aisle?"
     assert invoke(graph, Command(resume="no"), ask=True)["messages"][-1].content == "no"
     assert travel.log == ["book 1200"]  # though its node ran three times
+
+
+class Visited(TypedDict):
+    visited: Annotated[list[str], operator.add]
+
+
+def graph_of(edges, saver=None, **work):
+    def node(name):
+        return lambda state: (work[name](), {"visited": [name]})[1]
+
+    builder = StateGraph(Visited)
+    for name in work:
+        builder.add_node(name, node(name))
+    for edge in edges:
+        builder.add_edge(*edge)
+    return builder.compile(saver or InMemorySaver())
+
+
+SIDE_BY_SIDE = [(START, "one"), (START, "other")]
+
+
+def test_a_rejected_call_is_not_made_though_it_has_come_within_the_plan(spans, travel):
+    def run(given):
+        steps = [Step("hold"), Step("book_flight", after="hold")]
+        with reknit.run("book", plan=reknit.Plan("Hold, then book", steps, ask=True, replans=0)):
+            return graph.invoke(given, THREAD)
+
+    def hold_once_asked():
+        eventually(lambda: named(spans, plan_names.APPROVAL))
+        travel.hold("seat")
+
+    graph = graph_of(SIDE_BY_SIDE, one=lambda: travel.book(320), other=hold_once_asked)
+    assert "__interrupt__" in run({"visited": []})
+    with pytest.raises(PlanViolation, match=r"must wait until hold.*A person rejected it"):
+        run(Command(resume=False))
+    assert travel.log == ["hold seat"]
+
+
+def test_an_approval_after_the_step_was_used_up_is_asked_for_again(spans, travel):
+    def book_once_asked():
+        eventually(lambda: named(spans, plan_names.APPROVAL))
+        travel.book(320)
+
+    graph = graph_of(SIDE_BY_SIDE, one=lambda: travel.book(1200), other=book_once_asked)
+    invoke(graph, {"visited": []}, ask=True)
+    (again,) = invoke(graph, Command(resume=True), ask=True)["__interrupt__"]
+    assert ("which is used" in again.value["explanation"], travel.log) == (True, ["book 320"])
+    invoke(graph, Command(resume=True), ask=True)
+    assert (travel.log, named(spans, "book")[-1][names.RUN_DRIFTED]) == (["book 320", "book 1200"], False)
+
+
+def test_a_yes_that_may_be_for_the_graphs_own_question_approves_nothing(spans, travel):
+    graph = graph_of(SIDE_BY_SIDE, one=lambda: travel.book(1200), other=lambda: interrupt("A window seat?"))
+    invoke(graph, {"visited": []}, ask=True)
+    with pytest.raises(ValueError, match="several questions wait"):
+        invoke(graph, Command(resume=True), ask=True)
+    assert travel.log == []
+
+
+def test_a_graph_has_not_recovered_until_it_has_ended(spans, travel):
+    def book():
+        travel.book(interrupt("At what price?") if reknit.violations() else 1200)
+
+    graph = graph_of([(START, "pay")], pay=book)
+    invoke(graph, {"visited": []})
+    invoke(graph, Command(resume=320))
+    assert [run.get(plan_names.RECOVERED) for run in named(spans, "book")] == [None, True]
+
+
+def test_a_join_still_waits_for_its_long_branch_after_a_rollback(spans, travel):
+    class Slow(InMemorySaver):
+        def put(self, *args):
+            time.sleep(0.05)  # long enough for a graph that did not wait to add to the join
+            return super().put(*args)
+
+    edges = [(START, "short"), (START, "a"), ("a", "b"), ("b", "c"), (["short", "c"], "join"), ("c", "book")]
+    work = dict.fromkeys(("short", "a", "b", "c", "join"), dict)
+    graph = graph_of(edges, Slow(), **work, book=lambda: travel.book(320 if reknit.violations() else 1200))
+    with trip():
+        result = graph.invoke({"visited": []}, THREAD, durability="async")
+    assert result["visited"] == ["a", "short", "b", "c", "book", "join"]

@@ -11,7 +11,7 @@ import reknit
 from reknit import PlanViolation, Step
 from reknit.core import names, plan_names
 from reknit.core.roles import home
-from reknit.guard.plans.files import recorded_writes
+from reknit.guard.plans.files import recorded_checkpoints, recorded_writes
 from tests.guard.fakes import Provider
 from tests.plans.travel import named, plan
 
@@ -44,7 +44,6 @@ def test_writes_since_the_checkpoint_are_undone_in_reverse_and_the_run_recovers(
     assert restored[plan_names.CHECKPOINT_ID] == created[0][plan_names.CHECKPOINT_ID]
     assert (restored[plan_names.CHECKPOINT_LABEL], restored[plan_names.STEP]) == ("searched", "hold")
     assert len({span.trace_id for span in spans}) == 1
-    assert [write.state for write in recorded_writes(run[names.RUN_ID])][:3] == ["succeeded", "undone", "undone"]
     assert stat.S_IMODE((home() / "journals/journals.db").stat().st_mode) == 0o600
 
 
@@ -82,6 +81,55 @@ def test_a_run_that_fails_after_its_rollback_has_not_recovered(spans, travel):
     with pytest.raises(KeyError):
         book()
     assert named(spans, "book")[0][plan_names.RECOVERED] is False
+
+
+def test_a_run_whose_write_may_not_have_happened_has_not_recovered(spans, travel):
+    @reknit.run("book", plan=plan())
+    def book():
+        with suppress(TimeoutError):
+            travel.book(choice(), TimeoutError())
+
+    book()
+    assert named(spans, "book")[0][plan_names.RECOVERED] is False
+
+
+@pytest.mark.parametrize("key", [None, str])
+def test_only_what_a_later_run_can_use_stays_on_disk(spans, travel, key):
+    @reknit.run("book", plan=plan(HOLDS), key=key)
+    def book(trip):
+        if reknit.restore() is None:
+            reknit.checkpoint("first", "old")
+            travel.hold("visa")
+            reknit.checkpoint("second", "new")
+        travel.hold("seat")
+        travel.book(choice())
+
+    book("trip-1")
+    run_id = named(spans, "book")[0][names.RUN_ID]
+    made, restored = recorded_checkpoints(run_id)
+    assert [bytes(saved.state) for saved in made] == [b"null", b'"new"' if key else b"null"]
+    assert restored == [made[1].id]
+    assert [write.state for write in recorded_writes(run_id)][:2] == (["succeeded", "undone"] if key else [])
+
+
+@pytest.mark.parametrize("keyed", ["outer", "inner"])
+def test_a_write_that_another_run_would_replay_is_not_undone(spans, travel, keyed):
+    options = {"outer": {"plan": plan(HOLDS)}, "inner": {"plan": plan(HOLDS)}} | {keyed: {"key": lambda: "trip-1"}}
+
+    @reknit.run("inner", **options["inner"])
+    def inner():
+        travel.hold("seat")
+        travel.book(choice())
+
+    with pytest.raises(PlanViolation, match="Give the plan and the key to one run"):
+        reknit.run("outer", **options["outer"])(inner)()
+    assert travel.log == ["hold seat"]
+
+
+def test_a_run_inside_a_keyed_one_replans_if_nothing_needs_undoing(spans, travel):
+    with reknit.run("outer", key="trip-1"):
+        reknit.run("book", plan=plan())(lambda: travel.book(choice()))()
+    assert travel.log == ["book 320"]
 
 
 def test_a_write_with_no_compensation_blocks_the_rollback_before_anything_is_undone(spans, travel):

@@ -47,7 +47,10 @@ def patch(module: ModuleType) -> None:
 
 
 def _durably(options: dict[str, Any]) -> dict[str, Any]:
-    """A write is known again by its task, whose id comes from a checkpoint that must outlive a crash."""
+    """A write is known again by its task, whose id comes from a checkpoint that must outlive a crash.
+
+    It also keeps checkpoints fit to go back to: one saved in the background can list a join's branch too early.
+    """
     return {**options, "durability": "sync"}
 
 
@@ -145,8 +148,9 @@ class _Thread:
             answers = {id: given[id] for id in waiting if id in given}
             rest = {id: value for id, value in given.items() if id not in waiting} or None
         elif waiting and _decision(given):
-            if len(waiting) > 1:
-                raise ValueError("several calls wait for approval; answer with Command(resume={interrupt.id: True})")
+            ours = {asked.question.id for asked in self._case.journal.questions.values()}
+            if len(waiting) > 1 or any(one.id not in ours for one in self._state(None).interrupts):
+                raise ValueError("several questions wait; answer with Command(resume={interrupt.id: True})")
             answers = dict.fromkeys(waiting, given)
         else:
             return command
@@ -168,6 +172,8 @@ class _Thread:
     def _leave(self) -> None:
         case = self._case
         case.host, case.paused = None, any(asked.question.kind == "call" for asked in people.open_questions(case))
+        if case.journal.rollbacks and not (case.paused or case.journal.unforgiven):
+            case.paused = bool(self._state(None).tasks)  # it has not recovered until the graph has ended
         if case.journal.store is not None:
             case.note(entries.Left())
 

@@ -1,6 +1,7 @@
 """The course of a run that has a plan or a key: taken up, tried, rolled back, tried again, and stamped."""
 
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from reknit.core import names, plan_names
 from reknit.core.plans import Plan
@@ -9,6 +10,9 @@ from reknit.guard.plans.case import Case, in_thread
 from reknit.guard.plans.watch import Attempt
 from reknit.guard.runs import Frame
 from reknit.telemetry.spans import text
+
+if TYPE_CHECKING:
+    from reknit.guard.plans.files import LocalStore
 
 
 class Course:
@@ -79,8 +83,10 @@ def _finish(case: Case, failed: bool) -> None:
     journal, run = case.journal, case.run
     case.closed.set()
     if case.plan is not None:
-        drifted = bool(journal.unforgiven) or bool(journal.rollbacks and (failed or run.failure is not None))
-        if case.paused:  # it has neither drifted nor kept to its plan yet; the run that resumes it will tell
+        in_doubt = any(call.state in ("begun", "unknown") for call in journal.calls)
+        ended_badly = failed or run.failure is not None or in_doubt
+        drifted = bool(journal.unforgiven) or bool(journal.rollbacks and ended_badly)
+        if case.paused and not failed:  # the run that resumes it will tell how it kept to its plan
             case.span.attributes[plan_names.PAUSED] = True
         else:
             run.span.attributes[names.RUN_DRIFTED] = drifted or run.span.attributes.get(names.RUN_DRIFTED, False)
@@ -91,6 +97,8 @@ def _finish(case: Case, failed: bool) -> None:
         try:
             with case.lock:
                 journal.add(entries.Left())
+                if dead := journal.without_dead_states():
+                    cast("LocalStore", journal.store).rewrite(dead)
         except Exception as error:
             run.guard.fault("closing a journal", error)
         finally:

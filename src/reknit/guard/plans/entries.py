@@ -38,6 +38,7 @@ class Began(Entry):
     approved: str | None = None  # the violation that a person allowed
     task: str = ""  # a framework's name for the piece of work that made the call, the same when that is run again
     place: str = ""  # the framework's checkpoint before it
+    shared: bool = False  # another run's journal relies on it too
 
 
 class Became(Entry):
@@ -64,6 +65,7 @@ class Violated(Entry):
     call: str  # a digest of the task, the tool and the arguments
     sentence: str
     score: float
+    clauses: list[str]  # all that an approval of it allows
 
 
 class Asked(Entry):
@@ -80,10 +82,10 @@ class Answered(Entry):
 
 
 class Dealt(Entry):
-    """What became of a violation that nobody approved."""
+    """What became of a violation, unless its call was approved and made."""
 
     violation: str
-    action: Literal["continue", "roll_back", "stop"]
+    action: Literal["continue", "roll_back", "stop", "overtaken"]  # the last by a graver violation of the same call
     place: str = ""
 
 

@@ -86,6 +86,12 @@ class LocalStore:
         with self._file.lock:
             self._file.db.execute("INSERT INTO entries VALUES (?, ?, ?)", (self._journal, number, entry))
 
+    def rewrite(self, rows: dict[int, bytes]) -> None:
+        with self._file.lock, self._file.db as db:
+            db.execute("BEGIN")
+            update = "UPDATE entries SET entry = ? WHERE journal = ? AND number = ?"
+            db.executemany(update, ((entry, self._journal, number) for number, entry in rows.items()))
+
     def flush(self) -> None:
         pass
 

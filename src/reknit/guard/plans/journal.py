@@ -11,6 +11,7 @@ from reknit.guard.plans.entries import Answered, AnyEntry, Asked, Became, Began,
 
 _GIVEN_BACK: Final = ("failed", "undone")
 _SUCCEEDED: Final = ("succeeded", "kept", "presumed", "undoing")
+_AUDITED: Final = (Saved, entries.RolledBack)
 
 
 class Store(Protocol):
@@ -46,6 +47,8 @@ class Journal:
         self.spent: dict[str, float] = {}
         self._spent, self._count = spent, 0
         self._unstored: list[AnyEntry] = []
+        self._resumable = True
+        self._stored_states: dict[int, Saved] = {}  # by entry number, each without its state
         self._made: dict[tuple[str, str, bytes], list[Write]] = {}  # calls that the code may come to again
 
     def take_up(self, store: Store) -> None:
@@ -56,7 +59,7 @@ class Journal:
     def read(self, rows: Iterable[bytes]) -> None:
         for row in rows:
             entry = entries.decode(row)
-            self.spent, self._count = entry.spent, self._count + 1
+            self._stored(entry)
             self._apply(entry)
         for call in self.calls:
             if call.state == "begun":
@@ -64,10 +67,16 @@ class Journal:
         self.expect_again()
 
     def keep_in(self, store: Store) -> None:
-        """Become durable."""
-        for number, entry in enumerate(self._unstored):
+        """For a run that nothing can resume. Its checkpoints and rollbacks are stored; arguments and results never."""
+        earlier = [entry for entry in self._unstored if isinstance(entry, _AUDITED)]
+        for number, entry in enumerate(earlier):
             store.append(number, entries.encode(entry))
-        self.store, self._count, self._unstored = store, len(self._unstored), []
+        self.store, self._count, self._unstored, self._resumable = store, len(earlier), [], False
+
+    def without_dead_states(self) -> dict[int, bytes]:
+        """At the run's end: the entries, by number, of checkpoints that nothing can restore, with no state."""
+        live = {saved.id for saved in self.checkpoints if self._resumable}
+        return {number: entries.encode(bare) for number, bare in self._stored_states.items() if bare.id not in live}
 
     @property
     def empty(self) -> bool:
@@ -77,11 +86,16 @@ class Journal:
         """If it cannot be stored, this raises, and nothing has changed."""
         if self.store is None:
             self._unstored.append(entry)
-        else:
+        elif self._resumable or isinstance(entry, _AUDITED):
             entry.spent = self._spent()
             self.store.append(self._count, entries.encode(entry))
-            self.spent, self._count = entry.spent, self._count + 1
+            self._stored(entry)
         self._apply(entry)
+
+    def _stored(self, entry: AnyEntry) -> None:
+        if isinstance(entry, Saved) and entry.state != entries.NULL:
+            self._stored_states[self._count] = msgspec.structs.replace(entry, state=entries.NULL)
+        self.spent, self._count = entry.spent, self._count + 1
 
     def expect_again(self) -> None:
         """The code starts over, so each call that still stands may come once more."""
@@ -146,7 +160,9 @@ class Journal:
                 self.answers[entry.subject] = entry
             case Dealt():
                 self.undecided.pop(entry.violation, None)
-                if entry.action == "roll_back":
+                if entry.action == "overtaken":
+                    self.unforgiven.discard(entry.violation)
+                elif entry.action == "roll_back":
                     self.rolling_back = self.rolling_back or entry
                     self._learn(entry.violation)
             case entries.RolledBack():

@@ -149,12 +149,11 @@ def outcome(answer: Answered | None) -> str:
 
 
 def about_write(case: Case, kind: Kind, call: Write, why: str) -> Answered | None:
-    """A run that has not been told to wait for people, and cannot be resumed, only tells them."""
+    """A run that has not been told to wait for people, and cannot be resumed, only tells them which tool it was."""
     waits = asks(case) or case.key is not None or case.host is not None
     more = {} if waits else {"timeout": 0.0}
-    return consult(
-        case, f"{kind} {call.began.id}", lambda: question(case, kind, call.tool, call.arguments, why, **more)
-    )
+    arguments = call.arguments if waits or case.run.guard.settings.capture_content else {}
+    return consult(case, f"{kind} {call.began.id}", lambda: question(case, kind, call.tool, arguments, why, **more))
 
 
 def settle(case: Case, call: Write, context: str = "") -> None:

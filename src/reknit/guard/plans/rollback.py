@@ -29,6 +29,12 @@ def roll_back(case: Case, wait_for: Waiter) -> None:
         case.lock.wait_for(lambda: all(call.state != "begun" for call in journal.calls), STRAGGLERS)
     saved = journal.last_safe()
     calls = journal.since(saved) if host is None else host.writes_to_undo(journal)
+    for call in calls:
+        if call.began.shared and call.state not in ("failed", "undone", "kept"):
+            raise case.stop(
+                f"{_cause(case)} A rollback cannot undo {call.tool}, as a run around this one or inside it has recorded"
+                " that write too. Give the plan and the key to one run."
+            )
     for call in calls:  # first, so that a rollback which a person refuses has undone nothing
         _clear_the_way(case, call)
     for call in reversed(calls):

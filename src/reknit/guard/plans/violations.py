@@ -20,7 +20,21 @@ from reknit.guard.plans.entries import Dealt, Violated
 from reknit.telemetry.spans import Span, text
 
 
+def _identity(task: str, tool: str, arguments: msgspec.Raw) -> str:
+    return blake2b(ascii((task, tool)).encode() + bytes(arguments), digest_size=16).hexdigest()
+
+
+def left_open(case: Case, task: str, tool: str, arguments: msgspec.Raw) -> Violated | None:
+    """A run that is resumed comes to the same call again, which is no second violation. Call it under the lock."""
+    for violated in case.journal.undecided.values():
+        if violated.id not in case.claimed and violated.call == _identity(task, tool, arguments):
+            return violated
+    return None
+
+
 class Violation:
+    violated: Violated  # once it is scored
+
     def __init__(
         self,
         case: Case,
@@ -42,7 +56,7 @@ class Violation:
     def deliberate(self) -> Action:
         """It may block, for the supervisor or for a person. Gives `continue`, `roll_back` or `stop`."""
         case, run, call = self.case, self.case.run, self.call
-        violated = self._scored()
+        violated = self.violated = self._scored()
         action, ending = self._respond(violated, can_ask=people.asks(case)), ""
         if not run.guard.acts:
             run.would(call.span, self._respond(violated, can_ask=self.plan.ask), self.sentence)
@@ -73,21 +87,19 @@ class Violation:
 
     def _scored(self) -> Violated:
         case, call, journal = self.case, self.call, self.case.journal
-        identity = blake2b(
-            ascii((self.where[0], call.name)).encode() + bytes(self.arguments), digest_size=16
-        ).hexdigest()
-        with case.lock:  # a run that is resumed comes to the same call again, which is no second violation
-            for violated in journal.undecided.values():
-                if violated.call == identity and violated.id not in case.claimed:
-                    case.claimed.add(violated.id)
-                    call.span.attributes[plan_names.SCORE] = violated.score
-                    return violated
+        with case.lock:
+            if violated := left_open(case, self.where[0], call.name, self.arguments):
+                case.claimed.add(violated.id)
+                call.span.attributes[plan_names.SCORE], self.sentence = violated.score, violated.sentence
+                return violated
+        identity = _identity(self.where[0], call.name, self.arguments)
+        clauses = [one.clause for one in self.assessment.broken]
         span = Span(plan_names.EVALUATION, {plan_names.RULES: ",".join(self.rules)}, call.span)
         background = self._background(span)
         with case.recording(), case.lock:
             earlier = journal.progress.violations + background.violations
             score = plan_rules.score(self.assessment.broken, earlier)
-            journal.add(violated := Violated(secrets.token_hex(6), identity, self.sentence, score))
+            journal.add(violated := Violated(secrets.token_hex(6), identity, self.sentence, score, clauses))
             case.claimed.add(violated.id)
         action = self._respond(violated, can_ask=people.asks(case))
         span.set_attributes({plan_names.SCORE: score, plan_names.EARLIER: earlier, plan_names.ACTION: action})

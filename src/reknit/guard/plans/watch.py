@@ -12,8 +12,8 @@ from reknit.guard.budgets import Budget, Limit, Need, Tally
 from reknit.guard.gate import Interceptor, ToolCall
 from reknit.guard.plans import entries, people, rollback
 from reknit.guard.plans.case import Case, in_thread
-from reknit.guard.plans.entries import Became, Began, Outcome, Write
-from reknit.guard.plans.violations import Violation
+from reknit.guard.plans.entries import Became, Began, Dealt, Outcome, Write
+from reknit.guard.plans.violations import Violation, left_open
 from reknit.guard.runs import Frame
 from reknit.telemetry.spans import Span
 
@@ -44,19 +44,21 @@ class Attempt(Limit, Interceptor):
         return None
 
     def before(self, call: ToolCall) -> None:
-        if (violation := self._check(call)) is not None:
-            self._conclude(violation, violation.deliberate())
+        violation = self._check(call)
+        while violation is not None:
+            violation = self._conclude(violation, violation.deliberate())
         if (store := self.case.journal.store) is not None and store.behind:
             with self._unless_stored(call):
                 store.flush()
 
     async def before_async(self, call: ToolCall) -> None:
-        if (violation := self._check(call)) is not None:
+        violation = self._check(call)
+        while violation is not None:
             try:
                 action = await in_thread(violation.deliberate)
             finally:
                 violation.cancelled.set()
-            self._conclude(violation, action)
+            violation = self._conclude(violation, action)
         if (store := self.case.journal.store) is not None and store.behind:
             with self._unless_stored(call):
                 await in_thread(store.flush)
@@ -95,7 +97,8 @@ class Attempt(Limit, Interceptor):
             assessment = plan_rules.FREE
             if plan is not None:
                 assessment = plan_rules.assess(plan, case.journal.progress, call.name, call.arguments, read_only)
-                if assessment.broken:
+                # A person's answer stands, even if the call has come within the plan while they thought.
+                if assessment.broken or left_open(case, where[0], call.name, arguments):
                     return Violation(case, plan, call, arguments, assessment, where)
             self._admit(_Proposed(call, arguments, assessment, where))
         if assessment.step is not None:
@@ -120,10 +123,10 @@ class Attempt(Limit, Interceptor):
         """Under the lock."""
         case, (call, arguments, (step, adds, _), (task, place)) = self.case, proposed
         id, read_only = len(case.journal.calls), call.options.read_only
+        began = Began(id, case.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place)
+        began.shared = not read_only and self._others_rely_on(call)
         try:
-            case.journal.add(
-                Began(id, case.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place)
-            )
+            case.journal.add(began)
         except Exception:
             with case.recording():
                 raise
@@ -131,17 +134,33 @@ class Attempt(Limit, Interceptor):
         if step is not None:
             call.span.attributes[plan_names.STEP] = step
 
-    def _conclude(self, violation: Violation, action: Action) -> None:
+    def _others_rely_on(self, call: ToolCall) -> bool:
+        """Were this run to undo the write, another could still replay its result, or undo it a second time."""
+        outer = True
+        for other in call.frame.limits:
+            if other is self:
+                outer = False
+            elif isinstance(other, Attempt):
+                case = other.case
+                if case.key is not None or case.thread is not None or (outer and case.plan and case.callable_again):
+                    return True
+        return False
+
+    def _conclude(self, violation: Violation, action: Action) -> Violation | None:
+        """Gives a new violation if other calls have meanwhile made this one break more of the plan."""
         case, call = self.case, violation.call
         if action == "continue":
             if violation.approved and bytes(entries.spelled(dict(call.arguments))) != bytes(violation.arguments):
                 raise case.stop(f"The arguments of {call.name} changed while a person was approving them.")
             with case.lock:
                 self._check_fence()
-                self._admit(
-                    _Proposed(call, violation.arguments, violation.assessment, violation.where), violation.approved
-                )
-            return
+                plan, arguments, where = violation.plan, violation.arguments, violation.where
+                now = plan_rules.assess(plan, case.journal.progress, call.name, call.arguments, call.options.read_only)
+                if all(one.clause in violation.violated.clauses for one in now.broken):
+                    self._admit(_Proposed(call, arguments, now, where), violation.approved)
+                    return None
+            case.note(Dealt(violation.violated.id, "overtaken"))
+            return Violation(case, plan, call, arguments, now, where)
         assert violation.refusal is not None
         if action == "roll_back":
             self.refusal = self.refusal or cast(Any, violation.refusal)
