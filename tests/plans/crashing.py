@@ -14,6 +14,7 @@ from reknit import integrations
 from reknit.client.approvals import Desk
 from reknit.client.connection import Connection
 from reknit.core.records import Scope
+from reknit.guard.plans import course  # noqa: F401 (loaded once, not in every fork)
 from reknit.guard.plans.files import LocalStore
 from reknit.guard.state import Guard, Settings
 
