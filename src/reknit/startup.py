@@ -76,6 +76,22 @@ def init(
     connect(guard, origin)
 
 
+def _start_unconnected() -> None:
+    """A budget or a plan holds even if `init` was forgotten. Nothing is exported, since nobody asked for that."""
+    from reknit import integrations
+
+    with state.IDLE.lock:
+        if state.guard is state.IDLE:
+            guard = Guard(Settings(mode=_mode()))
+            if guard.on:
+                integrations.install()
+                guard.warn("reknit.init() has not been called, so limits hold but nothing is reported or cured")
+            state.guard = guard
+
+
+state.start_unconnected = _start_unconnected
+
+
 def shutdown() -> None:
     """Send what is waiting and stop the guard. It happens by itself at exit and on SIGTERM, but not on `os._exit`."""
     if lifecycle := sys.modules.get("reknit.guard.lifecycle"):

@@ -174,3 +174,23 @@ def test_another_instrumentor_neither_hides_a_call_nor_doubles_it(supervisor, pr
     assert call[names.INPUT_TOKENS] == run[names.RUN_INPUT_TOKENS] == 1000
     assert int(printed) == 1
     assert not any(b"s3cret" in body for body in supervisor.bodies)
+
+
+def test_a_plan_holds_though_init_was_forgotten(python):
+    script = """
+import reknit
+
+@reknit.tool
+def book(price):
+    print("booked", price)
+
+try:
+    step = reknit.Step("book", require="args.price <= 400")
+    with reknit.run("trip", plan=reknit.Plan(goal="Fly cheaply", steps=[step])):
+        book(1200)
+except reknit.PlanViolation:
+    print("refused")
+"""
+    done = python(script)
+    assert done.stdout == "refused\n"
+    assert "has not been called" in done.stderr

@@ -17,7 +17,7 @@ from reknit.rewind import Change, Graph, Rewind, RewindError
 from reknit.rewind.isolation import TimeLimit
 from tests.helpers import eventually, free_port
 from tests.rewind.app import builder
-from tests.rewind.graphs import on
+from tests.rewind.graphs import chain, on
 from tests.serving import in_process
 
 ROOT = Path(__file__).parents[2]
@@ -129,6 +129,32 @@ def test_a_gate_that_reaches_no_verdict_is_no_pass(sqlite, tmp_path):
 def test_a_mistake_in_the_configuration_names_its_line():
     with pytest.raises(ConfigError, match=r"3.*package\.module:name"):
         parse_config("graphs:\n  news:\n    graph: app.py\n")
+
+
+QUEUED = """
+import contextlib, queue, threading, reknit
+from tests.rewind.graphs import chain
+
+jobs = queue.Queue()
+charge = reknit.tool(name="charge")(lambda: open("charged", "w").close())
+
+def work():
+    for own_run in iter(jobs.get, None):
+        with contextlib.suppress(Exception), reknit.run("job") if own_run else contextlib.nullcontext():
+            charge()
+        jobs.task_done()
+
+threading.Thread(target=work, daemon=True).start()
+builder = chain({"pay": lambda state: jobs.put(state["value"]) or jobs.join()})
+"""
+
+
+def test_a_write_queued_for_an_older_thread_is_held_back(sqlite, tmp_path):
+    chain({"pay": lambda state: None}).compile(sqlite.saver).invoke({}, on())
+    (tmp_path / "queued.py").write_text(QUEUED)
+    with Rewind.isolated(Graph(graph="queued.py:builder", checkpoints=sqlite.address)) as runs:
+        statuses = [runs.fork("t", "pay", Change(state={"value": own_run})).status for own_run in (0, 1)]
+    assert statuses == ["stopped"] * 2 and not (tmp_path / "charged").exists()
 
 
 def alive(pid):

@@ -41,13 +41,14 @@ def show_incident(incident: Json) -> None:
     screen.line(text(incident["summary"], "bold"))
     screen.line()
     proposal = incident["proposal"]
+    unmeasured = incident["state"] in ("probation", "closed") and not incident["recovered_at"]
     facts = {
         "Incident": incident["id"],
         "Service": Scope(incident["service"], incident["environment"]),
         "Failure": f"{incident['failure']}, with a limit of {percent(incident['limit'])}",
         "Target": incident["target"] and f"{incident['target_kind']} {incident['target']}",
         "Opened": f"{moment(incident['opened_at'])} ({ago(incident['opened_at'])})",
-        "State": incident["state"],
+        "State": incident["state"] + ("; no recovery has been measured" if unmeasured else ""),
         "Verdict": incident["verdict"] and _verdict(incident["verdict"]),
         "Proposed": proposal and _cure(proposal),
         "Refused": incident["refusal"],

@@ -16,7 +16,7 @@ State = Literal[
     "escalated",  # no cure is in force and none is permitted; a person is paged unless the fault passes at once
     "verifying",  # a cure is in force, with no verdict yet
     "treating",  # a cure is in force after its verdict, and is still watched
-    "probation",  # the fault has gone and no cure is in force; a relapse reopens this incident
+    "probation",  # the fault has gone (see recovered_at) or the lease ran out; a relapse reopens this incident
     "closed",
 ]
 

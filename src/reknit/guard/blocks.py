@@ -50,11 +50,11 @@ class Block:
     def open(self) -> Run:
         if self._token is not None:
             raise RuntimeError("this reknit.run(...) is already open; call reknit.run again, or use it as a decorator")
+        if state.guard is state.IDLE and (
+            self._budget(None) or self.session_budget or self.plan or self.key is not None
+        ):
+            state.start_unconnected()
         guard = state.guard
-        if guard is state.IDLE and (self._budget(None) or self.session_budget):
-            guard.warn("a budget does not hold until reknit.init() is called")
-        if guard is state.IDLE and (self.plan or self.key is not None):
-            guard.warn("a plan or a key does not hold until reknit.init() is called")
         if callable(self.key):
             raise TypeError("a key can be a function only where reknit.run decorates one; here, give the key itself")
         with guard.lock:

@@ -22,7 +22,7 @@ class Call:
     def __init__(self, guard: Guard, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
         self.guard = guard
         self.span = span = Span(name, attributes)
-        frame = frame or current.get()
+        frame = frame or current.get() or guard.adopter
         with guard.lock:
             if frame is None or frame.run.ended is not None or frame.run.guard is not guard:
                 frame = self._own_run(frame)

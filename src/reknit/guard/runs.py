@@ -12,6 +12,7 @@ from reknit.core import names
 from reknit.core.errors import ReknitError
 from reknit.core.leases import Lease, Start, held_out
 from reknit.core.loops import Loops
+from reknit.guard import state
 from reknit.guard.budgets import Limit, Tally
 from reknit.guard.outcomes import ACTION, WOULD_EVENT, mark_failed
 from reknit.guard.state import Guard
@@ -223,7 +224,7 @@ current: ContextVar[Frame | None] = ContextVar("reknit_frame", default=None)
 
 def open_frame() -> Frame | None:
     """The frame of the run under way here."""
-    frame = current.get()
+    frame = current.get() or state.guard.adopter
     return frame if frame is not None and frame.run.ended is None else None
 
 

@@ -17,6 +17,7 @@ from reknit.telemetry.spans import Span
 
 if TYPE_CHECKING:
     from reknit.client.approvals import Desk
+    from reknit.guard.runs import Frame
 
 Mode = Literal["enforce", "observe", "off"]
 
@@ -67,6 +68,7 @@ class Guard:
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
         self.emit: Callable[[Span], None] = lambda span: None
         self.log: Callable[[int, str], None] = lambda level, message: None
+        self.adopter: Frame | None = None  # a fork with the process to itself takes the calls made outside any run
         self.desk: Desk | None = None  # the way to a person
         self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
 
@@ -89,3 +91,4 @@ class Guard:
 IDLE: Final = Guard(Settings(mode="off"))  # until `reknit.init`
 guard = IDLE
 stand_in: Callable[[Settings], Guard] | None = None  # set by `reknit.testing`, so that `init` connects nothing
+start_unconnected: Callable[[], None]  # set by `reknit.startup`, which may import the integrations

@@ -51,7 +51,11 @@ class Rewind:
         self = cls.__new__(cls)
         self._engine, self._telemetry = cast("Engine", Isolated(graph, variables or {})), telemetry
         self._terms = Terms(
-            allow=graph.allow, max_usd=graph.max_usd, max_tokens=graph.max_tokens, seconds=graph.time_limit * _SPARE
+            allow=graph.allow,
+            max_usd=graph.max_usd,
+            max_tokens=graph.max_tokens,
+            seconds=graph.time_limit * _SPARE,
+            alone=True,
         )
         return self
 

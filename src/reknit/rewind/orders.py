@@ -16,6 +16,7 @@ class Terms:
     max_usd: float | None = None
     max_tokens: int | None = None
     seconds: float | None = None
+    alone: bool = False  # the process does nothing else, so even a call on a thread that ran before it is the fork's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -97,7 +97,7 @@ class Replayer:
         kept, leases = branch.kept(), Leases(change, visit.node if only_node else None)
         writes = Writes(self._recorded, kept, self._terms.allow)
         original, notes = None, list[str]()
-        with _listening() as heard, _closing(self._block(visit, writes, leases)) as run:
+        with _listening() as heard, self._guarded(visit, writes, leases) as run:
             if self.traced:
                 run.span.add_link(SpanContext(int(self.traced.trace_id, 16), int(self.traced.id[-16:], 16), True))
             began = time.perf_counter()
@@ -137,15 +137,20 @@ class Replayer:
 
     def original_verdict(self, visit: Visit) -> Verdict:
         """On a fork's terms, since the gate too may call models and tools."""
-        with _listening(), _closing(self._block(visit, Writes(self._recorded, (), self._terms.allow), ())) as run:
+        with _listening(), self._guarded(visit, Writes(self._recorded, (), self._terms.allow), ()) as run:
             verdict = self._original(None)
         self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
         return verdict
 
-    def _block(self, visit: Visit, writes: Writes, leases: Sequence[Lease]) -> Block:
+    @contextmanager
+    def _guarded(self, visit: Visit, writes: Writes, leases: Sequence[Lease]) -> Iterator[Run]:
         marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
         name = f"fork of {self.history.graph.get_name()}"
-        return Block(name, budget=self._budget(), interceptors=[writes], leases=leases, attributes=marks)
+        block = Block(name, budget=self._budget(), interceptors=[writes], leases=leases, attributes=marks)
+        with _closing(block) as run:
+            if self._terms.alone:
+                run.guard.adopter = block.frame
+            yield run
 
     def _original(self, notes: list[str] | None) -> Verdict:
         turn = self.turn

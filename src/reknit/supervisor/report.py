@@ -12,10 +12,12 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 def markdown(incident: Incident) -> str:
     target = f" on {incident.target}" if incident.target else ""
+    unmeasured = not incident.in_force and incident.recovered_at is None
     lines = [
         f"# Incident {incident.id}: {_text(f'{incident.failure}{target} in {incident.scope}')}",
         "",
         f"**Verdict: {incident.verdict or 'none'}.** State: {incident.state}.",
+        *(["", "No cure is in force, and no recovery has been measured."] if unmeasured else []),
         "",
         "## What happened",
         "",
