@@ -13,7 +13,7 @@ from tests.console.stage import MARKUP, serious_findings
 from tests.helpers import eventually
 from tests.telemetry import guarded_run, logs_request, span, traces_request
 
-pytestmark = [pytest.mark.xdist_group("console"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.xdist_group("demo"), pytest.mark.timeout(600)]
 
 PHONE = {"viewport": {"width": 375, "height": 700}}
 
@@ -208,6 +208,7 @@ def test_the_chat_shows_its_tools_and_links_what_it_cites(stage):
     with stage.page("viewer") as page:
         page.get_by_role("link", name="Ask").click()
         page.get_by_label("Your question").fill("What broke?")
+        page.wait_for_load_state()  # the script that gives Enter its meaning
         page.keyboard.press("Enter")
         expect(page.locator(".turn[aria-busy=true] .tools")).to_have_text("list_incidents")  # streamed
         stage.may_answer.set()

@@ -56,6 +56,7 @@ def started(folder, *arguments):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.xdist_group("demo")  # two demos at once would leave neither enough of the processor
 def test_every_fault_is_taken_to_its_verdict(tmp_path):
     # A restart is judged only after the slowest runs would have ended, so it is quickest before any are slow.
     order = sorted(FAULTS, key=lambda name: name != "telemetry_silence")

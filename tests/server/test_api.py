@@ -21,6 +21,14 @@ def pull(server, **fields):
     return server.http.post("/api/v1/leases/pull", json=PULL | fields, headers=server.bearer("agent"))
 
 
+def posters(path):
+    if re.fullmatch(r"/v1/.*|/api/v1/(leases/pull|plans/.*|approvals|approvals/{id}/(use|withdraw))", path):
+        return {"agent"}
+    if re.fullmatch(r"/mcp|/api/v1/(ask|ask/stream|tools/{name}|console/links)", path):  # they only read
+        return {"viewer", "operator"}
+    return {"webhook"} if path == "/webhooks/signoz" else {"operator"}
+
+
 def test_every_route_but_the_health_check_refuses_a_missing_token_and_other_roles(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     assert server.http.get("/healthz").status_code == 200
@@ -28,8 +36,7 @@ def test_every_route_but_the_health_check_refuses_a_missing_token_and_other_role
     assert len(paths) >= 10
     for path, methods in paths.items():
         for method in methods:
-            agents = path.startswith("/v1/") or path == "/api/v1/leases/pull"
-            allowed = {"agent"} if agents else {"viewer", "operator"} if method == "get" else {"operator"}
+            allowed = {"viewer", "operator"} if method == "get" else posters(path)
             url = re.sub(r"{\w+}", "x", path)
             for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xff"}):
                 assert server.http.request(method, url, headers=headers).status_code == 401, path
