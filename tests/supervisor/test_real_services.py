@@ -212,3 +212,11 @@ def test_runs_stopped_by_their_plan_are_no_symptom_of_an_unrelated_incident():
     world.drifting = True
     world.run(30)
     assert failures(world) == ["context_overload", "plan_drift"]
+
+
+def test_a_blip_that_came_with_a_burst_of_traffic_wakes_nobody():
+    world = World(agent.provider_down, agent.live("model_errors", agent.SWITCH), rate=0.5).warm_up()
+    world.fault, world.rate = True, 3
+    opened(world)
+    world.fault, world.rate = False, 0.5
+    assert (judged(world).verdict, world.told("page")) == ("self_resolved", [])

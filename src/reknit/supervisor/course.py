@@ -164,7 +164,7 @@ class Course:
         verdict, reason = judge(case.incident, treatment, counts, coverage, now)
         if not can_see:
             verdict, reason = None, "The evidence source is not answering."
-        if verdict is None and now >= treatment.deadline:
+        if verdict is None and now >= treatment.deadline and not _passing(treatment, counts, now):
             verdict = "inconclusive"
         if verdict not in _NEXT[held]:
             verdict, reason = None, treatment.judgement.reason if held else reason
@@ -303,6 +303,13 @@ def spell(remedy: Remedy) -> str:
         elif value is not None:
             changes.append(f"{name} {value:g}")
     return f"{remedy.cure} ({', '.join(changes)})" if changes else remedy.cure
+
+
+def _passing(treatment: Treatment, counts: Counts, now: float) -> bool:
+    """The holdout looks well and units still come: that is worth as long again before anyone is woken."""
+    allowed, held = treatment.deadline - treatment.started_at, counts.holdout.share
+    arriving = counts.last_unit_at > now - allowed / 4
+    return arriving and held.total < counts.limit * held.count and now < treatment.deadline + allowed
 
 
 def _holdout_has_cost_enough(counts: Counts) -> bool:

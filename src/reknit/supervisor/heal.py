@@ -34,7 +34,8 @@ def prescribe(
 ) -> tuple[Treatment, Counts]:
     runs = [run for run in traffic.recent if alarm.key in run.tallies] or list(alarm.runs)
     by_run = incident.target_kind == "session" or closed_circle(runs)
-    rate = max(_rate(runs, by_run), _rate(alarm.runs, by_run), 1e-6)
+    # The recent runs may span an idle night, and an alarm's few runs tend to be a burst.
+    rate = max(_rate(runs, by_run), _rate(alarm.runs, by_run) / 2, 1e-6)
     share = max(incident.before.share or 0.0, incident.limit)
     if by_run or remedy.cure in _NEVER_HELD_OUT or _THIN * rate * holdout * share < 6:
         holdout = 0.0
