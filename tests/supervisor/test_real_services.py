@@ -220,3 +220,13 @@ def test_a_blip_that_came_with_a_burst_of_traffic_wakes_nobody():
     opened(world)
     world.fault, world.rate = False, 0.5
     assert (judged(world).verdict, world.told("page")) == ("self_resolved", [])
+
+
+def test_slow_runs_that_end_after_a_burst_are_no_incident():
+    def behave(world, cures):
+        return Ending(tools=[Call(seconds=60 if world.chance(0.1) else 0.05)])
+
+    world = World(behave, agent.FIXED_SIZES)
+    for world.rate in (3, 0.1, 3, 0.1):
+        world.run(120, step=2)
+    assert world.incidents == []

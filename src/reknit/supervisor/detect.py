@@ -1,6 +1,7 @@
 """Detect: a CUSUM for each stream of events, over units rather than calls."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import exp, log
 from typing import Final
@@ -9,7 +10,7 @@ from reknit.core.incidents import Side
 from reknit.core.measures import Measure
 from reknit.core.stats import Mean, confidence_over, sickness
 from reknit.supervisor.runs import Key, Run, side_of
-from reknit.supervisor.traffic import Observation
+from reknit.supervisor.traffic import Observation, Traffic
 
 _MONTH: Final = 30 * 86400
 _RATE_MEMORY: Final = 86400.0  # a daily cycle should not move the threshold
@@ -51,8 +52,10 @@ class _Excursion:
     runs: deque[Run] = field(default_factory=lambda: deque(maxlen=1000))
     units: dict[str, tuple[float, Mean]] = field(default_factory=dict)  # each one's first time, and its share so far
 
-    def add(self, unit: str, share: float, limit: float, now: float) -> None:
+    def add(self, run: Run, share: float, limit: float, by_run: bool, now: float) -> None:
         """A unit counts once: what more is seen of it corrects its step, and adds no other."""
+        unit = run.id if by_run else run.unit
+        self.runs.append(run)
         since, mean = self.units.pop(unit, (now, Mean()))
         if now > since + _COUNT_ANEW:
             since, mean = now, Mean()
@@ -63,6 +66,16 @@ class _Excursion:
         self.units[unit] = since, mean
         if len(self.units) > _MAX_UNITS:
             del self.units[next(iter(self.units))]
+
+    def overtakers(self, key: Key, recent: Iterable[Run]) -> list[tuple[Run, float]]:
+        """Runs that began among the bad ones, and were over before the first of those was seen.
+
+        When traffic falls, the slow runs of a burst end with few quick ones beside them, and look like a fault.
+        """
+        began, counted = sorted(run.began for run in self.runs if run.share(key)), set(self.runs)
+        since = began[len(began) // 4] if began else float("inf")
+        missed = (run for run in recent if since <= run.began and (run.finished_at or 0) < self.onset)
+        return [(run, share) for run in missed if run not in counted and (share := run.share(key)) is not None]
 
 
 class Detector:
@@ -82,8 +95,8 @@ class Detector:
         self._seconds = self._seconds * kept + elapsed
         self.threshold = log(2 * max(_FEWEST_A_MONTH, _MONTH * self._observations / self._seconds))
 
-    def observe(self, observation: Observation, measure: Measure, now: float, *, by_run: bool) -> Alarm | None:
-        key, run = observation.key, observation.run
+    def observe(self, observation: Observation, traffic: Traffic, now: float) -> Alarm | None:
+        key, measure = observation.key, traffic.measures[observation.key.measure]
         excursion = self._excursions.get(key)
         if excursion is None:
             if not observation.share:
@@ -91,9 +104,11 @@ class Detector:
             if len(self._excursions) >= _MAX_EXCURSIONS:
                 del self._excursions[next(iter(self._excursions))]
             excursion = self._excursions[key] = _Excursion(now)
-        unit = run.id if by_run or measure.target_kind == "session" else run.unit
-        excursion.add(unit, observation.share, measure.limit, now)
-        excursion.runs.append(run)
+        by_run = traffic.closed_circle or measure.target_kind == "session"
+        excursion.add(observation.run, observation.share, measure.limit, by_run, now)
+        if excursion.score >= self.threshold:
+            for run, share in excursion.overtakers(key, traffic.recent):
+                excursion.add(run, share, measure.limit, by_run, now)
         if 0 < excursion.score < self.threshold:
             return None
         del self._excursions[key]

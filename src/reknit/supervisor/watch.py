@@ -135,8 +135,7 @@ class Watch:
                 trial.finished(run)  # the event came after the run's end, as a score does
             if case.trials and not (_healed(case) and all(one.should_be_well(run) for one in case.trials.values())):
                 return
-        measure = self.traffic.measures[key.measure]
-        if alarm := self._detector.observe(observation, measure, now, by_run=self.traffic.closed_circle):
+        if alarm := self._detector.observe(observation, self.traffic, now):
             self.on_alarm(alarm, now)
 
     def on_alarm(self, alarm: Alarm, now: float) -> None:
