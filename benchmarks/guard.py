@@ -109,6 +109,7 @@ def overhead() -> dict[str, float]:
         found[kind] = added(*pair, runs=300, steps=10)
         found[f"{kind}, long run"] = added(*pair, runs=2, steps=1000)
     found["model, 100 KB"] = added(*calls("word " * 20_000)["model"], runs=50, steps=10)
+    reknit.shutdown()  # or the export of the spans above would be charged to the first bare call below
     for kind in small:
         spent = []
         for side in (0, 1):

@@ -50,3 +50,22 @@ def test_the_process_says_goodbye_and_ends_as_it_would_have(supervisor, script, 
     done = subprocess.run([sys.executable, "-c", AGENT + script], capture_output=True, text=True, timeout=120)
     assert done.returncode == code, done.stderr
     assert len(supervisor.spans("run")) == sum(pull.leaving for pull in supervisor.pulls) == 1
+
+
+def test_a_signal_in_the_middle_of_the_flush_loses_nothing(supervisor):
+    script = """
+import os, signal, reknit
+from reknit.guard import judge
+
+def interrupted(finish=judge.finish):
+    judge.finish = finish
+    os.kill(os.getpid(), signal.SIGTERM)
+
+reknit.init(service="support")
+judge.finish = interrupted
+with reknit.run("answer"):
+    pass
+reknit.shutdown()
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -signal.SIGTERM
+    assert len(supervisor.spans("run")) == 1

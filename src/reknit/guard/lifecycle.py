@@ -41,6 +41,7 @@ class _Connected:
 
 
 _connected: _Connected | None = None
+_closing: _Connected | None = None
 
 
 def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
@@ -73,8 +74,10 @@ def connected_as(origin: Origin) -> bool:
 
 
 def disconnect() -> None:
-    global _connected
-    connected, _connected = _connected, None
+    global _connected, _closing
+    # SIGTERM can interrupt this, as a pool's does to a worker that is already leaving. Its call finishes the job.
+    connected = _closing = _connected or _closing
+    _connected = None
     if connected is None:
         return
     for end in list(connected.guard.streams.values()):
@@ -85,6 +88,7 @@ def disconnect() -> None:
     connected.uplink.stop_pulling()
     workers.finish([connected.pipeline.sorter])
     workers.finish([*connected.pipeline.senders, connected.uplink.sharer])
+    _closing = None
 
 
 def _after_fork() -> None:
