@@ -230,3 +230,18 @@ def test_slow_runs_that_end_after_a_burst_are_no_incident():
     for world.rate in (3, 0.1, 3, 0.1):
         world.run(120, step=2)
     assert world.incidents == []
+
+
+def test_an_earlier_cure_is_not_named_as_the_next_faults_cause():
+    def behave(world, cures):
+        knob = {names.KNOB_PREFIX + "docs": 5 if cures else 15}
+        return Ending(tokens=9000 if world.fault and not cures else 1000, tools=[Call(world.failing)], attributes=knob)
+
+    world = World(behave, agent.live("context_overload", {"set_knob": {"values": {"docs": 5}}}, holdout=0))
+    world.failing = False
+    world.warm_up(300).fault = True
+    opened(world)
+    world.run(12)
+    world.failing = True
+    assert world.run(60, until=lambda: len(world.incidents) == 2)
+    assert world.incidents[1].stages[1].summary.startswith("No attribute separates")

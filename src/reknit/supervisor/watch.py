@@ -17,7 +17,7 @@ from reknit.supervisor.detect import Alarm, Detector
 from reknit.supervisor.fleet import Presence
 from reknit.supervisor.herald import Herald
 from reknit.supervisor.policy import HOUR, Situation
-from reknit.supervisor.runs import Key
+from reknit.supervisor.runs import Key, Run
 from reknit.supervisor.silence import RETURN, Listener, Pulse
 from reknit.supervisor.switches import Switches
 from reknit.supervisor.traffic import Observation, Traffic
@@ -120,6 +120,12 @@ class Watch:
         self._freeze(alarm)
         return case
 
+    def _since_last_cure(self) -> list[Run]:
+        """The runs to contrast with. Against earlier ones, a cure would look like the next fault's cause."""
+        treatments = (treatment for case in self.cases.values() for treatment in case.incident.treatments)
+        since = max((treatment.ended_at or treatment.started_at for treatment in treatments), default=0.0)
+        return [run for run in self.traffic.recent if run.began >= since]
+
     def _freeze(self, alarm: Alarm) -> None:
         self.learned.baseline.freeze(alarm.onset)
         self._herald.changes.memory[memory_key(self.scope)] = self.learned
@@ -191,7 +197,7 @@ class Watch:
             alike[-1].add_symptom(alarm, now, "Also, with no incident of its own")
         else:
             case, traffic = self.open(alarm, now), self.traffic
-            account = diagnose.account(alarm, suspects, symptom, traffic.recent)
+            account = diagnose.account(alarm, suspects, symptom, self._since_last_cure())
             case.change(confidence=account.confidence)
             case.stage("diagnose", account.summary, now, account.evidence)
             for one in (*([symptom] if symptom else []), *diagnose.symptoms(alarm, traffic.measures, traffic.recent)):
