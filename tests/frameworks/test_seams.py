@@ -129,8 +129,10 @@ def test_forked_workers_run_frameworks_that_were_imported_after_init(supervisor,
         def work(name):
             return DRIVERS[name](search).run("async")
 
-        with multiprocessing.get_context("fork").Pool(2) as pool:  # which ends its workers with SIGTERM
+        with multiprocessing.get_context("fork").Pool(2) as pool:
             print(pool.map(work, DRIVERS))
+            pool.close()
+            pool.join()
     ''')
     assert (done.stdout.count("Done."), "Reknit" in done.stderr) == (3, False)
     assert [(run[names.RUN_MODEL_CALLS], run[names.RUN_TOOL_CALLS]) for run in supervisor.spans("run")] == [(2, 1)] * 3
