@@ -12,7 +12,8 @@ import httpx2
 
 from reknit.config.model import Config
 from reknit.config.tokens import Tokens, load_tokens
-from reknit.server.run import Server, open_services
+from reknit.server.assembly import open_services
+from reknit.server.run import Server
 from reknit.server.services import Services
 from tests.helpers import eventually
 from tests.telemetry import traces_request

@@ -12,7 +12,7 @@ from reknit.config.model import Config
 from reknit.core import names, own_telemetry
 from reknit.demo.processes import Sandbox
 from reknit.server import signoz as attendant
-from reknit.server.run import ServeError
+from reknit.server.assembly import ServeError
 from reknit.supervisor import outage
 from tests.helpers import eventually
 from tests.serving import in_process

@@ -47,6 +47,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
     gc.disable()  # loading makes no garbage; the server turns it on again
     from reknit.server import run
+    from reknit.server.assembly import ServeError
 
     folder = (data_dir or home() / "data").expanduser().absolute()
 
@@ -72,7 +73,7 @@ def serve(
     logging.getLogger("reknit").setLevel(logging.INFO)
     try:
         run.serve(settings, folder, host, port, grpc_port, announce)
-    except (run.ServeError, TokenError) as error:
+    except (ServeError, TokenError) as error:
         fail(error)
 
 

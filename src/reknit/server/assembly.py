@@ -1,0 +1,81 @@
+"""Puts a supervisor's parts together, and takes them apart."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from alembic.util import CommandError
+from sqlalchemy.exc import DBAPIError
+
+from reknit.config.model import Config
+from reknit.config.signoz import SigNoz, SigNozSetupError
+from reknit.config.tokens import Tokens
+from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.signoz.filters import Unaskable
+from reknit.evidence.signoz.queries import counts
+from reknit.evidence.signoz.source import SigNozEvidence
+from reknit.server.explain import advisor_of
+from reknit.server.housekeeping import keep_house
+from reknit.server.intake import Intake
+from reknit.server.services import Services
+from reknit.server.signoz import BEAT, Attendant, Declining
+from reknit.server.wakeup import Wakeup
+from reknit.store.database import Database
+from reknit.store.ledger import Ledger
+from reknit.supervisor import Supervisor
+from reknit.supervisor.alerts import Alerts
+from reknit.supervisor.investigation import Investigator
+
+
+class ServeError(Exception):
+    """The supervisor cannot start; the message says what to change."""
+
+
+@contextmanager
+def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator[Services]:
+    """Everything but the listeners, running."""
+    try:
+        database = Database(database_url)
+    except DBAPIError as error:
+        raise ServeError(f"Cannot open the database: {error.orig}. Restore it, or use another --data-dir.") from None
+    except CommandError as error:
+        raise ServeError(f"The database was made by a later version of Reknit ({error}).") from None
+    with ExitStack() as stack:
+        stack.callback(database.close)
+        embedded, ledger, changed = EmbeddedEvidence(database), Ledger(database), Wakeup()
+        signoz = stack.enter_context(closing(_connect(config.signoz, config))) if config.signoz else None
+        supervisor = Supervisor(config, signoz or embedded, ledger, on_change=changed.notify)
+        services = Services(
+            tokens=tokens,
+            database=database,
+            ledger=ledger,
+            embedded=embedded,
+            evidence=signoz or embedded,
+            supervisor=supervisor,
+            alerts=Alerts(supervisor),
+            intake=Declining(embedded) if signoz else Intake(embedded),
+            leases_changed=changed,
+            signoz=Attendant(signoz, supervisor) if signoz else None,
+        )
+        for part in (supervisor, services.intake, Investigator(supervisor, advisor_of(services))):
+            part.start()
+            stack.callback(part.stop)
+        if services.signoz:
+            services.signoz.start()
+            stack.callback(services.signoz.stop)
+        stop = threading.Event()
+        housekeeper = threading.Thread(target=keep_house, args=(services, stop), name="housekeeping", daemon=True)
+        housekeeper.start()
+        stack.callback(housekeeper.join)
+        stack.callback(stop.set)
+        yield services
+
+
+def _connect(settings: SigNoz, config: Config) -> SigNozEvidence:
+    """SigNoz itself is not asked: if it is down, the supervisor starts all the same and says so."""
+    try:
+        for measure in config.all_measures():
+            counts(measure)
+        return SigNozEvidence(settings, beat=BEAT)
+    except (SigNozSetupError, Unaskable) as error:
+        raise ServeError(str(error)) from None
