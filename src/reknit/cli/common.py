@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 from urllib.parse import quote
 
@@ -15,6 +16,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, a
 Url = Annotated[
     str | None,
     typer.Option("--url", metavar="URL", help="The supervisor.", show_default="REKNIT_URL, or http://127.0.0.1:7318"),
+]
+DataDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where the SQLite database is kept.", show_default="~/.reknit/data")
+]
+DatabaseUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="A PostgreSQL database to use instead.", show_default="REKNIT_DATABASE_URL"),
 ]
 Limit = Annotated[int, typer.Option(min=1, metavar="N", help="How many to list, newest first.")]
 

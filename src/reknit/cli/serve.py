@@ -9,17 +9,16 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli.common import fail, plain
-from reknit.core.roles import DEFAULT_PORT, ROLES, home, token_file, token_variable
+from reknit.cli.common import DatabaseUrl, DataDir, fail, plain
+from reknit.core.roles import DEFAULT_PORT, ROLES, token_file, token_variable
 
 
 def serve(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The configuration.", show_default="reknit.yaml, if present")
     ] = None,
-    data_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where the database is kept.", show_default="~/.reknit/data")
-    ] = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="For HTTP; 0 takes any.")] = DEFAULT_PORT,
     grpc_port: Annotated[
@@ -46,10 +45,14 @@ def serve(
         settings = settings.model_copy(update={"console": settings.console.model_copy(update={"enabled": False})})
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
     gc.disable()  # loading makes no garbage; the server turns it on again
+    from reknit.config.storage import StorageError, choose_storage
     from reknit.server import run
     from reknit.server.assembly import ServeError
 
-    folder = (data_dir or home() / "data").expanduser().absolute()
+    try:
+        storage = choose_storage(database_url, data_dir)
+    except StorageError as error:
+        fail(error)
 
     def announce(addresses: run.Addresses) -> None:
         tokens = [token_variable(role) if os.environ.get(token_variable(role)) else None for role in ROLES]
@@ -63,7 +66,7 @@ def serve(
             f"  Console  {link if addresses.console else 'off'}\n"
             f"  Policy   {settings.policy.mode}, from {source}\n"
             f"  Evidence {f'SigNoz at {settings.signoz.api()}' if settings.signoz else 'embedded'}\n"
-            f"  Data     {folder}\n"
+            f"  Data     {storage}\n"
             f"  Tokens   {', '.join([*in_files, *filter(None, tokens)])}"
         )
 
@@ -72,7 +75,7 @@ def serve(
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("reknit").setLevel(logging.INFO)
     try:
-        run.serve(settings, folder, host, port, grpc_port, announce)
+        run.serve(settings, storage, host, port, grpc_port, announce)
     except (ServeError, TokenError) as error:
         fail(error)
 

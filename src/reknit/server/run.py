@@ -6,16 +6,16 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
 import uvicorn
 from filelock import FileLock, Timeout
-from sqlalchemy import URL
 
 from reknit.config.model import Config
+from reknit.config.storage import Storage
 from reknit.config.tokens import load_tokens
 from reknit.server import console
 from reknit.server.app import create_app
@@ -35,11 +35,10 @@ class Addresses:
 
 
 def serve(
-    config: Config, data_dir: Path, host: str, port: int, grpc_port: int | None, ready: Callable[[Addresses], None]
+    config: Config, storage: Storage, host: str, port: int, grpc_port: int | None, ready: Callable[[Addresses], None]
 ) -> None:
-    with _own(data_dir), _listen(host, port) as listener:
-        url = URL.create("sqlite", database=str(data_dir / "reknit.db")).render_as_string()
-        with open_services(config, url, load_tokens()) as services:
+    with _own(storage.folder) if storage.folder else nullcontext(), _listen(host, port) as listener:
+        with open_services(config, storage.url, load_tokens()) as services:
             _tune_process()
             # Uvicorn raises the signal again once it has stopped; this lets the rest shut down in order too.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
