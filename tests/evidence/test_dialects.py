@@ -195,3 +195,9 @@ def test_traces_that_real_frameworks_exported_give_their_span_counts_and_usage(s
         assert (run.spans, run.model_calls) == (trace["labels"]["span_count"], len(calls))
         assert run.input_tokens == sum(call.get("llm.token_count.prompt", 0) for call in calls)
         assert run.cost_usd > 0 if run.input_tokens else run.cost_usd is None
+
+
+@pytest.mark.parametrize("more", [{}, {names.REQUEST_MODEL: "gpt-4o"}])
+def test_building_an_agent_is_neither_a_step_nor_a_call(more):
+    built = span("create_agent clerk", {names.OPERATION: "create_agent", names.AGENT: "clerk", **more})
+    assert translate(built).kind is None

@@ -233,7 +233,14 @@ def _of_events(span: Span) -> dict[str, Any]:
     return {f"{event.name}.{key}": value for event in span.events for key, value in event.attributes.items()}
 
 
+def builds_an_agent(attributes: Attributes) -> bool:
+    """Such a span is made as an application starts, in a trace of its own, and is no work of the agent's."""
+    return attributes.get(names.OPERATION) == "create_agent"
+
+
 def _marked(attributes: Attributes) -> tuple[str, str] | None:
+    if builds_an_agent(attributes):
+        return None
     for dialect, key, kinds, otherwise, instrumentor in MARKERS:
         if key not in attributes or (instrumentor and instrumentor != attributes.get(INSTRUMENTOR)):
             continue
