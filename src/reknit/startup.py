@@ -93,7 +93,7 @@ state.start_unconnected = _start_unconnected
 
 
 def shutdown() -> None:
-    """Send what is waiting and stop the guard. It happens by itself at exit and on SIGTERM, but not on `os._exit`."""
+    """Send what is waiting and stop the guard. It happens by itself at exit, on SIGTERM and on `os._exit`."""
     if lifecycle := sys.modules.get("reknit.guard.lifecycle"):
         lifecycle.disconnect()
     state.guard = state.IDLE

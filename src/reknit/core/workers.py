@@ -4,13 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Final
 
 THREAD_PREFIX: Final = "reknit-"
 _PATIENCE: Final = 1.5  # seconds that an exit waits for a peer which does not answer
-_LONGEST_FLUSH: Final = 15.0
+LONGEST_FLUSH: Final = 15.0
 _LONGEST_PAUSE: Final = 2.0
 
 _log = logging.getLogger("reknit")
@@ -28,7 +28,9 @@ class Worker:
         self.failing = False
         self.stopping = False
         self._step, self._interval = step, interval
-        self._wake = threading.Event()
+        # Released to wake the thread. An Event has an inner lock, which a signal can catch its caller holding.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
         self._waiting_since: float | None = None
         # An empty context, so that the thread belongs to no run.
         self._thread = threading.Thread(target=Context().run, args=(self._loop,), name=THREAD_PREFIX + name)
@@ -38,12 +40,13 @@ class Worker:
         self._thread.start()
 
     def wake(self) -> None:
-        if not self.failing:
-            self._wake.set()
+        if self.stopping or not self.failing:
+            with suppress(RuntimeError):  # it has been woken already
+                self._asleep.release()
 
     def stop(self) -> None:
         self.stopping = True
-        self._wake.set()
+        self.wake()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -66,8 +69,7 @@ class Worker:
                 self.failing, pause = True, min(max(2 * pause, 0.25), _LONGEST_PAUSE)
             if last:
                 return
-            self._wake.wait(pause)
-            self._wake.clear()
+            self._asleep.acquire(timeout=pause)
 
     def _worth_waiting_for(self) -> bool:
         since = self._waiting_since
@@ -79,7 +81,7 @@ def finish(workers: Iterable[Worker]) -> None:
     workers = list(workers)
     for worker in workers:
         worker.stop()
-    deadline = time.monotonic() + _LONGEST_FLUSH
+    deadline = time.monotonic() + LONGEST_FLUSH
     while any(worker._worth_waiting_for() for worker in workers) and time.monotonic() < deadline:
         time.sleep(0.005)
     if late := [worker.name for worker in workers if worker._thread.is_alive() and not worker.failing]:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -41,7 +40,6 @@ class _Connected:
 
 
 _connected: _Connected | None = None
-_closing: _Connected | None = None
 
 
 def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
@@ -74,21 +72,19 @@ def connected_as(origin: Origin) -> bool:
 
 
 def disconnect() -> None:
-    global _connected, _closing
-    # SIGTERM can interrupt this, as a pool's does to a worker that is already leaving. Its call finishes the job.
-    connected = _closing = _connected or _closing
-    _connected = None
-    if connected is None:
-        return
-    for end in list(connected.guard.streams.values()):
-        end()
-    judge.finish()
-    logs.listen(None)
-    connected.guard.hear_of = None
-    connected.uplink.stop_pulling()
-    workers.finish([connected.pipeline.sorter])
-    workers.finish([*connected.pipeline.senders, connected.uplink.sharer])
-    _closing = None
+    global _connected
+    with termination.flushing():
+        connected, _connected = _connected, None
+        if connected is None:
+            return
+        for end in list(connected.guard.streams.values()):
+            end()
+        judge.finish()
+        logs.listen(None)
+        connected.guard.hear_of = None
+        connected.uplink.stop_pulling()
+        workers.finish([connected.pipeline.sorter])
+        workers.finish([*connected.pipeline.senders, connected.uplink.sharer])
 
 
 def _after_fork() -> None:
@@ -103,8 +99,6 @@ def _after_fork() -> None:
     guard.sessions.disown()
     guard.runs_started = 0
     connect(guard, _connected.origin, wait=False)
-    if util := sys.modules.get("multiprocessing.util"):  # its workers leave without running atexit
-        util.register_after_fork(guard, lambda _: util.Finalize(None, disconnect, exitpriority=0))
 
 
 if hasattr(os, "register_at_fork"):

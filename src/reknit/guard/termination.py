@@ -1,49 +1,168 @@
-"""Flush before SIGTERM ends the process, which it does without running `atexit`."""
+"""Flush before the process ends without running `atexit`: by SIGTERM, or by `os._exit` as forked workers do.
+
+A signal's handler runs in the main thread between any two instructions, so it must need nothing that thread holds.
+"""
 
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import wraps
-from typing import Final
+from typing import Final, NoReturn
 
-from reknit.core.workers import THREAD_PREFIX
+from reknit.core.workers import LONGEST_FLUSH, THREAD_PREFIX
+from reknit.guard import state
 
 _PATIENCE: Final = 5.0  # seconds; Docker kills after ten
+_REMIND_AFTER: Final = 0.5
 
+
+class _Here(threading.local):
+    flushing = False
+    terminated = False  # while it was flushing
+    held_back = False  # SIGTERM, while it forks
+
+
+_here = _Here()
+_one_flush = threading.RLock()
 _flush: Callable[[], None] | None = None
-_raise_signal = signal.raise_signal
+_wakeup: int | None = None  # the pipe to which Python reports this worker's signals
+_raise_signal, _exit = signal.raise_signal, os._exit
 
 
 def flush_first(flush: Callable[[], None]) -> None:
-    """An application's own handler is left alone, and the process still dies by the signal."""
-    global _flush, _raise_signal
-    if os.getpid() == 1:  # which the signal does not end
-        return
+    """An application's own handler is left alone, and the process still ends as it would have."""
+    global _flush, _raise_signal, _exit
     if _flush is None:
+        _exit, os._exit = os._exit, _exit_after_flush
         # A server such as uvicorn has the signal while it runs, then restores the default and raises it again.
         _raise_signal, signal.raise_signal = signal.raise_signal, _raise_after_flush
     _flush = flush
-    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+    if _ends_the_process(signal.SIGTERM):
         with suppress(ValueError):  # only the main thread may
             signal.signal(signal.SIGTERM, _terminated)
+    if util := sys.modules.get("multiprocessing.util"):
+        util.register_after_fork(flush, lambda _: _watch_worker())  # if this process is about to become a worker
+        _watch_worker()
+
+
+@contextmanager
+def flushing() -> Iterator[None]:
+    """One flush at a time. A SIGTERM that interrupts it takes effect when it is done."""
+    _here.flushing = True
+    try:
+        with _one_flush:
+            yield
+    finally:
+        _here.flushing = False
+        if _here.terminated:
+            _raise_signal(signal.SIGTERM)
+
+
+def _ends_the_process(number: int) -> bool:
+    return number == signal.SIGTERM and signal.getsignal(number) is signal.SIG_DFL and os.getpid() != 1
 
 
 def _terminated(number: int, frame: object) -> None:
-    if signal.getsignal(number) is _terminated:  # else a later handler is calling the one that it replaced
-        signal.signal(number, signal.SIG_DFL)  # so that a second signal ends the wait
+    if signal.getsignal(number) is not _terminated:  # a later handler is calling the one that it replaced
+        return
+    signal.signal(number, signal.SIG_DFL)  # so that a second signal ends the wait
+    if _here.flushing:
+        _here.terminated = True
+        _start("exit", _terminate_later)
+    else:
         _raise_after_flush(number)
+
+
+def _terminate_later() -> None:
+    time.sleep(_PATIENCE)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 @wraps(signal.raise_signal)
 def _raise_after_flush(number: int, /) -> None:
     try:
-        if number == signal.SIGTERM and _flush is not None and signal.getsignal(number) is signal.SIG_DFL:
-            # In another thread, as this one may have been interrupted while it held a lock that the flush needs.
-            thread = threading.Thread(target=Context().run, args=(_flush,), name=THREAD_PREFIX + "exit", daemon=True)
-            thread.start()
-            thread.join(_PATIENCE)
+        if _ends_the_process(number):
+            _flush_aside(_PATIENCE)
     finally:
         _raise_signal(number)
+
+
+@wraps(os._exit)
+def _exit_after_flush(status: int) -> NoReturn:
+    try:
+        _flush_aside(LONGEST_FLUSH + _PATIENCE)
+    finally:
+        _exit(status)
+
+
+def _flush_aside(patience: float) -> None:
+    """In another thread, so that the wait has an end. This one never resumes, so it gives up its locks."""
+    assert _flush is not None
+    for lock in (state.guard.lock, _one_flush):
+        with suppress(RuntimeError):
+            while True:
+                lock.release()
+    _start("exit", _flush).join(patience)
+
+
+def _start(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=Context().run, args=(work,), name=THREAD_PREFIX + name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _watch_worker() -> None:
+    """Python misses a signal that comes just as the main thread blocks, or that another thread takes.
+
+    A pool sends only one, to a worker that waits for a lock which is never released, and then waits for it for ever.
+    """
+    global _wakeup
+    if _wakeup is not None or os.name != "posix" or not sys.modules["multiprocessing"].parent_process():
+        return
+    if signal.getsignal(signal.SIGTERM) is not _terminated or threading.current_thread() is not threading.main_thread():
+        return
+    heard, _wakeup = os.pipe()
+    os.set_blocking(_wakeup, False)
+    if (theirs := signal.set_wakeup_fd(_wakeup)) != -1:
+        signal.set_wakeup_fd(theirs)
+        return
+    main = threading.get_ident()
+
+    def remind() -> None:
+        while numbers := os.read(heard, 512):
+            if signal.SIGTERM in numbers:
+                time.sleep(_REMIND_AFTER)
+                if signal.getsignal(signal.SIGTERM) is _terminated:
+                    signal.pthread_kill(main, signal.SIGTERM)
+
+    _start("signals", remind)
+
+
+def _before_fork() -> None:
+    """A new child forgets the signals that it has caught so far, so SIGTERM waits until it is ready."""
+    if signal.getsignal(signal.SIGTERM) is _terminated:
+        _here.held_back = signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _let_through() -> None:
+    if _here.held_back:
+        _here.held_back = False
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _in_child() -> None:
+    global _one_flush, _wakeup
+    _one_flush = threading.RLock()
+    if _wakeup is not None and (theirs := signal.set_wakeup_fd(-1)) != _wakeup:  # ours leads to the parent
+        signal.set_wakeup_fd(theirs)
+    _wakeup = None
+    _let_through()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_let_through, after_in_child=_in_child)
