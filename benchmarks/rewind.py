@@ -4,6 +4,7 @@ python -m benchmarks.rewind [--cases N] [--first-seed N] [--only search|timeline
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,19 +13,18 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any, Final, TypedDict
+from typing import Any, Final
 
-from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.graph import END, START, StateGraph
-from langgraph.graph.message import add_messages
 
+from benchmarks import long_threads
+from benchmarks.long_threads import CHECKPOINTS
 from benchmarks.planted import CANDIDATES, SHAPES, failed_run, gate
 from reknit.rewind import Graph, Rewind
 
 TRIALS: Final = 5
-CHECKPOINTS: Final = 1000
+REPEATS: Final = 5
 
 
 def search(cases: int, first_seed: int) -> None:
@@ -74,56 +74,49 @@ def _row(name: str, counts: Counter[str]) -> None:
         )
 
 
-class Talk(TypedDict, total=False):
-    messages: Annotated[list[Any], add_messages]
-    count: int
-    note: str
-
-
-def _long(step: Callable[[int], Talk]) -> Any:
-    builder = StateGraph(Talk)
-    for name, following in (("think", "act"), ("act", "think")):
-        builder.add_node(name, lambda state: {"count": state["count"] + 1, **step(state["count"])})
-        builder.add_conditional_edges(name, lambda state, to=following: to if state["count"] < CHECKPOINTS - 2 else END)
-    return builder.add_edge(START, "think")
-
-
-steady = _long(lambda count: {"note": f"{count} " * 250})
-growing = _long(lambda count: {"messages": [AIMessage(f"Step {count}: " + "some words " * 15)]})
-
-
 def timeline() -> None:
-    print(f"\n| {CHECKPOINTS:,} checkpoints | SQLite file | Python | Warm subprocess | Command | LangGraph's history |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print(
+        f"\n| {CHECKPOINTS:,} checkpoints | SQLite file | Python | Warm subprocess | Command | The graph's import "
+        "| Reknit's share | LangGraph's history |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, said in (("steady", "1 KB of state"), ("growing", "one more message at each")):
         with tempfile.TemporaryDirectory() as folder:
             _open(name, said, Path(folder, "checkpoints.db"))
-    print("\nThe command starts Python twice and imports LangGraph; the server keeps a warm subprocess.")
+    print(
+        f"\nMedians of {REPEATS}. The graph's import: a new Python that only imports the graph's module, and so "
+        "LangGraph.\nReknit's share: the command's time beyond that. The server keeps a warm subprocess."
+    )
 
 
 def _open(name: str, said: str, file: Path) -> None:
     config: Any = {"configurable": {"thread_id": "long"}, "recursion_limit": 2 * CHECKPOINTS}
-    reference = f"benchmarks.rewind:{name}"
-    command = [sys.executable, "-m", "reknit", "rewind", "long", "--graph", reference, "--checkpoints", str(file)]
+    reference = f"{long_threads.__name__}:{name}"
+    # An address with no scheme is refused before any connection, so no supervisor takes part.
+    command = ["-m", "reknit", "rewind", "long", "--graph", reference, "--checkpoints", str(file), "--url", "none"]
     with SqliteSaver.from_conn_string(str(file)) as saver:
-        graph = globals()[name].compile(checkpointer=saver)
+        graph = getattr(long_threads, name).compile(checkpointer=saver)
         graph.invoke({"count": 0}, config)
         assert len(Rewind(graph).timeline("long").steps) == CHECKPOINTS - 2
         with Rewind.isolated(Graph(graph=reference, checkpoints=str(file))) as warm:
             warm.threads()
-            times = [
-                _timed(lambda: Rewind(graph).timeline("long"), 3),
-                _timed(lambda: warm.timeline("long"), 3),
-                # An address with no scheme is refused before any connection, so no supervisor takes part.
-                _timed(lambda: subprocess.run([*command, "--url", "none"], check=True, capture_output=True), 1),
-                _timed(lambda: list(graph.get_state_history(config)), 1),
-            ]
+            times = [_timed(lambda: Rewind(graph).timeline("long")), _timed(lambda: warm.timeline("long"))]
+        assert f"act#{CHECKPOINTS // 2 - 1} " in _python(*command)  # which also compiles the bytecode
+        whole = _timed(lambda: _python(*command))
+        # Without the clean-up at exit, which the command does not wait for either.
+        imports = _timed(lambda: _python("-c", f"import os, {long_threads.__name__}; os._exit(0)"))
+        times += [whole, imports, whole - imports, _timed(lambda: list(graph.get_state_history(config)), 1)]
     print(
         f"| {said} | {file.stat().st_size / 1e6:.0f} MB | {' | '.join(f'{one:.2f} s' for one in times)} |", flush=True
     )
 
 
-def _timed(work: Callable[[], object], repeats: int) -> float:
+def _python(*arguments: str) -> str:
+    variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+    return subprocess.check_output([sys.executable, *arguments], env=variables, text=True)
+
+
+def _timed(work: Callable[[], object], repeats: int = REPEATS) -> float:
     times = []
     for _ in range(repeats):
         began = time.perf_counter()

@@ -41,6 +41,12 @@ def db(request, tmp_path):
         yield checkpoints
 
 
+@pytest.fixture(autouse=True)
+def guard_ends_with_the_test():
+    yield
+    reknit.shutdown()
+
+
 @pytest.fixture
 def sqlite(tmp_path):
     with on_sqlite(tmp_path) as checkpoints:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError
@@ -14,7 +15,7 @@ from reknit.config.model import Config
 from reknit.core import names
 from reknit.demo.coding_scratch import run_pytest
 from reknit.rewind import Change, Graph, Rewind, RewindError
-from reknit.rewind.isolation import TimeLimit
+from reknit.rewind.errors import TimeLimit
 from tests.helpers import eventually, free_port
 from tests.rewind.app import builder
 from tests.rewind.graphs import chain, on
@@ -253,3 +254,13 @@ def test_the_coding_demo_turns_the_same_test_green():
     for fork in shown["forks"]:
         assert "FAILED test_solution.py::test_at_the_limit" in fork["original_verdict"]["output"]
         assert "3 passed" in fork["verdict"]["output"] and fork["comparison"]["diverges_at"] == "coder#1"
+
+
+def test_generated_code_ends_with_the_process_that_ran_it(tmp_path):
+    note = tmp_path / "pid"
+    tests = f"import os, time\nopen({str(note)!r}, 'w').write(str(os.getpid()))\ntime.sleep(120)"
+    code = f"from reknit.demo.coding_scratch import run_pytest; run_pytest('', {tests!r})"
+    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(tmp_path)}) as runner:
+        pid = eventually(lambda: note.exists() and note.read_text())
+        runner.kill()
+    eventually(lambda: not alive(pid))

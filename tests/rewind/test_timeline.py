@@ -1,9 +1,9 @@
 import pytest
 from langchain_core.messages import AIMessage
-from langgraph.graph import END, START, MessagesState, StateGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Send, interrupt
 
-from reknit.rewind import Change, GraphChanged, Rewind, RewindError, Unknown
+from reknit.rewind import Change, Rewind, RewindError, Unknown
 from reknit.rewind.records import Difference
 from tests.rewind.graphs import State, chain, ids, logging, on
 
@@ -115,40 +115,3 @@ def test_a_value_of_the_wrong_type_is_refused(sqlite):
     graph.invoke({}, on())
     with pytest.raises(RewindError, match="'value' cannot take 'many'"):
         Rewind(graph).fork("t", "a", Change(state={"value": "many"}))
-
-
-class Narrower(MessagesState):
-    value: int
-
-
-@pytest.mark.parametrize(
-    ("builder", "said"),
-    [
-        (chain(logging([], "a", "renamed")), "no node 'b'.*nodes are now: a, renamed"),
-        (chain(logging([], "a", "check", "b")), "a now leads to check"),
-        (chain(logging([], "b", "a")), "now leads to"),
-        (chain(logging([], "a", "b")).add_node("c", lambda state: {}).add_edge(["a", "b"], "c"), "a now leads to c"),
-        (chain(logging([], "a", "b"), Narrower), "no state key 'log'.*keys: messages, value"),
-    ],
-)
-def test_a_changed_graph_is_refused_and_nothing_is_written(db, builder, said):
-    chain(logging([], "a", "b")).compile(db.saver).invoke({}, on())
-    rows = db.rows()
-    with pytest.raises(GraphChanged, match=said):
-        Rewind(builder.compile(db.saver)).fork("t", "a")
-    assert db.rows() == rows
-
-
-def test_a_removed_edge_is_called_out_and_a_goto_is_not(sqlite):
-    def doubts(first):
-        graph = chain({"a": first}).add_node("b", lambda state: {}).compile(sqlite.saver)
-        return [note for note in Rewind(graph).fork("t", "a").notes if "a led to b" in note]
-
-    chain(logging([], "a", "b")).compile(sqlite.saver).invoke({}, on())
-    assert doubts(lambda state: {}) and not doubts(lambda state: Command(goto="b"))
-
-
-def test_new_code_in_a_node_is_what_a_fork_runs(sqlite):
-    chain({"a": lambda state: {"value": 1}}).add_edge("a", END).compile(sqlite.saver).invoke({}, on())
-    fixed = chain({"a": lambda state: {"value": 2}}).compile(sqlite.saver)
-    assert Rewind(fixed).fork("t", "a").fork.state["value"] == 2

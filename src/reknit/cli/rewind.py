@@ -1,13 +1,13 @@
 """`reknit rewind`"""
 
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
-from reknit.cli.common import AsJson, Url, fail, print_json
+from reknit.cli.common import AsJson, Url, fail
 
 if TYPE_CHECKING:
     from reknit.config.graphs import Graph
@@ -65,20 +65,22 @@ def rewind(
     if node and not search:
         raise typer.BadParameter("it narrows --search; to fork, use --before NODE.", param_hint="--node")
 
-    from pydantic import TypeAdapter
+    from reknit.rewind.process import Process
 
-    from reknit.cli import rewind_view
-    from reknit.rewind import OverHttp, Rewind, RewindError
-    from reknit.rewind.records import Fork, Search, Thread
+    variables = {"REKNIT_URL": url} if url else {}
+    with closing(Process(variables)) as started:  # first, so that its imports and ours overlap
+        from reknit.cli import rewind_view
+        from reknit.rewind import OverHttp, Rewind, RewindError
+        from reknit.rewind.records import Fork, Search
 
-    changes = _changes(state or [], model or [], prompt or [], knob or [])
-    given = {"checkpoints": checkpoints, "gate": gate, "gate_command": gate_command, "judge": judge}
-    terms: dict[str, Any] = {"allow": allow or (), "answers": [*map(_value, answer or ())]}
-    terms |= {"max_usd": max_usd, "max_tokens": max_tokens}
-    found: Any
-    try:
-        settings = _settings(graph, config, {**given, "time_limit": time_limit})
-        with Rewind.isolated(settings, telemetry=OverHttp(url), variables={"REKNIT_URL": url} if url else {}) as runs:
+        changes = _changes(state or [], model or [], prompt or [], knob or [])
+        given = {"checkpoints": checkpoints, "gate": gate, "gate_command": gate_command, "judge": judge}
+        terms: dict[str, Any] = {"allow": allow or (), "answers": [*map(_value, answer or ())]}
+        terms |= {"max_usd": max_usd, "max_tokens": max_tokens}
+        found: Any
+        try:
+            settings = _settings(graph, config, {**given, "time_limit": time_limit})
+            runs = Rewind.isolated(settings, telemetry=OverHttp(url), variables=variables, started=started)
             if reliability:
                 found = runs.reliability(limit=limit, gate=bool(gate or gate_command))
             elif id is None:
@@ -89,13 +91,9 @@ def rewind(
                 found = runs.fork(id, before, _together(changes), only_node=only_node, **terms)
             else:
                 found = runs.step(id, step) if step else runs.timeline(id)
-            if as_json:
-                kind = list[Thread] if isinstance(found, list) else type(found)
-                print_json(TypeAdapter[Any](kind).dump_python(found, mode="json"))
-            else:
-                rewind_view.show(found)
-    except RewindError as error:
-        fail(error)
+        except RewindError as error:
+            fail(error)
+        rewind_view.show(found, as_json=as_json)
     passing = (True,) if settings.gate or settings.gate_command else (True, None)
     if isinstance(found, Fork) and (found.status != "finished" or found.verdict.passed not in passing):
         raise typer.Exit(NOT_PASSED)
@@ -109,7 +107,7 @@ def _settings(name: str | None, file: Path | None, given: dict[str, str | None])
 
     from reknit.config.graphs import Graph
     from reknit.config.load import ConfigError, load_config
-    from reknit.rewind.records import unknown
+    from reknit.rewind.errors import unknown
 
     own: dict[str, Any] = {"graph": name}
     if name is None or ":" not in name:

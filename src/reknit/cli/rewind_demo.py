@@ -13,7 +13,8 @@ from reknit.cli.screen import Screen
 from reknit.core.roles import token_variable
 from reknit.demo.coding import FIXES, Stage, staged
 from reknit.demo.processes import DemoError
-from reknit.rewind.records import Fork, Reliability, RewindError, Timeline
+from reknit.rewind.errors import RewindError
+from reknit.rewind.records import Fork, Reliability, Timeline
 
 
 @dataclass(frozen=True, slots=True)

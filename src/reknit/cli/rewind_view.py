@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import unified_diff
 from typing import Any, Final
 
+from pydantic import TypeAdapter
 from rich.text import Text
 
+from reknit.cli.common import print_json
 from reknit.cli.screen import Screen, ago, percent, text
 from reknit.core.time import rfc3339
 from reknit.core.words import dollars, elapsed
@@ -16,7 +18,11 @@ _COLOURS: Final = {"ok": "green", "finished": "green", "error": "red", "fix": "g
 _RELATIONS: Final = {"only_original": "not in the fork", "only_fork": "new", "different": "differs"}
 
 
-def show(found: Timeline | Step | Fork | Search | Reliability | list[Thread]) -> None:
+def show(found: Timeline | Step | Fork | Search | Reliability | list[Thread], *, as_json: bool = False) -> None:
+    if as_json:
+        kind = list[Thread] if isinstance(found, list) else type(found)
+        print_json(TypeAdapter[Any](kind).dump_python(found, mode="json"))
+        return
     screen = Screen()
     match found:
         case Timeline():
@@ -124,6 +130,7 @@ def _search(screen: Screen, search: Search) -> None:
     if best := search.cheapest:
         screen.line(f"The cheapest change that passes: {best.label}, at {dollars(best.usage.cost_usd)} a trial.")
     screen.line(f"The search made {search.usage.model_calls or 0:,} model calls: {_spent(search.usage)}.")
+    _remarks(screen, search.notes)
 
 
 def _reliability(screen: Screen, table: Reliability) -> None:

@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
@@ -16,26 +17,36 @@ SECONDS: Final = 60.0
 _MOST_OUTPUT: Final = 20_000
 
 
+@contextmanager
+def _group() -> Iterator[int]:
+    """A new process group, whose leader ends it when its input closes: after the block, or if we are killed."""
+    leader = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, env={}, process_group=0)
+    with leader:
+        try:
+            yield leader.pid
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(leader.pid, signal.SIGKILL)  # the tests may have stopped or ended the leader
+
+
 def run_pytest(code: str, tests: str, seconds: float = SECONDS) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory(prefix="reknit-scratch-") as folder, tempfile.TemporaryFile() as log:
         for name, content in (("solution.py", code), ("test_solution.py", tests), ("pytest.ini", "[pytest]\n")):
             Path(folder, name).write_text(content, encoding="utf-8")
-        process = subprocess.Popen(
-            [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-header", "-p", "no:cacheprovider"],
-            cwd=folder,
-            env={"PATH": os.defpath, "HOME": folder, "LC_ALL": "C.UTF-8", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            passed, ending = process.wait(seconds) == 0, ""
-        except subprocess.TimeoutExpired:
-            passed, ending = False, f"\nThe tests failed to end within {seconds:g} s."
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        with _group() as group:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-header", "-p", "no:cacheprovider"],
+                cwd=folder,
+                env={"PATH": os.defpath, "HOME": folder, "LC_ALL": "C.UTF-8", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=group,
+            )
+            try:
+                passed, ending = process.wait(seconds) == 0, ""
+            except subprocess.TimeoutExpired:
+                passed, ending = False, f"\nThe tests failed to end within {seconds:g} s."
+        process.wait()
         log.seek(max(0, log.seek(0, os.SEEK_END) - _MOST_OUTPUT))
         return passed, log.read().decode(errors="replace") + ending

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Final, Self, cast
 
 from reknit.config.graphs import DEFAULT_USD, Graph
 from reknit.evidence.protocol import EvidenceError
+from reknit.rewind.errors import RewindError, Unknown
 from reknit.rewind.isolation import Isolated, require_extra
 from reknit.rewind.orders import ForkOrder, SearchOrder, Terms
-from reknit.rewind.records import Change, Fork, Reliability, RewindError, Search, Step, Thread, Timeline, Unknown
+from reknit.rewind.process import Process
+from reknit.rewind.records import Change, Fork, Reliability, Search, Step, Thread, Timeline
 from reknit.rewind.telemetry import Target, Telemetry, target_of_run, with_telemetry
 
 if TYPE_CHECKING:
@@ -44,12 +46,21 @@ class Rewind:
 
     @classmethod
     def isolated(
-        cls, graph: Graph, *, telemetry: Telemetry | None = None, variables: Mapping[str, str] | None = None
+        cls,
+        graph: Graph,
+        *,
+        telemetry: Telemetry | None = None,
+        variables: Mapping[str, str] | None = None,
+        started: Process | None = None,
     ) -> Self:
-        """For a graph given by name. It is loaded in a subprocess, which is ended if a call outlasts its limit."""
+        """For a graph given by name. It is loaded in a subprocess, which is ended if a call outlasts its limit.
+
+        variables: added to its environment.
+        started: a subprocess that has had a head start, with the same variables.
+        """
         require_extra()
         self = cls.__new__(cls)
-        self._engine, self._telemetry = cast("Engine", Isolated(graph, variables or {})), telemetry
+        self._engine, self._telemetry = cast("Engine", Isolated(graph, variables or {}, started)), telemetry
         self._terms = Terms(
             allow=graph.allow,
             max_usd=graph.max_usd,

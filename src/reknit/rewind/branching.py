@@ -9,8 +9,9 @@ from typing import Any
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import CheckpointTuple, copy_checkpoint
 
-from reknit.rewind.history import FORK_OF, FORKED_AT, History, Saver, Visit, state_keys, visits_of
-from reknit.rewind.internals import TASKS, DeltaSnapshot, task_path_str
+from reknit.rewind.history import History, Saver, Visit, visits_of
+from reknit.rewind.internals import TASKS, DeltaSnapshot, state_keys, task_path_str
+from reknit.rewind.names import FORK_OF, FORKED_AT
 
 
 class Branch:

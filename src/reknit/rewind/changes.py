@@ -14,8 +14,10 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from reknit.core import graph_names
 from reknit.core.leases import Lease
 from reknit.guard.runs import current
-from reknit.rewind.history import Visit, state_keys
-from reknit.rewind.records import Change, RewindError, unknown
+from reknit.rewind.errors import RewindError, unknown
+from reknit.rewind.history import Visit
+from reknit.rewind.internals import state_keys
+from reknit.rewind.records import Change
 
 
 def keys_at(visit: Visit) -> list[str]:

@@ -5,19 +5,22 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Final, Literal
 
 from reknit.config.graphs import Graph
 from reknit.core.time import Time
 from reknit.rewind.api import Rewind
-from reknit.rewind.records import Fork, RewindError, Search, unknown
+from reknit.rewind.errors import RewindError, unknown
+from reknit.rewind.records import Fork, Search
 from reknit.rewind.telemetry import Telemetry
 
 MOST_RUNNING: Final = 2
 _MOST_KEPT: Final = 100
 _WARM_SECONDS: Final = 120.0  # from its start, so that new code is never long in being seen
+_AWAY_SECONDS: Final = 600.0  # after which the console counts as newly opened
 _log = logging.getLogger("reknit.rewind")
 
 
@@ -60,7 +63,7 @@ class Desk:
         self.graphs, self._telemetry, self._variables = graphs, telemetry, variables
         self._readers: dict[str, _Reader] = {}
         self._jobs: dict[str, Job] = {}
-        self._lock = threading.Lock()
+        self._lock, self._last_seen = threading.Lock(), -inf
 
     def _graph(self, name: str) -> Graph:
         if name not in (graphs := self.graphs()):
@@ -80,6 +83,16 @@ class Desk:
                 timer.daemon = True
                 timer.start()
             yield reader.rewind
+
+    def expect_visit(self) -> None:
+        """Someone is at the console. If they have just come, warm the graph that the Rewind page opens with."""
+        before, self._last_seen = self._last_seen, time.monotonic()
+        if self._last_seen - before > _AWAY_SECONDS and (name := next(iter(self.graphs()), None)):
+            threading.Thread(target=self._warm, args=[name], name="rewind", daemon=True).start()
+
+    def _warm(self, name: str) -> None:
+        with suppress(RewindError), self.reader(name) as rewind:  # the page will say what is wrong
+            rewind.threads(limit=1)
 
     def start(
         self, name: str, kind: Literal["fork", "search"], of: str, by: str, work: Callable[[Rewind], Fork | Search]

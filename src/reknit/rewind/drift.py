@@ -1,28 +1,32 @@
 """Whether a graph still has the shape that a run's checkpoints show. New code inside a node is no change."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import END
 
-from reknit.rewind.internals import RESERVED, START, Task
-from reknit.rewind.records import GraphChanged
+from reknit.rewind.errors import GraphChanged
+from reknit.rewind.internals import RESERVED, START, Task, state_keys
 
-_EDGE: Final = "branch:to:"
+EDGE: Final = "branch:to:"
 
 
 def check_shape(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple, tasks: Iterable[Task]) -> None:
     """Only what came after `before` counts, since a long thread may have outlived several shapes."""
     if changes := list(dict.fromkeys((*_missing(graph, before, last), *_new_edges(graph, tasks)))):
-        keys = graph.stream_channels_asis
-        raise GraphChanged(
-            f"The graph has changed since the run: {'; '.join(changes[:10])}. "
-            f"Its nodes are now: {', '.join(name for name in graph.nodes if name != START)}. "
-            f"Its state keys: {keys if isinstance(keys, str) else ', '.join(keys)}. "
-            "Name the version of the graph that made the run."
-        )
+        raise changed(graph, changes)
+
+
+def changed(graph: Any, changes: Sequence[str], advice: str = "") -> GraphChanged:
+    edges = [f"{start} -> {end}" for start, end in sorted(getattr(getattr(graph, "builder", None), "edges", ()))]
+    return GraphChanged(
+        f"The graph has changed since the run: {'; '.join(changes[:10])}. "
+        f"Its nodes are now: {', '.join(name for name in graph.nodes if name != START)}. "
+        f"Its fixed edges: {', '.join(edges) or 'none'}. Its state keys: {', '.join(state_keys(graph))}. "
+        f"Name the version of the graph that made the run.{advice}"
+    )
 
 
 def _missing(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple) -> Iterator[str]:
@@ -32,8 +36,8 @@ def _missing(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple) 
             yield f"it has no node {node!r}"
     for key, version in last.checkpoint["channel_versions"].items():
         if key not in graph.channels and key not in RESERVED and version != old["channel_versions"].get(key):
-            if key.startswith(_EDGE):
-                yield f"it has no node {key.removeprefix(_EDGE)!r}"
+            if key.startswith(EDGE):
+                yield f"it has no node {key.removeprefix(EDGE)!r}"
             else:
                 yield f"it has no {'edge' if key.startswith('join:') else 'state key'} {key!r}"
 
@@ -41,7 +45,7 @@ def _missing(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple) 
 def _new_edges(graph: Any, tasks: Iterable[Task]) -> Iterator[str]:
     builder, edges = getattr(graph, "builder", None), defaultdict(list)
     for start, end in getattr(builder, "edges", ()):
-        edges[start].append((end, _EDGE + end))
+        edges[start].append((end, EDGE + end))
     for starts, end in getattr(builder, "waiting_edges", ()):
         for start in starts:
             edges[start].append((end, f"join:{'+'.join(starts)}:{end}"))
@@ -51,14 +55,3 @@ def _new_edges(graph: Any, tasks: Iterable[Task]) -> Iterator[str]:
             for end, channel in edges[task.name]:
                 if end != END and channel not in written:
                     yield f"{task.name} now leads to {end}"
-
-
-def undeclared_ends(graph: Any, node: str, writes: Iterable[tuple[str, Any]]) -> set[str]:
-    """Where a node led with no edge to show for it. A checkpoint cannot tell a removed edge from `Command(goto=)`."""
-    if (builder := getattr(graph, "builder", None)) is None or node not in builder.nodes:
-        return set()
-    ends = {key.removeprefix(_EDGE) for key, _ in writes if key.startswith(_EDGE)}
-    ends -= {end for start, end in builder.edges if start == node} | set(builder.nodes[node].ends or ())
-    for branch in builder.branches.get(node, {}).values():
-        ends -= set(branch.ends.values() if branch.ends else ends)  # without a map, it may lead anywhere
-    return ends

@@ -13,8 +13,11 @@ from langgraph.store.memory import InMemoryStore
 
 from reknit.core.errors import ReknitError
 from reknit.guard.gate import Interceptor, ToolCall
-from reknit.guard.plans.entries import Write as Journalled
-from reknit.rewind.history import Turn
+from reknit.guard.plans.files import recorded_writes
+from reknit.guard.runs import Run
+from reknit.integrations.langgraph_journal import thread_writes
+from reknit.rewind.handoffs import is_others
+from reknit.rewind.history import History, Turn
 from reknit.rewind.records import Write
 from reknit.rewind.values import AMPLE, plain
 
@@ -35,7 +38,7 @@ def _key(tool: str, arguments: Any) -> Key:
     return tool, msgspec.json.encode(plain(arguments), order="sorted")
 
 
-def recorded_calls(turn: Turn, journal: Iterable[Journalled]) -> Recorded:
+def recorded_calls(history: History, turn: Turn) -> Recorded:
     """From the run's messages, and from its journal, which also knows tools that code called."""
     in_messages: defaultdict[Key, list[tuple[str | None, Any]]] = defaultdict(list)
     asked: dict[str | None, Key] = {}
@@ -60,7 +63,8 @@ def recorded_calls(turn: Turn, journal: Iterable[Journalled]) -> Recorded:
                 if message.tool_call_id in asked:
                     in_messages[asked[message.tool_call_id]].append((visit.task, result))
     in_journal: defaultdict[Key, list[tuple[str | None, Any]]] = defaultdict(list)
-    for write in journal:
+    journal = [write for run in history.runs_of(turn) for write in recorded_writes(run.id)]
+    for write in (*journal, *thread_writes(history.saver, history.target.thread)):
         if write.recorded and write.state not in ("begun", "failed", "unknown"):
             in_journal[_key(write.tool, write.arguments)].append((None, write.result))
     return {**in_journal, **in_messages}
@@ -76,20 +80,23 @@ class Writes(Interceptor):
 
     def __init__(self, recorded: Recorded, kept: Collection[str], allow: Collection[str]) -> None:
         self.seen: list[Write] = []
-        self._allow, self._lock = allow, threading.Lock()
+        self.allow, self._lock = allow, threading.Lock()
         # Results from before the fork point are spent, but the last one stands for any further repeat.
         self._results = {
             key: [result for task, result in calls if task not in kept] or [calls[-1][1]]
             for key, calls in recorded.items()
         }
 
+    def note(self, call: ToolCall, handling: Any) -> None:
+        self.seen.append(Write(tool=call.name, arguments=plain(call.arguments, AMPLE), handling=handling))
+
     def before(self, call: ToolCall) -> None:
         if call.options.read_only:
             return
         with self._lock:
             results = self._results.get(_key(call.name, call.arguments))
-            handling: Any = "ran" if call.name in self._allow else "replayed" if results else "refused"
-            self.seen.append(Write(tool=call.name, arguments=plain(call.arguments, AMPLE), handling=handling))
+            handling: Any = "ran" if call.name in self.allow else "replayed" if results else "refused"
+            self.note(call, handling)
             if handling == "replayed" and results:
                 call.answer(deepcopy(results.pop(0) if len(results) > 1 else results[0]))
         if handling == "refused":
@@ -101,6 +108,26 @@ class Writes(Interceptor):
                     "run, or mark it read_only if it changes nothing"
                 )
             )
+
+
+class Strays(Interceptor):
+    """For writing calls outside any run, while a fork shares the process. They may be its work, so none runs."""
+
+    def __init__(self, fork: Run, writes: Writes) -> None:
+        self._fork, self._writes = fork, writes
+
+    def before(self, call: ToolCall) -> None:
+        if call.options.read_only or call.name in self._writes.allow or is_others():
+            return
+        # Nor does it get a recorded result, which would be a lie if the call is production's.
+        self._writes.note(call, "refused")
+        message = (
+            f"the writing tool {call.name} was not run: the thread {threading.current_thread().name!r} called it "
+            "outside any run while a fork was under way, so it may be the fork's work. If it is, fork in a subprocess "
+            "(Rewind.isolated); if not, make the call inside reknit.run"
+        )
+        self._fork.latch(WriteRefused(message))
+        raise WriteRefused(message)
 
 
 class Overlay(BaseStore):

@@ -16,8 +16,9 @@ from typing import Any, Final
 import msgspec
 
 from reknit.core.errors import ReknitError
+from reknit.rewind.errors import RewindError
 from reknit.rewind.loop import Loop
-from reknit.rewind.records import RewindError, Verdict
+from reknit.rewind.records import Verdict
 from reknit.rewind.values import shown
 
 STATE_VARIABLE: Final = "REKNIT_STATE"

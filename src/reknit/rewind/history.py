@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 from itertools import pairwise
-from typing import Any, Final
+from typing import Any
 
 from langgraph.channels.base import BaseChannel
 from langgraph.channels.delta import DeltaChannel
@@ -16,13 +16,11 @@ from langgraph.pregel import Pregel
 
 from reknit.rewind import internals
 from reknit.rewind.drift import check_shape
-from reknit.rewind.internals import INTERRUPT, MISSING, START, TASKS
-from reknit.rewind.records import GraphChanged, RewindError, RunStatus, StepStatus, unknown
-from reknit.rewind.telemetry import Target
-
-# In the metadata of a fork's checkpoints: on all of them, and on those at which it began.
-FORK_OF: Final = "reknit_fork_of"
-FORKED_AT: Final = "reknit_forked_at"
+from reknit.rewind.errors import GraphChanged, RewindError, unknown
+from reknit.rewind.internals import INTERRUPT, MISSING, START, TASKS, Task, state_keys
+from reknit.rewind.names import FORKED_AT
+from reknit.rewind.records import RunStatus, StepStatus
+from reknit.rewind.telemetry import Target, Traced
 
 Graph = Pregel[Any, Any, Any, Any]
 Saver = BaseCheckpointSaver[Any]
@@ -37,6 +35,7 @@ class Point:
     channels: Mapping[str, BaseChannel[Any, Any, Any]]
     state: dict[str, Any]
     next: "Point | None" = None
+    tasks: Sequence[Task] = ()  # those of its visits, and the one that takes the input
     visits: list["Visit"] = field(default_factory=list)
 
     @property
@@ -53,7 +52,7 @@ class Point:
 
     @property
     def time(self) -> float:
-        return datetime.fromisoformat(self.saved.checkpoint["ts"]).timestamp()
+        return saved_at(self.saved)
 
     @property
     def waited(self) -> bool:
@@ -142,6 +141,10 @@ class Turn:
         return list(visits_of(self.points))
 
 
+def saved_at(saved: CheckpointTuple) -> float:
+    return datetime.fromisoformat(saved.checkpoint["ts"]).timestamp()
+
+
 def visits_of(points: Sequence[Point]) -> Iterator[Visit]:
     for point in points:
         for visit in point.visits:
@@ -149,17 +152,12 @@ def visits_of(points: Sequence[Point]) -> Iterator[Visit]:
             yield from visits_of(visit.inner)
 
 
-def state_keys(graph: Graph) -> Sequence[str]:
-    keys = graph.stream_channels_asis
-    return [keys] if isinstance(keys, str) else keys
-
-
 class History:
     """Its values are shared between checkpoints: copy one before handing it to code that might change it."""
 
     def __init__(self, graph: Graph, saver: Saver, target: Target, *, to_copy: bool = False) -> None:
         """`to_copy` reads even namespaces that hold no steps, such as those of graphs that tools call."""
-        self.graph, self.target = graph, target
+        self.graph, self.saver, self.target = graph, saver, target
         place = {"thread_id": target.thread}
         if not (to_copy or any(node.subgraphs for node in graph.nodes.values())):
             place["checkpoint_ns"] = ""  # which spares the database a sort
@@ -203,6 +201,7 @@ class History:
             # After an edit or time travel, these tasks ran from the next checkpoint, if at all.
             if point.next is not None and point.next.metadata.get("source") in ("update", "fork"):
                 continue
+            point.tasks = its_tasks
             for task in its_tasks:
                 if task.name != START or task.error:
                     node = f"{within.node}/{task.name}" if within else task.name
@@ -232,6 +231,14 @@ class History:
         except GraphChanged:
             if node.bound is graph:  # a function may have called some other graph than the one that it names
                 raise
+
+    def runs_of(self, turn: Turn) -> list[Traced]:
+        """The oldest first. There are several if the turn was resumed."""
+        first, last = turn.points[0].id, turn.points[-1].id
+        return [run for run in self.target.runs if run.first <= last and run.last >= first]
+
+    def run_of(self, turn: Turn) -> Traced | None:
+        return next(reversed(self.runs_of(turn)), None)
 
     def find(self, wanted: str) -> tuple[Turn, Visit]:
         """`node#visit`, or a node: its first visit in the latest turn that has one. A subgraph may be left out."""

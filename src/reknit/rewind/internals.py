@@ -55,3 +55,8 @@ def mend_joins(saved: CheckpointTuple, parent: CheckpointTuple, channels: Mappin
         arrived.update(name for name in seen if seen[name] != parent.checkpoint["versions_seen"].get(name))
         value = values[key]  # a deferred node's comes with a flag
         values[key] = value & arrived if isinstance(value, set) else (value[0] & arrived, value[1])
+
+
+def state_keys(graph: Any) -> Sequence[str]:
+    keys = graph.stream_channels_asis
+    return [keys] if isinstance(keys, str) else keys

@@ -1,25 +1,19 @@
 """The engine in a subprocess, so that a graph's code can neither hang nor bring down whoever asked."""
 
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import IO, Any, Final
+from typing import Any, Final
 
 import msgspec
 
 from reknit.config.graphs import Graph
-from reknit.core.roles import ROLES, token_variable
+from reknit.rewind.errors import GraphChanged, RewindError, Unknown
 from reknit.rewind.orders import ForkOrder, SearchOrder
-from reknit.rewind.records import Fork, GraphChanged, Reliability, RewindError, Search, Step, Thread, Timeline, Unknown
+from reknit.rewind.process import Process
+from reknit.rewind.records import Fork, Reliability, Search, Step, Thread, Timeline
 from reknit.rewind.telemetry import Target
 
 # The engine's methods: the types of their arguments, and of their result.
@@ -33,12 +27,7 @@ CALLS: Final[dict[str, tuple[Any, Any]]] = {
     "reliability": (tuple[list[Target], bool], Reliability),
 }
 _ERRORS: Final = {kind.__name__: kind for kind in (Unknown, GraphChanged)}
-_FLUSH_SECONDS: Final = 10
 _ADD: Final = 'Add it with: pip install ".[rewind]"'
-
-
-class TimeLimit(RewindError):
-    """The subprocess was ended."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,10 +51,9 @@ def require_extra(*packages: str) -> None:
 class Isolated:
     """Has the methods in CALLS. The subprocess starts with the first call, and again after one that ended it."""
 
-    def __init__(self, graph: Graph, variables: Mapping[str, str]) -> None:
-        self._graph, self._variables = graph, variables
-        self._lock = threading.RLock()
-        self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+    def __init__(self, graph: Graph, variables: Mapping[str, str], started: Process | None) -> None:
+        self._graph, self._variables, self._process = graph, variables, started
+        self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in CALLS:
@@ -84,69 +72,13 @@ class Isolated:
         return msgspec.json.decode(reply.result, type=CALLS[name][1])
 
     def _exchange(self, request: bytes) -> bytes:
-        if self._running is None:
-            self._running = self._start()
-            request = self._graph.model_dump_json(exclude={"time_limit"}).encode() + b"\n" + request
-        process, log = self._running
-        assert process.stdin and process.stdout
-        deadline = time.monotonic() + self._graph.time_limit
-        timer = threading.Timer(self._graph.time_limit, _kill, [process])
-        timer.start()
-        line = b""
-        try:
-            with suppress(BrokenPipeError):
-                process.stdin.write(request)
-                process.stdin.flush()
-            line = process.stdout.readline()
-            if line.endswith(b"\n"):
-                return line
-            if time.monotonic() >= deadline:
-                raise TimeLimit(
-                    f"The graph was ended at its time limit of {self._graph.time_limit:g} s. Nothing was saved."
-                )
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
-            said = log.read().decode(errors="replace").strip()
-            raise RewindError(f"The graph's process ended with status {process.wait()}.\n{said}".strip())
-        finally:
-            timer.cancel()
-            if not line.endswith(b"\n"):
-                _kill(process)
-                self.close()
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-        folder = self._graph.folder.expanduser()
-        if not folder.is_dir():
-            raise RewindError(f"The graph's folder, {folder}, does not exist.")
-        withheld = {token_variable(role) for role in ROLES if role != "agent"}
-        variables = {name: value for name, value in os.environ.items() if name not in withheld}
-        log = tempfile.TemporaryFile()  # noqa: SIM115
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "reknit.rewind.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            cwd=folder,
-            env={**variables, **self._variables, "REKNIT_MODE": "enforce"},
-            start_new_session=True,  # so that whatever it starts is ended with it
-        )
-        return process, log
+        if self._process is None or self._process.closed:
+            self._process = Process(self._variables)
+        if not self._process.asked:
+            graph = self._graph.model_copy(update={"folder": self._graph.folder.expanduser().absolute()})
+            request = graph.model_dump_json(exclude={"time_limit"}).encode() + b"\n" + request
+        return self._process.exchange(request, self._graph.time_limit)
 
     def close(self) -> None:
-        """Closing its input tells the subprocess to send its telemetry and leave."""
-        running, self._running = self._running, None
-        if running is not None:
-            process, log = running
-            assert process.stdin and process.stdout
-            with suppress(BrokenPipeError):
-                process.stdin.close()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_FLUSH_SECONDS)
-            _kill(process)
-            process.wait()
-            process.stdout.close()
-            log.close()
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+        if self._process is not None:
+            self._process.close()

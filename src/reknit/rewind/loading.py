@@ -14,13 +14,16 @@ from langgraph.pregel import Pregel
 
 from reknit.config.graphs import Graph
 from reknit.rewind.engine import Engine
+from reknit.rewind.errors import RewindError, unknown
 from reknit.rewind.history import Saver
 from reknit.rewind.isolation import require_extra
 from reknit.rewind.loop import Loop
-from reknit.rewind.records import RewindError, unknown
 
 
 def load(settings: Graph, stack: ExitStack) -> Engine:
+    if not settings.folder.is_dir():
+        raise RewindError(f"The graph's folder, {settings.folder}, does not exist.")
+    os.chdir(settings.folder)
     sys.path.insert(0, os.getcwd())
     loop, graph = Loop(), named(settings.graph)
     if callable(graph) and not isinstance(graph, Pregel):

@@ -1,33 +1,13 @@
 """What rewinding takes and gives. These need no LangGraph, and are the API's JSON as they stand."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from reknit.config.mistakes import near_miss
 from reknit.core.time import Time
 
 StepStatus = Literal["ok", "error", "paused", "pending"]
 RunStatus = Literal["finished", "error", "paused", "unfinished"]
-
-
-class RewindError(Exception):
-    """Nothing was written; the message says what to do."""
-
-
-class Unknown(RewindError):
-    """A name or an id that does not exist. The message lists those that do."""
-
-
-class GraphChanged(RewindError):
-    """The graph's nodes, edges or state keys are not those that the run had."""
-
-
-def unknown(what: str, name: str, listed_as: str, known: Iterable[str]) -> Unknown:
-    known = list(dict.fromkeys(known))
-    hint = f" Did you mean {meant!r}?" if (meant := near_miss(name, known)) else ""
-    more = f" and {len(known) - 40} more" if len(known) > 40 else ""
-    return Unknown(f"There is no {what} {name!r}.{hint} {listed_as}: {', '.join(known[:40]) or 'none'}{more}.")
+ForkStatus = Literal["finished", "error", "paused", "stopped"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -153,7 +133,7 @@ class Comparison:
 class Fork:
     before: str
     change: Change
-    status: Literal["finished", "error", "paused", "stopped"]
+    status: ForkStatus
     reason: str | None  # why it did not finish
     verdict: Verdict
     original_verdict: Verdict
@@ -193,6 +173,7 @@ class Search:
     tried: tuple[Trials, ...]
     usage: Usage  # of the whole search
     cut_short: str | None
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

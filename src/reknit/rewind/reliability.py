@@ -7,10 +7,11 @@ from math import ceil
 from statistics import fmean, median
 
 from reknit.core.stats import wilson
+from reknit.rewind.errors import RewindError
 from reknit.rewind.gates import Function, Gate
 from reknit.rewind.history import History, Turn, Visit
-from reknit.rewind.records import NodeRecord, Reliability, RewindError, RunRecord, Usage
-from reknit.rewind.timeline import Spending, run_of
+from reknit.rewind.records import NodeRecord, Reliability, RunRecord, Usage
+from reknit.rewind.timeline import Spending
 
 
 class Table:
@@ -20,7 +21,7 @@ class Table:
         self._runs: list[RunRecord] = []
 
     def add(self, history: History) -> None:
-        spending = Spending([visit for turn in history.turns for visit in turn.visits], history.target.measured)
+        spending = Spending(history)
         for turn in history.turns:
             ran = [visit for visit in turn.visits if visit.status in ("ok", "error")]
             failing = [visit for visit in ran if self._fails(visit)]
@@ -29,7 +30,7 @@ class Table:
             # A node that failed and passed at a later visit has recovered.
             latest = {visit.node: visit.point for visit in ran}
             lasting = [visit for visit in failing if visit.point is latest[visit.node]]
-            run = run_of(history, turn)
+            run = history.run_of(turn)
             passed = self._passed(turn, bool(lasting), bool(run and run.failed))
             surfaced = min(lasting, key=lambda visit: bool(visit.inner), default=None)
             self._runs.append(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Final, Literal
+from typing import Any, Final
 
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -21,24 +21,25 @@ from reknit.core.leases import Lease
 from reknit.guard import state as guarding
 from reknit.guard.blocks import Block
 from reknit.guard.budgets import Budget
+from reknit.guard.gate import declared
 from reknit.guard.runs import Run
+from reknit.rewind import handoffs
 from reknit.rewind.branching import Branch
 from reknit.rewind.changes import Leases, fitted_state
-from reknit.rewind.effects import Overlay, Recorded, Writes
+from reknit.rewind.effects import Overlay, Strays, Writes, recorded_calls
+from reknit.rewind.errors import RewindError
 from reknit.rewind.gates import Gate
-from reknit.rewind.history import FORK_OF, Graph, History, Saver, Turn, Visit
+from reknit.rewind.history import Graph, History, Saver, Turn, Visit
 from reknit.rewind.loop import Loop
+from reknit.rewind.names import FORK_BEFORE, FORK_OF
 from reknit.rewind.orders import Terms
-from reknit.rewind.records import Change, RewindError, Usage, Verdict, Write
-from reknit.rewind.telemetry import Measured, measure
-from reknit.rewind.timeline import run_of
+from reknit.rewind.records import Change, ForkStatus, Usage, Verdict, Write
+from reknit.rewind.routes import check_routes
+from reknit.rewind.telemetry import Measured, Target, Traced, measure
 from reknit.telemetry.spans import Span
 
-FORK_BEFORE: Final = "reknit.fork.before"
 _NOT_CONFIGURATION: Final = ("source", "step", "parents", "run_id", "thread_id")
 _one_at_a_time: Final = threading.RLock()  # an attempt listens to the process's one guard
-
-Status = Literal["finished", "error", "paused", "stopped"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +49,7 @@ class Attempt:
     kept: set[str]
     run_id: str
     trace_id: str
-    status: Status
+    status: ForkStatus
     reason: str | None
     verdict: Verdict
     original_verdict: Verdict | None
@@ -67,19 +68,18 @@ class Replayer:
         history: History,
         turn: Turn,
         *,
-        source: Saver,
-        recorded: Recorded,
         terms: Terms,
         gate: Gate,
         loop: Loop,
         context: Any,
         run_async: bool,
     ) -> None:
+        check_routes(turn)
         gate.check()
         self.history, self.turn, self.gate = history, turn, gate
-        self.traced = run_of(history, turn)
+        self.traced = history.run_of(turn)
         self.exhausted: str | None = None  # why no more can be tried
-        self._source, self._recorded, self._terms = source, recorded, terms
+        self._recorded, self._terms = recorded_calls(history, turn), terms
         self._loop, self._context, self._async = loop, context, run_async
         self._usd, self._tokens, self._began = 0.0, 0, time.monotonic()
         self._breaks = {visit.name for point in turn.points if point.waited for visit in point.visits}
@@ -90,7 +90,8 @@ class Replayer:
         """With `compare`, the judge is asked too, and the original gets a verdict as well."""
         state, thread = fitted_state(visit, change.state), f"fork-{secrets.token_hex(6)}"
         persistent = _keeps_history(visit)
-        branch, saver = Branch(self.history, visit, whole=whole or persistent), InMemorySaver(serde=self._source.serde)
+        branch = Branch(self.history, visit, whole=whole or persistent)
+        saver = InMemorySaver(serde=self.history.saver.serde)
         branch.plant(saver, thread, state)
         own = self.history.graph
         graph = own.copy({"checkpointer": saver, "cache": None, "store": own.store and Overlay(own.store)})
@@ -117,7 +118,7 @@ class Replayer:
                 run.score("judge", verdict.score)
             if compare:
                 original = self._original(notes)
-        self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
+        notes += _beside(heard)
         return Attempt(
             thread=thread,
             saver=saver,
@@ -135,12 +136,17 @@ class Replayer:
             notes=tuple(dict.fromkeys(notes)),
         )
 
+    def history_of(self, attempt: Attempt) -> History:
+        kept = {task: measured for task, measured in self.history.target.measured.items() if task in attempt.kept}
+        run = Traced(id=attempt.run_id, trace_id=attempt.trace_id, first="", last="~", failed=False)
+        first = self.history.turns[0].points[0].id
+        target = Target(thread=attempt.thread, first=first, runs=(run,), measured=kept | attempt.measured)
+        return History(self.history.graph, attempt.saver, target, to_copy=True)
+
     def original_verdict(self, visit: Visit) -> Verdict:
         """On a fork's terms, since the gate too may call models and tools."""
-        with _listening(), self._guarded(visit, Writes(self._recorded, (), self._terms.allow), ()) as run:
-            verdict = self._original(None)
-        self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
-        return verdict
+        with _listening(), self._guarded(visit, Writes(self._recorded, (), self._terms.allow), ()):
+            return self._original(None)
 
     @contextmanager
     def _guarded(self, visit: Visit, writes: Writes, leases: Sequence[Lease]) -> Iterator[Run]:
@@ -150,7 +156,14 @@ class Replayer:
         with _closing(block) as run:
             if self._terms.alone:
                 run.guard.adopter = block.frame
-            yield run
+            else:
+                handoffs.follow()
+                run.guard.for_strays = [Strays(run, writes)]
+            try:
+                yield run
+            finally:
+                run.guard.for_strays = ()
+                self._usd, self._tokens = self._usd + run.tally.usd, self._tokens + run.tally.tokens
 
     def _original(self, notes: list[str] | None) -> Verdict:
         turn = self.turn
@@ -163,7 +176,7 @@ class Replayer:
         return self._verdict("finished", "Telemetry has it as failed." if failed else None, turn.state, notes)
 
     def _verdict(
-        self, status: Status, failure: str | None, state: Mapping[str, Any], notes: list[str] | None
+        self, status: ForkStatus, failure: str | None, state: Mapping[str, Any], notes: list[str] | None
     ) -> Verdict:
         if failure is not None:
             return Verdict(passed=None if status in ("paused", "stopped") else False, output=failure)
@@ -190,7 +203,7 @@ class Replayer:
 
     def _run(
         self, graph: Graph, thread: str, visit: Visit, run: Run, *, addressed: bool
-    ) -> tuple[Status, str | None, Mapping[str, Any]]:
+    ) -> tuple[ForkStatus, str | None, Mapping[str, Any]]:
         config, answers = self._config(thread, visit), list(self._terms.answers)
         first = {**config, "configurable": {**config["configurable"], "checkpoint_id": visit.point.id}}
         breaks = graph.interrupt_before_nodes
@@ -267,10 +280,12 @@ def _closing(block: Block) -> Iterator[Run]:
 
 @contextmanager
 def _listening() -> Iterator[list[Span]]:
-    """Gives the spans that end meanwhile. A process that never started the guard gets one that exports nothing."""
+    """Gives the spans that end meanwhile.
+
+    A process that never started the guard gets one that exports nothing, and keeps it for what forks leave behind.
+    """
     with _one_at_a_time:
-        idle = guarding.guard is guarding.IDLE
-        guard = guarding.Guard(guarding.Settings()) if idle else guarding.guard
+        guard = guarding.Guard(guarding.Settings()) if guarding.guard is guarding.IDLE else guarding.guard
         if not guard.acts:
             raise RewindError("The guard is what holds a fork's writing tools back, so unset REKNIT_MODE to fork.")
         heard, emit = list[Span](), guard.emit
@@ -287,8 +302,21 @@ def _listening() -> Iterator[list[Span]]:
             yield heard
         finally:
             guard.emit = emit
-            if idle and guarding.guard is guard:
-                guarding.guard = guarding.IDLE
+
+
+def _beside(heard: Sequence[Span]) -> list[str]:
+    """A worker that opens a run of its own for a job that was not followed looks just like production."""
+    others = (span.attributes for span in heard if names.FORK_OF not in span.attributes)
+    called = {
+        one[names.TOOL] for one in others if one.get(names.KIND) == names.TOOL_CALL and names.BLAMELESS not in one
+    }
+    known = {**declared, **guarding.guard.settings.tools}
+    if not (tools := sorted(name for name in called if name not in known or not known[name].read_only)):
+        return []
+    return [
+        f"Other work in this process called {', '.join(tools)} meanwhile, which was not held back. If a node handed "
+        "that work over, fork in a subprocess instead (Rewind.isolated)."
+    ]
 
 
 def _was_sent(span: Span) -> bool:

@@ -9,10 +9,13 @@ from typing import Any, Final
 from reknit.core.stats import wilson
 from reknit.rewind import odds
 from reknit.rewind.changes import fitted_state, keys_at
+from reknit.rewind.effects import UNSEEN
+from reknit.rewind.errors import RewindError, unknown
 from reknit.rewind.history import Visit
 from reknit.rewind.orders import SearchOrder
-from reknit.rewind.records import Change, RewindError, Search, Trials, Usage, unknown
+from reknit.rewind.records import Change, Search, Trials, Usage
 from reknit.rewind.replay import Replayer
+from reknit.rewind.routes import passed_by
 from reknit.rewind.timeline import added
 
 _MOST_ROUNDS: Final = 4  # of the trials asked for, while luck could still explain a change's passes
@@ -86,6 +89,7 @@ class Searcher:
     def __init__(self, replayer: Replayer, order: SearchOrder) -> None:
         self._replayer, self._order, self._arms = replayer, order, list[_Arm]()
         self._spent: list[Usage] = []
+        self._notes: dict[str, None] = {}
         self._visits = [visit for visit in replayer.turn.visits if visit.status != "pending"]
         if not self._visits:
             raise RewindError("The run holds no step to fork before.")
@@ -152,6 +156,10 @@ class Searcher:
         self._spent.append(attempt.usage)
         if self._replayer.exhausted:
             raise _Exhausted
+        self._notes |= dict.fromkeys(attempt.notes)
+        if arm.whole and not arm.trials:
+            replayed = self._replayer.history_of(attempt).turns[-1]
+            self._notes |= dict.fromkeys(passed_by(self._replayer.turn, replayed, attempt.kept))
         verdict = attempt.verdict.passed
         if verdict is None and attempt.status == "finished" and not self._replayer.gate.exists:
             verdict = True  # the original raised, and this did not
@@ -213,6 +221,7 @@ class Searcher:
             tried=tuple(arm.record() for arm in self._arms if arm.trials),
             usage=added(self._spent),
             cut_short=cut_short,
+            notes=(*self._notes, UNSEEN),
         )
 
 

@@ -2,19 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from typing import Any, Final, Protocol
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
-import msgspec
-
-from reknit.client.api import Api, ApiError
 from reknit.core import graph_names, names
 from reknit.core.records import RunSummary, Span
-from reknit.evidence.protocol import EvidenceError, RunDetail
 from reknit.rewind.records import Usage
+
+if TYPE_CHECKING:
+    from reknit.evidence.protocol import RunDetail
 
 _RECENT: Final = 2000  # runs among which a thread's are looked for
 _MOST_RUNS: Final = 50  # of one thread
@@ -27,7 +23,7 @@ class Telemetry(Protocol):
 
     def runs(self, *, limit: int) -> list[RunSummary]: ...
 
-    def run(self, run_id: str) -> RunDetail | None: ...
+    def run(self, run_id: str) -> "RunDetail | None": ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -126,7 +122,7 @@ def with_telemetry(telemetry: Telemetry, targets: Sequence[Target]) -> list[Targ
     return found
 
 
-def _with_runs(target: Target, details: Iterable[RunDetail | None]) -> Target:
+def _with_runs(target: Target, details: Iterable["RunDetail | None"]) -> Target:
     runs, spans = [], list[Span]()
     for detail in sorted(filter(None, details), key=lambda detail: detail.run.started_at):
         ends = [
@@ -144,32 +140,3 @@ def _with_runs(target: Target, details: Iterable[RunDetail | None]) -> Target:
             spans += detail.spans
             target = replace(target, service=run.service)
     return replace(target, runs=tuple(runs), measured=measure(spans))
-
-
-class OverHttp:
-    """A supervisor's telemetry, through its API."""
-
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._url, self._token = url, token
-
-    def runs(self, *, limit: int) -> list[RunSummary]:
-        return msgspec.convert([_timed(run, "started_at") for run in self._get("", limit=limit)], list[RunSummary])
-
-    def run(self, run_id: str) -> RunDetail | None:
-        if (found := self._get("/" + quote(run_id, safe="", errors="replace").replace(".", "%2E"))) is None:
-            return None
-        spans = [_timed({**span, "events": (), "received": None}, "start") for span in found["spans"]]
-        return msgspec.convert({"run": _timed(found["run"], "started_at"), "spans": spans, "logs": ()}, RunDetail)
-
-    def _get(self, path: str, **params: int) -> Any:
-        try:
-            with closing(Api(self._url, self._token, timeout=10)) as api:
-                return api.get(f"/api/v1/runs{path}", **params)
-        except ApiError as error:
-            if error.status == 404 and path:
-                return None
-            raise EvidenceError(str(error)) from None
-
-
-def _timed(record: dict[str, Any], key: str) -> dict[str, Any]:
-    return {**record, key: datetime.fromisoformat(record[key]).timestamp()}

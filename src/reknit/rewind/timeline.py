@@ -8,17 +8,19 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from reknit.rewind.history import FORK_OF, FORKED_AT, History, Point, Turn, Visit, visits_of
+from reknit.rewind.history import History, Point, Turn, Visit, visits_of
 from reknit.rewind.internals import MISSING
+from reknit.rewind.names import FORK_OF, FORKED_AT
 from reknit.rewind.records import Step, Timeline, Usage
-from reknit.rewind.telemetry import Measured, Traced
+from reknit.rewind.telemetry import Measured
 from reknit.rewind.values import BRIEF, Size, differences, plain, shown
 
 
 class Spending:
     """Each visit's usage: from its span, or else from its messages and the checkpoints' times."""
 
-    def __init__(self, visits: Sequence[Visit], measured: Mapping[str, Measured]) -> None:
+    def __init__(self, history: History) -> None:
+        visits, measured = [visit for turn in history.turns for visit in turn.visits], history.target.measured
         listed = {visit.task for visit in visits}
         spans: defaultdict[str, list[Measured]] = defaultdict(list)
         for task, own in measured.items():
@@ -132,14 +134,8 @@ def _after(visit: Visit, output: Mapping[str, Any]) -> Mapping[str, Any]:
     return after
 
 
-def run_of(history: History, turn: Turn) -> Traced | None:
-    """The latest, if the turn was resumed."""
-    first, last = turn.points[0].id, turn.points[-1].id
-    return next((run for run in reversed(history.target.runs) if run.first <= last and run.last >= first), None)
-
-
 def timeline_of(history: History, turns: Sequence[Turn], spending: Spending) -> Timeline:
-    points, run = [point for turn in turns for point in turn.points], run_of(history, turns[-1])
+    points, run = [point for turn in turns for point in turn.points], history.run_of(turns[-1])
     steps = tuple(step_of(visit, turn, spending, BRIEF) for turn in turns for visit in turn.visits)
     notes = []
     if not steps:

@@ -13,8 +13,8 @@ from reknit.core.roles import token_variable
 from reknit.rewind import Rewind
 from reknit.rewind.api import MOST_CANDIDATES, MOST_TRIALS
 from reknit.rewind.desk import Busy, Desk, Job
-from reknit.rewind.isolation import TimeLimit
-from reknit.rewind.records import Change, Fork, Reliability, RewindError, Search, Step, Thread, Timeline, Unknown
+from reknit.rewind.errors import RewindError, TimeLimit, Unknown
+from reknit.rewind.records import Change, Fork, Reliability, Search, Step, Thread, Timeline
 from reknit.server.auth import VIEWER, Caller, Operator
 from reknit.server.services import Running
 

@@ -1,0 +1,28 @@
+"""How rewinding refuses."""
+
+from collections.abc import Iterable
+
+from reknit.config.mistakes import near_miss
+
+
+class RewindError(Exception):
+    """Nothing was written; the message says what to do."""
+
+
+class Unknown(RewindError):
+    """A name or an id that does not exist. The message lists those that do."""
+
+
+class GraphChanged(RewindError):
+    """The graph's nodes, edges or state keys are not those that the run had."""
+
+
+class TimeLimit(RewindError):
+    """The subprocess was ended."""
+
+
+def unknown(what: str, name: str, listed_as: str, known: Iterable[str]) -> Unknown:
+    known = list(dict.fromkeys(known))
+    hint = f" Did you mean {meant!r}?" if (meant := near_miss(name, known)) else ""
+    more = f" and {len(known) - 40} more" if len(known) > 40 else ""
+    return Unknown(f"There is no {what} {name!r}.{hint} {listed_as}: {', '.join(known[:40]) or 'none'}{more}.")
