@@ -6,13 +6,15 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli import approvals, cures, signoz
+from reknit.cli import approvals, cures, signoz, tokens
 from reknit.cli.ask import ask
+from reknit.cli.backup import backup, restore
 from reknit.cli.console import console
 from reknit.cli.demo import demo
 from reknit.cli.explain import explain
 from reknit.cli.incidents import incidents
 from reknit.cli.mcp import mcp
+from reknit.cli.reload import reload
 from reknit.cli.rewind import rewind
 from reknit.cli.runs import runs
 from reknit.cli.scan import scan
@@ -20,9 +22,24 @@ from reknit.cli.serve import serve
 from reknit.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo, serve, console, status, incidents, runs, scan, explain, ask, mcp, rewind):
+for _command in (
+    demo,
+    serve,
+    console,
+    status,
+    incidents,
+    runs,
+    scan,
+    explain,
+    ask,
+    mcp,
+    rewind,
+    reload,
+    backup,
+    restore,
+):
     app.command()(_command)
-for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz)):
+for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz), ("tokens", tokens)):
     app.add_typer(_group.app, name=_name)
 
 

@@ -3,14 +3,22 @@
 import gc
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from reknit.cli.common import DatabaseUrl, DataDir, fail, plain
-from reknit.core.roles import DEFAULT_PORT, ROLES, token_file, token_variable
+from reknit.cli.common import DatabaseUrl, DataDir, fail
+from reknit.cli.logs import Log, LogFormat
+from reknit.core.roles import DEFAULT_PORT
+
+if TYPE_CHECKING:
+    from reknit.config.model import Config
+    from reknit.server.run import Addresses
+
+_log = logging.getLogger("reknit.server")
 
 
 def serve(
@@ -25,63 +33,95 @@ def serve(
         int | None,
         typer.Option(min=0, max=65535, metavar="N", help="For OTLP over gRPC.", show_default="--port less 1"),
     ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve TLS on both ports, with this PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its private key.", show_default="in the --tls-cert file")
+    ] = None,
+    log_format: Annotated[LogFormat, typer.Option(help="json writes one object a line.")] = "text",
+    drain: Annotated[
+        int, typer.Option(min=0, max=300, metavar="SECONDS", help="After SIGTERM, serve on for so long as not ready.")
+    ] = 0,
     no_console: Annotated[bool, typer.Option("--no-console", help="Serve the API alone.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Check the configuration, and exit.")] = False,
 ) -> None:
     """Run the supervisor: receive telemetry, detect failures, cure them and verify the cures."""
+    if not check:
+        gc.disable()  # loading makes no garbage; the server turns it on again
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: None)  # a reload that comes too early must not end the process
     from reknit.config.load import DEFAULT_FILE, ConfigError, load_config
-    from reknit.config.tokens import TokenError
 
-    try:
-        settings = load_config(config)
-    except ConfigError as error:
-        fail(error)
-    source = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else "the defaults")
+    path = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+
+    def read() -> "Config":
+        """A file that was there at the start and has gone is a mistake, not a wish for the defaults."""
+        found = load_config(path)
+        console = found.console.model_copy(update={"enabled": False})
+        return found.model_copy(update={"console": console}) if no_console else found
+
     if check:
-        typer.echo(f"No mistakes in {source}.")
+        try:
+            read()
+        except ConfigError as error:
+            fail(error)
+        typer.echo(f"No mistakes in {path or 'the defaults'}.")
         return
 
-    if no_console:
-        settings = settings.model_copy(update={"console": settings.console.model_copy(update={"enabled": False})})
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
-    gc.disable()  # loading makes no garbage; the server turns it on again
+    def stop(reason: object) -> NoReturn:
+        if log_format == "text":
+            fail(reason)
+        _log.critical("%s", reason)
+        raise typer.Exit(1)
+
+    log = Log(log_format)
+    log.install()
+    if tls_key and not tls_cert:
+        stop("--tls-key needs --tls-cert.")
     from reknit.config.storage import StorageError, choose_storage
+    from reknit.config.tokens import TokenError, load_tokens
+
+    try:
+        settings, storage, tokens = read(), choose_storage(database_url, data_dir), load_tokens()
+    except (ConfigError, StorageError, TokenError) as error:
+        stop(error)
+    log.hide(lambda: [*storage.secrets, *tokens.secrets()])
+
+    def announce(addresses: "Addresses") -> None:
+        facts = {
+            "Policy": f"{settings.policy.mode}, from {path or 'the defaults'}",
+            "Evidence": f"SigNoz at {settings.signoz.api()}" if settings.signoz else "embedded",
+            "Data": str(storage),
+            "Tokens": ", ".join(tokens.sources()),
+        }
+        _announce(addresses, facts, log_format)
+
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats what we report, less clearly
     from reknit.server import run
     from reknit.server.assembly import ServeError
+    from reknit.server.tls import Certificate, TlsError
 
     try:
-        storage = choose_storage(database_url, data_dir)
-    except StorageError as error:
-        fail(error)
-
-    def announce(addresses: run.Addresses) -> None:
-        tokens = [token_variable(role) if os.environ.get(token_variable(role)) else None for role in ROLES]
-        in_files = [] if all(tokens) else [str(token_file("agent").parent)]
-        # The link signs its reader in, so it must not land in a log file.
-        link = addresses.console if sys.stdout.isatty() else f"{addresses.url}, where `reknit console` signs you in"
-        typer.echo(
-            f"Reknit is listening on {addresses.url}\n"
-            f"  API      {addresses.url}/docs\n"
-            f"  gRPC     {addresses.grpc or 'off, because its port cannot be used; choose one with --grpc-port'}\n"
-            f"  Console  {link if addresses.console else 'off'}\n"
-            f"  Policy   {settings.policy.mode}, from {source}\n"
-            f"  Evidence {f'SigNoz at {settings.signoz.api()}' if settings.signoz else 'embedded'}\n"
-            f"  Data     {storage}\n"
-            f"  Tokens   {', '.join([*in_files, *filter(None, tokens)])}"
-        )
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("reknit").setLevel(logging.INFO)
-    try:
-        run.serve(settings, storage, host, port, grpc_port, announce)
-    except (ServeError, TokenError) as error:
-        fail(error)
+        certificate = Certificate(tls_cert, tls_key or tls_cert) if tls_cert else None
+        options = run.Options(read_config=read, certificate=certificate, drain=drain)
+        run.serve(settings, storage, tokens, host, port, grpc_port, announce, options)
+    except (ServeError, StorageError, TlsError) as error:
+        stop(error)
 
 
-class _PlainFormatter(logging.Formatter):
-    """Pages quote telemetry, which must not drive the terminal or forge a line."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return plain(super().formatMessage(record))
+def _announce(addresses: "Addresses", facts: dict[str, str], log_format: LogFormat) -> None:
+    headline = f"Reknit is listening on {addresses.url}"
+    if log_format == "json":
+        fields = {"url": addresses.url, "grpc": addresses.grpc} | {name.lower(): fact for name, fact in facts.items()}
+        _log.info("%s", headline, extra={"fields": fields})
+        return
+    # The link signs its reader in, so it must not land in a log file.
+    link = addresses.console if sys.stdout.isatty() else f"{addresses.url}, where `reknit console` signs you in"
+    facts = {
+        "API": f"{addresses.url}/docs",
+        "gRPC": addresses.grpc or "off, because its port cannot be used; choose one with --grpc-port",
+        "Console": str(link) if addresses.console else "off",
+        **facts,
+    }
+    typer.echo("\n".join([headline, *(f"  {name:9}{fact}" for name, fact in facts.items())]))

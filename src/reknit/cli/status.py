@@ -31,6 +31,9 @@ def _show(report: dict[str, Any], url: str) -> None:
     screen = Screen()
     state = text("Ready", "bold green") if report["ready"] else text("Not ready", "bold yellow")
     screen.line(state, f": {url}, policy {report['mode']}, open incidents: {report['open_incidents']}")
+    if replica := report["replica"]:
+        role = "leads" if replica["leading"] else f"follows {replica['leader'] or 'nobody yet'}"
+        screen.line(f"The replica {replica['name']} answered, and it {role}.")
     if signoz := report["signoz"]:
         key = f", key of {signoz['account']} ({', '.join(signoz['roles']) or 'no role'})" if signoz["account"] else ""
         screen.line(f"SigNoz {signoz['version'] or '(version unknown)'} at {signoz['url']}{key}")

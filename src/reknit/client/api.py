@@ -9,8 +9,9 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
-from reknit.client.tokens import USER_HEADER, find_token, is_loopback
-from reknit.core.roles import DEFAULT_PORT, Role, token_variable
+from reknit.client.tokens import USER_HEADER, find_token
+from reknit.client.transport import Untrusted, certificate_trouble, http_client
+from reknit.core.roles import DEFAULT_PORT, Role, file_variable, token_variable
 
 
 class ApiError(Exception):
@@ -27,10 +28,10 @@ class Api:
     def __init__(self, url: str | None = None, token: str | None = None, *, timeout: float = 30.0) -> None:
         self.url = (url or os.environ.get("REKNIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}").strip().rstrip("/")
         self._token = token
-        local = is_loopback(self.url)
-        # A proxy must not see a local token, and plain HTTP need not wait for certificates to load.
-        verify = not (local and self.url.startswith("http://"))
-        self._client = httpx2.Client(timeout=timeout, trust_env=not local, verify=verify)
+        try:
+            self._client = http_client(self.url, timeout)
+        except Untrusted as error:
+            raise ApiError(f"{error}.") from None
 
     def get(self, path: str, **params: str | float | bool | None) -> Any:
         given = {name: value for name, value in params.items() if value is not None}
@@ -61,13 +62,18 @@ class Api:
         except (httpx2.LocalProtocolError, UnicodeError):  # their messages would show the token
             raise ApiError("The token holds a character that no header can carry.") from None
         except (httpx2.RequestError, httpx2.InvalidURL) as error:
+            if trouble := certificate_trouble(error):
+                raise ApiError(f"Cannot reach {self.url}: {trouble}.") from None
             advice = "Start one with `reknit serve`, or set REKNIT_URL to its address."
+            if isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError) and self.url.startswith("http://"):
+                advice = "If it was started with --tls-cert, set REKNIT_URL to its https:// address."
             raise ApiError(f"No supervisor answers at {self.url} ({error}). {advice}") from None
         return self._read(response, roles[0])
 
     def _find(self, roles: tuple[Role, ...]) -> str | None:
         # Any variable comes before any file, which may be left from another supervisor.
-        roles = tuple(sorted(roles, key=lambda role: not os.environ.get(token_variable(role))))
+        named = {role for role in roles if os.environ.get(token_variable(role)) or os.environ.get(file_variable(role))}
+        roles = tuple(sorted(roles, key=lambda role: role not in named))
         return next(filter(None, (find_token(role, self.url) for role in roles)), None)
 
     def _read(self, response: httpx2.Response, role: Role) -> Any:

@@ -1,9 +1,10 @@
 """reknit.yaml: every key is optional, and an empty file only observes."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Final, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from reknit.config.console import Console
 from reknit.config.cures import Cure, Duration, Mode, Section, TrimContext, seconds
@@ -30,6 +31,19 @@ _OWN_KEYS: Final = ("limit", "signal", "events", "bad", "target")
 _WITHOUT_AN_AGENT: Final = ("call_webhook", "call_python", "page")
 
 Age = Annotated[float, BeforeValidator(seconds, json_schema_input_type=str), Field(ge=3600)]
+
+
+def _bytes(value: object) -> int:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([mgt])(i?)b?", str(value).strip().lower())
+    if not found:
+        raise ValueError(f"{value!r} is not a size; write a number and a unit, such as 500MB, 10GB or 8Gi")
+    size = int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "mgt".index(found[2])))
+    if size < 10**7:
+        raise ValueError("a store needs at least 10MB")
+    return size
+
+
+Size = Annotated[int, BeforeValidator(_bytes, json_schema_input_type=str)]
 
 
 class Policy(Section):
@@ -102,6 +116,15 @@ class Config(Section):
     models: Models = Models()
     console: Console = Console()
     retention: Age = 30 * 86400.0  # of telemetry in the embedded store
+    max_store_size: Size = 10 * 10**9  # near it, the oldest telemetry goes whatever its age
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _bare_signoz_means_signoz(cls, value: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Any other empty section is the same as none, but this one is a choice: SIGNOZ_URL may say the rest."""
+        if isinstance(value, dict) and value.get("signoz", {}) is None:
+            value = {**value, "signoz": {}}
+        return validate(value)
 
     @model_validator(mode="after")
     def _modes_make_sense(self) -> Self:

@@ -1,12 +1,15 @@
 """Where a supervisor keeps its data: a folder of its own, or a PostgreSQL database that replicas share."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Final
 from urllib.parse import quote
 
+from filelock import FileLock, Timeout
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
@@ -24,7 +27,7 @@ class StorageError(Exception):
 @dataclass(frozen=True, slots=True, repr=False)
 class Storage:
     location: URL
-    folder: Path | None = None  # None with PostgreSQL
+    file: Path | None = None  # SQLite's; None with PostgreSQL
 
     @property
     def url(self) -> str:
@@ -37,9 +40,30 @@ class Storage:
         given = [self.location.password, *(value for key in _SECRET_OPTIONS for value in options.get(key, ()))]
         return [form for secret in given if secret for form in (secret, quote(secret, safe=" +"))]
 
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Two supervisors on one folder would each apply every cure. The system drops the lock of one that dies."""
+        if self.file is None:
+            yield
+            return
+        folder = self.file.parent
+        lock = FileLock(folder / "lock", timeout=0)
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock.acquire()
+            self.file.touch(mode=0o600)  # it may hold prompts; SQLite gives its other files the same mode
+        except Timeout:
+            raise StorageError(f"Another supervisor is using {folder}. Stop it, or use another --data-dir.") from None
+        except OSError as error:
+            raise StorageError(f"Cannot keep data in {folder}: {error.strerror}. Use another --data-dir.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
     def __str__(self) -> str:
         bare = self.location.set(drivername="postgresql", query={})
-        return str(self.folder or bare.render_as_string(hide_password=True))
+        return str(self.file.parent) if self.file else bare.render_as_string(hide_password=True)
 
 
 def choose_storage(database_url: str | None, data_dir: Path | None) -> Storage:
@@ -48,8 +72,8 @@ def choose_storage(database_url: str | None, data_dir: Path | None) -> Storage:
         return Storage(_postgres(database_url, "--database-url"))
     if data_dir is None and (text := os.environ.get(URL_VARIABLE, "").strip()):
         return Storage(_postgres(text, URL_VARIABLE))
-    folder = (data_dir or home() / "data").expanduser().absolute()
-    return Storage(URL.create("sqlite", database=str(folder / "reknit.db")), folder)
+    file = (data_dir or home() / "data").expanduser().absolute() / "reknit.db"
+    return Storage(URL.create("sqlite", database=str(file)), file)
 
 
 def _postgres(text: str, source: str) -> URL:

@@ -1,61 +1,207 @@
-"""The supervisor's four tokens."""
+"""The tokens that a supervisor accepts, and replacing one without locking anybody out."""
 
+import logging
 import os
 import secrets
-from contextlib import suppress
-from hmac import compare_digest
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from hashlib import sha256
+from math import inf
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Final
 
-from reknit.core.roles import ROLES, Role, token_file, token_variable
+from reknit.core.roles import ROLES, Role, file_variable, listed_tokens, token_file, token_variable
+from reknit.core.time import Clock
+
+_FRESH: Final = 1.0  # seconds for which the files are taken to be unchanged
+
+_log = logging.getLogger("reknit.server")
 
 
 class TokenError(Exception):
     """The message says what to change, and never holds a token."""
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class _Accepted:
+    role: Role
+    token: str
+    until: float = inf
+
+
 class Tokens:
-    def __init__(self, by_role: dict[Role, str]) -> None:
-        self._by_role = by_role
-        self._encoded = [(token.encode(), role) for role, token in by_role.items()]
+    """Follows the files. While one cannot be used, the tokens stay as they were and `problem` says why."""
+
+    def __init__(self, clock: Clock = time.time) -> None:
+        self.problem: str | None = None
+        self._clock, self._lock = clock, threading.Lock()
+        self._variables = {role: os.environ.get(token_variable(role), "").strip() for role in ROLES}
+        self._files = {role: token_file(role) for role in ROLES if not self._variables[role]}
+        for role, path in self._files.items():
+            if not os.environ.get(file_variable(role)):
+                with _using(role, path):
+                    _make(role, path)
+        self._looked_at, self._stamps = clock(), self._stamp()
+        self._accepted = self._read()
 
     def __getitem__(self, role: Role) -> str:
-        return self._by_role[role]
+        """The one to send."""
+        self._follow(_FRESH)
+        return next(one.token for one in self._accepted.values() if one.role == role)
 
     def role_of(self, token: str) -> Role | None:
-        given = token.encode(errors="replace")
-        return next((role for known, role in self._encoded if compare_digest(known, given)), None)
+        found = self._find(self.fingerprint(token))
+        return found.role if found else None
+
+    @staticmethod
+    def fingerprint(token: str) -> str:
+        """Tokens are looked up by this, so that the time of a look-up tells nothing."""
+        return sha256(token.encode(errors="replace")).hexdigest()
+
+    def knows(self, fingerprint: str) -> bool:
+        return self._find(fingerprint) is not None
+
+    def secrets(self) -> list[str]:
+        return [one.token for one in self._accepted.values()]
+
+    def sources(self) -> list[str]:
+        variables = [token_variable(role) for role in ROLES if self._variables[role]]
+        return [*dict.fromkeys(str(path.parent) for path in self._files.values()), *variables]
+
+    def _find(self, fingerprint: str) -> _Accepted | None:
+        self._follow(_FRESH if fingerprint in self._accepted else 0.0)  # a guard may have read a new token first
+        found = self._accepted.get(fingerprint)
+        return found if found and found.until > self._clock() else None
+
+    def _follow(self, fresh: float) -> None:
+        if abs(self._clock() - self._looked_at) < fresh:
+            return
+        with self._lock:
+            self._looked_at, stamps = self._clock(), self._stamp()
+            if stamps == self._stamps:
+                return
+            self._stamps = stamps
+            try:
+                self._accepted, self.problem = self._read(), None
+            except TokenError as error:
+                self.problem = f"The tokens stay as they were. {error}"
+        if self.problem:
+            _log.error("%s", self.problem)
+        else:
+            _log.info("The token files have changed, and were read again")
+
+    def _stamp(self) -> dict[Path, tuple[int, ...]]:
+        stamps: dict[Path, tuple[int, ...]] = {}
+        for path in (*self._files.values(), *map(_retiring_file, self._files.values())):
+            with suppress(OSError):
+                found = path.stat()
+                stamps[path] = (found.st_ino, found.st_ctime_ns, found.st_size)
+        return stamps
+
+    def _read(self) -> dict[str, _Accepted]:
+        accepted: dict[str, _Accepted] = {}
+        for role in ROLES:
+            if path := self._files.get(role):
+                source, found = str(path), _in_files(role, path)
+            else:
+                source = token_variable(role)
+                found = [_Accepted(role, token) for token in listed_tokens(self._variables[role])]
+            if not found or found[0].until != inf:
+                raise TokenError(f"{source} is empty. Put a token there, or remove it and start again.")
+            for one in found:
+                if not all("!" <= character <= "~" for character in one.token):
+                    raise TokenError(f"The token in {source} must be printable ASCII without spaces, to fit a header.")
+                if (other := accepted.setdefault(self.fingerprint(one.token), one).role) != role:
+                    raise TokenError(f"The {role} token in {source} is also the {other} token. Give each role its own.")
+        return accepted
 
 
 def load_tokens() -> Tokens:
     """Each from its variable, or else from its file, which the first start makes."""
-    found: dict[Role, str] = {}
-    for role in ROLES:
-        variable = token_variable(role)
-        token = os.environ.get(variable, "").strip()
-        source = variable if token else str(token_file(role))
-        try:
-            token = token or _read_or_make(token_file(role))
-        except (OSError, UnicodeError) as error:
-            raise TokenError(f"Cannot use {source}: {error}. Set {variable}, or REKNIT_HOME to a folder.") from None
-        if not token:
-            raise TokenError(f"{source} is empty. Delete it, and the next start makes a new token.")
-        if not all("!" <= character <= "~" for character in token):
-            raise TokenError(f"The token in {source} must be printable ASCII without spaces, to fit in a header.")
-        if other := next((other for other in found if found[other] == token), None):
-            raise TokenError(f"The {role} token in {source} is also the {other} token. Give each role its own.")
-        found[role] = token
-    return Tokens(found)
+    return Tokens()
 
 
-def _read_or_make(path: Path) -> str:
+def rotate(role: Role, overlap: float, now: float) -> Path:
+    """Puts a new token in the role's file. None of its earlier ones is accepted after `overlap` seconds."""
+    path, variable = token_file(role), token_variable(role)
+    if os.environ.get(variable, "").strip():
+        raise TokenError(
+            f"The {role} token comes from {variable}, which a running process cannot be made to read again. "
+            "Restart the supervisor with it set to NEW,OLD; give its users NEW; then take OLD away."
+        )
+    if not path.exists():
+        raise TokenError(f"There is no {path}. Run this where `reknit serve` runs, as the same user.")
+    old = _in_files(role, path)
+    until = [
+        (one.token, datetime.fromtimestamp(end, UTC)) for one in old if (end := min(one.until, now + overlap)) > now
+    ]
+    with _using(role, path):
+        # In this order, so that there is no moment at which the old token is in neither file.
+        _replace(_retiring_file(path), "".join(f"{token} {end.isoformat()}\n" for token, end in until), path)
+        _replace(path, _new(role), path)
+    return path
+
+
+def _retiring_file(path: Path) -> Path:
+    """Earlier tokens, each with the end of its time. They are apart so that `$(cat FILE)` stays one token."""
+    return path.with_name(f"{path.name}.retiring")
+
+
+def _in_files(role: Role, path: Path) -> list[_Accepted]:
+    with _using(role, path):
+        found = [_Accepted(role, token) for token in listed_tokens(path.read_text(encoding="utf-8-sig"))]
+    with _using(role, retiring := _retiring_file(path)), suppress(FileNotFoundError):
+        for line in listed_tokens(retiring.read_text(encoding="utf-8-sig")):
+            token, _, until = line.partition(" ")
+            found.append(_Accepted(role, token, datetime.fromisoformat(until).timestamp()))
+    return found
+
+
+@contextmanager
+def _using(role: Role, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = f"Set {token_variable(role)}, or REKNIT_HOME to a folder."
+        raise TokenError(f"Cannot use {path}: {error.strerror}. {advice}") from None
+    except UnicodeError:
+        raise TokenError(f"Cannot read {path}. Save it as UTF-8 text.") from None
+    except ValueError:
+        raise TokenError(f"Each line of {path} must be a token, a space and the time at which it ends.") from None
+
+
+def _new(role: Role) -> str:
+    return f"rk_{role}_{secrets.token_urlsafe(32)}\n"
+
+
+@contextmanager
+def _draft(path: Path, text: str) -> Iterator[str]:
+    """A whole file beside this one, and its owner's alone."""
+    with suppress(FileNotFoundError), NamedTemporaryFile("w", dir=path.parent) as draft:  # it may have been moved
+        draft.write(text)
+        draft.flush()
+        os.fsync(draft.fileno())
+        yield draft.name
+
+
+def _make(role: Role, path: Path) -> None:
     if not path.exists():
         path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        # A temporary file is its owner's alone. Linking it shows it whole, and loses to a supervisor that was first.
-        with NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
-            draft.write(f"rk_{path.name}_{secrets.token_urlsafe(32)}\n")
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, path)
-    return path.read_text(encoding="utf-8").strip()
+        with _draft(path, _new(role)) as draft, suppress(FileExistsError):
+            os.link(draft, path)  # loses to a supervisor that was first
+
+
+def _replace(path: Path, text: str, like: Path) -> None:
+    """Whoever could read `like` can read the new file, even after a rotation under sudo."""
+    with _draft(path, text) as draft:
+        former, made = like.stat(), os.stat(draft)
+        if (former.st_uid, former.st_gid) != (made.st_uid, made.st_gid):
+            os.chown(draft, former.st_uid, former.st_gid)
+        os.chmod(draft, former.st_mode)
+        os.replace(draft, path)

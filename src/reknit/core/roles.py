@@ -13,10 +13,19 @@ def token_variable(role: Role) -> str:
     return f"REKNIT_{role.upper()}_TOKEN"
 
 
+def file_variable(role: Role) -> str:
+    return f"{token_variable(role)}_FILE"
+
+
+def listed_tokens(text: str) -> list[str]:
+    """A variable or a file may hold several, between commas or on lines of their own. The first is the one to send."""
+    return [token for part in text.replace(",", "\n").splitlines() if (token := part.strip())]
+
+
 def home() -> Path:
     """The fixed per-user folder."""
     return Path(os.environ.get("REKNIT_HOME") or "~/.reknit").expanduser()
 
 
 def token_file(role: Role) -> Path:
-    return home() / "tokens" / role
+    return Path(os.environ.get(file_variable(role)) or home() / "tokens" / role).expanduser()

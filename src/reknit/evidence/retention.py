@@ -1,45 +1,72 @@
 """Deleting old telemetry, a little at a time so that no writer waits long."""
 
-from collections.abc import Collection
+from collections.abc import Container
 from typing import Final
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select, tuple_
 
+from reknit.evidence.spend import HOUR
 from reknit.store import telemetry_tables as tables
 from reknit.store.database import Database
 
-_RUNS_A_TURN: Final = 200
+_RUNS_A_TURN: Final = 500
 _ROWS_A_TURN: Final = 2000
 
 
-def prune(database: Database, before: float, keep: Collection[str] = ()) -> bool:
-    """Delete some of what was last added to before this time, and say whether more remains.
+def next_stretch(database: Database, after: float, until: float) -> float | None:
+    """The end of about one turn's worth of what arrived after this time. None if nothing did by `until`."""
+    ends, anything = [until], False
+    with database.read() as connection:
+        for table, rows in ((tables.runs, _RUNS_A_TURN), (tables.logs, _ROWS_A_TURN), (tables.metrics, _ROWS_A_TURN)):
+            received = table.c.received
+            some = select(received).where(received > after, received <= until).order_by(received).limit(rows).subquery()
+            found, last = connection.execute(select(func.count(), func.max(some.c.received))).one()
+            anything = anything or found > 0
+            ends += [last] * (found == rows)
+    return min(ends) if anything else None
 
-    A run goes whole, or stays whole. `keep` holds the ids of runs that stay, with their logs, whatever their age.
-    The hourly spend and the supervisor's own spans, which are small, always stay.
+
+def prune(database: Database, after: float, until: float, keep: Container[str] = ()) -> bool:
+    """Delete some of what was last added to in this stretch of time, and say whether more may remain.
+
+    A run goes whole, or stays whole. `keep` holds the ids of runs and traces that stay, with their logs. The
+    supervisor's own spans, which belong to no run, always stay.
     """
     runs, spans, logs, metrics = tables.runs.c, tables.spans.c, tables.logs.c, tables.metrics.c
-    kept = frozenset(keep)
     with database.write() as connection:
-        oldest = select(runs.id, runs.trace_id).where(runs.received < before).order_by(runs.received)
-        found = connection.execute(oldest.limit(len(kept) + _RUNS_A_TURN)).all()
-        doomed = [run.id for run in found if run.id not in kept]
+        found = connection.execute(select(runs.id, runs.trace_id).where(runs.received > after, runs.received <= until))
+        doomed = [run_id for run_id, trace_id in found if run_id not in keep and trace_id not in keep]
         if doomed:
             connection.execute(delete(tables.spans).where(spans.run_id.in_(doomed[:_RUNS_A_TURN])))
             connection.execute(delete(tables.runs).where(runs.id.in_(doomed[:_RUNS_A_TURN])))
-            return True
+        more = len(doomed) > _RUNS_A_TURN
 
-        # Only runs that stay are left, and a log goes once its trace has none.
         in_a_run = select(runs.id).where(runs.trace_id == logs.trace_id).exists()
-        old_logs = select(logs.seq).where(logs.received < before, ~in_a_run).limit(_ROWS_A_TURN)
-        old_metrics = select(metrics.seq).where(metrics.received < before).limit(_ROWS_A_TURN)
-        deleted = connection.execute(delete(tables.logs).where(logs.seq.in_(old_logs))).rowcount
-        deleted += connection.execute(delete(tables.metrics).where(metrics.seq.in_(old_metrics))).rowcount
-        if deleted:
-            return True
+        old_logs = select(logs.seq).where(logs.received > after, logs.received <= until, ~in_a_run)
+        old_metrics = select(metrics.seq).where(metrics.received > after, metrics.received <= until)
+        for table, old in ((tables.logs, old_logs), (tables.metrics, old_metrics)):
+            deleted = connection.execute(delete(table).where(table.c.seq.in_(old.limit(_ROWS_A_TURN))))
+            more = more or deleted.rowcount == _ROWS_A_TURN
+    return more
 
-        shapes, signals = tables.shapes.c, tables.signals.c
-        in_use = select(spans.seq).where(spans.shape == shapes.id).exists()
-        connection.execute(delete(tables.shapes).where(shapes.received < before, ~in_use))
-        connection.execute(delete(tables.signals).where(signals.received < before))
-        return False
+
+def prune_summaries(database: Database, before: float) -> bool:
+    """The same for what is kept about runs and grows with their number. The rest of the hourly spend stays."""
+    shapes, spend = tables.shapes.c, tables.spend.c
+    in_use = select(tables.spans.c.seq).where(tables.spans.c.shape == shapes.id).exists()
+    old = {
+        tables.shapes: (shapes.received < before, ~in_use),
+        tables.spend: (spend.dimension == "session", spend.hour < int(before // HOUR)),
+    }
+    more = False
+    with database.write() as connection:
+        for table, conditions in old.items():
+            some = select(*table.primary_key).where(*conditions).limit(_ROWS_A_TURN)
+            deleted = connection.execute(delete(table).where(tuple_(*table.primary_key).in_(some)))
+            more = more or deleted.rowcount == _ROWS_A_TURN
+    return more
+
+
+def forget_services(database: Database, before: float) -> None:
+    with database.write() as connection:
+        connection.execute(delete(tables.signals).where(tables.signals.c.received < before))

@@ -21,6 +21,7 @@ SECURITY: Final[list[dict[str, list[str]]]] = [{"token": []}]  # the same, for a
 class Caller:
     role: Role
     name: str  # as the caller gave it, or else the role; only the token is checked
+    token: str = ""  # its fingerprint, so that what rests on a token ends with it
 
 
 def authorise(tokens: Tokens, authorization: str | None, *allowed: Role) -> Role:
@@ -42,9 +43,10 @@ def _requires(*allowed: Role) -> Callable[..., Awaitable[Caller]]:
         _: Annotated[object, Depends(_SCHEME)],
         user: Annotated[str, Header(alias=USER_HEADER, description="Your name, for the record of actions.")] = "",
     ) -> Caller:
-        role = authorise(request.app.state.services.tokens, request.headers.get("authorization"), *allowed)
+        authorization = request.headers.get("authorization", "")
+        role = authorise(request.app.state.services.tokens, authorization, *allowed)
         name = "".join(filter(str.isprintable, unquote(user))).strip()[:_MAX_NAME]
-        return Caller(role, name or role)
+        return Caller(role, name or role, Tokens.fingerprint(authorization.partition(" ")[2].strip()))
 
     return caller
 

@@ -1,30 +1,39 @@
-"""The supervisor's process: its folder, its listeners and its signals."""
+"""The supervisor's process: its listeners and its signals."""
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Final
 
 import uvicorn
-from filelock import FileLock, Timeout
+from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.config.load import load_config
 from reknit.config.model import Config
 from reknit.config.storage import Storage
-from reknit.config.tokens import load_tokens
-from reknit.server import console
+from reknit.config.tokens import Tokens
+from reknit.server import console, keda
 from reknit.server.app import create_app
 from reknit.server.assembly import ServeError, open_services
 from reknit.server.otlp_grpc import grpc_server
+from reknit.server.process import Counting, Process, Pulse
+from reknit.server.reloading import Reloader, ReloadRefused
 from reknit.server.services import Services
+from reknit.server.tls import Certificate
 
 _GRACE: Final = 5  # seconds for requests under way at shutdown
 _BACKLOG: Final = 4096
+_FOLLOW_EVERY: Final = 1.0  # seconds between looks for a reload that another replica was asked for
+
+_log = logging.getLogger("reknit.server")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,28 +43,60 @@ class Addresses:
     console: str | None = None  # a link that signs in, once
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    read_config: Callable[[], Config] = load_config
+    certificate: Certificate | None = None
+    drain: int = 0  # seconds between ceasing to be ready and ceasing to listen
+
+
 def serve(
-    config: Config, storage: Storage, host: str, port: int, grpc_port: int | None, ready: Callable[[Addresses], None]
+    config: Config,
+    storage: Storage,
+    tokens: Tokens,
+    host: str,
+    port: int,
+    grpc_port: int | None,
+    ready: Callable[[Addresses], None],
+    options: Options,
 ) -> None:
-    with _own(storage.folder) if storage.folder else nullcontext(), _listen(host, port) as listener:
-        with open_services(config, storage.url, load_tokens()) as services:
-            _tune_process()
-            # Uvicorn raises the signal again once it has stopped; this lets the rest shut down in order too.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with suppress(KeyboardInterrupt):
-                Server(services, listener, grpc_port, ready).run([listener])
+    with storage.owned(), _listen(host, port) as listener, open_services(config, storage.url, tokens) as services:
+        server = Server(services, listener, grpc_port, ready, options)
+        _tune_process()
+        # Uvicorn raises the signal again once it has stopped; this lets the rest shut down in order too.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: server.ask_to_reload())
+        with suppress(KeyboardInterrupt):
+            server.run([listener])
+    _log.info("The supervisor has stopped")
 
 
 class Server(uvicorn.Server):
     """HTTP on a socket, and gRPC on the port below it unless another is given."""
 
     def __init__(
-        self, services: Services, listener: socket.socket, grpc_port: int | None, ready: Callable[[Addresses], None]
+        self,
+        services: Services,
+        listener: socket.socket,
+        grpc_port: int | None,
+        ready: Callable[[Addresses], None],
+        options: Options | None = None,
     ) -> None:
-        self._app = create_app(services)
+        options = options or Options()
+        self._app, self._certificate = create_app(services), options.certificate
+        set_console = partial(setattr, self._app.state, "console")
+        self._reloader = Reloader(services, options.read_config, options.certificate, set_console)
+        process = self._app.state.process = Process(
+            reloader=self._reloader,
+            pulse=Pulse(services.database),
+            stopping=lambda: self.should_exit,
+            plain_url=self._plain_url,
+        )
+        context = options.certificate.context if options.certificate else None
         super().__init__(
             uvicorn.Config(
-                self._app,
+                Counting(self._app, process.responses),
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -65,48 +106,85 @@ class Server(uvicorn.Server):
                 backlog=_BACKLOG,
                 timeout_keep_alive=75,  # past exporters' idle time, so that none sends on a connection being closed
                 timeout_graceful_shutdown=_GRACE,
+                timeout_lame_duck=options.drain,
+                ssl_context_factory=(lambda *_: context) if context else None,
             )
         )
         self._services, self._ready = services, ready
-        host, self._port = listener.getsockname()[:2]
-        self._host = f"[{host}]" if ":" in host else host
+        self._host, self._port = listener.getsockname()[:2]
         self._grpc_port = self._port - 1 if grpc_port is None else grpc_port
+        self._plain: asyncio.Server | None = None
+        self._reload_asked, self._stopped = False, threading.Event()
+        self._reloading = threading.Thread(target=self._keep_reloading, name="reknit-reload", daemon=True)
+
+    def ask_to_reload(self) -> None:
+        self._reload_asked = True  # all that a signal's handler may safely do
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._grpc = grpc_server(self._services)
-        grpc_address = None
+        self._grpc.add_generic_rpc_handlers([keda.Scaler(self._services)])
+        wanted, grpc_address = _address(self._host, self._grpc_port), None
         try:
-            grpc_address = f"{self._host}:{self._grpc.add_insecure_port(f'{self._host}:{self._grpc_port}')}"
+            if self._certificate:
+                port = self._grpc.add_secure_port(wanted, self._certificate.credentials())
+            else:
+                port = self._grpc.add_insecure_port(wanted)
+            grpc_address = _address(self._host, port)
         except RuntimeError:  # the loop does not need it, so it is no reason to stay down
             self._services.warnings.append(
                 f"OTLP over gRPC is off, because port {self._grpc_port} cannot be used. Choose one with --grpc-port."
             )
         await self._grpc.start()
         await super().startup(sockets)
-        url = f"http://{self._host}:{self._port}"
+        self._reloading.start()
+        url = f"{'https' if self._certificate else 'http'}://{_address(self._host, self._port)}"
         self._ready(Addresses(url, grpc_address, console.sign_in_link(self._app, url)))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._services.leases_changed.close()
-        await asyncio.gather(super().shutdown(sockets), self._grpc.stop(_GRACE))
+        async def the_rest() -> None:
+            # Not sooner: an agent whose pull is not held asks again at once, and could come back here.
+            await asyncio.sleep(self.config.timeout_lame_duck)
+            self._services.leases_changed.close()
+            await self._grpc.stop(_GRACE)
+
+        _log.info("The supervisor is shutting down")
+        self._stopped.set()
+        rest = asyncio.create_task(the_rest())
+        await super().shutdown(sockets)
+        if self.force_exit:
+            rest.cancel()
+            await self._grpc.stop(None)
+        else:
+            await rest
+        await asyncio.to_thread(self._reloading.join, _GRACE)
+
+    def _keep_reloading(self) -> None:
+        while not self._stopped.wait(_FOLLOW_EVERY):
+            try:
+                with suppress(ReloadRefused):  # it is in the log, and in the status
+                    if self._reload_asked:
+                        self._reload_asked = False
+                        self._reloader.reload("SIGHUP")
+                    elif self._services.database.shared:
+                        with suppress(SQLAlchemyError):  # the loop reports it
+                            self._reloader.follow_others()
+            except Exception:
+                _log.exception("The reload failed")
+
+    async def _plain_url(self, reached: tuple[str, int]) -> str:
+        """The certificate names the supervisor as others know it, so under TLS a port on loopback is opened."""
+        if self._certificate is None:
+            return f"http://{_address(*reached)}"
+        if self._plain is None:
+            parts = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+            protocol = partial(self.config.http_protocol_class, **parts)
+            self._plain = await asyncio.get_running_loop().create_server(protocol, "127.0.0.1", 0)
+            self.servers.append(self._plain)
+        return f"http://{_address(*self._plain.sockets[0].getsockname())}"
 
 
-@contextmanager
-def _own(data_dir: Path) -> Iterator[None]:
-    """Two supervisors on one folder would each apply every cure. The system drops the lock when its process dies."""
-    lock = FileLock(data_dir / "lock", timeout=0)
-    try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock.acquire()
-        (data_dir / "reknit.db").touch(mode=0o600)  # it may hold prompts; SQLite gives its other files the same mode
-    except Timeout:
-        raise ServeError(f"Another supervisor is using {data_dir}. Stop it, or use another --data-dir.") from None
-    except OSError as error:
-        raise ServeError(f"Cannot keep data in {data_dir}: {error.strerror}. Use another --data-dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -36,6 +36,13 @@ class CureInForce:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Replica:
+    name: str  # of the one that answered
+    leading: bool
+    leader: str  # the one that led last
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
     ready: bool  # each of the three signals has arrived, and the evidence can be read
     version: str
@@ -48,6 +55,7 @@ class Status:
     leases: list[CureInForce]
     open_incidents: int
     signoz: SigNozStatus | None = None  # when it is the evidence source
+    replica: Replica | None = None  # on PostgreSQL
 
 
 @router.get("/healthz")
@@ -68,7 +76,7 @@ def get_status(services: Running) -> Status:
     latest = {name: max(filter(None, (getattr(one, name) for one in arrivals)), default=None) for name in _SIGNALS}
     problems = [f"The evidence cannot be read: {error}"] if error else list(_missing(latest, bool(services.signoz)))
 
-    warnings, signoz = list(services.warnings), None
+    warnings, signoz = [*services.warnings, *supervisor.warnings(), *filter(None, [services.tokens.problem])], None
     if services.signoz:
         signoz, its_problems, its_warnings = services.signoz.report()
         problems += [problem for problem in its_problems if problem != error]
@@ -78,6 +86,7 @@ def get_status(services: Running) -> Status:
     agents = supervisor.agents()
     warnings += _unheard(agents, arrivals) if not error else ()
     incidents = services.ledger.open_incidents()
+    replica = Replica(name=supervisor.name, leading=supervisor.leading, leader=supervisor.leader)
     return Status(
         ready=not problems,
         version=VERSION,
@@ -102,6 +111,7 @@ def get_status(services: Running) -> Status:
         ],
         open_incidents=len(incidents),
         signoz=signoz,
+        replica=replica if services.database.shared else None,
     )
 
 

@@ -1,0 +1,73 @@
+"""How much room a database takes, and giving the room of deleted rows to new ones."""
+
+import shutil
+from pathlib import Path
+from typing import Final
+
+from sqlalchemy import Connection, Row, text
+
+from reknit.store.database import Database
+from reknit.store.metadata import metadata
+
+_RESERVE: Final = 256 * 2**20  # of the disk, for SQLite's log and for the deletions themselves
+_SAMPLE: Final = 4 * 2**20  # bytes of each table that an estimate reads
+# What PostgreSQL adds to a row's values, rounded up so that the estimate errs on the side of deleting.
+_ROW_HEADER: Final = 32
+_INDEX_ENTRY: Final = 112
+_PAGE_SLACK: Final = 1.15
+
+_SIZES: Final = text("""
+    SELECT name, pg_total_relation_size(to_regclass(name)) AS total, pg_relation_size(to_regclass(name)) AS heap
+    FROM unnest(CAST(:names AS text[])) AS name WHERE to_regclass(name) IS NOT NULL""")
+
+
+def on_disk(database: Database) -> int:
+    with database.read() as connection:
+        if connection.dialect.name == "sqlite":
+            return _pragma(connection, "page_count") * _pragma(connection, "page_size")
+        return sum(table.total for table in _sizes(connection))
+
+
+def in_use(database: Database) -> int:
+    """Less the room that deletions have freed. PostgreSQL needs an extension to tell, so there it is estimated."""
+    with database.read() as connection:
+        if connection.dialect.name == "sqlite":
+            pages = _pragma(connection, "page_count") - _pragma(connection, "freelist_count")
+            return pages * _pragma(connection, "page_size")
+        return sum(min(total, _estimate(connection, name, heap)) for name, total, heap in _sizes(connection))
+
+
+def allowed(database: Database, wanted: int) -> int:
+    """Less than is wanted if SQLite's disk would be full first."""
+    with database.read() as connection:
+        sqlite, file = connection.dialect.name == "sqlite", connection.engine.url.database
+    if not (sqlite and file):
+        return wanted
+    return min(wanted, on_disk(database) + max(0, shutil.disk_usage(Path(file).parent).free - _RESERVE))
+
+
+def reclaim(database: Database) -> None:
+    """SQLite needs nothing. Left to itself, PostgreSQL waits until a fifth of a table is dead."""
+    with database.read() as connection:
+        if connection.dialect.name == "postgresql":
+            names = ", ".join(table.name for table in _sizes(connection))
+            connection.rollback()
+            # Truncating would lock the tables, only to give back what they are about to need.
+            command = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP on, TRUNCATE false) {names}"
+            connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(command)
+
+
+def _pragma(connection: Connection, name: str) -> int:
+    return int(connection.exec_driver_sql(f"PRAGMA {name}").scalar_one())
+
+
+def _sizes(connection: Connection) -> list[Row[str, int, int]]:
+    return list(connection.execute(_SIZES, {"names": list(metadata.tables)}))
+
+
+def _estimate(connection: Connection, name: str, heap: int) -> int:
+    table, share = metadata.tables[name], min(1.0, _SAMPLE / max(heap, 1))
+    values = " + ".join(f'coalesce(pg_column_size("{column.name}"), 0)' for column in table.columns)
+    extra = _ROW_HEADER + _INDEX_ENTRY * (len(table.indexes) + len(table.constraints))
+    query = f"SELECT sum({values} + {extra}) FROM {name} TABLESAMPLE SYSTEM ({100 * share:.9f}) REPEATABLE (0)"
+    return int((connection.exec_driver_sql(query).scalar() or 0) * _PAGE_SLACK / share)
