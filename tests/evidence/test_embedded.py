@@ -1,4 +1,4 @@
-"""What only the embedded source does: spend, retention and its limits."""
+"""What only the embedded source does: spend, its feed's pages and its limits."""
 
 import pytest
 from sqlalchemy import func, select
@@ -9,17 +9,12 @@ from reknit.core.records import Log, Scope
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.spend import HOUR
 from reknit.store import telemetry_tables as tables
-from tests.telemetry import START, guarded_run, span
+from tests.telemetry import START, guarded_run
 
 
 def rows(store, table):
     with store.database.read() as connection:
         return connection.scalar(select(func.count()).select_from(table))
-
-
-def prune(store, before, keep=()):
-    while store.evidence.prune(before, keep):
-        pass
 
 
 def test_spend_is_added_up_four_ways_and_says_what_it_could_not_price(store):
@@ -54,31 +49,6 @@ def test_runs_that_share_a_trace_keep_their_own_spans_and_logs(store):
     detail = store.evidence.run(second[0].run_id)
     assert (len(detail.spans), detail.logs) == (3, (logs[1],))
     assert store.evidence.run(first[0].trace_id).run.id == first[0].run_id
-
-
-def test_old_runs_go_whole_but_for_those_kept_and_the_feed_goes_on(store):
-    cited, straddling = guarded_run(), guarded_run()
-    old = [one for number in range(450) for one in guarded_run(name=f"old {number}")]
-    logs = [Log(service="shop", time=START, trace_id=one and one.trace_id) for one in (cited[0], old[0], None)]
-    heal = span(names.HEAL_SPAN, {names.KIND: names.HEAL})
-    store.evidence.record([heal])
-    store.send([*cited, straddling[0], *old], logs, metrics_of="gone")
-    store.wait(100)
-    store.send(straddling[1:])
-    feed = store.evidence.follow(store.now(), BUILT_IN)
-    feed.read()
-
-    prune(store, store.now() - 50, keep={cited[0].run_id})
-    assert {run.id for run in store.evidence.runs(limit=999)} == {cited[0].run_id, straddling[0].run_id}
-    assert [rows(store, table) for table in (tables.spans, tables.logs, tables.metrics, tables.shapes)] == [7, 1, 0, 4]
-    assert store.evidence.run(cited[0].run_id).logs == (logs[0],)
-    assert [one.service for one in store.evidence.signals()] == ["shop"]
-    assert [one.name for one in store.evidence.own_spans(heal.trace_id)] == [names.HEAL_SPAN]
-
-    prune(store, store.now() + 1)
-    store.send(guarded_run())
-    assert len(feed.read().spans) == 3
-    assert store.evidence.spend("service")[0].runs == 453
 
 
 def test_a_feed_pages_through_large_spans(store):

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Final, Literal
 
 from reknit.core.records import Log, Span
@@ -48,12 +49,7 @@ Predicate = Test | Not | All | AnyOf
 Check = Callable[[Span | Log], bool]
 NEVER: Final = AnyOf(())
 
-_ORDER: Final[dict[str, Callable[[Any, Any], bool]]] = {
-    ">": operator.gt,
-    ">=": operator.ge,
-    "<": operator.lt,
-    "<=": operator.le,
-}
+_OPERATORS: Final = {"=": "==", ">": ">", ">=": ">=", "<": "<", "<=": "<="}
 
 
 def all_of(*parts: Predicate) -> All:
@@ -82,41 +78,40 @@ def reader(key: str) -> Callable[[Span | Log], Any]:
 
 
 def checker(predicate: Predicate) -> Check:
-    """Compile to a function, since the supervisor asks of every span."""
+    """Compile to one expression, since the supervisor asks of every span and a call costs more than a test."""
+    given: list[object] = []
+
+    def name(value: object) -> str:
+        """Keys and values are passed as arguments, so that nobody's text is ever part of the source."""
+        given.append(value)
+        return f"given{len(given)}"
+
+    expression = _source(predicate, name)
+    return _maker(expression, len(given))(*given)
+
+
+@lru_cache(maxsize=256)
+def _maker(expression: str, arguments: int) -> Callable[..., Check]:
+    parameters = ",".join(f"given{number + 1}" for number in range(arguments))
+    maker: Callable[..., Check] = eval(f"lambda {parameters}: lambda record: {expression}", {"numbers": (int, float)})
+    return maker
+
+
+def _source(predicate: Predicate, name: Callable[[object], str]) -> str:
     match predicate:
-        case Test():
-            return _test(predicate)
-        case Not(Test(key, "exists")) if not key.startswith("@"):  # the commonest of all
-            return lambda record: record.attributes.get(key) is None
+        case Test(key, op, value):
+            read = f"{name(reader(key))}(record)" if key.startswith("@") else f"record.attributes.get({name(key)})"
+            if op == "exists":
+                return f"{read} is not None"
+            if op == "contains":
+                return f"isinstance(found := {read}, str) and {name(str(value).lower())} in found.lower()"
+            comparison = f"{_OPERATORS[op]} {name(value)}"
+            if op == "=":
+                return f"{read} {comparison}"
+            return f"isinstance(found := {read}, numbers) and found {comparison}"
         case Not(part):
-            check = checker(part)
-            return lambda record: not check(record)
+            return f"not ({_source(part, name)})"
         case All(parts):
-            return _until(False, parts)
+            return " and ".join(f"({_source(part, name)})" for part in parts) or "True"
         case AnyOf(parts):
-            return _until(True, parts)
-
-
-def _until(decisive: bool, parts: tuple[Predicate, ...]) -> Check:
-    checks = [checker(part) for part in parts]
-
-    def check(record: Span | Log) -> bool:
-        for one in checks:
-            if one(record) is decisive:
-                return decisive
-        return not decisive
-
-    return check
-
-
-def _test(test: Test) -> Check:
-    read, value = reader(test.key), test.value
-    if test.op == "exists":
-        return lambda record: read(record) is not None
-    if test.op == "=":
-        return lambda record: bool(read(record) == value)
-    if test.op == "contains":
-        part = str(value).lower()
-        return lambda record: isinstance(found := read(record), str) and part in found.lower()
-    compare = _ORDER[test.op]
-    return lambda record: isinstance(found := read(record), int | float) and compare(found, value)
+            return " or ".join(f"({_source(part, name)})" for part in parts) or "False"

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Final, Literal, NamedTuple
 
 from reknit.core import names
 from reknit.core.time import Time
@@ -16,6 +17,9 @@ class Scope(NamedTuple):
 
     def __str__(self) -> str:
         return self.service if self.environment == names.DEFAULT_ENVIRONMENT else f"{self.service} ({self.environment})"
+
+
+_scope: Final = lru_cache(maxsize=1024)(Scope)  # asked of every span, and several times quicker than making one
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,7 @@ class Span:
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.service, self.environment)
+        return _scope(self.service, self.environment)
 
     @property
     def kind(self) -> str | None:

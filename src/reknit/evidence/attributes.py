@@ -17,8 +17,9 @@ _NUMBERS: Final = (int, float)
 
 
 def label(value: object) -> str:
-    """A name that any database can index."""
-    return str(value)[:MAX_LABEL].replace("\0", "\ufffd")
+    """A name from telemetry, made fit to show and for any database to index."""
+    text = str(value)[:MAX_LABEL].replace("\0", "\ufffd")
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def amount(value: object) -> float | None:

@@ -1,7 +1,7 @@
 """The evidence source that lives in Reknit's own database."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final
 
@@ -12,10 +12,10 @@ from reknit.core.measures import Measure
 from reknit.core.predicates import Test
 from reknit.core.records import Log, RunSummary, Scope, Span
 from reknit.core.time import Clock
-from reknit.evidence import retention, writer
+from reknit.evidence import writer
 from reknit.evidence.attributes import STAND_IN, label
 from reknit.evidence.dialects import translate
-from reknit.evidence.feed import StoreFeed
+from reknit.evidence.feed import Pace, StoreFeed
 from reknit.evidence.otlp import Metrics
 from reknit.evidence.protocol import EvidenceError, Feed, Point, RunDetail, Signals
 from reknit.evidence.rows import read_log, read_span, read_tally
@@ -33,11 +33,12 @@ class EmbeddedEvidence:
     def __init__(self, database: Database, clock: Clock = time.time) -> None:
         self._database = database
         self._clock = clock
+        self.pace = Pace()
 
     def add_spans(self, spans: Sequence[Span]) -> None:
-        translated = [translate(span) for span in spans]
+        prepared = writer.prepare([translate(span) for span in spans])
         with self._writing() as connection:
-            writer.write_spans(connection, translated, self._clock())
+            writer.write_spans(connection, prepared, self._clock())
 
     def add_logs(self, logs: Sequence[Log]) -> None:
         with self._writing() as connection:
@@ -51,17 +52,13 @@ class EmbeddedEvidence:
         with self._writing() as connection:
             writer.write_own_spans(connection, spans, self._clock())
 
-    def prune(self, before: float, keep: Collection[str] = ()) -> bool:
-        with _as_evidence_error():
-            return retention.prune(self._database, before, keep)
-
     @property
     def lag(self) -> float:
         return _LAG
 
     def follow(self, since: float, measures: Sequence[Measure]) -> Feed:
         with_logs = any(measure.signal == "logs" for measure in measures)
-        return StoreFeed(self._reading, self._clock, since, with_logs=with_logs)
+        return StoreFeed(self._reading, self._clock, since, self.pace, with_logs=with_logs)
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None

@@ -1,17 +1,21 @@
 """Follows the store's tables in the order of arrival."""
 
+import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Final
+from operator import itemgetter
+from typing import Any, Final, NamedTuple
 
-from sqlalchemy import Connection, Row, Table, bindparam, func, select
+import msgspec
+from sqlalchemy import Connection, LargeBinary, Table, Text, bindparam, cast, func, select
 
-from reknit.core.records import Span
+from reknit.core.records import Log, Span
 from reknit.core.time import Clock
 from reknit.evidence.protocol import Batch
 from reknit.evidence.repeats import call_kind
-from reknit.evidence.rows import read_log, read_span
+from reknit.evidence.rows import with_arrival
 from reknit.evidence.totals import needs_totals, stand_in_id
 from reknit.store.telemetry_tables import logs, spans
 
@@ -19,48 +23,80 @@ from reknit.store.telemetry_tables import logs, spans
 # It outlasts the five seconds for which OpenTelemetry's SDKs batch.
 SETTLE: Final = 6.0
 PAGE: Final = 4096  # rows a read
-_PAGE_BYTES: Final = 8 * 2**20  # where spans carry whole prompts, a page ends sooner
+_PAGE_SIZE: Final = 4 * 2**20  # where spans carry whole prompts, a page ends sooner
+_GIVE_WAY: Final = 0.25  # seconds that a writer waits for a feed, at the most
+_ABANDONED: Final = 2.0  # seconds after which a feed that nobody reads is no longer waited for
 
-_Row = Row[int, float, str]
+_Row = tuple[int, float, Any]  # its seq, when it was received, and its record
 Reading = Callable[[], AbstractContextManager[Connection]]
 
 
+class Pace:
+    """Lets this process's writers give way to a feed that is behind, so that overload never outruns detection."""
+
+    def __init__(self) -> None:
+        self._caught_up = threading.Event()
+        self._read_at = float("-inf")
+
+    def note(self, *, behind: bool) -> None:
+        self._read_at = time.monotonic()
+        if behind:
+            self._caught_up.clear()
+        else:
+            self._caught_up.set()
+
+    def give_way(self) -> None:
+        if time.monotonic() < self._read_at + _ABANDONED:
+            self._caught_up.wait(_GIVE_WAY)
+
+
+class _Place(NamedTuple):
+    after: int  # the last seq that was read
+    reach: int = PAGE  # how many more are likely to fit a page
+
+
 class _Cursor:
-    """A place in one table."""
+    """Reads one table, a page at a time.
 
-    def __init__(self, table: Table, *conditions: Any) -> None:
-        self._table = table
-        self._page = (
-            select(table.c.seq, table.c.received, table.c.record)
-            .where(table.c.seq > bindparam("after"), table.c.seq <= bindparam("until"), *conditions)
-            .order_by(table.c.seq)
-        )
+    A page comes as one text. The driver gives up the interpreter's lock for each row, and has to wait for it again
+    whenever another thread is busy, which would starve detection just when most is arriving.
+    """
 
-    def place_before(self, connection: Connection, since: float) -> int | None:
+    def __init__(self, table: Table, row: Any, *conditions: Any) -> None:
+        self._table, self._decode = table, msgspec.json.Decoder(row).decode_lines
+        seq, received, record = table.c.seq, table.c.received, table.c.record
+        within = (seq > bindparam("after"), seq <= bindparam("until"), *conditions)
+        line = "[" + cast(seq, Text) + "," + cast(received, Text) + "," + record + "]"
+        # SQLite knows the length of bytes, but would count the characters of a text.
+        length = func.length(cast(record, Text().with_variant(LargeBinary(), "sqlite")))
+        self._size = select(func.sum(length)).where(*within)
+        self._page = select(func.aggregate_strings(line, "\n")).where(*within)
+
+    def place_before(self, connection: Connection, since: float) -> _Place | None:
         """The place before the first row received from `since` on; None if there is none yet."""
         columns = self._table.c
         query = select(columns.seq).where(columns.received >= since).order_by(columns.received, columns.seq).limit(1)
         first = connection.scalar(query)
-        return None if first is None else int(first) - 1
+        return None if first is None else _Place(first - 1)
 
-    def read(self, connection: Connection, after: int, newest: int) -> tuple[list[_Row], int]:
-        until = min(newest, after + PAGE)
-        if until <= after:
-            return [], after
-        rows: list[_Row] = []
-        size = 0
-        with connection.execute(self._page, {"after": after, "until": until}) as result:
-            for some in result.partitions(128):
-                rows += some
-                size += sum(len(row[2]) for row in some)
-                if size > _PAGE_BYTES:
-                    return rows, rows[-1][0]
-        return rows, until
+    def read(self, connection: Connection, place: _Place, newest: int) -> tuple[list[_Row], _Place]:
+        after, count = place.after, min(place.reach, newest - place.after)
+        if count <= 0:
+            return [], place
+        while True:
+            page = {"after": after, "until": after + count}
+            size = connection.scalar(self._size, page) or 0
+            reach = max(1, min(PAGE, count * (_PAGE_SIZE * 3 // 4) // (size or 1)))
+            if size <= _PAGE_SIZE or count == 1:
+                break
+            count = reach
+        rows = self._decode(connection.scalar(self._page, page)) if size else []
+        return sorted(rows, key=itemgetter(0)), _Place(after + count, reach)
 
 
-_AT_ONCE: Final = _Cursor(spans, ~spans.c.settles)
-_SETTLED: Final = _Cursor(spans, spans.c.settles)
-_LOGS: Final = _Cursor(logs)
+_AT_ONCE: Final = _Cursor(spans, tuple[int, float, Span], ~spans.c.settles)
+_SETTLED: Final = _Cursor(spans, tuple[int, float, Span], spans.c.settles)
+_LOGS: Final = _Cursor(logs, tuple[int, float, Log])
 _NEWEST: Final = select(
     select(func.max(spans.c.seq)).scalar_subquery(),
     select(spans.c.seq)
@@ -73,25 +109,28 @@ _NEWEST: Final = select(
 
 
 class StoreFeed:
-    def __init__(self, reading: Reading, clock: Clock, since: float, *, with_logs: bool) -> None:
-        self._reading, self._clock, self._since = reading, clock, since
+    def __init__(self, reading: Reading, clock: Clock, since: float, pace: Pace, *, with_logs: bool) -> None:
+        self._reading, self._clock, self._since, self._pace = reading, clock, since, pace
         self._cursors = (_AT_ONCE, _SETTLED, _LOGS) if with_logs else (_AT_ONCE, _SETTLED)
-        self._places: dict[_Cursor, int] = {}
+        self._places: dict[_Cursor, _Place] = {}
 
     def read(self) -> Batch:
         places, rows, more = dict(self._places), {}, False
         with self._reading() as connection:
             ends = connection.execute(_NEWEST, {"settled": self._clock() - SETTLE}).one()
             for cursor, newest in zip(self._cursors, ends, strict=False):
-                after = places[cursor] if cursor in places else cursor.place_before(connection, self._since)
-                if after is not None:
-                    rows[cursor], places[cursor] = cursor.read(connection, after, newest or 0)
-                    more = more or places[cursor] < (newest or 0)
-        found = [read_span(record, received) for _, received, record in rows.get(_AT_ONCE, ())]
-        found += [_under_its_run(read_span(record, received)) for _, received, record in rows.get(_SETTLED, ())]
-        batch = Batch(spans=found, logs=[read_log(row.record) for row in rows.get(_LOGS, ())], more=more)
+                if place := places.get(cursor) or cursor.place_before(connection, self._since):
+                    rows[cursor], places[cursor] = cursor.read(connection, place, newest or 0)
+                    more = more or places[cursor].after < (newest or 0)
+        found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
+        found += [_under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
+        batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=more)
         self._places = places  # last, so that an error loses nothing
+        self._pace.note(behind=more)
         return batch
+
+    def close(self) -> None:
+        self._pace.note(behind=False)
 
 
 def _under_its_run(span: Span) -> Span:

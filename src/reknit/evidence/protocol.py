@@ -27,6 +27,9 @@ class Feed(Protocol):
     def read(self) -> Batch:
         """What has arrived since the last read, each record once. After an error, the next read loses nothing."""
 
+    def close(self) -> None:
+        """Its reader has gone."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Point:

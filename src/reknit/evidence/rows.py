@@ -18,6 +18,10 @@ def encode(record: Span | Log | Tally) -> str:
 
 
 def read_span(record: str, received: float | None = None) -> Span:
-    span = _SPAN.decode(record)
-    object.__setattr__(span, "received", received)  # nobody holds it yet, and a copy would cost more than the decoding
+    return with_arrival(_SPAN.decode(record), received)
+
+
+def with_arrival(span: Span, received: float | None) -> Span:
+    """For a span just decoded: nobody holds it yet, and a copy would cost more than the decoding."""
+    object.__setattr__(span, "received", received)
     return span

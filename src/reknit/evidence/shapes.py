@@ -82,7 +82,7 @@ def sizes(span: Span) -> tuple[float | None, ...]:
     found = (get(names.RUN_COST), get(names.RUN_LARGEST_PROMPT), get(names.SCORE_VALUE))
     if found == _NO_SIZES:
         return found
-    return tuple(float(value) if isinstance(value, int | float) else None for value in found)
+    return tuple(float(value) if isinstance(value, (int, float)) else None for value in found)
 
 
 def remainder(predicate: Predicate, shaped: Span) -> Condition | bool | None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from reknit.core import names
 from reknit.core.records import RunSummary, Span
 from reknit.evidence.attributes import DIALECT, STAND_IN, amount, label
+from reknit.evidence.dialects import builds_an_agent
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
 
 
@@ -90,7 +91,8 @@ class Tally(Struct, omit_defaults=True):
         attributes = span.attributes
         kind = attributes.get(names.KIND)
         self.spans += 1
-        if kind == names.SCORE:  # it may come days later, from another service
+        # A score may come days later, from another service. Building an agent is no run.
+        if kind == names.SCORE or (kind is None and builds_an_agent(attributes)):
             return
         closes = span.closes_run
         head = (not closes, span.start, span.span_id)
@@ -143,7 +145,7 @@ def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span]
     """Add translated spans, each for the first time, to their runs' tallies.
 
     `earlier` are spans already added that the new ones may affect: calls that overlap them, and runs' own spans.
-    Gives the new spans as they now stand, and then any earlier or made-up span that has changed.
+    Gives the spans, new or earlier, that this has changed, and any that it has made up.
     """
     translated = bool(earlier)
     for span in new:
@@ -152,8 +154,8 @@ def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span]
         tally.add(span)
         translated = translated or tally.translated
     if not translated:
-        return list(new)
-    spans = {(run_of(span), span.span_id): span for span in new}
+        return []
+    spans = {}
     for span in find_repeats((*earlier, *new)):
         tally = tallies[run_of(span)]
         tally.count_call(span, -1)
@@ -170,7 +172,9 @@ def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:
     """Translated spans as runs, in order of first appearance, each with its spans by start time."""
     tallies: dict[str, Tally] = {}
     by_run: dict[str, list[Span]] = {}
-    for span in fold(tallies, list({(span.run_id, span.span_id): span for span in spans}.values())):
+    distinct = {(run_of(span), span.span_id): span for span in spans}
+    distinct |= {(run_of(span), span.span_id): span for span in fold(tallies, list(distinct.values()))}
+    for span in distinct.values():
         if STAND_IN not in span.attributes:
             by_run.setdefault(run_of(span), []).append(span)
     return [

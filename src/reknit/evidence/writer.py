@@ -32,16 +32,26 @@ _MERGE_SIGNAL: Final = merging(tables.signals)
 _T = TypeVar("_T")
 
 
-def write_spans(connection: Connection, spans: Sequence[Span], now: float) -> None:
-    """Store translated spans, and bring their runs and the spend up to date."""
-    for instalment in _instalments(spans):
+_Key = tuple[str, str]  # a span's run and its own id
+_Row = tuple[Span, bytes, tuple[Any, ...]]  # a span, its shape, and its columns after `received`
+Prepared = list[dict[_Key, _Row]]
+
+
+def prepare(spans: Sequence[Span]) -> Prepared:
+    """The work on translated spans that needs no transaction, so that it is done while another writer has its turn."""
+    return [_rows(instalment) for instalment in _instalments(spans)]
+
+
+def write_spans(connection: Connection, prepared: Prepared, now: float) -> None:
+    """Store spans, and bring their runs and the spend up to date."""
+    for instalment in prepared:
         _write_instalment(connection, instalment, now)
-    _note_arrival(connection, "traces", {(span.service, span.environment) for span in spans}, now)
+    _note_arrival(connection, "traces", {row[0].scope for rows in prepared for row in rows.values()}, now)
 
 
 def write_own_spans(connection: Connection, spans: Sequence[Span], now: float) -> None:
     """The supervisor's spans are no run, and no sign that a service is alive."""
-    _insert_spans(connection, spans, now, _KEEP_FIRST)
+    _insert_spans(connection, _rows(spans).values(), now, _KEEP_FIRST)
 
 
 def write_logs(connection: Connection, logs: Sequence[Log], now: float) -> None:
@@ -61,13 +71,13 @@ def write_metrics(connection: Connection, metrics: Sequence[Metrics], now: float
     _note_arrival(connection, "metrics", {item.scope for item in metrics}, now)
 
 
-def _write_instalment(connection: Connection, spans: Sequence[Span], now: float) -> None:
-    unseen = {(run_of(span), span.span_id): span for span in spans}
-    run_ids = {run_id for run_id, _ in unseen}
-    tallies = _tallies(connection, tables.runs.c.id, run_ids | {span.trace_id for span in spans})
+def _write_instalment(connection: Connection, arrived: dict[_Key, _Row], now: float) -> None:
+    unseen = dict(arrived)
+    ids = {run_id for run_id, _ in unseen} | {row[0].trace_id for row in unseen.values()}
+    tallies = _tallies(connection, tables.runs.c.id, ids)
     for key in _already_stored(connection, [key for key in unseen if key[0] in tallies]):
         unseen.pop(key, None)
-    if not (new := list(unseen.values())):
+    if not (new := [row[0] for row in unseen.values()]):
         return
     earlier = _affected(connection, new, tallies)
     touched = {run_id for run_id, _ in unseen} | {run_of(span) for span in earlier}
@@ -75,7 +85,8 @@ def _write_instalment(connection: Connection, spans: Sequence[Span], now: float)
 
     spend = Changes()
     spend.add(tallies.values(), -1)
-    _insert_spans(connection, fold(tallies, new, earlier), now, _REVISE)
+    unseen |= _rows(fold(tallies, new, earlier))
+    _insert_spans(connection, unseen.values(), now, _REVISE)
     spend.add(tallies.values(), 1)
     spend.write(connection)
     rows = [
@@ -92,7 +103,7 @@ def _tallies(connection: Connection, column: Column[str], values: Collection[str
     return {tally.id: tally for tally in map(read_tally, records)}
 
 
-def _already_stored(connection: Connection, keys: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+def _already_stored(connection: Connection, keys: Sequence[_Key]) -> list[_Key]:
     if not keys:
         return []
     columns = tables.spans.c
@@ -123,24 +134,24 @@ def _affected(connection: Connection, new: Sequence[Span], tallies: dict[str, Ta
     return [span for span in found if call_kind(span) or needs_totals(span)]
 
 
-def _insert_spans(connection: Connection, spans: Iterable[Span], now: float, on_conflict: str) -> None:
-    shape_ids: dict[bytes, int] = {}
-    shape_rows: list[tuple[Any, ...]] = []
-    rows = []
+def _rows(spans: Iterable[Span]) -> dict[_Key, _Row]:
+    rows = {}
     for span in spans:
-        shape = shapes.shape(span)
-        if (shape_id := shape_ids.get(shape)) is None:
-            shape_id = shape_ids[shape] = shapes.shape_id(shape)
-            shape_rows.append((shape_id, now, span.service, shape.decode()))
-        settles = names.RUN_ID not in span.attributes and (DIALECT in span.attributes or needs_totals(span))
-        record = encode(span)
-        identity = (now, run_of(span), span.span_id, settles, shape_id)
-        rows.append((*identity, span.start, span.duration, *shapes.sizes(span), record))
-    insert_rows(connection, tables.spans, rows, on_conflict)
+        run_id, shape, attributes = run_of(span), shapes.shape(span), span.attributes
+        settles = names.RUN_ID not in attributes and (DIALECT in attributes or needs_totals(span))
+        identity = (run_id, span.span_id, settles, shapes.shape_id(shape), span.start, span.duration)
+        rows[run_id, span.span_id] = span, shape, (*identity, *shapes.sizes(span), encode(span))
+    return rows
+
+
+def _insert_spans(connection: Connection, rows: Collection[_Row], now: float, on_conflict: str) -> None:
+    insert_rows(connection, tables.spans, [(now, *columns) for _, _, columns in rows], on_conflict)
+    services = {shape: span.service for span, shape, _ in rows}
+    shape_rows = [(shapes.shape_id(shape), now, service, shape.decode()) for shape, service in services.items()]
     insert_rows(connection, tables.shapes, shape_rows, _MERGE_SHAPE)
 
 
-def _note_arrival(connection: Connection, signal: str, scopes: Iterable[Scope | tuple[str, str]], now: float) -> None:
+def _note_arrival(connection: Connection, signal: str, scopes: Iterable[Scope], now: float) -> None:
     insert_rows(connection, tables.signals, [(*scope, signal, now) for scope in scopes], _MERGE_SIGNAL)
 
 

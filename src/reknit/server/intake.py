@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -64,8 +64,10 @@ class _Job:
 class Intake:
     def __init__(self, evidence: EmbeddedEvidence, max_waiting: int = MAX_WAITING) -> None:
         self.last_refusal: tuple[float, str] | None = None
-        self._evidence = evidence
-        self._room = max_waiting  # only the event loop touches it
+        self.refusals = 0
+        self.stored = Counter[Signal]()  # records acknowledged, repeats too
+        self.waiting = 0  # bytes admitted and not yet stored; only the event loop changes it
+        self._evidence, self._max_waiting = evidence, max_waiting
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._stopping = False
@@ -85,7 +87,9 @@ class Intake:
 
     def refused(self, reason: str) -> None:
         """For `reknit status`: exporters seldom show their users why nothing arrives."""
-        self.last_refusal = (time.time(), reason)
+        with self._changed:
+            self.last_refusal = (time.time(), reason)
+            self.refusals += 1
 
     @contextmanager
     def admission(self) -> Iterator[Callable[[int], None]]:
@@ -94,16 +98,16 @@ class Intake:
 
         def reserve(size: int) -> None:
             nonlocal held
-            if size > self._room:
+            if self.waiting + size > self._max_waiting:
                 raise Unavailable("the supervisor is receiving more than it can store")
-            self._room -= size
+            self.waiting += size
             held += size
 
         try:
             reserve(_REQUEST_WEIGHT)
             yield reserve
         finally:
-            self._room += held
+            self.waiting -= held
 
     async def store(self, signal: Signal, body: bytes, encoding: otlp.Encoding, compression: str) -> Message:
         """OTLP's response, once the request is on disk. Raises `Malformed` or `Unavailable`."""
@@ -124,6 +128,8 @@ class Intake:
             self._changed.wait_for(lambda: self._jobs or self._stopping)
             if not self._jobs:
                 return False
+        if not self._stopping:
+            self._evidence.pace.give_way()
         spans: list[tuple[_Job, otlp.Decoded[Any]]] = []
         size = 0
         while size < _GROUP and (job := self._next()):
@@ -171,6 +177,8 @@ class Intake:
                 for member in group:
                     self._commit(signal, [member])
         else:
+            with self._changed:
+                self.stored[signal] += len(records)
             for job, decoded in group:
                 if decoded.reason:
                     self.refused(f"some {signal} were left out: {decoded.reason}")

@@ -86,7 +86,9 @@ class Baseline:
         return name, min(1.0, count / max(1.0, sum(one.runs for one in known)))
 
     def forget_unused(self, now: float) -> None:
-        """Make room, when names change with every release."""
+        """Make room, when names change with every release, or with every call."""
+        if len(self.series) >= _MAX_SERIES:
+            self.series = {name: series for name, series in self.series.items() if series.count or series.pending[1:]}
         if len(self.series) > _MAX_SERIES / 2:
             self.series = {name: series for name, series in self.series.items() if series.used_at > now - _UNUSED}
 

@@ -96,7 +96,7 @@ class Detector:
         self.threshold = log(2 * max(_FEWEST_A_MONTH, _MONTH * self._observations / self._seconds))
 
     def observe(self, observation: Observation, traffic: Traffic, now: float) -> Alarm | None:
-        key, measure = observation.key, traffic.measures[observation.key.measure]
+        key = observation.key
         excursion = self._excursions.get(key)
         if excursion is None:
             if not observation.share:
@@ -104,6 +104,7 @@ class Detector:
             if len(self._excursions) >= _MAX_EXCURSIONS:
                 del self._excursions[next(iter(self._excursions))]
             excursion = self._excursions[key] = _Excursion(now)
+        measure = traffic.measures[key.measure]
         by_run = traffic.closed_circle or measure.target_kind == "session"
         excursion.add(observation.run, observation.share, measure.limit, by_run, now)
         if excursion.score >= self.threshold:

@@ -12,11 +12,6 @@ from reknit.core.stats import Mean, wilson
 SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
 
 
-def label(value: object) -> str:
-    """A name from telemetry, made fit to store and to show."""
-    return str(value)[:256].encode(errors="replace").decode()
-
-
 class Key(NamedTuple):
     """One stream of events."""
 
@@ -30,12 +25,15 @@ class Tally:
     bad: int = 0
     unserved: int = 0  # bad, or stopped by the guard
     wasted: int = 0  # bad, and not stopped
+    events_shown: int = 0  # to detection
+    bad_shown: int = 0
 
     def add(self, bad: bool, stopped: bool) -> None:
         self.events += 1
-        self.bad += bad
-        self.unserved += bad or stopped
-        self.wasted += bad and not stopped
+        if bad or stopped:
+            self.bad += bad
+            self.unserved += 1
+            self.wasted += not stopped
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -49,7 +47,7 @@ class Run:
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0
     tallies: dict[Key, Tally] = field(default_factory=dict)
-    shown: dict[Key, tuple[int, int]] = field(default_factory=dict)  # the events and bad ones that detection has seen
+    shown: bool = False  # detection has seen some of its events
     scores: dict[str, float] = field(default_factory=dict)
     closing: Span | None = None
     finished_at: float | None = None

@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count
+from math import inf
 from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,14 +13,18 @@ from reknit.core import names
 from reknit.core.measures import Measure
 from reknit.core.predicates import All, Check, Test, checker, reader
 from reknit.core.records import Log, Span
+from reknit.evidence.attributes import label
 from reknit.supervisor.baseline import SCORE_DELAYS, Baseline, duration_series, loss_series, size_series, version_series
-from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle, label
+from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle
 
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
+_MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
+_MAX_TALLIES: Final = 300_000  # of the runs that are kept, since a service may make up a name for every call
 _RECENT: Final = 400
 _SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
 _FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
 _NEXT_LOOK: Final = 60.0  # and then again
+_CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
 _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
 
 
@@ -32,11 +37,11 @@ class Observation(NamedTuple):
 class _Compiled:
     def __init__(self, measure: Measure) -> None:
         self.measure = measure
-        self.event, self.stopped = checker(measure.event), checker(measure.stopped)
+        self.event, self.bad, self.stopped = checker(measure.event), checker(measure.bad), checker(measure.stopped)
         self.stream = lru_cache(maxsize=1024)(self._stream)
         self.target = reader(measure.target_key) if measure.target_key else lambda record: ""
         self.size = reader(measure.size.key) if measure.size and measure.threshold is None else None
-        self.bad_over = lru_cache(maxsize=256)(self._bad_over)
+        self.bad_over = lru_cache(maxsize=1024)(self._bad_over)
         parts = measure.event.parts if isinstance(measure.event, All) else ()
         kinds = [part.value for part in parts if isinstance(part, Test) and (part.key, part.op) == (names.KIND, "=")]
         self.kind = kinds[0] if kinds else None
@@ -55,7 +60,7 @@ class Traffic:
         self.recent = deque[Run](maxlen=_RECENT)  # finished
         self.last_seen = 0.0
         self.closed_circle = False  # the same few sessions carry the traffic, so runs must stand in as the units
-        self._endings = 0
+        self._endings = self._tallies = 0
         compiled = [_Compiled(measure) for measure in measures]
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
         for_spans = [one for one in compiled if one.measure.signal == "traces"]
@@ -78,7 +83,7 @@ class Traffic:
 
     def run(self, run_id: str) -> Run:
         """The record for a run, whether or not any of it has arrived."""
-        run = self._runs.get(run_id)
+        run = self._open.get(run_id) or self._runs.get(run_id)  # the first is only the quicker
         if run is None:
             run = self._runs[run_id] = Run(label(run_id))
             _keep(self._open, run.id, run)
@@ -110,15 +115,15 @@ class Traffic:
             self._add_score(run, span, now)
         else:
             self.last_seen = now
-            arrived = span.received or now
-            run.arrived = span.received or span.start + span.duration
-            on_time = abs(arrived - span.start - span.duration) < _SKEW
-            if run.began == float("inf"):
+            arrived, end = span.received or now, span.start + span.duration
+            run.arrived = span.received or end
+            if run.began == inf:
                 self._new.append(run)
                 if self._for_logs:
                     _keep(self._run_of_trace, span.trace_id, run)
-            run.began = min(run.began, span.start if on_time else arrived - span.duration)
-            run.calls += kind in (names.MODEL_CALL, names.TOOL_CALL)
+            if (began := span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration) < run.began:
+                run.began = began
+            run.calls += kind in _CALLS
             if span.closes_run and run.closing is None:
                 run.closing = span
                 run.name = label(attributes.get(names.RUN_NAME, span.name))
@@ -144,7 +149,7 @@ class Traffic:
         ready, finished = [], []
         while self._early_scores and self._early_scores[0][0] < now - _NEXT_LOOK:
             run = self._early_scores.popleft()[1]
-            for name in run.scores if run.began == float("inf") else ():  # not early, but later than its run was kept
+            for name in run.scores if run.began == inf else ():  # not early, but later than its run was kept
                 self.baseline.count_scoring("", name)
         for run in self._touched:
             if run.finished_at is not None or _complete(run):
@@ -163,25 +168,40 @@ class Traffic:
             if run.closing and run.finished_at is None:
                 self._finish(run, run.closing, now)
                 finished.append(run)
+        if self._tallies > _MAX_TALLIES:
+            self._shed()
         new, self._new, self._touched = self._new, [], {}
-        return new, finished, [observation for run in ready for observation in _unshown(run)]
+        return new, finished, _unshown(ready)
+
+    def _shed(self) -> None:
+        """Let the oldest runs go, the finished ones first, until there is room for more."""
+        self._tallies = sum(len(run.tallies) for run in (*self._finished, *self._open.values()))
+        while self._tallies > _MAX_TALLIES * 3 // 4:
+            oldest = self._finished.popleft() if self._finished else self._open.popitem(last=False)[1]
+            self._tallies -= len(oldest.tallies)
 
     def _count(self, run: Run, record: Span | Log, measures: list[_Compiled], now: float) -> None:
         self._touched[run] = None
         if not run.span_id:
             run.trace_id, run.span_id = record.trace_id or "", record.span_id or ""
+        tallies, baseline = run.tallies, self.baseline
         for one in measures:
             if not one.event(record) or (target := one.target(record)) is None:
                 continue
-            (key, series), threshold = one.stream(str(target)), one.measure.threshold
+            key, series = one.stream(str(target))
+            if (tally := tallies.get(key)) is None:
+                if len(tallies) >= _MAX_STREAMS and one.kind != names.RUN:
+                    continue
+                tally = tallies[key] = Tally()
+                self._tallies += 1
             if one.size:
-                threshold = self.baseline.threshold(series, one.measure)
-                if isinstance(size := one.size(record), int | float):
-                    self.baseline.add(series, size, now, one.measure)
-            bad = one.bad_over(threshold)(record)
+                bad = one.bad_over(baseline.threshold(series, one.measure))(record)
+                if isinstance(size := one.size(record), (int, float)):
+                    baseline.add(series, size, now, one.measure)
+            else:
+                bad = one.bad(record)
             if bad and record.span_id and record.trace_id == run.trace_id and not _any_bad(run):
                 run.span_id = record.span_id
-            tally = run.tallies.get(key) or run.tallies.setdefault(key, Tally())
             tally.add(bad, one.stopped(record))
 
     def _add_score(self, run: Run, span: Span, now: float) -> None:
@@ -190,7 +210,7 @@ class Traffic:
             return
         name = label(name)
         run.scores[name], run.arrived = value, span.received or span.start
-        if run.finished_at is None and run.began == float("inf"):
+        if run.finished_at is None and run.began == inf:
             self._early_scores.append((now, run))
         elif run.finished_at is not None:
             self._score_delays.append(now - run.finished_at)
@@ -237,13 +257,15 @@ def _any_bad(run: Run) -> bool:
 def _complete(run: Run) -> bool:
     if run.closing is None:
         return False
-    stamped = (run.closing.attributes.get(key) for key in (names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS))
-    return run.calls >= sum(calls for calls in stamped if isinstance(calls, int))
+    models, tools = (get := run.closing.attributes.get)(names.RUN_MODEL_CALLS), get(names.RUN_TOOL_CALLS)
+    return run.calls >= (models if isinstance(models, int) else 0) + (tools if isinstance(tools, int) else 0)
 
 
-def _unshown(run: Run) -> Iterator[Observation]:
-    for key, tally in run.tallies.items():
-        events, bad = run.shown.get(key, (0, 0))
-        if tally.events > events:
-            run.shown[key] = tally.events, tally.bad
-            yield Observation(key, run, (tally.bad - bad) / (tally.events - events))
+def _unshown(runs: list[Run]) -> list[Observation]:
+    found = []
+    for run in runs:
+        for key, tally in run.tallies.items():
+            if events := tally.events - tally.events_shown:
+                found.append(Observation(key, run, (tally.bad - tally.bad_shown) / events))
+                run.shown, tally.events_shown, tally.bad_shown = True, tally.events, tally.bad
+    return found

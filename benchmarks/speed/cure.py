@@ -1,0 +1,96 @@
+"""Time to a cure with a full store and spans pouring in, against an idle supervisor, on the same faults."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+import httpx2
+from sqlalchemy import Table, func, select
+
+from benchmarks import loop
+from benchmarks.speed.spans import BATCH, batches, spread_over
+from reknit.demo.processes import Sandbox
+from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.otlp import decode_traces
+from reknit.store import telemetry_tables
+from reknit.store.database import Database
+from reknit.store.metadata import metadata
+from reknit.supervisor.watch import LOOK_BACK
+from tests.serving import PROTOBUF
+
+RUNS_A_SECOND = 20  # the quickest cure that is benchmarked, and so the one in which a delay shows most
+AT_ONCE = 11
+_CONFIG = {**loop.CONFIG, "max_store_size": "1TB"}
+_HISTORY = 86400.0
+_A_TURN = 32  # batches in one transaction
+
+
+def fill(folder: Path, wanted: int) -> int:
+    """Bring a data folder up to so many spans, through the real writer, and forget its incidents. Gives its count."""
+    folder.mkdir(parents=True, exist_ok=True)
+    spans = telemetry_tables.spans.c
+    with closing(Database(f"sqlite:///{folder}/reknit.db")) as database, ThreadPoolExecutor(1) as writer:
+        with database.write() as connection:
+            telemetry = {table for table in vars(telemetry_tables).values() if isinstance(table, Table)}
+            metadata.drop_all(connection, [table for table in metadata.sorted_tables if table not in telemetry])
+            metadata.create_all(connection)
+            stored = connection.scalar(select(func.count()).select_from(telemetry_tables.spans))
+            latest = connection.scalar(select(func.max(spans.received))) or 0.0
+            connection.exec_driver_sql("PRAGMA cache_size = -1000000")
+        ending = time.time() - LOOK_BACK
+        evidence = EmbeddedEvidence(database, lambda: max(latest, ending))
+        bodies = batches(clock=spread_over(_HISTORY, max(1, wanted - stored), ending=ending))
+        writing = writer.submit(int)
+        while stored < wanted:
+            records = [span for body in islice(bodies, _A_TURN) for span in decode_traces(body, "protobuf").records]
+            writing.result()
+            writing, stored = writer.submit(evidence.add_spans, records), stored + len(records)
+            print(f"Filling {folder}: {stored:,} spans", end="\n" if stored >= wanted else "\r", file=sys.stderr)
+        writing.result()
+    time.sleep(max(0, latest + LOOK_BACK - time.time()))  # or the supervisor would find the last trials' faults again
+    return stored
+
+
+def _pour(sandbox: Sandbox, rate: int, stop: threading.Event) -> float:
+    """Gives the rate at which spans were acknowledged."""
+    headers = {"Authorization": f"Bearer {sandbox.tokens['agent']}", "Content-Type": PROTOBUF}
+    began, sent, bodies = time.monotonic(), 0, batches()
+    with httpx2.Client(base_url=sandbox.url, headers=headers, timeout=60, trust_env=False) as http:
+        while not stop.wait(began + sent / rate - time.monotonic()):
+            http.post("/v1/traces", content=next(bodies)).raise_for_status().close()
+            sent += BATCH
+    return sent / (time.monotonic() - began)
+
+
+def _trials(seeds: range, folder: Path | None, rate: int) -> tuple[list[loop.Trial], float]:
+    stop = threading.Event()
+    with Sandbox(_CONFIG) as sandbox, ThreadPoolExecutor(1) as pool:
+        if folder:
+            (sandbox.folder / "data").symlink_to(folder.resolve())
+        sandbox.start_supervisor()
+        pouring = pool.submit(_pour, sandbox, rate, stop) if rate else pool.submit(float)
+        try:
+            groups = (seeds[first : first + AT_ONCE] for first in seeds[::AT_ONCE])
+            trials = [trial for group in groups for trial in loop.trials_in(sandbox, group, RUNS_A_SECOND)]
+        finally:
+            stop.set()
+        return trials, pouring.result()
+
+
+def measure(folder: Path, stored: int, rate: int, trials: int) -> Iterator[tuple[str, ...]]:
+    stored = fill(folder, stored)
+    yield "Spans stored", "Arriving a second", "Healed", "Fault to cure in the agent", "Cure to verdict", "Times idle"
+    yield "Target", *[""] * 4, "1.5"
+    idle = None
+    for held, data, wanted in ((0, None, 0), (stored, folder, rate)):
+        found, reached = _trials(range(trials), data, wanted)
+        cures, verdicts = [trial.cure for trial in found], [trial.verdict for trial in found]
+        healed, idle = f"{sum(trial.healed for trial in found)} of {trials}", idle or median(cures)
+        times = loop.spread(cures), loop.spread(verdicts), f"{median(cures) / idle:.2f}"
+        yield f"{held:,}", f"{reached:,.0f}", healed, *times
