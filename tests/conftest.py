@@ -1,14 +1,11 @@
 import os
-import shutil
-import subprocess
-import tempfile
-from glob import glob
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.helpers import free_port, missing
+from benchmarks.postgres import Postgres, programs
+from tests.helpers import missing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -33,22 +30,20 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def postgres():
-    """The URL of a real PostgreSQL on loopback, started for these tests."""
-    found = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
-    if found is None:
+def postgres_server():
+    if programs() is None:
         missing("PostgreSQL is not installed")
-    programs, port = Path(found).resolve().parent, free_port()
-    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
+    with Postgres(durable=False) as server:
+        yield server
 
-        def run(program, *arguments):
-            command = [programs / program, "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
-        run("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-sync")
-        run("pg_ctl", "start", "-l", f"{folder}/log", "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F")
-        yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
-        run("pg_ctl", "stop", "-m", "immediate")
+@pytest.fixture(scope="session")
+def postgres(postgres_server):
+    """The URL of a real PostgreSQL on loopback, started for these tests."""
+    return postgres_server.url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """Of an empty database there, as SQLAlchemy takes it."""
+    return postgres_server.new_database()

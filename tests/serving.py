@@ -52,10 +52,10 @@ def _client(url):
 
 
 @contextmanager
-def in_process(folder, config=None):
+def in_process(folder, config=None, url=None):
     tokens, ready = load_tokens(), []
     with (
-        open_services(config or Config(), f"sqlite:///{folder}/reknit.db", tokens) as services,
+        open_services(config or Config(), url or f"sqlite:///{folder}/reknit.db", tokens) as services,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         server = Server(services, listener, 0, ready.append)

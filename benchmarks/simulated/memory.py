@@ -44,6 +44,9 @@ class _Feed:
     def __init__(self, source: MemorySource, position: int) -> None:
         self._source, self._position = source, position
 
+    def close(self) -> None:
+        """It holds nothing."""
+
     def read(self) -> Batch:
         source = self._source
         if source.down:
@@ -66,6 +69,12 @@ class MemoryLedger(Ledger):
         self._messages: list[tuple[float, Message]] = []
         self._starts: list[Reported] = []
         self._seq = 0
+
+    def lead(self) -> Ledger:
+        return self
+
+    def remembered(self, key: str, kind: type) -> None:
+        return None
 
     def commit(self, changes: Changes) -> None:
         self._incidents.update(changes.incidents)

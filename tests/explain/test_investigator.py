@@ -42,7 +42,7 @@ def incident_in(tmp_path, model, config, *, investigate=False, provider="openai"
 
 
 def investigate(served):
-    return asyncio.run(Investigator(served.services.supervisor, advisor_of(served.services)).investigate_next())
+    return asyncio.run(Investigator(served.services.supervisor, lambda: advisor_of(served.services)).investigate_next())
 
 
 def finding(incident):
@@ -96,7 +96,7 @@ def test_even_a_live_permitted_recommendation_is_only_proposed(tmp_path):
             incident,
         ),
     ):
-        (watch,) = served.services.supervisor.watches.values()
+        (watch,) = served.services.supervisor._loop.watches.values()
         watch.rules = replace(watch.rules, policy=Config.model_validate(LIVE).policy)  # as when the hour has passed
         investigate(served)
         found = incident()

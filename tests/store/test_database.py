@@ -5,16 +5,17 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
-from reknit.store import approval_tables, state_tables, telemetry_tables
+from reknit.store import approval_tables, chart_tables, replica_tables, state_tables, telemetry_tables
 from reknit.store.database import Database, insert_rows, merging
 from reknit.store.metadata import metadata
 
 memory = state_tables.memory
 
 
-@pytest.fixture(params=["file", "memory"])
+@pytest.fixture(params=["file", "memory", "postgresql"])
 def database(request, tmp_path):
-    database = Database(f"sqlite:///{tmp_path}/reknit.db" if request.param == "file" else "sqlite://")
+    urls = {"file": f"sqlite:///{tmp_path}/reknit.db", "memory": "sqlite://"}
+    database = Database(urls.get(request.param) or request.getfixturevalue("postgres_url"))
     yield database
     database.close()
 
@@ -25,7 +26,8 @@ def count(database):
 
 
 def test_the_migration_builds_exactly_the_tables_that_the_code_declares(database):
-    assert telemetry_tables.spans.metadata is approval_tables.approvals.metadata is metadata
+    assert telemetry_tables.spans.metadata is approval_tables.approvals.metadata is replica_tables.pulls.metadata
+    assert chart_tables.charts.metadata is metadata
     with database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 

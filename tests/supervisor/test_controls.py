@@ -3,7 +3,8 @@ import pytest
 from benchmarks.simulated import behaviours as agent
 from benchmarks.simulated.world import World
 from reknit.config.cures import Cure
-from reknit.supervisor.controls import Controls, Unknown
+from reknit.supervisor.controls import Controls
+from reknit.supervisor.errands import Unknown
 from reknit.supervisor.policy import Refused
 from tests.supervisor.worlds import judged, opened, sick
 

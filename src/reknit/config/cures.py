@@ -3,7 +3,16 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, HttpUrl, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from reknit.config.mistakes import Mistake, suggest
 
@@ -47,6 +56,10 @@ class Section(BaseModel):
 class Options(Section):
     seconds: Duration | None = Field(default=None, alias="for")
     mode: Mode | None = None  # overrides the policy's, for this cure alone
+
+    @field_serializer("seconds", when_used="json-unless-none")
+    def _as_written(self, seconds: float) -> str:
+        return f"{seconds:f}s"
 
     def params(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"seconds", "mode"})

@@ -43,6 +43,10 @@ class Child:
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def output(self) -> str:
         return self._log.read_text(errors="replace")
 
@@ -67,7 +71,7 @@ class Sandbox:
         self.folder = Path(self._scratch.name)
         self.tokens = {role: secrets.token_urlsafe() for role in ROLES}
         self._variables = {token_variable(role): token for role, token in self.tokens.items()} | dict(variables or {})
-        self._port = _free_port()
+        self._port = free_port()
         self._children: dict[str, Child] = {}
         self.url = f"http://127.0.0.1:{self._port}"
         self.api = Api(self.url, self.tokens["viewer"])
@@ -82,17 +86,20 @@ class Sandbox:
         self.api.close()
         self._scratch.cleanup()
 
-    def start_supervisor(self) -> None:
+    def start_supervisor(
+        self, name: str = "supervisor", port: int | None = None, variables: Mapping[str, str] | None = None
+    ) -> None:
         """Returns once it answers. After a `kill`, it starts again on the same data."""
+        port = port or self._port
         command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data"]
-        command += ["--port", str(self._port), "--grpc-port", "0"]
-        child = self._children["supervisor"] = Child("supervisor", self.folder, command, self._variables)
+        command += ["--port", str(port), "--grpc-port", "0"]
+        child = self._children[name] = Child(name, self.folder, command, {**self._variables, **(variables or {})})
         deadline = time.monotonic() + _START_SECONDS
         with httpx2.Client(trust_env=False) as client:
             while time.monotonic() < deadline:
                 child.check()
                 with contextlib.suppress(httpx2.TransportError):
-                    if client.get(f"{self.url}/healthz").is_success:
+                    if client.get(f"http://127.0.0.1:{port}/healthz").is_success:
                         return
                 time.sleep(0.1)
         raise DemoError(f"The supervisor did not answer within {_START_SECONDS} s:\n{child.last_words()}")
@@ -110,7 +117,7 @@ class Sandbox:
             child.check()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """Under the range that outgoing connections take, so that it is still free after a restart."""
     for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
         with contextlib.suppress(OSError), socket.socket() as probe:

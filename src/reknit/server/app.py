@@ -17,6 +17,7 @@ from reknit.server import (
     faults,
     leases,
     mcp,
+    operations,
     otlp_http,
     plans,
     reports,
@@ -29,6 +30,7 @@ from reknit.server import (
 from reknit.server.bodies import BodyLimit
 from reknit.server.intake import RETRY_AFTER
 from reknit.server.services import Services
+from reknit.supervisor.errands import NoLeader
 
 # Matched in this order, so the busiest come first.
 ROUTERS: Final = (
@@ -46,6 +48,7 @@ ROUTERS: Final = (
     explain.router,
     mcp.router,
     status.router,
+    operations.router,
 )
 
 _log = logging.getLogger("reknit.server")
@@ -64,10 +67,11 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     app.add_middleware(BodyLimit)
     app.add_exception_handler(EvidenceError, _unavailable)
+    app.add_exception_handler(NoLeader, _unavailable)
     app.add_exception_handler(OperationalError, _unavailable)
     for router in ROUTERS:
         app.include_router(router)
-    console.mount(app, services.supervisor.config.console)
+    console.mount(app, services)
     return app
 
 

@@ -88,7 +88,9 @@ def reject(desk: Desk, caller: Operator, id: str, body: Rejection | None = None)
 
 
 @router.post("", dependencies=[AGENT])
-async def ask(desk: Desk, question: Question, wait: Annotated[float, Query(ge=0, le=30)] = 0) -> Approval:
+async def ask(
+    services: Running, desk: Desk, question: Question, wait: Annotated[float, Query(ge=0, le=30)] = 0
+) -> Approval:
     """Send the same question again until it is no longer pending; the reply is held up to `wait` seconds for that."""
     _check(question)
     wakeup, waiting = Wakeup(), _waiting.setdefault(question.id, set())
@@ -101,7 +103,7 @@ async def ask(desk: Desk, question: Question, wait: Annotated[float, Query(ge=0,
         clock = asyncio.get_running_loop().time
         deadline = clock() + wait
         # It looks again each second too, for a timeout or for an answer that another replica took.
-        while approval.state == "pending" and (left := deadline - clock()) > 0:
+        while approval.state == "pending" and not services.leases_changed.closed and (left := deadline - clock()) > 0:
             if not wakeup.closed:
                 await wakeup.wait(min(left, 1.0))
             approval = await run_in_threadpool(desk.get, question.id)

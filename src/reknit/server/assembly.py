@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz, SigNozSetupError
 from reknit.config.tokens import Tokens
+from reknit.core.time import Clock
 from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.evidence.signoz.filters import Unaskable
 from reknit.evidence.signoz.queries import counts
@@ -22,6 +23,8 @@ from reknit.server.signoz import BEAT, Attendant, Declining
 from reknit.server.wakeup import Wakeup
 from reknit.store.database import Database
 from reknit.store.ledger import Ledger
+from reknit.store.mail import Mail
+from reknit.store.seat import Seat
 from reknit.supervisor import Supervisor
 from reknit.supervisor.alerts import Alerts
 from reknit.supervisor.investigation import Investigator
@@ -37,14 +40,23 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
     try:
         database = Database(database_url)
     except DBAPIError as error:
-        raise ServeError(f"Cannot open the database: {error.orig}. Restore it, or use another --data-dir.") from None
+        advice = "Check --database-url" if database_url.startswith("post") else "Restore it, or use another --data-dir"
+        raise ServeError(f"Cannot open the database: {str(error.orig).strip()}. {advice}.") from None
     except CommandError as error:
         raise ServeError(f"The database was made by a later version of Reknit ({error}).") from None
     with ExitStack() as stack:
         stack.callback(database.close)
-        embedded, ledger, changed = EmbeddedEvidence(database), Ledger(database), Wakeup()
-        signoz = stack.enter_context(closing(_connect(config.signoz, config))) if config.signoz else None
-        supervisor = Supervisor(config, signoz or embedded, ledger, on_change=changed.notify)
+        embedded, ledger, changed = EmbeddedEvidence(database, database.clock), Ledger(database), Wakeup()
+        signoz = (
+            stack.enter_context(closing(_connect(config.signoz, config, database.clock))) if config.signoz else None
+        )
+        seat, mail = (Seat(database), Mail(database)) if database.shared else (None, None)
+        if seat:
+            seat.start()
+            stack.callback(seat.stop)
+        supervisor = Supervisor(
+            config, signoz or embedded, ledger, seat=seat, mail=mail, on_change=changed.notify, clock=database.clock
+        )
         services = Services(
             tokens=tokens,
             database=database,
@@ -57,7 +69,7 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
             leases_changed=changed,
             signoz=Attendant(signoz, supervisor) if signoz else None,
         )
-        for part in (supervisor, services.intake, Investigator(supervisor, advisor_of(services))):
+        for part in (supervisor, services.intake, Investigator(supervisor, lambda: advisor_of(services))):
             part.start()
             stack.callback(part.stop)
         if services.signoz:
@@ -71,11 +83,11 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
         yield services
 
 
-def _connect(settings: SigNoz, config: Config) -> SigNozEvidence:
+def _connect(settings: SigNoz, config: Config, clock: Clock) -> SigNozEvidence:
     """SigNoz itself is not asked: if it is down, the supervisor starts all the same and says so."""
     try:
         for measure in config.all_measures():
             counts(measure)
-        return SigNozEvidence(settings, beat=BEAT)
+        return SigNozEvidence(settings, clock, beat=BEAT)
     except (SigNozSetupError, Unaskable) as error:
         raise ServeError(str(error)) from None

@@ -14,10 +14,11 @@ from reknit.core.incidents import Action, Incident
 from reknit.server.auth import VIEWER, Operator
 from reknit.server.reports import get_incident
 from reknit.server.services import Running
-from reknit.supervisor.controls import Controls, Unknown
+from reknit.supervisor.controls import Controls
+from reknit.supervisor.errands import Unknown
 from reknit.supervisor.policy import Refused
 from reknit.supervisor.report import markdown
-from reknit.supervisor.switches import Silence
+from reknit.supervisor.switches import Silence, stored_switches
 
 _REFUSALS: Final[dict[int | str, dict[str, Any]]] = {
     404: {"description": "What it names is not known; the reply lists what is"},
@@ -90,10 +91,10 @@ Acting = Annotated[Controls, Depends(_controls, scope="function")]
 
 @router.get("/cures", dependencies=[VIEWER])
 def list_cures(services: Running) -> Cures:
-    supervisor = services.supervisor
+    switches, now = stored_switches(services.ledger), services.supervisor.clock()
     return Cures(
-        paused_by=supervisor.switches.paused_by,
-        silences=[silence for silence in supervisor.switches.silences if silence.until > supervisor.clock()],
+        paused_by=switches.paused_by,
+        silences=[silence for silence in switches.silences if silence.until > now],
         incidents=[one for one in services.ledger.open_incidents() if one.in_force or one.proposal],
         actions=services.ledger.actions(limit=20),
     )

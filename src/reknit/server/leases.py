@@ -42,6 +42,9 @@ async def pull_leases(request: Request) -> Response:
     else:
         supervisor.report(pull)
 
+    if supervisor.may_be_behind(pull):
+        await run_in_threadpool(supervisor.read_bulletin)
+
     changed.attach()
     grant = supervisor.grant(pull)
     if pull.wait and not pull.leaving:

@@ -27,6 +27,7 @@ from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz.collector import SCOPE
 from reknit.evidence.signoz.health import Access, Sampling, Visible, check_access
 from reknit.evidence.signoz.source import SigNozEvidence
+from reknit.server.gauges import behind, gauges
 from reknit.server.intake import Intake, Signal
 from reknit.supervisor import Supervisor
 from reknit.supervisor.herald import SUPERVISOR
@@ -97,7 +98,7 @@ class Attendant(logging.Handler):
 
     def beat(self) -> None:
         evidence, now = self._evidence, self._evidence.clock()
-        if any(feed.read_at < now - _STUCK for feed in evidence.feeds):
+        if not self._supervisor.leading or any(feed.read_at < now - _STUCK for feed in evidence.feeds):
             return
         heartbeat = Span(
             service=SUPERVISOR,
@@ -137,7 +138,7 @@ class Attendant(logging.Handler):
             version=access.version,
             account=access.account,
             roles=access.roles,
-            behind=round(self._behind(), 1),
+            behind=round(behind(self._evidence), 1),
             runs=self._visible,
         )
         skewed = [
@@ -149,9 +150,6 @@ class Attendant(logging.Handler):
         ]
         return status, [*access.problems, *filter(None, [self._export_error]), *skewed], access.warnings
 
-    def _behind(self) -> float:
-        return max((feed.behind for feed in self._evidence.feeds), default=0.0)
-
     def _gauges(self) -> InMemoryMetricReader:
         def visible(_: CallbackOptions) -> Iterator[Observation]:
             for one in self._visible:
@@ -162,16 +160,10 @@ class Attendant(logging.Handler):
         def observing(read: Callable[[], float]) -> Callable[[Any], list[Observation]]:
             return lambda _: [Observation(read())]
 
-        reader, incidents = InMemoryMetricReader(), self._supervisor.ledger.open_incidents
+        reader = InMemoryMetricReader()
         meter = MeterProvider([reader], self._resource, shutdown_on_exit=False).get_meter("reknit")
-        gauges: dict[str, Callable[[], float]] = {
-            own_telemetry.OPEN_INCIDENTS: lambda: len(incidents()),
-            own_telemetry.CURES_IN_FORCE: lambda: sum(len(incident.in_force) for incident in incidents()),
-            own_telemetry.AGENTS: lambda: len(self._supervisor.agents()),
-            own_telemetry.BEHIND: self._behind,
-        }
-        for name, read in gauges.items():
-            meter.create_observable_gauge(name, [observing(read)])
+        for gauge in gauges(self._supervisor, self._evidence):
+            meter.create_observable_gauge(gauge.name, [observing(gauge.read)])
         meter.create_observable_gauge(own_telemetry.RUNS_VISIBLE, [visible])
         return reader
 

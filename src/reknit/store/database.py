@@ -1,6 +1,7 @@
 """Connections and transactions, the same on SQLite and PostgreSQL."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -12,12 +13,18 @@ from alembic.config import Config
 from sqlalchemy import Connection, StaticPool, Table, create_engine, event, make_url
 from sqlalchemy.dialects import sqlite
 
-_WRITE_LOCK: Final = 0x72656B6E6974  # PostgreSQL's advisory lock; any number that other programs do not use
+# The first key of our advisory locks on PostgreSQL. They are the database's, and each schema may hold a Reknit.
+LOCKS: Final = "(hashtext('reknit ' || current_schema()) & 2147483647)"
+WRITE_LOCK: Final = 1
+# Without these, a connection to a machine that has gone would hang for a quarter of an hour. A URL may set its own.
+_LIBPQ: Final = {"keepalives_idle": "5", "keepalives_interval": "2", "keepalives_count": "3"}
+_CLOCK_ERROR: Final = 0.02  # seconds
 _PRAGMAS: Final = (
     "busy_timeout = 60000",
+    "page_size = 8192",  # fewer writes, and less room lost at each page's end
     "journal_mode = WAL",
     "synchronous = FULL",  # a commit survives a power cut, so an acknowledgement means stored
-    "wal_autocheckpoint = 8000",  # pages; rarer checkpoints write a busy index page once rather than many times
+    "wal_autocheckpoint = 4000",  # pages; rarer checkpoints write a busy index page once rather than many times
     "journal_size_limit = 67108864",
 )
 _WRITER_CACHE_KIB: Final = 32_000  # ids are random, so inserts land all over their indexes
@@ -38,7 +45,9 @@ class Database:
             self._engine = create_engine(parsed, connect_args=arguments, hide_parameters=True, **pool)
             event.listen(self._engine, "connect", _configure_sqlite)
         else:
-            self._engine = create_engine(parsed, pool_pre_ping=True, hide_parameters=True)
+            parsed = parsed.update_query_dict({**_LIBPQ, "tcp_user_timeout": "15000", **parsed.query})
+            self._engine = create_engine(parsed, pool_pre_ping=True, max_overflow=20, hide_parameters=True)
+        self._offset: float | None = None  # from this machine's monotonic clock to PostgreSQL's time
         # SQLite's one writer keeps its connection, and so its page cache.
         self._writer = self._engine.connect() if self._sqlite else None
         try:
@@ -46,9 +55,33 @@ class Database:
                 with self._writer.begin():
                     self._writer.exec_driver_sql(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")
             self._migrate()
+            if self.shared:
+                with self.read() as connection:
+                    self.set_clock(connection)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def shared(self) -> bool:
+        """Whether other supervisors may be using it too."""
+        return not self._sqlite
+
+    def clock(self) -> float:
+        """On PostgreSQL, the server's time, so that replicas agree whatever their own clocks say."""
+        return time.time() if self._offset is None else time.monotonic() + self._offset
+
+    def set_clock(self, connection: Connection) -> None:
+        before = time.monotonic()
+        now = float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
+        after = time.monotonic()
+        # It moves only when it is surely wrong, since a slow answer would make it jitter.
+        if self._offset is None or not now - after - _CLOCK_ERROR < self._offset < now - before + _CLOCK_ERROR:
+            self._offset = now - (before + after) / 2
+
+    def session(self) -> Connection:
+        """A connection of one's own, outside any transaction."""
+        return self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -56,7 +89,7 @@ class Database:
         with self._lock:
             if self._writer is None:
                 with self._engine.begin() as connection:
-                    connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+                    connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({LOCKS}, {WRITE_LOCK})")
                     yield connection
             else:
                 with self._writer.begin():

@@ -1,8 +1,9 @@
 """The supervisor's durable state: incidents, the starts that agents report, and messages yet to be delivered."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 from sqlalchemy import Select, delete, insert, select, update
@@ -13,6 +14,11 @@ from reknit.store import state_tables as tables
 from reknit.store.database import Database
 
 _T = TypeVar("_T")
+_TERM: Final = "term"  # its key in the memory
+
+
+class Deposed(Exception):
+    """Another replica has begun to lead, so nothing was stored."""
 
 
 @dataclass(slots=True)
@@ -42,13 +48,28 @@ def _text(record: object) -> str:
     return msgspec.json.encode(record).decode()
 
 
+def _memory_at(key: str) -> Select[Any]:
+    return select(tables.memory.c.record).where(tables.memory.c.key == key)
+
+
 class Ledger:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, term: str | None = None) -> None:
+        self._database, self._term = database, term
+
+    def lead(self) -> "Ledger":
+        """Begin a term, and give the ledger that commits only while it lasts.
+
+        Writers take turns, so whatever an earlier leader stores is stored before this returns, or never.
+        """
+        term = secrets.token_urlsafe()
+        Ledger(self._database).commit(Changes(memory={_TERM: term}))
+        return Ledger(self._database, term)
 
     def commit(self, changes: Changes) -> None:
         upsert = self._database.upsert
         with self._database.write() as db:
+            if self._term and db.scalar(_memory_at(_TERM)) != _text(self._term):
+                raise Deposed
             for incident in changes.incidents.values():
                 mutable = {"closed": incident.state == "closed", "record": _text(incident)}
                 row = {"id": incident.id, "service": incident.service, "opened_at": incident.opened_at, **mutable}
@@ -83,6 +104,9 @@ class Ledger:
     def actions(self, limit: int = 100) -> list[Action]:
         """The newest first."""
         return self._records(select(tables.actions.c.record).order_by(tables.actions.c.seq.desc()).limit(limit), Action)
+
+    def remembered(self, key: str, kind: type[_T]) -> _T | None:
+        return next(iter(self._records(_memory_at(key), kind)), None)
 
     def recall(self, prefix: str, kind: type[_T]) -> Mapping[str, _T]:
         """What is remembered under keys with this prefix, by the rest of the key."""

@@ -12,8 +12,10 @@ from reknit.core.measures import SILENCE
 from reknit.core.own_telemetry import FAILURE_LABEL, OWNER_LABEL, slug
 from reknit.core.records import Scope
 from reknit.supervisor.detect import Alarm
+from reknit.supervisor.errands import Actor, on_leader
 from reknit.supervisor.herald import Severity
-from reknit.supervisor.loop import Supervisor
+from reknit.supervisor.loop import Loop
+from reknit.supervisor.replica import Supervisor
 from reknit.supervisor.runs import Key
 from reknit.supervisor.watch import Watch
 
@@ -64,25 +66,27 @@ class _Paged:
     open: bool  # a page went out, and has not been taken back
 
 
-class Alerts:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        stored = supervisor.ledger.recall(_MEMORY, _Paged)
-        self._paged = OrderedDict(sorted(stored.items(), key=lambda item: item[1].at))
-        config = supervisor.config
-        failures = {SILENCE, *(measure.failure for measure in config.all_measures())}
-        self._failures = {label: failure for failure in failures for label in (slug(failure), failure)}
-
+class Alerts(Actor):
+    @on_leader
     def hear(self, alerts: Sequence[Alert]) -> list[Outcome]:
         """When this returns, whatever they led to is stored."""
-        with self._supervisor.acting() as now:
-            outcomes: list[Outcome] = []
+        with self._supervisor.acting() as (loop, now):
+            delivery, outcomes = _Delivery(self._supervisor, loop), list[Outcome]()
             for alert in alerts:
-                outcomes.append(self._hear(alert, now, pages=outcomes.count("paged")))
+                outcomes.append(delivery.hear(alert, now, pages=outcomes.count("paged")))
                 log.info("SigNoz's alert %r: %s", alert.name, outcomes[-1])
             return outcomes
 
-    def _hear(self, alert: Alert, now: float, pages: int) -> Outcome:
+
+class _Delivery:
+    def __init__(self, supervisor: Supervisor, loop: Loop) -> None:
+        self._loop, self._blind = loop, bool(supervisor.evidence_error)
+        stored = supervisor.ledger.recall(_MEMORY, _Paged)
+        self._paged = OrderedDict(sorted(stored.items(), key=lambda item: item[1].at))
+        failures = {SILENCE, *(measure.failure for measure in supervisor.config.all_measures())}
+        self._failures = {label: failure for failure in failures for label in (slug(failure), failure)}
+
+    def hear(self, alert: Alert, now: float, pages: int) -> Outcome:
         if alert.is_test:
             return "test"
         episode = blake2b(alert.episode.encode(errors="replace"), digest_size=8).hexdigest()
@@ -95,10 +99,8 @@ class Alerts:
             return "resolved"
         if paged:
             return "repeat"
-        if self._supervisor.evidence_error and OWNER_LABEL in alert.labels:
-            return (
-                "unconfirmed"  # such as the heartbeat's own rule, when the collector is down: the outage has its page
-            )
+        if self._blind and OWNER_LABEL in alert.labels:
+            return "unconfirmed"  # such as the heartbeat's rule, when the collector is down: the outage has its page
         failure = self._failures.get(alert.labels.get(FAILURE_LABEL, ""))
         if failure and (outcome := self._measure(failure, alert, now)):
             return outcome
@@ -111,11 +113,11 @@ class Alerts:
 
     def _measure(self, failure: str, alert: Alert, now: float) -> Outcome | None:
         """None if there is nothing to measure it by."""
-        watches = [watch for scope, watch in self._supervisor.watches.items() if _concerns(alert, scope)]
+        watches = [watch for scope, watch in self._loop.watches.items() if _concerns(alert, scope)]
         if any(_covers(watch, failure, alert, now) for watch in watches):
             return "known"
         # The loop tells an idle service from a silent one, which a rule cannot; and an outage has its own page.
-        if self._supervisor.evidence_error or (failure == SILENCE and watches):
+        if self._blind or (failure == SILENCE and watches):
             return "unconfirmed"
         found = [(watch, alarm) for watch in watches for alarm in _latest(watch, failure, alert, now)]
         confirmed = [(watch, alarm) for watch, alarm in found if alarm.over_limit and alarm.confidence >= _SURE]
@@ -127,7 +129,7 @@ class Alerts:
         about = ", ".join(f"{key}={value}" for key, value in alert.labels.items() if key not in _SAID_ELSEWHERE)
         lines = (text, *(part[:_LONGEST_TEXT] for part in (alert.summary, about, alert.url)))
         grave: Severity = "critical" if alert.labels.get("severity") == "critical" else "warning"
-        self._supervisor.herald.tell(
+        self._loop.herald.tell(
             kind,
             about=f"alert-{episode}",
             key=kind,
@@ -137,7 +139,7 @@ class Alerts:
         )
 
     def _remember(self, episode: str, paged: _Paged) -> None:
-        memory = self._supervisor.herald.changes.memory
+        memory = self._loop.herald.changes.memory
         self._paged[episode] = memory[_MEMORY + episode] = paged
         if len(self._paged) > _MOST_EPISODES:
             memory[_MEMORY + self._paged.popitem(last=False)[0]] = None

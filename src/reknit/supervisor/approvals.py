@@ -9,9 +9,9 @@ from reknit.core.incidents import Action
 from reknit.core.records import Scope
 from reknit.core.time import spoken
 from reknit.store.approvals import ApprovalStore
-from reknit.supervisor.controls import Unknown
-from reknit.supervisor.loop import Supervisor
+from reknit.supervisor.errands import Unknown
 from reknit.supervisor.policy import Refused
+from reknit.supervisor.replica import Supervisor
 
 
 class Approvals:
@@ -85,8 +85,7 @@ class Approvals:
 
         approval = self._store.change(id, close)
         if changed:
-            with self._supervisor.acting():
-                herald = self._supervisor.herald
+            with self._supervisor.telling() as herald:
                 text = f"The request about {approval.tool} was {state}" + (f" by {by}." if by else ".")
                 herald.tell("resolve", about=_about(id), key="end", title=_title(approval), text=text, severity="info")
                 if by is not None:
@@ -102,8 +101,8 @@ class Approvals:
         else:
             next_step = f"The run has stopped. See: reknit approvals show {approval.id}"
         text = f"{approval.explanation}\n{next_step}"
-        with self._supervisor.acting():
-            self._supervisor.herald.tell(
+        with self._supervisor.telling() as herald:
+            herald.tell(
                 "page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning"
             )
 

@@ -15,7 +15,9 @@ from reknit.supervisor import policy
 from reknit.supervisor.case import Case
 from reknit.supervisor.course import spell
 from reknit.supervisor.detect import Alarm
-from reknit.supervisor.loop import Supervisor
+from reknit.supervisor.errands import Actor, Unknown, on_leader
+from reknit.supervisor.herald import Herald
+from reknit.supervisor.loop import Loop
 from reknit.supervisor.outside import DeliveryError, send_page
 from reknit.supervisor.policy import OUTSIDE, REVERTED, Refused
 from reknit.supervisor.runs import Key
@@ -23,22 +25,16 @@ from reknit.supervisor.switches import SWITCHES, Silence
 from reknit.supervisor.watch import Watch
 
 
-class Unknown(Exception):
-    """The operator named something that does not exist."""
-
-
-class Controls:
+class Controls(Actor):
     """A person's cure needs no listing, confidence or budget. It still spares protected tools, and is verified."""
 
-    def __init__(self, supervisor: Supervisor, by: str) -> None:
-        self._supervisor, self._by = supervisor, by
-
+    @on_leader
     def apply(
         self, cure: Cure | str, *, service: str, environment: str | None, failure: str, target: str | None
     ) -> Incident:
         """A bare name takes its options from the configuration, if the failure lists that cure."""
-        with self._supervisor.acting() as now:
-            watch = self._watch(service, environment)
+        with self._supervisor.acting() as (loop, now):
+            watch = _watch(loop, service, environment)
             key = _stream(watch, failure, target)
             case = watch.cases.get(key)
             alarm = _lately(watch, key, now)
@@ -47,64 +43,70 @@ class Controls:
             policy.check_safe(remedy, incident, watch.situation(now))
             return self._apply(watch, case or watch.open(alarm, now, self._by), remedy, alarm, "apply", now)
 
+    @on_leader
     def approve(self, incident_id: str) -> Incident:
-        with self._supervisor.acting() as now:
-            watch, case = self._case(incident_id)
+        with self._supervisor.acting() as (loop, now):
+            watch, case = _case(loop, incident_id)
             if (remedy := case.incident.proposal) is None:
                 raise Refused(f"incident {case.incident.id} has no proposal; it is {case.incident.state}")
             policy.check_safe(remedy, case.incident, watch.situation(now))
             return self._apply(watch, case, remedy, _lately(watch, case.key, now), "approve", now)
 
+    @on_leader
     def extend(self, some_id: str, seconds: float) -> Incident:
-        with self._supervisor.acting() as now:
-            _, case, treatments = self._in_force(some_id)
+        with self._supervisor.acting() as (loop, now):
+            _, case, treatments = _in_force(loop, some_id)
             for treatment in treatments:
                 case.change_treatment(treatment, expires_at=treatment.expires_at + seconds)
                 detail = f"Extended {treatment.cure} by {spoken(seconds)}."
                 case.stage("heal", detail, now, {"lease": treatment.id}, self._by)
-                self._record("extend", detail, now, case)
+                self._record(case.herald, "extend", detail, now, case)
             return case.incident
 
+    @on_leader
     def revert(self, some_id: str) -> Incident:
         """The incident is then the operator's: nothing else is tried, and nobody is paged for it."""
-        with self._supervisor.acting() as now:
-            watch, case, treatments = self._in_force(some_id)
+        with self._supervisor.acting() as (loop, now):
+            watch, case, treatments = _in_force(loop, some_id)
             for treatment in treatments:
                 watch.course.end(case, treatment, REVERTED, f"Reverted {treatment.cure}.", now, self._by)
-                self._record("revert", f"Reverted {treatment.cure}.", now, case)
+                self._record(case.herald, "revert", f"Reverted {treatment.cure}.", now, case)
             case.change(taken_by=self._by)
             case.escalate(f"{self._by} has taken over", now)
             return case.incident
 
+    @on_leader
     def silence(self, failure: str, seconds: float, *, service: str | None, environment: str | None) -> None:
         """Zero seconds ends a silence. Cures in force run their course; other incidents of the mode are closed."""
         supervisor = self._supervisor
         _choose("failure mode", failure, {*FAILURES, *(one.failure for one in supervisor.config.all_measures())})
-        with supervisor.acting() as now:
+        with supervisor.acting() as (loop, now):
             silence = Silence(
                 failure=failure, service=service, environment=environment, until=now + seconds, by=self._by
             )
-            switches = supervisor.switches
+            switches = loop.switches
             others = [
                 one
                 for one in switches.silences
                 if one.until > now and replace(one, until=silence.until, by=self._by) != silence
             ]
             switches.silences = [*others, silence] if seconds else others
-            supervisor.herald.changes.memory[SWITCHES] = switches
+            loop.herald.changes.memory[SWITCHES] = switches
             how_long = f"for {spoken(seconds)}" if seconds else "no longer"
-            self._record("silence", f"Silenced {failure} in {service or 'every service'} {how_long}.", now)
-            for watch in supervisor.watches.values() if seconds else ():
+            self._record(loop.herald, "silence", f"Silenced {failure} in {service or 'every service'} {how_long}.", now)
+            for watch in loop.watches.values() if seconds else ():
                 for case in watch.cases.values():
                     if silence.covers(watch.scope, case.incident.failure) and not case.incident.in_force:
                         case.close("its failure mode was silenced", now, self._by)
 
+    @on_leader
     def pause(self, paused: bool) -> None:
         """Cures in force are still judged, renewed and reverted."""
-        with self._supervisor.acting() as now:
-            self._supervisor.switches.paused_by = self._by if paused else None
-            self._supervisor.herald.changes.memory[SWITCHES] = self._supervisor.switches
-            self._record("pause" if paused else "resume", f"{'Paused' if paused else 'Resumed'} new action.", now)
+        with self._supervisor.acting() as (loop, now):
+            loop.switches.paused_by = self._by if paused else None
+            loop.herald.changes.memory[SWITCHES] = loop.switches
+            action, done = ("pause", "Paused") if paused else ("resume", "Resumed")
+            self._record(loop.herald, action, f"{done} new action.", now)
 
     def test_page(self) -> list[str | None]:
         """Page every channel and resolve the page. Gives each channel's error, or None."""
@@ -122,8 +124,9 @@ class Controls:
                 errors.append(None)
             except DeliveryError as error:
                 errors.append(str(error))
-        with self._supervisor.acting() as now:
-            self._record("test-page", f"Sent a test page to {len(errors)} channels.", now)
+        with self._supervisor.telling() as herald:
+            detail = f"Sent a test page to {len(errors)} channels."
+            self._record(herald, "test-page", detail, self._supervisor.clock())
         return errors
 
     def _apply(self, watch: Watch, case: Case, remedy: Remedy, alarm: Alarm, action: str, now: float) -> Incident:
@@ -131,34 +134,37 @@ class Controls:
             case.change(before=alarm.before)
         case.stage("decide", f"{self._by} chose {spell(remedy)}.", now, by=self._by)
         watch.course.apply(case, remedy, alarm, now, by=self._by, charged=False)
-        self._record(action, f"Applied {spell(remedy)}.", now, case)
+        self._record(case.herald, action, f"Applied {spell(remedy)}.", now, case)
         return case.incident
 
-    def _record(self, action: str, detail: str, now: float, case: Case | None = None) -> None:
+    def _record(self, herald: Herald, action: str, detail: str, now: float, case: Case | None = None) -> None:
         incident_id = case.incident.id if case else None
         record = Action(at=now, by=self._by, action=action, detail=detail, incident_id=incident_id)
-        self._supervisor.herald.changes.actions.append(record)
+        herald.changes.actions.append(record)
 
-    def _watch(self, service: str, environment: str | None) -> Watch:
-        watches = self._supervisor.watches
-        _choose("service", service, (scope.service for scope in watches))
-        environments = (scope.environment for scope in watches if scope.service == service)
-        return watches[Scope(service, _choose("environment", environment, environments))]
 
-    def _case(self, some_id: str) -> tuple[Watch, Case]:
-        for watch in self._supervisor.watches.values():
-            for case in watch.cases.values():
-                if case.incident.state != "closed" and (some_id == case.incident.id or some_id in case.trials):
-                    return watch, case
-        raise Unknown(f"no open incident or cure in force has the id {some_id!r}")
+def _watch(loop: Loop, service: str, environment: str | None) -> Watch:
+    watches = loop.watches
+    _choose("service", service, (scope.service for scope in watches))
+    environments = (scope.environment for scope in watches if scope.service == service)
+    return watches[Scope(service, _choose("environment", environment, environments))]
 
-    def _in_force(self, some_id: str) -> tuple[Watch, Case, list[Treatment]]:
-        """A lease's id names one cure, and an incident's all of its cures."""
-        watch, case = self._case(some_id)
-        treatments = [one for one in case.incident.in_force if some_id in (one.id, one.incident_id)]
-        if not treatments:
-            raise Refused(f"incident {some_id} has no cure in force")
-        return watch, case, treatments
+
+def _case(loop: Loop, some_id: str) -> tuple[Watch, Case]:
+    for watch in loop.watches.values():
+        for case in watch.cases.values():
+            if case.incident.state != "closed" and (some_id == case.incident.id or some_id in case.trials):
+                return watch, case
+    raise Unknown(f"no open incident or cure in force has the id {some_id!r}")
+
+
+def _in_force(loop: Loop, some_id: str) -> tuple[Watch, Case, list[Treatment]]:
+    """A lease's id names one cure, and an incident's all of its cures."""
+    watch, case = _case(loop, some_id)
+    treatments = [one for one in case.incident.in_force if some_id in (one.id, one.incident_id)]
+    if not treatments:
+        raise Refused(f"incident {some_id} has no cure in force")
+    return watch, case, treatments
 
 
 def _lately(watch: Watch, key: Key, now: float) -> Alarm:

@@ -2,10 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import msgspec
+from sqlalchemy.exc import SQLAlchemyError
 
 from reknit.config.model import Channel
 from reknit.core.incidents import Message
@@ -19,6 +21,7 @@ from reknit.supervisor.outside import DeliveryError, run_cure, send_page
 log = logging.getLogger("reknit.page")
 
 _LONGEST_PAUSE: Final = 60.0
+_REST: Final = 5.0  # after the store has failed
 _MAX_ATTEMPTS: Final = 1500  # about a day
 _LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": logging.WARNING}
 
@@ -26,8 +29,15 @@ _LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": l
 class Courier:
     """Each destination has a thread of its own while it has messages, so a slow one delays no other."""
 
-    def __init__(self, channels: Sequence[Channel], source: Source, ledger: Ledger, clock: Clock) -> None:
-        self._channels = {channel_id(channel): channel for channel in channels}
+    def __init__(
+        self,
+        channels: Callable[[], Sequence[Channel]],
+        source: Source,
+        ledger: Ledger,
+        clock: Clock,
+        leading: Callable[[], bool],
+    ) -> None:
+        self._channels, self._leading = channels, leading
         self._source, self._ledger, self._clock = source, ledger, clock
         self._woken, self._stopping = threading.Event(), False
         self._busy: dict[str, threading.Thread] = {}
@@ -52,6 +62,8 @@ class Courier:
         waiting = set()
         for due, message in self._ledger.outbox():
             episode = _destination(message), message.body["about"]
+            if not self._leading():  # asked each time, since a delivery can outlast a term
+                return
             if destination not in (None, episode[0]):
                 continue
             if episode in waiting or due > self._clock() or not self._try(message):
@@ -63,16 +75,23 @@ class Courier:
             self._woken.wait(pause)
             self._woken.clear()
             try:
-                destinations = {_destination(message) for _, message in self._ledger.outbox()}
+                waiting = self._ledger.outbox() if self._leading() else []
             except Exception:
                 log.exception("Could not read the messages that are waiting")
-                pause = 5.0
+                pause = _REST
                 continue
+            destinations = {_destination(message) for _, message in waiting}
             self._busy = {name: thread for name, thread in self._busy.items() if thread.is_alive()}
             for name in destinations - self._busy.keys():
-                self._busy[name] = threading.Thread(target=self.deliver_due, args=(name,), daemon=True)
+                self._busy[name] = threading.Thread(target=self._serve, args=(name,), daemon=True)
                 self._busy[name].start()
             pause = 0.5 if destinations else None
+
+    def _serve(self, destination: str) -> None:
+        try:
+            self.deliver_due(destination)
+        except SQLAlchemyError:  # which the loop reports
+            time.sleep(_REST)
 
     def _try(self, message: Message) -> bool:
         try:
@@ -90,7 +109,7 @@ class Courier:
         return True
 
     def _deliver(self, message: Message) -> None:
-        body = message.body
+        body, channels = message.body, {channel_id(channel): channel for channel in self._channels()}
         if message.kind == "span":
             self._source.record([msgspec.convert(body["span"], Span)])
         elif message.kind in ("apply", "undo"):
@@ -98,11 +117,11 @@ class Courier:
         elif body["channel"] == LOG:
             # Names come from telemetry: repr() keeps them from forging a line or steering a terminal.
             log.log(_LEVELS[message.kind], "%s %r", message.kind.upper(), f"{body['title']}. {body['text']}")
-        elif channel := self._channels.get(body["channel"]):
+        elif channel := channels.get(body["channel"]):
             send_page(channel, message)
         elif message.kind != "notice":
             # Its address has since been corrected or removed. A page twice is better than none.
-            for channel in self._channels.values():
+            for channel in channels.values():
                 send_page(channel, message)
 
 

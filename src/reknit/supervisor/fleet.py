@@ -25,6 +25,7 @@ class Agent:
     seen_at: Time
     applied: tuple[str, ...]  # lease ids
     runs_started: int
+    runs_open: int
     warnings: tuple[str, ...]
 
 
@@ -44,37 +45,22 @@ class Fleet:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._agents = OrderedDict[str, Agent]()  # the longest unheard first
+        self._left = OrderedDict[str, float]()  # when each said goodbye
         self._presence: dict[Scope, Presence] = {}
+        self.reports_of_starts = 0
         self._spent = OrderedDict[tuple[Scope, str], dict[str, Mapping[str, float]]]()
 
     def __len__(self) -> int:
         return len(self._agents)
 
     def hear(self, pull: Pull, now: float) -> None:
+        """What came by way of another replica may be older than what is known."""
         scope = Scope(pull.service, pull.environment)
         with self._lock:
-            before = self._agents.pop(pull.agent, None)
-            self._forget_gone(now)
-            last = pull.leaving and all((one.service, one.environment) != scope for one in self._agents.values())
-            presence = replace(self.presence(scope), heard_at=now, left_cleanly=last)
-            if before and (started := pull.runs_started - before.runs_started) > 0:
-                total = presence.runs_started + started
-                presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
-            if pull.runs_open:
-                presence = replace(presence, busy_at=now)
-            if scope in self._presence or len(self._presence) < _MAX_AGENTS:
-                self._presence[scope] = presence
-            if not pull.leaving:
-                self._agents[pull.agent] = Agent(
-                    id=pull.agent,
-                    service=pull.service,
-                    environment=pull.environment,
-                    version=pull.version,
-                    seen_at=now,
-                    applied=pull.applied,
-                    runs_started=pull.runs_started,
-                    warnings=pull.warnings,
-                )
+            self.reports_of_starts += bool(pull.starts)
+            known = self._agents.get(pull.agent)
+            if now >= (known.seen_at if known else self._left.get(pull.agent, now)):
+                self._note_agent(scope, pull, now)
             for session, totals in pull.spent.items():
                 self._note_spend((scope, session), pull.agent, totals)
 
@@ -94,6 +80,36 @@ class Fleet:
                 session: _sum([totals for agent, totals in by_agent.items() if agent != pull.agent])
                 for session, by_agent in spenders.items()
             }
+
+    def _note_agent(self, scope: Scope, pull: Pull, now: float) -> None:
+        before = self._agents.pop(pull.agent, None)
+        self._forget_gone(now)
+        last = pull.leaving and all((one.service, one.environment) != scope for one in self._agents.values())
+        presence = self.presence(scope)
+        presence = replace(presence, heard_at=max(now, presence.heard_at), left_cleanly=last)
+        if before and (started := pull.runs_started - before.runs_started) > 0:
+            total = presence.runs_started + started
+            presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
+        if pull.runs_open:
+            presence = replace(presence, busy_at=now)
+        if scope in self._presence or len(self._presence) < _MAX_AGENTS:
+            self._presence[scope] = presence
+        if pull.leaving:
+            self._left[pull.agent] = now
+            if len(self._left) > _MAX_AGENTS:
+                self._left.popitem(last=False)
+            return
+        self._agents[pull.agent] = Agent(
+            id=pull.agent,
+            service=pull.service,
+            environment=pull.environment,
+            version=pull.version,
+            seen_at=now,
+            applied=pull.applied,
+            runs_started=pull.runs_started,
+            runs_open=pull.runs_open,
+            warnings=pull.warnings,
+        )
 
     def _note_spend(self, key: tuple[Scope, str], agent: str, totals: Mapping[str, float]) -> None:
         by_agent = self._spent.pop(key, {})

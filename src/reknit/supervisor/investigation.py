@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Final
@@ -12,7 +13,7 @@ from reknit.explain.advisor import Advisor, Investigation, Unavailable
 from reknit.explain.incident import INVESTIGATOR
 from reknit.supervisor import policy
 from reknit.supervisor.case import Case
-from reknit.supervisor.loop import Supervisor
+from reknit.supervisor.replica import Supervisor
 from reknit.supervisor.watch import Watch
 
 log = logging.getLogger("reknit.supervisor")
@@ -22,23 +23,21 @@ _REST: Final = 60.0  # one investigation may take a whole minute's tokens
 
 
 class Investigator:
-    def __init__(self, supervisor: Supervisor, advisor: Advisor) -> None:
+    def __init__(self, supervisor: Supervisor, advisor: Callable[[], Advisor]) -> None:
+        """`advisor` gives one for the configuration of the moment."""
         self._supervisor, self._advisor = supervisor, advisor
-        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        if self._advisor.settings.use and self._advisor.settings.investigate:
-            self._loop = asyncio.new_event_loop()
-            self._task = self._loop.create_task(self._keep_on())
-            self._thread = threading.Thread(target=self._run, name="reknit-investigator", daemon=True)
-            self._thread.start()
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._keep_on())
+        self._thread = threading.Thread(target=self._run, name="reknit-investigator", daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
         """An investigation that is cut off is made again after the next start."""
-        if self._thread:
-            self._loop.call_soon_threadsafe(self._task.cancel)
-            self._thread.join()
-            self._loop.close()
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join()
+        self._loop.close()
 
     async def investigate_next(self) -> bool:
         """Of the open incidents that have had none, the newest. False if there is none."""
@@ -48,11 +47,14 @@ class Investigator:
         incident = max(waiting, key=lambda one: one.opened_at)
         found: Investigation | str
         try:
-            found = await self._advisor.investigate(incident, self._cures(incident))
+            found = await self._advisor().investigate(incident, self._cures(incident))
         except Unavailable as error:
             found = str(error)
-        with self._supervisor.acting() as now:
-            watch = self._supervisor.watches.get(incident.scope)
+        except Exception as error:  # noted like any other, or it would be tried for ever, ahead of older incidents
+            log.exception("An investigation failed")
+            found = f"It failed with {type(error).__name__}."
+        with self._supervisor.acting() as (loop, now):
+            watch = loop.watches.get(incident.scope)
             case = (
                 next((one for one in watch.cases.values() if one.incident.id == incident.id), None) if watch else None
             )
@@ -79,8 +81,9 @@ class Investigator:
 
     async def _keep_on(self) -> None:
         while True:
+            models = self._supervisor.config.models
             try:
-                busy = await self.investigate_next()
+                busy = models.use and models.investigate and self._supervisor.leading and await self.investigate_next()
             except Exception:
                 busy = True
                 log.exception("The investigator failed, and will try again")

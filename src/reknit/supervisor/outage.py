@@ -1,10 +1,19 @@
-"""The evidence source is down: one page says so, and one message takes it back."""
+"""The evidence source or the store is down: one page says so, and one message takes it back."""
 
+import logging
 import secrets
-from typing import Final
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Final, Literal
 
+from reknit.config.model import Channel
+from reknit.core.incidents import Message
 from reknit.store.ledger import Ledger
 from reknit.supervisor.herald import Herald
+from reknit.supervisor.outside import DeliveryError, send_page
+
+log = logging.getLogger("reknit.page")
 
 _KEY: Final = "outage"
 _PAGE_AFTER: Final = 30.0
@@ -18,7 +27,7 @@ class Outage:
         self.error: str | None = None
         self._noted_at: float | None = None
         self._failed_at = self._blind = 0.0  # the last error's time; the seconds of errors in this outage
-        self._paged = ledger.recall(_KEY, str).get("")
+        self._paged = ledger.remembered(_KEY, str)
 
     def note(self, error: str | None, now: float) -> None:
         if error or self._noted_at is None:
@@ -36,3 +45,46 @@ class Outage:
             text = "The evidence source is answering again."
             self._herald.tell("resolve", about=self._paged, key="resolve", title=_TITLE, text=text, severity="info")
             self._paged = self._herald.changes.memory[_KEY] = None
+
+
+class Breakdown:
+    """Other messages wait in the store until they are delivered. These cannot, so they go straight out."""
+
+    def __init__(self, channels: Callable[[], Sequence[Channel]]) -> None:
+        self._channels = channels
+        self._lock = threading.Lock()
+        self._since: float | None = None
+        self._failed_at = 0.0
+        self._paged = False
+
+    def note(self, error: str | None, now: float) -> None:
+        with self._lock:
+            if error:
+                self._since, self._failed_at = now if self._since is None else self._since, now
+                if not self._paged and now >= self._since + _PAGE_AFTER:
+                    self._paged = True
+                    self._send(
+                        "page", f"{error}\nNo cure can be applied. Agents are untouched, and leases will run out."
+                    )
+            elif self._since is not None and now >= self._failed_at + _RESOLVE_AFTER:
+                if self._paged:
+                    self._send("resolve", "The store is working again.")
+                self._since, self._paged = None, False
+
+    def _send(self, kind: Literal["page", "resolve"], text: str) -> None:
+        # Every replica gives the same id, so that a pager shows one alert.
+        body = {"about": "store", "title": "Reknit cannot use its database", "text": text, "severity": "critical"}
+        message = Message(id=f"store-{kind}-{secrets.token_hex(4)}", kind=kind, body=body)
+        log.error("%s %r", kind.upper(), f"{body['title']}. {text}")
+        for channel in self._channels():
+            threading.Thread(target=_insist, args=(channel, message), daemon=True).start()
+
+
+def _insist(channel: Channel, message: Message) -> None:
+    for pause in (1, 2, 4, 8, 0):
+        try:
+            send_page(channel, message)
+            return
+        except DeliveryError as error:
+            log.warning("Could not deliver %s %s: %s", message.kind, message.id, error)
+            time.sleep(pause)

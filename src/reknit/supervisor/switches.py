@@ -5,6 +5,7 @@ from typing import Final
 
 from reknit.core.records import Scope
 from reknit.core.time import Time
+from reknit.store.ledger import Ledger
 
 SWITCHES: Final = "switches"  # their key in the ledger's memory
 
@@ -29,3 +30,7 @@ class Switches:
 
     def silenced(self, scope: Scope, failure: str, now: float) -> bool:
         return any(silence.until > now and silence.covers(scope, failure) for silence in self.silences)
+
+
+def stored_switches(ledger: Ledger) -> Switches:
+    return ledger.remembered(SWITCHES, Switches) or Switches()

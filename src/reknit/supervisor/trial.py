@@ -9,9 +9,10 @@ from typing import Final
 from reknit.core import names
 from reknit.core.leases import held_out
 from reknit.core.stats import wilson
+from reknit.evidence.attributes import label
 from reknit.store.ledger import Reported
 from reknit.supervisor.counts import Counts, Unit
-from reknit.supervisor.runs import Key, Run, label
+from reknit.supervisor.runs import Key, Run
 from reknit.supervisor.traffic import Traffic
 
 _MAX_UNITS: Final = 20_000  # remembered, so as to count each once; and waiting

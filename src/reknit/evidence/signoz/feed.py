@@ -38,6 +38,10 @@ class PollingFeed:
     def behind(self) -> float:
         return max(0.0, self._clock() - max(self._complete_at, self._began))
 
+    @property
+    def closed(self) -> bool:
+        return self._stopping.is_set()
+
     def read(self) -> Batch:
         self.read_at = self._clock()
         with self._changed:

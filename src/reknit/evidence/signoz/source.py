@@ -57,8 +57,13 @@ class SigNozEvidence:
         self.collector = Collector(settings)
         self.client = Client(url, key, timeout)
         self.public_url = settings.public_url or url
-        self.feeds: list[PollingFeed] = []
+        self._feeds: list[PollingFeed] = []
         self._signals: tuple[float, list[Signals]] = (float("-inf"), [])
+
+    @property
+    def feeds(self) -> list[PollingFeed]:
+        """Those that are still being read."""
+        return [feed for feed in self._feeds if not feed.closed]
 
     def close(self) -> None:
         for feed in self.feeds:
@@ -73,8 +78,9 @@ class SigNozEvidence:
     def follow(self, since: float, measures: Sequence[Measure]) -> PollingFeed:
         arrivals = Arrivals(self.client, measures, since, self.lag)
         limit = None if self._beat is None else self.lag + 3 * self._beat
-        self.feeds.append(PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit))
-        return self.feeds[-1]
+        feed = PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit)
+        self._feeds = [*self.feeds, feed]
+        return feed
 
     def record(self, spans: Sequence[Span]) -> None:
         self.collector.send_spans(spans)

@@ -1,17 +1,20 @@
 """The console: pages that call the API's own functions, and hold no logic of the loop."""
 
 from fastapi import FastAPI
+from sqlalchemy.exc import OperationalError
 
-from reknit.config.console import Console
+from reknit.server.auth import Caller
 from reknit.server.console import approvals, ask, assets, costs, demo, incidents, overview, rewind, runs, signin
 from reknit.server.console.sessions import Sessions
+from reknit.server.services import Services
+from reknit.store.passes import PassStore
 
 PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin, assets)
 
 
-def mount(app: FastAPI, settings: Console) -> None:
-    app.state.console = settings
-    app.state.sessions = Sessions()
+def mount(app: FastAPI, services: Services) -> None:
+    settings = app.state.console = services.supervisor.config.console
+    app.state.sessions = Sessions(PassStore(services.database), services.tokens, services.supervisor.clock)
     app.state.recent = {}
     app.include_router(signin.api)
     if settings.enabled:
@@ -21,4 +24,12 @@ def mount(app: FastAPI, settings: Console) -> None:
 
 def sign_in_link(app: FastAPI, url: str) -> str | None:
     """For whoever started the server, who can read its tokens anyway. None when the console is off."""
-    return url + signin.link_path(app.state.sessions, "operator", "operator") if app.state.console.enabled else None
+    if not app.state.console.enabled:
+        return None
+    tokens = app.state.services.tokens
+    try:
+        return url + signin.link_path(
+            app.state.sessions, Caller("operator", "operator", tokens.fingerprint(tokens["operator"]))
+        )
+    except OperationalError:  # a full disk is no reason to stay down
+        return url

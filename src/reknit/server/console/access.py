@@ -13,7 +13,8 @@ from reknit.server.console.sessions import Session, Sessions
 
 def cookie_name(request: Request) -> str:
     """Browsers share cookies between ports, and a demo must not sign anyone out of the supervisor beside it."""
-    return f"reknit_session_{request.scope['server'][1]}"
+    port = request.headers.get("host", "").rpartition(":")[2]  # the browser's, which is one for all replicas
+    return f"reknit_session_{port if port.isascii() and port.isdigit() else ''}"
 
 
 def sessions_of(request: Request) -> Sessions:
@@ -22,7 +23,11 @@ def sessions_of(request: Request) -> Sessions:
 
 
 def session_of(request: Request) -> Session | None:
-    return sessions_of(request).cookies.find(request.cookies.get(cookie_name(request), ""))
+    if not hasattr(request.state, "session"):
+        request.state.session = None  # for the page that reports it, if the store fails
+        request.state.session = sessions_of(request).cookies.find(request.cookies.get(cookie_name(request), ""))
+    session: Session | None = request.state.session
+    return session
 
 
 def check_source(request: Request) -> None:
@@ -53,7 +58,7 @@ def _is_address(name: str) -> bool:
     return True
 
 
-async def _reader(request: Request) -> Session:
+def _reader(request: Request) -> Session:
     if session := session_of(request):
         return session
     raise HTTPException(401, "Sign in first.")

@@ -12,7 +12,8 @@ from reknit.core.incidents import Incident
 from reknit.core.records import Scope
 from reknit.evidence.protocol import EvidenceError, Signals
 from reknit.evidence.spend import Spend
-from reknit.server import cures, reports, series, status
+from reknit.rewind.names import FORKS_SERVICE
+from reknit.server import cures, reports, rewind, series, status
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.pages import go_to, page, page_router
 from reknit.server.console.recent import recent
@@ -47,12 +48,18 @@ class ServiceRow:
 
 @router.get("/")
 def show_overview(
-    request: Request, services: Running, _: Reader, sheet: Annotated[int, Query(alias="page", ge=1)] = 1
+    request: Request,
+    services: Running,
+    _: Reader,
+    desk: rewind.AtDesk,
+    sheet: Annotated[int, Query(alias="page", ge=1)] = 1,
 ) -> Response:
+    desk.expect_visit()
     state = status.get_status(services)
     incidents = sorted(services.ledger.open_incidents(), key=lambda one: (not needs_a_person(one), -one.opened_at))
     troubled = {incident.scope for incident in incidents}
-    known = sorted(state.services, key=lambda one: (Scope(one.service, one.environment) not in troubled, one.service))
+    real = (one for one in state.services if one.service != FORKS_SERVICE)
+    known = sorted(real, key=lambda one: (Scope(one.service, one.environment) not in troubled, one.service))
     since = datetime.fromtimestamp(services.supervisor.clock() - 86400, UTC)
     problems, blind = state.problems, any(problem.startswith(_UNREADABLE) for problem in state.problems)
     spend: dict[str, Spend] = {}

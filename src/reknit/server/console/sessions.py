@@ -1,14 +1,16 @@
-"""Who is signed in. Nothing here is stored, so a restart signs everyone out."""
+"""Who is signed in. It is stored, so any replica knows, and it ends with the token that it began with."""
 
 import secrets
-import threading
-import time
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Final
 
+import msgspec
+
+from reknit.config.tokens import Tokens
 from reknit.core.time import Clock
 from reknit.server.auth import Caller
+from reknit.store.passes import PassStore
 
 LINK_SECONDS: Final = 15 * 60
 SESSION_SECONDS: Final = 7 * 86400
@@ -19,7 +21,6 @@ _MOST: Final = 5000  # for each role, so that viewers cannot crowd an operator o
 class Session:
     caller: Caller
     csrf: str
-    expires_at: float
 
     @property
     def can_act(self) -> bool:
@@ -29,37 +30,32 @@ class Session:
 class Passes:
     """Random secrets, each of which stands for a person for a time."""
 
-    def __init__(self, seconds: float, clock: Clock) -> None:
-        self._seconds, self._clock = seconds, clock
-        self._held: dict[bytes, Session] = {}  # by digest, so that the time of a look-up tells nothing
-        self._lock = threading.Lock()
+    def __init__(self, kind: str, seconds: float, store: PassStore, tokens: Tokens, clock: Clock) -> None:
+        self._kind, self._seconds, self._store, self._tokens, self._clock = kind, seconds, store, tokens, clock
 
     def issue(self, caller: Caller) -> str:
         secret = secrets.token_urlsafe(24)
-        with self._lock:
-            peers = [key for key, session in self._held.items() if session.caller.role == caller.role]
-            if len(peers) >= _MOST:
-                del self._held[peers[0]]
-            self._held[_digest(secret)] = Session(caller, secrets.token_urlsafe(24), self._clock() + self._seconds)
+        record = msgspec.json.encode(Session(caller, secrets.token_urlsafe(24))).decode()
+        expires_at = self._clock() + self._seconds
+        self._store.add(self._digest(secret), f"{self._kind} {caller.role}", record, expires_at=expires_at, most=_MOST)
         return secret
 
     def find(self, secret: str) -> Session | None:
-        return self._if_current(self._held.get(_digest(secret)))
+        record = secret and self._store.find(self._digest(secret), self._clock())
+        session = msgspec.json.decode(record, type=Session) if record else None
+        return session if session and self._tokens.knows(session.caller.token) else None
 
     def take(self, secret: str) -> Session | None:
         """The secret is then worth nothing."""
-        with self._lock:
-            return self._if_current(self._held.pop(_digest(secret), None))
+        session = self.find(secret)
+        return session if session and self._store.remove(self._digest(secret)) else None
 
-    def _if_current(self, session: Session | None) -> Session | None:
-        return session if session and session.expires_at > self._clock() else None
+    def _digest(self, secret: str) -> str:
+        """Neither the database nor the time of a look-up gives a secret away."""
+        return sha256(f"{self._kind} {secret}".encode(errors="replace")).hexdigest()
 
 
 class Sessions:
-    def __init__(self, clock: Clock = time.time) -> None:
-        self.links = Passes(LINK_SECONDS, clock)
-        self.cookies = Passes(SESSION_SECONDS, clock)
-
-
-def _digest(secret: str) -> bytes:
-    return sha256(secret.encode(errors="replace")).digest()
+    def __init__(self, store: PassStore, tokens: Tokens, clock: Clock) -> None:
+        self.links = Passes("link", LINK_SECONDS, store, tokens, clock)
+        self.cookies = Passes("cookie", SESSION_SECONDS, store, tokens, clock)

@@ -1,7 +1,7 @@
 """Signing in and out. A link's code is in its fragment, which browsers send to no server and so to no log."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import APIRouter, Form, HTTPException, Request, Response
@@ -25,8 +25,8 @@ class SignInLink:
     seconds: int  # for which it can be used, once
 
 
-def link_path(sessions: Sessions, role: Role, name: str) -> str:
-    return f"/sign-in#{sessions.links.issue(Caller(role, name))}"
+def link_path(sessions: Sessions, caller: Caller) -> str:
+    return f"/sign-in#{sessions.links.issue(caller)}"
 
 
 @api.post("/links")
@@ -35,7 +35,7 @@ def make_link(request: Request, caller: Viewer, as_viewer: bool = False) -> Sign
     if not request.app.state.console.enabled:
         raise HTTPException(409, "The console is off. Start the supervisor without --no-console or console.enabled.")
     role: Role = "viewer" if as_viewer else caller.role
-    return SignInLink(path=link_path(sessions_of(request), role, caller.name), role=role, seconds=LINK_SECONDS)
+    return SignInLink(path=link_path(sessions_of(request), replace(caller, role=role)), role=role, seconds=LINK_SECONDS)
 
 
 @router.get("/sign-in")
@@ -60,7 +60,9 @@ def sign_in(
             return onward if current else render(request, "sign_in.html", code=403, next=next, problem=problem)
         caller = link.caller
     elif (role := services.tokens.role_of(token.strip())) in ("viewer", "operator"):
-        caller = Caller(role, "".join(filter(str.isprintable, name)).strip() or role)
+        caller = Caller(
+            role, "".join(filter(str.isprintable, name)).strip() or role, services.tokens.fingerprint(token.strip())
+        )
     else:
         problem = "That is not this supervisor's viewer or operator token."
         return render(request, "sign_in.html", code=403, next=next, problem=problem)
@@ -71,7 +73,7 @@ def sign_in(
         max_age=SESSION_SECONDS,
         httponly=True,
         samesite="lax",  # so that a link in a page or a chat opens signed in
-        secure=request.headers.get("origin", "").startswith("https://"),
+        secure=request.url.scheme == "https" or request.headers.get("origin", "").startswith("https://"),
     )
     return onward
 

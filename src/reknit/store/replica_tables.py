@@ -1,0 +1,42 @@
+"""What replicas pass to each other. None of it outlives its use, so a backup leaves it out."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
+
+from reknit.store.metadata import metadata
+
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+_TRANSIENT = {"transient": True}
+
+# What agents have told one replica, for the others.
+pulls = Table(
+    "pulls",
+    metadata,
+    Column("seq", _Serial, primary_key=True),
+    Column("sender", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("record", Text, nullable=False),
+    info=_TRANSIENT,
+)
+
+# What a replica has asked the leader to do.
+errands = Table(
+    "errands",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("taken", Boolean, nullable=False),
+    Column("request", Text, nullable=False),
+    Column("reply", Text),
+    info=_TRANSIENT,
+)
+
+# The console's sign-in links and sessions.
+passes = Table(
+    "passes",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("record", Text, nullable=False),
+    info=_TRANSIENT,
+)

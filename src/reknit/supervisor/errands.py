@@ -1,0 +1,108 @@
+"""What changes an incident is done by the leader. Any other replica hands it over, and waits for the outcome."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Final, ParamSpec, TypeVar, get_type_hints
+
+import msgspec
+from pydantic import validate_call
+from pydantic_core import to_jsonable_python
+
+from reknit.store.mail import Mail
+from reknit.supervisor.policy import Refused
+
+if TYPE_CHECKING:
+    from reknit.supervisor.replica import Supervisor
+
+log = logging.getLogger("reknit.replicas")
+
+PATIENCE: Final = 12.0  # seconds; a takeover fits in it
+_POLL: Final = 0.05
+
+
+class Unknown(Exception):
+    """The operator named something that does not exist."""
+
+
+class NoLeader(Exception):
+    """No replica could act just now."""
+
+
+_FAILURES: Final = {kind.__name__: kind for kind in (Refused, Unknown, NoLeader)}
+
+
+class Actor:
+    """Someone on whose behalf incidents are changed."""
+
+    def __init__(self, supervisor: "Supervisor", by: str = "reknit") -> None:
+        self._supervisor, self._by = supervisor, by
+
+
+@dataclass(frozen=True, slots=True)
+class _Request:
+    name: str
+    by: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Reply:
+    result: Any = None
+    failure: tuple[str, str] | None = None  # the exception's name and text
+
+
+_A, _P, _T = TypeVar("_A", bound=Actor), ParamSpec("_P"), TypeVar("_T")
+_methods: dict[str, Callable[..., Any]] = {}
+
+
+def on_leader(method: Callable[Concatenate[_A, _P], _T]) -> Callable[Concatenate[_A, _P], _T]:
+    """Its arguments and its result cross as JSON, by their annotations."""
+    _methods[method.__qualname__] = method
+
+    @wraps(method)
+    def call(actor: _A, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        supervisor = actor._supervisor
+        if supervisor.mail is None or supervisor.leading:
+            return method(actor, *args, **kwargs)
+        request = _Request(method.__qualname__, actor._by, *to_jsonable_python([args, kwargs], exclude_none=True))
+        reply = _await(supervisor.mail, supervisor.mail.ask(_text(request), supervisor.clock()))
+        if reply.failure:
+            raise _FAILURES[reply.failure[0]](reply.failure[1])
+        result: _T = msgspec.convert(reply.result, get_type_hints(method)["return"])
+        return result
+
+    return call
+
+
+def run_errands(supervisor: "Supervisor", mail: Mail) -> None:
+    for id, text in mail.take(since=supervisor.clock() - PATIENCE):
+        try:
+            request = msgspec.json.decode(text, type=_Request)
+            kind = next(kind for kind in Actor.__subclasses__() if request.name.startswith(f"{kind.__name__}."))
+            actor, method = kind(supervisor, request.by), validate_call(_methods[request.name])
+            reply = _Reply(method(actor, *request.args, **request.kwargs))
+        except (Refused, Unknown, NoLeader) as error:
+            reply = _Reply(failure=(type(error).__name__, str(error)))
+        except Exception:
+            log.exception("Another replica's request failed")
+            reply = _Reply(failure=("NoLeader", "The leading replica failed at this; its log has the details."))
+        mail.answer(id, _text(reply))
+
+
+def _await(mail: Mail, id: str) -> _Reply:
+    deadline = time.monotonic() + PATIENCE
+    while (reply := mail.reply_to(id)) is None:
+        if time.monotonic() > deadline:
+            if mail.withdraw(id):
+                raise NoLeader("No replica is leading, so nothing was done. Try again.")
+            raise NoLeader("The leading replica began on this, but has not answered. See `reknit cures`.")
+        time.sleep(_POLL)
+    return msgspec.json.decode(reply, type=_Reply)
+
+
+def _text(record: _Request | _Reply) -> str:
+    return msgspec.json.encode(record).decode()

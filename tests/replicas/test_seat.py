@@ -1,0 +1,93 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+from sqlalchemy import make_url
+from sqlalchemy.exc import OperationalError
+
+from reknit.store import seat as seats
+from reknit.store.database import Database
+from reknit.store.ledger import Changes, Deposed, Ledger
+from reknit.store.seat import Seat, occupied
+from tests.helpers import eventually
+
+
+@pytest.fixture
+def connect(postgres_url):
+    with ExitStack() as stack:
+        yield lambda url=postgres_url: stack.enter_context(closing(Database(url)))
+
+
+@pytest.fixture
+def running():
+    with ExitStack() as stack:
+
+        def start(database):
+            seat = Seat(database)
+            seat.start()
+            stack.callback(seat.stop)
+            return seat
+
+        yield start
+
+
+def test_one_holds_the_seat_and_the_next_has_it_when_that_one_stops(connect, running):
+    database = connect()
+    assert not occupied(database)
+    first, second = running(database), running(connect())
+    assert (first.held, second.held, occupied(database)) == (True, False, True)
+    first.stop()
+    eventually(lambda: second.held)
+    assert not first.held
+
+
+def test_deployments_in_two_schemas_of_one_database_each_have_a_seat(connect, running, postgres_url):
+    with connect().write() as connection:
+        connection.exec_driver_sql("CREATE SCHEMA staging")
+    other = make_url(postgres_url).update_query_dict({"options": "-csearch_path=staging"}).render_as_string()
+    assert running(connect()).held and running(connect(other)).held
+
+
+def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
+    now = 0.0
+    seat = Seat(connect(), lambda: now)
+    seat.beat()
+    assert seat.held
+    now = seats.PATIENCE - 0.5
+    assert not seat.held
+    seat.beat()
+    assert seat.held
+
+
+def test_a_replica_that_freezes_in_a_write_loses_its_seat_and_its_transaction(connect, running):
+    frozen, other = connect(), connect()
+    seat = Seat(frozen)
+    seat.beat()  # and never again
+    with pytest.raises(OperationalError), frozen.write() as connection:
+        connection.exec_driver_sql("INSERT INTO memory VALUES ('half', '1')")
+        successor = running(other)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(Ledger(other).commit, Changes(memory={"whole": 1})).result()
+        eventually(lambda: successor.held)
+    seat.beat()
+    assert not seat.held
+    assert Ledger(other).recall("", int) == {"whole": 1}
+
+
+def test_a_deposed_leader_stores_nothing(connect):
+    old = Ledger(connect()).lead()
+    old.commit(Changes(memory={"by": "old"}))
+    new = Ledger(connect()).lead()
+    with pytest.raises(Deposed):
+        old.commit(Changes(memory={"by": "old, too late"}))
+    assert new.remembered("by", str) == "old"
+    new.commit(Changes(memory={"by": "new"}))
+    assert new.remembered("by", str) == "new"
+
+
+def test_the_clock_is_the_databases(connect, monkeypatch):
+    true = time.time
+    monkeypatch.setattr(time, "time", lambda: true() + 600)
+    before, database = true(), connect()
+    assert before - 30 < database.clock() < true() + 30
