@@ -20,7 +20,8 @@ class Cluster(Sandbox):
     """Its `url` sends each request to the next replica in turn, which is harder on them than sticky sessions are."""
 
     def __init__(self, config: Mapping[str, Any], database_url: str) -> None:
-        super().__init__(config, {"REKNIT_DATABASE_URL": database_url})
+        super().__init__(config)
+        self._database_url = database_url
         self.urls: dict[str, str] = {}  # of the replicas that a health check would pass
         self._ports: dict[str, int] = {}
         self._turns = count()
@@ -33,9 +34,9 @@ class Cluster(Sandbox):
         self._balancer.server_close()
         super().__exit__()
 
-    def start_replica(self, name: str, variables: Mapping[str, str] | None = None) -> None:
+    def start_replica(self, name: str) -> None:
         port = self._ports[name] = free_port()
-        self.start_supervisor(name, port, variables)
+        self.start_supervisor("--database-url", self._database_url, name=name, port=port)
         self.urls[name] = f"http://127.0.0.1:{port}"
 
     def kill(self, name: str) -> None:

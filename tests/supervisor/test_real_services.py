@@ -140,7 +140,7 @@ def test_a_silence_lets_a_new_normal_be_learned():
 
 def test_a_name_of_any_length_or_encoding_can_be_stored(ledger):
     world = World(lambda world, cures: Ending(tools=[Call(True, target="\ud800" + "x" * 100_000)]), {}, ledger=ledger)
-    assert len(opened(world).target) == 256
+    assert len(opened(world).target) == 200
 
 
 def dead(**options):

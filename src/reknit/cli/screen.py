@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
+from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
@@ -35,18 +37,31 @@ class Screen:
 
         One that ends with ? is left out if the terminal is too narrow, the last such first.
         """
-        cells = [[text(header.strip(">?"), "dim") for header in headers], *([*map(text, row)] for row in rows)]
-        widths = {index: max(cell.cell_len for cell in column) for index, column in enumerate(zip(*cells, strict=True))}
+        heads = [text(header.strip(">?"), "dim") for header in headers]
+        cells = [[self._cell(value) for value in row] for row in (heads, *rows)]
+        widths = {index: max(length for _, length in column) for index, column in enumerate(zip(*cells, strict=True))}
         for index in reversed(range(len(headers))):
             if headers[index].endswith("?") and sum(widths.values()) + 2 * len(widths) - 2 > self._console.width:
                 del widths[index]
-        lines = []
+        segments = []  # rather than Text, which takes several times as long over a thousand rows
         for row in cells:
+            gap = 0  # written only before a cell that has something, so that no line ends in spaces
             for index, width in widths.items():
-                row[index].align("right" if headers[index].startswith(">") else "left", width)
-            lines.append(Text("  ").join(row[index] for index in widths))
-            lines[-1].rstrip()
-        self._console.print(Text("\n").join(lines), soft_wrap=True)
+                parts, length = row[index]
+                before = width - length if headers[index].startswith(">") else 0
+                if length:
+                    segments += [Segment(" " * (gap + before)), *parts]
+                    gap = -before - length
+                gap += width + 2
+            segments.append(Segment.line())
+        self._console.print(Segments(segments), crop=False)
+
+    def _cell(self, value: object) -> tuple[list[Segment], int]:
+        if not isinstance(value, Text):
+            words = NOTHING if value is None else plain(value)
+            return [Segment(words)], cell_len(words)
+        style = self._console.get_style(value.style or "none")
+        return [*Segment.apply_style(value.render(self._console), style)], value.cell_len
 
     def notes(self, rows: Iterable[Sequence[object]]) -> None:
         """Labels, and then text that wraps beside them."""

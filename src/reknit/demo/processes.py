@@ -86,14 +86,12 @@ class Sandbox:
         self.api.close()
         self._scratch.cleanup()
 
-    def start_supervisor(
-        self, name: str = "supervisor", port: int | None = None, variables: Mapping[str, str] | None = None
-    ) -> None:
+    def start_supervisor(self, *options: str, name: str = "supervisor", port: int | None = None) -> None:
         """Returns once it answers. After a `kill`, it starts again on the same data."""
         port = port or self._port
-        command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data"]
+        command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data", *options]
         command += ["--port", str(port), "--grpc-port", "0"]
-        child = self._children[name] = Child(name, self.folder, command, {**self._variables, **(variables or {})})
+        child = self._children[name] = Child(name, self.folder, command, self._variables)
         deadline = time.monotonic() + _START_SECONDS
         with httpx2.Client(trust_env=False) as client:
             while time.monotonic() < deadline:

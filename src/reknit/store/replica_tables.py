@@ -40,3 +40,14 @@ passes = Table(
     Column("record", Text, nullable=False),
     info=_TRANSIENT,
 )
+
+# The latest forks and searches that were started through the API.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("started_at", Double, nullable=False),
+    Column("outline", Text, nullable=False),  # for lists, since a result can be large
+    Column("record", Text, nullable=False),
+    info=_TRANSIENT,
+)

@@ -1,0 +1,26 @@
+from queue import SimpleQueue
+
+from reknit.config.model import Channel
+from reknit.supervisor import outage
+from reknit.supervisor.outage import Breakdown
+
+
+def test_a_store_that_stays_down_is_paged_once_and_a_short_failure_not_at_all(monkeypatch):
+    sent = SimpleQueue()
+    monkeypatch.setattr(outage, "send_page", lambda channel, message: sent.put((message.kind, message.body["text"])))
+    breakdown = Breakdown(lambda: [Channel(url="http://127.0.0.1:9/page")])
+
+    def lasts(error, start, end):
+        for now in range(start, end):
+            breakdown.note(error, now)
+
+    lasts("A restart.", 0, 10)
+    lasts(None, 10, 100)
+    lasts("The disk is full.", 100, 200)
+    kind, text = sent.get(timeout=60)
+    assert (kind, text.splitlines()[0]) == ("page", "The disk is full.")
+    lasts(None, 200, 210)
+    lasts("The disk is full.", 210, 300)
+    lasts(None, 300, 400)
+    assert sent.get(timeout=60)[0] == "resolve"
+    assert sent.empty()
