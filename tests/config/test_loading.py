@@ -155,3 +155,16 @@ def test_every_example_in_the_manual_loads():
     manual = "".join((Path(__file__).parents[2] / page).read_text() for page in PAGES_WITH_CONFIGURATION)
     examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
     assert len([parse_config(example) for example in examples]) >= 3
+
+
+def test_a_bare_signoz_key_chooses_signoz():
+    assert parse_config("signoz:\n  # url: http://signoz:8080\n").signoz is not None
+    assert parse_config("# signoz:\n").signoz is None
+
+
+def test_a_size_is_read_with_its_unit_and_refused_without():
+    sizes = [parse_config(f"max_store_size: {text}").max_store_size for text in ("500MB", "1.5 gb", "8Gi", "2G")]
+    assert sizes == [500 * 10**6, 15 * 10**8, 8 * 2**30, 2 * 10**9]
+    for text, words in (("10", "write a number and a unit"), ("1,5GB", "not a size"), ("1MB", "at least 10MB")):
+        with pytest.raises(ConfigError, match=words):
+            parse_config(f"max_store_size: {text}")

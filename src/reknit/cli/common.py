@@ -29,7 +29,9 @@ Limit = Annotated[int, typer.Option(min=1, metavar="N", help="How many to list, 
 
 def plain(text: object) -> str:
     """Text from telemetry with its control characters spelt out, so that it cannot drive the terminal."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+    if (words := str(text)).isprintable():
+        return words
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in words)
 
 
 def fail(message: object) -> NoReturn:

@@ -27,7 +27,7 @@ def exposition(services: Services, process: Process, database_up: bool) -> bytes
     return generate_latest(registry)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Collector:
     services: Services
     process: Process

@@ -56,7 +56,7 @@ _DECODER: Final[msgspec.msgpack.Decoder[_Frame]] = msgspec.msgpack.Decoder(_Fram
 def lasting_tables() -> dict[str, Table]:
     for module in pkgutil.iter_modules(store.__path__):  # a table joins the metadata when its module is loaded
         import_module(f"{store.__name__}.{module.name}")
-    return {table.name: table for table in metadata.sorted_tables if not table.info.get("transient")}
+    return {str(table.name): table for table in metadata.sorted_tables if not table.info.get("transient")}
 
 
 def back_up(url: str, file: IO[bytes]) -> Counter[str]:
@@ -172,7 +172,7 @@ def _schema() -> str | None:
 
 
 def _columns(tables: dict[str, Table]) -> dict[str, list[str]]:
-    return {name: table.columns.keys() for name, table in tables.items()}
+    return {name: [str(column.name) for column in table.columns] for name, table in tables.items()}
 
 
 def _numbered(tables: dict[str, Table]) -> dict[str, str]:
