@@ -26,9 +26,9 @@ def small_answers(provider):
 def test_of_eight_threads_with_budget_for_one_only_one_goes_out(guarded, provider, ask):
     release = threading.Event()
     provider.respond = lambda request: release.wait(60) and reply(completion(5, 100))
-    with pytest.raises(BudgetExceeded), reknit.run("answer", budget_usd=0.0015), ThreadPoolExecutor(8) as pool:
+    with pytest.raises(BudgetExceeded), reknit.run("answer", budget_usd=0.0015) as run, ThreadPoolExecutor(8) as pool:
         calls = [pool.submit(ask, max_tokens=100) for _ in range(8)]
-        eventually(lambda: sum(call.done() for call in calls) == 7)
+        eventually(lambda: run.open_calls == 8)
         release.set()
     assert len(provider.requests) == sum(call.exception() is None for call in calls) == 1
     [run] = guarded.flushed("run")

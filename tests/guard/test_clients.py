@@ -141,6 +141,7 @@ def test_costs_equal_the_price_lists_own(model, size):
     assert listed_price(model).of(wire.Usage(size, 90, 1000, 500)) == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("how", ["closed", "dropped", "dropped unread", "left open at exit"])
 def test_a_stream_cut_short_is_charged_an_estimate(guarded, provider, ask, how):
     release = threading.Event()

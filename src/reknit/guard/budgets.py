@@ -4,11 +4,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Final
+from typing import TYPE_CHECKING, Final
 from weakref import WeakValueDictionary
 
 from reknit.core.errors import BudgetExceeded
 from reknit.core.leases import Lease
+
+if TYPE_CHECKING:
+    from reknit.guard.reservations import Reservation
 
 UNCAPPED_OUTPUT: Final = 4096  # tokens reserved for the answer of a call that sets no cap
 MOST_SESSIONS: Final = 20_000
@@ -45,6 +48,7 @@ class Tally:
 
     usd = held_usd = held_least_usd = seconds = 0.0
     tokens = held_tokens = steps = 0
+    reservations: "set[Reservation] | None" = None
     priced = True  # the cost of every call is known
     # For a session:
     runs = 0  # under way
@@ -84,8 +88,8 @@ class Limit:
     inner: bool = False  # it belongs to a block inside a run, and stops only that block
     refusal: BudgetExceeded | None = None
 
-    def shortfall(self, need: Need | None, now: float) -> str | None:
-        """Why one more step does not fit."""
+    def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> str | None:
+        """Why one more step does not fit what is left or, with `held`, what calls in flight have not reserved of it."""
         budget, tally = self.budget, self.tally
         if budget.steps is not None and tally.used("steps") >= budget.steps:
             return f"{self.owner} has taken its {budget.steps} steps"
@@ -96,7 +100,7 @@ class Limit:
         # A cure must not stop healthy runs merely for setting a generous cap.
         whole = need.capped and self.lease is None
         if budget.tokens is not None:
-            left = budget.tokens - tally.used("tokens") - tally.held_tokens
+            left = budget.tokens - tally.used("tokens") - (tally.held_tokens if held else 0)
             if (tokens := need.most_tokens if whole else need.least_tokens) > left:
                 left = max(left, 0)
                 return f"{self.owner} has {left:,.0f} of its {budget.tokens:,} tokens free; the call may use {tokens:,}"
@@ -108,7 +112,9 @@ class Limit:
                 f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; give it with "
                 f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}})"
             )
-        left = budget.usd - tally.used("usd") - (tally.held_usd if self.lease is None else tally.held_least_usd)
+        left = budget.usd - tally.used("usd")
+        if held:
+            left -= tally.held_usd if self.lease is None else tally.held_least_usd
         if usd and usd > left + _ROUNDING:
             return f"{self.owner} has ${max(left, 0):.4g} of its ${budget.usd:g} free; the call may cost ${usd:.4g}"
         return None

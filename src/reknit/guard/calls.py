@@ -9,6 +9,7 @@ from reknit.core import names
 from reknit.core.errors import BudgetExceeded, ReknitError
 from reknit.guard import outcomes
 from reknit.guard.budgets import Budget, Limit, Need
+from reknit.guard.reservations import Reservation, crowded
 from reknit.guard.runs import LINGER, Frame, Run, current
 from reknit.guard.state import Guard
 from reknit.telemetry.spans import ATTEMPT, Span
@@ -16,7 +17,7 @@ from reknit.telemetry.spans import ATTEMPT, Span
 
 class Call:
     ended = False
-    _held: Need | None = None
+    reservation: Reservation | None = None
     _identity: object = None
 
     def __init__(self, guard: Guard, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
@@ -68,23 +69,24 @@ class Call:
         if (stop := self.frame.refusal()) is not None:
             self.refuse(copy(stop))
 
-    def admit(self, limits: Sequence[Limit], need: Need | None = None) -> None:
-        """Take a step and reserve what the call may use, or refuse it."""
+    def admit(self, limits: Sequence[Limit], need: Need | None = None) -> bool:
+        """Take a step, or refuse the call. False if it fits only once other calls have settled."""
         guard, refusal = self.guard, None
         with guard.lock:
+            now = guard.clock()
             for limit in limits:
-                if (why := limit.shortfall(need, guard.clock())) and (refusal := self.over(limit, why)):
+                if (why := limit.shortfall(need, now)) and (refusal := self.over(limit, why)):
                     break
             else:
-                self._held = need
+                if need is not None:
+                    if guard.acts and crowded(limits, need, now):
+                        return False
+                    self.reservation = Reservation(need, self.frame.tallies, now)
                 for tally in self.frame.tallies:
                     tally.steps += 1
-                    if need is not None:
-                        tally.held_tokens += need.most_tokens
-                        tally.held_usd += need.most_usd or 0.0
-                        tally.held_least_usd += need.least_usd or 0.0
         if refusal is not None:
             self.refuse(refusal)
+        return True
 
     def over(self, limit: Limit, why: str) -> BudgetExceeded | None:
         if not self.guard.acts:
@@ -99,17 +101,6 @@ class Call:
         else:
             self.run.latch(error)
         return error
-
-    def release(self) -> None:
-        """Give back the reservation. Call it under the lock."""
-        need, self._held = self._held, None
-        if need is not None:
-            for tally in self.frame.tallies:
-                tally.held_tokens -= need.most_tokens
-                tally.held_usd -= need.most_usd or 0.0
-                tally.held_least_usd -= need.least_usd or 0.0
-                if not tally.held_tokens:  # no rounding error is left behind
-                    tally.held_usd = tally.held_least_usd = 0.0
 
     def refuse(self, error: ReknitError) -> NoReturn:
         error.run_id = error.run_id or self.run.id
@@ -146,8 +137,6 @@ class Call:
         span.ended = time_ns()
         guard.emit(span)
         with guard.lock:
-            if self._held is not None:
-                self.release()
             run.open_calls -= 1
             run.share_session()
             if run.ended is not None and not run.open_calls:

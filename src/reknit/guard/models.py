@@ -1,7 +1,8 @@
 """One model call, at the level of its wire format: cured, admitted, then settled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import ceil
+from time import time_ns
 from typing import Any, Final, NamedTuple
 
 from reknit.core import names, switching, trimming, wire
@@ -13,11 +14,14 @@ from reknit.guard import outcomes
 from reknit.guard.budgets import UNCAPPED_OUTPUT, Limit, Need
 from reknit.guard.calls import Call
 from reknit.guard.gate import captured
+from reknit.guard.reservations import crowded
 from reknit.guard.state import Guard
 from reknit.telemetry.spans import text
 
 INPUT: Final = "gen_ai.input.messages"
 OUTPUT: Final = "gen_ai.output.messages"
+WAITED: Final = "reknit.budget.waited"  # seconds before the span began, for other calls to settle
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2  # seconds
 _MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it
 _DENSEST: Final = 4.0  # a token for every character
 _CALLERS_FAULT: Final = (400, 413, 422)
@@ -30,9 +34,10 @@ class Endpoint(NamedTuple):
 
 
 class ModelCall(Call):
-    """Raises a ReknitError if the call is refused; otherwise send `body`, then call `end` or `fail`."""
+    """Raises a ReknitError if it is refused; otherwise sleep its `pauses`, send `body`, and call `end` or `fail`."""
 
     received: Any = None  # the response, if the client is about to parse it further
+    _needed: Need | None = None
     _overflow: str | None = None
     _note: str | None = None  # the run's, which this call carries
     _sized = False  # a trim or a budget relied on the prompt's estimate
@@ -56,12 +61,41 @@ class ModelCall(Call):
             self._cure(trim_to)
         except Exception as error:
             guard.fault("changing a request", error)
+        self._admitted = self._seek_admission()
+
+    def _seek_admission(self) -> bool:
         limits, need = self.limits(), None
         if limits and (costly := [one for one in limits if (one.budget.usd, one.budget.tokens) != (None, None)]):
-            need = self._need_under(costly)
-        self.admit(limits, need)
-        if guard.settings.capture_content:
-            own[INPUT] = captured(self.body.get(wire.history_key(endpoint.format)))
+            need = self._needed = self._need_under(costly)
+        if self.guard.settings.capture_content:
+            self.span.attributes[INPUT] = captured(self.body.get(wire.history_key(self.endpoint.format)))
+        return self.admit(limits, need)
+
+    def pauses(self, blocked_thread: int | None) -> Iterator[float]:
+        """Seconds to sleep until the call is admitted. Sleeping, unlike a signal, suits threads and any event loop."""
+        pause, began = _FIRST_PAUSE, self.span.started
+        while not self._admitted:
+            yield pause
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self.span.started = time_ns()  # the wait is not the model's latency
+            self.span.attributes[WAITED] = (self.span.started - began) / 1e9
+            self.check_latch()
+            if not self._must_wait(blocked_thread):
+                self._admitted = self._seek_admission()
+
+    def _must_wait(self, blocked_thread: int | None) -> bool:
+        assert self._needed is not None
+        with self.guard.lock:
+            limits, need, now = self.limits(), self._needed, self.guard.clock()
+            if (limit := crowded(limits, need, now)) is None or any(one.shortfall(need, now) for one in limits):
+                return False
+            if any(held.can_settle(now, blocked_thread) for held in list(limit.tally.reservations or ())):
+                return True
+            why = limit.shortfall(need, now, held=True)
+        if why is not None:  # or else the collector has just ended a dropped stream
+            why += ". The rest is reserved by calls that cannot end while it waits. Read or close open streams first, "
+            self.refuse(BudgetExceeded(why + "and make no blocking call on an event loop."))  # no stop: it is not spent
+        return False
 
     def _cure(self, trim_to: int | None) -> None:
         run = self.run
@@ -169,6 +203,8 @@ class ModelCall(Call):
 
     def fail(self, error: BaseException) -> None:
         """A call that brought no response is charged nothing."""
+        if self.ended:
+            return
         self.note_error(error)
         if self._note is not None:  # the model has not heard it
             self.run.note = self._note
@@ -218,7 +254,7 @@ class ModelCall(Call):
         if self.ended:
             return
         run, attributes = self.run, self.span.attributes
-        if usage is not None and self._held is not None:
+        if usage is not None and self.reservation is not None:
             usage = self._against_budget(usage)
         cost = 0.0 if usage is None else self._cost(usage, answered_by)
         if cost is not None:
@@ -238,7 +274,8 @@ class ModelCall(Call):
         if self._overflow is not None and not self.guard.settings.trim_on_overflow:
             run.would(self.span, "trim_on_overflow", "the prompt would be trimmed and sent once more")
         with self.guard.lock:
-            self.release()
+            if self.reservation is not None:
+                self.reservation.release()
             run.model_calls += 1
             if self._overflow is not None:
                 run.overflowed, run.largest_model = True, self.asked

@@ -3,12 +3,16 @@
 `request` is above the clients' own retries, covers clients made earlier, and lets our exceptions through unwrapped.
 """
 
+import threading
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Final
+
+import anyio
 
 from reknit.core.prices import listed_price
 from reknit.core.wire import Body, Format
@@ -48,7 +52,9 @@ def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
             return send(self, cast_to, options, *args, **kwargs)
         while True:
             try:
-                result = send(self, cast_to, exchange.begin(), *args, **kwargs)
+                for pause in exchange.begin().pauses(threading.get_ident()):
+                    time.sleep(pause)
+                result = send(self, cast_to, exchange.options(), *args, **kwargs)
             except BaseException as error:
                 if not exchange.failed(error):
                     raise
@@ -65,7 +71,9 @@ def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
             return await send(self, cast_to, options, *args, **kwargs)
         while True:
             try:
-                result = await send(self, cast_to, exchange.begin(), *args, **kwargs)
+                for pause in exchange.begin().pauses(None):
+                    await anyio.sleep(pause)
+                result = await send(self, cast_to, exchange.options(), *args, **kwargs)
             except BaseException as error:
                 if not exchange.failed(error):
                     raise
@@ -117,10 +125,15 @@ class _Exchange:
             guard.fault(f"reading a request of {provider}", error)
             return None
 
-    def begin(self) -> Any:
-        """The options to send. Raises if the call is refused."""
-        self._call = call = ModelCall(state.guard, self._endpoint, self._body, self._trim_to)
-        options = self._options
+    def begin(self) -> ModelCall:
+        """Raises if the call is refused."""
+        self._call = ModelCall(state.guard, self._endpoint, self._body, self._trim_to)
+        return self._call
+
+    def options(self) -> Any:
+        """What to send, once the call is admitted."""
+        call, options = self._call, self._options
+        assert call is not None
         if call.body is not self._body:
             options = copy(options)
             options.json_data, options.extra_json = call.body, None

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -14,11 +15,13 @@ from reknit.guard.models import ModelCall
 class Tap:
     """Settles the call when the response is read to its end, fails, is closed or is dropped."""
 
+    _reading: bool  # a response closes itself just before it yields its last bytes
+
     def __init__(self, call: ModelCall, response: Any) -> None:
         self._call = call
         self._events = bool(call.body.get("stream")) and "json" not in response.headers.get("content-type", "")
         self._reader = StreamReader(call.endpoint.format, events=self._events)
-        self._reading = False  # a response closes itself just before it yields its last bytes
+        self._set_reading(False)
 
     def attach(self, response: Any) -> None:
         call = self._call
@@ -31,52 +34,56 @@ class Tap:
             self._feed(response.content)
             self._finish(None, whole=True)
             return
-        kind, find = type(response), weakref.ref(response)
+        # These refer to the response strongly: the collector clears weak references before a dropped reader closes it.
+        kind = type(response)
 
         def close() -> None:
             self._closed()
-            kind.close(find())
+            kind.close(response)
 
         async def aclose() -> None:
             self._closed()
-            await kind.aclose(find())
+            await kind.aclose(response)
 
-        response.iter_bytes = lambda *args, **kwargs: self._follow(kind.iter_bytes(find(), *args, **kwargs))
-        response.aiter_bytes = lambda *args, **kwargs: self._afollow(kind.aiter_bytes(find(), *args, **kwargs))
+        response.iter_bytes = lambda *args, **kwargs: self._follow(kind.iter_bytes(response, *args, **kwargs))
+        response.aiter_bytes = lambda *args, **kwargs: self._afollow(kind.aiter_bytes(response, *args, **kwargs))
         response.close, response.aclose = close, aclose
         weakref.finalize(response, self._finish, None).atexit = False
 
     def _follow(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        try:
-            self._reading = True
+        with self._to_the_end():
             for chunk in chunks:
-                self._feed(chunk)
-                self._reading = False
-                yield chunk
-                self._reading = True
-        except BaseException as error:
-            self._finish(error)
-            raise
-        self._finish(None, whole=True)
+                yield self._feed(chunk)
+                self._set_reading(True)
 
     async def _afollow(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        try:
-            self._reading = True
+        with self._to_the_end():
             async for chunk in chunks:
-                self._feed(chunk)
-                self._reading = False
-                yield chunk
-                self._reading = True
+                yield self._feed(chunk)
+                self._set_reading(True)
+
+    @contextmanager
+    def _to_the_end(self) -> Iterator[None]:
+        self._set_reading(True)
+        try:
+            yield
         except BaseException as error:
             self._finish(error)
             raise
         self._finish(None, whole=True)
 
-    def _feed(self, chunk: bytes) -> None:
+    def _set_reading(self, reading: bool) -> None:
+        self._reading = reading
+        if (held := self._call.reservation) is not None:
+            (held.awaits_provider if reading else held.awaits_reader)(self._call.guard.clock())
+
+    def _feed(self, chunk: bytes) -> bytes:
         try:
             self._reader.feed(chunk)
         except Exception as error:
             self._call.guard.fault("reading a stream", error)
+        self._set_reading(False)
+        return chunk
 
     def _closed(self) -> None:
         if not self._reading:

@@ -40,7 +40,7 @@ class Attempt(Limit, Interceptor):
         self.case = case
         self._open: dict[ToolCall, int] = {}
 
-    def shortfall(self, need: Need | None, now: float) -> None:
+    def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> None:
         return None
 
     def before(self, call: ToolCall) -> None:
