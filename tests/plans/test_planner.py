@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import anthropic
@@ -22,11 +23,15 @@ def provider():
     server.close()
 
 
-def planned(provider, travel, *drafts, **options):
+def script(provider, *drafts):
     answers = [completion() for _ in drafts]
     for answer, draft in zip(answers, drafts, strict=True):
         answer["choices"][0]["message"]["content"] = json.dumps(draft)
     provider.respond = lambda request: reply(answers.pop(0))
+
+
+def planned(provider, travel, *drafts, **options):
+    script(provider, *drafts)
     client = openai.OpenAI(base_url=provider.url, api_key="none", max_retries=0)
     tools = [travel.search, travel.book]
     return reknit.Plan.write("Fly me out and back, $400 in all", client=client, model="gpt-4o", tools=tools, **options)
@@ -40,6 +45,28 @@ def test_a_models_plan_is_checked_corrected_once_and_enforced(spans, provider, t
     with pytest.raises(reknit.PlanViolation, match="total of price"), reknit.run("book", plan=plan):
         travel.book(300)
         travel.book(300)
+
+
+def test_an_async_client_plans_the_same_way_at_the_runs_expense(spans, provider, travel):
+    async def main():
+        client = openai.AsyncOpenAI(base_url=provider.url, api_key="none")
+        async with client, reknit.run("plan") as run:
+            plan = await reknit.Plan.write_async("Fly", client=client, model="gpt-4o", tools=[travel.book], replans=0)
+        return plan.totals, plan.replans, run.model_calls
+
+    script(provider, BAD, GOOD, BAD, BAD)
+    assert asyncio.run(main()) == ({"price": 400}, 0, 2)
+    with pytest.raises(ValueError, match="no usable plan"):
+        asyncio.run(main())
+
+
+def test_the_wrong_kind_of_client_is_named_before_any_call(provider, travel):
+    address, task = {"base_url": provider.url, "api_key": "none"}, {"model": "gpt-4o", "tools": [travel.book]}
+    with pytest.raises(TypeError, match="write_async"):
+        reknit.Plan.write("Fly", client=openai.AsyncOpenAI(**address), **task)
+    with pytest.raises(TypeError, match="not async"):
+        asyncio.run(reknit.Plan.write_async("Fly", client=openai.OpenAI(**address), **task))
+    assert provider.requests == []
 
 
 def test_a_model_that_cannot_plan_gives_no_plan(spans, provider, travel):
@@ -61,4 +88,8 @@ def test_anthropics_structured_output(provider):
     tools = [{"name": "book_flight", "input_schema": {"properties": {"price": {"type": "number"}}}}]
     client = anthropic.Anthropic(base_url=provider.url, api_key="none")
     assert reknit.Plan.write("Fly", client=client, model="claude", tools=tools).totals == {"price": 400}
+    client = anthropic.AsyncAnthropic(base_url=provider.url, api_key="none")
+    assert asyncio.run(reknit.Plan.write_async("Fly", client=client, model="claude", tools=tools)).totals == {
+        "price": 400
+    }
     assert provider.requests[0]["output_config"]["format"]["type"] == "json_schema"

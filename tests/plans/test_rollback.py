@@ -83,6 +83,31 @@ def test_a_run_that_fails_after_its_rollback_has_not_recovered(spans, travel):
     assert named(spans, "book")[0][plan_names.RECOVERED] is False
 
 
+@pytest.mark.parametrize(
+    ("stray", "then", "recovered"),
+    [
+        ("book", [], False),
+        ("book", ["hold"], False),
+        ("book", ["hold", "book"], True),
+        ("book", ["email"], True),  # another way
+        ("unplanned", [], False),
+        ("unplanned", ["hold"], True),
+    ],
+)
+def test_an_agent_that_gives_up_after_its_rollback_has_not_recovered(spans, travel, stray, then, recovered):
+    tools = {"hold": travel.hold, "book": travel.book, "email": travel.email, "unplanned": reknit.tool(abs)}
+
+    @reknit.run("book", plan=plan(HOLDS, Step("email")))
+    def book():
+        for name in then if reknit.violations() else ["hold", stray]:
+            tools[name](choice())
+        return "Sorry."
+
+    assert book() == "Sorry."
+    (run,) = named(spans, "book")
+    assert (run[plan_names.RECOVERED], run[names.RUN_DRIFTED]) == (recovered, not recovered)
+
+
 def test_a_run_whose_write_may_not_have_happened_has_not_recovered(spans, travel):
     @reknit.run("book", plan=plan())
     def book():

@@ -84,7 +84,8 @@ def _finish(case: Case, failed: bool) -> None:
     case.closed.set()
     if case.plan is not None:
         in_doubt = any(call.state in ("begun", "unknown") for call in journal.calls)
-        ended_badly = failed or run.failure is not None or in_doubt
+        gave_up = bool(case.plan.steps) and journal.left_undone()
+        ended_badly = failed or run.failure is not None or in_doubt or gave_up
         drifted = bool(journal.unforgiven) or bool(journal.rollbacks and ended_badly)
         if case.paused and not failed:  # the run that resumes it will tell how it kept to its plan
             case.span.attributes[plan_names.PAUSED] = True

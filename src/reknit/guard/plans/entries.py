@@ -66,6 +66,7 @@ class Violated(Entry):
     sentence: str
     score: float
     clauses: list[str]  # all that an approval of it allows
+    step: str | None = None  # the one that the call came nearest to
 
 
 class Asked(Entry):

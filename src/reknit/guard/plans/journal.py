@@ -43,6 +43,7 @@ class Journal:
         self.rolling_back: Dealt | None = None
         self.rollbacks = 0
         self.lessons: list[str] = []  # the violations that it was rolled back for
+        self._owed: dict[str, set[str]] = {}  # the steps of those, each with the steps that had been tried by then
         self.step: str | None = None  # the latest to succeed
         self.spent: dict[str, float] = {}
         self._spent, self._count = spent, 0
@@ -133,6 +134,11 @@ class Journal:
     def last_safe(self) -> Saved | None:
         return next((saved for saved in reversed(self.checkpoints) if saved.safe), None)
 
+    def left_undone(self) -> bool:
+        """Whether no step stands, or one that it was rolled back for was neither made good nor replaced by another."""
+        done = {step for step, times in self.progress.done.items() if times}
+        return not done or any(step not in done and done <= tried for step, tried in self._owed.items())
+
     def _apply(self, entry: AnyEntry) -> None:
         match entry:
             case Began():
@@ -173,7 +179,7 @@ class Journal:
                 self.unforgiven.clear()
             case entries.NewTurn():
                 self.rollbacks = self.progress.violations = 0
-                self.undecided, self.unforgiven, self.lessons = {}, set(), []
+                self.undecided, self.unforgiven, self.lessons, self._owed = {}, set(), [], {}
 
     def _became(self, call: Write, entry: Became) -> None:
         began, was, now = call.began, call.state, entry.outcome
@@ -187,7 +193,9 @@ class Journal:
             self.step = began.step or self.step
 
     def _learn(self, violation: str) -> None:
-        lesson = self.violations[violation].sentence
+        lesson, step = self.violations[violation].sentence, self.violations[violation].step
+        if step is not None:
+            self._owed[step] = set(self.progress.used)
         if (answer := self.answers.get(violation)) is not None and answer.state == "rejected":
             lesson += " A person rejected it" + (f": {answer.note}" if answer.note else ".")
         self.lessons.append(lesson)

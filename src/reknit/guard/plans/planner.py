@@ -36,6 +36,8 @@ def write(kind: type[P], task: str, client: Any, model: str, tools: Iterable[Too
 async def write_async(
     kind: type[P], task: str, client: Any, model: str, tools: Iterable[Tool], options: Mapping[str, Any]
 ) -> P:
+    if hasattr(client, "__enter__"):  # known before the call, which would block the loop and be paid for
+        raise TypeError("with a client that is not async, use `reknit.Plan.write(...)`")
     planning = _Planning(task, client, model, tools)
     while (plan := planning.read(kind, await planning.send(), options)) is None:
         pass

@@ -99,7 +99,8 @@ class Violation:
         with case.recording(), case.lock:
             earlier = journal.progress.violations + background.violations
             score = plan_rules.score(self.assessment.broken, earlier)
-            journal.add(violated := Violated(secrets.token_hex(6), identity, self.sentence, score, clauses))
+            violated = Violated(secrets.token_hex(6), identity, self.sentence, score, clauses, self.assessment.step)
+            journal.add(violated)
             case.claimed.add(violated.id)
         action = self._respond(violated, can_ask=people.asks(case))
         span.set_attributes({plan_names.SCORE: score, plan_names.EARLIER: earlier, plan_names.ACTION: action})
