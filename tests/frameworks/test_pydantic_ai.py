@@ -41,6 +41,19 @@ def test_every_other_way_to_run_is_one_run_under_the_inferred_name(guarded, mode
     assert found == [("helper", 2, 1, False), ("clerk", 2, 1, False), ("clerk", 2, 1, False)]
 
 
+@pytest.mark.parametrize("way", ["sync", "async", "stream"])
+def test_each_node_is_one_step_around_its_calls(guarded, model, way):
+    model.script([call("search", query="returns")])
+    PydanticAi(search).run(way)
+    (run,), steps = guarded.flushed("run"), {step.id: step for step in guarded.spans("step")}
+    calls = [span for span in guarded.spans() if span[names.KIND] in ("model", "tool")]
+    assert [steps.pop(one.parent).name for one in calls] == ["ModelRequestNode", "CallToolsNode", "ModelRequestNode"]
+    assert [step.name for step in steps.values()] in ([], ["CallToolsNode"])  # which reads the answer
+    assert {(step.parent, step[names.AGENT], step.failed) for step in guarded.spans("step")} == {
+        (run.id, "clerk", False)
+    }
+
+
 def test_a_stop_leaves_a_result_for_each_of_four_parallel_calls(supervisor, model):
     reknit.init(service="support", budget=reknit.Budget(steps=3))
     model.script([call("search", query=word) for word in "abcd"])

@@ -2,23 +2,25 @@
 
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
 from reknit.core.errors import ReknitError
 from reknit.guard import outcomes, state
-from reknit.guard.runs import open_frame
+from reknit.guard.runs import Frame, open_frame
 from reknit.integrations import tooling
-from reknit.integrations.steps import Invocation
-from reknit.telemetry.spans import text
+from reknit.integrations.steps import Invocation, Step
+from reknit.telemetry.spans import Span, text
 
 
 def patch(module: ModuleType) -> None:
     prepared, manager = module._PreparedAgentRun, sys.modules["pydantic_ai.tool_manager"].ToolManager
     tooling.require(manager, "_wrap_error_as_failed")
     failure = sys.modules["pydantic_ai.exceptions"].ToolFailed
+    asking, acting = module.ModelRequestNode, module.CallToolsNode
+    asking.run, asking.stream, acting.stream = _node(asking.run), _streamed(asking.stream), _streamed(acting.stream)
     prepared.open, manager._raw_execute = _run(prepared.open), _tool(manager._raw_execute, failure)
     outcomes.NOT_FAILURES.update(ApprovalRequired="interrupt", CallDeferred="interrupt")
 
@@ -42,6 +44,36 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
             return opening
 
     return open
+
+
+def _node(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    async def run(node: Any, *args: Any, **kwargs: Any) -> Any:
+        with _step(node):
+            return await original(node, *args, **kwargs)
+
+    return run
+
+
+def _streamed(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The node that calls tools streams even when it is simply run."""
+
+    @wraps(original)
+    @asynccontextmanager
+    async def stream(node: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        with _step(node):
+            async with original(node, *args, **kwargs) as events:
+                yield events
+
+    return stream
+
+
+def _step(node: Any) -> AbstractContextManager[None]:
+    """A node that was streamed is then run as well, only to give its result."""
+    if not state.guard.on or (outer := open_frame()) is None or "_reknit_seen" in vars(node):
+        return nullcontext()
+    node._reknit_seen = True
+    return Step(Frame(outer.run, Span(type(node).__name__, {}), outer.agent, outer.tallies, outer.limits))
 
 
 def _tool(original: Callable[..., Any], failure: Callable[[str], Exception]) -> Callable[..., Any]:
