@@ -1,12 +1,13 @@
 """The HTTP application. A new router is one more entry in ROUTERS."""
 
+import json
 import logging
 from typing import Final
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi_offline import FastAPIOffline
-from sqlalchemy.exc import OperationalError
 
 from reknit.evidence.protocol import EvidenceError
 from reknit.server import (
@@ -30,6 +31,7 @@ from reknit.server import (
 from reknit.server.bodies import BodyLimit
 from reknit.server.intake import RETRY_AFTER
 from reknit.server.services import Services
+from reknit.store import database
 from reknit.supervisor.errands import NoLeader
 
 # Matched in this order, so the busiest come first.
@@ -66,9 +68,9 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     app.add_middleware(BodyLimit)
-    app.add_exception_handler(EvidenceError, _unavailable)
-    app.add_exception_handler(NoLeader, _unavailable)
-    app.add_exception_handler(OperationalError, _unavailable)
+    app.add_exception_handler(RequestValidationError, _invalid)
+    for failure in (EvidenceError, NoLeader, *database.UNAVAILABLE):
+        app.add_exception_handler(failure, _unavailable)
     for router in ROUTERS:
         app.include_router(router)
     console.mount(app, services)
@@ -76,6 +78,13 @@ def create_app(services: Services) -> FastAPI:
 
 
 async def _unavailable(request: Request, error: Exception) -> JSONResponse:
-    detail = f"The store failed: {error.orig}" if isinstance(error, OperationalError) else str(error)
+    detail = database.explain(error) if isinstance(error, database.UNAVAILABLE) else str(error)
     _log.error("%s", detail)
     return JSONResponse({"detail": detail}, 503, headers={"Retry-After": str(RETRY_AFTER)})
+
+
+async def _invalid(request: Request, error: Exception) -> Response:
+    """FastAPI's own reply repeats the input, which may be huge, or more than JSON can hold."""
+    assert isinstance(error, RequestValidationError)
+    problems = [{key: one[key] for key in ("type", "loc", "msg")} for one in error.errors()[:20]]
+    return Response(json.dumps({"detail": problems}), 422, media_type="application/json")

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import Connection, StaticPool, Table, create_engine, event, make_url
+from sqlalchemy import Connection, StaticPool, Table, create_engine, event, exc, make_url
 from sqlalchemy.dialects import sqlite
 
 # The first key of our advisory locks on PostgreSQL. They are the database's, and each schema may hold a Reknit.
@@ -28,6 +28,8 @@ _PRAGMAS: Final = (
     "journal_size_limit = 67108864",
 )
 _WRITER_CACHE_KIB: Final = 32_000  # ids are random, so inserts land all over their indexes
+# The database is down, full, read-only or too busy, so the same request may work later.
+UNAVAILABLE: Final = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 _CHUNK: Final = 512  # rows in one statement
 
 
@@ -134,6 +136,11 @@ class Database:
 
 
 _MIGRATING: Final = threading.Lock()  # Alembic keeps its context in globals
+
+
+def explain(error: Exception) -> str:
+    """In the driver's words, which leave out the statement."""
+    return f"The store failed: {str(getattr(error, 'orig', None) or error).strip()}"
 
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:

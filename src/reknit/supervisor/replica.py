@@ -18,6 +18,7 @@ from reknit.core.leases import Grant, Pull
 from reknit.core.records import Scope
 from reknit.core.time import Clock
 from reknit.evidence.protocol import Source
+from reknit.store.database import explain
 from reknit.store.ledger import Deposed, Ledger
 from reknit.store.mail import Mail
 from reknit.store.seat import Seat
@@ -33,6 +34,7 @@ from reknit.supervisor.relay import Relay
 log = logging.getLogger("reknit.supervisor")
 
 TICK: Final = 0.1
+_AWAY: Final = 60.0  # seconds between two turns
 _EXCHANGE: Final = 0.2  # seconds between a replica's looks at what the others have left
 
 
@@ -61,7 +63,8 @@ class Supervisor:
         self._loop: Loop | None = None
         self._failing: dict[str, Exception] = {}  # by job
         self._reading, self._read_at = threading.Lock(), 0.0
-        jobs = [("loop", self.tick, TICK), *[("link to the database", self._exchange, _EXCHANGE)] * bool(mail)]
+        self._turned_at = clock()
+        jobs = [("loop", self._turn, TICK), *[("link to the database", self._exchange, _EXCHANGE)] * bool(mail)]
         self._threads = [
             threading.Thread(target=self._repeat, args=job, name="reknit-supervisor", daemon=True) for job in jobs
         ]
@@ -226,6 +229,14 @@ class Supervisor:
         if loop:
             loop.close()
 
+    def _turn(self) -> bool:
+        before, self._turned_at = self._turned_at, self.clock()
+        if self._turned_at > before + _AWAY and self._loop:
+            # Going on would take the gap for every service's silence, and for runs that never ended.
+            log.warning("The clock has jumped, or the supervisor was suspended; it begins again from what is stored")
+            self.reconfigure(self.config)
+        return self.tick()
+
     def _exchange(self) -> bool:
         assert self.mail and self._relay
         self.read_bulletin()
@@ -244,7 +255,7 @@ class Supervisor:
 
     def _store_trouble(self) -> str | None:
         errors = (error for error in self._failing.copy().values() if isinstance(error, SQLAlchemyError))
-        return next((f"The store failed: {getattr(error, 'orig', None) or error}" for error in errors), None)
+        return next(map(explain, errors), None)
 
     def _repeat(self, name: str, job: Callable[[], bool], every: float) -> None:
         failures = 0

@@ -1,12 +1,12 @@
 """The console: pages that call the API's own functions, and hold no logic of the loop."""
 
 from fastapi import FastAPI
-from sqlalchemy.exc import OperationalError
 
 from reknit.server.auth import Caller
 from reknit.server.console import approvals, ask, assets, costs, demo, incidents, overview, rewind, runs, signin
 from reknit.server.console.sessions import Sessions
 from reknit.server.services import Services
+from reknit.store.database import UNAVAILABLE
 from reknit.store.passes import PassStore
 
 PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin, assets)
@@ -31,5 +31,5 @@ def sign_in_link(app: FastAPI, url: str) -> str | None:
         return url + signin.link_path(
             app.state.sessions, Caller("operator", "operator", tokens.fingerprint(tokens["operator"]))
         )
-    except OperationalError:  # a full disk is no reason to stay down
+    except UNAVAILABLE:  # a full disk is no reason to stay down
         return url

@@ -10,7 +10,6 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from sqlalchemy.exc import OperationalError
 
 from reknit.core.measures import SILENCE
 from reknit.evidence.protocol import EvidenceError
@@ -21,6 +20,8 @@ from reknit.server.console.access import check_source, session_of
 from reknit.server.console.standing import STATES, standing
 from reknit.server.cures import refusals
 from reknit.server.services import Services
+from reknit.store import database
+from reknit.supervisor.errands import NoLeader
 
 # Scripts come only from here. Plotly writes its own style sheets, and bars are sized by style attributes.
 _HEADERS: Final = {
@@ -59,10 +60,10 @@ class _PageRoute(APIRoute):
             except RequestValidationError as error:
                 problems = (f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors())
                 response = _failure(request, 422, " ".join(problems))
-            except EvidenceError as error:
+            except (EvidenceError, NoLeader) as error:
                 response = _failure(request, 503, str(error))
-            except OperationalError as error:
-                response = _failure(request, 503, f"The store failed: {error.orig}")
+            except database.UNAVAILABLE as error:
+                response = _failure(request, 503, database.explain(error))
             for name, value in _HEADERS.items():
                 response.headers.setdefault(name, value)
             return response
