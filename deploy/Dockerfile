@@ -3,7 +3,7 @@ FROM python:3.12.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
-RUN python -m venv /opt/reknit && /opt/reknit/bin/pip install --no-cache-dir -c constraints.txt ".[models]"
+RUN python -m venv /opt/reknit && /opt/reknit/bin/pip install --no-cache-dir -c constraints.txt ".[models,postgres]"
 
 FROM python:3.12.11-slim-bookworm
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/reknit reknit
@@ -14,6 +14,6 @@ USER 10001
 WORKDIR /etc/reknit
 VOLUME /var/lib/reknit
 EXPOSE 7318 7317
-HEALTHCHECK --start-period=30s CMD ["python", "-c", "import urllib.request as web; web.urlopen('http://127.0.0.1:7318/healthz', timeout=5)"]
+HEALTHCHECK --start-period=30s CMD ["python", "-c", "import urllib.request as web; web.urlopen('http://127.0.0.1:7318/readyz', timeout=5)"]
 ENTRYPOINT ["reknit"]
 CMD ["serve", "--host", "0.0.0.0"]

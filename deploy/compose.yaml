@@ -18,6 +18,7 @@ services:
   reknit:
     <<: *reknit
     restart: unless-stopped
+    stop_grace_period: 30s
     ports: ["127.0.0.1:7318:7318"]
     environment:
       SIGNOZ_API_KEY: ${SIGNOZ_VIEWER_KEY:?give the key of a service account with the role signoz-viewer}

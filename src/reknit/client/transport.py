@@ -28,7 +28,7 @@ def certificate_trouble(error: BaseException | None) -> str | None:
     """What to do, if a certificate is why a request failed."""
     while error and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
-    if error is None:
+    if not isinstance(error, ssl.SSLCertVerificationError):
         return None
     reason = error.verify_message.rstrip(".")
     return f"its certificate is refused ({reason}); to trust a private authority, set SSL_CERT_FILE"

@@ -80,4 +80,5 @@ def _charts(incident: Incident, now: float) -> Iterator[tuple[str | None, series
     """Each that the incident's page offers: its lease, view, start and end."""
     for treatment in incident.treatments or (None,):
         for view in get_args(series.View):
-            yield treatment.id if treatment else None, view, *series.window(incident, treatment, view, now)
+            start, end = series.window(incident, treatment, view, now)
+            yield treatment.id if treatment else None, view, start, end
