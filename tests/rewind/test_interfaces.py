@@ -1,5 +1,6 @@
 import json
 import os
+import queue
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError
@@ -15,6 +16,7 @@ from reknit.config.model import Config
 from reknit.core import names
 from reknit.demo.coding_scratch import run_pytest
 from reknit.rewind import Change, Graph, Rewind, RewindError
+from reknit.rewind.desk import Desk
 from reknit.rewind.errors import TimeLimit
 from tests.helpers import eventually, free_port
 from tests.rewind.app import builder
@@ -61,6 +63,8 @@ def test_the_command_takes_its_graph_from_the_configuration(sqlite, tmp_path, mo
     assert failed.exit_code == 3 and "Fork: FAIL" in failed.stdout and "\x1b" not in failed.stdout
     found = rewind("t", *config, "--search", "--model", "gpt-4o", "--knob", "unread=1", "--node", "write")
     assert found.exit_code == 0 and "write#1 is to blame" in found.stdout and "no effect" in found.stdout
+    assert "--gated" in rewind(*config, "--reliability").stdout
+    assert "0 of 1 runs passed" in rewind(*config, "--reliability", "--gated").stdout
     assert "The configuration has: news" in rewind("t", *config, "--graph", "sport").stderr
 
 
@@ -70,7 +74,10 @@ def test_the_command_takes_its_graph_from_the_configuration(sqlite, tmp_path, mo
         (["t"], "Name the graph"),
         (["t", "--model", "gpt-4o"], "--before NODE"),
         (["--before", "a"], "needs an id"),
-        (["t", "--before", "a", "--search"], "only one of"),
+        (["t", "--before", "a", "--search", "--model", "m"], "only one of"),
+        (["t", "--before", ""], "it is empty"),
+        (["t", "--search"], "say what to try"),
+        (["t", "--graph", "app.py"], "file.py:name"),
         (["t", "--before", "a", "--set", "novalue"], "NAME=VALUE"),
         (["t", "--graph", "a:b", "--before", "a", "--knob", "k=1", "--knob", "k=2"], "--search"),
         (["t", "--graph", "a:b", "--time-limit", "5"], "not a duration"),
@@ -117,6 +124,30 @@ def test_what_is_missing_names_the_extra(installed, command, said, monkeypatch):
 def test_the_server_and_the_commands_load_no_langgraph():
     code = "import sys; sys.modules.update(langgraph=None, langchain_core=None); import reknit.server.app, "
     subprocess.run([sys.executable, "-c", code + "reknit.cli.rewind_demo"], check=True)
+
+
+def test_the_command_starts_its_subprocess_before_it_loads_anything_slow():
+    code = "import sys; sys.modules.update(pydantic=None, httpx2=None); import reknit.cli, reknit.rewind.process"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_console_warms_a_reader_once_a_visit(monkeypatch):
+    desk, warmed = Desk(lambda: {"news": Graph(graph="a:b")}, None), queue.SimpleQueue()
+    monkeypatch.setattr(desk, "_warm", warmed.put)
+    for _ in range(3):
+        desk.expect_visit()
+    assert warmed.get(timeout=60) == "news" and warmed.empty()
+
+
+def test_a_fork_is_reported_but_is_no_agent_even_if_the_graph_calls_init(sqlite, supervisor, tmp_path):
+    builder.compile(sqlite.saver).invoke({"value": 0}, on())
+    (tmp_path / "live.py").write_text(
+        f"import reknit\nfrom {APP} import builder\n"
+        "reknit.init(service='news', prices={'own': reknit.Price(input=1, output=1)})"
+    )
+    with Rewind.isolated(Graph(graph="live.py:builder", checkpoints=sqlite.address)) as runs:
+        assert runs.fork("t", "write", Change(model="own")).comparison.fork.cost_usd > 0
+    assert supervisor.pulls == [] and [span[names.FORK_OF] for span in supervisor.spans(names.RUN)] == ["t"]
 
 
 def test_a_gate_that_reaches_no_verdict_is_no_pass(sqlite, tmp_path):

@@ -1,9 +1,11 @@
 """A fork in a process that has older threads, and other work."""
 
+import inspect
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from multiprocessing.pool import ThreadPool
 
 import pytest
@@ -37,7 +39,8 @@ def older():
             (pool := stack.enter_context(ThreadPoolExecutor(1))).submit(int).result()
             return lambda job: pool.submit(job)
         jobs = kind()
-        threading.Thread(target=lambda: [job() for job in iter(jobs.get, None)], daemon=True).start()
+        get = partial(inspect.unwrap(kind.get), jobs)  # as a worker that is older than any fork has it
+        threading.Thread(target=lambda: [job() for job in iter(get, None)], daemon=True).start()
         stack.callback(jobs.put, None)
         return jobs.put
 

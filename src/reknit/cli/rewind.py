@@ -32,6 +32,7 @@ def rewind(
     before: Annotated[str | None, typer.Option(metavar="NODE[#N]", help="Fork before this node or visit.")] = None,
     search: Annotated[bool, typer.Option("--search", help="Try each change alone, at each step.")] = False,
     reliability: Annotated[bool, typer.Option("--reliability", help="Show the table across runs.")] = False,
+    gated: Annotated[bool, typer.Option("--gated", help="In that table, put each run to the gate.")] = False,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many threads to list or tabulate.")] = 100,
     graph: Annotated[str | None, _option(_GRAPH, "NAME", "A configured one, or module:name, or file.py:name.")] = None,
     checkpoints: Annotated[str | None, _option(_GRAPH, "WHERE", "A SQLite file or a postgresql:// address.")] = None,
@@ -55,6 +56,11 @@ def rewind(
     as_json: AsJson = False,
 ) -> None:
     """Show a LangGraph run step by step, fork it with one decision changed, or search for the fix."""
+    for option, value in (("--step", step), ("--before", before), *(("--model", one) for one in model or ())):
+        if value is not None and not value.strip():  # as from a variable that is not set
+            raise typer.BadParameter("it is empty.", param_hint=option)
+    if search and not (state or model or prompt or knob):
+        raise typer.BadParameter("say what to try, with --model, --prompt, --knob or --set.", param_hint="--search")
     modes = {"--step": step, "--before": before, "--search": search, "--reliability": reliability}
     if len(chosen := [name for name, given in modes.items() if given]) > 1:
         raise typer.BadParameter(f"give only one of {' and '.join(chosen)}.")
@@ -62,6 +68,8 @@ def rewind(
         raise typer.BadParameter("it covers all runs, so give no id." if reliability else f"{chosen[0]} needs an id.")
     if (state or model or prompt or knob or allow or answer or only_node) and not (before or search):
         raise typer.BadParameter("say where to fork with --before NODE, or try every step with --search.")
+    if gated and not reliability:
+        raise typer.BadParameter("it goes with --reliability; a fork always asks the gate.", param_hint="--gated")
     if node and not search:
         raise typer.BadParameter("it narrows --search; to fork, use --before NODE.", param_hint="--node")
 
@@ -82,7 +90,7 @@ def rewind(
             settings = _settings(graph, config, {**given, "time_limit": time_limit})
             runs = Rewind.isolated(settings, telemetry=OverHttp(url), variables=variables, started=started)
             if reliability:
-                found = runs.reliability(limit=limit, gate=bool(gate or gate_command))
+                found = runs.reliability(limit=limit, gate=bool(gated or gate or gate_command))
             elif id is None:
                 found = runs.threads(limit=limit)
             elif search:
@@ -110,7 +118,7 @@ def _settings(name: str | None, file: Path | None, given: dict[str, str | None])
     from reknit.rewind.errors import unknown
 
     own: dict[str, Any] = {"graph": name}
-    if name is None or ":" not in name:
+    if name is None or not (":" in name or name.endswith(".py")):
         try:
             graphs = load_config(file).graphs
         except ConfigError as error:

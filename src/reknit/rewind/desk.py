@@ -57,10 +57,9 @@ class _Reader:
 class Desk:
     """Its subprocesses end by themselves when the server does."""
 
-    def __init__(
-        self, graphs: Callable[[], Mapping[str, Graph]], telemetry: Telemetry, variables: Mapping[str, str]
-    ) -> None:
-        self.graphs, self._telemetry, self._variables = graphs, telemetry, variables
+    def __init__(self, graphs: Callable[[], Mapping[str, Graph]], telemetry: Telemetry) -> None:
+        self.graphs, self._telemetry = graphs, telemetry
+        self.variables: Mapping[str, str] = {}  # for each subprocess that starts from now on
         self._readers: dict[str, _Reader] = {}
         self._jobs: dict[str, Job] = {}
         self._lock, self._last_seen = threading.Lock(), -inf
@@ -71,7 +70,7 @@ class Desk:
         return graphs[name]
 
     def _open(self, graph: Graph) -> Rewind:
-        return Rewind.isolated(graph, telemetry=self._telemetry, variables=self._variables)
+        return Rewind.isolated(graph, telemetry=self._telemetry, variables=self.variables)
 
     @contextmanager
     def reader(self, name: str) -> Iterator[Rewind]:

@@ -91,9 +91,11 @@ class Engine:
         return Searcher(self._replayer(history, history.turns[-1], order.terms), order).run()
 
     def reliability(self, targets: Sequence[Target], gate: bool) -> Reliability:
+        if gate and not self._gate.exists:
+            raise RewindError("The graph has no gate. Give --gate or --gate-command, or set one in the configuration.")
         if gate:
             self._gate.check()
-        table, others = Table(self._failed_if, self._gate if gate and self._gate.exists else None), 0
+        table, others = Table(self._failed_if, self._gate if gate else None), 0
         for target in targets:
             try:
                 table.add(History(self._graph, self._saver, target))
@@ -102,6 +104,8 @@ class Engine:
         notes = [f"Left out: {others} threads of another graph, or of another version of it."] if others else []
         if unmeasured := sum(not target.runs for target in targets):
             notes.append(f"Telemetry has nothing on {unmeasured} of {len(targets)} threads, so their cost is unknown.")
+        if self._gate.exists and not gate:
+            notes.append("The graph's gate was not asked. `reknit rewind --reliability --gated` puts each run to it.")
         return table.result(notes)
 
     def _replayer(self, history: History, turn: Turn, terms: Terms) -> "Replayer":

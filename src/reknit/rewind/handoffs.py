@@ -72,16 +72,18 @@ def _follow_queues(kind: Any) -> None:
         frame = _fork()
         store(queue, _Handed(item, frame) if frame and type(queue)._get is taken and queue not in _lenders else item)
 
-    # A worker that was waiting before the fork began is inside the old `get`, but comes through here.
+    # A worker from before the first fork may hold on to the old `get`, but comes through here.
     def taken(queue: Any) -> Any:
+        _leave(queue)
         item = take(queue)
-        if isinstance(item, _Handed):
+        if not isinstance(item, _Handed):
+            if _job.get() is None and queue not in _lenders:
+                _job.set(_Job(queue, None, None))
+            return item
+        if _fork() is None:
             _job.set(_Job(queue, item.frame, current.get()))
             current.set(item.frame)
-            return item.item
-        if _job.get() is None and queue not in _lenders:
-            _job.set(_Job(queue, None, None))
-        return item
+        return item.item
 
     def putting(queue: Any, *args: Any, **kwargs: Any) -> None:
         if (job := _job.get()) and job.fork is None:

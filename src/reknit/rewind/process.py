@@ -11,18 +11,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Final
 
-from reknit.core.roles import ROLES, token_variable
+from reknit.core.roles import ROLES, file_variable, token_variable
 from reknit.rewind.errors import RewindError, TimeLimit
 
 _FLUSH_SECONDS: Final = 10
+_WITHHELD: Final = {  # the supervisor's secrets, which a graph has no use for
+    "REKNIT_DATABASE_URL",
+    *(variable(role) for role in ROLES if role != "agent" for variable in (token_variable, file_variable)),
+}
 
 
 class Process:
     """It imports LangGraph at once, and waits to be told of a graph."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        withheld = {token_variable(role) for role in ROLES if role != "agent"}
-        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
+        inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         self.asked = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(

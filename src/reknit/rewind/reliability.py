@@ -64,7 +64,7 @@ class Table:
         surfaced = Counter(run.surfaced_at for run in self._runs if run.passed is False)
         judged = verdicts[True] + verdicts[False]
         if self._gate is None and self._failed_if is None:
-            notes = [*notes, "A run counts as passed here if it finished without an error; no gate was asked."]
+            notes = [*notes, "A run counts as passed here if it finished without an error."]
         return Reliability(
             passed=verdicts[True],
             failed=verdicts[False],

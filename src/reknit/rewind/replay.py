@@ -235,7 +235,8 @@ class Replayer:
             if stop.reason != "budget":
                 return "stopped", f"It was stopped: {stop}.", {}
             self.exhausted = f"it reached its cap: {stop}"
-            return "stopped", f"It was stopped at its cap (--max-usd, --max-tokens, --time-limit): {stop}.", {}
+            caps = "--max-usd, or --max-tokens for a model of unknown price, and --time-limit"
+            return "stopped", f"It was stopped at its cap: {stop}. The caps are {caps}.", {}
 
     def _config(self, thread: str, visit: Visit) -> Any:
         """LangGraph saves the plain values of a run's `configurable` among each checkpoint's metadata."""

@@ -54,6 +54,7 @@ class Target:
     last: str | None = None
     active_at: float | None = None  # a moment at which its latest run was under way
     service: str | None = None
+    environment: str | None = None
     runs: tuple[Traced, ...] = ()  # the oldest first
     measured: dict[str, Measured] = field(default_factory=dict)  # by task
 
@@ -138,5 +139,5 @@ def _with_runs(target: Target, details: Iterable["RunDetail | None"]) -> Target:
             failed = run.status in ("failed", "stopped")
             runs.append(Traced(id=run.id, trace_id=run.trace_id, first=min(ends), last=max(ends), failed=failed))
             spans += detail.spans
-            target = replace(target, service=run.service)
+            target = replace(target, service=run.service, environment=run.environment)
     return replace(target, runs=tuple(runs), measured=measure(spans))

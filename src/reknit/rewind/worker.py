@@ -11,8 +11,6 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Final
 
-from reknit import startup
-
 _GRACE: Final = 10  # seconds, for sending telemetry
 _YOUNG: Final = 100_000  # new objects between collections: a long thread is many, and all of them live
 
@@ -48,7 +46,6 @@ def main() -> None:
             busy.clear()
             replies.write(reply + b"\n")
             replies.flush()
-    startup.shutdown()
     sys.stderr.flush()
     os._exit(0)  # the graph may have left threads behind
 

@@ -1,9 +1,9 @@
 """Timelines, forks, searches and the reliability table, for the graphs in the configuration and no others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -15,7 +15,8 @@ from reknit.rewind.api import MOST_CANDIDATES, MOST_TRIALS
 from reknit.rewind.desk import Busy, Desk, Job
 from reknit.rewind.errors import RewindError, TimeLimit, Unknown
 from reknit.rewind.records import Change, Fork, Reliability, Search, Step, Thread, Timeline
-from reknit.server.auth import VIEWER, Caller, Operator
+from reknit.server.auth import VIEWER, Operator
+from reknit.server.process import ThisProcess
 from reknit.server.services import Running
 
 _REFUSALS: Final[dict[int | str, dict[str, Any]]] = {
@@ -81,17 +82,15 @@ def _refusals() -> Iterator[None]:
         raise HTTPException(_STATUSES.get(type(error), 409), str(error)) from None
 
 
-async def _desk(request: Request, services: Running) -> Desk:
+async def _desk(request: Request, services: Running, process: ThisProcess) -> Desk:
     state = request.app.state
     if not hasattr(state, "desk"):
-        # A fork reports to the socket that this request came in on, never to an address that a header names.
-        host, port = request.scope["server"]
-        variables = {
-            "REKNIT_URL": f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
-            token_variable("agent"): services.tokens["agent"],
-        }
-        state.desk = Desk(lambda: services.supervisor.config.graphs, services.evidence, variables)
+        state.desk = Desk(lambda: services.supervisor.config.graphs, services.evidence)
     desk: Desk = state.desk
+    if desk.graphs():
+        # A fork reports to the socket that this request came in on, never to an address that a header names.
+        url = await process.plain_url(request.scope["server"])
+        desk.variables = {"REKNIT_URL": url, token_variable("agent"): services.tokens["agent"]}  # tokens rotate
     return desk
 
 
@@ -149,7 +148,8 @@ def start_fork(desk: AtDesk, caller: Operator, graph: str, body: ForkRequest) ->
         terms: dict[str, Any] = {"only_node": body.only_node, "allow": body.allow, "answers": body.answers}
         return rewind.fork(body.id, body.before, body.change, **terms)
 
-    return _start(desk, caller, graph, "fork", body.id, fork)
+    with _refusals():
+        return desk.start(graph, "fork", body.id, caller.name, fork)
 
 
 @router.post("/graphs/{graph}/searches", status_code=202)
@@ -160,19 +160,8 @@ def start_search(desk: AtDesk, caller: Operator, graph: str, body: SearchRequest
         terms: dict[str, Any] = {"nodes": body.nodes, "allow": body.allow, "answers": body.answers}
         return rewind.search(body.id, body.candidates, trials=body.trials, **terms)
 
-    return _start(desk, caller, graph, "search", body.id, search)
-
-
-def _start(
-    desk: Desk,
-    by: Caller,
-    graph: str,
-    kind: Literal["fork", "search"],
-    of: str,
-    work: Callable[[Rewind], Fork | Search],
-) -> Job:
     with _refusals():
-        return desk.start(graph, kind, of, by.name, work)
+        return desk.start(graph, "search", body.id, caller.name, search)
 
 
 @router.get("/jobs")
