@@ -5,6 +5,8 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.postgres import Postgres, programs
+from reknit.store.database import Database
+from reknit.store.ledger import Ledger
 from tests.helpers import missing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -18,6 +20,13 @@ def isolated(tmp_path_factory, monkeypatch):
         if name.startswith(("REKNIT_", "OTEL_")) and name != "REKNIT_SHARED":
             monkeypatch.delenv(name)
     monkeypatch.setenv("REKNIT_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def ledger():
+    database = Database("sqlite://")
+    yield Ledger(database)
+    database.close()
 
 
 @pytest.fixture(scope="session")

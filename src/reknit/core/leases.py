@@ -70,6 +70,7 @@ class Pull:
     starts: tuple[Start, ...] = ()  # oldest first; sent again until a reply acknowledges them
     runs_started: int = 0  # since the process began, under a lease or not
     runs_open: int = 0  # under way now, apart from any that wait for a person
+    sent_at: float | None = None  # by its own wall clock
     leaving: bool = False  # a clean shutdown
     warnings: tuple[str, ...] = ()  # what it cannot guard, for `reknit status`
     spent: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by session: this process's totals

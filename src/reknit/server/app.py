@@ -2,12 +2,13 @@
 
 import json
 import logging
-from typing import Final
+from typing import Any, Final
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi_offline import FastAPIOffline
+from pydantic import BaseModel
 
 from reknit.evidence.protocol import EvidenceError
 from reknit.server import (
@@ -56,11 +57,16 @@ ROUTERS: Final = (
 _log = logging.getLogger("reknit.server")
 
 
+class Refusal(BaseModel):
+    detail: str | list[dict[str, Any]]
+
+
 def create_app(services: Services) -> FastAPI:
     app = FastAPIOffline(
         title="Reknit",
         version=status.VERSION,
         description="Send a token as `Authorization: Bearer <token>`. Times are RFC 3339.",
+        responses={422: {"model": Refusal, "description": "The request is not valid"}},
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},  # or the page would send the schema's address to swagger.io
         # A receiver that traced itself would feed on its own output.

@@ -8,9 +8,10 @@ from typing import Final
 
 from reknit.core.leases import Pull
 from reknit.core.records import Scope
-from reknit.core.time import Time
+from reknit.core.time import Time, spoken
 
 GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
+_SKEW: Final = 30.0  # seconds; more than a slow request explains
 _MAX_AGENTS: Final = 20_000
 _MAX_SESSIONS: Final = 100_000
 _MAX_SPENDERS: Final = 200  # processes in one session; the oldest are then added together
@@ -26,6 +27,7 @@ class Agent:
     applied: tuple[str, ...]  # lease ids
     runs_started: int
     runs_open: int
+    clock_ahead: float  # seconds; below zero, it is behind
     warnings: tuple[str, ...]
 
 
@@ -69,6 +71,18 @@ class Fleet:
             self._forget_gone(now)
             return sorted(self._agents.values(), key=lambda agent: (agent.service, agent.environment, agent.id))
 
+    def wrong_clocks(self, now: float) -> list[str]:
+        worst = {
+            (Scope(agent.service, agent.environment), "ahead of" if agent.clock_ahead > 0 else "behind"): agent
+            for agent in sorted(self.agents(now), key=lambda agent: abs(agent.clock_ahead))
+            if abs(agent.clock_ahead) > _SKEW
+        }
+        return [
+            f"The clock of an agent of {scope} is {spoken(min(abs(agent.clock_ahead), 1e10))} {way} the supervisor's. "
+            "Its runs are charted at the wrong time, and through SigNoz they may not be seen."
+            for (scope, way), agent in worst.items()
+        ]
+
     def presence(self, scope: Scope) -> Presence:
         return self._presence.get(scope) or Presence()
 
@@ -108,6 +122,7 @@ class Fleet:
             applied=pull.applied,
             runs_started=pull.runs_started,
             runs_open=pull.runs_open,
+            clock_ahead=0.0 if pull.sent_at is None else round(pull.sent_at - now, 1),
             warnings=pull.warnings,
         )
 

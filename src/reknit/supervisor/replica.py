@@ -92,9 +92,10 @@ class Supervisor:
         )
 
     def warnings(self) -> list[str]:
-        if self.leading or self._board.bulletin.config in ("", _digest(self.config)):
-            return []
-        return [f"The replica {self.name} has another configuration than the leader, {self.leader}, whose is in force."]
+        found = self.fleet.wrong_clocks(self.clock())
+        if not self.leading and self._board.bulletin.config not in ("", _digest(self.config)):
+            found.append(f"The replica {self.name} has another configuration than the leader, {self.leader}.")
+        return found
 
     def start(self) -> None:
         for thread in self._threads:
@@ -231,8 +232,8 @@ class Supervisor:
 
     def _turn(self) -> bool:
         before, self._turned_at = self._turned_at, self.clock()
-        if self._turned_at > before + _AWAY and self._loop:
-            # Going on would take the gap for every service's silence, and for runs that never ended.
+        if abs(self._turned_at - before) > _AWAY and self._loop:
+            # It would take a gap for every service's silence, and wait out a step back before it saw anything.
             log.warning("The clock has jumped, or the supervisor was suspended; it begins again from what is stored")
             self.reconfigure(self.config)
         return self.tick()

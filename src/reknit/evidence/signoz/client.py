@@ -71,7 +71,7 @@ class Client:
             return None
         try:
             document = msgspec.json.decode(reply.content, type=Json)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise self._error(f"answered {status}, and not in JSON. Check the address.", status) from None
         if not reply.is_success or document.get("status") == "error":
             raise self._error(f"answered {status}: {_reason(document)}.{_HINTS.get(status, '')}", status)
@@ -80,14 +80,15 @@ class Client:
     def scalars(self, start: float, end: float, *queries: Json) -> list[list[list[Any]]]:
         """For each query its rows: the groups' values, and then the aggregations'."""
         with self.reading():
-            return [result["data"] or [] for result in self._ask("scalar", start, end, queries)]
+            found = [result["data"] or [] for result in self._ask("scalar", start, end, queries)]
+            return msgspec.convert(found, list[list[list[str | int | float | bool | None]]])
 
     def lines(self, start: float, end: float, *queries: Json) -> list[list[Line]]:
         with self.reading():
             return [
                 [
                     Line(
-                        aggregation["index"],
+                        int(aggregation["index"]),
                         {label["key"]["name"]: label["value"] for label in series.get("labels") or ()},
                         {point["timestamp"] // 1000: float(point["value"]) for point in series["values"] or ()},
                     )
@@ -114,7 +115,7 @@ class Client:
         """SigNoz changes weekly, and a reply of a new shape must not pass for an empty one."""
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, msgspec.ValidationError) as error:
             raise self._error(f"gave a reply that Reknit cannot read ({error!r}); check its version.") from None
 
     def _ask(self, kind: str, start: float, end: float, queries: Sequence[Json]) -> list[Json]:

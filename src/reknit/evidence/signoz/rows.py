@@ -2,7 +2,9 @@
 
 from datetime import datetime
 from functools import lru_cache
-from typing import Final
+from typing import Any, Final
+
+import msgspec
 
 from reknit.core import names
 from reknit.core.records import Event, Link, Log, Span
@@ -17,6 +19,18 @@ _ESSENTIALS: Final = [
     *map(column, ("parent_span_id", "name", "duration_nano", "has_error", "status_message")),
     *map(field, (names.SERVICE, names.ENVIRONMENT, names.VERSION, *SELECTED)),
 ]
+
+
+class _SpanColumns(msgspec.Struct, gc=False):
+    """Checked here, since a value of another type would fail only later, in the supervisor's loop."""
+
+    trace_id: str
+    span_id: str
+    parent_span_id: str | None
+    name: str
+    has_error: bool
+    status_message: str
+    attributes: dict[str, Any] | None = None
 
 
 def whole(name: str, where: Filter, signal: Signal = "traces") -> Json:
@@ -42,6 +56,7 @@ def nanoseconds(time: str | int) -> int:
 
 
 def read_span(row: Json) -> Span:
+    msgspec.convert(row, _SpanColumns)
     resource, parent_id = row.get("resource", row) or {}, row["parent_span_id"] or None
     if "attributes" in row:
         attributes = row["attributes"] or {}
@@ -50,7 +65,7 @@ def read_span(row: Json) -> Span:
     return Span(
         service=label(resource.get(names.SERVICE) or "unknown_service"),
         environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
-        version=resource.get(names.VERSION) or None,
+        version=label(version) if (version := resource.get(names.VERSION)) else None,
         trace_id=row["trace_id"],
         span_id=row["span_id"],
         parent_id=parent_id,
@@ -77,10 +92,10 @@ def read_log(row: Json) -> Log:
         service=label(resource.get(names.SERVICE) or "unknown_service"),
         environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
         time=nanoseconds(row["timestamp"]) / 10**9,
-        severity=row["severity_number"],
+        severity=int(row["severity_number"]),
         body=str(row["body"]),
-        trace_id=row["trace_id"] or None,
-        span_id=row["span_id"] or None,
+        trace_id=str(row["trace_id"] or "") or None,
+        span_id=str(row["span_id"] or "") or None,
         attributes=row["attributes_string"] | row["attributes_number"] | row["attributes_bool"],
     )
 

@@ -127,7 +127,7 @@ class SigNozEvidence:
                 asked = rows.whole("A", both(chosen, own)), rows.essentials("B", both(chosen, f"NOT ({own})"))
                 since = rows.nanoseconds(some[-1][1]) / 1e9 - LONGEST
                 spans += map(rows.read_span, self.client.rows(since, now + AHEAD, *asked))
-        return sorted((self._linked(run) for run, _ in assemble(spans)), key=lambda run: -run.started_at)
+            return sorted((self._linked(run) for run, _ in assemble(spans)), key=lambda run: -run.started_at)
 
     def run(self, run_id: str) -> RunDetail | None:
         """Of a trace that holds several runs, gives the earliest."""
@@ -229,7 +229,7 @@ class SigNozEvidence:
 
 
 def _scope(service: str | None, environment: str | None) -> Scope:
-    return Scope(service or "unknown_service", environment or names.DEFAULT_ENVIRONMENT)
+    return Scope(str(service or "unknown_service"), str(environment or names.DEFAULT_ENVIRONMENT))
 
 
 def _is_trace_id(text: str) -> bool:
