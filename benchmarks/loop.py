@@ -83,32 +83,39 @@ def marks(child: Child) -> dict[str, float]:
     return {event: at for line in lines for event, at in json.loads(line).items()}
 
 
-def side_by_side(seeds: range, rate: int) -> list[Trial]:
+def trials_in(sandbox: Sandbox, seeds: range, rate: int) -> list[Trial]:
+    """Side by side, against the sandbox's supervisor."""
     trials: dict[int, Trial] = {}
+    root, services = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}, {f"trial-{seed}": seed for seed in seeds}
+    agents = {
+        seed: sandbox.start_agent(service, ["benchmarks.loop", "--agent", str(seed), str(rate)], root)
+        for service, seed in services.items()
+    }
+    deadline = time.monotonic() + 300
+    while len(trials) < len(seeds):
+        if time.monotonic() > deadline:
+            sys.exit(f"No verdict within 300 s for seeds {sorted(set(seeds) - set(trials))}.")
+        time.sleep(0.5)
+        sandbox.check()
+        for incident in sandbox.api.get("/api/v1/incidents"):
+            seed = services.get(incident["service"])
+            if seed is not None and incident["failure"] == "tool_errors" and incident["verdict"] and seed not in trials:
+                seen = marks(agents[seed])
+                trials[seed] = Trial(
+                    cure=seen["cured"] - seen["fault"],
+                    verdict=datetime.fromisoformat(incident["verdict_at"]).timestamp() - seen["cured"],
+                    healed=incident["verdict"] == "healed",
+                    threshold=fixed_threshold_seconds(seed, rate),
+                )
+    for service in services:
+        sandbox.kill(service)
+    return list(trials.values())
+
+
+def side_by_side(seeds: range, rate: int) -> list[Trial]:
     with Sandbox(CONFIG) as sandbox:
         sandbox.start_supervisor()
-        root = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
-        agents = {
-            seed: sandbox.start_agent(f"trial-{seed}", ["benchmarks.loop", "--agent", str(seed), str(rate)], root)
-            for seed in seeds
-        }
-        deadline = time.monotonic() + 300
-        while len(trials) < len(seeds):
-            if time.monotonic() > deadline:
-                sys.exit(f"No verdict within 300 s for seeds {sorted(set(seeds) - set(trials))}.")
-            time.sleep(0.5)
-            sandbox.check()
-            for incident in sandbox.api.get("/api/v1/incidents"):
-                seed = int(incident["service"].removeprefix("trial-"))
-                if incident["failure"] == "tool_errors" and incident["verdict"] and seed not in trials:
-                    seen = marks(agents[seed])
-                    trials[seed] = Trial(
-                        cure=seen["cured"] - seen["fault"],
-                        verdict=datetime.fromisoformat(incident["verdict_at"]).timestamp() - seen["cured"],
-                        healed=incident["verdict"] == "healed",
-                        threshold=fixed_threshold_seconds(seed, rate),
-                    )
-    return list(trials.values())
+        return trials_in(sandbox, seeds, rate)
 
 
 def spread(values: list[float]) -> str:

@@ -30,8 +30,7 @@ def main() -> None:
     add("--idle-seconds", type=float, default=10)
     add("--spans", type=int, default=512_000, help="for Reknit to ingest")
     add("--phoenix-spans", type=int, default=5120)
-    add("--other-spans", type=int, default=102_400, help="for each other dialect, encoding and transport")
-    add("--database-url", help="an empty PostgreSQL database, to measure ingest there too")
+    add("--other-spans", type=int, default=102_400, help="for each other dialect, encoding, transport and database")
     add("--stored", type=int, default=5_000_000, help="spans in the store while cures are timed")
     add("--rate", type=int, default=5000, help="spans a second that arrive meanwhile")
     add("--trials", type=int, default=21)
@@ -53,7 +52,7 @@ def main() -> None:
             table(ingest.measure(python, options.spans, options.phoenix_spans, queries))
             table(queries)
         if "others" in options.only:
-            table(ingest.measure_others(options.other_spans, options.database_url))
+            table(ingest.measure_others(options.other_spans))
         if "cure" in options.only:
             table(cure.measure(options.folder or home / "filled", options.stored, options.rate, options.trials))
         if "fleet" in options.only:

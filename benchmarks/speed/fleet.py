@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from benchmarks.speed.processes import megabytes, scratch, shares_of_a_core
+from benchmarks.speed.processes import scratch, shares_of_a_core
 from benchmarks.speed.spans import TOOLS, batches
 from reknit.core.leases import Grant, Pull
+from tests.server.exporting import megabytes
 from tests.serving import Served, own_process
 
 LEASES = 7

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
-from benchmarks.speed.processes import cpu_seconds, megabytes, phoenix, scratch, shares_of_a_core
+from benchmarks.speed.processes import cpu_seconds, phoenix, scratch, shares_of_a_core
+from tests.server.exporting import megabytes
 from tests.serving import own_process
 
 _SETTLE = 3  # seconds, for what either finishes after it has begun to answer

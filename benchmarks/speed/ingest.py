@@ -4,15 +4,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import grpc
-
-from benchmarks.speed.processes import cpu_seconds, megabytes, phoenix, scratch, wait_until
+from benchmarks.postgres import Postgres
+from benchmarks.speed.processes import cpu_seconds, phoenix, scratch, wait_until
 from benchmarks.speed.spans import BATCH, RUN, Dialect, batches, spread_over
 from reknit.core import names
 from reknit.core.measures import BUILT_IN
@@ -21,6 +20,7 @@ from reknit.core.records import Scope
 from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.evidence.otlp import Encoding
 from reknit.store.database import Database
+from tests.server.exporting import megabytes, over_grpc
 from tests.serving import PROTOBUF, Served, own_process
 
 SENDERS = 4
@@ -34,7 +34,7 @@ class Way(NamedTuple):
     dialect: Dialect = "guard"
     encoding: Encoding = "protobuf"
     grpc: bool = False
-    database_url: str | None = None
+    postgres: bool = False
 
 
 USUAL = Way("Reknit")
@@ -43,6 +43,7 @@ OTHERS = (
     Way("As JSON", encoding="json"),
     Way("OpenTelemetry's GenAI spans", "genai"),
     Way("OpenInference's spans", "openinference"),
+    Way("On PostgreSQL", postgres=True),
 )
 _HEAD = ("Spans", "Stored, a second", "Detected after", "Both, a second", "By processor time", "Peak memory")
 
@@ -61,9 +62,8 @@ def _send_all(send: Callable[[bytes], object], bodies: list[bytes]) -> None:
 @contextmanager
 def _sender(server: Served, way: Way) -> Iterator[Callable[[bytes], object]]:
     if way.grpc:
-        with grpc.insecure_channel(server.grpc, options=[("grpc.enable_http_proxy", 0)]) as channel:
-            call = channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")
-            yield partial(call, metadata=[("authorization", server.bearer("agent")["Authorization"])])
+        with over_grpc(server) as export:
+            yield export
     else:
         content_type = "application/json" if way.encoding == "json" else PROTOBUF
         yield lambda body: server.export("traces", body, content_type).raise_for_status().close()
@@ -116,12 +116,14 @@ def measure(python: str | None, spans: int, peer_spans: int, queries: list[Row])
         queries += _queries(server, folder / "data/reknit.db", spans)
 
 
-def measure_others(spans: int, database_url: str | None) -> Iterator[Row]:
+def measure_others(spans: int) -> Iterator[Row]:
+    """Other instrumentors' spans wait six seconds for detection. What PostgreSQL itself uses is not counted."""
     yield "Ingest, in other ways", *_HEAD
-    for way in (*OTHERS, *([Way("On PostgreSQL", database_url=database_url)] if database_url else [])):
-        options = ("--database-url", way.database_url) if way.database_url else ()
-        with scratch() as folder, own_process(folder, *options) as server:
-            yield _of_reknit(server, spans, way)[0]
+    for way in OTHERS:
+        with Postgres() if way.postgres else nullcontext() as database:
+            options = ("--database-url", database.url) if database else ()
+            with scratch() as folder, own_process(folder, *options) as server:
+                yield _of_reknit(server, spans, way)[0]
 
 
 def _median_ms(call: Callable[[], object]) -> str:

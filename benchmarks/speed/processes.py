@@ -1,7 +1,6 @@
 """The two servers, started afresh, and what they use of the machine. It reads /proc, so it needs Linux."""
 
 import os
-import re
 import sqlite3
 import subprocess
 import tempfile
@@ -31,11 +30,6 @@ _PATIENCE = 600  # seconds
 def cpu_seconds(process: subprocess.Popen) -> float:
     fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def megabytes(process: subprocess.Popen, *, peak: bool = False) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(rf"Vm{'HWM' if peak else 'RSS'}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
 def shares_of_a_core(seconds: float, *processes: subprocess.Popen) -> list[float]:

@@ -22,8 +22,8 @@ from tests.telemetry import START, logs_request, metrics_request, traces_request
 
 
 class Embedded:
-    def __init__(self, database):
-        self.database = database
+    def __init__(self, database, url):
+        self.database, self.url = database, url
         self._now = START + 100
         self.evidence = EmbeddedEvidence(database, self.now)
 
@@ -71,7 +71,7 @@ class Memory(Embedded):
 @contextmanager
 def embedded(request=None, url="sqlite://"):
     with closing(Database(url)) as database:
-        yield Embedded(database)
+        yield Embedded(database, url)
 
 
 @contextmanager

@@ -189,3 +189,7 @@ def test_the_supervisor_detects_cost_and_context_in_an_agent_without_the_guard(s
         supervisor.tick()
     found = {(incident.service, incident.failure, incident.target) for incident in ledger.incidents()}
     assert found >= {("wordy", "context_overload", "gpt-4o"), ("costly", "cost_spike", "answer")}
+
+
+def test_building_an_agent_is_no_run():
+    assert assemble([translate(span("create_agent a", {names.OPERATION: "create_agent"}))]) == []

@@ -2,28 +2,16 @@ import grpc
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from reknit.server.intake import MAX_BODY
+from tests.server.exporting import over_grpc, refusal
 from tests.telemetry import guarded_run, span, traces_request
 
 
 @pytest.fixture
 def export(server):
-    with grpc.insecure_channel(server.grpc, options=[("grpc.enable_http_proxy", 0)]) as channel:
-        call = channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")
-
-        def export(body, role="agent", **options):
-            metadata = [("authorization", f"Bearer {server.tokens[role]}")] if role else []
-            return ExportTraceServiceResponse.FromString(call(body, metadata=metadata, timeout=120, **options))
-
+    with over_grpc(server) as export:
         yield export
-
-
-def refusal(export, *arguments, **options):
-    with pytest.raises(grpc.RpcError) as raised:
-        export(*arguments, **options)
-    return raised.value
 
 
 def test_a_repeat_over_either_transport_counts_once(server, export):
@@ -40,8 +28,7 @@ def test_bad_requests_get_the_codes_that_say_not_to_retry(server, export):
     assert refusal(export, body, None).code() == codes.UNAUTHENTICATED
     assert refusal(export, body, "viewer").code() == codes.PERMISSION_DENIED
     assert refusal(export, b"\xff\xff").code() == codes.INVALID_ARGUMENT
-    for compression in (grpc.Compression.NoCompression, grpc.Compression.Gzip):
-        assert refusal(export, bytes(MAX_BODY + 1), compression=compression).code() == codes.RESOURCE_EXHAUSTED
+    assert refusal(export, bytes(MAX_BODY + 1)).code() == codes.RESOURCE_EXHAUSTED
     assert server.get("runs") == []
 
 

@@ -1,7 +1,7 @@
 import gzip
 import json
 import zlib
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -85,8 +85,6 @@ def test_bad_requests_get_their_status_in_their_own_encoding_and_lose_nothing(se
         (400, b'{"x":' + b"[" * 200_000 + b"]" * 200_000 + b"}", JSON, "identity"),
         (413, bytes(MAX_BODY + 1), PROTOBUF, "identity"),
         (413, iter([bytes(2**20)] * 21), PROTOBUF, "identity"),  # with no declared length
-        (413, gzip.compress(bytes(3 * MAX_BODY), 1), JSON, "gzip"),
-        (413, zlib.compress(bytes(3 * MAX_BODY), 1), PROTOBUF, "deflate"),
         (413, crowd, PROTOBUF, "identity"),
         (415, good, "text/plain", "identity"),
         (415, good, PROTOBUF, "br"),
@@ -118,21 +116,6 @@ def test_odd_values_are_stored_and_can_be_read_back(server):
     runs = server.get("runs")
     assert len(runs) == 4
     assert all(len(server.get(f"runs/{run['id']}")["spans"]) == 1 for run in runs)
-
-
-def test_overload_is_told_to_retry_and_nothing_is_acknowledged_before_it_is_stored(server):
-    requests = [traces_request([span("big", {"text": "x" * 8 * 2**20})]) for _ in range(8)]
-    with ThreadPoolExecutor(len(requests)) as pool:
-        with server.services.database.write():  # a disk that does not answer
-            replies = [pool.submit(server.export, "traces", request) for request in requests]
-            refusal = next(as_completed(replies)).result()
-            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
-            assert server.http.get("/healthz").status_code == 200
-            assert not [reply for reply in replies if reply.done() and reply.result().status_code == 200]
-        statuses = [reply.result().status_code for reply in replies]
-    assert len(server.get("runs")) == statuses.count(200) > 0
-    assert {server.export("traces", request).status_code for request in requests} == {200}
-    assert len(server.get("runs")) == len(requests)
 
 
 def test_a_full_disk_is_told_to_retry_and_the_retry_counts_once(server):

@@ -24,6 +24,7 @@ from reknit.store.telemetry_tables import logs, spans
 SETTLE: Final = 6.0
 PAGE: Final = 4096  # rows a read
 _PAGE_SIZE: Final = 4 * 2**20  # where spans carry whole prompts, a page ends sooner
+_FAR_BEHIND: Final = 8  # pages
 _GIVE_WAY: Final = 0.25  # seconds that a writer waits for a feed, at the most
 _ABANDONED: Final = 2.0  # seconds after which a feed that nobody reads is no longer waited for
 
@@ -36,13 +37,15 @@ class Pace:
 
     def __init__(self) -> None:
         self._caught_up = threading.Event()
+        self._caught_up.set()
         self._read_at = float("-inf")
 
-    def note(self, *, behind: bool) -> None:
+    def note(self, pages_left: float) -> None:
+        """Once far behind, it is waited for until it has caught up, since only then can it tell what is missing."""
         self._read_at = time.monotonic()
-        if behind:
+        if pages_left > _FAR_BEHIND:
             self._caught_up.clear()
-        else:
+        elif not pages_left:
             self._caught_up.set()
 
     def give_way(self) -> None:
@@ -115,22 +118,22 @@ class StoreFeed:
         self._places: dict[_Cursor, _Place] = {}
 
     def read(self) -> Batch:
-        places, rows, more = dict(self._places), {}, False
+        places, rows, pages_left = dict(self._places), {}, 0.0
         with self._reading() as connection:
             ends = connection.execute(_NEWEST, {"settled": self._clock() - SETTLE}).one()
             for cursor, newest in zip(self._cursors, ends, strict=False):
                 if place := places.get(cursor) or cursor.place_before(connection, self._since):
                     rows[cursor], places[cursor] = cursor.read(connection, place, newest or 0)
-                    more = more or places[cursor].after < (newest or 0)
+                    pages_left += max(0, (newest or 0) - places[cursor].after) / places[cursor].reach
         found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
         found += [_under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
-        batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=more)
+        batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
         self._places = places  # last, so that an error loses nothing
-        self._pace.note(behind=more)
+        self._pace.note(pages_left)
         return batch
 
     def close(self) -> None:
-        self._pace.note(behind=False)
+        self._pace.note(0)
 
 
 def _under_its_run(span: Span) -> Span:

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from reknit.core.measures import Measure
 from reknit.core.predicates import Test
 from reknit.core.records import Log, RunSummary, Scope, Span
 from reknit.core.time import Time
-from reknit.evidence.spend import Dimension, Spend
+
+if TYPE_CHECKING:  # it loads the store, which a reader of these types may never need
+    from reknit.evidence.spend import Dimension, Spend
 
 
 class EvidenceError(Exception):
@@ -96,7 +98,9 @@ class Evidence(Source, Protocol):
     def own_spans(self, trace_id: str) -> list[Span]:
         """What the supervisor recorded in an incident's trace, by start time."""
 
-    def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
+    def spend(
+        self, by: "Dimension", *, since: float = 0.0, service: str | None = None, limit: int = 100
+    ) -> "list[Spend]":
         """The costliest first, from the start of the hour of `since`."""
 
     def signals(self) -> list[Signals]: ...

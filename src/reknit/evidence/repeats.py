@@ -13,6 +13,7 @@ from reknit.core.records import Span
 from reknit.evidence.attributes import DIALECT, INSTRUMENTOR, REPEAT, RESPONSE_ID, count
 
 CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
+MAX_OVERLAP: Final = 1000  # spans of one trace under way at once, among which repeats are sought
 _JITTER: Final = 0.005  # seconds; some SDKs round a span's start to the millisecond
 
 
@@ -47,11 +48,15 @@ def find_repeats(spans: Iterable[Span]) -> list[Span]:
 def _repeats(calls: Sequence[Span]) -> Iterator[Span]:
     by_id = {call.span_id: call for call in calls}
     by_source: defaultdict[tuple[bool, str], list[Span]] = defaultdict(list)
+    nested = []
     for call in calls:
         by_source[_source(call)].append(call)
         parent = by_id.get(call.parent_id or "")
         if parent and parent is not call and _nested_report(parent, call):
-            yield _lesser(parent, call, nested=True)
+            nested.append(_lesser(parent, call, nested=True))
+    if nested:
+        spared = set(_one_of_each_ring(by_id))
+        yield from (call for call in nested if call.span_id not in spared)
     if len(by_source) < 2:
         return
     # Callback instrumentors do not make their span current, so the same call may show as a sibling.
@@ -66,6 +71,20 @@ def _repeats(calls: Sequence[Span]) -> Iterator[Span]:
                     if not related and _same_call(other, call):
                         yield _lesser(other, call, nested=False)
         running[own].append(call)
+        del running[own][:-MAX_OVERLAP]
+
+
+def _one_of_each_ring(calls: dict[str, Span]) -> Iterator[str]:
+    """Where parents form a ring each call is inside another, and none would be left to count."""
+    seen: set[str] = set()
+    for at in calls:
+        path = []
+        while at in calls and at not in seen:
+            seen.add(at)
+            path.append(at)
+            at = calls[at].parent_id or ""
+        if at in path[:-1]:
+            yield min(path[path.index(at) :], key=lambda member: (calls[member].kind is None, member))
 
 
 def _nested_report(parent: Span, child: Span) -> bool:

@@ -12,7 +12,7 @@ from reknit.core.records import Log, Scope, Span
 from reknit.evidence import shapes
 from reknit.evidence.attributes import DIALECT
 from reknit.evidence.otlp import Metrics
-from reknit.evidence.repeats import call_kind
+from reknit.evidence.repeats import MAX_OVERLAP, call_kind
 from reknit.evidence.rows import encode, read_span, read_tally
 from reknit.evidence.spend import Changes
 from reknit.evidence.totals import Tally, fold, needs_totals, run_of
@@ -123,15 +123,24 @@ def _affected(connection: Connection, new: Sequence[Span], tallies: dict[str, Ta
     since = min((span.start for span in new if span.trace_id in traces and call_kind(span)), default=float("inf"))
     runs = [run for run in tallies.values() if run.trace_id in traces]
     runs = [run for run in runs if run.end >= since - _SKEW or (run.closer and run.id == run.trace_id)]
-    columns, found = tables.spans.c, []
-    for some in _instalments(runs):
-        closers = [run.closer for run in some if run.closer]
-        query = select(columns.record).where(
-            columns.run_id.in_([run.id for run in some]),
-            or_(columns.start + columns.duration >= since - _SKEW, (columns.span_id + "").in_(closers)),
-        )
-        found += [read_span(record) for record in connection.scalars(query).all()]
+    found = []
+    for some in _instalments([run for run in runs if run.spans <= MAX_OVERLAP]):
+        found += _overlapping(connection, some, since - _SKEW)
+    for run in runs:
+        if run.spans > MAX_OVERLAP:
+            found += _overlapping(connection, [run], since - _SKEW, limit=MAX_OVERLAP)
     return [span for span in found if call_kind(span) or needs_totals(span)]
+
+
+def _overlapping(connection: Connection, runs: Sequence[Tally], since: float, limit: int | None = None) -> list[Span]:
+    """The runs' own spans, and their others that ended since then. With a limit, those that began last."""
+    columns = tables.spans.c
+    closes = (columns.span_id + "").in_([run.closer for run in runs if run.closer])
+    chosen = columns.run_id.in_([run.id for run in runs]) & or_(columns.start + columns.duration >= since, closes)
+    if limit:
+        latest = select(columns.seq).where(chosen).order_by(closes.desc(), columns.start.desc()).limit(limit)
+        chosen = columns.seq.in_(latest)
+    return [read_span(record) for record in connection.scalars(select(columns.record).where(chosen)).all()]
 
 
 def _rows(spans: Iterable[Span]) -> dict[_Key, _Row]:

@@ -8,11 +8,11 @@ import threading
 import time
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, TypeVar
 
 from google.protobuf.message import Message
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
@@ -27,6 +27,7 @@ Signal = Literal["traces", "logs", "metrics"]
 
 MAX_BODY: Final = 20 * 2**20  # packed or unpacked; the OpenTelemetry Collector's own limit
 MAX_WAITING: Final = 48 * 2**20  # bytes that have arrived and are not yet stored
+BODY_SECONDS: Final = 60  # for a body to arrive, or senders that stall would hold all the room
 RETRY_AFTER: Final = 1  # seconds
 COMPRESSIONS: Final = ("identity", "gzip", "deflate")
 
@@ -45,6 +46,7 @@ _RESPONSES: Final[dict[Signal, tuple[Any, str]]] = {
     "metrics": (ExportMetricsServiceResponse, "rejected_data_points"),
 }
 
+_T = TypeVar("_T")
 _log = logging.getLogger("reknit.intake")
 
 
@@ -67,7 +69,7 @@ class Intake:
         self.refusals = 0
         self.stored = Counter[Signal]()  # records acknowledged, repeats too
         self.waiting = 0  # bytes admitted and not yet stored; only the event loop changes it
-        self._evidence, self._max_waiting = evidence, max_waiting
+        self._evidence, self.max_waiting = evidence, max_waiting
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._stopping = False
@@ -98,7 +100,7 @@ class Intake:
 
         def reserve(size: int) -> None:
             nonlocal held
-            if self.waiting + size > self._max_waiting:
+            if self.waiting + size > self.max_waiting:
                 raise Unavailable("the supervisor is receiving more than it can store")
             self.waiting += size
             held += size
@@ -117,7 +119,10 @@ class Intake:
                 raise Unavailable("the supervisor is stopping")
             self._jobs.append(job)
             self._changed.notify()
-        return await asyncio.wrap_future(job.done)
+        try:
+            return await asyncio.wrap_future(job.done)
+        finally:
+            del job  # or a refusal's traceback would close a cycle, and keep the body until the next collection
 
     def _work(self) -> None:
         while self._store_group():
@@ -138,7 +143,8 @@ class Intake:
                 size += len(body) + 2**10
                 decoded = _DECODERS[job.signal](body, job.encoding)
             except Exception as error:
-                job.done.set_exception(error)
+                # A bare copy, since a traceback holds all that was unpacked.
+                job.done.set_exception(type(error)(*error.args) if isinstance(error, otlp.Malformed) else error)
                 continue
             if job.signal == "traces":
                 spans.append((job, decoded))
@@ -183,6 +189,14 @@ class Intake:
                 if decoded.reason:
                     self.refused(f"some {signal} were left out: {decoded.reason}")
                 job.done.set_result(_response(signal, decoded))
+
+
+async def in_time(body: Awaitable[_T]) -> _T:
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await body
+    except TimeoutError:
+        raise Unavailable(f"the body did not arrive within {BODY_SECONDS} s") from None
 
 
 def _response(signal: Signal, decoded: otlp.Decoded[Any]) -> Message:

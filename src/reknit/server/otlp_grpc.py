@@ -11,7 +11,7 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from reknit.evidence.otlp import Malformed, TooLarge
 from reknit.server.auth import authorise
-from reknit.server.intake import MAX_BODY, RETRY_AFTER, Signal, Unavailable
+from reknit.server.intake import MAX_BODY, RETRY_AFTER, Signal, Unavailable, in_time
 from reknit.server.services import Services
 
 _METHODS: Final[dict[str, Signal]] = {
@@ -20,7 +20,7 @@ _METHODS: Final[dict[str, Signal]] = {
     "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export": "metrics",
 }
 _OPTIONS: Final = (
-    ("grpc.max_receive_message_length", MAX_BODY),  # after unpacking too
+    ("grpc.max_receive_message_length", MAX_BODY),  # it stops unpacking there too
     ("grpc.so_reuseport", 0),  # or a second supervisor would silently take half the traffic
 )
 
@@ -51,7 +51,7 @@ class _Otlp(grpc.GenericRpcHandler):
             try:
                 authorise(self._services.tokens, dict(context.invocation_metadata()).get("authorization"), "agent")
                 with intake.admission() as reserve:
-                    body = await context.read()
+                    body = await in_time(context.read())
                     if not isinstance(body, bytes):
                         raise TooLarge(f"no message of at most {MAX_BODY // 2**20} MiB came; send smaller batches")
                     reserve(len(body))

@@ -12,7 +12,7 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 from reknit.evidence.otlp import Encoding, Malformed, TooLarge
 from reknit.server.auth import SECURITY, authorise
 from reknit.server.bodies import read_body
-from reknit.server.intake import COMPRESSIONS, RETRY_AFTER, Signal, Unavailable
+from reknit.server.intake import COMPRESSIONS, RETRY_AFTER, Signal, Unavailable, in_time
 from reknit.server.services import Services
 
 router = APIRouter(tags=["OTLP"])
@@ -49,7 +49,8 @@ async def _receive(services: Services, request: Request, signal: Signal, encodin
         raise HTTPException(415, "Content-Encoding must be gzip or deflate, if any.")
     try:
         with services.intake.admission() as reserve:
-            return await services.intake.store(signal, await read_body(request, reserve), encoding, compression)
+            body = await in_time(read_body(request, reserve))
+            return await services.intake.store(signal, body, encoding, compression)
     except Malformed as error:
         raise HTTPException(413 if isinstance(error, TooLarge) else 400, str(error)) from None
     except Unavailable as error:

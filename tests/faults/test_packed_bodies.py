@@ -1,0 +1,41 @@
+"""A small body that unpacks to far more than the limit is refused before it is unpacked."""
+
+import gzip
+import zlib
+
+import grpc
+
+from reknit.server.intake import MAX_BODY
+from tests.server.exporting import megabytes, over_grpc, refusal
+from tests.serving import PROTOBUF, own_process
+from tests.telemetry import guarded_run, span, traces_request
+
+ZEROS = bytes(2**20)
+
+
+def deflated(mebibytes):
+    """A flushed block can be repeated, which is much quicker than packing it all."""
+    stream = zlib.compressobj()
+    first, again = (stream.compress(ZEROS) + stream.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
+    return first + again * (mebibytes - 1)
+
+
+def test_over_either_transport_it_is_refused_and_costs_little_memory(tmp_path):
+    with own_process(tmp_path) as server, over_grpc(server) as export:
+        before = megabytes(server.process, peak=True)
+        for compression, body in (("gzip", gzip.compress(ZEROS) * 4096), ("deflate", deflated(4096))):
+            assert len(body) < MAX_BODY
+            for signal in ("traces", "logs", "metrics"):
+                for content_type in (PROTOBUF, "application/json"):
+                    response = server.export(signal, body, content_type, content_encoding=compression)
+                    assert response.status_code == 413
+                    assert b"unpacks to more than 20 MiB" in response.content
+        assert megabytes(server.process, peak=True) < before + 150
+        for compression in (grpc.Compression.Gzip, grpc.Compression.Deflate):
+            assert refusal(export, bytes(300 * 2**20), compression=compression).code().name == "RESOURCE_EXHAUSTED"
+        assert megabytes(server.process, peak=True) < before + 150
+
+        nearly = traces_request([span("big", {"text": "x" * (MAX_BODY - 1000)})]).SerializeToString()
+        assert server.export("traces", gzip.compress(nearly, 1), content_encoding="gzip").status_code == 200
+        export(traces_request(guarded_run()).SerializeToString(), compression=grpc.Compression.Gzip)
+        assert len(server.get("runs")) == 2
