@@ -100,19 +100,25 @@ def with_note(format: Format, body: Body, note: str) -> Body:
 
 def read_usage(format: Format, usage: Any) -> Usage | None:
     given, made = ("prompt", "completion") if format == "chat" else ("input", "output")
-    input, output = field(usage, f"{given}_tokens"), field(usage, f"{made}_tokens")
-    if not isinstance(input, int) or not isinstance(output, int):
+    input, output = _count(usage, f"{given}_tokens"), _count(usage, f"{made}_tokens")
+    if input is None or output is None:
         return None
     if format == "messages":
-        read = field(usage, "cache_read_input_tokens") or 0
-        written = field(usage, "cache_creation_input_tokens") or 0
-        hour = field(field(usage, "cache_creation"), "ephemeral_1h_input_tokens") or 0
-        searches = field(field(usage, "server_tool_use"), "web_search_requests") or 0
+        read = _count(usage, "cache_read_input_tokens") or 0
+        written = _count(usage, "cache_creation_input_tokens") or 0
+        hour = _count(field(usage, "cache_creation"), "ephemeral_1h_input_tokens") or 0
+        searches = _count(field(usage, "server_tool_use"), "web_search_requests") or 0
         return Usage(input + read + written, output, read, written, hour, searches)
     # Some providers count reasoning beside the output rather than in it, which only the total shows.
-    output = max(output, (field(usage, "total_tokens") or 0) - input)
+    output = max(output, (_count(usage, "total_tokens") or 0) - input)
     details = field(usage, f"{given}_tokens_details")
-    return Usage(input, output, field(details, "cached_tokens") or 0, field(details, "cache_write_tokens") or 0)
+    return Usage(input, output, _count(details, "cached_tokens") or 0, _count(details, "cache_write_tokens") or 0)
+
+
+def _count(usage: Any, key: str) -> int | None:
+    """None if it is absurd: a negative count would switch a budget off."""
+    value = field(usage, key)
+    return int(value) if type(value) in (int, float) and 0 <= value < 1e12 else None
 
 
 def answer_in(response: Any) -> Any:

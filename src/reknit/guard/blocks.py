@@ -112,8 +112,9 @@ class Block:
     def _new_run(self, guard: state.Guard, outer: Frame | None) -> Frame:
         agent = self.agent or self.name
         own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
-        run = Run(guard, Span(self.name, own), self.name, self.session, leases=self.leases, attributes=self.attributes)
-        run.interceptors = list(self.interceptors)
+        span, left = Span(self.name, own), current.get() or guard.adopter
+        run = Run(guard, span, self.name, self.session, leases=self.leases, attributes=self.attributes, left=left)
+        run.interceptors = [*self.interceptors, *run.interceptors]
         frame = Frame(run, run.span, agent, (run.tally,), ())
         if outer is not None:  # another session's run inside a run still spends the outer one's money
             frame.tallies, frame.limits = (run.tally, *outer.tallies), outer.limits

@@ -38,12 +38,9 @@ class Call:
     def _own_run(self, left: Frame | None) -> Frame:
         """A call outside any run is a run of its own."""
         guard = self.guard
-        if left is not None and (original := left.run.stamps.get(names.FORK_OF)):
-            # What a fork leaves behind is still a replay, however late: its writes must not get out.
-            run = Run(guard, self.span, None, None, leases=(), attributes={names.FORK_OF: original})
-            run.interceptors = left.run.interceptors
-        else:
-            run = Run(guard, self.span, None, None)
+        run = Run(guard, self.span, None, None, left=left)
+        if left is None:
+            run.interceptors = guard.for_strays
         frame = Frame(run, self.span, None, (run.tally,), ())
         if left is not None and left.run.guard is guard and guard.clock() - (left.run.ended or 0) < LINGER:
             # A task that outlives its run, as the siblings of a failed `gather` do, is still held to its limits.

@@ -52,8 +52,16 @@ class Run:
         *,
         leases: Sequence[Lease] | None = None,
         attributes: Mapping[str, Any] | None = None,
+        left: "Frame | None" = None,
     ) -> None:
-        """`leases` replace the supervisor's, with no holdout and no start. `attributes` go on every span."""
+        """`leases` replace the supervisor's, with no holdout and no start. `attributes` go on every span.
+
+        `left` is the frame of another run that the code is still in.
+        """
+        if leases is None and left is not None and (original := left.run.stamps.get(names.FORK_OF)):
+            # What a fork leaves behind is still a replay, however late: its writes must not get out.
+            leases, attributes = (), {**(attributes or {}), names.FORK_OF: original}
+            self.interceptors = left.run.interceptors
         self.guard, self.span, self.name, self.session = guard, span, name, session
         self.id = span.id
         self.began = guard.clock()

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal
 
@@ -17,6 +17,7 @@ from reknit.telemetry.spans import Span
 
 if TYPE_CHECKING:
     from reknit.client.approvals import Desk
+    from reknit.guard.gate import Interceptor
     from reknit.guard.runs import Frame
 
 Mode = Literal["enforce", "observe", "off"]
@@ -69,6 +70,7 @@ class Guard:
         self.emit: Callable[[Span], None] = lambda span: None
         self.log: Callable[[int, str], None] = lambda level, message: None
         self.adopter: Frame | None = None  # a fork with the process to itself takes the calls made outside any run
+        self.for_strays: Sequence[Interceptor] = ()  # while a fork shares the process: for calls outside any run
         self.desk: Desk | None = None  # the way to a person
         self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
 
