@@ -45,7 +45,7 @@ def search(query: str) -> str:
 
 for way in WAYS:
     DRIVERS["{framework}"](search).run(way)
-spans = memory.get_finished_spans()
+spans = [span for span in memory.get_finished_spans() if not span.name.startswith("create_agent")]  # which is no run
 ours = [span for span in spans if span.instrumentation_scope.name == "reknit"]
 print(json.dumps({{"theirs": len(spans) - len(ours), "ours": [json.loads(span.to_json()) for span in ours]}}))
 """
@@ -79,8 +79,7 @@ def test_its_exporters_keep_working_and_nothing_counts_twice(
     totals = [
         [run[key] for key in ("name", "model_calls", "tool_calls", "input_tokens", "output_tokens")] for run in runs
     ]
-    building = ["create_agent clerk", 0, 0, 0, 0]  # which OpenLLMetry traces too
-    assert [one for one in totals if one != building] == [["clerk", 2, 1, 2 * INPUT, 2 * OUTPUT]] * 3
+    assert totals == [["clerk", 2, 1, 2 * INPUT, 2 * OUTPUT]] * 3
     assert exported["theirs"] >= 9
     assert [span["attributes"][names.KIND] for span in exported["ours"]].count("tool") == 3
     assert "s3cret" not in done.stdout

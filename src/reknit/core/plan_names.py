@@ -21,9 +21,7 @@ SCORE: Final = "reknit.plan.score"
 ACTION: Final = "reknit.plan.action"
 RULES: Final = "reknit.plan.rules"  # those broken, joined by commas
 EARLIER: Final = "reknit.plan.earlier_violations"
-EVIDENCE_READ: Final = (
-    "reknit.plan.evidence_read"  # in a trace that began elsewhere: whether its other runs were heard of
-)
+EVIDENCE_READ: Final = "reknit.plan.evidence_read"  # whether the other runs of a trace begun elsewhere were heard of
 REPLAYED: Final = "reknit.plan.replayed"  # the write was not made again: its recorded result was given
 
 # On an explanation

@@ -3,15 +3,13 @@
     call = gate.begin(name, arguments)      # None when the guard is off; raises a ReknitError to refuse
     if call.answered: result = call.result  # an interceptor's
     elif call.fallback: ...                 # the circuit is open: run this instead of the tool
-    call.end(result)                        # or call.fail(error)
+    call.end(result)                        # or call.fail(error), as an exception does inside `with call`
 
 A refusal whose run has no `stop` (an open circuit, a blocked repeat) is worded for the model, and the run may go on.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
-
-import msgspec
+from typing import Any, Final, Self
 
 from reknit.core import loops, names
 from reknit.core.errors import CircuitOpen, LoopDetected, ReknitError
@@ -19,12 +17,11 @@ from reknit.guard import outcomes, state
 from reknit.guard.calls import Call
 from reknit.guard.runs import Frame
 from reknit.guard.state import Guard, ToolOptions
-from reknit.telemetry.spans import text
+from reknit.telemetry.spans import captured
 
 ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 RESULT: Final = "gen_ai.tool.call.result"
 LOOP_EVENT: Final = "reknit.loop"
-CONTENT_LIMIT: Final = 16_384  # characters of each captured text
 _WAY_OUT: Final = "Try another way, or answer with what you have."
 
 declared: dict[str, ToolOptions] = {}  # by `@reknit.tool`, for an adapter that meets the same tool
@@ -73,6 +70,13 @@ class ToolCall(Call):
                 guard.fault(f"comparing calls of {name}", error)
         self.admit(self.limits())
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.fail(error)
+
     def answer(self, result: Any) -> None:
         self.answered, self.result = True, result
 
@@ -95,9 +99,7 @@ class ToolCall(Call):
 
     def _interceptors(self) -> Sequence[Interceptor]:
         """Plans come first. They travel among the limits, and so reach all that a budget does."""
-        if not self.frame.limits:
-            return self.run.interceptors
-        return [*(limit for limit in self.frame.limits if isinstance(limit, Interceptor)), *self.run.interceptors]
+        return [limit for limit in self.frame.limits if isinstance(limit, Interceptor)] + [*self.run.interceptors]
 
     def _failed(self, result: Any) -> bool:
         if self.options.failed_if is not None and self.options.failed_if(result):
@@ -130,7 +132,7 @@ class ToolCall(Call):
             run.cured(self.span, lease.cure, change, lease)
         return True
 
-    def _check_circuit(self) -> None:
+    def _past_circuit(self) -> Self:
         self._ran = True
         for lease in () if self.answered else self.run.cures("break_circuit"):
             if lease.target == self.name:
@@ -140,7 +142,8 @@ class ToolCall(Call):
                 self.run.cured(self.span, lease.cure, f"{self.name} was not called; {change}", lease)
                 if self.fallback is None:
                     self.refuse(CircuitOpen(f"The tool {self.name} is unavailable for now. Carry on without it."))
-                return
+                break
+        return self
 
     def _finish(self, result: Any, error: BaseException | None) -> None:
         run = self.run
@@ -171,16 +174,11 @@ def begin(
     """`frame` is for a framework that runs a tool outside the context of its run."""
     if not state.guard.on:
         return None
-    call = ToolCall(state.guard, name, arguments, options, frame)
-    try:
+    with ToolCall(state.guard, name, arguments, options, frame) as call:
         for interceptor in call._interceptors():
             interceptor.before(call)
             call._told += (interceptor,)
-    except BaseException as error:
-        call.fail(error)
-        raise
-    call._check_circuit()
-    return call
+    return call._past_circuit()
 
 
 async def begin_async(
@@ -188,25 +186,8 @@ async def begin_async(
 ) -> ToolCall | None:
     if not state.guard.on:
         return None
-    call = ToolCall(state.guard, name, arguments, options, frame)
-    try:
+    with ToolCall(state.guard, name, arguments, options, frame) as call:
         for interceptor in call._interceptors():
             await interceptor.before_async(call)
             call._told += (interceptor,)
-    except BaseException as error:
-        call.fail(error)
-        raise
-    call._check_circuit()
-    return call
-
-
-def captured(value: Any) -> str:
-    try:
-        whole = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=_describe).decode()
-    except Exception:
-        whole = f"<{type(value).__name__}>"
-    return text(whole, CONTENT_LIMIT)
-
-
-def _describe(value: Any) -> Any:
-    return value.model_dump() if hasattr(value, "model_dump") else repr(value)
+    return call._past_circuit()

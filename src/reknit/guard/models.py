@@ -13,10 +13,9 @@ from reknit.core.wire import Body, Format, Usage
 from reknit.guard import outcomes
 from reknit.guard.budgets import UNCAPPED_OUTPUT, Limit, Need
 from reknit.guard.calls import Call
-from reknit.guard.gate import captured
 from reknit.guard.reservations import crowded
 from reknit.guard.state import Guard
-from reknit.telemetry.spans import text
+from reknit.telemetry.spans import captured, text
 
 INPUT: Final = "gen_ai.input.messages"
 OUTPUT: Final = "gen_ai.output.messages"

@@ -53,11 +53,8 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
         guarded = None if passed(label) else gate.begin(label, named(args, kwargs), options)
         if guarded is None:
             return function(*args, **kwargs)
-        try:
+        with guarded:
             result = guarded.result if guarded.answered else (guarded.fallback or function)(*args, **kwargs)
-        except BaseException as error:
-            guarded.fail(error)
-            raise
         guarded.end(result)
         return result
 
@@ -65,13 +62,10 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
         guarded = None if passed(label) else await gate.begin_async(label, named(args, kwargs), options)
         if guarded is None:
             return await function(*args, **kwargs)
-        try:
+        with guarded:
             result = guarded.result if guarded.answered else (guarded.fallback or function)(*args, **kwargs)
             if inspect.isawaitable(result):
                 result = await result
-        except BaseException as error:
-            guarded.fail(error)
-            raise
         guarded.end(result)
         return result
 

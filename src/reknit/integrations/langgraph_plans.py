@@ -29,21 +29,17 @@ _WORDS: Final[dict[str, State]] = {
 
 def patch(module: ModuleType) -> None:
     graph = module.Pregel
-    stream, astream = graph.stream, graph.astream
+    graph.stream, graph.astream = _planned(graph.stream, _Thread.stream), _planned(graph.astream, _Thread.astream)
 
+
+def _planned(stream: Callable[..., Any], follow: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stream)
     def planned(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
         if (thread := _thread(self, config)) is None:
             return stream(self, input, config, **options)
-        return thread.stream(partial(stream, self, **_durably(options)), input)
+        return follow(thread, partial(stream, self, **_durably(options)), input)
 
-    @wraps(astream)
-    def planned_async(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        if (thread := _thread(self, config)) is None:
-            return astream(self, input, config, **options)
-        return thread.astream(partial(astream, self, **_durably(options)), input)
-
-    graph.stream, graph.astream = planned, planned_async
+    return planned
 
 
 def _durably(options: dict[str, Any]) -> dict[str, Any]:
@@ -97,9 +93,9 @@ class _Thread:
                 try:
                     yield from start(input, self._config)
                 except Exception:
-                    if not self._rollback_due():
+                    if not self._case.rollback_due:
                         raise
-                if not self._rollback_due():
+                if not self._case.rollback_due:
                     return
                 input = self._roll_back(rollback.on_a_new_loop)
         finally:
@@ -115,9 +111,9 @@ class _Thread:
                         async for chunk in chunks:
                             yield chunk
                 except Exception:
-                    if not self._rollback_due():
+                    if not self._case.rollback_due:
                         raise
-                if not self._rollback_due():
+                if not self._case.rollback_due:
                     return
                 input = await in_thread(partial(self._roll_back, rollback.on_the_runs_loop))
         finally:
@@ -159,9 +155,6 @@ class _Thread:
                 raise ValueError(f"answer an approval with True or False, not {answer!r}")
             people.answer_here(self._case, waiting[id], decision)
         return replace(command, resume=rest) if rest or command.update or command.goto else None
-
-    def _rollback_due(self) -> bool:
-        return self._case.journal.rolling_back is not None and self._case.run.stop is None
 
     def _roll_back(self, wait_for: rollback.Waiter) -> Any:
         """Gives the input with which the graph goes on."""

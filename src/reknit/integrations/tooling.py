@@ -11,6 +11,7 @@ from reknit.core.errors import CircuitOpen, ReknitError
 from reknit.guard import gate, outcomes, state
 from reknit.guard.adapted import adapted
 from reknit.guard.gate import ToolCall
+from reknit.telemetry.spans import text
 
 CALL_ID: Final = "gen_ai.tool.call.id"
 
@@ -120,7 +121,10 @@ async def guarded_async(use: Use) -> Any:
 class _Within:
     def __init__(self, use: Use, call: ToolCall, label: str) -> None:
         self._call, self._token = call, adapted.set((label, call))
-        call.span.set_attributes({CALL_ID: use.id, names.AGENT: use.agent})
+        if use.id is not None:
+            call.span.attributes[CALL_ID] = text(use.id)
+        if use.agent is not None:
+            call.span.attributes[names.AGENT] = text(use.agent)
 
     def __enter__(self) -> None:
         pass

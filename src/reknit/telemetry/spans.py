@@ -11,11 +11,13 @@ from random import Random
 from time import time_ns
 from typing import Any, Final
 
+import msgspec
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 ATTEMPT: Final = "reknit.attempt"  # 2 on the first repeat of a call that failed
 CLIENT_RETRIES: Final = "reknit.client_retries"  # made by the provider's client, inside one call
+_CONTENT_LIMIT: Final = 16_384  # characters of each captured text
 
 _ids = Random()  # our own, since applications seed the shared one
 if hasattr(os, "register_at_fork"):
@@ -30,6 +32,7 @@ class Span(trace.Span):
     flags = TraceFlags(TraceFlags.SAMPLED)
     _context: SpanContext | None = None
     _token: Token[context.Context] | None = None
+    _attached: context.Context | None = None
 
     def __init__(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
         """Without a parent, it is a child of the current span."""
@@ -54,11 +57,13 @@ class Span(trace.Span):
         return f"{self.span_id:016x}"
 
     def activate(self) -> None:
-        self._token = context.attach(trace.set_span_in_context(self))
+        self._attached = trace.set_span_in_context(self)
+        self._token = context.attach(self._attached)
 
     def deactivate(self) -> None:
-        token, self._token = self._token, None
-        if token is not None and trace.get_current_span() is self:  # not so for a generator closed by another task
+        token, attached, self._token, self._attached = self._token, self._attached, None, None
+        # It is not current in another task that closes its generator. The first test is only quicker than the second.
+        if token is not None and (token.var.get() is attached or trace.get_current_span() is self):
             try:
                 token.var.reset(token)
             except ValueError:  # ended in a copy of the context that began it
@@ -111,6 +116,8 @@ def text(value: object, limit: int = 4096) -> str:
 
 
 def attribute(value: Any) -> Any:
+    if type(value) is str:
+        return text(value)
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     if isinstance(value, Real) and not isinstance(value, int):  # such as NumPy's numbers
@@ -118,3 +125,16 @@ def attribute(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(attribute(item) for item in value[:128])
     return text(value)
+
+
+def captured(value: Any) -> str:
+    """A prompt, an answer, or a tool's arguments or result."""
+    try:
+        whole = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=_describe).decode()
+    except Exception:
+        whole = f"<{type(value).__name__}>"
+    return text(whole, _CONTENT_LIMIT)
+
+
+def _describe(value: Any) -> Any:
+    return value.model_dump() if hasattr(value, "model_dump") else repr(value)

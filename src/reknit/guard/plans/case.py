@@ -53,6 +53,10 @@ class Case:
         tally = self.run.tally
         return {what: tally.used(what) for what in _CARRIED}
 
+    @property
+    def rollback_due(self) -> bool:
+        return self.journal.rolling_back is not None and self.run.stop is None
+
     def take_up(self, store: Store) -> None:
         """Carry on from what other processes did, and spent."""
         journal, tally = Journal(self.spent), self.run.tally

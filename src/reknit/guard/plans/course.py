@@ -35,8 +35,7 @@ class Course:
     @property
     def rollback_due(self) -> bool:
         """A thread's graph does its own."""
-        case = self.case
-        return case.journal.rolling_back is not None and case.run.stop is None and case.thread is None
+        return self.case.rollback_due and self.case.thread is None
 
     def roll_back(self) -> None:
         rollback.roll_back(self.case, rollback.on_a_new_loop)

@@ -1,5 +1,7 @@
 """See each tool call of a run that has a plan or a key, from the run's opening to its close."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any, Final, NamedTuple, cast
 
@@ -168,24 +170,15 @@ class Attempt(Limit, Interceptor):
             case.run.latch(violation.refusal)
         raise violation.refusal
 
-    def _unless_stored(self, call: ToolCall) -> "_Unstored":
-        return _Unstored(self, call)
-
-
-class _Unstored:
-    """A call whose beginning could not be made durable, or that was cancelled meanwhile, is never made."""
-
-    def __init__(self, attempt: Attempt, call: ToolCall) -> None:
-        self._attempt, self._call = attempt, call
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            with self._attempt.case.recording():
-                self._attempt.after(self._call, None, ReknitError())
-                raise error
+    @contextmanager
+    def _unless_stored(self, call: ToolCall) -> Iterator[None]:
+        """A call whose beginning could not be made durable, or that was cancelled meanwhile, is never made."""
+        with self.case.recording():
+            try:
+                yield
+            except BaseException:
+                self.after(call, None, ReknitError())
+                raise
 
 
 def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcome:
