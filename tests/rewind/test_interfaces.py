@@ -3,6 +3,7 @@ import os
 import queue
 import subprocess
 import sys
+from contextlib import closing
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from reknit.demo.coding_scratch import run_pytest
 from reknit.rewind import Change, Graph, Rewind, RewindError
 from reknit.rewind.desk import Desk
 from reknit.rewind.errors import TimeLimit
+from reknit.rewind.jobs import MOST_KEPT, Job, Jobs
+from reknit.store.database import Database
 from tests.helpers import eventually, free_port
 from tests.rewind.app import builder
 from tests.rewind.graphs import chain, on
@@ -132,7 +135,7 @@ def test_the_command_starts_its_subprocess_before_it_loads_anything_slow():
 
 
 def test_the_console_warms_a_reader_once_a_visit(monkeypatch):
-    desk, warmed = Desk(lambda: {"news": Graph(graph="a:b")}, None), queue.SimpleQueue()
+    desk, warmed = Desk(lambda: {"news": Graph(graph="a:b")}, None, None), queue.SimpleQueue()
     monkeypatch.setattr(desk, "_warm", warmed.put)
     for _ in range(3):
         desk.expect_visit()
@@ -244,6 +247,30 @@ def test_the_api_from_timeline_to_fork(served, tmp_path):
     ]
     table = served.get("rewind/graphs/news/reliability")
     assert (len(table["runs"]), table["nodes"][1]["mean_cost_usd"]) == (1, run["cost_usd"])
+
+
+def test_a_job_is_read_from_any_replica(sqlite, postgres_url, tmp_path):
+    builder.compile(sqlite.saver).invoke({"value": 0}, on())
+    config = Config(graphs={"news": Graph(graph=f"{APP}:builder", checkpoints=sqlite.address)})
+    with in_process(tmp_path, config, postgres_url) as one, in_process(tmp_path, config, postgres_url) as other:
+        order = {"id": "t", "before": "post", "change": {"state": {"text": "\0"}}}
+        job = one.http.post("/api/v1/rewind/graphs/news/forks", json=order, headers=one.bearer("operator")).json()
+        job = eventually(lambda: (now := other.get(f"rewind/jobs/{job['id']}"))["state"] != "running" and now, 180)
+        assert job["fork"]["fork"]["state"]["text"] == "\0" and other.get("rewind/jobs") == [{**job, "fork": None}]
+        assert other.http.get("/api/v1/rewind/jobs/%00", headers=other.bearer("viewer")).status_code == 404
+
+
+def test_only_the_latest_jobs_are_kept_and_an_abandoned_one_has_failed():
+    with closing(Database("sqlite://")) as database:
+        jobs = Jobs(database, lambda: 1100)
+        for at in range(MOST_KEPT + 1):
+            jobs.save(
+                Job(id=str(at), kind="fork", graph="g", of="t", started_by="me", started_at=at, ends_by=at + 1000)
+            )
+        assert [job.state for job in jobs.latest()] == ["running"] + ["failed"] * (MOST_KEPT - 1)
+        assert "supervisor stopped" in jobs.get("1").error
+        with pytest.raises(RewindError, match="no job '0'"):
+            jobs.get("0")
 
 
 def test_only_an_operator_forks_and_only_a_configured_graph(served):

@@ -51,6 +51,11 @@ class Graph(Section):
         return self
 
 
+def usd_cap(usd: float | None, tokens: int | None) -> float | None:
+    """No fork goes without a cap."""
+    return DEFAULT_USD if usd is None and tokens is None else usd
+
+
 def anchored(graphs: Mapping[str, Graph], folder: Path) -> dict[str, Graph]:
     """With each graph's folder counted from that of the configuration file."""
     return {

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Final, Self, cast
 
-from reknit.config.graphs import DEFAULT_USD, Graph
+from reknit.config.graphs import Graph, usd_cap
 from reknit.evidence.protocol import EvidenceError
 from reknit.rewind.errors import RewindError, Unknown
 from reknit.rewind.isolation import Isolated, require_extra
@@ -153,7 +153,7 @@ class Rewind:
             self._terms,
             allow=(*self._terms.allow, *([allow] if isinstance(allow, str) else allow)),
             answers=(answers,) if isinstance(answers, str) else tuple(answers),
-            max_usd=DEFAULT_USD if usd is None and tokens is None else usd,
+            max_usd=usd_cap(usd, tokens),
             max_tokens=tokens,
         )
 

@@ -11,35 +11,19 @@ from math import inf
 from typing import Final, Literal
 
 from reknit.config.graphs import Graph
-from reknit.core.time import Time
 from reknit.rewind.api import Rewind
-from reknit.rewind.errors import RewindError, unknown
+from reknit.rewind.errors import Busy, RewindError, unknown
+from reknit.rewind.jobs import Job, Jobs
 from reknit.rewind.records import Fork, Search
 from reknit.rewind.telemetry import Telemetry
+from reknit.store.database import UNAVAILABLE, explain
+from reknit.telemetry.spans import text
 
 MOST_RUNNING: Final = 2
-_MOST_KEPT: Final = 100
+_MARGIN: Final = 60.0  # seconds, for telemetry and for saving a result
 _WARM_SECONDS: Final = 120.0  # from its start, so that new code is never long in being seen
 _AWAY_SECONDS: Final = 600.0  # after which the console counts as newly opened
 _log = logging.getLogger("reknit.rewind")
-
-
-class Busy(RewindError):
-    pass
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
-    id: str
-    kind: Literal["fork", "search"]
-    graph: str
-    of: str  # the id that was given
-    started_by: str
-    started_at: Time
-    state: Literal["running", "done", "failed"] = "running"  # failed: it gave no result; a gate's verdict is in that
-    error: str | None = None
-    fork: Fork | None = None
-    search: Search | None = None
 
 
 @dataclass(slots=True)
@@ -57,12 +41,11 @@ class _Reader:
 class Desk:
     """Its subprocesses end by themselves when the server does."""
 
-    def __init__(self, graphs: Callable[[], Mapping[str, Graph]], telemetry: Telemetry) -> None:
-        self.graphs, self._telemetry = graphs, telemetry
+    def __init__(self, graphs: Callable[[], Mapping[str, Graph]], telemetry: Telemetry, jobs: Jobs) -> None:
+        self.graphs, self.jobs, self._telemetry = graphs, jobs, telemetry
         self.variables: Mapping[str, str] = {}  # for each subprocess that starts from now on
         self._readers: dict[str, _Reader] = {}
-        self._jobs: dict[str, Job] = {}
-        self._lock, self._last_seen = threading.Lock(), -inf
+        self._room, self._last_seen = threading.Semaphore(MOST_RUNNING), -inf
 
     def _graph(self, name: str) -> Graph:
         if name not in (graphs := self.graphs()):
@@ -96,17 +79,20 @@ class Desk:
     def start(
         self, name: str, kind: Literal["fork", "search"], of: str, by: str, work: Callable[[Rewind], Fork | Search]
     ) -> Job:
-        rewind = self._open(self._graph(name))
-        job = Job(id=secrets.token_hex(8), kind=kind, graph=name, of=of, started_by=by, started_at=time.time())
-        with self._lock:
-            ended = [one.id for one in self._jobs.values() if one.state != "running"]
-            if len(self._jobs) - len(ended) >= MOST_RUNNING:
-                raise Busy(f"{MOST_RUNNING} forks or searches are running already. Try again when one has ended.")
-            if len(self._jobs) >= _MOST_KEPT:
-                del self._jobs[ended[0]]
-            self._jobs[job.id] = job
+        graph, now = self._graph(name), self.jobs.clock()
+        rewind, ends_by = self._open(graph), now + 2 * graph.time_limit + _MARGIN  # to find the run, and to replay it
+        job = Job(
+            id=secrets.token_hex(8), kind=kind, graph=name, of=text(of), started_by=by, started_at=now, ends_by=ends_by
+        )
+        if not self._room.acquire(blocking=False):
+            raise Busy(f"{MOST_RUNNING} forks or searches are running already. Try again when one has ended.")
+        try:
+            self.jobs.save(job)
+            threading.Thread(target=self._do, args=(job, rewind, work), name="rewind", daemon=True).start()
+        except BaseException:
+            self._room.release()
+            raise
         _log.info("%s started a %s of %r in the graph %s", by, kind, of, name)
-        threading.Thread(target=self._do, args=(job, rewind, work), name="rewind", daemon=True).start()
         return job
 
     def _do(self, job: Job, rewind: Rewind, work: Callable[[Rewind], Fork | Search]) -> None:
@@ -118,16 +104,10 @@ class Desk:
         except Exception as error:
             if not isinstance(error, RewindError):
                 _log.exception("A %s failed", job.kind)
-            job = replace(job, state="failed", error=str(error))
-        with self._lock:
-            self._jobs[job.id] = job
-
-    def jobs(self) -> list[Job]:
-        with self._lock:
-            return [replace(job, fork=None, search=None) for job in reversed(self._jobs.values())]
-
-    def job(self, id: str) -> Job:
-        with self._lock:
-            if id not in self._jobs:
-                raise unknown("job", id, "Since the server started there are", reversed(self._jobs))
-            return self._jobs[id]
+            job = replace(job, state="failed", error=text(error))
+        finally:
+            self._room.release()
+        try:
+            self.jobs.save(job)
+        except UNAVAILABLE as error:
+            _log.error("The result of the %s %s is lost. %s", job.kind, job.id, explain(error))

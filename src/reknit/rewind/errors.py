@@ -21,6 +21,10 @@ class TimeLimit(RewindError):
     """The subprocess was ended."""
 
 
+class Busy(RewindError):
+    """The server is running as many forks and searches as it will."""
+
+
 def unknown(what: str, name: str, listed_as: str, known: Iterable[str]) -> Unknown:
     known = list(dict.fromkeys(known))
     hint = f" Did you mean {meant!r}?" if (meant := near_miss(name, known)) else ""

@@ -1,29 +1,23 @@
 """Run a branch once, under the guard. It runs on a checkpointer in memory, so an attempt by itself saves nothing."""
 
 import secrets
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
-from langchain_core.tools import BaseTool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from opentelemetry import context as spans
 from opentelemetry.trace import SpanContext
 
-from reknit import integrations
-from reknit.core import names, records
+from reknit.core import names
 from reknit.core.errors import ReknitError
 from reknit.core.leases import Lease
-from reknit.guard import state as guarding
 from reknit.guard.blocks import Block
 from reknit.guard.budgets import Budget
-from reknit.guard.gate import declared
 from reknit.guard.runs import Run
-from reknit.rewind import handoffs
+from reknit.rewind import handoffs, watching
 from reknit.rewind.branching import Branch
 from reknit.rewind.changes import Leases, fitted_state
 from reknit.rewind.effects import Overlay, Strays, Writes, recorded_calls
@@ -36,10 +30,8 @@ from reknit.rewind.orders import Terms
 from reknit.rewind.records import Change, ForkStatus, Usage, Verdict, Write
 from reknit.rewind.routes import check_routes
 from reknit.rewind.telemetry import Measured, Target, Traced, measure
-from reknit.telemetry.spans import Span
 
 _NOT_CONFIGURATION: Final = ("source", "step", "parents", "run_id", "thread_id")
-_one_at_a_time: Final = threading.RLock()  # an attempt listens to the process's one guard
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,14 +90,14 @@ class Replayer:
         kept, leases = branch.kept(), Leases(change, visit.node if only_node else None)
         writes = Writes(self._recorded, kept, self._terms.allow)
         original, notes = None, list[str]()
-        with _listening() as heard, self._guarded(visit, writes, leases) as run:
+        with watching.listening() as heard, self._guarded(visit, writes, leases) as run:
             if self.traced:
                 run.span.add_link(SpanContext(int(self.traced.trace_id, 16), int(self.traced.id[-16:], 16), True))
             began = time.perf_counter()
             status, reason, final = self._run(graph, thread, visit, run, addressed=persistent)
             leases.running = False
             usage = Usage(
-                model_calls=sum(_was_sent(span) for span in heard if span.trace_id == run.span.trace_id),
+                model_calls=sum(watching.was_sent(span) for span in heard if span.trace_id == run.span.trace_id),
                 input_tokens=run.input_tokens,
                 output_tokens=run.output_tokens,
                 cost_usd=run.tally.usd if run.tally.priced else None,
@@ -118,7 +110,7 @@ class Replayer:
                 run.score("judge", verdict.score)
             if compare:
                 original = self._original(notes)
-        notes += _beside(heard)
+        notes += watching.others_writes(heard)
         return Attempt(
             thread=thread,
             saver=saver,
@@ -130,7 +122,7 @@ class Replayer:
             verdict=verdict,
             original_verdict=original,
             usage=usage,
-            measured=measure([_as_record(span) for span in heard if span.trace_id == run.span.trace_id]),
+            measured=measure([watching.as_record(span) for span in heard if span.trace_id == run.span.trace_id]),
             writes=tuple(writes.seen),
             idle=tuple(lease.id for lease in leases.all if lease.id not in run.acted),
             notes=tuple(dict.fromkeys(notes)),
@@ -145,7 +137,7 @@ class Replayer:
 
     def original_verdict(self, visit: Visit) -> Verdict:
         """On a fork's terms, since the gate too may call models and tools."""
-        with _listening(), self._guarded(visit, Writes(self._recorded, (), self._terms.allow), ()):
+        with watching.listening(), self._guarded(visit, Writes(self._recorded, (), self._terms.allow), ()):
             return self._original(None)
 
     @contextmanager
@@ -153,7 +145,7 @@ class Replayer:
         marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
         name = f"fork of {self.history.graph.get_name()}"
         block = Block(name, budget=self._budget(), interceptors=[writes], leases=leases, attributes=marks)
-        with _closing(block) as run:
+        with watching.own_trace(block) as run:
             if self._terms.alone:
                 run.guard.adopter = block.frame
             else:
@@ -261,77 +253,3 @@ def _keeps_history(visit: Visit) -> bool:
     if found and visit.within is not None:
         raise RewindError(f"{visit.node} keeps its own history, so fork before {visit.lineage()[0].id} instead.")
     return found
-
-
-@contextmanager
-def _closing(block: Block) -> Iterator[Run]:
-    """In a trace of its own. The block's stop is already in the attempt's status."""
-    token = spans.attach(spans.Context())
-    run = block.open()
-    try:
-        yield run
-    finally:
-        try:
-            block.close()
-        except ReknitError:
-            pass
-        finally:
-            spans.detach(token)
-
-
-@contextmanager
-def _listening() -> Iterator[list[Span]]:
-    """Gives the spans that end meanwhile.
-
-    A process that never started the guard gets one that exports nothing, and keeps it for what forks leave behind.
-    """
-    with _one_at_a_time:
-        guard = guarding.Guard(guarding.Settings()) if guarding.guard is guarding.IDLE else guarding.guard
-        if not guard.acts:
-            raise RewindError("The guard is what holds a fork's writing tools back, so unset REKNIT_MODE to fork.")
-        heard, emit = list[Span](), guard.emit
-
-        def overhear(span: Span) -> None:
-            heard.append(span)
-            emit(span)
-
-        guarding.guard, guard.emit = guard, overhear
-        try:
-            integrations.install()
-            if not hasattr(BaseTool.run, "__wrapped__"):
-                raise RewindError("The guard could not hook this version of LangChain's tools, so no fork is safe.")
-            yield heard
-        finally:
-            guard.emit = emit
-
-
-def _beside(heard: Sequence[Span]) -> list[str]:
-    """A worker that opens a run of its own for a job that was not followed looks just like production."""
-    others = (span.attributes for span in heard if names.FORK_OF not in span.attributes)
-    called = {
-        one[names.TOOL] for one in others if one.get(names.KIND) == names.TOOL_CALL and names.BLAMELESS not in one
-    }
-    known = {**declared, **guarding.guard.settings.tools}
-    if not (tools := sorted(name for name in called if name not in known or not known[name].read_only)):
-        return []
-    return [
-        f"Other work in this process called {', '.join(tools)} meanwhile, which was not held back. If a node handed "
-        "that work over, fork in a subprocess instead (Rewind.isolated)."
-    ]
-
-
-def _was_sent(span: Span) -> bool:
-    return span.attributes.get(names.KIND) == names.MODEL_CALL and span.attributes.get(names.BLAMELESS) != "guard"
-
-
-def _as_record(span: Span) -> records.Span:
-    return records.Span(
-        service="",
-        trace_id="",
-        span_id=span.id,
-        parent_id=f"{span.parent_id:016x}" if span.parent_id else None,
-        name=span.name,
-        start=span.started / 1e9,
-        duration=(span.ended - span.started) / 1e9,
-        attributes=span.attributes,
-    )

@@ -8,12 +8,13 @@ from typing import Annotated, Any, Final
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from reknit.config.graphs import DEFAULT_USD
+from reknit.config.graphs import usd_cap
 from reknit.core.roles import token_variable
 from reknit.rewind import Rewind
 from reknit.rewind.api import MOST_CANDIDATES, MOST_TRIALS
-from reknit.rewind.desk import Busy, Desk, Job
-from reknit.rewind.errors import RewindError, TimeLimit, Unknown
+from reknit.rewind.desk import Desk
+from reknit.rewind.errors import Busy, RewindError, TimeLimit, Unknown
+from reknit.rewind.jobs import Job, Jobs
 from reknit.rewind.records import Change, Fork, Reliability, Search, Step, Thread, Timeline
 from reknit.server.auth import VIEWER, Operator
 from reknit.server.process import ThisProcess
@@ -85,7 +86,8 @@ def _refusals() -> Iterator[None]:
 async def _desk(request: Request, services: Running, process: ThisProcess) -> Desk:
     state = request.app.state
     if not hasattr(state, "desk"):
-        state.desk = Desk(lambda: services.supervisor.config.graphs, services.evidence)
+        jobs = Jobs(services.database, lambda: services.supervisor.clock())
+        state.desk = Desk(lambda: services.supervisor.config.graphs, services.evidence, jobs)
     desk: Desk = state.desk
     if desk.graphs():
         # A fork reports to the socket that this request came in on, never to an address that a header names.
@@ -105,7 +107,7 @@ def list_graphs(desk: AtDesk) -> list[GraphSummary]:
             has_gate=bool(graph.gate or graph.gate_command),
             has_judge=bool(graph.judge),
             allow=graph.allow,
-            max_usd=DEFAULT_USD if graph.max_usd is None and graph.max_tokens is None else graph.max_usd,
+            max_usd=usd_cap(graph.max_usd, graph.max_tokens),
             max_tokens=graph.max_tokens,
             time_limit=graph.time_limit,
         )
@@ -166,11 +168,11 @@ def start_search(desk: AtDesk, caller: Operator, graph: str, body: SearchRequest
 
 @router.get("/jobs")
 def list_jobs(desk: AtDesk) -> list[Job]:
-    """The latest forks and searches since the server started, without their results."""
-    return desk.jobs()
+    """The latest forks and searches, without their results."""
+    return desk.jobs.latest()
 
 
 @router.get("/jobs/{id}")
 def get_job(desk: AtDesk, id: str) -> Job:
     with _refusals():
-        return desk.job(id)
+        return desk.jobs.get(id)

@@ -1,0 +1,60 @@
+"""The forks and searches that were started through the API. They are in the store, so any replica can show them."""
+
+from dataclasses import dataclass, replace
+from typing import Final, Literal
+
+import msgspec
+from sqlalchemy import delete, select
+
+from reknit.core.time import Clock, Time
+from reknit.rewind.errors import unknown
+from reknit.rewind.records import Fork, Search
+from reknit.store.database import Database, insert_rows, merging
+from reknit.store.replica_tables import jobs
+
+MOST_KEPT: Final = 100
+_NEWEST: Final = jobs.c.started_at.desc()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    id: str
+    kind: Literal["fork", "search"]
+    graph: str
+    of: str  # the id that was given
+    started_by: str
+    started_at: Time
+    ends_by: Time  # its time limit makes sure of that
+    state: Literal["running", "done", "failed"] = "running"  # failed: it gave no result; a gate's verdict is in that
+    error: str | None = None
+    fork: Fork | None = None
+    search: Search | None = None
+
+
+class Jobs:
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self._database, self.clock = database, clock
+
+    def save(self, job: Job) -> None:
+        outline, record = (msgspec.json.encode(one).decode() for one in (replace(job, fork=None, search=None), job))
+        with self._database.write() as connection:
+            insert_rows(connection, jobs, [(job.id, job.started_at, outline, record)], merging(jobs))
+            connection.execute(delete(jobs).where(jobs.c.id.in_(select(jobs.c.id).order_by(_NEWEST).offset(MOST_KEPT))))
+
+    def latest(self) -> list[Job]:
+        """The newest first, without their results."""
+        with self._database.read() as connection:
+            return [self._read(outline) for outline in connection.scalars(select(jobs.c.outline).order_by(_NEWEST))]
+
+    def get(self, id: str) -> Job:
+        if id.isalnum():  # as every id is, and as no text is that a database refuses
+            with self._database.read() as connection:
+                if record := connection.scalar(select(jobs.c.record).where(jobs.c.id == id)):
+                    return self._read(record)
+        raise unknown("job", id, "The latest are", (job.id for job in self.latest()))
+
+    def _read(self, record: str) -> Job:
+        job = msgspec.json.decode(record, type=Job)
+        if job.state == "running" and self.clock() > job.ends_by:
+            return replace(job, state="failed", error="Its supervisor stopped before it could save a result.")
+        return job
