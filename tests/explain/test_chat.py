@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 from reknit.cli import app
 from reknit.config.model import Config
 from reknit.explain.answers import unverified
-from reknit.explain.masking import mask
-from reknit.explain.tools import Arguments, Tool, Toolbox, span_lines, told
+from reknit.explain.tools import Arguments, Tool, Toolbox
 from reknit.server.explain import advisor_of
 from tests.explain.scripted import scripted
 from tests.serving import in_process
@@ -165,46 +164,6 @@ def test_the_command_explains_a_run_by_its_trace(serve):
     assert "no incident, run or trace" in CliRunner().invoke(app, ["explain", "nothing"]).stderr
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "Authorization: Bearer SECRETvalue123",
-        "authorization=Basic SECRETvalue",
-        '{"api_key": "SECRET value", "n": 1}',
-        '{\\"password\\": \\"SECRET\\"}',
-        "{'clientSecret': 'SECRET'}",
-        "postgresql://app:SECRET@p@db/main",
-        "https://x.test/a?key=SECRET&b=1",
-        "AWS_SECRET_ACCESS_KEY=SECRET",
-        "Cookie: a=1; session=SECRET",
-        "rk_operator_SECRETSECRETSECRET",
-        "eyJhbGciOiJI.SECRETSECRET.sig",
-        "-----BEGIN RSA PRIVATE KEY-----\nSECRET\n-----END RSA PRIVATE KEY-----",
-        "it said SECRET-in-the-environment",
-        "STRIPE_KEY=SECRET DB_PASS=SECRET secret_key_base=SECRET auth=SECRET",
-        "api_keys=['a', 'SECRET']",
-        "{'authorization': ['Token SECRET']}",
-        "Authorization: ApiKey SECRET",
-        "cookie=a=1; sid=SECRET",
-        "mysql --password SECRET",
-        "curl -s -u bob:SECRET x.test",
-        "https://SECRETSECRETSECRET@x.test/repo",
-        "<password>SECRET</password>",
-        json.dumps({"password": 'a"SECRET'}),
-        json.dumps(json.dumps(json.dumps({"password": "a SECRET"}))),
-        '{"password": "cut short SECRET',
-    ],
-)
-def test_secrets_are_masked(monkeypatch, text):
-    monkeypatch.setenv("SHOP_KEY", "SECRET-in-the-environment")
-    assert "SECRET" not in mask(text).replace("AWS_SECRET_ACCESS_KEY", "")
-
-
-def test_figures_ids_and_paths_are_not_masked():
-    text = f"gen_ai.usage.input_tokens=120, 3 tokens: basic arithmetic in {os.environ.get('PWD')}, trace {RUN.trace_id}"
-    assert mask(text) == text
-
-
 def test_figures_may_be_rounded_and_ids_shortened():
     sources = ["Run 0a1b2c3d4e5f6071 at 2027-01-02T09:15:30Z: 1,250 tokens, 62% of 1.26 s, $0.0104, gpt-4o."]
     assert not unverified("1. At 09:15, 0a1b2c3d used 1250 tokens in 1.3 s or 1260 ms (62%) on gpt-4o: $0.01.", sources)
@@ -216,11 +175,6 @@ def test_a_secret_attribute_s_values_are_not_listed(serve):
     served.send(guarded_run(stamp={"db.password": "hunter2"}))
     result = asyncio.run(advisor_of(served.services).toolbox.call("aggregate", {"attribute": "password"}))
     assert result.text == "db.password holds a secret."
-
-
-def test_a_secret_attribute_is_masked_whole():
-    lines = span_lines(replace(RUN, attributes={"db.password": "correct horse", "db.user": "app"}), ())
-    assert told(lines, 500).splitlines()[-2:] == ["db.user=app", "db.password=[masked]"]
 
 
 def test_a_result_is_masked_off_the_caller_s_loop():

@@ -13,7 +13,7 @@ from reknit.core.words import dollars, elapsed
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.facts import counted
-from reknit.explain.masking import names_a_secret
+from reknit.explain.masking import holds_a_secret
 
 _GROUPS: Final = 8
 _BINS: Final = 4
@@ -33,7 +33,7 @@ def aggregate(details: Sequence[RunDetail], attribute: str) -> Iterator[str]:
         )
         yield f"They have: {', '.join(map(label, offered[:25])) or 'none'}."
         return
-    if names_a_secret(key):  # its values would be listed without the name that gives them away
+    if any(holds_a_secret(key, attributes) for _, attributes in runs):  # its values would be listed with no name
         yield f"{key} holds a secret."
         return
     pairs = [(attributes[key], run) for run, attributes in runs if key in attributes]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Final
 import msgspec
 from msgspec import Meta, Struct
 
-from reknit.core.records import Log, RunSummary, Span
+from reknit.core.records import Attributes, Log, RunSummary, Span
 from reknit.core.time import rfc3339
 from reknit.core.words import dollars, elapsed
 from reknit.evidence.attributes import label
@@ -18,7 +18,7 @@ from reknit.evidence.protocol import Evidence, EvidenceError
 from reknit.explain.aggregate import aggregate
 from reknit.explain.facts import DEFAULT_TOKENS, Fact, counted, fit
 from reknit.explain.incident import Incidents, explain, headline
-from reknit.explain.masking import MASK, mask, names_a_secret
+from reknit.explain.masking import MASK, holds_a_secret, mask
 
 NO_EXTRA: Final = 'This needs the models extra: in a clone of Reknit, run pip install ".[models]".'
 
@@ -204,13 +204,13 @@ def span_lines(span: Span, logs: Iterable[Log]) -> Iterator[str]:
     yield f"Span {span.span_id} of trace {span.trace_id}: {label(span.name)}, {elapsed(span.duration)}."
     yield from [f"It failed: {span.message}"] * span.error
     yield from (f"Log: {log.body}" for log in logs if log.span_id == span.span_id)
-    yield from (_pair(*one) for one in sorted(span.attributes.items(), key=lambda one: len(str(one))))
-    yield from (f"Event {one.name}: {_pair(*pair)}" for one in span.events for pair in one.attributes.items())
+    yield from sorted(_pairs(span.attributes), key=len)
+    yield from (f"Event {one.name}: {pair}" for one in span.events for pair in _pairs(one.attributes))
 
 
-def _pair(key: str, value: object) -> str:
+def _pairs(attributes: Attributes) -> Iterator[str]:
     """Once it is text, nothing tells where a secret with spaces in it ends."""
-    return f"{key}={MASK if names_a_secret(key) else value}"
+    return (f"{key}={MASK if holds_a_secret(key, attributes) else value}" for key, value in attributes.items())
 
 
 def _run_line(run: RunSummary) -> str:
