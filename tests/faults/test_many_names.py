@@ -84,3 +84,18 @@ def test_names_seen_once_do_not_keep_a_real_tool_from_being_learned():
     for _ in range(BLOCK):
         baseline.add("real", 1.0, START + 60)
     assert baseline.mean("real") == 1.0
+
+
+def test_a_run_that_is_kept_holds_its_settings_and_leases_but_no_conversation():
+    stamp = {
+        "output.value": "x" * 10**6,
+        "messages": ["hello"] * 10**4,
+        "region": "eu",
+        names.TREATED: "a," * 200 + "b",
+    }
+    seen = traffic.Traffic(BUILT_IN, Baseline())
+    for one in guarded_run(stamp=stamp):
+        seen.add_span(one, START)
+    _, (run,), _ = seen.advance(START)
+    assert len(repr(run)) < 5000
+    assert run.attributes["region"] == "eu" and run.lists(names.TREATED, "b")

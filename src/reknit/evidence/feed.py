@@ -93,7 +93,7 @@ class _Cursor:
             if size <= _PAGE_SIZE or count == 1:
                 break
             count = reach
-        rows = self._decode(connection.scalar(self._page, page)) if size else []
+        rows = self._decode(connection.execute(self._page, page).scalar_one()) if size else []
         return sorted(rows, key=itemgetter(0)), _Place(after + count, reach)
 
 

@@ -78,6 +78,7 @@ class _Query:
         groups: dict[str, tuple[Any, Any, list[int]]] = {}
         unknown = []
         query = select(tables.shapes.c.id, tables.shapes.c.record).where(tables.shapes.c.service == self._scope.service)
+        query = query.where(*shapes.mentions(self._event, key, self._target))
         for shape_id, record in self._connection.execute(query).all():
             shaped = shapes.example(record)
             if shaped.scope != self._scope or (key in shapes.KEYS and not self._on_target(shaped)):

@@ -5,7 +5,7 @@ is asked once of each shape, and only its tests of size are left for the databas
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from typing import Any, Final
 
@@ -15,7 +15,7 @@ from sqlalchemy import ColumnElement, and_, false, not_, or_, true
 from reknit.core import names
 from reknit.core.predicates import DURATION, ERROR, All, AnyOf, Not, Predicate, Test, checker
 from reknit.core.records import Span
-from reknit.store.telemetry_tables import spans
+from reknit.store.telemetry_tables import shapes, spans
 
 KEYS: Final = (
     names.KIND,
@@ -74,6 +74,23 @@ def example(record: str) -> Span:
         start=0,
         duration=0,
     )
+
+
+def mentions(predicate: Predicate, target_key: str | None, target: str) -> list[Condition]:
+    """Text that a shape must hold for its spans to be events: a quick first sieve, where there are very many."""
+    texts = list(_required(predicate))
+    if target_key in KEYS and target[:1].isalpha() and target not in ("True", "False"):  # so it was sent as text
+        texts.append(target)
+    return [shapes.c.record.contains(msgspec.json.encode(text).decode(), autoescape=True) for text in texts]
+
+
+def _required(predicate: Predicate) -> Iterator[str]:
+    match predicate:
+        case Test(key, "=", str(value)) if key in KEYS:
+            yield value
+        case All(parts):
+            for part in parts:
+                yield from _required(part)
 
 
 def sizes(span: Span) -> tuple[float | None, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, Final, TypeVar
 
-from sqlalchemy import Column, Connection, or_, select
+from sqlalchemy import Column, Connection, and_, or_, select
 
 from reknit.core import names
 from reknit.core.records import Log, Scope, Span
@@ -136,7 +136,7 @@ def _overlapping(connection: Connection, runs: Sequence[Tally], since: float, li
     """The runs' own spans, and their others that ended since then. With a limit, those that began last."""
     columns = tables.spans.c
     closes = (columns.span_id + "").in_([run.closer for run in runs if run.closer])
-    chosen = columns.run_id.in_([run.id for run in runs]) & or_(columns.start + columns.duration >= since, closes)
+    chosen = and_(columns.run_id.in_([run.id for run in runs]), or_(columns.start + columns.duration >= since, closes))
     if limit:
         latest = select(columns.seq).where(chosen).order_by(closes.desc(), columns.start.desc()).limit(limit)
         chosen = columns.seq.in_(latest)

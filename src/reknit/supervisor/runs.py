@@ -1,7 +1,7 @@
 """A run as the supervisor sees it: how its events fared under each measure, and how it ended."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple
 
 from reknit.core import names
@@ -10,6 +10,19 @@ from reknit.core.records import Span
 from reknit.core.stats import Mean, wilson
 
 SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
+_CONTENT: Final = 256  # characters; more than any name, or any value by which runs are contrasted
+
+
+def without_content(span: Span) -> Span:
+    """Thousands of runs' own spans are kept, and each may hold a whole conversation."""
+    cut = {
+        key: text[:_CONTENT]
+        for key, value in span.attributes.items()
+        if isinstance(value, (str, list, dict)) and len(text := str(value)) > _CONTENT and not key.startswith("reknit.")
+    }
+    if not (cut or span.events or span.message):
+        return span
+    return replace(span, attributes={**span.attributes, **cut}, events=(), message=span.message[:_CONTENT])
 
 
 class Key(NamedTuple):

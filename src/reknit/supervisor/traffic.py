@@ -15,7 +15,7 @@ from reknit.core.predicates import All, Check, Test, checker, reader
 from reknit.core.records import Log, Span
 from reknit.evidence.attributes import label
 from reknit.supervisor.baseline import SCORE_DELAYS, Baseline, duration_series, loss_series, size_series, version_series
-from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle
+from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle, without_content
 
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
@@ -125,7 +125,7 @@ class Traffic:
                 run.began = began
             run.calls += kind in _CALLS
             if span.closes_run and run.closing is None:
-                run.closing = span
+                run.closing = without_content(span)
                 run.name = label(attributes.get(names.RUN_NAME, span.name))
         if run.session is None and (session := attributes.get(names.SESSION)) is not None:
             run.session = label(session)
