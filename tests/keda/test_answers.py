@@ -130,6 +130,13 @@ def test_short_runs_keep_the_workers_active_between_two_of_them(scene, keda):
     assert (keda.value(), keda.active()) == (0, True)
 
 
+def test_an_absurd_count_from_a_guard_still_fits_the_reply(scene, keda):
+    scene.runs(1)
+    scene.guard(-5)
+    scene.guard(10**400)
+    assert keda.value() == 10**6
+
+
 def test_the_spec_needs_no_evidence(scene, keda):
     scene.supervisor.evidence_error = "down"
     spec = keda.spec(targetValue="0.25", measure="Waited Long")

@@ -82,9 +82,11 @@ def _seconds(moment: Moment) -> float:
     """ISO 8601, or a count since the epoch whose size tells its unit."""
     if isinstance(moment, str) and not moment.isdecimal():
         parsed = datetime.fromisoformat(moment)
-        return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
-    for unit in (1, 1e3, 1e6, 1e9):
-        if 0 <= (seconds := float(moment) / unit) < 1e10:
+        readings = [(parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()]
+    else:
+        readings = [float(moment) / unit for unit in (1, 1e3, 1e6, 1e9)]
+    for seconds in readings:
+        if 0 <= seconds < 1e10:
             return seconds
     raise ValueError(f"{moment} is not a time")
 

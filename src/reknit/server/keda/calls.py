@@ -16,6 +16,7 @@ from reknit.server.keda import messages
 from reknit.server.keda.demand import Demand, Held, Unknown, demand
 from reknit.server.keda.trigger import BadTrigger, Trigger, read_trigger
 from reknit.server.services import Services
+from reknit.store.database import explain
 
 PUSH_EVERY: Final = 5.0  # seconds between looks, on a stream
 _LARGEST: Final = 64 * 1024  # bytes of a request
@@ -93,7 +94,7 @@ class Calls:
         try:
             return await asyncio.to_thread(demand, self._services, trigger)
         except SQLAlchemyError as error:
-            raise EvidenceError(f"The store failed: {getattr(error, 'orig', None) or error}") from error
+            raise EvidenceError(explain(error)) from error
 
 
 def _refusing(answer: Callable[[bytes], Awaitable[bytes]]) -> Callable[[bytes, Any], Awaitable[bytes]]:

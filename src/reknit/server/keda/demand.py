@@ -14,6 +14,7 @@ from reknit.server.services import Services
 from reknit.supervisor.watch import memory_key
 
 _STEP: Final = 5  # SigNoz counts in these, from the epoch
+_MOST_OPEN: Final = 10**6  # in one process, whatever it claims
 
 
 class Held(Exception):
@@ -41,7 +42,7 @@ def demand(services: Services, trigger: Trigger) -> Demand:
     if trouble := supervisor.evidence_error:  # a loop would then open no incident either
         raise EvidenceError(trouble)
     guards = [agent for agent in supervisor.agents() if (agent.service, agent.environment) == scope]
-    under_way = sum(max(0, guard.runs_open) for guard in guards)
+    under_way = sum(min(max(0, guard.runs_open), _MOST_OPEN) for guard in guards)
     window = ceil(trigger.window / _STEP) * _STEP
     end = (supervisor.clock() - services.evidence.lag) // _STEP * _STEP
     start = end - window
