@@ -4,6 +4,9 @@ By default SigNoz is simulated by the tests' stand-in, which makes each span que
 it is the one at SIGNOZ_URL, with SIGNOZ_API_KEY and SIGNOZ_OTLP_HTTP. Each trial is one agent of `benchmarks.loop`,
 at 5 runs a second, whose tool goes from 2% to 50% errors. With --alert, one more agent is left uncured until SigNoz's
 own alert arrives; that needs an admin's key and a SigNoz on this machine, and removes its rule afterwards.
+
+With --feed it times the reading of a backlog. The stand-in then answers from memory, after a wait for each request and
+each row, and serves requests side by side, as a SigNoz with cores to spare would.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from benchmarks.loop import CONFIG, marks, spread
 from reknit.config.model import Config
@@ -28,11 +32,15 @@ from reknit.demo.processes import Child, Sandbox
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.client import Client
 from reknit.provision.rules import channel, rules
-from tests.signoz.sources import LIVE, live
-from tests.signoz.stand_in import KEY, stand_in
+from tests.signoz.sources import LIVE, live, simulated
+from tests.signoz.stand_in import KEY, StandIn, stand_in
 from tests.telemetry import guarded_run
 
 RATE, DELAY, TARGET = 5, 5.0, 30
+REQUEST_SECONDS, ROW_SECONDS = (
+    0.05,
+    0.00065,
+)  # at which one connection reads 1,400 spans a second, as from a real SigNoz
 SOONEST_ALERT = 150  # seconds, worked out from SigNoz's default evaluation delay and group wait
 
 
@@ -97,21 +105,44 @@ def trials(url: str, key: str, otlp: str, seeds: range, with_alert: bool) -> str
     )
 
 
-def feed_speed(runs: int) -> str:
+def slow_to_answer(signoz: StandIn) -> None:
+    """Evaluating a query in Python would be most of what is measured, so each is evaluated once."""
+    evaluate, answers = signoz.query, {}
+
+    def query(body: dict[str, Any]) -> Any:
+        if (key := json.dumps(body)) not in answers:
+            answers[key] = evaluate(body)
+        else:
+            rows = sum(len(result.get("rows") or ()) for result in answers[key]["data"]["results"])
+            time.sleep(REQUEST_SECONDS + ROW_SECONDS * rows)
+        return answers[key]
+
+    signoz.query = query
+
+
+def feed_speed(runs: int, real: bool) -> str:
     """One poll over a backlog, which is what the feed does without a pause once it is behind."""
-    with live() as source:
+    with (live if real else simulated)() as source:
         now = source.now()
         for first in range(0, runs, 2000):
             some = range(first, min(runs, first + 2000))
             source.send([span for number in some for span in guarded_run(start=now + 30 * number / runs)])
-        arrivals, requests = Arrivals(source.client, BUILT_IN, now, source.evidence.lag), source.client.requests
         source.transport.exchanges = None
-        began, cpu = time.monotonic(), time.process_time()
-        spans = sum(map(len, arrivals.poll(now + 30)))
+
+        def poll() -> int:
+            return sum(map(len, Arrivals(source.client, BUILT_IN, now, source.evidence.lag).poll(now + 30)))
+
+        if not real:
+            slow_to_answer(source.server)
+            poll()
+        requests, began, cpu = source.client.requests, time.monotonic(), time.process_time()
+        spans = poll()
         seconds, cpu = time.monotonic() - began, time.process_time() - cpu
-        return (
-            f"| {spans:,} | {source.client.requests - requests} | {spans / seconds:,.0f} | {1e6 * cpu / spans:.0f} µs |"
+        which = (
+            "real" if real else f"simulated: {REQUEST_SECONDS * 1000:g} ms a request, {ROW_SECONDS * 1000:g} ms a row"
         )
+        used = f"{1e6 * cpu / spans:.0f} µs" + ", with the stand-in's" * (not real)
+        return f"| {which} | {spans:,} | {source.client.requests - requests} | {spans / seconds:,.0f} | {used} |"
 
 
 def main() -> None:
@@ -124,11 +155,11 @@ def main() -> None:
     parser.add_argument("--alert", action="store_true", help="wait for SigNoz's own alert too")
     parser.add_argument("--feed", type=int, metavar="RUNS", help="time the reading of a backlog instead")
     options = parser.parse_args()
-    if (options.live or options.alert or options.feed) and not all(LIVE.values()):
+    if (options.live or options.alert) and not all(LIVE.values()):
         parser.error("set SIGNOZ_URL, SIGNOZ_API_KEY and SIGNOZ_OTLP_HTTP")
     if options.feed:
-        print("| Spans | Requests | Spans a second | Reknit's CPU a span |\n|---|---|---|---|")
-        print(feed_speed(options.feed))
+        print("| SigNoz | Spans | Requests | Spans a second | Processor time a span |\n|---|---|---|---|---|")
+        print(feed_speed(options.feed, options.live))
         return
     print(
         "| SigNoz | Healed | Fault to cure in the agent | Target | Cure to verdict | SigNoz's alert | Cured sooner by |"

@@ -12,7 +12,7 @@ from reknit.core.measures import BUILT_IN
 from reknit.core.predicates import Test, keys
 from reknit.core.records import Scope
 from reknit.evidence.protocol import EvidenceError
-from reknit.evidence.signoz import client
+from reknit.evidence.signoz import arrivals, client
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.fields import SELECTED, TYPES
@@ -91,6 +91,24 @@ def test_rows_that_share_a_time_are_paged_without_loss(source, monkeypatch):
         assert sorted(one.span_id for one in poll()) == [one.span_id for one in spans]
 
 
+def test_a_large_read_is_shared_among_connections_and_gives_each_span_once(source, monkeypatch):
+    monkeypatch.setattr(arrivals, "_ROWS_A_CONNECTION", 4)
+    monkeypatch.setattr(arrivals, "_IDS_A_QUERY", 4)
+    poll, together = following(source), threading.Barrier(2, timeout=60)
+    waits = iter([together.wait] * 2)
+
+    def meet(body, data):
+        if body["requestType"] == "raw":
+            next(waits, int)()
+        return data
+
+    source.server.tamper = meet
+    for count in (60, 90, 30):  # new cells, cells that are mostly new, and cells that are mostly known
+        spans = [span("step", STEP, start=source.now() + 12 * n / count, duration=n % 3) for n in range(count)]
+        source.send(spans)
+        assert sorted(one.span_id for one in poll()) == [one.span_id for one in spans]
+
+
 def without_rows(body, data):
     for result in data["data"]["results"] if body["requestType"] == "raw" else ():
         result["rows"] = None
@@ -110,11 +128,11 @@ def without_rows(body, data):
 def test_a_doubtful_answer_is_an_error_and_loses_nothing(source, tamper, complaint, beside_known_spans):
     poll = following(source)
     if beside_known_spans:
-        source.send(guarded_run(start=source.now()))
+        source.send([*guarded_run(start=source.now()), *guarded_run(start=source.now())])
         poll()
     source.send(guarded_run(start=source.now()))
     honest, source.server.tamper = source.server.tamper, tamper
-    with pytest.raises(EvidenceError, match=complaint.replace("3", "[36]")):
+    with pytest.raises(EvidenceError, match=complaint.replace("3", "[39]")):
         poll()
     source.server.tamper = honest
     assert len(poll()) == 3

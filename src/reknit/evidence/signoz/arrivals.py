@@ -2,14 +2,16 @@
 
 A long span arrives long after its timestamp, and so does one that an exporter had to retry. Rather than read a wide
 window again and again, spans are counted in cells of start time and duration. Only a cell whose count has grown is
-looked into: first for its ids, and then for the spans that are new.
+looked into: if most of it is new it is read whole, and otherwise first for its ids, and then for the spans that are new.
+Nearly all of the time goes in waiting for SigNoz, so a large read is shared among a few connections.
 """
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Final, NamedTuple
 
 from reknit.core import names
@@ -29,9 +31,11 @@ AHEAD: Final = 60  # an agent's clock may be; later records wait until their tim
 SWEEP_EVERY: Final = 10.0  # seconds between looks for long spans and late records
 
 _STRIDE: Final = 600  # seconds that one poll makes up after an outage
-_GROUP_ROWS: Final = 5000  # cells are looked into together up to this size,
+_GROUP_ROWS: Final = 10_000  # cells are looked into together up to this size,
 _GROUP_CELLS: Final = 40  # and this number
-_IDS_A_QUERY: Final = 2000
+_IDS_A_QUERY: Final = 1000
+_CONNECTIONS: Final = 5
+_ROWS_A_CONNECTION: Final = 1000  # at the least, since a request has a cost of its own
 
 Record = Span | Log
 
@@ -133,29 +137,29 @@ class Arrivals:
         """The new records of some cells, and how many that were counted are missing."""
         cells, signal = self._cells[grid], grid.signal
         window = min(counts).start, max(counts).start + grid.step
-        known = [place for place in counts if place in cells]
+        known = {place: count for place, count in counts.items() if place in cells and count < 2 * cells[place].count}
+        fresh = {place: count for place, count in counts.items() if place not in known}
         found: Counter[_Place] = Counter()
         wanted: dict[int, Json] = {}
         with self._client.reading():
-            if known:
-                where = both(_within(grid, known), self._wanted[signal])
-                for row in self._client.rows(*window, rows.listing("A", where, signal)):
-                    found[place := grid.place(row)] += 1
-                    if _identity(row) not in cells[place].seen:
-                        wanted[_identity(row)] = row
-            fetched = self._fetch(signal, window, _within(grid, [place for place in counts if place not in cells]))
-            found.update(map(grid.place, fetched))
-            ids = [row[rows.ID[signal]] for row in wanted.values()]
+            listings = [[rows.listing("A", both(part, self._wanted[signal]), signal)] for part in _shares(grid, known)]
+            for row in self._rows(window, listings):
+                found[place := grid.place(row)] += 1
+                if (identity := _identity(row)) not in cells[place].seen:
+                    wanted[identity] = row
+            ids, parts = [row[rows.ID[signal]] for row in wanted.values()], _shares(grid, fresh)
             for first in range(0, len(ids), _IDS_A_QUERY):
                 chosen = among(f"{CONTEXTS[signal]}.{rows.ID[signal]}", ids[first : first + _IDS_A_QUERY])
-                fetched += self._fetch(signal, window, both(_within(grid, known), chosen))
-            found.subtract(grid.place(wanted[key]) for key in wanted.keys() - set(map(_identity, fetched)))
+                parts.append(both(_within(grid, known), chosen))
             read = rows.read_span if signal == "traces" else rows.read_log
+            fetched = self._rows(window, [self._queries(signal, part) for part in parts])
             parsed: list[tuple[_Place, int, Record]] = [(grid.place(row), _identity(row), read(row)) for row in fetched]
+            found.update(place for place, _, _ in parsed if place in fresh)
+            found.subtract(grid.place(wanted[key]) for key in wanted.keys() - {identity for _, identity, _ in parsed})
         # Nothing is noted before here, so that an error loses nothing.
         records = []
         for place, identity, record in parsed:
-            seen = cells.setdefault(place, _Cell()).seen
+            seen = (cells.get(place) or cells.setdefault(place, _Cell())).seen
             # SigNoz gives a log record a new id each time that it is sent.
             content = hash(repr(record)) if isinstance(record, Log) else identity
             if content not in seen and _end(record) >= self._oldest:
@@ -165,14 +169,19 @@ class Arrivals:
             cells.setdefault(place, _Cell()).count = min(count, found[place])
         return sorted(records, key=_end), sum(count - cells[place].count for place, count in counts.items())
 
-    def _fetch(self, signal: Signal, window: tuple[int, int], where: Filter) -> list[Json]:
-        if where is False:
-            return []
+    def _queries(self, signal: Signal, where: Filter) -> list[Json]:
         where = both(where, self._wanted[signal])
         if signal == "logs":
-            return list(self._client.rows(*window, rows.whole("A", where, signal)))
-        whole, rest = both(where, self._whole), both(where, negated(self._whole))
-        return list(self._client.rows(*window, rows.whole("A", whole), rows.essentials("B", rest)))
+            return [rows.whole("A", where, signal)]
+        return [rows.whole("A", both(where, self._whole)), rows.essentials("B", both(where, negated(self._whole)))]
+
+    def _rows(self, window: tuple[int, int], requests: Sequence[list[Json]]) -> Iterator[Json]:
+        if len(requests) == 1:
+            yield from self._client.rows(*window, *requests[0])
+            return
+        with ThreadPoolExecutor(_CONNECTIONS, "reknit-signoz") as pool:
+            for answer in pool.map(lambda queries: list(self._client.rows(*window, *queries)), requests):
+                yield from answer
 
     def _forget(self, oldest: float) -> None:
         for grid, cells in self._cells.items():
@@ -191,7 +200,21 @@ def _groups(counts: dict[_Place, int]) -> Iterator[dict[_Place, int]]:
         yield group
 
 
-def _within(grid: _Grid, places: Sequence[_Place]) -> Filter:
+def _shares(grid: _Grid, counts: dict[_Place, int]) -> list[Filter]:
+    """These cells, cut by start time into parts of about the same size."""
+    parts = min(_CONNECTIONS, sum(counts.values()) // _ROWS_A_CONNECTION)
+    if parts < 2:
+        return [_within(grid, counts)] if counts else []
+    weights = Counter[int]()
+    for place, count in counts.items():
+        weights.update(dict.fromkeys(range(place.start, place.start + grid.step), count))
+    seconds = sorted(weights)
+    reached = list(accumulate(weights[second] for second in seconds))
+    cuts = {seconds[bisect_right(reached, reached[-1] * part // parts)] for part in range(parts)} | {seconds[-1] + 1}
+    return [both(_within(grid, counts), grid.between(*pair)) for pair in pairwise(sorted(cuts))]
+
+
+def _within(grid: _Grid, places: Collection[_Place]) -> Filter:
     """Neighbours in one band share a condition."""
     ordered = sorted(places, key=lambda place: (place.band, place.start))
     gaps = [pair for pair in pairwise(ordered) if pair[1] != (pair[0].start + grid.step, pair[0].band)]
