@@ -1,4 +1,6 @@
+import asyncio
 import os
+import socket
 import subprocess
 import sys
 
@@ -9,7 +11,11 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from reknit.client.connection import Connection
+from reknit.config.model import Config
+from reknit.config.tokens import load_tokens
 from reknit.core.workers import Unreachable
+from reknit.server.assembly import open_services
+from reknit.server.run import Options, Server
 from reknit.server.tls import Certificate, TlsError
 from tests.operations.processes import reknit, supervisor
 from tests.telemetry import guarded_run, traces_request
@@ -73,6 +79,29 @@ def test_everything_speaks_tls_to_those_who_trust_its_authority_and_a_renewal_ne
         export_over_grpc(served, tmp_path / "other/ca.pem")
         with pytest.raises(httpx2.TransportError):
             served.http.get(served.url.replace("https", "http") + "/healthz")
+
+
+def test_forks_get_a_plain_port_on_loopback_that_still_needs_a_token(tmp_path):
+    issue(tmp_path)
+    options = Options(certificate=Certificate(tmp_path / "cert.pem", tmp_path / "key.pem"))
+
+    async def visit(services, listener):
+        ready = asyncio.Event()
+        server = Server(services, listener, 0, lambda _: ready.set(), options)
+        serving = asyncio.create_task(server.serve([listener]))
+        await ready.wait()
+        url = await server._app.state.process.plain_url(listener.getsockname())
+        async with httpx2.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=120) as http:
+            statuses = [(await http.get(path)).status_code for path in ("/healthz", "/metrics")]
+        server.should_exit = True
+        await serving
+        return url.rpartition(":")[0], statuses
+
+    with (
+        open_services(Config(), f"sqlite:///{tmp_path}/reknit.db", load_tokens()) as services,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        assert asyncio.run(visit(services, listener)) == ("http://127.0.0.1", [200, 401])
 
 
 def test_files_that_cannot_serve_are_explained(tmp_path):

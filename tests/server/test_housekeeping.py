@@ -1,34 +1,215 @@
+import random
+import shutil
 import threading
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
-from reknit.core.incidents import Incident
-from reknit.server.housekeeping import expire_telemetry
+import pytest
+from sqlalchemy import func, select
+
+from reknit.config.load import parse_config
+from reknit.core import names
+from reknit.core.incidents import Incident, Judgement, Stage, Treatment
+from reknit.core.records import Log
+from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.server import assembly, housekeeping
+from reknit.server.housekeeping import Housekeeper
+from reknit.store import space, telemetry_tables
 from reknit.store.ledger import Changes
-from tests.telemetry import START, guarded_run
+from reknit.supervisor import Supervisor
+from reknit.supervisor.counts import Counts
+from reknit.supervisor.course import TRIALS
+from tests.serving import in_process
+from tests.telemetry import guarded_run
 
-DAY = 86400
+DAY, LIMIT = 86400, 10**7
+NOISE = random.Random(1)
+both = pytest.mark.parametrize("house", ["sqlite", "postgres"], indirect=True)
 
 
-def test_telemetry_expires_after_thirty_days_unless_an_incident_cites_it(server):
-    cited = guarded_run()
-    server.send([*cited, *guarded_run()])
-    incident = Incident(
-        id="i1",
-        service="shop",
-        environment="default",
-        failure="tool_errors",
-        target_kind="tool",
-        target="search",
-        state="closed",
-        summary="",
-        onset=START,
-        opened_at=START,
-        limit=0.3,
-        trace_id="ab" * 16,
-        run_ids=(cited[0].run_id,),
+class House:
+    """A served store, filled as if in the past, whose housekeeping the test runs."""
+
+    def __init__(self, served):
+        self.served, self.services, self.database = served, served.services, served.services.database
+        self.keeper = Housekeeper(self.services, threading.Event())
+
+    def arrived(self, at):
+        return EmbeddedEvidence(self.database, lambda: at)
+
+    def add(self, at, count=1, **options):
+        runs = [guarded_run(start=at, **options) for _ in range(count)]
+        self.arrived(at).add_spans([span for run in runs for span in run])
+        return [run[-1] for run in runs]
+
+    def fill(self, at, batches, runs=200):
+        """A run takes some 5 kB."""
+        for part in range(batches):
+            batch = [guarded_run(start=at, stamp={"prompt": NOISE.randbytes(500).hex()}) for _ in range(runs)]
+            self.arrived(at + part).add_spans([span for run in batch for span in run])
+
+    def store(self, incident, **memory):
+        self.services.ledger.commit(Changes(incidents={incident.id: incident}, memory=memory))
+
+    def has(self, run):
+        return self.services.embedded.run(run.run_id) is not None
+
+    def count(self, table):
+        with self.database.read() as connection:
+            return connection.scalar(select(func.count()).select_from(table))
+
+    def charts(self):
+        return [self.served.get("incidents/i1/series", view=view) for view in ("trial", "whole")]
+
+
+@pytest.fixture
+def house(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "keep_house", lambda *_: None)
+    monkeypatch.setattr(Supervisor, "tick", lambda _: False)  # or it would open incidents of its own
+    monkeypatch.setattr(housekeeping, "_BREATH", 0)
+    url = request.getfixturevalue("postgres_url") if getattr(request, "param", "") == "postgres" else None
+    with in_process(tmp_path, parse_config("max_store_size: 10MB"), url) as served:
+        yield House(served)
+
+
+def incident(at, **fields):
+    defaults = {"id": "i1", "state": "closed", "closed_at": at + 100, "onset": at, "opened_at": at + 10}
+    where = {"service": "shop", "environment": "default", "target_kind": "tool", "target": "search"}
+    return Incident(failure="tool_errors", summary="", limit=0.3, trace_id="ab" * 16, **where, **defaults | fields)
+
+
+def treatment(at, **fields):
+    times = {"started_at": at, "deadline": at + 60, "expires_at": at + 60, "seconds": 60}
+    return Treatment(
+        id="lease",
+        incident_id="i1",
+        cure="retry",
+        holdout=0.2,
+        judgement=Judgement(design="holdout"),
+        **times,
+        **fields,
     )
-    server.services.ledger.commit(Changes(incidents={"i1": incident}))
-    expire_telemetry(server.services, time.time() + 29 * DAY, threading.Event())
-    assert len(server.get("runs")) == 2
-    expire_telemetry(server.services, time.time() + 31 * DAY, threading.Event())
-    assert [run["id"] for run in server.get("runs")] == [cited[0].run_id]
+
+
+@both
+def test_telemetry_goes_after_thirty_days_unless_an_incident_cites_it(house):
+    now = time.time()
+    old = now - 31 * DAY
+    cited, earlier, investigated, other = house.add(old, 4, stamp={names.SESSION: "s"})
+    (young,) = house.add(now - 29 * DAY)
+    house.arrived(old).add_logs([Log(service="shop", time=old, trace_id=one.trace_id) for one in (cited, other)])
+    stages = (
+        Stage(name="detect", at=old, summary="", evidence={"run_ids": [earlier.run_id]}),
+        Stage(name="diagnose", at=old, summary=f"See trace {investigated.trace_id}."),
+    )
+    house.store(incident(old, run_ids=(cited.run_id,), stages=stages))
+    house.keeper.turn(now)
+    assert [house.has(one) for one in (cited, earlier, investigated, young, other)] == [True] * 4 + [False]
+    assert len(house.served.get(f"runs/{cited.run_id}")["logs"]) == house.count(telemetry_tables.logs) == 1
+    assert house.count(telemetry_tables.spans) == 12
+    assert [one.runs for one in house.services.embedded.spend("service")] == [5]
+    assert house.services.embedded.spend("session") == []
+
+
+def test_a_feed_goes_on_after_every_span_has_been_deleted(house):
+    now = time.time()
+    feed = house.services.embedded.follow(0, ())
+    house.add(now - 31 * DAY)
+    assert len(feed.read().spans) == 3
+    house.keeper.turn(now)
+    assert house.count(telemetry_tables.spans) == house.count(telemetry_tables.shapes) == 0
+    house.add(now)
+    assert len(feed.read().spans) == 3
+
+
+def test_the_runs_of_the_oldest_of_very_many_incidents_stay(house):
+    now = time.time()
+    cited, other = house.add(now - 31 * DAY, 2)
+    house.store(incident(now - 31 * DAY, run_ids=(cited.run_id,)))
+    later = {f"n{number}": incident(now - DAY, id=f"n{number}") for number in range(1200)}
+    house.services.ledger.commit(Changes(incidents=later))
+    house.keeper.turn(now)
+    assert (house.has(cited), house.has(other)) == (True, False)
+
+
+@both
+def test_an_incidents_charts_are_the_same_after_their_telemetry_has_gone(house):
+    old = time.time() - 31 * DAY
+    for second in range(0, 100, 7):
+        side = {} if second < 20 else {names.HOLDOUT if second % 3 == 0 else names.TREATED: "lease"}
+        house.add(old + second, 2, tool_fails=names.TREATED not in side, stamp=side)
+    house.store(incident(old, treatments=(treatment(old + 20, verdict_at=old + 50, ended_at=old + 80),)))
+    before = house.charts()
+    assert all(chart[line] for chart in before for line in ("points", "treated", "holdout"))
+    house.keeper.turn(time.time())
+    assert house.count(telemetry_tables.spans) == 0
+    assert house.charts() == before
+    Housekeeper(house.services, threading.Event()).turn(time.time())
+    assert house.charts() == before
+
+
+def test_an_incident_that_stays_open_keeps_its_whole_chart_and_does_not_hold_the_store(house, monkeypatch):
+    began = time.time() - 200 * DAY
+    opened = incident(began, state="escalated", closed_at=None)
+    house.store(opened)
+    for round in range(4):
+        house.add(began + round * 40 * DAY, 5, tool_fails=True)
+        now = began + (round * 40 + 35) * DAY
+        monkeypatch.setattr(house.services.supervisor, "clock", lambda now=now: now)
+        house.keeper.turn(now)
+        assert house.count(telemetry_tables.spans) == 0
+    house.store(replace(opened, treatments=(treatment(now - 30),)))
+    for chart in house.charts():
+        assert [(point["events"], point["bad"]) for point in chart["points"]] == [(5, 5)] * 4
+
+
+@both
+def test_the_database_stops_growing_however_much_arrives(house):
+    now = time.time()
+    (cited,) = house.add(now - DAY)
+    house.store(incident(now - DAY, run_ids=(cited.run_id,)))
+    sizes = []
+    for round in range(60):
+        house.fill(now - DAY + 600 * (round + 1), 1, runs=70)
+        (newest,) = house.add(now - DAY + 600 * (round + 1) + 1)
+        house.keeper.turn(now)
+        sizes.append(space.on_disk(house.database))
+    assert 0.7 * LIMIT < max(sizes) < 1.1 * LIMIT, sizes  # PostgreSQL's room in use is an estimate
+    assert sizes[-1] < 1.03 * sizes[-15], sizes
+    assert house.has(cited) and house.has(newest)
+    assert house.count(telemetry_tables.runs) > 500
+    assert house.services.warnings == []
+
+
+def test_a_trial_under_way_and_the_last_minutes_stay_and_the_status_says_so(house, monkeypatch):
+    now = time.time()
+    (before_it,) = house.add(now - 4000)
+    (awaited,) = house.add(now - 3000)
+    house.fill(now - 100, 11)
+    house.store(incident(now - 5000, state="verifying", closed_at=None, treatments=(treatment(now - 4500),)))
+    trial, recall = {"lease": SimpleNamespace(resume_from=now - 3000)}, house.services.ledger.recall
+    monkeypatch.setattr(
+        house.services.ledger, "recall", lambda *asked: trial if asked == (TRIALS, Counts) else recall(*asked)
+    )
+    house.keeper.turn(now)
+    assert (house.has(before_it), house.has(awaited), house.count(telemetry_tables.runs)) == (False, True, 2201)
+    assert "cannot be kept under 10 MB" in house.served.get("status")["warnings"][0]
+    trial.clear()
+    house.keeper.turn(now + 300)
+    assert not house.has(awaited)
+    assert house.services.warnings == []
+
+
+def test_a_disk_that_is_nearly_full_is_the_limit(house, monkeypatch):
+    house.fill(time.time() - DAY, 5)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))  # simulated
+    house.keeper.turn(time.time())
+    assert 0 < house.count(telemetry_tables.runs) < 1000
+
+
+def test_a_follower_deletes_nothing(house, monkeypatch):
+    (old,) = house.add(time.time() - 31 * DAY)
+    monkeypatch.setattr(Supervisor, "leading", False)
+    house.keeper.turn(time.time())
+    assert house.has(old)
