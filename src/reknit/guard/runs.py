@@ -78,13 +78,14 @@ class Run:
             self.stamps[names.SESSION] = session
         if attributes:
             self.stamps |= {key: attribute(value) for key, value in attributes.items()}
+        reported = names.FORK_OF not in self.stamps  # the supervisor ignores a fork's spans, and would miss them
         with guard.lock:  # so that starts are in the order that runs began
-            guard.runs_started += 1
-            if name is not None:
+            guard.runs_started += reported
+            if reported and name is not None:
                 under_way[self] = None
             if leases is None and guard.acts and (held := guard.leases.current()):
                 holdouts = {lease.id: lease.holdout for lease in self._take_sides(held)}
-                if holdouts and names.FORK_OF not in self.stamps:
+                if holdouts and reported:
                     guard.starts.append(Start(run_id=self.id, name=name, session=session, holdouts=holdouts))
         span.attributes.update(self.stamps)
 

@@ -1,6 +1,7 @@
 """Pull leases, report starts, and share sessions' spending with other processes."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
@@ -59,6 +60,7 @@ class Uplink:
             runs_started=guard.runs_started,
             runs_open=count_open(guard),
             warnings=tuple(guard.warnings),
+            sent_at=time.time(),
         )
 
     def _take_starts(self, most: int) -> tuple[Start, ...]:

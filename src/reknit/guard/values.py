@@ -18,7 +18,7 @@ def knob(name: str, default: T) -> T:
         return default
     value: Any = default
     for lease in run.cures("set_knob"):
-        if (wanted := lease.params.get("values", {}).get(name)) is None:
+        if (wanted := _wanted(lease, "values", name)) is None:
             continue
         if (fitted := _like(default, wanted)) is None:
             run.guard.warn(f"set_knob gives {name} the value {wanted!r}, which is no {type(default).__name__}")
@@ -38,7 +38,7 @@ def prompt(name: str, versions: Mapping[str, T], *, current: str) -> T:
         return versions[current]
     version = current
     for lease in run.cures("roll_back_prompt"):
-        if (wanted := lease.params.get("prompts", {}).get(name)) is None:
+        if (wanted := _wanted(lease, "prompts", name)) is None:
             continue
         if (found := next((key for key in versions if str(key) == wanted), None)) is None:
             run.guard.warn(f"the prompt {name} cannot go back to {wanted}, which this code no longer has")
@@ -67,6 +67,11 @@ def _run_for(kind: str, name: str) -> Run | None:
     if frame is None and state.guard.on:
         state.guard.warn(f"the {kind} {name} is read outside any run, where no cure can change it")
     return frame.run if frame is not None and frame.run.guard.on else None
+
+
+def _wanted(lease: Lease, key: str, name: str) -> Any:
+    given = lease.params.get(key)
+    return given.get(name) if isinstance(given, Mapping) else None
 
 
 def _changed(run: Run, lease: Lease, change: str) -> None:

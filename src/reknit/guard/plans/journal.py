@@ -59,6 +59,7 @@ class Journal:
 
     def read(self, rows: Iterable[bytes]) -> None:
         for row in rows:
+            msgspec.json.decode(row)  # its raw parts too, so that damage stops the run here, with its reason
             entry = entries.decode(row)
             self._stored(entry)
             self._apply(entry)
