@@ -43,6 +43,11 @@ class Cluster(Sandbox):
         self.urls.pop(name, None)
         super().kill(name)
 
+    def stop(self, name: str) -> None:
+        """As a rolling restart does. Returns at once."""
+        del self.urls[name]
+        os.kill(self._children[name].pid, signal.SIGTERM)
+
     def freeze(self, name: str) -> None:
         del self.urls[name]
         os.kill(self._children[name].pid, signal.SIGSTOP)

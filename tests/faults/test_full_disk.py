@@ -45,4 +45,5 @@ def test_nothing_is_acknowledged_that_is_not_stored_and_all_resumes_when_there_i
         served.send(later)
         eventually(lambda: leases(served, "second"))
         assert len(served.get("runs", limit=1000)) == 120
+        assert [one["id"] for one in leases(served, "first")] == [lease["id"]]  # the refused revert is not done late
         assert [len(one["treatments"]) for one in served.get("incidents")] == [1, 1]

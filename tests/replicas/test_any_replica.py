@@ -1,18 +1,24 @@
 """Two supervisors on one PostgreSQL. Whatever a user or an agent can do at the leader, they can do at the other."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from unittest.mock import patch
 
 import pytest
+from sqlalchemy.exc import OperationalError
 
 from reknit.config.model import Config
-from reknit.supervisor import errands
+from reknit.store.database import Database
+from reknit.supervisor import errands, outage, replica
+from reknit.supervisor.loop import Loop
 from tests.helpers import eventually
 from tests.serving import in_process
 from tests.telemetry import guarded_run
 
-CONFIG = Config.model_validate({"failures": {"tool_errors": {"cures": ["break_circuit"]}}})
+FAILURES = {"tool_errors": {"cures": ["break_circuit"]}}
+CONFIG = Config.model_validate({"failures": FAILURES})
 PLACE = {"service": "shop", "failure": "tool_errors", "target": "search"}
 
 
@@ -120,8 +126,14 @@ def test_an_alert_that_reaches_both_pages_once(pair):
 def test_a_question_asked_at_one_is_answered_at_the_other_and_used_once(pair, caplog):
     leader, other = pair
     question = {
-        "id": "q1", "service": "shop", "environment": "default", "run_id": "r", "tool": "refund",
-        "arguments": {"amount": 5}, "explanation": "The plan asks for it.", "timeout": 600,
+        "id": "q1",
+        "service": "shop",
+        "environment": "default",
+        "run_id": "r",
+        "tool": "refund",
+        "arguments": {"amount": 5},
+        "explanation": "The plan asks for it.",
+        "timeout": 600,
     }
     assert post(other, "approvals", "agent", **question).raise_for_status().json()["state"] == "pending"
     eventually(lambda: "needs a person" in caplog.text)
@@ -159,3 +171,67 @@ def test_with_no_leader_a_control_is_refused_and_never_done_later(pair, monkeypa
     monkeypatch.undo()
     post(other, "silences", failure="cost_spike", lasting="1h").raise_for_status()
     assert other.get("cures")["paused_by"] is None
+
+
+def test_a_reverted_lease_does_not_come_back_from_a_leader_that_stalls_after_storing_the_revert(pair):
+    leader, other = pair
+    incident, stored, go_on = apply(leader), threading.Event(), threading.Event()
+    store = Loop.store
+
+    def store_and_stall(loop):
+        reverting = bool(loop.herald.changes.actions)
+        bulletin = store(loop)
+        if reverting:
+            stored.set()
+            go_on.wait(60)
+        return bulletin
+
+    with patch.object(Loop, "store", store_and_stall), ThreadPoolExecutor(1) as pool:
+        pool.submit(post, leader, f"cures/{incident['id']}/revert")
+        assert stored.wait(60)
+        news = pull(other, revision="")
+        again = pull(leader, revision=news["revision"])
+        go_on.set()
+    assert news["leases"] == again["leases"] == []
+
+
+def test_a_control_whose_answer_is_hard_to_read_is_not_reported_as_failed(pair):
+    _, other = pair
+    mail, failure = other.services.supervisor.mail, OperationalError("", None, OSError("The connection broke."))
+    reply_to, failures = mail.reply_to, [failure]
+
+    def fail_once(id):
+        if failures:
+            raise failures.pop()
+        return reply_to(id)
+
+    with patch.object(mail, "reply_to", fail_once):
+        assert post(other, "pause").status_code == 204
+
+
+def test_readers_that_use_up_the_connections_do_not_stop_the_cures(tmp_path, postgres_url):
+    live = Config.model_validate({"failures": FAILURES, "policy": {"mode": "live"}})
+    done, reading = threading.Event(), []
+    with in_process(tmp_path, live, postgres_url) as served, ThreadPoolExecutor(30) as pool:
+
+        def read_slowly():
+            with served.services.database.read():
+                reading.append(True)
+                done.wait(120)
+
+        try:
+            for _ in range(30):
+                pool.submit(read_slowly)
+            eventually(lambda: len(reading) >= 20)
+            send_runs(served, 60, tool_fails=True)
+            eventually(lambda: pull(served, revision="none", wait=True)["leases"], seconds=20)
+        finally:
+            done.set()
+
+
+def test_a_database_that_hangs_is_paged(tmp_path, postgres_url, monkeypatch, caplog):
+    monkeypatch.setattr(outage, "_PAGE_AFTER", 0.3)
+    monkeypatch.setattr(replica, "_HUNG", 0.5)
+    with in_process(tmp_path, CONFIG, postgres_url), closing(Database(postgres_url)) as other, other.read() as db:
+        db.exec_driver_sql("LOCK TABLE memory, spans, pulls")
+        eventually(lambda: "PAGE 'Reknit cannot use its database" in caplog.text, seconds=20)

@@ -1,12 +1,15 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import httpx2
 import pytest
 from sqlalchemy import make_url
 from sqlalchemy.exc import OperationalError
 
-from reknit.store import seat as seats
+from benchmarks.cluster import Cluster
+from reknit.store import locks
 from reknit.store.database import Database
 from reknit.store.ledger import Changes, Deposed, Ledger
 from reknit.store.seat import Seat, occupied
@@ -42,6 +45,15 @@ def test_one_holds_the_seat_and_the_next_has_it_when_that_one_stops(connect, run
     assert not first.held
 
 
+def test_a_replica_hears_of_the_others_writes_without_asking(connect, running):
+    running(connect())
+    news, other = threading.Event(), connect()
+    running(connect()).on_news = news.set
+    assert not news.wait(2 * locks.BEAT)
+    Ledger(other).commit(Changes(memory={"news": 1}))
+    assert news.wait(60)
+
+
 def test_deployments_in_two_schemas_of_one_database_each_have_a_seat(connect, running, postgres_url):
     with connect().write() as connection:
         connection.exec_driver_sql("CREATE SCHEMA staging")
@@ -54,7 +66,7 @@ def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
     seat = Seat(connect(), lambda: now)
     seat.beat()
     assert seat.held
-    now = seats.PATIENCE - 0.5
+    now = locks.PATIENCE - 0.5
     assert not seat.held
     seat.beat()
     assert seat.held
@@ -91,3 +103,20 @@ def test_the_clock_is_the_databases(connect, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: true() + 600)
     before, database = true(), connect()
     assert before - 30 < database.clock() < true() + 30
+
+
+def test_a_replica_starts_although_the_only_other_is_frozen_in_a_write(connect):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(OperationalError), connect().write() as connection:
+        connection.exec_driver_sql("INSERT INTO memory VALUES ('half', '1')")
+        started = pool.submit(connect).result(timeout=30)
+    assert Ledger(started).recall("", int) == {}
+
+
+def test_of_replicas_that_start_at_one_moment_on_an_empty_database_one_leads(postgres_url):
+    with Cluster({}, postgres_url) as cluster, ThreadPoolExecutor(3) as pool:
+        list(pool.map(cluster.start_replica, "abc"))
+        eventually(cluster.leader)
+        statuses = [
+            httpx2.get(f"{url}/api/v1/status", headers=cluster.bearer("viewer")) for url in cluster.urls.values()
+        ]
+        assert sum(status.json()["replica"]["leading"] for status in statuses) == 1

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Final
 
 import msgspec
+import pydantic_core
 from fastapi import APIRouter, Depends, HTTPException, Query
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from starlette.concurrency import run_in_threadpool
@@ -132,8 +133,9 @@ def _check(question: Question) -> None:
     if not 0 <= question.timeout <= LONGEST_WAIT:
         raise HTTPException(422, "The timeout is in seconds, up to 30 days.")
     try:
-        size = len(msgspec.json.encode(question))
-    except (UnicodeError, RecursionError, OverflowError):
+        size = len(encoded := msgspec.json.encode(question))
+        pydantic_core.from_json(encoded)  # refuses nesting past 200, a little short of what a reply can hold
+    except (ValueError, RecursionError, OverflowError):
         raise HTTPException(422, "The question holds text or nesting that cannot be stored.") from None
     if size > MAX_QUESTION:
         raise HTTPException(413, f"A question may take {MAX_QUESTION // 1024} KiB: no person could review more.")

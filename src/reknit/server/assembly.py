@@ -55,7 +55,14 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
             seat.start()
             stack.callback(seat.stop)
         supervisor = Supervisor(
-            config, signoz or embedded, ledger, seat=seat, mail=mail, on_change=changed.notify, clock=database.clock
+            config,
+            signoz or embedded,
+            ledger,
+            seat=seat,
+            mail=mail,
+            refusal=database.refusal,
+            on_change=changed.notify,
+            clock=database.clock,
         )
         services = Services(
             tokens=tokens,

@@ -1,6 +1,7 @@
 """Approvals. Each change is one transaction, so of two people deciding at once only the first counts."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import msgspec
@@ -8,21 +9,21 @@ from sqlalchemy import ColumnElement, delete, select, true, update
 
 from reknit.core.approvals import Approval, State
 from reknit.store.approval_tables import approvals as table
-from reknit.store.database import Database
-
-
-def _text(approval: Approval) -> str:
-    return msgspec.json.encode(approval).decode()
+from reknit.store.database import Database, as_text
 
 
 class ApprovalStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    def transaction(self) -> AbstractContextManager[object]:
+        """For a change that must be stored with what is told of it."""
+        return self._database.write()
+
     def add(self, approval: Approval) -> None:
         row = {name: getattr(approval, name) for name in ("id", "state", "asked_at", "expires_at")}
         with self._database.write() as db:
-            db.execute(self._database.upsert(table).values(**row, record=_text(approval)).on_conflict_do_nothing())
+            db.execute(self._database.upsert(table).values(**row, record=as_text(approval)).on_conflict_do_nothing())
 
     def get(self, id: str) -> Approval | None:
         return next(iter(self._where(table.c.id == id, 1)), None)
@@ -37,7 +38,7 @@ class ApprovalStore:
         with self._database.write() as db:
             record = db.execute(select(table.c.record).where(table.c.id == id)).scalar_one()
             approval = change(msgspec.json.decode(record, type=Approval))
-            db.execute(update(table).where(table.c.id == id).values(state=approval.state, record=_text(approval)))
+            db.execute(update(table).where(table.c.id == id).values(state=approval.state, record=as_text(approval)))
         return approval
 
     def claim(self, id: str, claim: str, now: float) -> Approval | None:
@@ -48,7 +49,7 @@ class ApprovalStore:
                 return None
             approval = msgspec.json.decode(row.record, type=Approval)
             approval = replace(approval, used_at=approval.used_at or now)
-            db.execute(update(table).where(table.c.id == id).values(claim=claim, record=_text(approval)))
+            db.execute(update(table).where(table.c.id == id).values(claim=claim, record=as_text(approval)))
         return approval
 
     def prune(self, before: float) -> None:

@@ -3,21 +3,34 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import chain
 from pathlib import Path
 from typing import Any, Final
 
+import msgspec
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import Connection, StaticPool, Table, create_engine, event, exc, make_url
 from sqlalchemy.dialects import sqlite
 
-# The first key of our advisory locks on PostgreSQL. They are the database's, and each schema may hold a Reknit.
-LOCKS: Final = "(hashtext('reknit ' || current_schema()) & 2147483647)"
-WRITE_LOCK: Final = 1
+from reknit.store import locks
+
 # Without these, a connection to a machine that has gone would hang for a quarter of an hour. A URL may set its own.
-_LIBPQ: Final = {"keepalives_idle": "5", "keepalives_interval": "2", "keepalives_count": "3"}
+_LIBPQ: Final = {
+    "connect_timeout": "10",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "15000",
+}
+# A replica that froze in a read would keep every deleted row from being reclaimed.
+_SETTINGS: Final = "SET idle_in_transaction_session_timeout = '10min'; SET tcp_user_timeout = '10min'"
+_CONNECTIONS: Final = 25
+_READERS: Final = 20  # the other connections are for the writer, the seat and the threads that go first
+_WAIT_TO_READ: Final = 30.0  # seconds
+_REFUSAL_LASTS: Final = 5.0  # seconds; a guard sends again sooner than this
 _CLOCK_ERROR: Final = 0.02  # seconds
 _PRAGMAS: Final = (
     "busy_timeout = 60000",
@@ -31,6 +44,8 @@ _WRITER_CACHE_KIB: Final = 32_000  # ids are random, so inserts land all over th
 # The database is down, full, read-only or too busy, so the same request may work later.
 UNAVAILABLE: Final = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 _CHUNK: Final = 512  # rows in one statement
+_MIGRATING: Final = threading.Lock()  # Alembic keeps its context in globals
+_first: Final = ContextVar("goes first", default=False)
 
 
 class Database:
@@ -38,7 +53,9 @@ class Database:
         """Open a SQLAlchemy URL, and bring its schema up to date. `sqlite://` is in memory."""
         parsed = make_url(url)
         self._sqlite = parsed.get_backend_name() == "sqlite"
-        self._lock = threading.RLock()
+        self._lock, self._readers = threading.RLock(), threading.Semaphore(_READERS)
+        self._writing: Connection | None = None
+        self._refusal = (float("-inf"), "")
         self._memory = self._sqlite and parsed.database in (None, "", ":memory:")
         if self._sqlite:
             pool: dict[str, Any] = {"poolclass": StaticPool} if self._memory else {"pool_size": 4, "max_overflow": -1}
@@ -47,8 +64,9 @@ class Database:
             self._engine = create_engine(parsed, connect_args=arguments, hide_parameters=True, **pool)
             event.listen(self._engine, "connect", _configure_sqlite)
         else:
-            parsed = parsed.update_query_dict({**_LIBPQ, "tcp_user_timeout": "15000", **parsed.query})
-            self._engine = create_engine(parsed, pool_pre_ping=True, max_overflow=20, hide_parameters=True)
+            parsed, pool = parsed.update_query_dict({**_LIBPQ, **parsed.query}), {"max_overflow": _CONNECTIONS - 5}
+            self._engine = create_engine(parsed, pool_size=5, pool_pre_ping=True, hide_parameters=True, **pool)
+            event.listen(self._engine, "connect", _configure_postgresql)
         self._offset: float | None = None  # from this machine's monotonic clock to PostgreSQL's time
         # SQLite's one writer keeps its connection, and so its page cache.
         self._writer = self._engine.connect() if self._sqlite else None
@@ -69,6 +87,11 @@ class Database:
         """Whether other supervisors may be using it too."""
         return not self._sqlite
 
+    def refusal(self) -> str | None:
+        """Why a write has just failed, if one has: what is missing from the store may then have been sent."""
+        at, reason = self._refusal
+        return reason if time.monotonic() < at + _REFUSAL_LASTS else None
+
     def clock(self) -> float:
         """On PostgreSQL, the server's time, so that replicas agree whatever their own clocks say."""
         return time.time() if self._offset is None else time.monotonic() + self._offset
@@ -87,16 +110,22 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        """One durable transaction. Writers take turns, so rows become visible in the order of their `seq`."""
+        """One durable transaction, which a write inside it joins.
+
+        Writers take turns, so rows become visible in the order of their `seq`.
+        """
         with self._lock:
-            if self._writer is None:
-                with self._engine.begin() as connection:
-                    connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({LOCKS}, {WRITE_LOCK})")
-                    yield connection
-            else:
-                with self._writer.begin():
-                    self._writer.exec_driver_sql("BEGIN IMMEDIATE")
-                    yield self._writer
+            if self._writing is not None:
+                yield self._writing
+                return
+            try:
+                with self._begin() as self._writing:
+                    yield self._writing
+            except UNAVAILABLE as error:
+                self._refusal = time.monotonic(), explain(error)
+                raise
+            finally:
+                self._writing = None
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -109,7 +138,7 @@ class Database:
                     with self._writer.begin():
                         yield self._writer
             return
-        with self._engine.connect() as connection:
+        with self._turn_to_read(), self._engine.connect() as connection:
             connection.exec_driver_sql("BEGIN" if self._sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             yield connection
 
@@ -127,20 +156,63 @@ class Database:
                 self._writer.close()
             self._engine.dispose()
 
+    @contextmanager
+    def _begin(self) -> Iterator[Connection]:
+        if self._writer is None:
+            with self._engine.begin() as connection:
+                connection.execute(locks.BEGIN_WRITE)
+                yield connection
+        else:
+            with self._writer.begin():
+                self._writer.exec_driver_sql("BEGIN IMMEDIATE")
+                yield self._writer
+
+    @contextmanager
+    def _turn_to_read(self) -> Iterator[None]:
+        if self._sqlite or _first.get():
+            yield
+            return
+        if not self._readers.acquire(timeout=_WAIT_TO_READ):
+            raise exc.TimeoutError("all of this replica's connections are in use")
+        try:
+            yield
+        finally:
+            self._readers.release()
+
     def _migrate(self) -> None:
         config = Config()
         config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-        with _MIGRATING, self.write() as connection:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
+        done = threading.Event()
+        evicting = threading.Thread(target=self._evict_until, args=(done,), daemon=True)
+        evicting.start()
+        try:
+            with _MIGRATING, self.write() as connection:
+                done.set()
+                config.attributes["connection"] = connection
+                command.upgrade(config, "head")
+        finally:
+            done.set()
+            evicting.join()
+
+    def _evict_until(self, done: threading.Event) -> None:
+        """A frozen replica may hold the turn to write, with no other running that would end its session."""
+        while self.shared and not done.wait(locks.BEAT):
+            with suppress(exc.SQLAlchemyError), self.session() as session:
+                session.execute(locks.EVICT)
 
 
-_MIGRATING: Final = threading.Lock()  # Alembic keeps its context in globals
+def go_first() -> None:
+    """From now on the reads of this thread, or this request, never queue behind those of other requests."""
+    _first.set(True)
 
 
 def explain(error: Exception) -> str:
     """In the driver's words, which leave out the statement."""
     return f"The store failed: {str(getattr(error, 'orig', None) or error).strip()}"
+
+
+def as_text(record: object) -> str:
+    return msgspec.json.encode(record).decode()
 
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:
@@ -165,6 +237,11 @@ def merging(table: Table, *, add: bool = False) -> str:
     others = (f'"{column.name}"' for column in table.columns if not column.primary_key)
     changes = (f"{name} = excluded.{name}" + (f" + {table.name}.{name}" if add else "") for name in others)
     return f"ON CONFLICT ({keys}) DO UPDATE SET {','.join(changes)}"
+
+
+def _configure_postgresql(connection: Any, _: object) -> None:
+    connection.execute(_SETTINGS)
+    connection.commit()
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

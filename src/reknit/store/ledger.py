@@ -11,7 +11,7 @@ from sqlalchemy import Select, delete, insert, select, update
 from reknit.core.incidents import Action, Incident, Message
 from reknit.core.leases import Start
 from reknit.store import state_tables as tables
-from reknit.store.database import Database
+from reknit.store.database import Database, as_text
 
 _T = TypeVar("_T")
 _TERM: Final = "term"  # its key in the memory
@@ -44,10 +44,6 @@ class Reported:
     start: Start
 
 
-def _text(record: object) -> str:
-    return msgspec.json.encode(record).decode()
-
-
 def _memory_at(key: str) -> Select[Any]:
     return select(tables.memory.c.record).where(tables.memory.c.key == key)
 
@@ -68,25 +64,25 @@ class Ledger:
     def commit(self, changes: Changes) -> None:
         upsert = self._database.upsert
         with self._database.write() as db:
-            if self._term and db.scalar(_memory_at(_TERM)) != _text(self._term):
+            if self._term and db.scalar(_memory_at(_TERM)) != as_text(self._term):
                 raise Deposed
             for incident in changes.incidents.values():
-                mutable = {"closed": incident.state == "closed", "record": _text(incident)}
+                mutable = {"closed": incident.state == "closed", "record": as_text(incident)}
                 row = {"id": incident.id, "service": incident.service, "opened_at": incident.opened_at, **mutable}
                 db.execute(
                     upsert(tables.incidents).values(row).on_conflict_do_update(index_elements=["id"], set_=mutable)
                 )
             for message in changes.messages:
-                row = {"id": message.id, "due": 0.0, "record": _text(message)}
+                row = {"id": message.id, "due": 0.0, "record": as_text(message)}
                 db.execute(upsert(tables.outbox).values(row).on_conflict_do_nothing(index_elements=["id"]))
             if changes.withdrawn:
                 db.execute(delete(tables.outbox).where(tables.outbox.c.id.in_(changes.withdrawn)))
             for action in changes.actions:
-                db.execute(insert(tables.actions).values(record=_text(action)))
+                db.execute(insert(tables.actions).values(record=as_text(action)))
             for key, value in changes.memory.items():
                 db.execute(delete(tables.memory).where(tables.memory.c.key == key))
                 if value is not None:
-                    db.execute(insert(tables.memory).values(key=key, record=_text(value)))
+                    db.execute(insert(tables.memory).values(key=key, record=as_text(value)))
 
     def incidents(self, limit: int = 100) -> list[Incident]:
         """The newest first."""
@@ -117,7 +113,7 @@ class Ledger:
 
     def add_starts(self, starts: Sequence[Start], now: float) -> None:
         with self._database.write() as db:
-            db.execute(insert(tables.starts).values(received=now, record=_text(starts)))
+            db.execute(insert(tables.starts).values(received=now, record=as_text(starts)))
 
     def starts_after(self, seq: int) -> list[Reported]:
         """Each row holds one report, and its starts are numbered within it."""
@@ -145,7 +141,7 @@ class Ledger:
         return bool(self._records(select(tables.outbox.c.record).where(tables.outbox.c.id == message_id), Message))
 
     def postpone(self, message: Message, due: float) -> None:
-        record = _text(replace(message, attempts=message.attempts + 1))
+        record = as_text(replace(message, attempts=message.attempts + 1))
         with self._database.write() as db:
             db.execute(update(tables.outbox).where(tables.outbox.c.id == message.id).values(due=due, record=record))
 

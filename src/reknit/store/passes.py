@@ -18,8 +18,10 @@ class PassStore:
             db.execute(insert(passes).values(digest=digest, kind=kind, expires_at=expires_at, record=record))
 
     def find(self, digest: str, now: float) -> str | None:
+        query = select(passes.c.record).where(passes.c.digest == digest, passes.c.expires_at > now)
         with self._database.read() as db:
-            return db.scalar(select(passes.c.record).where(passes.c.digest == digest, passes.c.expires_at > now))
+            record: str | None = db.scalar(query)
+        return record
 
     def remove(self, digest: str) -> bool:
         with self._database.write() as db:

@@ -1,17 +1,16 @@
 """What replicas pass to each other. None of it outlives its use, so a backup leaves it out."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
+from sqlalchemy import Boolean, Column, Double, Table, Text
 
-from reknit.store.metadata import metadata
+from reknit.store.metadata import Serial, metadata
 
-_Serial = BigInteger().with_variant(Integer, "sqlite")
 _TRANSIENT = {"transient": True}
 
 # What agents have told one replica, for the others.
 pulls = Table(
     "pulls",
     metadata,
-    Column("seq", _Serial, primary_key=True),
+    Column("seq", Serial, primary_key=True),
     Column("sender", Text, nullable=False),
     Column("at", Double, nullable=False),
     Column("record", Text, nullable=False),

@@ -8,30 +8,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Final
+from contextlib import suppress
+from typing import Any, Final
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
-from reknit.store.database import LOCKS, WRITE_LOCK, Database
+from reknit.store import locks
+from reknit.store.database import Database, explain
 
-_LEAD_LOCK: Final = 2
-BEAT: Final = 0.5  # seconds
-PATIENCE: Final = 5.0  # with a session that holds a lock and says nothing
-_SURE_FOR: Final = PATIENCE - 1  # after a beat: nobody can have taken the seat yet
-
-_OURS: Final = f"""
-    locktype = 'advisory' AND classid = CAST({LOCKS} AS oid) AND objsubid = 2
-    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
-_TAKE: Final = text(f"SELECT pg_try_advisory_lock({LOCKS}, {_LEAD_LOCK})")
-_TAKEN: Final = text(f"SELECT count(*) > 0 FROM pg_locks WHERE {_OURS} AND objid = {_LEAD_LOCK} AND granted")
-# A timeout in the holder's own session would miss one that froze halfway through sending a statement.
-_EVICT: Final = text(f"""
-    WITH locks AS (SELECT pid, objid, granted FROM pg_locks WHERE {_OURS})
-    SELECT pg_terminate_backend(pid) FROM locks JOIN pg_stat_activity USING (pid)
-    WHERE granted AND pid <> pg_backend_pid() AND wait_event_type = 'Client'
-    AND state_change < clock_timestamp() - interval '{PATIENCE} seconds'
-    AND (objid <> {WRITE_LOCK} OR EXISTS (SELECT FROM locks WHERE NOT granted))""")
+_SURE_FOR: Final = locks.PATIENCE - 1  # after a beat: nobody can have taken the seat yet
 
 _log = logging.getLogger("reknit.replicas")
 
@@ -41,6 +27,7 @@ class Seat:
 
     def __init__(self, database: Database, timer: Callable[[], float] = time.monotonic) -> None:
         self._database, self._timer = database, timer
+        self.on_news: Callable[[], None] = lambda: None  # the seat has been won, or some replica has written
         self._session: Connection | None = None
         self._beat_at: float | None = None  # None while the lock is another's
         self._stopping = threading.Event()
@@ -58,22 +45,36 @@ class Seat:
     def stop(self) -> None:
         """Another replica takes over at once."""
         self._stopping.set()
-        self._thread.join(PATIENCE)
+        self._thread.join(locks.PATIENCE)
         self._leave()
 
     def beat(self) -> None:
         """Keep the seat or try for it, clear away a frozen replica, and set the clock."""
         began = self._timer()
         try:
-            session = self._session = self._session or self._database.session()
-            session.execute(_EVICT)
-            if self._beat_at is not None or session.scalar(_TAKE):
-                self._beat_at = began
-            self._database.set_clock(session)
+            if self._session is None:
+                self._session = self._database.session()
+                self._session.execute(locks.LISTEN)
+            self._session.execute(locks.EVICT)
+            if self._beat_at is not None or self._session.scalar(locks.TAKE_SEAT):
+                won, self._beat_at = not self.held, began
+                if won:
+                    self.on_news()
+            self._database.set_clock(self._session)
         except SQLAlchemyError as error:
             if self._session is not None:
-                _log.warning("This replica has lost its session with the database: %s", getattr(error, "orig", error))
+                _log.warning("This replica has lost its session with the database. %s", explain(error))
             self._leave()
+
+    def _listen(self) -> None:
+        """Until the next beat."""
+        if (session := self._session) is None:
+            self._stopping.wait(locks.BEAT)
+            return
+        with suppress(Exception):  # the driver's own; the beat finds that the session is lost
+            driver: Any = session.connection.driver_connection
+            for _ in driver.notifies(timeout=locks.BEAT):
+                self.on_news()
 
     def _leave(self) -> None:
         session, self._session, self._beat_at = self._session, None, None
@@ -82,11 +83,13 @@ class Seat:
             session.close()
 
     def _run(self) -> None:
-        while not self._stopping.wait(BEAT):
+        self._listen()
+        while not self._stopping.is_set():
             self.beat()
+            self._listen()
 
 
 def occupied(database: Database) -> bool:
     """Whether a supervisor is running on this PostgreSQL."""
     with database.read() as connection:
-        return bool(connection.scalar(_TAKEN))
+        return bool(connection.scalar(locks.SEAT_TAKEN))

@@ -1,10 +1,8 @@
 """The supervisor's own state. Records are JSON; columns hold only what queries filter on."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
+from sqlalchemy import Boolean, Column, Double, Table, Text
 
-from reknit.store.metadata import metadata
-
-_Serial = BigInteger().with_variant(Integer, "sqlite")
+from reknit.store.metadata import Serial, metadata
 
 incidents = Table(
     "incidents",
@@ -19,7 +17,7 @@ incidents = Table(
 starts = Table(
     "starts",
     metadata,
-    Column("seq", _Serial, primary_key=True),
+    Column("seq", Serial, primary_key=True),
     Column("received", Double, nullable=False, index=True),
     Column("record", Text, nullable=False),
     sqlite_autoincrement=True,
@@ -28,7 +26,7 @@ starts = Table(
 outbox = Table(
     "outbox",
     metadata,
-    Column("seq", _Serial, primary_key=True),
+    Column("seq", Serial, primary_key=True),
     Column("id", Text, nullable=False, unique=True),
     Column("due", Double, nullable=False),
     Column("record", Text, nullable=False),
@@ -38,7 +36,7 @@ outbox = Table(
 actions = Table(
     "actions",
     metadata,
-    Column("seq", _Serial, primary_key=True),
+    Column("seq", Serial, primary_key=True),
     Column("record", Text, nullable=False),
 )
 

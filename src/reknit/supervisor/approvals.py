@@ -10,6 +10,7 @@ from reknit.core.records import Scope
 from reknit.core.time import spoken
 from reknit.store.approvals import ApprovalStore
 from reknit.supervisor.errands import Unknown
+from reknit.supervisor.herald import Herald
 from reknit.supervisor.policy import Refused
 from reknit.supervisor.replica import Supervisor
 
@@ -30,9 +31,9 @@ class Approvals:
                 asked_at=now,
                 expires_at=now + question.timeout,
             )
-            # The page is stored first: after a crash in between, the run asks again, and nobody is left untold.
-            self._page(approval)
-            self._store.add(approval)
+            with self._supervisor.telling(self._store.transaction()) as herald:
+                self._store.add(approval)
+                _page(herald, approval)
         found = self.get(question.id)
         if _call(found) != _call(question):
             raise Refused(f"The approval {question.id} is for another call; each call needs an id of its own")
@@ -83,9 +84,9 @@ class Approvals:
             closed = replace(approval, state=state, decided_at=now, decided_by=by, note=note, result=result)
             return closed if changed else approval
 
-        approval = self._store.change(id, close)
-        if changed:
-            with self._supervisor.telling() as herald:
+        with self._supervisor.telling(self._store.transaction()) as herald:
+            approval = self._store.change(id, close)
+            if changed:
                 text = f"The request about {approval.tool} was {state}" + (f" by {by}." if by else ".")
                 herald.tell("resolve", about=_about(id), key="end", title=_title(approval), text=text, severity="info")
                 if by is not None:
@@ -94,17 +95,12 @@ class Approvals:
                     herald.changes.actions.append(Action(at=now, by=by, action=verb, detail=detail))
         return approval, changed
 
-    def _page(self, approval: Approval) -> None:
-        """Without the arguments, which stay behind the API's tokens."""
-        if approval.timeout:
-            next_step = f"It waits {spoken(approval.timeout)} for an answer. See: reknit approvals show {approval.id}"
-        else:
-            next_step = f"The run has stopped. See: reknit approvals show {approval.id}"
-        text = f"{approval.explanation}\n{next_step}"
-        with self._supervisor.telling() as herald:
-            herald.tell(
-                "page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning"
-            )
+
+def _page(herald: Herald, approval: Approval) -> None:
+    """Without the arguments, which stay behind the API's tokens."""
+    waiting = f"It waits {spoken(approval.timeout)} for an answer." if approval.timeout else "The run has stopped."
+    text = f"{approval.explanation}\n{waiting} See: reknit approvals show {approval.id}"
+    herald.tell("page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning")
 
 
 def _about(id: str) -> str:

@@ -103,6 +103,8 @@ class Counts:
     ended_seq: int = -1  # the last start whose ending is counted,
     done_seq: int = -1  # and whose scores are
     resume_from: float | None = None
+    saved_at: float = 0.0
+    void_until: float = 0.0  # starts that were reported before this do not count
     sessions: list[str] = field(default_factory=list)
 
     def awaits(self, unit: Unit, key: Key) -> bool:

@@ -14,15 +14,14 @@ from reknit.core.incidents import Message
 from reknit.core.records import Span
 from reknit.core.time import Clock
 from reknit.evidence.protocol import EvidenceError, Source
+from reknit.store.database import go_first
 from reknit.store.ledger import Changes, Ledger
 from reknit.supervisor.herald import LOG, channel_id
-from reknit.supervisor.outside import DeliveryError, run_cure, send_page
+from reknit.supervisor.outside import MAX_ATTEMPTS, DeliveryError, pause_after, run_cure, send_page
 
 log = logging.getLogger("reknit.page")
 
-_LONGEST_PAUSE: Final = 60.0
 _REST: Final = 5.0  # after the store has failed
-_MAX_ATTEMPTS: Final = 1500  # about a day
 _LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": logging.WARNING}
 
 
@@ -70,6 +69,7 @@ class Courier:
                 waiting.add(episode)
 
     def _run(self) -> None:
+        go_first()
         pause: float | None = 0.0
         while not self._stopping:
             self._woken.wait(pause)
@@ -88,6 +88,7 @@ class Courier:
             pause = 0.5 if destinations else None
 
     def _serve(self, destination: str) -> None:
+        go_first()
         try:
             self.deliver_due(destination)
         except SQLAlchemyError:  # which the loop reports
@@ -99,10 +100,10 @@ class Courier:
         except Exception as failure:
             # Only our own errors are known to name no address.
             error = failure if isinstance(failure, DeliveryError | EvidenceError) else type(failure).__name__
-            if message.attempts < _MAX_ATTEMPTS or message.kind == "apply":  # that is withdrawn when its lease ends
+            if message.attempts < MAX_ATTEMPTS or message.kind == "apply":  # that is withdrawn when its lease ends
                 if (message.attempts + 1).bit_count() == 1:
                     log.warning("Could not deliver %s %s, and will try again: %s", message.kind, message.id, error)
-                self._ledger.postpone(message, self._clock() + min(_LONGEST_PAUSE, 2.0 ** min(message.attempts, 6)))
+                self._ledger.postpone(message, self._clock() + pause_after(message.attempts))
                 return False
             log.error("Gave up delivering %s %s: %s", message.kind, message.id, error)
         self._ledger.commit(Changes(withdrawn=[message.id]))

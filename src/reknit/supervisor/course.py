@@ -25,6 +25,8 @@ TRIALS: Final = "trial "  # the prefix of their keys in the ledger's memory
 _BAD_HELD_OUT, _BAD_HELD_OUT_IF_HARM = 20, 60  # the most bad units that a holdout may cost
 _SHORT_FAULT: Final = 120.0  # one that is over this soon did not need the cure, which is refunded
 _SAVE_EVERY: Final = 2.0
+_ABSENCE: Final = 20.0  # since a trial was last saved; a takeover is over sooner
+_BACKLOG: Final = 10.0  # seconds that guards take to report the starts that they have been holding
 
 # What may follow each verdict while the cure stays in force.
 _NEXT: Final[dict[Verdict | None, tuple[Verdict, ...]]] = {
@@ -49,7 +51,6 @@ class Course:
     ) -> None:
         self._traffic, self._detector, self._situation = traffic, detector, situation
         self._undelivered, self._lag = undelivered, lag
-        self._saved_at: dict[str, float] = {}
 
     def decide(self, case: Case, alarm: Alarm, now: float) -> bool:
         """Ask the policy, and do as it says. True if a cure was applied."""
@@ -121,11 +122,23 @@ class Course:
         case.herald.span(case.incident, names.HEAL_SPAN, now, attributes, links(alarm))
         if remedy.cure in OUTSIDE:
             case.herald.call("apply", case.incident, treatment)
-        self.resume(case, counts)
+        self._begin(case, counts)
         case.herald.changes.memory[TRIALS + treatment.id] = counts
         return treatment
 
-    def resume(self, case: Case, counts: Counts) -> None:
+    def resume(self, case: Case, treatment: Treatment, counts: Counts, now: float) -> None:
+        """Spans may have been lost while no supervisor was at work, and their runs would be overdue, and so bad.
+
+        Every run of that time is left out, however it went, so that those which really hung are not hidden.
+        """
+        if (absence := now - max(counts.saved_at, treatment.started_at)) > _ABSENCE:
+            counts.saved_at, counts.void_until = now, now + _BACKLOG
+            case.herald.changes.memory[TRIALS + treatment.id] = counts
+            if treatment.judgement.verdict is None:
+                case.change_treatment(treatment, deadline=treatment.deadline + absence + _BACKLOG)
+        self._begin(case, counts)
+
+    def _begin(self, case: Case, counts: Counts) -> None:
         case.trials[counts.lease_id] = Trial(case.key, counts, self._traffic, self._lag)
 
     def review(self, case: Case, now: float, *, can_see: bool) -> None:
@@ -140,7 +153,6 @@ class Course:
 
     def end(self, case: Case, treatment: Treatment, because: str, summary: str, now: float, by: str = "reknit") -> None:
         trial = case.trials.pop(treatment.id)
-        self._saved_at.pop(treatment.id, None)
         finding = treatment.judgement.verdict, treatment.judgement.reason
         final = judgement(treatment, trial.counts, trial.coverage(), finding)
         treatment = case.change_treatment(treatment, ended_at=now, ended_because=because, judgement=final)
@@ -168,8 +180,8 @@ class Course:
             verdict = "inconclusive"
         if verdict not in _NEXT[held]:
             verdict, reason = None, treatment.judgement.reason if held else reason
-        if verdict or now >= self._saved_at.get(treatment.id, 0) + (_SAVE_EVERY if held is None else 5 * _SAVE_EVERY):
-            self._saved_at[treatment.id], counts.resume_from = now, trial.oldest_wait() or now
+        if verdict or now >= counts.saved_at + (_SAVE_EVERY if held is None else 5 * _SAVE_EVERY):
+            counts.saved_at, counts.resume_from = now, trial.oldest_wait() or now
             case.herald.changes.memory[TRIALS + treatment.id] = counts
             current = judgement(treatment, counts, coverage, (verdict or held, reason))
             treatment = case.change_treatment(treatment, judgement=current)
@@ -248,7 +260,8 @@ class Course:
         case.note_alarm(alarm, now, f"Again, under {treatment.cure}, which goes back on trial. ")
         fresh, counts = self._prescribe(case, remedy, alarm, bool(treatment.holdout), now)
         counts.lease_id, counts.began, counts.done_seq = treatment.id, now, old.done_seq
-        self.resume(case, counts)
+        counts.saved_at = old.saved_at
+        self._begin(case, counts)
         case.herald.changes.memory[TRIALS + treatment.id] = counts
         case.change_treatment(
             treatment, holdout=fresh.holdout, deadline=fresh.deadline, judgement=fresh.judgement, verdict_at=None

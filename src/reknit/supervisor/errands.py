@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Final, ParamSpec, TypeVar, get_type_hints
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, Final, ParamSpec, TypeVar, g
 import msgspec
 from pydantic import validate_call
 from pydantic_core import to_jsonable_python
+from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.store.database import as_text
 from reknit.store.mail import Mail
 from reknit.supervisor.policy import Refused
 
@@ -69,7 +72,7 @@ def on_leader(method: Callable[Concatenate[_A, _P], _T]) -> Callable[Concatenate
         if supervisor.mail is None or supervisor.leading:
             return method(actor, *args, **kwargs)
         request = _Request(method.__qualname__, actor._by, *to_jsonable_python([args, kwargs], exclude_none=True))
-        reply = _await(supervisor.mail, supervisor.mail.ask(_text(request), supervisor.clock()))
+        reply = _await(supervisor.mail, supervisor.mail.ask(as_text(request), supervisor.clock()))
         if reply.failure:
             raise _FAILURES[reply.failure[0]](reply.failure[1])
         result: _T = msgspec.convert(reply.result, get_type_hints(method)["return"])
@@ -90,19 +93,18 @@ def run_errands(supervisor: "Supervisor", mail: Mail) -> None:
         except Exception:
             log.exception("Another replica's request failed")
             reply = _Reply(failure=("NoLeader", "The leading replica failed at this; its log has the details."))
-        mail.answer(id, _text(reply))
+        mail.answer(id, as_text(reply))
 
 
 def _await(mail: Mail, id: str) -> _Reply:
+    """The leader may act on it whether or not this replica can reach the database, so no error here says it failed."""
     deadline = time.monotonic() + PATIENCE
-    while (reply := mail.reply_to(id)) is None:
-        if time.monotonic() > deadline:
-            if mail.withdraw(id):
-                raise NoLeader("No replica is leading, so nothing was done. Try again.")
-            raise NoLeader("The leading replica began on this, but has not answered. See `reknit cures`.")
+    while time.monotonic() < deadline:
         time.sleep(_POLL)
-    return msgspec.json.decode(reply, type=_Reply)
-
-
-def _text(record: _Request | _Reply) -> str:
-    return msgspec.json.encode(record).decode()
+        with suppress(SQLAlchemyError):
+            if (reply := mail.reply_to(id)) is not None:
+                return msgspec.json.decode(reply, type=_Reply)
+    with suppress(SQLAlchemyError):
+        if mail.withdraw(id):
+            raise NoLeader("No replica is leading, so nothing was done. Try again.")
+    raise NoLeader("The leading replica has not answered, and may have done this. See `reknit cures` before you retry.")

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Final, NamedTuple
 
 from reknit.core.leases import Pull
 from reknit.core.records import Scope
@@ -43,6 +43,11 @@ class Presence:
     runs_started: int = 0  # by all of them, while this supervisor has been up
 
 
+class _Spent(NamedTuple):
+    at: float
+    totals: Mapping[str, float]
+
+
 class Fleet:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -50,7 +55,7 @@ class Fleet:
         self._left = OrderedDict[str, float]()  # when each said goodbye
         self._presence: dict[Scope, Presence] = {}
         self.reports_of_starts = 0
-        self._spent = OrderedDict[tuple[Scope, str], dict[str, Mapping[str, float]]]()
+        self._spent = OrderedDict[tuple[Scope, str], dict[str, _Spent]]()  # by session, and then by agent
 
     def __len__(self) -> int:
         return len(self._agents)
@@ -64,7 +69,7 @@ class Fleet:
             if now >= (known.seen_at if known else self._left.get(pull.agent, now)):
                 self._note_agent(scope, pull, now)
             for session, totals in pull.spent.items():
-                self._note_spend((scope, session), pull.agent, totals)
+                self._note_spend((scope, session), pull.agent, _Spent(now, totals))
 
     def agents(self, now: float) -> list[Agent]:
         with self._lock:
@@ -91,7 +96,7 @@ class Fleet:
         with self._lock:
             spenders = {session: self._spent.get((scope, session), {}) for session in pull.spent}
             return {
-                session: _sum([totals for agent, totals in by_agent.items() if agent != pull.agent])
+                session: _sum([spent for agent, spent in by_agent.items() if agent != pull.agent])
                 for session, by_agent in spenders.items()
             }
 
@@ -126,13 +131,13 @@ class Fleet:
             warnings=pull.warnings,
         )
 
-    def _note_spend(self, key: tuple[Scope, str], agent: str, totals: Mapping[str, float]) -> None:
+    def _note_spend(self, key: tuple[Scope, str], agent: str, spent: _Spent) -> None:
         by_agent = self._spent.pop(key, {})
-        by_agent.pop(agent, None)
-        by_agent[agent] = totals
+        known = by_agent.pop(agent, spent)
+        by_agent[agent] = spent if spent.at >= known.at else known
         if len(by_agent) > _MAX_SPENDERS:
             oldest = next(name for name in by_agent if name)
-            by_agent[""] = _sum([by_agent.get("", {}), by_agent.pop(oldest)])
+            by_agent[""] = _Spent(spent.at, _sum([by_agent.get("", _Spent(0.0, {})), by_agent.pop(oldest)]))
         self._spent[key] = by_agent
         if len(self._spent) > _MAX_SESSIONS:
             self._spent.popitem(last=False)
@@ -145,5 +150,6 @@ class Fleet:
             del self._agents[oldest.id]
 
 
-def _sum(parts: list[Mapping[str, float]]) -> dict[str, float]:
+def _sum(spent: list[_Spent]) -> dict[str, float]:
+    parts = [one.totals for one in spent]
     return {key: sum(part.get(key, 0.0) for part in parts) for key in {key for part in parts for key in part}}

@@ -56,14 +56,17 @@ class Loop:
         except EvidenceError as failure:
             return Batch(trouble=str(failure))
 
-    def turn(self, batch: Batch, failing: str | None, now: float) -> Exception | None:
-        """Gives the fault of any one service, to be raised once the others' changes are stored."""
+    def turn(self, batch: Batch, failing: str | None, now: float, *, blind: bool) -> Exception | None:
+        """Gives the fault of any one service, to be raised once the others' changes are stored.
+
+        `blind` says that since the last turn, spans may have been sent and not taken in.
+        """
         fault = None
         self._outage.note(batch.trouble or failing, now)
         self._admit_starts(now)
         self._route(batch, now)
         # While the feed is behind, a run that has not arrived may only be further on.
-        can_see = batch.trouble is None and not batch.more
+        can_see = batch.trouble is None and not batch.more and not blind
         for watch in self.watches.values():
             try:
                 watch.take_in(now)
@@ -75,12 +78,12 @@ class Loop:
         return fault
 
     def store(self) -> Bulletin:
-        """If this fails the changes stay, and go with the next."""
+        """If this fails, the loop knows more than the ledger does, and must not be used again."""
         changes, bulletin = self.herald.changes, self._bulletin
         if bulletin is None or changes.incidents or bulletin.trouble != self.trouble:
             incidents = (case.incident for watch in self.watches.values() for case in watch.cases.values())
             bulletin = replace(self._about, leases=leases_of(incidents), trouble=self.trouble)
-            if bulletin != self._bulletin or BULLETIN in changes.memory:
+            if bulletin != self._bulletin:
                 changes.memory[BULLETIN] = bulletin
         if changes:
             self._ledger.commit(changes)
@@ -116,7 +119,7 @@ class Loop:
         for incident in self._ledger.open_incidents():
             watch, case = self.watch(incident.scope, now), Case(incident, self.herald, now)
             for treatment in incident.in_force:
-                watch.course.resume(case, counts[treatment.id])
+                watch.course.resume(case, treatment, counts[treatment.id], now)
                 if treatment.expires_at > now:
                     since = min(since, (counts[treatment.id].resume_from or now) - LOOK_BACK)
             protected = incident.target_kind == "tool" and incident.target in watch.rules.protect

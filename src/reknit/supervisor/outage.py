@@ -5,13 +5,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Final, Literal
+from typing import Final
 
 from reknit.config.model import Channel
 from reknit.core.incidents import Message
 from reknit.store.ledger import Ledger
-from reknit.supervisor.herald import Herald
-from reknit.supervisor.outside import DeliveryError, send_page
+from reknit.supervisor.herald import Herald, Severity, Telling
+from reknit.supervisor.outside import MAX_ATTEMPTS, DeliveryError, pause_after, send_page
 
 log = logging.getLogger("reknit.page")
 
@@ -19,6 +19,8 @@ _KEY: Final = "outage"
 _PAGE_AFTER: Final = 30.0
 _RESOLVE_AFTER: Final = 30.0  # so that a source which comes and goes is one outage
 _TITLE: Final = "Reknit cannot read its evidence"
+_BROKEN: Final = "Reknit cannot use its database"
+_MENDED: Final = "The store is working again."
 
 
 class Outage:
@@ -52,39 +54,42 @@ class Breakdown:
 
     def __init__(self, channels: Callable[[], Sequence[Channel]]) -> None:
         self._channels = channels
-        self._lock = threading.Lock()
         self._since: float | None = None
         self._failed_at = 0.0
-        self._paged = False
+        self._over: threading.Event | None = None  # once it has been paged
 
     def note(self, error: str | None, now: float) -> None:
-        with self._lock:
-            if error:
-                self._since, self._failed_at = now if self._since is None else self._since, now
-                if not self._paged and now >= self._since + _PAGE_AFTER:
-                    self._paged = True
-                    self._send(
-                        "page", f"{error}\nNo cure can be applied. Agents are untouched, and leases will run out."
-                    )
-            elif self._since is not None and now >= self._failed_at + _RESOLVE_AFTER:
-                if self._paged:
-                    self._send("resolve", "The store is working again.")
-                self._since, self._paged = None, False
-
-    def _send(self, kind: Literal["page", "resolve"], text: str) -> None:
-        # Every replica gives the same id, so that a pager shows one alert.
-        body = {"about": "store", "title": "Reknit cannot use its database", "text": text, "severity": "critical"}
-        message = Message(id=f"store-{kind}-{secrets.token_hex(4)}", kind=kind, body=body)
-        log.error("%s %r", kind.upper(), f"{body['title']}. {text}")
-        for channel in self._channels():
-            threading.Thread(target=_insist, args=(channel, message), daemon=True).start()
+        if error:
+            self._since, self._failed_at = now if self._since is None else self._since, now
+            if self._over is None and now >= self._since + _PAGE_AFTER:
+                self._over = threading.Event()
+                text = f"{error}\nNo cure can be applied. Agents are untouched, and leases will run out."
+                log.error("PAGE %r", f"{_BROKEN}. {text}")
+                for channel in self._channels():
+                    threading.Thread(target=_tell, args=(channel, text, self._over), daemon=True).start()
+        elif self._since is not None and now >= self._failed_at + _RESOLVE_AFTER:
+            if self._over:
+                log.warning("RESOLVE %r", f"{_BROKEN}. {_MENDED}")
+                self._over.set()
+            self._since = self._over = None
 
 
-def _insist(channel: Channel, message: Message) -> None:
-    for pause in (1, 2, 4, 8, 0):
+def _tell(channel: Channel, text: str, over: threading.Event) -> None:
+    _insist(channel, "page", text, "critical")
+    over.wait()
+    _insist(channel, "resolve", _MENDED, "info")
+
+
+def _insist(channel: Channel, kind: Telling, text: str, severity: Severity) -> None:
+    """Whatever cut off the database may have cut off the channel too."""
+    # Every replica gives the same id, so that a pager shows one alert.
+    body = {"about": "store", "title": _BROKEN, "text": text, "severity": severity}
+    message = Message(id=f"store-{kind}-{secrets.token_hex(4)}", kind=kind, body=body)
+    for attempts in range(MAX_ATTEMPTS):
         try:
             send_page(channel, message)
             return
         except DeliveryError as error:
-            log.warning("Could not deliver %s %s: %s", message.kind, message.id, error)
-            time.sleep(pause)
+            if (attempts + 1).bit_count() == 1:
+                log.warning("Could not deliver %s %s, and will try again: %s", kind, message.id, error)
+            time.sleep(pause_after(attempts))

@@ -11,6 +11,7 @@ import httpx2
 from reknit.config.model import Channel
 from reknit.core.incidents import Message
 
+MAX_ATTEMPTS: Final = 1500  # about a day
 _TIMEOUT: Final = 10.0
 _NOTIFY_TYPES: Final = {"critical": "failure", "warning": "warning", "info": "info"}
 
@@ -33,6 +34,10 @@ class CureHandler(Protocol):
     def apply(self, call: CureCall) -> None: ...
 
     def undo(self, call: CureCall) -> None: ...
+
+
+def pause_after(attempts: int) -> float:
+    return min(60.0, 2.0 ** min(attempts, 6))
 
 
 def check_callable(cure: str, params: Mapping[str, Any]) -> None:

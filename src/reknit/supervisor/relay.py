@@ -7,6 +7,7 @@ from typing import Final
 import msgspec
 
 from reknit.core.leases import Pull
+from reknit.store.database import as_text
 from reknit.store.mail import Mail
 from reknit.supervisor.fleet import Fleet
 
@@ -33,7 +34,7 @@ class Relay:
     def send(self, now: float) -> None:
         if heard := [self._waiting.popleft() for _ in range(len(self._waiting))]:
             try:
-                self._mail.broadcast(msgspec.json.encode(heard).decode(), now)
+                self._mail.broadcast(as_text(heard), now)
             except BaseException:
                 self._waiting.extendleft(reversed(heard))
                 raise

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Final
@@ -18,24 +18,28 @@ from reknit.core.leases import Grant, Pull
 from reknit.core.records import Scope
 from reknit.core.time import Clock
 from reknit.evidence.protocol import Source
-from reknit.store.database import explain
+from reknit.store.database import explain, go_first
 from reknit.store.ledger import Deposed, Ledger
 from reknit.store.mail import Mail
 from reknit.store.seat import Seat
 from reknit.supervisor.board import BULLETIN, Board, Bulletin
 from reknit.supervisor.courier import Courier
-from reknit.supervisor.errands import NoLeader, run_errands
+from reknit.supervisor.errands import NoLeader, Unknown, run_errands
 from reknit.supervisor.fleet import Agent, Fleet
 from reknit.supervisor.herald import Herald
+from reknit.supervisor.job import Job
 from reknit.supervisor.loop import Loop
 from reknit.supervisor.outage import Breakdown
+from reknit.supervisor.policy import Refused
 from reknit.supervisor.relay import Relay
 
 log = logging.getLogger("reknit.supervisor")
 
 TICK: Final = 0.1
-_AWAY: Final = 60.0  # seconds between two turns
+_STALLED: Final = 5.0  # seconds between two turns
+_AWAY: Final = 60.0
 _EXCHANGE: Final = 0.2  # seconds between a replica's looks at what the others have left
+_HUNG: Final = 10.0  # seconds that one such look has taken
 
 
 class Supervisor:
@@ -49,26 +53,28 @@ class Supervisor:
         *,
         seat: Seat | None = None,
         mail: Mail | None = None,
+        refusal: Callable[[], str | None] = lambda: None,
         on_change: Callable[[], None] = lambda: None,
         clock: Clock = time.time,
     ) -> None:
         self.config, self.clock, self.ledger, self.mail = config, clock, ledger, mail
         self.name = f"{socket.gethostname()}:{os.getpid()}"
-        self._source, self._seat = source, seat
+        self._source, self._seat, self._refusal = source, seat, refusal
         self.fleet, self._board = Fleet(), Board(on_change)
         self.courier = Courier(lambda: self.config.page, source, ledger, clock, lambda: self.leading)
         self._breakdown = Breakdown(lambda: self.config.page)
         self._relay = Relay(mail, self.fleet) if mail else None
-        self._lock, self._stopping = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
         self._loop: Loop | None = None
-        self._failing: dict[str, Exception] = {}  # by job
         self._reading, self._read_at = threading.Lock(), 0.0
         self._turned_at = clock()
-        jobs = [("loop", self._turn, TICK), *[("link to the database", self._exchange, _EXCHANGE)] * bool(mail)]
-        self._threads = [
-            threading.Thread(target=self._repeat, args=job, name="reknit-supervisor", daemon=True) for job in jobs
-        ]
-        with suppress(SQLAlchemyError):  # such as a full disk, which the loop reports while it tries again
+        # The seat hears of every write, and so of all news but SigNoz's.
+        self._turning = Job("loop", self._turn, TICK, dozes=seat is not None and config.signoz is None)
+        self._linking = Job("link to the database", self._exchange, _EXCHANGE, dozes=seat is not None)
+        self._jobs = [self._turning, *[self._linking] * bool(mail), Job("watch on the store", self._watch_store, 1.0)]
+        if seat:
+            seat.on_news = self._wake
+        with suppress(SQLAlchemyError, NoLeader):  # such as a full disk, which the loop reports while it tries again
             self._catch_up_with_seat()
 
     @property
@@ -98,14 +104,13 @@ class Supervisor:
         return found
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        for job in self._jobs:
+            job.start()
         self.courier.start()
 
     def stop(self) -> None:
-        self._stopping.set()
-        for thread in self._threads:
-            thread.join()
+        for job in self._jobs:
+            job.stop()
         self.courier.stop()
         if self._relay:
             with suppress(Exception):
@@ -128,16 +133,21 @@ class Supervisor:
             self.fleet.hear(pull, now)
             if self._relay:
                 self._relay.add(pull, now)
+                self._linking.wake()
 
     def may_be_behind(self, pull: Pull) -> bool:
-        """An agent that has heard the news from another replica must not be told older news by this one."""
-        return not self.leading and pull.revision != self.grant(pull).revision
+        """An agent that has heard the news from another replica must not be told older news by this one.
+
+        Even the leader may be behind: with what it has just stored, or with a successor that it has not heard of.
+        """
+        return (self.mail is not None or not self.leading) and pull.revision != self.grant(pull).revision
 
     def read_bulletin(self) -> None:
         """Callers that come together share one query."""
+        go_first()  # the loop may be waiting for this lock
         asked = time.monotonic()
         with self._reading:
-            if self._read_at < asked and not self.leading:
+            if self._read_at < asked:
                 began = time.monotonic()
                 self._board.post(self.ledger.remembered(BULLETIN, Bulletin) or Bulletin())
                 self._read_at = began
@@ -155,47 +165,71 @@ class Supervisor:
     def agents(self) -> list[Agent]:
         return self.fleet.agents(self.clock())
 
-    def tick(self) -> bool:
-        """One turn of the loop, if this replica leads. True if more is waiting."""
-        self._catch_up_with_seat()
-        if (loop := self._loop) is None:
-            return False
-        arrived = loop.read()  # outside the lock, since the source may be slow
-        with self._lock, suppress(NoLeader):
-            if loop is self._loop:
-                with self.acting() as (_, now):
-                    fault = loop.turn(arrived, self._own_trouble(), now)
-                if fault:
-                    raise fault
-        return arrived.more
+    def tick(self, *, regular: bool = False) -> bool:
+        """One turn of the loop, if this replica leads. True if more is waiting.
+
+        Where turns are `regular`, a gap between two means that the process was suspended, or that its clock has jumped.
+        """
+        with suppress(NoLeader):
+            self._catch_up_with_seat()
+            if (loop := self._loop) is None:
+                return False
+            arrived = loop.read()  # outside the lock, since the source may be slow
+            with self._lock:
+                if loop is not self._loop:
+                    return True
+                now = self.clock()
+                gap, self._turned_at = abs(now - self._turned_at) * regular, now
+                if gap > _AWAY:
+                    # After a step back it would see nothing until the clock had made that up.
+                    log.warning("The clock has jumped, or the supervisor was suspended; it begins again")
+                    self.reconfigure(self.config)
+                    return True
+                fault = loop.turn(arrived, self._own_trouble(), now, blind=gap > _STALLED or bool(self._refusal()))
+                self._store(loop)
+            if fault:
+                raise fault
+            return arrived.more
+        return False
 
     @contextmanager
     def acting(self) -> Iterator[tuple[Loop, float]]:
-        """Change incidents, and store the changes. Agents see a lease only once it is stored."""
+        """Change incidents, and store all of the changes or none. Refuse before making any."""
         with self._lock:
             if (loop := self._loop) is None:
-                raise NoLeader("This replica is not leading just now, so nothing was done. Try again.")
-            yield loop, self.clock()
+                why = self._store_trouble() or "This replica is not leading just now; try again."
+                raise NoLeader(f"Nothing was done. {why}")
             try:
-                self._store(loop)
-            except Deposed:
+                yield loop, self.clock()
+            except (Refused, Unknown):
+                raise
+            except Exception:
                 self._drop_loop()
-                log.warning("Another replica has taken over; what this one had not stored is dropped")
-                raise NoLeader("Another replica has just taken over, so nothing was done. Try again.") from None
+                raise
+            self._store(loop)
 
     @contextmanager
-    def telling(self) -> Iterator[Herald]:
-        """Store messages and actions that change no incident, which any replica may."""
+    def telling(self, within: AbstractContextManager[object] | None = None) -> Iterator[Herald]:
+        """Store messages and actions that change no incident, which any replica may, `within` another's transaction."""
         herald = Herald(self.config.page)
-        yield herald
-        self.ledger.commit(herald.changes)
+        with within or nullcontext():
+            yield herald
+            self.ledger.commit(herald.changes)
         self.courier.wake()
 
     def _store(self, loop: Loop) -> None:
+        """Agents see a lease only once it is stored. What cannot be stored is forgotten, as in a crash."""
         told = bool(loop.herald.changes.messages)
-        bulletin = loop.store()
+        try:
+            bulletin = loop.store()
+        except Exception as error:
+            self._drop_loop()
+            if not isinstance(error, Deposed):
+                raise
+            log.warning("Another replica has taken over; what this one had not stored is dropped")
+            raise NoLeader("Another replica has just taken over, so nothing was done. Try again.") from None
         if bulletin != self._board.bulletin:
-            with self._reading:  # or a follower's last reading could land on top of it
+            with self._reading:  # or an earlier reading could land on top of it
                 self._board.post(bulletin)
         if told:
             self.courier.wake()
@@ -210,9 +244,11 @@ class Supervisor:
                 log.warning("This replica no longer leads")
             elif self._loop is None and self._may_lead():
                 about = Bulletin(leader=self.name, config=_digest(self.config))
-                self._loop = Loop(self.config, self._source, self.ledger.lead(), self.fleet, about, self.clock())
-                with self.acting():
-                    self.courier.wake()
+                ledger, self._turned_at = self.ledger.lead(), self.clock()
+                self._loop = Loop(self.config, self._source, ledger, self.fleet, about, self._turned_at)
+                self._store(self._loop)
+                self.courier.wake()
+                self._wake()
                 if self._seat:
                     log.info("This replica, %s, leads", self.name)
 
@@ -230,48 +266,38 @@ class Supervisor:
         if loop:
             loop.close()
 
-    def _turn(self) -> bool:
-        before, self._turned_at = self._turned_at, self.clock()
-        if abs(self._turned_at - before) > _AWAY and self._loop:
-            # It would take a gap for every service's silence, and wait out a step back before it saw anything.
-            log.warning("The clock has jumped, or the supervisor was suspended; it begins again from what is stored")
-            self.reconfigure(self.config)
-        return self.tick()
+    def _wake(self) -> None:
+        self._turning.wake()
+        self._linking.wake()
 
-    def _exchange(self) -> bool:
+    def _turn(self) -> bool:
+        return self.tick(regular=True)
+
+    def _exchange(self) -> None:
         assert self.mail and self._relay
-        self.read_bulletin()
+        if not self.leading:
+            self.read_bulletin()
         self._relay.receive()
         self._relay.send(self.clock())
         if self.leading:
             run_errands(self, self.mail)
             self.courier.wake()  # for what the others have stored
-        return False
+
+    def _watch_store(self) -> None:
+        """On a thread of its own, since a database that hangs holds up the others."""
+        self._breakdown.note(self._store_trouble(), time.monotonic())
 
     def _own_trouble(self) -> str | None:
-        for name, error in self._failing.copy().items():
-            if not isinstance(error, SQLAlchemyError):
-                return f"The supervisor's {name} is failing with {type(error).__name__}; its log has the details."
+        for job in self._jobs:
+            if (error := job.error) and not isinstance(error, SQLAlchemyError):
+                return f"The supervisor's {job.name} is failing with {type(error).__name__}; its log has the details."
         return None
 
     def _store_trouble(self) -> str | None:
-        errors = (error for error in self._failing.copy().values() if isinstance(error, SQLAlchemyError))
-        return next(map(explain, errors), None)
-
-    def _repeat(self, name: str, job: Callable[[], bool], every: float) -> None:
-        failures = 0
-        while not self._stopping.is_set():
-            try:
-                pause, failures = 0 if job() else every, 0
-                self._failing.pop(name, None)
-            except Exception as error:
-                self._failing[name] = error
-                failures += 1
-                pause = min(1.0, every * failures)
-                if failures.bit_count() == 1:
-                    log.exception("The supervisor's %s failed, and will try again", name)
-            self._breakdown.note(self._store_trouble(), time.monotonic())
-            self._stopping.wait(pause)
+        for job in self._jobs:
+            if isinstance(error := job.error, SQLAlchemyError):
+                return explain(error)
+        return "The database does not answer." if self._linking.busy_for > _HUNG else self._refusal()
 
 
 def _digest(config: Config) -> str:

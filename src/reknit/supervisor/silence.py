@@ -33,6 +33,7 @@ class Pulse:
 
     first_seen: float
     runs: int = 0
+    last_span: float = 0.0
     heard_at: float = 0.0  # from a guard
     left_cleanly: bool = False
     longest_pause: float = 0.0  # between spans while idle, or with no guard to say
@@ -52,7 +53,7 @@ class Listener:
 
     def heard(self, finished: Sequence[Run], now: float) -> None:
         pulse = self.pulse
-        pulse.runs += len(finished)
+        pulse.runs, pulse.last_span = pulse.runs + len(finished), now
         wait = now - (self._busy_since or self._owed_since or now) - self._blind
         if self._raised:
             # It was no fault if a run simply took that long, and ended well.
@@ -98,7 +99,7 @@ class Listener:
             return bool(after) or (steady and self._last_span > pulse.first_seen + _DAY)
         vanished = pulse.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
         # One that had long been idle when its guards went was scaled down.
-        return vanished and (bool(after) or (steady and self._last_span > pulse.heard_at - _DEFAULT_WAIT))
+        return vanished and (bool(after) or (steady and pulse.last_span > pulse.heard_at - _DEFAULT_WAIT))
 
 
 class _Silence(Alarm):

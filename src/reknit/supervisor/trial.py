@@ -53,6 +53,8 @@ class Trial:
         start, counts = reported.start, self.counts
         if reported.seq <= counts.done_seq or (share := start.holdouts.get(self.lease_id)) is None:
             return
+        if reported.received < counts.void_until:
+            return
         name = None if start.name is None else label(start.name)
         if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
             return

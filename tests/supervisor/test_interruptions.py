@@ -1,0 +1,149 @@
+"""What befalls the supervisor or its store is never held against a service, or its cure."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+from sqlalchemy.exc import OperationalError
+
+from benchmarks.simulated import behaviours as agent
+from benchmarks.simulated.world import World
+from reknit.config.model import Config
+from reknit.core.approvals import Question
+from reknit.core.leases import Pull
+from reknit.store.approvals import ApprovalStore
+from reknit.store.ledger import Ledger
+from reknit.supervisor import Supervisor
+from reknit.supervisor.approvals import Approvals
+from reknit.supervisor.controls import Controls
+from reknit.supervisor.fleet import Fleet
+from tests.supervisor.worlds import judged, opened, sick
+
+IMPATIENT = {"failures": {"telemetry_silence": {"after": "20s"}}}
+
+
+def full_disk():
+    return patch.object(Ledger, "commit", side_effect=OperationalError("", None, OSError("The disk is full.")))
+
+
+@contextmanager
+def unheard(world):
+    """The runs go on, their spans are lost, and their starts wait in the guard."""
+    world.pulling = world.exporting = False
+    with patch.object(world, "tick"):
+        yield
+    world.pulling = world.exporting = True
+
+
+def cured(ledger, **options):
+    world = sick(ledger=ledger, **options)
+    assert world.run(300, until=lambda: world.leases)
+    return world
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_runs_whose_spans_were_lost_in_an_outage_do_not_count_against_a_cure(ledger, seed):
+    world = cured(ledger, seed=seed)
+    world.run(1)
+    with unheard(world):
+        world.run(150)
+    world.restart()
+    assert (judged(world).verdict, world.told("page")) == ("healed", [])
+
+
+def test_a_control_that_could_not_be_stored_is_not_done_later(ledger):
+    world = cured(ledger)
+    [lease] = world.leases
+    with full_disk(), pytest.raises(OperationalError):
+        Controls(world.supervisor, "on-call").revert(lease)
+    world.run(5)
+    assert (list(world.leases), ledger.actions()) == ([lease], [])
+
+
+def test_a_control_that_breaks_halfway_leaves_nothing(ledger):
+    world = cured(ledger)
+    [lease] = world.leases
+    with patch.object(Controls, "_record", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+        Controls(world.supervisor, "on-call").revert(lease)
+    world.run(5)
+    assert list(world.leases) == [lease]
+
+
+def test_a_full_disk_is_not_taken_for_silence(ledger):
+    world = World(agent.sick_tool(), {}, ledger=ledger).warm_up()
+
+    def tick():
+        with pytest.raises(OperationalError):
+            world.supervisor.tick()
+            raise OperationalError("", None, OSError("This turn had nothing to store."))
+
+    world.exporting = False
+    with full_disk(), patch.object(world, "tick", tick):
+        world.run(300, step=5)
+    world.exporting = True
+    world.run(10)
+    assert world.incidents == []
+
+
+def test_nor_is_one_that_refuses_telemetry_and_still_has_room_for_an_incident(ledger):
+    world, refusal = World(agent.sick_tool(), {}, ledger=ledger), None
+    world.supervisor = Supervisor(Config(), world.source, ledger, refusal=lambda: refusal, clock=lambda: world.now)
+    world.warm_up()
+    world.exporting, refusal = False, "The disk is full."
+    world.run(300, step=5)
+    assert (world.incidents, world.supervisor.evidence_error) == ([], refusal)
+    refusal = None
+    world.step = 5
+    assert opened(world, 600).failure == "telemetry_silence"
+
+
+@pytest.mark.parametrize("seconds", [40, 420])
+def test_a_supervisor_that_is_suspended_in_the_middle_of_a_turn_sees_no_silence(ledger, seconds):
+    world = World(agent.sick_tool(), IMPATIENT, ledger=ledger)
+    world.tick = world.supervisor._turn
+    world.run(30)
+    loop = world.supervisor._loop
+    read = loop.read
+
+    def read_and_be_suspended():
+        arrived = read()
+        world.now += seconds
+        return arrived
+
+    with patch.object(loop, "read", read_and_be_suspended):
+        world.tick()
+    world.run(30)
+    assert world.incidents == []
+
+
+def test_a_service_that_was_scaled_down_while_idle_is_not_silent_after_a_reload(ledger):
+    world = World(agent.sick_tool(), {}, ledger=ledger).warm_up(200)
+    world.rate = 0
+    world.run(600, step=10)
+    world.pulling = False  # with no goodbye
+    world.run(3600, step=30)
+    world.supervisor.reconfigure(Config())
+    world.run(600, step=10)
+    assert world.incidents == []
+
+
+def test_an_answer_is_stored_with_its_record_and_its_resolve_or_not_at_all(ledger):
+    approvals = Approvals(World(agent.sick_tool(), ledger=ledger).supervisor, ApprovalStore(ledger._database))
+    approvals.ask(Question(id="q", service="shop", tool="refund", explanation="Why.", timeout=600))
+    with full_disk(), pytest.raises(OperationalError):
+        approvals.decide("q", "approved", "on-call")
+    assert approvals.get("q").state == "pending"
+    approvals.decide("q", "approved", "on-call")
+    assert [action.action for action in ledger.actions()] == ["approve"]
+    assert [message.kind for _, message in ledger.outbox()] == ["page", "resolve"]
+
+
+def test_spending_that_is_passed_on_late_does_not_replace_the_newer():
+    fleet = Fleet()
+
+    def spent(agent, usd):
+        return Pull(agent=agent, service="shop", environment="default", spent={"chat": {"usd": usd}})
+
+    fleet.hear(spent("one", 0.5), now=2.0)
+    fleet.hear(spent("one", 0.25), now=1.0)
+    assert fleet.spent_elsewhere(spent("two", 0.0)) == {"chat": {"usd": 0.5}}
