@@ -82,6 +82,13 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def scan_flow_scalar(self, style: Any) -> Any:
+        try:
+            return super().scan_flow_scalar(style)
+        except (OverflowError, ValueError):  # as from "C:\U99999999"
+            problem = "an escape in this text is no character; put a path in single quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from None
+
 
 class Document:
     """YAML as plain data, and the line of each key."""
