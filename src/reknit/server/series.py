@@ -15,6 +15,7 @@ from reknit.core.records import Scope
 from reknit.core.time import Time
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Point
+from reknit.server import charts
 from reknit.server.auth import VIEWER
 from reknit.server.reports import get_incident
 from reknit.server.services import Running
@@ -79,7 +80,7 @@ def get_series(services: Running, id: str, lease: str | None = None, view: View 
     incident = get_incident(services, id)
     treatment = treatment_of(incident, lease)
     measure = _measure(services.supervisor.config, incident)
-    start, end = _window(incident, treatment, view, services.supervisor.clock())
+    start, end = window(incident, treatment, view, services.supervisor.clock())
     step = next((one for one in _STEPS if one * _POINTS >= end - start), 3600 * ceil((end - start) / _POINTS / 3600))
     if services.evidence is not services.embedded:
         step = max(step, _FINEST_OUTSIDE)
@@ -96,7 +97,7 @@ def get_series(services: Running, id: str, lease: str | None = None, view: View 
     def side(key: str) -> list[Point]:
         return read(anchor, Test(key, "contains", treatment.id)) if treatment else []
 
-    return IncidentSeries(
+    stored = IncidentSeries(
         start=start,
         end=end,
         step=step,
@@ -106,6 +107,7 @@ def get_series(services: Running, id: str, lease: str | None = None, view: View 
         treated=side(names.TREATED),
         holdout=side(names.HOLDOUT),
     )
+    return charts.completed(services.database, incident.id, view, stored)
 
 
 def treatment_of(incident: Incident, lease: str | None) -> Treatment | None:
@@ -124,7 +126,7 @@ def _measure(config: Config, incident: Incident) -> Measure:
     raise HTTPException(409, f"The configuration no longer has the mode {incident.failure}, so it cannot be measured.")
 
 
-def _window(incident: Incident, treatment: Treatment | None, view: View, now: float) -> tuple[float, float]:
+def window(incident: Incident, treatment: Treatment | None, view: View, now: float) -> tuple[float, float]:
     first, last = incident.onset, incident.closed_at or now
     if view == "trial" and treatment:
         last = treatment.verdict_at or treatment.ended_at or now
