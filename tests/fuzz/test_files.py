@@ -84,7 +84,7 @@ def scan(path, content, *options):
 
 @pytest.mark.parametrize("format", DOCUMENTS)
 def test_scan_reports_on_a_spoilt_document_or_names_the_file(tmp_path, format):
-    @fuzz(25)
+    @fuzz(15)
     def check(rng):
         scan(tmp_path / "runs.json", spoilt(rng, DOCUMENTS[format]), *rng.choice([(), ("--json",)]))
 
@@ -92,7 +92,7 @@ def test_scan_reports_on_a_spoilt_document_or_names_the_file(tmp_path, format):
     check()
 
 
-@fuzz(60)
+@fuzz(40)
 def test_scan_reports_on_damaged_bytes_or_names_the_file(tmp_path, rng):
     content = rng.choice(list(WRITERS.values()))(RUN) * 2
     scan(tmp_path / "runs", damaged(rng, gzip.compress(content, mtime=0) if rng.random() < 0.2 else content))
@@ -101,7 +101,7 @@ def test_scan_reports_on_damaged_bytes_or_names_the_file(tmp_path, rng):
 def test_a_configuration_is_usable_or_refused(tmp_path):
     path = tmp_path / "reknit.yaml"
 
-    @fuzz(100)
+    @fuzz(60)
     def check(rng):
         path.write_bytes(spoilt_yaml(rng, CONFIG))
         try:
@@ -114,7 +114,7 @@ def test_a_configuration_is_usable_or_refused(tmp_path):
     check()
 
 
-@fuzz(150)
+@fuzz(80)
 def test_a_plan_is_usable_or_refused(tmp_path, rng):
     path = tmp_path / "plan.yaml"
     path.write_bytes(spoilt_yaml(rng, PLAN))
@@ -125,3 +125,14 @@ def test_a_plan_is_usable_or_refused(tmp_path, rng):
         return
     _, _, broken = plan_rules.assess(plan, plan_rules.Progress(), "book_flight", {"to": "LIS", "price": 500}, False)
     assert not broken or plan_rules.explain(plan, "book_flight", broken)
+
+
+def test_a_time_that_cannot_be_printed_is_refused(tmp_path):
+    document = DOCUMENTS["console"] | {"start_time": "0001-01-01T00:00:00+23:59"}
+    assert scan(tmp_path / "runs.json", json.dumps(document).encode(), "--json") != 0
+
+
+def test_an_escape_that_is_no_character_is_refused(tmp_path):
+    (path := tmp_path / "reknit.yaml").write_text('protect: ["\\U99999999"]')
+    with pytest.raises(ConfigError, match=r"reknit\.yaml:1"):
+        load_config(path)

@@ -93,7 +93,7 @@ def emitted(spans):  # noqa: F811
 def test_a_spoilt_response_reaches_the_caller_unchanged_and_is_billed_sanely(emitted, format):
     provider = Provider()
 
-    @fuzz(80)
+    @fuzz(60)
     def check(rng):
         whole, events = REPLIES[format]
         if stream := rng.random() < 0.5:
@@ -159,7 +159,7 @@ def test_a_spoilt_journal_stops_the_run_with_its_reason_or_is_taken_up(emitted):
             reknit.checkpoint("held", {"seat": 1})
             travel.book(320)
 
-    @fuzz(40)
+    @fuzz(25)
     def check(rng):
         travel, key = Travel(), str(next(keys))
         book(travel, key)

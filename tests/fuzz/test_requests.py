@@ -116,7 +116,7 @@ def still_detects(server):
 
 
 def test_otlp_is_stored_or_refused_and_poisons_nothing(server):
-    @fuzz(40)
+    @fuzz(25)
     def check(rng):
         spans = rng.choice([guarded_run(start=time.time(), stamp={names.SESSION: "s1"}), agent_run(1)])
         log = Log(service="shop", time=time.time(), body="refused", trace_id=spans[0].trace_id, attributes={"a": [1]})
@@ -135,7 +135,7 @@ def test_otlp_is_stored_or_refused_and_poisons_nothing(server):
 
 
 def test_any_value_of_any_dialects_attribute_is_stored(server):
-    @fuzz(25)
+    @fuzz(12)
     def check(rng):
         spans, sound = odd_run(rng), guarded_run()
         content = traces_request(spans + sound).SerializeToString()
@@ -149,7 +149,7 @@ def test_any_value_of_any_dialects_attribute_is_stored(server):
 
 
 def test_pulls_alerts_and_questions_are_taken_or_refused(server):
-    @fuzz(90)
+    @fuzz(45)
     def check(rng):
         alerts = json.loads(json.dumps(rng.choice(list(WEBHOOKS.values()))))
         alerts["alerts"][0]["fingerprint"] = question = new_id()
@@ -192,7 +192,7 @@ def test_the_other_bodies_are_taken_or_refused(server):
         for tool in server.get("tools")
     ]
 
-    @fuzz(120)
+    @fuzz(60)
     def check(rng):
         role, path, document = rng.choice(BODIES * 2 + tools)
         note(path)

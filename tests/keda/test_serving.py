@@ -60,6 +60,26 @@ def test_a_loop_that_a_dry_run_leaves_uncured_holds_the_workers_across_a_restart
         assert served.get("incidents")[0]["recovered_at"]
 
 
+def test_a_replica_that_does_not_lead_gives_the_same_answers(stubs, tmp_path, postgres_url):
+    with in_process(tmp_path, url=postgres_url) as leader:
+        eventually(lambda: leader.services.supervisor.leading)
+        with (
+            in_process(tmp_path, url=postgres_url) as other,
+            connected(stubs, other.grpc, other.tokens["viewer"]) as keda,
+        ):
+
+            def counted():
+                for agent, replica in (("a", leader), ("b", other)):
+                    pull = {"agent": agent, "service": "shop", "environment": "default", "wait": False, "runs_open": 2}
+                    replica.http.post("/api/v1/leases/pull", json=pull, headers=replica.bearer("agent"))
+                return keda.answer()
+
+            leader.send(runs(60))
+            eventually(lambda: counted() == 4)
+            leader.send(runs(60, **{names.RUN_LOOPED: True}))
+            eventually(lambda: counted() == "FAILED_PRECONDITION")
+
+
 def test_the_manifests_triggers_are_accepted_and_nothing_in_them_undoes_a_hold(stubs, tmp_path):
     documents = {path.name: yaml.safe_load(path.read_text()) for path in (ROOT / "deploy/keda").glob("*.yaml")}
     containers = {one["name"]: one for one in documents["workers.yaml"]["spec"]["template"]["spec"]["containers"]}
