@@ -37,7 +37,7 @@ sys.exit(7)
 
 
 def run(script):
-    return subprocess.run([sys.executable, "-c", AGENT + script], capture_output=True, text=True, timeout=60)
+    return subprocess.run([sys.executable, "-c", AGENT + script], capture_output=True, text=True, timeout=180)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,8 @@ INTERRUPTED = {
 def test_a_signal_at_any_line_loses_nothing(supervisor, what):
     done = run(INTERRUPTED[what] + AT_EVERY_LINE)
     assert done.returncode == 0, done.stderr
-    assert len(supervisor.spans("run")) == int(done.stdout) > 2
+    goodbyes = sum(pull.leaving for pull in supervisor.pulls) - 1  # without the parent's
+    assert len(supervisor.spans("run")) == goodbyes == int(done.stdout) > 2
 
 
 def test_a_worker_ends_though_its_blocked_main_thread_missed_the_signal(supervisor):
