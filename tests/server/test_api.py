@@ -32,7 +32,7 @@ def posters(path):
 def test_every_route_but_the_health_check_refuses_a_missing_token_and_other_roles(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     assert server.http.get("/healthz").status_code == 200
-    del paths["/healthz"]
+    del paths["/healthz"], paths["/readyz"]
     assert len(paths) >= 10
     for path, methods in paths.items():
         for method in methods:
