@@ -22,7 +22,7 @@ from reknit.evidence.rows import read_log, read_span, read_tally
 from reknit.evidence.series import read_series
 from reknit.evidence.spend import Dimension, Spend, read_spend
 from reknit.store import telemetry_tables as tables
-from reknit.store.database import Database
+from reknit.store.database import Database, explain
 
 _LAG: Final = 1.0  # the guard exports four times a second
 
@@ -136,4 +136,4 @@ def _as_evidence_error() -> Iterator[None]:
     try:
         yield
     except SQLAlchemyError as error:
-        raise EvidenceError(f"The store failed: {getattr(error, 'orig', None) or error}") from error
+        raise EvidenceError(explain(error)) from error

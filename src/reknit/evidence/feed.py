@@ -116,11 +116,14 @@ class StoreFeed:
         self._reading, self._clock, self._since, self._pace = reading, clock, since, pace
         self._cursors = (_AT_ONCE, _SETTLED, _LOGS) if with_logs else (_AT_ONCE, _SETTLED)
         self._places: dict[_Cursor, _Place] = {}
+        self._read_to: object = None  # the tables' ends, when last it had caught up
 
     def read(self) -> Batch:
         places, rows, pages_left = dict(self._places), {}, 0.0
         with self._reading() as connection:
             ends = connection.execute(_NEWEST, {"settled": self._clock() - SETTLE}).one()
+            if ends == self._read_to:
+                return Batch()
             for cursor, newest in zip(self._cursors, ends, strict=False):
                 if place := places.get(cursor) or cursor.place_before(connection, self._since):
                     rows[cursor], places[cursor] = cursor.read(connection, place, newest or 0)
@@ -128,7 +131,7 @@ class StoreFeed:
         found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
         found += [_under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
         batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
-        self._places = places  # last, so that an error loses nothing
+        self._places, self._read_to = places, None if batch.more else ends  # last, so that an error loses nothing
         self._pace.note(pages_left)
         return batch
 

@@ -1,15 +1,13 @@
 """Telemetry. Records are JSON; columns hold only what queries filter on or add up."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, LargeBinary, Table, Text
 
-from reknit.store.metadata import metadata
-
-_Serial = BigInteger().with_variant(Integer, "sqlite")
+from reknit.store.metadata import Serial, metadata
 
 spans = Table(
     "spans",
     metadata,
-    Column("seq", _Serial, primary_key=True),  # the order of arrival, which feeds follow
+    Column("seq", Serial, primary_key=True),  # the order of arrival, which feeds follow
     Column("received", Double, nullable=False, index=True),
     Column("run_id", Text, nullable=False),
     Column("span_id", Text, nullable=False),
@@ -73,7 +71,7 @@ spend = Table(
 logs = Table(
     "logs",
     metadata,
-    Column("seq", _Serial, primary_key=True),
+    Column("seq", Serial, primary_key=True),
     Column("received", Double, nullable=False, index=True),
     Column("digest", LargeBinary, nullable=False, unique=True),  # a log record has no id by which to know a repeat
     Column("service", Text, nullable=False),
@@ -87,7 +85,7 @@ logs = Table(
 metrics = Table(
     "metrics",
     metadata,
-    Column("seq", _Serial, primary_key=True),
+    Column("seq", Serial, primary_key=True),
     Column("received", Double, nullable=False, index=True),
     Column("digest", LargeBinary, nullable=False, unique=True),
     Column("service", Text, nullable=False),
