@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -11,7 +12,7 @@ from typing import Any
 
 import httpx2
 
-from reknit.demo.processes import Sandbox, free_port
+from reknit.demo.processes import DemoError, Sandbox, free_port
 
 _PASSED_ON = ("authorization", "content-type", "content-encoding", "retry-after")
 
@@ -19,8 +20,10 @@ _PASSED_ON = ("authorization", "content-type", "content-encoding", "retry-after"
 class Cluster(Sandbox):
     """Its `url` sends each request to the next replica in turn, which is harder on them than sticky sessions are."""
 
-    def __init__(self, config: Mapping[str, Any], database_url: str) -> None:
-        super().__init__(config)
+    def __init__(
+        self, config: Mapping[str, Any], database_url: str, variables: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(config, variables)
         self._database_url = database_url
         self.urls: dict[str, str] = {}  # of the replicas that a health check would pass
         self._ports: dict[str, int] = {}
@@ -43,10 +46,17 @@ class Cluster(Sandbox):
         self.urls.pop(name, None)
         super().kill(name)
 
-    def stop(self, name: str) -> None:
-        """As a rolling restart does. Returns at once."""
+    def stop(self, name: str) -> str:
+        """As a rolling restart does. Gives its log, once it has gone."""
+        child = self._children[name]
         del self.urls[name]
-        os.kill(self._children[name].pid, signal.SIGTERM)
+        os.kill(child.pid, signal.SIGTERM)
+        with contextlib.suppress(DemoError):
+            while True:
+                child.check()
+                time.sleep(0.05)
+        self.kill(name)
+        return child.output()
 
     def freeze(self, name: str) -> None:
         del self.urls[name]

@@ -1,6 +1,9 @@
 """Real replicas and a real agent, whose requests go to each replica in turn."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
@@ -8,15 +11,17 @@ import httpx2
 from benchmarks.cluster import Cluster
 from benchmarks.postgres import Postgres
 from tests.helpers import eventually
+from tests.signoz.stand_in import VIEWER_KEY, stand_in
 from tests.telemetry import guarded_run, traces_request
 
+ROOT = str(Path(__file__).parents[2])
 LIVE = {"policy": {"mode": "live", "max_cures_per_hour": 1}, "failures": {"tool_errors": {"cures": ["break_circuit"]}}}
 
 
-def start(cluster, *replicas):
+def start(cluster, *replicas, **variables):
     for name in replicas:
         cluster.start_replica(name)
-    agent = cluster.start_agent("agent", ["tests.end_to_end.agent"], {"PYTHONPATH": str(Path(__file__).parents[2])})
+    agent = cluster.start_agent("agent", ["tests.end_to_end.agent"], {"PYTHONPATH": ROOT, **variables})
     eventually(lambda: len(cluster.api.get("/api/v1/runs", limit=120)) == 120)
     return agent
 
@@ -44,18 +49,41 @@ def break_another_tool(cluster):
     httpx2.post(f"{cluster.url}/v1/traces", content=body, headers=headers, timeout=60).raise_for_status()
 
 
+@contextmanager
+def one_lease_throughout(cluster, incident):
+    """Of whichever replica answers, as often as an agent would ask."""
+    done, pull = threading.Event(), {"agent": "onlooker", "wait": False}
+    pull |= {key: incident[key] for key in ("service", "environment")}
+
+    def look():
+        seen = set()
+        with httpx2.Client(headers=cluster.bearer("agent"), timeout=60) as http:
+            while not done.wait(0.2):
+                if (reply := http.post(f"{cluster.url}/api/v1/leases/pull", json=pull)).is_success:
+                    seen.add(tuple(lease["id"] for lease in reply.json()["leases"]))
+        return seen
+
+    with ThreadPoolExecutor(1) as pool:
+        looking = pool.submit(look)
+        try:
+            yield
+        finally:
+            done.set()
+    assert looking.result() == {(incident["treatments"][0]["id"],)}
+
+
 def test_one_cure_and_one_budget_through_a_killed_leader_and_a_frozen_one(postgres_url):
     with Cluster(LIVE, postgres_url) as cluster:
         agent = start(cluster, "a", "b", "c")
         (cluster.folder / "broken").touch()
         cured = incident_with(cluster, "cure")
 
-        cluster.kill(eventually(cluster.leader))
-        second = eventually(cluster.leader)
-        assert incident_with(cluster, "verdict")["verdict"] == "healed"
-
-        cluster.freeze(second)
-        third = eventually(cluster.leader)
+        with one_lease_throughout(cluster, cured):
+            cluster.kill(eventually(cluster.leader))
+            second = eventually(cluster.leader)
+            assert incident_with(cluster, "verdict")["verdict"] == "healed"
+            cluster.freeze(second)
+            third = eventually(cluster.leader)
         break_another_tool(cluster)
         refused = incident_with(cluster, "refusal", "fetch")
         assert "hour" in refused["refusal"]
@@ -88,3 +116,18 @@ def test_a_cure_outlasts_a_crash_of_the_database_and_is_then_judged():
         judged = incident_with(cluster, "verdict")
         assert (judged["id"], judged["verdict"], len(judged["treatments"])) == (cured["id"], "healed", 1)
         assert len(cluster.api.get("/api/v1/incidents")) == 1
+
+
+def test_a_cure_that_is_measured_in_signoz_outlasts_a_rolling_restart(postgres_url):
+    with stand_in(with_grpc=True) as signoz:
+        settings = {**LIVE, "signoz": {"url": signoz.url, "otlp": signoz.url}}
+        with Cluster(settings, postgres_url, {"SIGNOZ_API_KEY": VIEWER_KEY}) as cluster:
+            start(cluster, "a", "b", OTEL_EXPORTER_OTLP_ENDPOINT=signoz.grpc, OTEL_EXPORTER_OTLP_PROTOCOL="grpc")
+            (cluster.folder / "broken").touch()
+            with one_lease_throughout(cluster, incident_with(cluster, "cure")):
+                logs = [cluster.stop("a")]
+                cluster.start_replica("c")
+                logs.append(cluster.stop("b"))
+                assert incident_with(cluster, "verdict")["verdict"] == "healed"
+            assert (eventually(cluster.leader), len(cluster.api.get("/api/v1/incidents"))) == ("c", 1)
+            assert all("has stopped" in log and "Traceback" not in log and "PAGE" not in log for log in logs), logs
