@@ -47,20 +47,7 @@ def made_up(count: int, start: float, end: float) -> Iterator[Span]:
         yield from (tool, model, *(span(one.name, dict(one.attributes), parent=root) for one in (tool, model)), root)
 
 
-def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
-    """Gives the ids of a usual run and of the long one."""
-    folder.mkdir()
-    now = time.time()
-    start, cured = now - 3600 * hours, now - 1800 * hours
-    database = Database(f"sqlite:///{folder}/reknit.db")
-    # As if it had arrived long ago, so that the supervisor is not busy catching up with it.
-    evidence, spans = EmbeddedEvidence(database, lambda: now - 86400), made_up(count - LONG_RUN, start, now)
-    while batch := list(islice(spans, 5000)):
-        evidence.add_spans(batch)
-    usual = evidence.runs(limit=1)[0].id
-    tool, model, root = guarded_run(service=SERVICES[0], start=now)
-    calls = [span(one.name, dict(one.attributes), parent=root) for one in (tool, model) * (LONG_RUN // 2)]
-    evidence.add_spans([*calls[1:], root])
+def made_up_incident(start: float, cured: float, now: float) -> Incident:
     treatment = Treatment(
         id="lease",
         incident_id="incident",
@@ -74,7 +61,7 @@ def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
         ended_at=now,
         ended_because="ran out",
     )
-    incident = Incident(
+    return Incident(
         id="incident",
         service=SERVICES[0],
         environment=names.DEFAULT_ENVIRONMENT,
@@ -90,6 +77,23 @@ def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
         trace_id="f" * 32,
         treatments=(treatment,),
     )
+
+
+def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
+    """Gives the ids of a usual run and of the long one."""
+    folder.mkdir()
+    now = time.time()
+    start, cured = now - 3600 * hours, now - 1800 * hours
+    database = Database(f"sqlite:///{folder}/reknit.db")
+    # As if it had arrived long ago, so that the supervisor is not busy catching up with it.
+    evidence, spans = EmbeddedEvidence(database, lambda: now - 86400), made_up(count - LONG_RUN, start, now)
+    while batch := list(islice(spans, 5000)):
+        evidence.add_spans(batch)
+    usual = evidence.runs(limit=1)[0].id
+    tool, model, root = guarded_run(service=SERVICES[0], start=now)
+    calls = [span(one.name, dict(one.attributes), parent=root) for one in (tool, model) * (LONG_RUN // 2)]
+    evidence.add_spans([*calls[1:], root])
+    incident = made_up_incident(start, cured, now)
     Ledger(database).commit(Changes(incidents={incident.id: incident}))
     database.close()
     return usual, root.span_id

@@ -129,3 +129,4 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
     pull = {"agent": "a1", "service": "shop", "environment": "default", "applied": ["l1"]}
     server.http.post("/api/v1/leases/pull", json=pull, headers=server.bearer("agent"))
     assert line_with(reknit("status"), "a1").endswith("break_circuit (l1)")
+    assert line_with(reknit("cures"), "Lease") == "Lease Incident Service Failure Target Cure Verdict Holdout Left By"

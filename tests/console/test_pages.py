@@ -148,16 +148,10 @@ def test_an_unknown_cost_is_never_shown_as_zero(served, sign_in):
     assert [formats.percent(share) for share in (0, 0.001, 0.999, 1)] == ["0%", "<1%", ">99%", "100%"]
 
 
-def test_own_time_counts_overlapping_children_once():
-    root = span(duration=10)
-    children = [span(parent=root, start=START + at, duration=length) for at, length in [(1, 3), (2, 1), (3, 2), (9, 5)]]
-    assert waterfall.own_time(root, children) == 5
-
-
 def test_the_waterfall_lists_orphans_and_rings_once():
     spans = (span(span_id="a", parent_id="b"), span(span_id="b", parent_id="a"), span(span_id="c", parent_id="gone"))
     layout = waterfall.lay_out(RunDetail(run=SimpleNamespace(started_at=START), spans=spans, logs=()))
-    assert [(depth, one.span_id) for depth, one in layout.spans] == [(0, "c"), (0, "a"), (1, "b")]
+    assert [(depth, one.span_id) for depth, one in layout.tree.outline] == [(0, "c"), (0, "a"), (1, "b")]
 
 
 def test_the_waterfall_marks_guard_events_plan_scores_and_checkpoints(served, sign_in):

@@ -26,9 +26,9 @@ def show_cures(found: Mapping[str, Any]) -> None:
         for cure in incident["treatments"]
         if cure["ended_at"] is None
     ]
-    about = ("INCIDENT", "SERVICE~", "FAILURE", "TARGET~", "CURE")
+    about = ("Incident", "Service?", "Failure", "Target?", "Cure")
     if rows:
-        screen.table(("LEASE", *about, "VERDICT", ">HOLDOUT", ">LEFT", "BY"), rows)
+        screen.table(("Lease", *about, "Verdict", ">Holdout", ">Left", "By"), rows)
     else:
         screen.line("No cure is in force.")
     if proposals := [(*_about(one), one["proposal"]["cure"]) for one in incidents if one["proposal"]]:
@@ -37,10 +37,10 @@ def show_cures(found: Mapping[str, Any]) -> None:
     if silences := found["silences"]:
         screen.heading("Silenced")
         quiet = [(one["failure"], one["service"] or "every one", _left(one["until"]), one["by"]) for one in silences]
-        screen.table(("FAILURE", "SERVICE~", ">LEFT", "BY"), quiet)
+        screen.table(("Failure", "Service?", ">Left", "By"), quiet)
     if actions := found["actions"]:
         screen.heading("Latest actions")
-        screen.table(("WHEN", "BY", "WHAT~"), [(ago(one["at"]), one["by"], one["detail"]) for one in actions[:5]])
+        screen.table(("When", "By", "What"), [(ago(one["at"]), one["by"], one["detail"]) for one in actions[:5]])
 
 
 def _about(incident: Mapping[str, Any]) -> tuple[object, ...]:

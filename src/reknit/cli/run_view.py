@@ -1,21 +1,21 @@
 """Runs in the terminal."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Final
 
 from rich.text import Text
 
-from reknit.cli.screen import Screen, ago, clock, moment, text
+from reknit.cli.screen import Screen, ago, clock, moment, short, text
 from reknit.core import grounding, names, plan_names
 from reknit.core.records import Scope
 from reknit.core.words import dollars, elapsed
 from reknit.evidence.attributes import REPEAT, amount, count
+from reknit.explain.facts import level
+from reknit.explain.walk import walk
 
 Json = dict[str, Any]
 
 _STYLES: Final = {"ok": "green", "failed": "red", "stopped": "yellow", "running": "dim"}
-_LEVELS: Final = ("trace", "debug", "info", "warning", "error", "fatal")
 _DEEPEST: Final = 20  # levels that are indented
 _LONGEST: Final = 300  # characters of a message; --json has all
 
@@ -60,32 +60,23 @@ def show_run(detail: Json) -> None:
     screen.notes((name, fact) for name, fact in facts.items() if fact)
 
     screen.heading("Spans")
-    for depth, span in _tree(detail["spans"]):
-        failure = text(f"  failed: {_short(span['message'] or 'no message')}", "red") if span["error"] else ""
-        notes = text("".join(f"  {note}" for note in _notes(span)), "dim")
-        indent = "  " * min(depth, _DEEPEST)
-        screen.line(f"{elapsed(span['duration']):>8}  {indent}{_short(span['name'])}", notes, failure)
+    spans = {span["span_id"]: span for span in detail["spans"]}
+    outline = walk({span_id: span["parent_id"] for span_id, span in spans.items()})
+    screen.lines(_span_line(spans[span_id], depth) for span_id, _, depth in outline)
 
     if detail["logs"]:
         screen.heading("Logs")
-    for log in detail["logs"]:
-        level = _LEVELS[(log["severity"] - 1) // 4] if 1 <= log["severity"] <= 24 else ""
-        screen.line(text(f"{clock(log['time'])}  {level:<8}", "dim"), _short(log["body"]))
+        screen.lines(
+            ((f"{clock(log['time'])}  {level(log['severity']):<8}", "dim"), (short(log["body"], _LONGEST), ""))
+            for log in detail["logs"]
+        )
 
 
-def _tree(spans: list[Json]) -> Iterator[tuple[int, Json]]:
-    """Every span once with its depth, even if its parent is missing or its ancestors form a ring."""
-    ids = {span["span_id"] for span in spans}
-    children = defaultdict(list)
-    for span in spans:
-        children[span["parent_id"] if span["parent_id"] in ids else None].append(span)
-    stack = [(0, span) for span in reversed([*children[None], *spans])]
-    while stack:
-        depth, span = stack.pop()
-        if span["span_id"] in ids:
-            ids.remove(span["span_id"])
-            yield depth, span
-            stack += [(depth + 1, child) for child in reversed(children[span["span_id"]])]
+def _span_line(span: Json, depth: int) -> Iterator[tuple[str, str]]:
+    yield f"{elapsed(span['duration']):>8}  {'  ' * min(depth, _DEEPEST)}{short(span['name'], _LONGEST)}", ""
+    yield "".join(f"  {note}" for note in _notes(span)), "dim"
+    if span["error"]:
+        yield f"  failed: {short(span['message'] or 'no message', _LONGEST)}", "red"
 
 
 def _notes(span: Json) -> Iterator[str]:
@@ -116,7 +107,7 @@ def _plan_notes(found: Json) -> Iterator[str]:
         yield f"score {found.get(plan_names.SCORE)}{broken}: {found[plan_names.ACTION]}"
     for key in (plan_names.SENTENCE, plan_names.INSIGHT, plan_names.APPROVAL_ID, plan_names.APPROVAL_STATE):
         if key in found:
-            yield _short(str(found[key]))
+            yield short(str(found[key]), _LONGEST)
     if found.get(plan_names.REPLAYED):
         yield "made earlier, and not repeated"
     if found.get(plan_names.RECOVERED):
@@ -127,7 +118,3 @@ def _plan_notes(found: Json) -> Iterator[str]:
 
 def _status(run: Json) -> Text:
     return text(run["status"], _STYLES[run["status"]])
-
-
-def _short(message: str) -> str:
-    return message if len(message) <= _LONGEST else message[:_LONGEST] + "…"

@@ -1,14 +1,11 @@
 """A scan in the terminal."""
 
 from collections.abc import Sequence
-from typing import Final
 
-from reknit.cli.screen import Screen, percent, text
+from reknit.cli.screen import Screen, percent, short, text
 from reknit.core.words import dollars, elapsed
 from reknit.explain.facts import counted
 from reknit.explain.scan import LOOP, Scan, ScannedRun, Use
-
-_SHORT: Final = 70
 
 
 def show_scan(found: Scan, limit: int) -> None:
@@ -56,7 +53,7 @@ def show_scan(found: Scan, limit: int) -> None:
                 f"{use.tool_calls:,}",
                 use.failed_calls,
                 percent(use.failed_calls / use.tool_calls),
-                _short(errors[name]),
+                short(errors[name], 70),
             )
             for name, use in sorted(found.tools.items(), key=lambda item: -item[1].failed_calls)
             if name in errors
@@ -97,7 +94,7 @@ def _row(run: ScannedRun) -> Sequence[object]:
     status = "looped" if run.status == "ok" and _loops(run) else "partial" if run.status == "running" else run.status
     tokens = run.input_tokens + run.output_tokens
     time = elapsed(run.duration) if run.timed else None
-    name = _short(run.name, 30)
+    name = short(run.name, 30)
     return (
         run.id[:16],
         name,
@@ -121,7 +118,3 @@ def _use(use: Use) -> str:
     if not (tokens := use.input_tokens + use.output_tokens) and not use.priced_usd:
         return calls + " (no usage was recorded)" * bool(use.model_calls)
     return f"{calls}, {tokens:,} tokens, cost {use.cost}"
-
-
-def _short(message: str, size: int = _SHORT) -> str:
-    return message if len(message) <= size else message[: size - 1] + "…"

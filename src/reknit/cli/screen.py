@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from functools import cache
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -13,6 +14,7 @@ from reknit.cli.common import plain
 from reknit.core.time import spoken
 
 NOTHING = "-"
+_NEW_LINE = Segment.line()
 
 
 def text(value: object, style: str = "") -> Text:
@@ -27,6 +29,15 @@ class Screen:
 
     def line(self, *parts: object) -> None:
         self._console.print(Text.assemble(*map(text, parts)), soft_wrap=True)
+
+    def lines(self, rows: Iterable[Iterable[tuple[str, str]]]) -> None:
+        """Each of parts with their styles. Over thousands of lines it is many times quicker than `line`."""
+        style = cache(lambda name: self._console.get_style(name) if name else None)
+        segments: list[Segment] = []
+        for row in rows:
+            segments += [Segment(plain(words), style(name)) for words, name in row if words]
+            segments.append(_NEW_LINE)
+        self._console.print(Segments(segments), crop=False)
 
     def heading(self, title: str) -> None:
         self.line()
@@ -53,7 +64,7 @@ class Screen:
                     segments += [Segment(" " * (gap + before)), *parts]
                     gap = -before - length
                 gap += width + 2
-            segments.append(Segment.line())
+            segments.append(_NEW_LINE)
         self._console.print(Segments(segments), crop=False)
 
     def _cell(self, value: object) -> tuple[list[Segment], int]:
@@ -73,6 +84,10 @@ class Screen:
                 grid.add_column(overflow="fold")
             grid.add_row(*map(text, labels), text(note))
         self._console.print(grid)
+
+
+def short(words: str, width: int) -> str:
+    return words if len(words) <= width else words[: width - 1] + "…"
 
 
 def seconds_since(time: str) -> float:

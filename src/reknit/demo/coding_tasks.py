@@ -2,14 +2,13 @@
 
 import re
 import time
-import uuid
 from dataclasses import dataclass
 from typing import Final
 
 import msgspec
 
 from reknit.demo.provider import Chat
-from reknit.demo.serving import Reply, Request
+from reknit.demo.serving import Reply, Request, completion
 
 WEAK: Final = "gpt-4o-mini"
 STRONG: Final = "gpt-4o"
@@ -67,16 +66,7 @@ def answer(request: Request) -> Reply:
     else:
         content = _code(user, careful=chat.model != WEAK or GUARDRAIL in system)
     time.sleep(0.02 if chat.model == WEAK else 0.06)
-    tokens = {"prompt_tokens": (len(system) + len(user)) // 4, "completion_tokens": len(content) // 4}
-    return 200, {
-        "id": f"simulated-{uuid.uuid4().hex}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": chat.model,
-        "system_fingerprint": "simulated",
-        "choices": [{"index": 0, "message": {"role": "assistant", "content": content}, "finish_reason": "stop"}],
-        "usage": {**tokens, "total_tokens": sum(tokens.values())},
-    }
+    return completion(chat.model, {"content": content}, (len(system) + len(user)) // 4, len(content) // 4)
 
 
 def _code(task: str, *, careful: bool) -> str:

@@ -17,7 +17,7 @@ from rich.text import Text
 from reknit.core import plan_names
 from reknit.demo import flight_agent, reviewer
 from reknit.demo.processes import DemoError, Sandbox
-from reknit.demo.serving import JsonServer, Reply, Request, refusal
+from reknit.demo.serving import JsonServer, Reply, Request, completion, refusal
 
 Json = dict[str, Any]
 Say = Callable[[str, str, str], None]
@@ -71,16 +71,8 @@ class _World:
             self._say("replan", f"Back at the checkpoint and told why, the model {picks}.", "cyan")
         else:
             self._say("drift", f"The model {picks}. Nothing has failed.", "yellow")
-        message = {"role": "assistant", "content": json.dumps(flight)}
-        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": len(message["content"]) // 4}
-        choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        return 200, {
-            "id": "simulated",
-            "object": "chat.completion",
-            "model": model,
-            "choices": [choice],
-            "usage": usage,
-        }
+        content = json.dumps(flight)
+        return completion(model, {"content": content}, len(prompt) // 4, len(content) // 4)
 
 
 def play(console: Console, pace: float = PACE) -> Json:

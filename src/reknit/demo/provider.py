@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from reknit.demo.conditions import Conditions, chance, station
-from reknit.demo.serving import Reply, refusal
+from reknit.demo.serving import Reply, completion, refusal
 
 SLOW_SECONDS: Final = 3.0
 _CHARACTERS_A_TOKEN: Final = 4
@@ -39,25 +39,7 @@ def complete(chat: Chat, conditions: Conditions) -> Reply:
     prompt_tokens = len(chat.said("system", "user", "assistant", "tool")) // _CHARACTERS_A_TOKEN
     completion_tokens = len(json.dumps(message)) // _CHARACTERS_A_TOKEN
     time.sleep(SLOW_SECONDS if chat.model == conditions.slow_model else 0.01 + prompt_tokens / 200_000)
-    return 200, {
-        "id": f"simulated-{uuid.uuid4().hex}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": chat.model,
-        "system_fingerprint": "simulated",
-        "choices": [
-            {
-                "index": 0,
-                "message": {"role": "assistant", **message},
-                "finish_reason": "tool_calls" if "tool_calls" in message else "stop",
-            }
-        ],
-        "usage": {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-        },
-    }
+    return completion(chat.model, message, prompt_tokens, completion_tokens)
 
 
 def _message(chat: Chat) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from email.message import Message
@@ -25,6 +27,21 @@ class Request:
 
 def refusal(status: int, message: str) -> Reply:
     return status, {"error": {"message": message}}
+
+
+def completion(model: str, message: dict[str, Any], prompt_tokens: int, completion_tokens: int) -> Reply:
+    """A model's answer, in OpenAI's format."""
+    reason = "tool_calls" if "tool_calls" in message else "stop"
+    tokens = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return 200, {
+        "id": f"simulated-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "system_fingerprint": "simulated",
+        "choices": [{"index": 0, "message": {"role": "assistant", **message}, "finish_reason": reason}],
+        "usage": {**tokens, "total_tokens": prompt_tokens + completion_tokens},
+    }
 
 
 class JsonServer(ThreadingHTTPServer):

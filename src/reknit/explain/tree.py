@@ -7,6 +7,7 @@ from typing import Final
 from reknit.core import names
 from reknit.core.records import Span
 from reknit.explain.calls import failure_of
+from reknit.explain.walk import walk
 
 _JITTER: Final = 0.001  # seconds; some SDKs round times to the millisecond
 
@@ -32,17 +33,12 @@ class Tree:
         self.spans = sorted({span.span_id: span for span in spans}.values(), key=lambda span: span.start)
         self.parent: dict[str, Span | None] = {}
         self.children: defaultdict[str | None, list[Span]] = defaultdict(list)  # by start
-        ids, claimed = {span.span_id for span in self.spans}, defaultdict[str | None, list[Span]](list)
-        for span in self.spans:
-            claimed[span.parent_id if span.parent_id in ids else None].append(span)
-        for top in (*claimed[None], *self.spans):
-            stack: list[tuple[Span | None, Span]] = [(None, top)]
-            while stack:
-                parent, span = stack.pop()
-                if span.span_id not in self.parent:
-                    self.parent[span.span_id] = parent
-                    self.children[parent.span_id if parent else None].append(span)
-                    stack += [(span, child) for child in reversed(claimed.get(span.span_id, ()))]
+        self.outline: list[tuple[int, Span]] = []  # each with its depth, parents before their children
+        by_id = {span.span_id: span for span in self.spans}
+        for span_id, parent_id, depth in walk({span.span_id: span.parent_id for span in self.spans}):
+            self.parent[span_id] = by_id[parent_id] if parent_id else None
+            self.children[parent_id].append(span := by_id[span_id])
+            self.outline.append((depth, span))
 
     def under(self, span: Span | None) -> Sequence[Span]:
         return self.children.get(span.span_id if span else None, ())

@@ -7,17 +7,19 @@ from typing import Final
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
 from reknit.core import names, own_telemetry
-from reknit.core.measures import BUILT_IN, Measure, live
+from reknit.core.measures import BUILT_IN, live
 from reknit.core.predicates import ERROR, NAME, Not, Predicate, Test
 from reknit.evidence.signoz.filters import Filter, both, compiled
 from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, SPANS, Json, metric, order, query, share
 from reknit.provision.rules import heartbeats
-from reknit.provision.scopes import in_words, scoped_measures
+from reknit.provision.scopes import Scoped, in_words, scoped_measures
 from reknit.telemetry.spans import ATTEMPT
 
 _COLUMNS, _WIDTH, _HEIGHT = 2, 6, 6
 _P95: Final = "p95(duration_nano)"
 _TABLE_ROWS: Final = 20
+_OF_SPENDING: Final = ("cost_spike", "context_overload")
+_OF_CALLS: Final = ("tool_errors", "model_errors", "slow_calls")
 _RUN_FAILURES: Final = next(measure for measure in BUILT_IN if measure.failure == "run_failures")
 
 
@@ -30,28 +32,30 @@ class _Panel:
 
 
 def dashboards(config: Config, settings: SigNoz, owner: str) -> list[Json]:
+    spending, calling, others = list[_Panel](), list[_Panel](), list[_Panel]()
+    homes = dict.fromkeys(_OF_SPENDING, spending) | dict.fromkeys(_OF_CALLS, calling)
+    for scoped in scoped_measures(config):
+        homes.get(scoped.measure.failure, others).append(_measured(scoped))
     made = {
-        "Agent fleet": _fleet(config),
-        "Token economics": _economics(config),
-        "Recovery loop": _recovery(),
-        "Signal integrity": _integrity(settings),
-        "Per-step reliability": _steps(config),
+        "Agent fleet": [*_fleet(), *others],
+        "Token economics": [*_economics(), *spending],
+        "Recovery loop": [*_recovery()],
+        "Signal integrity": [*_integrity(settings)],
+        "Per-step reliability": [*calling, *_steps()],
     }
-    return [_dashboard(title, list(panels), settings, owner) for title, panels in made.items()]
+    return [_dashboard(title, panels, settings, owner) for title, panels in made.items()]
 
 
-def _fleet(config: Config) -> Iterator[_Panel]:
+def _fleet() -> Iterator[_Panel]:
     runs = _spans(names.RUN)
     yield _chart("Runs", runs, SPANS, names.SERVICE, names.ENVIRONMENT)
     yield _chart("Run time, 95th percentile", runs, _P95, names.SERVICE, names.RUN_NAME, unit="ns")
     yield _chart("Processes that ran", runs, f"count_distinct({names.INSTANCE})", names.SERVICE, names.VERSION)
     stopped = _spans(names.RUN, Test(names.RUN_STOPPED, "exists"))
     yield _bars("Runs that the guard stopped", stopped, SPANS, names.SERVICE, names.RUN_STOPPED)
-    elsewhere = ("cost_spike", "context_overload", "tool_errors", "model_errors", "slow_calls")
-    yield from (panel for failure, panel in _measured(config) if failure not in elsewhere)
 
 
-def _economics(config: Config) -> Iterator[_Panel]:
+def _economics() -> Iterator[_Panel]:
     calls, cost = _spans(names.MODEL_CALL), f"sum({names.COST})"
     yield _bars("Spend by model, USD", calls, cost, names.REQUEST_MODEL)
     yield _bars("Spend by service, USD", calls, cost, names.SERVICE)
@@ -62,7 +66,6 @@ def _economics(config: Config) -> Iterator[_Panel]:
     yield _chart("Mean cost of a run, USD", priced, f"avg({names.RUN_COST})", names.SERVICE, names.RUN_NAME)
     in_session = _spans(names.MODEL_CALL, Test(names.SESSION, "exists"))
     yield _table("Costliest sessions, USD", in_session, cost, names.SERVICE, names.SESSION)
-    yield from (panel for failure, panel in _measured(config) if failure in ("cost_spike", "context_overload"))
 
 
 def _recovery() -> Iterator[_Panel]:
@@ -100,10 +103,7 @@ def _integrity(settings: SigNoz) -> Iterator[_Panel]:
     yield of_model_calls("Model calls whose tokens were estimated", Test(names.ESTIMATED, "=", True))
 
 
-def _steps(config: Config) -> Iterator[_Panel]:
-    yield from (
-        panel for failure, panel in _measured(config) if failure in ("tool_errors", "model_errors", "slow_calls")
-    )
+def _steps() -> Iterator[_Panel]:
     yield _chart("Tool time, 95th percentile", _spans(names.TOOL_CALL), _P95, names.TOOL, unit="ns")
     yield _chart("Model time, 95th percentile", _spans(names.MODEL_CALL), _P95, names.MODEL, unit="ns")
     steps = replace(_RUN_FAILURES, event=live(Test(names.KIND, "=", names.STEP), Not(Test(names.BLAMELESS, "exists"))))
@@ -115,13 +115,11 @@ def _steps(config: Config) -> Iterator[_Panel]:
     yield _table("Commonest errors", failed, SPANS, names.SERVICE, NAME, names.ERROR_TYPE)
 
 
-def _measured(config: Config) -> Iterator[tuple[str, _Panel]]:
-    for scoped in scoped_measures(config):
-        measure: Measure = scoped.measure
-        title = f"{measure.failure} by {measure.target_kind}: {in_words(measure)}"
-        by = [names.SERVICE, *filter(None, [measure.target_key])]
-        queries = share(measure, scoped.where, by=by)
-        yield measure.failure, _Panel(f"{title}, in {scoped.service}" if scoped.service else title, queries, "percent")
+def _measured(scoped: Scoped) -> _Panel:
+    measure = scoped.measure
+    title = f"{measure.failure} by {measure.target_kind}: {in_words(measure)}"
+    queries = share(measure, scoped.where, by=[names.SERVICE, *filter(None, [measure.target_key])])
+    return _Panel(f"{title}, in {scoped.service}" if scoped.service else title, queries, "percent")
 
 
 def _spans(kind: str, *conditions: Predicate) -> Filter:

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
 from reknit.provision import terraform
@@ -27,7 +29,7 @@ def files(config: Config, form: Format) -> dict[str, str]:
             for kind, bodies in made.items()
         }
     return {
-        f"{kind}s/{name}.json": json.dumps(body, indent=2) + "\n"
+        f"{kind}s/{name}.json": msgspec.json.format(json.dumps(body)) + "\n"  # json indents slowly
         for kind, bodies in made.items()
         for name, body in bodies.items()
     }

@@ -2,7 +2,7 @@
 
 A long span arrives long after its timestamp, and so does one that an exporter had to retry. Rather than read a wide
 window again and again, spans are counted in cells of start time and duration. Only a cell whose count has grown is
-looked into: if most of it is new it is read whole, and otherwise first for its ids, and then for the spans that are new.
+looked into: read again if most of it is new, and otherwise first for its ids, and then for the spans that are new.
 Nearly all of the time goes in waiting for SigNoz, so a large read is shared among a few connections.
 """
 

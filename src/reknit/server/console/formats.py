@@ -10,11 +10,12 @@ from markupsafe import Markup
 
 from reknit.core.incidents import Remedy, Treatment
 from reknit.core.time import rfc3339, spoken
+from reknit.core.words import dollars as unsigned_dollars
+from reknit.explain.facts import counted, level
 from reknit.supervisor.course import spell
 
 NOTHING: Final = "\N{EN DASH}"
 _FORMS: Final = {"clock": "%H:%M:%S UTC", "moment": "%d %b, %H:%M:%S UTC"}
-_LEVELS: Final = ("trace", "debug", "info", "warning", "error", "fatal")
 
 
 def when(time: float, form: str = "moment") -> Markup:
@@ -36,11 +37,8 @@ def elapsed(seconds: float) -> str:
 
 
 def dollars(usd: float | None) -> str:
-    if usd is None:
-        return "unknown"
-    size = abs(usd)
-    places = 2 if size >= 1 or size == 0 else 4 if size >= 0.001 else 6
-    return f"{'-' * (usd < 0)}${size:,.{places}f}"
+    """Money that a cure saved may be negative."""
+    return "-" * (usd is not None and usd < 0) + unsigned_dollars(usd and abs(usd))
 
 
 def percent(share: float | None) -> str:
@@ -52,10 +50,6 @@ def percent(share: float | None) -> str:
 
 def number(value: float | None) -> str:
     return NOTHING if value is None else f"{value:,.0f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def words(name: str) -> str:
@@ -76,10 +70,6 @@ def shown(value: object, indent: int | None = None) -> str:
 def visible(text: str) -> str:
     """A person who approves a call must see all of it, so no character may hide or reorder others."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-
-
-def level(severity: int) -> str:
-    return _LEVELS[(severity - 1) // 4] if 1 <= severity <= 24 else "log"
 
 
 def spelt(cure: Remedy | Treatment) -> str:

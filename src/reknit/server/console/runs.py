@@ -57,12 +57,12 @@ def show_run(
 ) -> Response:
     detail = reports.get_run(services, id)
     layout = waterfall.lay_out(detail)
-    chosen = next((one for one in layout.spans if span in (None, one[1].span_id)), None)
+    chosen = next((one for one in layout.tree.outline if span in (None, one[1].span_id)), None)
     if span and chosen is None:
         raise HTTPException(404, "This run has no span with that id.")
     listed = [
         (depth, one)
-        for depth, one in layout.spans
+        for depth, one in layout.tree.outline
         if q.strip().lower() in f"{one.name} {one.message} {one.span_id}".lower()
         and (not only or waterfall.is_notable(one))
     ]

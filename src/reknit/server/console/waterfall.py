@@ -1,7 +1,7 @@
 """A run's spans as the rows of a waterfall."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -9,6 +9,8 @@ from reknit.core import graph_names, names, plan_names
 from reknit.core.records import Span
 from reknit.evidence.attributes import REPEAT, amount, count
 from reknit.evidence.protocol import RunDetail
+from reknit.explain.facts import counted
+from reknit.explain.tree import Tree, end
 
 _CHECKPOINTS: Final = {plan_names.CHECKPOINT_CREATED: "checkpoint", plan_names.CHECKPOINT_RESTORED: "restored"}
 _GUARD: Final = "reknit."  # begins the name of each of its events
@@ -31,20 +33,19 @@ class Row:
 class Waterfall:
     start: float
     seconds: float
-    spans: list[tuple[int, Span]]  # every one with its depth, each parent before its children
-    children: dict[str | None, list[Span]]
+    tree: Tree
     logs: Counter[str | None]
 
     def row(self, depth: int, span: Span) -> Row:
-        found, children = span.attributes, self.children.get(span.span_id, [])
+        found = span.attributes
         counts = span.kind == names.MODEL_CALL and REPEAT not in found and names.INPUT_TOKENS in found
         return Row(
             span=span,
             depth=depth,
-            children=len(children),
+            children=len(self.tree.under(span)),
             left=min(100.0, 100 * (span.start - self.start) / self.seconds),
             width=min(100.0, 100 * span.duration / self.seconds),
-            own=own_time(span, children),
+            own=self.tree.own_time(span),
             tokens=count(found[names.INPUT_TOKENS]) + count(found.get(names.OUTPUT_TOKENS)) if counts else None,
             cost=amount(found.get(names.COST)) if counts else None,
             notes=tuple(_notes(span, self.logs[span.span_id])),
@@ -52,33 +53,11 @@ class Waterfall:
 
 
 def lay_out(detail: RunDetail) -> Waterfall:
-    """Every span appears once, even if its parent is missing or its ancestors form a ring."""
-    unseen = {span.span_id for span in detail.spans}
-    children: dict[str | None, list[Span]] = defaultdict(list)
-    for span in detail.spans:
-        children[span.parent_id if span.parent_id in unseen else None].append(span)
-    ordered, stack = [], [(0, span) for span in reversed([*children[None], *detail.spans])]
-    while stack:
-        depth, span = stack.pop()
-        if span.span_id in unseen:
-            unseen.remove(span.span_id)
-            ordered.append((depth, span))
-            stack += [(depth + 1, child) for child in reversed(children.get(span.span_id, ()))]
     timed = [span for span in detail.spans if span.kind != names.SCORE] or detail.spans  # a score may come days later
     start = min((span.start for span in timed), default=detail.run.started_at)
-    end = max((span.start + span.duration for span in timed), default=start)
+    seconds = max(map(end, timed), default=start) - start
     logs = Counter(log.span_id for log in detail.logs)
-    return Waterfall(start=start, seconds=max(end - start, 1e-6), spans=ordered, children=children, logs=logs)
-
-
-def own_time(span: Span, children: Sequence[Span]) -> float:
-    """Children that overlap count once, and only within their parent. They come by start time."""
-    covered, reached, end = 0.0, span.start, span.start + span.duration
-    for child in children:
-        until = min(end, child.start + child.duration)
-        covered += max(0.0, until - max(reached, child.start))
-        reached = max(reached, until)
-    return max(0.0, span.duration - covered)
+    return Waterfall(start=start, seconds=max(seconds, 1e-6), tree=Tree(detail.spans), logs=logs)
 
 
 def is_notable(span: Span) -> bool:
@@ -106,4 +85,4 @@ def _notes(span: Span, logs: int) -> Iterator[tuple[str, str]]:
     if REPEAT in found:
         yield "plain", "counted elsewhere"
     if logs:
-        yield "plain", f"{logs} log{'s' * (logs > 1)}"
+        yield "plain", counted(logs, "log")
