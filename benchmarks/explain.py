@@ -25,7 +25,7 @@ Draw = Callable[[random.Random, bool], Any]
 # Each cause's attribute, and its value in a run that is, or is not, exposed to the fault.
 CAUSES: dict[str, Draw] = {
     names.PROMPT_PREFIX + "answer": lambda rng, exposed: "v3" if exposed else rng.choice(["v1", "v2"]),
-    names.RUN_MODEL: lambda rng, exposed: "small" if exposed else rng.choice(["large", "medium", "huge"]),
+    names.MODEL: lambda rng, exposed: "small" if exposed else rng.choice(["large", "medium", "huge"]),
     names.VERSION: lambda rng, exposed: "2.4.0" if exposed else "2.3.9",
     "documents": lambda rng, exposed: rng.randint(13, 40) if exposed else rng.randint(1, 12),
 }
@@ -47,6 +47,8 @@ def incident(rng: random.Random, cause: str | None, runs: int, sick: float) -> t
             run["companion"] = exposed == (rng.random() < 0.8)
         if failed:
             run |= {names.ERROR_TYPE: "TimeoutError", names.RUN_LOOPED: True}
+        if failed or serial % 20 == 0:  # set by the error handling, from which a few runs recover
+            run["handed_to"] = "a person"
         sides[not failed].append(run)
     return sides
 

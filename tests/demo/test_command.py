@@ -6,7 +6,9 @@ import sys
 from contextlib import closing, contextmanager
 
 import pytest
+from typer.testing import CliRunner
 
+from reknit.cli import app
 from reknit.demo.faults import FAULTS
 from reknit.demo.world import World
 from tests.helpers import eventually, free_port
@@ -66,6 +68,8 @@ def test_every_fault_is_taken_to_its_verdict(tmp_path):
     assert [(found["failure"], found["cure"], found["verdict"]) for found in incidents] == [
         (name, FAULTS[name].cure, "healed") for name in order
     ], demo.said()
+    told = {one["failure"]: " ".join(stage["summary"] for stage in one["stages"]) for one in incidents}
+    assert "reknit.model = gpt-4-turbo in" in told["cost_spike"]
     assert "simulated" in demo.said()
     assert "\x1b" not in demo.said()
     assert demo.left_nothing()
@@ -118,7 +122,7 @@ def test_a_model_server_that_is_down_fails_the_demo_with_the_reason(tmp_path):
         (["--model-url", "http://127.0.0.1:1/v1", "--fault", "cost_spike"], "needs the simulated provider"),
     ],
 )
-def test_wrong_options_are_refused_before_anything_starts(tmp_path, arguments, message):
-    with started(tmp_path, *arguments) as demo:
-        assert demo.process.wait() == 2
-    assert message in demo.said()
+def test_wrong_options_are_refused_before_anything_starts(arguments, message):
+    result = CliRunner().invoke(app, ["demo", *arguments], catch_exceptions=False)
+    assert result.exit_code == 2
+    assert message in " ".join(result.stderr.replace("│", " ").split())

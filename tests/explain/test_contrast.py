@@ -4,7 +4,8 @@ import pytest
 
 from benchmarks.explain import accuracy
 from reknit.core import names
-from reknit.explain.contrast import _log_fisher, contrast
+from reknit.explain.contrast import _log_fisher, contrast, traits
+from tests.telemetry import span
 
 PROMPT = names.PROMPT_PREFIX + "answer"
 
@@ -59,20 +60,30 @@ def test_planted_causes_rank_first_and_none_is_invented():
     assert min(accuracy(60, 100, 0.9)) >= 0.95
 
 
-def made(model, calls, tokens):
-    return [{names.RUN_MODEL: model, names.RUN_MODEL_CALLS: calls, names.RUN_INPUT_TOKENS: tokens}]
+def calling(*models):
+    return [traits(span(attributes={names.RUN_MODEL: models[0]}), models)]
 
 
-@pytest.mark.parametrize("calls", [1, 2], ids=["it ended before its main call", "its main call failed"])
-def test_the_model_of_an_earlier_step_is_no_cause(calls):
-    good = made("large", 2, 1000) * 130 + made("router", 1, 100) * 11
-    assert not contrast(made("router", calls, 100) * 16, good).separators
+def test_the_model_of_an_earlier_step_is_no_cause():
+    assert not contrast(calling("router") * 16, calling("large", "router") * 130 + calling("router") * 11).separators
 
 
-@pytest.mark.parametrize(("calls", "tokens"), [(2, 900), (12, 9000)])
-def test_the_model_is_named_where_the_bad_runs_got_as_far(calls, tokens):
-    found = contrast(made("small", calls, tokens) * 16, made("large", 2, 1000) * 141)
-    assert found.separators[0].condition == "reknit.run.model = small"
+def test_any_model_that_a_run_called_can_be_the_cause():
+    found = contrast(calling("large", "dear") * 16, calling("large", "cheap") * 141)
+    assert found.sentence == "reknit.model = dear in 16 of 16 bad runs, and 0 of 141 good ones."
+
+
+@pytest.mark.parametrize("recovered", [0, 6])
+def test_what_only_the_error_handling_sets_is_no_cause(recovered):
+    handled = {names.PROMPT_PREFIX + "apology": "v1", "attempt": 2}
+    found = contrast([{"region": "eu", **handled}] * 20, [{"region": "eu"}] * 60 + [handled] * recovered)
+    assert not found.separators
+    assert found.sentence.startswith("No cause was found. The bad runs tend to have attempt and reknit.prompt.apology")
+
+
+def test_a_prompt_that_only_some_runs_use_is_named_by_its_version():
+    found = contrast([{PROMPT: "v2"}] * 10, [{PROMPT: "v1"}] * 10 + [{}] * 80)
+    assert found.sentence == "reknit.prompt.answer = v2 in 10 of 10 bad runs, and 0 of 90 good ones."
 
 
 def test_another_instrumentor_s_totals_are_no_cause():

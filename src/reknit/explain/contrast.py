@@ -2,22 +2,23 @@
 
 Each candidate split gets Fisher's exact test. Splits are chosen without looking at which runs are bad, and the chance
 is multiplied by how many were tried, so adding attributes cannot make a coincidence look like a cause.
+
+Failing changes which attributes a run has: it lacks what it would have set later, and has what its error handling set.
+So a cause must separate the runs that have the attribute, by its value.
 """
 
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from math import exp, isfinite, lgamma, log
-from statistics import median
 from typing import Any, Final, Literal
 
 from reknit.core import names
 from reknit.core.records import Attributes, Span
-from reknit.evidence.attributes import count
 
 SIGNIFICANT: Final = 0.04  # the most often that anything is named when nothing is there
 _FEWEST: Final = 3  # runs on a side
@@ -25,10 +26,8 @@ _GAP: Final = 0.2  # between the two sides' shares; with many runs, less is real
 _CUTS: Final = 6  # quantiles at which a number is tried
 _LONGEST: Final = 120  # a longer value is content, not a setting
 _NAMED: Final = 3
-# How far a run got, and the share of the good runs' figure under which the bad ones fell short. Tokenizers differ.
-_PROGRESS: Final = {names.RUN_MODEL_CALLS: 1.0, names.RUN_INPUT_TOKENS: 0.75, names.RUN_LARGEST_PROMPT: 0.75}
 
-_SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.RUN_MODEL)
+_SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.MODEL)
 _NOT_A_CAUSE: Final = re.compile(
     # What says that, or how, the run went wrong
     r"(^|_)(errors?|errored|exception|failed|failures?|success|succeeded|outcome|status|finish_reasons?|score)(_|$)"
@@ -59,13 +58,16 @@ class Separator:
 class Contrast:
     bad: int
     good: int
-    compared: int = 0  # attributes
     separators: tuple[Separator, ...] = ()  # the sharpest first
+    marks: tuple[str, ...] = ()  # attributes that the bad runs have and the good ones lack, whatever their values
 
     @property
     def sentence(self) -> str:
         if min(self.bad, self.good) < _FEWEST:
             return f"There are too few runs to contrast: {self.bad} bad and {self.good} good."
+        if self.marks and not self.separators:
+            marks = " and ".join(self.marks)
+            return f"No cause was found. The bad runs tend to have {marks}, but failing may be what sets that."
         if not self.separators:
             return f"No attribute separates the {self.bad} bad runs from the {self.good} good ones."
         best, *others = self.separators
@@ -74,9 +76,9 @@ class Contrast:
         return f"{told} The counts are the same for {' and '.join(twins)}." if twins else told
 
 
-def traits(closing: Span) -> Attributes:
-    """What is compared of a run: the attributes of its own span, and its release."""
-    return {**closing.attributes, names.VERSION: closing.version}
+def traits(closing: Span, models: Iterable[str] = ()) -> Attributes:
+    """What is compared of a run: the attributes of its own span, its release, and the models that it called."""
+    return {**closing.attributes, names.VERSION: closing.version, names.MODEL: frozenset(models)}
 
 
 def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: Collection[str] = ()) -> Contrast:
@@ -85,28 +87,29 @@ def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: C
     found = Contrast(bad=len(bad), good=len(good))
     if min(len(bad), len(good)) < _FEWEST:
         return found
-    if _fell_short(bad, good):  # they never got to their largest prompt, so their model is that of an earlier step
-        ignore = {*ignore, names.RUN_MODEL}
     columns: defaultdict[str, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for side, runs in enumerate((bad, good)):
         for run in runs:
             for key, value in run.items():
                 if value is not None and key not in ignore and _may_be_cause(key):
                     columns[key][side].append(value)
-    tried = [best for key, column in columns.items() if (best := _best_split(key, *column, found))]
+    tried = [best for key, column in columns.items() if (best := _best_split(key, *column))]
     named = []
     for log_chance, split in sorted(tried, key=lambda one: (one[0], not one[1].attribute.startswith(_SETTINGS))):
         chance = exp(log_chance) * len(tried)
-        if chance <= SIGNIFICANT and split.bad / found.bad - split.good / found.good >= _GAP:
+        if chance <= SIGNIFICANT and _far_apart(split.bad, split.good, found):
             named.append(replace(split, chance=chance))
-    return replace(found, compared=len(tried), separators=tuple(named[:_NAMED]))
+    marks = sorted(
+        (log_chance, key)
+        for key, column in columns.items()
+        if _far_apart(*(having := (len(column[0]), len(column[1]))), found)
+        and exp(log_chance := _log_fisher(*having, found.bad, found.good)) * len(columns) <= SIGNIFICANT
+    )
+    return replace(found, separators=tuple(named[:_NAMED]), marks=tuple(key for _, key in marks[:_NAMED]))
 
 
-def _fell_short(bad: Sequence[Attributes], good: Sequence[Attributes]) -> bool:
-    def usual(runs: Sequence[Attributes], key: str) -> float:
-        return median(count(run.get(key)) for run in runs)
-
-    return any(usual(bad, key) < share * usual(good, key) for key, share in _PROGRESS.items())
+def _far_apart(bad: int, good: int, sizes: Contrast) -> bool:
+    return bad / sizes.bad - good / sizes.good >= _GAP
 
 
 def _one_a_session(*sides: Sequence[Attributes]) -> list[list[Attributes]]:
@@ -118,12 +121,14 @@ def _one_a_session(*sides: Sequence[Attributes]) -> list[list[Attributes]]:
 @lru_cache(maxsize=4096)
 def _may_be_cause(key: str) -> bool:
     if key.startswith("reknit."):  # the rest are totals, verdicts and cures: what a fault does, not where it is from
-        return key.startswith(_SETTINGS) and key != names.RUN_MODEL_CALLS
+        return key.startswith(_SETTINGS)
     return not _NOT_A_CAUSE.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower())
 
 
-def _best_split(key: str, bad: list[Any], good: list[Any], sizes: Contrast) -> tuple[float, Separator] | None:
+def _best_split(key: str, bad: list[Any], good: list[Any]) -> tuple[float, Separator] | None:
     """With the logarithm of its chance, allowing for the other splits of this attribute."""
+    if min(len(bad), len(good)) < _FEWEST:
+        return None
     values = [*bad, *good]
     numeric = all(type(value) in (int, float) and isfinite(value) for value in values) and len(set(values)) > 2
     if numeric and not re.search(r"(^|[._])(id|version|release)$", key):
@@ -134,12 +139,12 @@ def _best_split(key: str, bad: list[Any], good: list[Any], sizes: Contrast) -> t
         ranks = [len(values) * step // (_CUTS + 1) for step in range(1, _CUTS + 1)] + [len(bad) - 1, len(good) - 1]
         splits = list(_cuts(key, bad, good, {values[rank] for rank in ranks} - {values[-1]}))
     else:
-        numeric, splits = False, list(_categories(key, bad, good, sizes))
+        numeric, splits = False, list(_categories(key, bad, good))
     if not splits:
         return None
 
     def luck(split: Separator) -> float:
-        return _log_fisher(split.bad, split.good, sizes.bad, sizes.good)
+        return _log_fisher(split.bad, split.good, len(bad), len(good))
 
     best = min(splits, key=luck)
     log_chance = luck(best) + log(len(splits))
@@ -162,12 +167,14 @@ def _cuts(key: str, bad: list[float], good: list[float], cuts: set[float]) -> It
         yield Separator(attribute=key, relation=">", value=cut, bad=bad_over, good=good_over, chance=1)
 
 
-def _categories(key: str, bad: list[Any], good: list[Any], sizes: Contrast) -> Iterator[Separator]:
-    """Absence is no category: a run that fails early lacks whatever it would have set later."""
-    among_bad, among_good = Counter(map(str, bad)), Counter(map(str, good))
-    fewest = max(_FEWEST, _GAP * sizes.bad)  # which leaves out ids, whatever they are called
-    for value, runs in (among_bad + among_good).items():
-        if fewest <= runs < sizes.bad + sizes.good and len(value) <= _LONGEST:
+def _categories(key: str, bad: list[Any], good: list[Any]) -> Iterator[Separator]:
+    among_bad, among_good = (
+        Counter(one for value in side for one in (value if isinstance(value, frozenset) else (str(value),)))
+        for side in (bad, good)
+    )
+    fewest = max(_FEWEST, _GAP * len(bad))  # which leaves out ids, whatever they are called
+    for value, runs in sorted((among_bad + among_good).items()):
+        if fewest <= runs < len(bad) + len(good) and len(value) <= _LONGEST:
             counts = among_bad[value], among_good[value]
             yield Separator(attribute=key, relation="=", value=value, bad=counts[0], good=counts[1], chance=1)
 
