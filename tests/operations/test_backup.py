@@ -1,20 +1,22 @@
 import gzip
+import shutil
 import stat
 import threading
 from contextlib import closing
 
 import pytest
-from sqlalchemy import inspect, select
+from alembic.script import ScriptDirectory
+from sqlalchemy import MetaData, select
 
 from reknit.config.storage import choose_storage
 from reknit.core.incidents import Action
 from reknit.core.leases import Start
 from reknit.core.records import Log
 from reknit.evidence.embedded import EmbeddedEvidence
-from reknit.store import backup
+from reknit.store import schema
 from reknit.store.database import Database
 from reknit.store.ledger import Changes, Ledger
-from reknit.store.metadata import metadata
+from reknit.store.passes import PassStore
 from tests.helpers import eventually
 from tests.operations.processes import reknit
 from tests.server.test_housekeeping import incident
@@ -29,9 +31,10 @@ def opened(folder):
 
 def contents(database):
     with database.read() as connection:
+        (found := MetaData()).reflect(connection)
         return {
             name: sorted(map(tuple, connection.execute(select(table))), key=repr)
-            for name, table in backup.lasting_tables().items()
+            for name, table in found.tables.items()
         }
 
 
@@ -82,10 +85,66 @@ def test_a_backup_moves_everything_to_postgresql_and_back_and_numbers_go_on(save
             assert contents(database)["starts"][0][0] == 4
 
 
-def test_every_table_is_backed_up_or_marked_transient(tmp_path):
-    with opened(tmp_path / "data") as database, database.read() as connection:
-        left_out = set(inspect(connection).get_table_names()) - backup.lasting_tables().keys() - {"alembic_version"}
-    assert left_out and all(metadata.tables[name].info["transient"] for name in left_out)
+def test_console_sessions_are_left_out(saved, tmp_path):
+    with opened(tmp_path / "first") as database:
+        PassStore(database).add("digest", "cookie", "{}", expires_at=START, most=1)
+    succeeds("backup", tmp_path / "again", "--data-dir", tmp_path / "first")
+    assert b"cookie" not in gzip.decompress((tmp_path / "again").read_bytes())
+
+
+SECOND_MIGRATION = """
+import sqlalchemy as sa
+from alembic import op
+
+revision, down_revision = "9000", "{last}"
+
+def upgrade():
+    op.alter_column("actions", "record", new_column_name="deed")
+    op.add_column("runs", sa.Column("title", sa.Text()))
+    op.execute("UPDATE runs SET title = 'Run ' || id")
+    op.execute("{more}")
+"""
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """Makes this a later version, with one more migration."""
+    folder, last = shutil.copytree(schema.MIGRATIONS, tmp_path / "migrations"), schema.revisions()[-1]
+
+    def later(more="SELECT 1"):
+        (folder / "versions/9000_later.py").write_text(SECOND_MIGRATION.format(last=last, more=more))
+        monkeypatch.setattr(schema, "MIGRATIONS", folder)
+
+    return later
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_later_version_restores_a_backup_as_it_would_upgrade_its_database(saved, release, kind, tmp_path, request):
+    url = request.getfixturevalue("postgres_url") if kind == "postgres" else None
+    where = ("--database-url", url) if url else ("--data-dir", tmp_path / "new")
+    release("SELECT a_migration_that_fails")
+    assert "a_migration_that_fails" in refusal("restore", saved, *where)
+    release()
+    assert "1 incident, 50 runs" in succeeds("restore", saved, *where)
+    with closing(Database(url)) if url else opened(tmp_path / "new") as restored, opened(tmp_path / "first") as first:
+        rows = contents(restored)
+        assert rows == contents(first)
+    assert rows["alembic_version"] == [("9000",)]
+    assert [run[-1] for run in rows["runs"]] == [f"Run {run[0]}" for run in rows["runs"]] != []
+
+
+def test_neither_a_backup_nor_a_refused_restore_upgrades_a_database(saved, release, tmp_path):
+    before = (tmp_path / "first/reknit.db").read_bytes()
+    release()
+    assert "already holds data" in refusal("restore", saved, "--data-dir", tmp_path / "first")
+    assert "50 runs" in succeeds("backup", tmp_path / "again", "--data-dir", tmp_path / "first")
+    assert (tmp_path / "first/reknit.db").read_bytes() == before
+    assert "50 runs" in succeeds("restore", tmp_path / "again", "--data-dir", tmp_path / "new")
+
+
+def test_each_migration_is_in_the_file_of_its_number():
+    scripts = ScriptDirectory(str(schema.MIGRATIONS)).walk_revisions()
+    assert [script.revision for script in scripts][::-1] == schema.revisions()
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -29,18 +29,14 @@ def backup(
             fail(f"There is no database in {storage}. Name one with --data-dir or --database-url.")
         if os.path.lexists(file):
             fail(f"{file} exists, and a backup overwrites nothing. Give another name.")
-        # A temporary file is its owner's alone, and one that is cut short never gets the name of a backup.
-        with NamedTemporaryFile(dir=file.parent, prefix=".reknit-", suffix=".partial") as draft:
-            counts = back_up(storage.url, draft)
-            draft.flush()
-            os.fsync(draft.fileno())
-            try:
-                os.link(draft.name, file)
-            except FileExistsError:
-                raise
-            except OSError:  # shares and buckets often have no links
-                os.rename(draft.name, file)
-                Path(draft.name).touch()
+        # One that is cut short never gets the name of a backup.
+        with TemporaryDirectory(dir=file.parent, prefix=".reknit-partial-") as folder:
+            (draft := Path(folder, "backup")).touch(mode=0o600)
+            with draft.open("wb") as out:
+                counts = back_up(storage.url, out)
+                out.flush()
+                os.fsync(out.fileno())
+            draft.rename(file)
     typer.echo(plain(f"Backed up {_contents(counts)} from {storage} to {file} ({file.stat().st_size / 1e6:,.1f} MB)."))
 
 
@@ -52,13 +48,11 @@ def restore(
     """Fill a new folder or an empty database from a backup."""
     from reknit.config.storage import choose_storage
     from reknit.store import backup
-    from reknit.store.database import Database
 
     with _explained(f"Cannot restore {file}"), file.open("rb") as source:
         storage = choose_storage(database_url, data_dir)
-        backup.check(source)
         with storage.owned():
-            made_at, counts = backup.restore(source, lambda: Database(storage.url))
+            made_at, counts = backup.restore(source, storage.url)
     typer.echo(plain(f"Restored {_contents(counts)} to {storage}, as they were at {rfc3339(made_at)[:19]}Z."))
 
 
@@ -68,18 +62,16 @@ def _contents(counts: Counter[str]) -> str:
 
 @contextmanager
 def _explained(attempt: str) -> Iterator[None]:
-    from alembic.util import CommandError
     from sqlalchemy.exc import DBAPIError
 
     from reknit.config.storage import StorageError
     from reknit.store.backup import BackupError
+    from reknit.store.schema import LaterVersion
 
     try:
         yield
-    except (StorageError, BackupError) as error:
+    except (StorageError, BackupError, LaterVersion) as error:
         fail(f"{attempt}. {error}")
-    except CommandError:
-        fail(f"{attempt}. A later version of Reknit made the database.")
     except DBAPIError as error:
         fail(f"{attempt}. The database says: {' '.join(str(error.orig).split())}")
     except OSError as error:

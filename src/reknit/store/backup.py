@@ -2,31 +2,31 @@
 
 The file is gzip. After a line that names the format come MessagePack frames, each behind its length in four bytes:
 a header, rows of one table after another, and an end that counts them. gzip's checksum covers it all.
+
+Tables are taken from the database, never from this version's models, so both directions work at any earlier revision.
 """
 
 import gzip
-import pkgutil
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from importlib import import_module
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any, Final
 
 import msgspec
-from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, NullPool, Table, create_engine, insert, inspect, select, text
+from sqlalchemy import Connection, MetaData, NullPool, Table, create_engine, insert, inspect, select, text
 
-from reknit import store
-from reknit.store import seat
-from reknit.store.database import Database
-from reknit.store.metadata import metadata
+from reknit.store import locks, schema
+from reknit.store.database import PAGE_SIZE
+from reknit.store.replica_tables import errands, jobs, passes, pulls
 
 _MAGIC: Final = b"reknit backup 1\n"
 _FRAME: Final = 2**20  # bytes after which a frame ends
 _LONGEST_FRAME: Final = 256 * 2**20  # one row may hold a whole export
+_LEFT_OUT: Final = {schema.VERSION_TABLE, pulls.name, errands.name, passes.name, jobs.name}
+_NOT_ONE: Final = "It is not a file that `reknit backup` wrote."
+_LATER: Final = "A later version of Reknit made it. Restore it with that one."
 
 
 class BackupError(Exception):
@@ -53,27 +53,22 @@ _Frame = _Header | _Rows | _End
 _DECODER: Final[msgspec.msgpack.Decoder[_Frame]] = msgspec.msgpack.Decoder(_Frame)
 
 
-def lasting_tables() -> dict[str, Table]:
-    for module in pkgutil.iter_modules(store.__path__):  # a table joins the metadata when its module is loaded
-        import_module(f"{store.__name__}.{module.name}")
-    return {str(table.name): table for table in metadata.sorted_tables if not table.info.get("transient")}
-
-
 def back_up(url: str, file: IO[bytes]) -> Counter[str]:
     """One moment of the database, for which no writer waits. Gives the rows of each table."""
-    tables, counts = lasting_tables(), Counter[str]()
-    with _snapshot(url) as connection, gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as out:
+    counts = Counter[str]()
+    with _connect(url) as connection, gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as out:
 
         def write(frame: _Frame) -> None:
             content = msgspec.msgpack.encode(frame)
             out.write(len(content).to_bytes(4) + content)
 
-        if not inspect(connection).has_table("alembic_version"):
+        sqlite = connection.dialect.name == "sqlite"
+        connection.exec_driver_sql("BEGIN" if sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        if (revision := schema.revision_of(connection)) is None:
             raise BackupError("No supervisor has used this database, so there is nothing to back up.")
-        if (schema := connection.scalar(text("SELECT version_num FROM alembic_version"))) != _schema():
-            raise BackupError("Another version of Reknit made this database. Back it up with that version.")
+        tables = _tables(connection, revision)
         out.write(_MAGIC)
-        write(_Header(schema, time.time(), _columns(tables), _sequences(connection, tables)))
+        write(_Header(revision, time.time(), _columns(tables), _sequences(connection, tables)))
         for name, table in tables.items():
             rows: list[list[Any]] = []
             size = 0
@@ -90,37 +85,47 @@ def back_up(url: str, file: IO[bytes]) -> Counter[str]:
     return counts
 
 
-def restore(file: IO[bytes], open_database: Callable[[], Database]) -> tuple[float, Counter[str]]:
-    """All of a backup or none of it, into a database that holds nothing. Gives when it was made, and its rows."""
-    tables, counts, frames = lasting_tables(), Counter[str](), _frames(file)
+def restore(file: IO[bytes], url: str) -> tuple[float, Counter[str]]:
+    """Builds the backup's own revision, fills it and migrates it, in one transaction. Gives its time and its rows."""
+    for _ in _frames(file):  # to its checksum, so that what is damaged is never put to a database
+        pass
+    file.seek(0)
+    counts, frames = Counter[str](), _frames(file)
     header = next(frames, None)
     if not isinstance(header, _Header):
         raise _damaged("it has no header")
-    if header.schema != _schema() or header.columns != _columns(tables):
-        known = header.schema in {script.revision for script in _scripts().walk_revisions()}
-        raise BackupError(f"{'Another' if known else 'A later'} version of Reknit made it. Restore it with that one.")
-    with closing(open_database()) as database:
-        if database.shared and seat.occupied(database):
-            raise BackupError("A supervisor is using this database. Stop every replica, or restore into another.")
-        with database.write() as connection:
-            if any(connection.execute(select(table).limit(1)).first() for table in tables.values()):
-                raise BackupError("The database already holds data. Restore into a new folder or an empty database.")
-            frame: _Frame | None = None
-            for frame in frames:
-                if isinstance(frame, _Rows):
-                    _insert(connection, tables.get(frame.table), frame.rows)
-                    counts[frame.table] += len(frame.rows)
-            if not isinstance(frame, _End) or frame.rows != counts:
-                raise _damaged("rows are missing")
-            _resume_sequences(connection, tables, header.sequences)
+    if header.schema not in schema.revisions():
+        raise BackupError(_LATER)
+    with _connect(url) as connection:
+        _begin_in_empty(connection)
+        schema.upgrade(connection, header.schema)
+        tables = _tables(connection, header.schema)
+        if header.columns != _columns(tables):
+            raise _damaged("its tables are not those of its version")
+        frame: _Frame | None = None
+        for frame in frames:
+            if isinstance(frame, _Rows):
+                _insert(connection, tables.get(frame.table), frame.rows)
+                counts[frame.table] += len(frame.rows)
+        if not isinstance(frame, _End) or frame.rows != counts:
+            raise _damaged("rows are missing")
+        _resume_sequences(connection, header.sequences)
+        schema.upgrade(connection)
+        connection.commit()
     return header.made_at, counts
 
 
-def check(file: IO[bytes]) -> None:
-    """Reads it to its checksum, so that what is damaged is never put to a database."""
-    for _ in _frames(file):
-        pass
-    file.seek(0)
+def _begin_in_empty(connection: Connection) -> None:
+    if connection.dialect.name == "sqlite":
+        # With no write-ahead log yet, the rows are written once, and need no more room than they take.
+        connection.exec_driver_sql(f"PRAGMA page_size = {PAGE_SIZE}")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    elif connection.scalar(locks.SEAT_TAKEN):
+        raise BackupError("A supervisor is using this database. Stop every replica, and restore into an empty one.")
+    else:
+        connection.execute(locks.BEGIN_WRITE)
+    if schema.revision_of(connection):
+        raise BackupError("The database already holds data. Restore into a new folder or an empty database.")
 
 
 def _frames(file: IO[bytes]) -> Iterator[_Frame]:
@@ -128,8 +133,7 @@ def _frames(file: IO[bytes]) -> Iterator[_Frame]:
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as source:
             if (magic := source.read(len(_MAGIC))) != _MAGIC:
-                later = magic.startswith(_MAGIC[:-2])
-                raise BackupError("A later version of Reknit made it. Restore it with that one." if later else _NOT_ONE)
+                raise BackupError(_LATER if magic.startswith(_MAGIC[:-2]) else _NOT_ONE)
             while prefix := source.read(4):
                 if (size := int.from_bytes(prefix)) > _LONGEST_FRAME:
                     raise _damaged("a part is too long")
@@ -138,9 +142,6 @@ def _frames(file: IO[bytes]) -> Iterator[_Frame]:
         raise _damaged("it ends early") from None
     except (gzip.BadGzipFile, zlib.error, msgspec.DecodeError, UnicodeError, RecursionError):
         raise _damaged("it is not as it was written") if magic else BackupError(_NOT_ONE) from None
-
-
-_NOT_ONE: Final = "It is not a file that `reknit backup` wrote."
 
 
 def _damaged(how: str) -> BackupError:
@@ -155,51 +156,43 @@ def _insert(connection: Connection, table: Table | None, rows: list[list[Any]]) 
 
 
 @contextmanager
-def _snapshot(url: str) -> Iterator[Connection]:
-    """Not through `Database`, which would migrate the schema under a running supervisor of an earlier version."""
+def _connect(url: str) -> Iterator[Connection]:
+    """Not through `Database`, which would migrate the schema, even under a running supervisor of an earlier version."""
     with create_engine(url, poolclass=NullPool, hide_parameters=True).connect() as connection:
-        sqlite = connection.dialect.name == "sqlite"
-        connection.exec_driver_sql("BEGIN" if sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
         yield connection
 
 
-def _scripts() -> ScriptDirectory:
-    return ScriptDirectory(str(Path(__file__).with_name("migrations")))
-
-
-def _schema() -> str | None:
-    return _scripts().get_current_head()
+def _tables(connection: Connection, revision: str) -> dict[str, Table]:
+    """Those that last. A PostgreSQL may hold other programs' too, so the names are from a new database in memory."""
+    with _connect("sqlite://") as blank:
+        schema.upgrade(blank, revision)
+        names = set(inspect(blank).get_table_names()) - _LEFT_OUT
+    (found := MetaData()).reflect(connection, only=sorted(names))
+    return {str(table.name): table for table in found.sorted_tables}
 
 
 def _columns(tables: dict[str, Table]) -> dict[str, list[str]]:
     return {name: [str(column.name) for column in table.columns] for name, table in tables.items()}
 
 
-def _numbered(tables: dict[str, Table]) -> dict[str, str]:
-    """The tables that number their rows, and the column."""
-    return {name: column.name for name, table in tables.items() if (column := table.autoincrement_column) is not None}
-
-
 def _sequences(connection: Connection, tables: dict[str, Table]) -> dict[str, int]:
     found = {}
-    for name, column in _numbered(tables).items():
+    for name in (name for name, table in tables.items() if "seq" in table.columns):
         if connection.dialect.name == "sqlite":
-            last = f"coalesce((SELECT seq FROM sqlite_sequence WHERE name = '{name}'), max({column}))"
+            last = f"coalesce((SELECT seq FROM sqlite_sequence WHERE name = '{name}'), max(seq))"
         else:
-            last = f"greatest(pg_sequence_last_value(pg_get_serial_sequence('{name}', '{column}')), max({column}))"
+            last = f"greatest(pg_sequence_last_value(pg_get_serial_sequence('{name}', 'seq')), max(seq))"
         if number := connection.scalar(text(f"SELECT {last} FROM {name}")):
             found[name] = number
     return found
 
 
-def _resume_sequences(connection: Connection, tables: dict[str, Table], sequences: dict[str, int]) -> None:
+def _resume_sequences(connection: Connection, sequences: dict[str, int]) -> None:
     """A trial remembers the last number that it has read, and would pass over rows that were given it again."""
-    for name, column in _numbered(tables).items():
-        if name not in sequences:
-            continue
-        values = {"name": name, "column": column, "last": sequences[name]}
+    for name, last in sequences.items():
+        values = {"name": name, "last": last}
         if connection.dialect.name == "sqlite":
             connection.execute(text("DELETE FROM sqlite_sequence WHERE name = :name"), values)
             connection.execute(text("INSERT INTO sqlite_sequence VALUES (:name, :last)"), values)
         else:
-            connection.execute(text("SELECT setval(pg_get_serial_sequence(:name, :column), :last)"), values)
+            connection.execute(text("SELECT setval(pg_get_serial_sequence(:name, 'seq'), :last)"), values)
