@@ -79,7 +79,16 @@ def test_a_mounted_file_is_followed_and_a_bad_one_changes_nothing(monkeypatch, t
     mounted.write_text(tokens["operator"])
     assert (tokens.role_of("unknown"), tokens.role_of("new")) == (None, "agent")
     assert tokens.role_of(tokens["operator"]) == "operator"
-    assert "is also the agent token" in tokens.problem
+    assert "is also the operator token" in tokens.problem
+
+
+def test_one_roles_missing_file_holds_up_no_others_revocation():
+    tokens = load_tokens()
+    leaked, operator = tokens["agent"], tokens["operator"]
+    token_file("operator").unlink()
+    new = rotate("agent", 0, time.time()).read_text().strip()
+    assert [tokens.role_of(one) for one in (new, leaked, operator)] == ["agent", None, "operator"]
+    assert "No such file" in tokens.problem
 
 
 def test_there_is_nothing_to_rotate_where_no_supervisor_has_run():

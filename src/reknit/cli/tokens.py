@@ -38,7 +38,7 @@ def rotate(
     typer.echo(
         f"Earlier ones work for at most {spoken(seconds)} more: give the new one to whatever holds a copy."
         if seconds
-        else "Earlier ones are revoked."
+        else "Earlier ones are revoked on every supervisor that reads that file."
     )
     if role == "webhook":
         typer.echo("With SigNoz, run `reknit signoz apply` to give it the new one.")

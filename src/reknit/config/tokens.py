@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import threading
 import time
@@ -35,19 +36,20 @@ class _Accepted:
 
 
 class Tokens:
-    """Follows the files. While one cannot be used, the tokens stay as they were and `problem` says why."""
+    """Follows the files. While a role's cannot be used, its tokens stay as they were and `problem` says why."""
 
     def __init__(self, clock: Clock = time.time) -> None:
         self.problem: str | None = None
         self._clock, self._lock = clock, threading.Lock()
         self._variables = {role: os.environ.get(token_variable(role), "").strip() for role in ROLES}
         self._files = {role: token_file(role) for role in ROLES if not self._variables[role]}
-        for role, path in self._files.items():
-            if not os.environ.get(file_variable(role)):
+        self._accepted: dict[str, _Accepted] = {}  # by fingerprint
+        self._looked_at = clock()
+        for role in ROLES:
+            if (path := self._files.get(role)) and not os.environ.get(file_variable(role)):
                 with _using(role, path):
                     _make(role, path)
-        self._looked_at, self._stamps = clock(), self._stamp()
-        self._accepted = self._read()
+            self._read(role)
 
     def __getitem__(self, role: Role) -> str:
         """The one to send."""
@@ -82,43 +84,33 @@ class Tokens:
         if abs(self._clock() - self._looked_at) < fresh:
             return
         with self._lock:
-            self._looked_at, stamps = self._clock(), self._stamp()
-            if stamps == self._stamps:
-                return
-            self._stamps = stamps
-            try:
-                self._accepted, self.problem = self._read(), None
-            except TokenError as error:
-                self.problem = f"The tokens stay as they were. {error}"
-        if self.problem:
-            _log.error("%s", self.problem)
+            self._looked_at, before, problem = self._clock(), self._accepted, None
+            for role in self._files:
+                try:
+                    self._read(role)
+                except TokenError as error:
+                    problem = f"The {role} tokens stay as they were. {error}"
+            if self._accepted != before:
+                _log.info("The token files have changed, and were read again")
+            if problem and problem != self.problem:
+                _log.error("%s", problem)
+            self.problem = problem
+
+    def _read(self, role: Role) -> None:
+        if path := self._files.get(role):
+            source, found = str(path), _in_files(role, path)
         else:
-            _log.info("The token files have changed, and were read again")
-
-    def _stamp(self) -> dict[Path, tuple[int, ...]]:
-        stamps: dict[Path, tuple[int, ...]] = {}
-        for path in (*self._files.values(), *map(_retiring_file, self._files.values())):
-            with suppress(OSError):
-                found = path.stat()
-                stamps[path] = (found.st_ino, found.st_ctime_ns, found.st_size)
-        return stamps
-
-    def _read(self) -> dict[str, _Accepted]:
-        accepted: dict[str, _Accepted] = {}
-        for role in ROLES:
-            if path := self._files.get(role):
-                source, found = str(path), _in_files(role, path)
-            else:
-                source = token_variable(role)
-                found = [_Accepted(role, token) for token in listed_tokens(self._variables[role])]
-            if not found or found[0].until != inf:
-                raise TokenError(f"{source} is empty. Put a token there, or remove it and start again.")
-            for one in found:
-                if not all("!" <= character <= "~" for character in one.token):
-                    raise TokenError(f"The token in {source} must be printable ASCII without spaces, to fit a header.")
-                if (other := accepted.setdefault(self.fingerprint(one.token), one).role) != role:
-                    raise TokenError(f"The {role} token in {source} is also the {other} token. Give each role its own.")
-        return accepted
+            source = token_variable(role)
+            found = [_Accepted(role, token) for token in listed_tokens(self._variables[role])]
+        if not found or found[0].until != inf:
+            raise TokenError(f"{source} is empty. Put a token there, or remove it and start again.")
+        accepted = {key: one for key, one in self._accepted.items() if one.role != role}
+        for one in found:
+            if not re.fullmatch("[!-~]+", one.token):
+                raise TokenError(f"The token in {source} must be printable ASCII without spaces, to fit a header.")
+            if (other := accepted.setdefault(self.fingerprint(one.token), one).role) != role:
+                raise TokenError(f"The {role} token in {source} is also the {other} token. Give each role its own.")
+        self._accepted = accepted
 
 
 def load_tokens() -> Tokens:
