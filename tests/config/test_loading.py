@@ -168,3 +168,10 @@ def test_a_size_is_read_with_its_unit_and_refused_without():
     for text, words in (("10", "write a number and a unit"), ("1,5GB", "not a size"), ("1MB", "at least 10MB")):
         with pytest.raises(ConfigError, match=words):
             parse_config(f"max_store_size: {text}")
+
+
+@pytest.mark.parametrize("page", ["{0}", "[{0}]", "[{{url: [{0}]}}]", "[{{url_env: {0}}}]", "[{{{0}: true}}]"])
+def test_a_mistake_never_repeats_an_address_since_viewers_and_the_log_are_told_of_it(page):
+    with pytest.raises(ConfigError, match=r"reknit\.yaml:1: page") as refusal:
+        parse_config("page: " + page.format("slack://T1/B2/s3cret"))
+    assert "s3cret" not in str(refusal.value)

@@ -127,8 +127,10 @@ class Document:
         while known not in self._lines:
             known = known[:-1]
         # Past the last key that was written come the name of a missing one, or pydantic's labels for a union.
-        shown = _dotted(path if details["type"] == "missing" else known)
-        return (self._lines[known], shown), self._at(self._lines[known], shown, str(cause or _reworded(details)))
+        shown, message = _dotted(path if details["type"] == "missing" else known), str(cause or _reworded(details))
+        if path and "://" in str(path[-1]):
+            message = _hidden(message)
+        return (self._lines[known], shown), self._at(self._lines[known], shown, message)
 
     def _value(self, node: yaml.Node, path: mistakes.Path) -> Any:
         self._values += 1
@@ -182,7 +184,7 @@ class Document:
         return ConfigError(self._at(_line(node), _dotted(path), message))
 
     def _at(self, line: int, key: str, message: str) -> str:
-        return f"{self._name}:{line}: {key}: {message}" if key else f"{self._name}:{line}: {message}"
+        return f"{self._name}:{line}: {_hidden(key)}: {message}" if key else f"{self._name}:{line}: {message}"
 
 
 def _line(node: yaml.Node) -> int:
@@ -193,9 +195,16 @@ def _dotted(path: mistakes.Path) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
 
 
+def _hidden(written: str) -> str:
+    """An address may be a secret, and a refused reload is logged and shown to viewers."""
+    return re.sub(r"(?<=://)[^\s']+", "***", written)
+
+
 def _reworded(details: ErrorDetails) -> str:
     kind, given = details["type"], details["input"]
-    shown = {dict: "keys with values", list: "a list", type(None): "nothing"}.get(type(given)) or repr(given)[:80]
+    shown = {dict: "keys with values", list: "a list", type(None): "nothing"}.get(type(given)) or _hidden(repr(given))[
+        :80
+    ]
     if kind == "missing":
         return "this key is required"
     if kind == "literal_error":

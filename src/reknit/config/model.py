@@ -90,6 +90,8 @@ class Channel(Section):
     def _one_address(self) -> Self:
         if (self.url is None) == (self.url_env is None):
             raise ValueError("give either url or url_env")
+        if self.url_env is not None and not self.url_env.isidentifier():
+            raise Mistake(("url_env",), "give the name of the variable that holds the address, not the address")
         if self.url is not None and "://" not in self.url:
             raise Mistake(("url",), "give a whole address, such as https://example.com/hook or slack://...")
         return self
