@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx2
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy.exc import OperationalError
 
 from benchmarks.postgres import Postgres
 from reknit.cli.logs import Log
@@ -137,6 +139,23 @@ def test_a_reload_asked_of_one_replica_reaches_the_leader(tmp_path, postgres_url
         (tmp_path / "reknit.yaml").write_text("policy: {mode: live}")
         assert reknit("reload", "--url", follower.url).exit_code == 0
         eventually(lambda: leader.get("status")["mode"] == "live")
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_reload_while_the_store_refuses_writes_is_whole_or_nothing(kind, tmp_path, monkeypatch, request):
+    def full(*_):
+        raise OperationalError("", None, Exception("the disk is full"))  # simulated
+
+    monkeypatch.chdir(tmp_path)
+    with in_process(tmp_path, url=request.getfixturevalue("postgres_url") if kind == "postgres" else None) as served:
+        (tmp_path / "reknit.yaml").write_text("policy: {mode: live}")
+        with monkeypatch.context() as patch:
+            patch.setattr(Ledger, "commit", full)
+            answer = served.http.post("/api/v1/reload", headers=served.bearer("operator"))
+        # Other replicas could not be told. One supervisor may need the new file to get out of its trouble.
+        expected = (503, "dry-run") if kind == "postgres" else (200, "live")
+        assert (answer.status_code, served.get("status")["mode"]) == expected
+        eventually(lambda: served.services.supervisor.leading)
 
 
 def test_no_secret_that_an_error_quotes_reaches_the_log_and_no_text_forges_a_line(monkeypatch):

@@ -38,6 +38,6 @@ async def get_metrics(services: Running, process: ThisProcess) -> PlainTextRespo
 def reload(process: ThisProcess, caller: Operator) -> Reloaded:
     """Read the configuration and the certificate again, on every replica."""
     try:
-        return process.reloader.reload_everywhere(caller.name)
+        return process.reloader.reload(caller.name, everywhere=True)  # this replica is seldom the leader
     except ReloadRefused as error:
         raise HTTPException(409, f"{error}\nNothing has changed.") from None

@@ -4,8 +4,11 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
+
+from sqlalchemy.exc import SQLAlchemyError
 
 from reknit.config.console import Console
 from reknit.config.load import ConfigError
@@ -16,6 +19,7 @@ from reknit.evidence.signoz.queries import counts
 from reknit.server.services import Services
 from reknit.server.tls import Certificate, TlsError
 from reknit.store.ledger import Changes
+from reknit.supervisor.errands import NoLeader
 
 _ASKED: Final = "reload"  # a key of the ledger's memory, which changes when every replica is to reload
 
@@ -48,15 +52,21 @@ class Reloader:
         self._lock = threading.RLock()
         self._asked = self._last_asked()
 
-    def reload(self, by: str) -> Reloaded:
-        """On this replica alone. Raises `ReloadRefused`."""
-        supervisor = self._services.supervisor
+    def reload(self, by: str, *, everywhere: bool = False) -> Reloaded:
+        """All or nothing. Raises `ReloadRefused`, or the store's error if the other replicas cannot be told."""
+        services = self._services
         with self._lock:
-            old = supervisor.config
+            old = services.supervisor.config
             try:
                 new, need_restart = _applicable(old, self._read())
                 for measure in new.all_measures() if new.signoz else ():
                     counts(measure)
+                if self._certificate:
+                    self._certificate.check()
+                if everywhere and services.database.shared:
+                    asked = (secrets.token_hex(8), by)
+                    services.ledger.commit(Changes(memory={_ASKED: asked}))
+                    self._asked = asked
                 if self._certificate:
                     self._certificate.load()
             except (ConfigError, Unaskable, TlsError) as error:
@@ -68,26 +78,18 @@ class Reloader:
             account = f"changed {', '.join(changed) or 'nothing'}"
             if changed:
                 self._set_console(new.console)
-                supervisor.reconfigure(new)
-                action = Action(at=supervisor.clock(), by=by, action="reload", detail=account)
-                self._services.ledger.commit(Changes(actions=[action]))
+                with suppress(SQLAlchemyError, NoLeader):  # it is in force; the loop reports the store, and tries again
+                    services.supervisor.reconfigure(new)
+                    action = Action(at=services.supervisor.clock(), by=by, action="reload", detail=account)
+                    services.ledger.commit(Changes(actions=[action]))
             _log.info("A reload by %s %s", by, account)
             self._warn([f"The change to {key} is not in force until a restart." for key in need_restart])
         return Reloaded(
             changed=changed,
             need_restart=need_restart,
             certificate=self._certificate is not None,
-            replicas=self._services.database.shared,
+            replicas=services.database.shared,
         )
-
-    def reload_everywhere(self, by: str) -> Reloaded:
-        """A request reaches whichever replica a load balancer chose, and that is seldom the leader."""
-        with self._lock:
-            done = self.reload(by)
-            if done.replicas:
-                self._asked = (secrets.token_hex(8), by)
-                self._services.ledger.commit(Changes(memory={_ASKED: self._asked}))
-        return done
 
     def follow_others(self) -> None:
         with self._lock:

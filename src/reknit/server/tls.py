@@ -17,22 +17,27 @@ class Certificate:
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.load()
 
+    def check(self) -> None:
+        """A failed load spoils its context, so this tries the files on another."""
+        self._load_into(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+
     def load(self) -> None:
-        """New connections get what the files now hold. If that cannot be used, they get what they did."""
-        pair = _read("--tls-key", self._key, b"PRIVATE KEY"), _read("--tls-cert", self._chain, b"CERTIFICATE")
-        # A failed load spoils its context, so it is tried on another first.
-        for context in (ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), self.context):
-            try:
-                context.load_cert_chain(self._chain, self._key, password=self._refuse_passphrase)
-            except OSError as error:
-                reason = getattr(error, "reason", None) or "one is not valid PEM"
-                if reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-                    reason = "the key is not the first certificate's; the server's own must come before its issuers'"
-                raise TlsError(f"Cannot serve TLS with {self._chain} and {self._key}: {reason}.") from None
-        self._for_grpc = grpc.ssl_server_certificate_configuration([pair])
+        """New connections get what the files now hold. Check them first."""
+        self._for_grpc = grpc.ssl_server_certificate_configuration([self._load_into(self.context)])
 
     def credentials(self) -> grpc.ServerCredentials:
         return grpc.dynamic_ssl_server_credentials(self._for_grpc, lambda: self._for_grpc)
+
+    def _load_into(self, context: ssl.SSLContext) -> tuple[bytes, bytes]:
+        pair = _read("--tls-key", self._key, b"PRIVATE KEY"), _read("--tls-cert", self._chain, b"CERTIFICATE")
+        try:
+            context.load_cert_chain(self._chain, self._key, password=self._refuse_passphrase)
+        except OSError as error:
+            reason = getattr(error, "reason", None) or "one is not valid PEM"
+            if reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+                reason = "the key is not the first certificate's; the server's own must come before its issuers'"
+            raise TlsError(f"Cannot serve TLS with {self._chain} and {self._key}: {reason}.") from None
+        return pair
 
     def _refuse_passphrase(self) -> NoReturn:
         raise TlsError(f"--tls-key: {self._key} has a passphrase. Write a copy without, with `openssl pkey`.")
