@@ -2,6 +2,7 @@ import random
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from sqlalchemy import func, select
 from reknit.config.load import parse_config
 from reknit.core import names
 from reknit.core.incidents import Incident, Judgement, Stage, Treatment
-from reknit.core.records import Log
+from reknit.core.records import Link, Log
 from reknit.evidence.embedded import EmbeddedEvidence
 from reknit.server import assembly, housekeeping
 from reknit.server.housekeeping import Housekeeper
@@ -20,8 +21,9 @@ from reknit.store.ledger import Changes
 from reknit.supervisor import Supervisor
 from reknit.supervisor.counts import Counts
 from reknit.supervisor.course import TRIALS
+from tests.helpers import eventually
 from tests.serving import in_process
-from tests.telemetry import guarded_run
+from tests.telemetry import guarded_run, span
 
 DAY, LIMIT = 86400, 10**7
 NOISE = random.Random(1)
@@ -66,7 +68,7 @@ class House:
 @pytest.fixture
 def house(request, tmp_path, monkeypatch):
     monkeypatch.setattr(assembly, "keep_house", lambda *_: None)
-    monkeypatch.setattr(Supervisor, "tick", lambda _: False)  # or it would open incidents of its own
+    monkeypatch.setattr(Supervisor, "tick", lambda *_, **__: False)  # or it would open incidents of its own
     monkeypatch.setattr(housekeeping, "_BREATH", 0)
     url = request.getfixturevalue("postgres_url") if getattr(request, "param", "") == "postgres" else None
     with in_process(tmp_path, parse_config("max_store_size: 10MB"), url) as served:
@@ -110,6 +112,56 @@ def test_telemetry_goes_after_thirty_days_unless_an_incident_cites_it(house):
     assert house.count(telemetry_tables.spans) == 12
     assert [one.runs for one in house.services.embedded.spend("service")] == [5]
     assert house.services.embedded.spend("session") == []
+    assert [one.runs for one in house.services.embedded.spend("run_name")] == [1]  # each run may have its own
+
+
+def test_the_runs_that_an_incidents_own_spans_link_to_stay(house):
+    old = time.time() - 31 * DAY
+    linked, other = house.add(old, 2)
+    house.store(closed := incident(old))
+    heal = span(names.HEAL_SPAN, {}, trace_id=closed.trace_id, links=(Link(linked.trace_id, linked.span_id),))
+    house.arrived(old).record([heal])
+    house.keeper.turn(time.time())
+    assert (house.has(linked), house.has(other)) == (True, False)
+
+
+@both
+def test_a_run_that_never_ends_loses_its_old_spans_and_one_that_is_scored_late_stays_whole(house):
+    now = time.time()
+    old = now - 31 * DAY
+    endless, cited, scored = house.add(old, 3)
+    house.arrived(old).add_logs([Log(service="shop", time=old, trace_id=one.trace_id) for one in (endless, scored)])
+    for run, kind in ((endless, names.TOOL_CALL), (cited, names.TOOL_CALL), (scored, names.SCORE)):
+        late = span("late", {names.RUN_ID: run.run_id, names.KIND: kind}, parent=run, start=now - 600)
+        house.arrived(now - 600).add_spans([late])
+    house.store(incident(old, run_ids=(cited.run_id,)))
+    house.keeper.turn(now)
+    left = [house.services.embedded.run(one.run_id) for one in (endless, cited, scored)]
+    assert [(len(one.spans), len(one.logs)) for one in left] == [(1, 0), (4, 0), (4, 1)]
+
+
+def test_the_write_ahead_log_is_emptied_though_reads_never_pause(house, tmp_path, monkeypatch):
+    monkeypatch.setattr(space, "_LONGEST_LOG", 10**5)
+    stop = threading.Event()
+
+    def read():
+        while not stop.is_set():
+            with house.database.read() as connection:
+                connection.execute(select(telemetry_tables.runs).limit(1)).all()
+                stop.wait(0.05)
+
+    def emptied():
+        house.keeper.turn(time.time())
+        return (tmp_path / "reknit.db-wal").stat().st_size < 10**5
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            for _ in range(2):
+                pool.submit(read)
+                house.fill(time.time(), 1, runs=50)
+            eventually(emptied)
+        finally:
+            stop.set()
 
 
 def test_a_feed_goes_on_after_every_span_has_been_deleted(house):

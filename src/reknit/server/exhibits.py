@@ -54,6 +54,8 @@ class Exhibits:
         # Stages name runs too: those of earlier alarms, and those that the investigator rests its account on.
         self.cited.update(incident.run_ids, *(stage.evidence.get("run_ids", ()) for stage in incident.stages))
         self.cited.update(_ID.findall(msgspec.json.encode(incident.stages).decode()))
+        own = self._services.embedded.own_spans(incident.trace_id)
+        self.cited.update(link.trace_id for span in own for link in span.links)
         self._charts_from[incident.id] = min(start for *_, start, _ in _charts(incident, now))
         if incident.state == "closed":
             self._closed.add(incident.id)

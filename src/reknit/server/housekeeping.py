@@ -35,6 +35,7 @@ class Housekeeper:
         if not self._services.supervisor.leading:
             self.warn(None)
             return
+        space.empty_log(self._database)
         if now >= self._aged_at + _EVERY_BY_AGE:
             self._keep_to_age(now)
             self._aged_at = now
@@ -54,6 +55,8 @@ class Housekeeper:
         ApprovalStore(self._database).prune(before)
         retention.forget_services(self._database, before)
         self._delete(before, now, enough=lambda: False)
+        while retention.prune_summaries(self._database, before, "run_name") and self._may_go_on():
+            pass
 
     def _keep_to_size(self, now: float) -> None:
         database, wanted = self._database, self._services.supervisor.config.max_store_size
@@ -86,7 +89,7 @@ class Housekeeper:
             if enough():
                 break
         if reached:
-            while retention.prune_summaries(database, reached) and self._may_go_on():
+            while retention.prune_summaries(database, reached, "session") and self._may_go_on():
                 pass
             if self._may_go_on():
                 space.reclaim(database)

@@ -10,6 +10,7 @@ from reknit.store.database import Database
 from reknit.store.metadata import metadata
 
 _RESERVE: Final = 256 * 2**20  # of the disk, for SQLite's log and for the deletions themselves
+_LONGEST_LOG: Final = 128 * 2**20  # four times the size at which SQLite itself tries to empty it
 _SAMPLE: Final = 4 * 2**20  # bytes of each table that an estimate reads
 # What PostgreSQL adds to a row's values, rounded up so that the estimate errs on the side of deleting.
 _ROW_HEADER: Final = 32
@@ -39,11 +40,18 @@ def in_use(database: Database) -> int:
 
 def allowed(database: Database, wanted: int) -> int:
     """Less than is wanted if SQLite's disk would be full first."""
-    with database.read() as connection:
-        sqlite, file = connection.dialect.name == "sqlite", connection.engine.url.database
-    if not (sqlite and file):
+    if (file := _file(database)) is None:
         return wanted
-    return min(wanted, on_disk(database) + max(0, shutil.disk_usage(Path(file).parent).free - _RESERVE))
+    return min(wanted, on_disk(database) + max(0, shutil.disk_usage(file.parent).free - _RESERVE))
+
+
+def empty_log(database: Database) -> None:
+    """SQLite starts its log again only at a moment with no reader, so reads that overlap would let it grow for ever."""
+    if (file := _file(database)) and Path(f"{file}-wal").stat().st_size > _LONGEST_LOG:
+        with database.session() as session:
+            session.detach()  # the pool's connections keep their own patience
+            session.exec_driver_sql("PRAGMA busy_timeout = 1000")  # writers wait too, and a backup reads for long
+            session.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def reclaim(database: Database) -> None:
@@ -55,6 +63,13 @@ def reclaim(database: Database) -> None:
             # Truncating would lock the tables, only to give back what they are about to need.
             command = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP on, TRUNCATE false) {names}"
             connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(command)
+
+
+def _file(database: Database) -> Path | None:
+    """SQLite's."""
+    with database.read() as connection:
+        file = connection.engine.url.database
+    return Path(file) if file and not database.shared else None
 
 
 def _pragma(connection: Connection, name: str) -> int:
