@@ -40,7 +40,9 @@ def fail(message: object) -> NoReturn:
 
 
 def print_json(document: object) -> None:
-    typer.echo(json.dumps(document, indent=2))
+    import msgspec
+
+    typer.echo(msgspec.json.format(json.dumps(document), indent=2))  # json itself indents slowly
 
 
 def segment(text: str) -> str:
