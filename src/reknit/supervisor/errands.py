@@ -58,7 +58,9 @@ class _Reply:
     failure: tuple[str, str] | None = None  # the exception's name and text
 
 
-_A, _P, _T = TypeVar("_A", bound=Actor), ParamSpec("_P"), TypeVar("_T")
+_A = TypeVar("_A", bound=Actor)
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _methods: dict[str, Callable[..., Any]] = {}
 
 
