@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
 
 from reknit.config.model import Config
@@ -24,6 +23,7 @@ from reknit.server.wakeup import Wakeup
 from reknit.store.database import Database
 from reknit.store.ledger import Ledger
 from reknit.store.mail import Mail
+from reknit.store.schema import LaterVersion
 from reknit.store.seat import Seat
 from reknit.supervisor import Supervisor
 from reknit.supervisor.alerts import Alerts
@@ -42,8 +42,8 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
     except DBAPIError as error:
         advice = "Check --database-url" if database_url.startswith("post") else "Restore it, or use another --data-dir"
         raise ServeError(f"Cannot open the database: {str(error.orig).strip()}. {advice}.") from None
-    except CommandError as error:
-        raise ServeError(f"The database was made by a later version of Reknit ({error}).") from None
+    except LaterVersion as error:
+        raise ServeError(str(error)) from None
     with ExitStack() as stack:
         stack.callback(database.close)
         embedded, ledger, changed = EmbeddedEvidence(database, database.clock), Ledger(database), Wakeup()

@@ -5,17 +5,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib import import_module
 from itertools import chain
-from pathlib import Path
 from typing import Any, Final
 
 import msgspec
-from alembic import command
-from alembic.config import Config
 from sqlalchemy import Connection, StaticPool, Table, create_engine, event, exc, make_url
 from sqlalchemy.dialects import sqlite
 
-from reknit.store import locks
+from reknit.store import locks, schema
 
 # Without these, a connection to a machine that has gone would hang for a quarter of an hour. A URL may set its own.
 _LIBPQ: Final = {
@@ -32,9 +30,10 @@ _READERS: Final = 20  # the other connections are for the writer, the seat and t
 _WAIT_TO_READ: Final = 30.0  # seconds
 _REFUSAL_LASTS: Final = 5.0  # seconds; a guard sends again sooner than this
 _CLOCK_ERROR: Final = 0.02  # seconds
+PAGE_SIZE: Final = 8192  # SQLite's; fewer writes, and less room lost at each page's end
 _PRAGMAS: Final = (
     "busy_timeout = 60000",
-    "page_size = 8192",  # fewer writes, and less room lost at each page's end
+    f"page_size = {PAGE_SIZE}",
     "journal_mode = WAL",
     "synchronous = FULL",  # a commit survives a power cut, so an acknowledgement means stored
     "wal_autocheckpoint = 4000",  # pages; rarer checkpoints write a busy index page once rather than many times
@@ -44,7 +43,6 @@ _WRITER_CACHE_KIB: Final = 32_000  # ids are random, so inserts land all over th
 # The database is down, full, read-only or too busy, so the same request may work later.
 UNAVAILABLE: Final = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 _CHUNK: Final = 512  # rows in one statement
-_MIGRATING: Final = threading.Lock()  # Alembic keeps its context in globals
 _first: Final = ContextVar("goes first", default=False)
 
 
@@ -180,16 +178,17 @@ class Database:
             self._readers.release()
 
     def _migrate(self) -> None:
-        config = Config()
-        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        with self.read() as connection:
+            current = schema.revision_of(connection) == schema.revisions()[-1]
+        if not current:
+            import_module("alembic.command")  # under the lock, a slow machine's pause would look like a freeze
         done = threading.Event()
         evicting = threading.Thread(target=self._evict_until, args=(done,), daemon=True)
         evicting.start()
         try:
-            with _MIGRATING, self.write() as connection:
+            with self.write() as connection:
                 done.set()
-                config.attributes["connection"] = connection
-                command.upgrade(config, "head")
+                schema.upgrade(connection)
         finally:
             done.set()
             evicting.join()
