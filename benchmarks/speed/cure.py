@@ -14,6 +14,7 @@ import httpx2
 from sqlalchemy import Table, func, select
 
 from benchmarks import loop
+from benchmarks.speed.ingest import SENDERS
 from benchmarks.speed.spans import BATCH, batches, spread_over
 from reknit.demo.processes import Sandbox
 from reknit.evidence.embedded import EmbeddedEvidence
@@ -60,12 +61,18 @@ def fill(folder: Path, wanted: int) -> int:
 def _pour(sandbox: Sandbox, rate: int, stop: threading.Event) -> float:
     """Gives the rate at which spans were acknowledged."""
     headers = {"Authorization": f"Bearer {sandbox.tokens['agent']}", "Content-Type": PROTOBUF}
-    began, sent, bodies = time.monotonic(), 0, batches()
-    with httpx2.Client(base_url=sandbox.url, headers=headers, timeout=60, trust_env=False) as http:
-        while not stop.wait(began + sent / rate - time.monotonic()):
-            http.post("/v1/traces", content=next(bodies)).raise_for_status().close()
-            sent += BATCH
-    return sent / (time.monotonic() - began)
+    began, each = time.monotonic(), rate / SENDERS
+
+    def send(number: int) -> int:
+        sent, bodies, first = 0, batches(), began + number * BATCH / rate
+        with httpx2.Client(base_url=sandbox.url, headers=headers, timeout=60, trust_env=False) as http:
+            while not stop.wait(first + sent / each - time.monotonic()):
+                http.post("/v1/traces", content=next(bodies)).raise_for_status().close()
+                sent += BATCH
+        return sent
+
+    with ThreadPoolExecutor(SENDERS) as pool:
+        return sum(pool.map(send, range(SENDERS))) / (time.monotonic() - began)
 
 
 def _trials(seeds: range, folder: Path | None, rate: int) -> tuple[list[loop.Trial], float]:
@@ -92,5 +99,6 @@ def measure(folder: Path, stored: int, rate: int, trials: int) -> Iterator[tuple
         found, reached = _trials(range(trials), data, wanted)
         cures, verdicts = [trial.cure for trial in found], [trial.verdict for trial in found]
         healed, idle = f"{sum(trial.healed for trial in found)} of {trials}", idle or median(cures)
-        times = loop.spread(cures), loop.spread(verdicts), f"{median(cures) / idle:.2f}"
+        short = ", but at less than the rate asked for" if reached < 0.97 * wanted else ""
+        times = loop.spread(cures), loop.spread(verdicts), f"{median(cures) / idle:.2f}{short}"
         yield f"{held:,}", f"{reached:,.0f}", healed, *times
