@@ -12,7 +12,7 @@ from benchmarks.cluster import Cluster
 from reknit.store import locks
 from reknit.store.database import Database
 from reknit.store.ledger import Changes, Deposed, Ledger
-from reknit.store.seat import Seat, occupied
+from reknit.store.seat import Seat
 from tests.helpers import eventually
 
 
@@ -33,6 +33,11 @@ def running():
             return seat
 
         yield start
+
+
+def occupied(database):
+    with database.read() as connection:
+        return connection.scalar(locks.SEAT_TAKEN)
 
 
 def test_one_holds_the_seat_and_the_next_has_it_when_that_one_stops(connect, running):

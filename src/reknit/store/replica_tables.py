@@ -4,8 +4,6 @@ from sqlalchemy import Boolean, Column, Double, Table, Text
 
 from reknit.store.metadata import Serial, metadata
 
-_TRANSIENT = {"transient": True}
-
 # What agents have told one replica, for the others.
 pulls = Table(
     "pulls",
@@ -14,7 +12,6 @@ pulls = Table(
     Column("sender", Text, nullable=False),
     Column("at", Double, nullable=False),
     Column("record", Text, nullable=False),
-    info=_TRANSIENT,
 )
 
 # What a replica has asked the leader to do.
@@ -26,7 +23,6 @@ errands = Table(
     Column("taken", Boolean, nullable=False),
     Column("request", Text, nullable=False),
     Column("reply", Text),
-    info=_TRANSIENT,
 )
 
 # The console's sign-in links and sessions.
@@ -37,7 +33,6 @@ passes = Table(
     Column("kind", Text, nullable=False),
     Column("expires_at", Double, nullable=False),
     Column("record", Text, nullable=False),
-    info=_TRANSIENT,
 )
 
 # The latest forks and searches that were started through the API.
@@ -48,5 +43,4 @@ jobs = Table(
     Column("started_at", Double, nullable=False),
     Column("outline", Text, nullable=False),  # for lists, since a result can be large
     Column("record", Text, nullable=False),
-    info=_TRANSIENT,
 )

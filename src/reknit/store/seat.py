@@ -87,9 +87,3 @@ class Seat:
         while not self._stopping.is_set():
             self.beat()
             self._listen()
-
-
-def occupied(database: Database) -> bool:
-    """Whether a supervisor is running on this PostgreSQL."""
-    with database.read() as connection:
-        return bool(connection.scalar(locks.SEAT_TAKEN))
