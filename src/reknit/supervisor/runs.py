@@ -59,6 +59,8 @@ class Run:
     trace_id: str = ""
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0
+    models: tuple[str, ...] = ()  # that it called
+    models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, Tally] = field(default_factory=dict)
     shown: bool = False  # detection has seen some of its events
     scores: dict[str, float] = field(default_factory=dict)

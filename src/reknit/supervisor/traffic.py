@@ -20,6 +20,7 @@ from reknit.supervisor.runs import SUCCESS, Key, Run, Tally, closed_circle, with
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
 _MAX_TALLIES: Final = 300_000  # of the runs that are kept, since a service may make up a name for every call
+_MAX_MODELS: Final = 20  # of one run
 _RECENT: Final = 400
 _SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
 _FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
@@ -124,6 +125,12 @@ class Traffic:
             if (began := span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration) < run.began:
                 run.began = began
             run.calls += kind in _CALLS
+            if kind == names.MODEL_CALL and len(run.models) < _MAX_MODELS:
+                model = attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL)
+                if model and model not in run.models:
+                    run.models += (label(model),)
+            if span.error and run.models_at_error is None:
+                run.models_at_error = run.models
             if span.closes_run and run.closing is None:
                 run.closing = without_content(span)
                 run.name = label(attributes.get(names.RUN_NAME, span.name))
