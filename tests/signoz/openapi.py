@@ -11,6 +11,7 @@ from jsonschema import Draft4Validator, validators
 
 UNDOCUMENTED = {("GET", "/api/v1/version")}  # it is served, and the live suite asks for it
 _SPEC = "signoz/server/openapi.yml"
+_valid_shapes = set()  # most tests send the same ones, and checking is slow
 
 
 @cache
@@ -62,4 +63,5 @@ def check_all(requests):
         assert not os.environ.get("CI"), "REKNIT_SHARED must name the folder of public data in CI"
         return
     shapes = {re.sub(r'"expression": "(\\.|[^"\\])*"|\d+', "", json.dumps(one)): one for one in list(requests)}
-    assert [mistake for request in shapes.values() for mistake in mistakes(folder, *request)] == []
+    assert [mistake for shape in shapes.keys() - _valid_shapes for mistake in mistakes(folder, *shapes[shape])] == []
+    _valid_shapes.update(shapes)

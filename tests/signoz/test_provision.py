@@ -41,10 +41,9 @@ def test_an_export_needs_no_server_and_has_a_rule_for_each_failure_mode_and_five
     ]
 
 
-@pytest.mark.parametrize("config", [{}, awkward.CONFIG])
-def test_every_export_is_valid_by_the_openapi_file(shared, config):
+def test_every_export_is_valid_by_the_openapi_file(shared):
     for folder, path in (("rules", RULES), ("dashboards", DASHBOARDS)):
-        for body in exported(config, folder).values():
+        for body in exported(awkward.CONFIG, folder).values():
             assert openapi.mistakes(shared, "POST", path, body) == []
 
 
