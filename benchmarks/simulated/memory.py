@@ -86,6 +86,9 @@ class MemoryLedger(Ledger):
     def open_incidents(self) -> list[Incident]:
         return []
 
+    def closed_since(self, time: float) -> list[Incident]:
+        return []
+
     def recall(self, prefix: str, kind: type) -> dict:
         return {}
 

@@ -15,7 +15,7 @@ from reknit.server.services import Services
 from reknit.store.state_tables import incidents
 from reknit.supervisor.counts import Counts
 from reknit.supervisor.course import TRIALS
-from reknit.supervisor.watch import LOOK_BACK
+from reknit.supervisor.look_back import LOOK_BACK
 
 RECENT: Final = 300.0  # seconds of telemetry that stay, however full the store
 _LATE: Final = 120.0  # a span may arrive this long after the time that a chart gives it

@@ -67,7 +67,7 @@ class Ledger:
             if self._term and db.scalar(_memory_at(_TERM)) != as_text(self._term):
                 raise Deposed
             for incident in changes.incidents.values():
-                mutable = {"closed": incident.state == "closed", "record": as_text(incident)}
+                mutable = {"closed_at": incident.closed_at, "record": as_text(incident)}
                 row = {"id": incident.id, "service": incident.service, "opened_at": incident.opened_at, **mutable}
                 db.execute(
                     upsert(tables.incidents).values(row).on_conflict_do_update(index_elements=["id"], set_=mutable)
@@ -91,7 +91,12 @@ class Ledger:
 
     def open_incidents(self) -> list[Incident]:
         table = tables.incidents
-        return self._records(select(table.c.record).where(~table.c.closed).order_by(table.c.opened_at), Incident)
+        query = select(table.c.record).where(table.c.closed_at.is_(None)).order_by(table.c.opened_at)
+        return self._records(query, Incident)
+
+    def closed_since(self, time: float) -> list[Incident]:
+        table = tables.incidents
+        return self._records(select(table.c.record).where(table.c.closed_at > time), Incident)
 
     def incident(self, incident_id: str) -> Incident | None:
         found = self._records(select(tables.incidents.c.record).where(tables.incidents.c.id == incident_id), Incident)

@@ -1,6 +1,6 @@
 """The supervisor's own state. Records are JSON; columns hold only what queries filter on."""
 
-from sqlalchemy import Boolean, Column, Double, Table, Text
+from sqlalchemy import Column, Double, Table, Text
 
 from reknit.store.metadata import Serial, metadata
 
@@ -10,7 +10,7 @@ incidents = Table(
     Column("id", Text, primary_key=True),
     Column("service", Text, nullable=False),
     Column("opened_at", Double, nullable=False, index=True),
-    Column("closed", Boolean, nullable=False, index=True),
+    Column("closed_at", Double, index=True),
     Column("record", Text, nullable=False),
 )
 

@@ -16,15 +16,18 @@ from reknit.supervisor.counts import Counts
 from reknit.supervisor.course import TRIALS
 from reknit.supervisor.fleet import Fleet
 from reknit.supervisor.herald import Herald
+from reknit.supervisor.look_back import LOOK_BACK, LookBack
 from reknit.supervisor.outage import Outage
 from reknit.supervisor.policy import HOUR, REVERTED
 from reknit.supervisor.silence import RETURN, Pulse
 from reknit.supervisor.switches import stored_switches
-from reknit.supervisor.watch import LEARNED, LOOK_BACK, Learned, Watch, memory_key
+from reknit.supervisor.watch import LEARNED, Learned, Watch, memory_key
 
 log = logging.getLogger("reknit.supervisor")
 
 MAX_SERVICES: Final = 1000
+_ROOM: Final = 100  # for new services, made by forgetting those that have gone
+_GONE: Final = 24 * HOUR
 _HOUSEKEEPING: Final = 60.0
 
 
@@ -40,6 +43,7 @@ class Loop:
         self._bulletin: Bulletin | None = None
         self._reports_read, self._last_start = -1, -1
         self._tidied_at = now
+        self._look_back = LookBack(self.herald, ledger, now)
         since = self._resume(now)
         self._feed = source.follow(since, (*config.all_measures(), RETURN))
 
@@ -65,6 +69,7 @@ class Loop:
         self._outage.note(batch.trouble or failing, now)
         self._admit_starts(now)
         self._route(batch, now)
+        self._look_back.note(batch, now)
         # While the feed is behind, a run that has not arrived may only be further on.
         can_see = batch.trouble is None and not batch.more and not blind
         for watch in self.watches.values():
@@ -110,18 +115,17 @@ class Loop:
 
     def _resume(self, now: float) -> float:
         """Take up what was stored, and say from when the evidence must be read."""
-        since, counts = now - LOOK_BACK, self._ledger.recall(TRIALS, Counts)
+        since, counts = now - self._look_back.seconds, self._ledger.recall(TRIALS, Counts)
         for learned in self._ledger.recall(LEARNED, Learned).values():
             self.watch(learned.scope, now, learned)
-        for incident in self._ledger.incidents(limit=1000):
-            if (incident.closed_at or 0) > now - HOUR:
-                self.watch(incident.scope, now).closed.append(incident)
+        for incident in self._ledger.closed_since(now - HOUR):
+            self.watch(incident.scope, now).closed.append(incident)
         for incident in self._ledger.open_incidents():
             watch, case = self.watch(incident.scope, now), Case(incident, self.herald, now)
             for treatment in incident.in_force:
                 watch.course.resume(case, treatment, counts[treatment.id], now)
                 if treatment.expires_at > now:
-                    since = min(since, (counts[treatment.id].resume_from or now) - LOOK_BACK)
+                    since = min(since, (counts[treatment.id].resume_from or now) - self._look_back.seconds)
             protected = incident.target_kind == "tool" and incident.target in watch.rules.protect
             if case.key.measure in watch.traffic.measures and not (protected and incident.in_force):
                 watch.cases[case.key] = case
@@ -165,6 +169,7 @@ class Loop:
 
     def tidy(self, now: float) -> None:
         self._tidied_at = now
+        self._make_room(now)
         for watch in self.watches.values():
             if watch.unsaved:
                 watch.learned.baseline.forget_unused(now)
@@ -172,3 +177,13 @@ class Loop:
         needed = (trial.counts.resume_from or now for watch in self.watches.values() for trial in watch.trials())
         if self._last_start >= 0:
             self._ledger.drop_starts(before=min(needed, default=now) - LOOK_BACK)
+
+    def _make_room(self, now: float) -> None:
+        """Or short-lived environments would in time take every place."""
+        if (excess := len(self.watches) + _ROOM - MAX_SERVICES) <= 0:
+            return
+        heard = ((watch.learned.pulse.last_heard, scope) for scope, watch in self.watches.items() if not watch.cases)
+        for last_heard, scope in sorted(heard)[:excess]:
+            if last_heard < now - _GONE:
+                del self.watches[scope]
+                self.herald.changes.memory[memory_key(scope)] = None

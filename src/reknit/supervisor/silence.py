@@ -39,6 +39,10 @@ class Pulse:
     longest_pause: float = 0.0  # between spans while idle, or with no guard to say
     longest_wait: float = 0.0  # for a span while a run was under way
 
+    @property
+    def last_heard(self) -> float:
+        return max(self.first_seen, self.last_span, self.heard_at)
+
 
 class Listener:
     def __init__(self, pulse: Pulse, now: float) -> None:

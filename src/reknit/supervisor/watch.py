@@ -16,6 +16,7 @@ from reknit.supervisor.course import Course
 from reknit.supervisor.detect import Alarm, Detector
 from reknit.supervisor.fleet import Presence
 from reknit.supervisor.herald import Herald
+from reknit.supervisor.look_back import LOOK_BACK
 from reknit.supervisor.policy import HOUR, Situation
 from reknit.supervisor.runs import Key, Run
 from reknit.supervisor.silence import RETURN, Listener, Pulse
@@ -24,7 +25,6 @@ from reknit.supervisor.traffic import Observation, Traffic
 from reknit.supervisor.trial import Trial
 
 _MAX_CASES: Final = 10  # open at once for one failure mode; further targets are listed on the latest
-LOOK_BACK: Final = 60.0  # on starting, so that a fault under way need not show itself all over again
 
 
 @dataclass(slots=True)

@@ -33,11 +33,11 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("service", sa.Text(), nullable=False),
         sa.Column("opened_at", sa.Double(), nullable=False),
-        sa.Column("closed", sa.Boolean(), nullable=False),
+        sa.Column("closed_at", sa.Double(), nullable=True),
         sa.Column("record", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("ix_incidents_closed", "incidents", ["closed"])
+    op.create_index("ix_incidents_closed_at", "incidents", ["closed_at"])
     op.create_index("ix_incidents_opened_at", "incidents", ["opened_at"])
     op.create_table(
         "logs",

@@ -1,0 +1,50 @@
+from dataclasses import replace
+
+from benchmarks.simulated import behaviours as agent
+from benchmarks.simulated.world import World
+from reknit.store.ledger import Changes
+from reknit.supervisor import look_back, loop
+from reknit.supervisor.watch import LEARNED, Learned
+from tests.supervisor.worlds import judged, sick
+from tests.telemetry import guarded_run
+
+
+def test_under_heavy_traffic_it_reads_less_far_back_and_still_judges_the_cure(ledger, monkeypatch):
+    monkeypatch.setattr(look_back, "_MOST_SPANS", 200)
+    world, asked = sick(ledger=ledger), []
+    world.run(300, until=lambda: world.leases)
+    follow = world.source.follow
+    world.source.follow = lambda since, measures: asked.append(world.now - since) or follow(since, measures)
+    world.restart()
+    assert 20 <= asked[0] < 40
+    assert (judged(world).verdict, len(world.incidents)) == ("healed", 1)
+
+
+def test_a_closed_incident_counts_against_the_budget_however_many_came_after_it(ledger):
+    world = sick(config={**agent.CIRCUIT, "policy": {"mode": "live", "max_cures_per_hour": 1}}, ledger=ledger)
+    first = judged(world)
+    ended = tuple(replace(one, ended_at=world.now) for one in first.treatments)
+    first = replace(first, target="fetch", state="closed", closed_at=world.now, treatments=ended)
+    others = (replace(first, id=f"{n}", service="other", opened_at=world.now) for n in range(1001))
+    ledger.commit(Changes(incidents={one.id: one for one in (first, *others)}))
+    world.leases = {}
+    world.restart()
+    assert world.run(300, until=ledger.open_incidents)
+    [second] = ledger.open_incidents()
+    assert second.treatments == () and "hour" in second.refusal
+
+
+def test_services_that_have_gone_make_room_for_new_ones(ledger, monkeypatch):
+    monkeypatch.setattr(loop, "MAX_SERVICES", 4)
+    monkeypatch.setattr(loop, "_ROOM", 1)
+    world = World(agent.sick_tool(), agent.CIRCUIT, rate=0.01, ledger=ledger).warm_up()
+
+    def arrive(*services):
+        for span in (span for service in services for span in guarded_run(service=service, start=world.now)):
+            world.source.add(span, world.now)
+        world.run(180, step=60)
+        return {one.scope.service for one in ledger.recall(LEARNED, Learned).values()}
+
+    assert arrive("a", "b", "c", "too many") == {"support", "a", "b", "c"}
+    world.run(86_400, step=600)
+    assert arrive("new") == {"support", "c", "new"}  # and a place is free again
