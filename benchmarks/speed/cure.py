@@ -22,7 +22,7 @@ from reknit.evidence.otlp import decode_traces
 from reknit.store import telemetry_tables
 from reknit.store.database import Database
 from reknit.store.metadata import metadata
-from reknit.supervisor.watch import LOOK_BACK
+from reknit.supervisor.look_back import LOOK_BACK
 from tests.serving import PROTOBUF
 
 RUNS_A_SECOND = 20  # the quickest cure that is benchmarked, and so the one in which a delay shows most

@@ -42,7 +42,12 @@ def test_a_success_is_shown_only_while_it_stands(served, sign_in):
         ({"state": "escalated", "treatments": (ENDED,)}, "bad", "Escalated", "needs you"),
         ({"treatments": (IMPROVED, ENDED)}, "warn", "Cure not proved", "needs you"),
         ({"verdict": "improved", "treatments": (IMPROVED,)}, "warn", "Improved", "needs you"),
-        ({"state": "closed", "treatments": (ENDED,)}, "warn", "Recovery not measured", "first agent"),
+        (
+            {"state": "closed", "closed_at": CURED + 700, "treatments": (ENDED,)},
+            "warn",
+            "Recovery not measured",
+            "first agent",
+        ),
     ]:
         store(served, replace(INCIDENT, stages=STAGES, **changes))
         page = http.get("/incidents/abc123").text
@@ -114,7 +119,9 @@ def test_traffic_stays_in_the_picture_when_no_agent_holds_the_lease_any_more():
 
 def test_a_fault_switched_on_again_does_not_show_its_last_verdict(served, sign_in, monkeypatch):
     monkeypatch.setattr(faults, "list_faults", lambda: [faults.Fault("tool_errors", "", "break_circuit", True)])
-    store(served, replace(INCIDENT, state="closed", recovered_at=CURED + 50, treatments=(ENDED,)))
+    store(
+        served, replace(INCIDENT, state="closed", closed_at=CURED + 700, recovered_at=CURED + 50, treatments=(ENDED,))
+    )
     assert "Not yet detected" in sign_in().get("/faults").text
 
 
