@@ -25,7 +25,7 @@ Draw = Callable[[random.Random, bool], Any]
 # Each cause's attribute, and its value in a run that is, or is not, exposed to the fault.
 CAUSES: dict[str, Draw] = {
     names.PROMPT_PREFIX + "answer": lambda rng, exposed: "v3" if exposed else rng.choice(["v1", "v2"]),
-    names.MODEL: lambda rng, exposed: "small" if exposed else rng.choice(["large", "medium", "huge"]),
+    names.REQUEST_MODEL: lambda rng, exposed: "small" if exposed else rng.choice(["large", "medium", "huge"]),
     names.VERSION: lambda rng, exposed: "2.4.0" if exposed else "2.3.9",
     "documents": lambda rng, exposed: rng.randint(13, 40) if exposed else rng.randint(1, 12),
 }

@@ -69,7 +69,7 @@ def test_every_fault_is_taken_to_its_verdict(tmp_path):
         (name, FAULTS[name].cure, "healed") for name in order
     ], demo.said()
     told = {one["failure"]: " ".join(stage["summary"] for stage in one["stages"]) for one in incidents}
-    assert "reknit.model = gpt-4-turbo in" in told["cost_spike"]
+    assert "gen_ai.request.model = gpt-4-turbo in" in told["cost_spike"]
     assert "simulated" in demo.said()
     assert "\x1b" not in demo.said()
     assert demo.left_nothing()

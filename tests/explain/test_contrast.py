@@ -70,7 +70,7 @@ def test_the_model_of_an_earlier_step_is_no_cause():
 
 def test_any_model_that_a_run_called_can_be_the_cause():
     found = contrast(calling("large", "dear") * 16, calling("large", "cheap") * 141)
-    assert found.sentence == "reknit.model = dear in 16 of 16 bad runs, and 0 of 141 good ones."
+    assert found.sentence == "gen_ai.request.model = dear in 16 of 16 bad runs, and 0 of 141 good ones."
 
 
 @pytest.mark.parametrize("recovered", [0, 6])

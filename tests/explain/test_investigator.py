@@ -56,7 +56,7 @@ def test_an_incident_is_explained_by_what_its_bad_runs_share(tmp_path):
     assert "tool search failed 1 time" in text and "break_circuit (in force)" in text
 
 
-@pytest.mark.parametrize(("model_first", "told"), [(True, "reknit.model = new in"), (False, "No attribute separates")])
+@pytest.mark.parametrize(("model_first", "told"), [(True, "model = new in"), (False, "No attribute separates")])
 def test_a_model_is_a_cause_only_if_it_was_called_before_the_failure(tmp_path, model_first, told):
     spans = runs(40, "v1", False)
     for _ in range(30):

@@ -27,7 +27,7 @@ _CUTS: Final = 6  # quantiles at which a number is tried
 _LONGEST: Final = 120  # a longer value is content, not a setting
 _NAMED: Final = 3
 
-_SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.MODEL)
+_SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.REQUEST_MODEL)
 _NOT_A_CAUSE: Final = re.compile(
     # What says that, or how, the run went wrong
     r"(^|_)(errors?|errored|exception|failed|failures?|success|succeeded|outcome|status|finish_reasons?|score)(_|$)"
@@ -78,7 +78,7 @@ class Contrast:
 
 def traits(closing: Span, models: Iterable[str] = ()) -> Attributes:
     """What is compared of a run: the attributes of its own span, its release, and the models that it called."""
-    return {**closing.attributes, names.VERSION: closing.version, names.MODEL: frozenset(models)}
+    return {**closing.attributes, names.VERSION: closing.version, names.REQUEST_MODEL: frozenset(models)}
 
 
 def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: Collection[str] = ()) -> Contrast:

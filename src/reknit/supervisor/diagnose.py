@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from reknit.core import names
 from reknit.core.incidents import Treatment
-from reknit.core.measures import BUILT_IN, SILENCE, Measure
+from reknit.core.measures import SILENCE, Measure
 from reknit.core.predicates import keys
 from reknit.core.stats import confidence_over
 from reknit.explain.contrast import contrast, traits
@@ -15,7 +15,6 @@ from reknit.supervisor.detect import Alarm
 from reknit.supervisor.runs import Key, Run
 
 _ROOTS: Final = ("tool_errors", "model_errors")  # they come from outside the agent, so nothing in it causes them
-_CALLS: Final = {measure.id: measure.target_kind for measure in BUILT_IN if measure.failure in _ROOTS}
 _OUTCOMES: Final = ("run_failures", "quality_drop")
 _MOST: Final = 0.7
 _DEFER: Final = 300.0
@@ -114,17 +113,6 @@ class Account:
     evidence: dict[str, Any]
 
 
-def _models(run: Run, *, until_failure: bool) -> Iterator[str]:
-    """Those that it called. One that came after a failed call may be a fallback, and so an effect."""
-    if until_failure and run.attributes.get(names.RUN_OVERFLOWED):
-        return  # the refused call is in no tally, so what came after it is not known
-    for key, tally in run.tallies.items():  # in the order of their first events
-        if _CALLS.get(key.measure) == "model":
-            yield key.target
-        if until_failure and tally.bad and key.measure in _CALLS:
-            return
-
-
 def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[Run]) -> Account:
     if alarm.measure.failure == SILENCE:
         return Account("The evidence source is answering, and the service neither said goodbye nor is idle.", 1.0, {})
@@ -133,9 +121,10 @@ def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, rece
         if run.closing is None or (share := run.share(alarm.key)) is None:
             continue
         if not share:
-            good.append(traits(run.closing, _models(run, until_failure=False)))
+            good.append(traits(run.closing, run.models))
         elif run in during:
-            bad.append(traits(run.closing, _models(run, until_failure=True)))
+            # A model that came after an error may be a fallback, and so an effect.
+            bad.append(traits(run.closing, run.models if run.models_at_error is None else run.models_at_error))
     found, confidence = contrast(bad, good, ignore=set(keys(alarm.measure.bad))), alarm.confidence
     for best in found.separators[:1]:
         # A fault that is diluted in the whole stream may be certain among the runs that share its cause.
