@@ -15,10 +15,12 @@ from reknit.config.model import Config
 from reknit.config.tokens import load_tokens
 from reknit.core import names
 from reknit.core.incidents import Incident, Judgement, Treatment
+from reknit.core.leases import Pull
 from reknit.core.records import Scope
 from reknit.server.keda import Scaler, calls
 from reknit.store.database import Database
 from reknit.store.ledger import Changes, Ledger
+from reknit.supervisor.fleet import Fleet
 from reknit.supervisor.watch import memory_key
 from tests.evidence.sources import SOURCES
 from tests.keda.client import connected
@@ -38,6 +40,7 @@ class Scene:
         self.supervisor = SimpleNamespace(
             config=Config.model_validate(CONFIG), clock=source.now, agents=lambda: self.guards, evidence_error=None
         )
+        self.supervisor.fleet = Fleet()
         self.tokens, self.evidence = load_tokens(), source.evidence
 
     def guard(self, runs_open=0, service="shop", environment="default"):
@@ -168,7 +171,7 @@ def test_no_figure_is_given_while_waste_is_uncured(scene, keda, incident):
     [
         {"state": "treating", "verdict": "healed"},
         {"state": "probation", "recovered_at": 5},
-        {"state": "closed"},
+        {"state": "closed", "closed_at": 5},
         {"failure": "slow_calls"},
         {"service": "other"},
         {"environment": "staging"},
@@ -211,6 +214,16 @@ def test_zero_is_given_for_workers_that_are_known_to_be_idle(scene, keda):
     assert keda.refusal(**RATE).startswith("UNAVAILABLE")
 
 
+def test_short_runs_whose_spans_are_lost_are_not_taken_for_none(scene, keda):
+    scene.guard(0)
+    scene.source.send(metrics_of="shop")
+    for started in (0, 40):
+        scene.source.wait(20)
+        pull = Pull(agent="a", service="shop", environment="default", runs_started=started)
+        scene.supervisor.fleet.hear(pull, scene.source.now())
+    assert "their telemetry has not come" in keda.refusal(**RATE)
+
+
 @everywhere
 def test_silence_is_zero_if_the_workers_may_all_go_and_none_vanished(scene, keda):
     scene.runs(1)
@@ -239,7 +252,7 @@ def test_every_call_needs_the_viewer_token(scene, keda):
             keda.stub.GetMetricSpec(ref)
         with pytest.raises(grpc.RpcError, match=status):
             next(keda.stub.StreamIsActive(ref))
-    assert keda.spec(tokenFromEnv=None, token=scene.tokens["viewer"] + "\n").targetSize == 2
+    assert keda.spec(tokenFromEnv=None, token=scene.tokens["viewer"] + ",the-old-one\n").targetSize == 2
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.core.roles import listed_tokens
 from reknit.evidence.protocol import EvidenceError
 from reknit.server.keda import messages
 from reknit.server.keda.demand import Demand, Held, Unknown, demand
@@ -78,12 +79,12 @@ class Calls:
         # KEDA sends no header and passes on nothing from a TriggerAuthentication, so the token is in the metadata.
         # For a key that ends in FromEnv, it sends the value of that variable in the workers' pod.
         metadata = {pair.key.removesuffix("FromEnv"): pair.value.strip() for pair in ref.metadata}
-        if not metadata.get("token"):
+        if not (tokens := listed_tokens(metadata.get("token", ""))):
             raise _NoToken(
                 "No token was sent. Set the trigger's tokenFromEnv to a variable of the workers' pod "
                 "that holds the viewer token; KEDA leaves the key out if it cannot read that variable."
             )
-        role = self._services.tokens.role_of(metadata["token"])
+        role = self._services.tokens.role_of(tokens[0])  # a secret holds NEW,OLD during a rotation
         if role is None:
             raise _NoToken("The token is not one of this supervisor's; the scaler needs the viewer token.")
         if role != "viewer":  # not even the operator's, which has no place in a worker's pod

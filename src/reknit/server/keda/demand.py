@@ -95,8 +95,9 @@ def _is_heard(services: Services, trigger: Trigger, *, since: float, guards: int
     heard = spans_come or bool(signals and max(signals.metrics or 0, signals.logs or 0) >= since)
     counts_guards = trigger.measure == RUNS_UNDER_WAY
     if guards:
+        idle = not under_way and services.supervisor.fleet.presence(scope).started_after < since
         # Guards' own counts need no spans, but a loop is seen only if telemetry comes.
-        if spans_come or (heard and (counts_guards or not under_way)):
+        if spans_come or (heard and (counts_guards or idle)):
             return True
         raise EvidenceError(f"The workers of {scope} are up, but their telemetry has not come within the window.")
     if spans_come and counts_guards:
