@@ -1,6 +1,7 @@
 import json
 import logging
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -171,3 +172,19 @@ def test_no_secret_that_an_error_quotes_reaches_the_log_and_no_text_forges_a_lin
         line = log.format(record)
         assert line.count("***") == 8 and "\x1b" not in line and "\ntwo" not in line
     assert "\n" not in line and json.loads(line)["exception"].startswith("Traceback")
+
+
+LATER_HANDLER = """
+import logging, sys
+from reknit.cli.logs import Log
+Log("text").install()
+logging.getLogger("reknit").addHandler(logging.StreamHandler(sys.stdout))
+logging.getLogger("reknit.page").warning("It raised %r", ValueError("key-of-the-shop"))
+"""
+
+
+def test_the_copy_of_the_log_that_goes_to_signoz_is_as_free_of_secrets(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "key-of-the-shop")
+    ended = subprocess.run([sys.executable, "-c", LATER_HANDLER], capture_output=True, text=True, check=True)
+    assert ended.stdout == "It raised ValueError('***')\n"
+    assert ended.stderr.count("It raised") == 1

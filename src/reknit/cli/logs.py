@@ -34,6 +34,8 @@ class Log(logging.Formatter):
         logging.captureWarnings(True)
         log = logging.getLogger("reknit")
         log.setLevel(logging.INFO)
+        log.addHandler(handler)  # ahead of the one that copies this log to SigNoz
+        log.propagate = False
         sys.excepthook = lambda _, error, __: log.critical("The supervisor has failed", exc_info=error)
         threading.excepthook = lambda failure: log.critical("A thread has failed", exc_info=failure.exc_value)
 
@@ -43,6 +45,7 @@ class Log(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         message = self._hidden(record.getMessage())
+        record.msg, record.args = message, None  # for later handlers too
         trace = self._hidden(self.formatException(record.exc_info)) if record.exc_info else None
         if not self._json:
             # Pages quote telemetry, which must not drive the terminal or forge a line.
