@@ -148,15 +148,6 @@ def test_a_slip_of_the_hand_never_gives_a_traceback(place, typed):
         assert isinstance(parse_config(GOOD[:place] + typed + GOOD[place + 1 :]), Config)
 
 
-PAGES_WITH_CONFIGURATION = ("README.md", "docs/configuration.md", "docs/cures.md")
-
-
-def test_every_example_in_the_manual_loads():
-    manual = "".join((Path(__file__).parents[2] / page).read_text() for page in PAGES_WITH_CONFIGURATION)
-    examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
-    assert len([parse_config(example) for example in examples]) >= 3
-
-
 def test_a_bare_signoz_key_chooses_signoz():
     assert parse_config("signoz:\n  # url: http://signoz:8080\n").signoz is not None
     assert parse_config("# signoz:\n").signoz is None

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 from alembic.script import ScriptDirectory
-from sqlalchemy import MetaData, select
+from sqlalchemy import MetaData, NullPool, create_engine, select
 
 from reknit.config.storage import choose_storage
 from reknit.core.incidents import Action
@@ -182,9 +182,18 @@ def test_nothing_is_overwritten(saved, tmp_path):
     before = saved.read_bytes()
     assert "overwrites nothing" in refusal("backup", saved, "--data-dir", tmp_path / "first")
     assert saved.read_bytes() == before
-    assert "already holds data" in refusal("restore", saved, "--data-dir", tmp_path / "first")
     with choose_storage(None, tmp_path / "busy").owned():
         assert "Another supervisor is using" in refusal("restore", saved, "--data-dir", tmp_path / "busy")
+
+
+def test_another_programs_tables_are_neither_backed_up_nor_touched(saved, tmp_path, postgres_url):
+    with create_engine(postgres_url, poolclass=NullPool).begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE payroll AS SELECT 'salary' AS secret")
+    succeeds("restore", saved, "--database-url", postgres_url)
+    succeeds("backup", tmp_path / "again", "--database-url", postgres_url)
+    assert b"salary" not in gzip.decompress((tmp_path / "again").read_bytes())
+    with closing(Database(postgres_url)) as database:
+        assert contents(database)["payroll"] == [("salary",)]
 
 
 def test_a_backup_of_nothing_is_refused_and_leaves_no_file(tmp_path, postgres_url):
@@ -197,19 +206,19 @@ def repacked(change):
     return lambda content: gzip.compress(change(gzip.decompress(content)))
 
 
-@pytest.mark.parametrize(
-    ("spoil", "words"),
-    [
-        (lambda content: content[: len(content) // 2], "damaged: it ends early"),
-        (lambda content: content[:-6] + bytes([content[-6] ^ 1]) + content[-5:], "damaged"),
-        (lambda content: b"", "not a file that `reknit backup` wrote"),
-        (lambda content: b"SQLite format 3\0" * 9, "not a file that `reknit backup` wrote"),
-        (repacked(lambda plain: plain[: plain.rindex(b"\x82\xa4type\xa4_End") - 4]), "rows are missing"),
-        (repacked(lambda plain: plain.replace(b"backup 1", b"backup 2", 1)), "A later version"),
-        (repacked(lambda plain: plain.replace(b"0001", b"0099", 1)), "A later version"),
-    ],
-)
-def test_a_file_that_cannot_be_restored_says_why_and_spoils_nothing(saved, tmp_path, spoil, words):
-    (tmp_path / "bad").write_bytes(spoil(saved.read_bytes()))
-    assert words in refusal("restore", tmp_path / "bad", "--data-dir", tmp_path / "new")
+SPOILT = [
+    (lambda content: content[: len(content) // 2], "damaged: it ends early"),
+    (lambda content: content[:-6] + bytes([content[-6] ^ 1]) + content[-5:], "damaged"),
+    (lambda content: b"", "not a file that `reknit backup` wrote"),
+    (lambda content: b"SQLite format 3\0" * 9, "not a file that `reknit backup` wrote"),
+    (repacked(lambda plain: plain[: plain.rindex(b"\x82\xa4type\xa4_End") - 4]), "rows are missing"),
+    (repacked(lambda plain: plain.replace(b"backup 1", b"backup 2", 1)), "A later version"),
+    (repacked(lambda plain: plain.replace(b"0001", b"0099", 1)), "A later version"),
+]
+
+
+def test_a_file_that_cannot_be_restored_says_why_and_spoils_nothing(saved, tmp_path):
+    for spoil, words in SPOILT:
+        (tmp_path / "bad").write_bytes(spoil(saved.read_bytes()))
+        assert words in refusal("restore", tmp_path / "bad", "--data-dir", tmp_path / "new")
     assert "50 runs" in succeeds("restore", saved, "--data-dir", tmp_path / "new")

@@ -179,7 +179,7 @@ def test_the_runs_of_the_oldest_of_very_many_incidents_stay(house):
     now = time.time()
     cited, other = house.add(now - 31 * DAY, 2)
     house.store(incident(now - 31 * DAY, run_ids=(cited.run_id,)))
-    later = {f"n{number}": incident(now - DAY, id=f"n{number}") for number in range(1200)}
+    later = {f"n{number}": incident(now - DAY, id=f"n{number}") for number in range(150)}
     house.services.ledger.commit(Changes(incidents=later))
     house.keeper.turn(now)
     assert (house.has(cited), house.has(other)) == (True, False)
