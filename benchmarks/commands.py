@@ -24,8 +24,8 @@ from benchmarks.console import made_up_incident, processor_seconds
 from reknit.core import names
 from reknit.core.approvals import Approval
 from reknit.core.incidents import Stage
+from reknit.core.words import counted
 from reknit.evidence.embedded import EmbeddedEvidence
-from reknit.explain.facts import counted
 from reknit.store.approvals import ApprovalStore
 from reknit.store.database import Database
 from reknit.store.ledger import Changes, Ledger
@@ -81,9 +81,7 @@ def store_runs(database: Database, size: Size, now: float) -> str:
 
 def store_records(database: Database, size: Size, now: float) -> None:
     changes, approvals = Changes(), ApprovalStore(database)
-    stages = tuple(
-        Stage(name=name, at=now, summary="Half of them failed. " * 6) for name in ("detect", "heal") * 4
-    )
+    stages = tuple(Stage(name=name, at=now, summary="Half of them failed. " * 6) for name in ("detect", "heal") * 4)
     for number in range(size.incidents):
         one = made_up_incident(now - 600 - number, now - 300 - number, now + 3600)
         one = replace(one, id=f"i{number}", service=f"s{number % size.services}", stages=stages)

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import subprocess
+import time
 from contextvars import copy_context
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from reknit import PlanViolation, Step
 from reknit.cli import app
 from reknit.config.load import parse_config
 from reknit.core import names, plan_names
+from reknit.core.measures import BUILT_IN
+from reknit.core.predicates import checker
 from reknit.demo.processes import Sandbox
 from reknit.guard import state
 from reknit.guard.runs import count_open
@@ -57,6 +60,20 @@ def test_an_approved_call_runs_and_is_no_drift(connected, travel, caplog):
     assert travel.log == ["book 1200"]
     assert "no longer open: it was approved" in command("approvals", "reject", asked["id"]).output
     assert json.loads(command("approvals", "--json").output) == []
+
+
+@pytest.mark.parametrize("answer", ["approve", "reject"])
+def test_the_wait_for_a_person_never_makes_the_tool_look_slow(connected, server, travel, answer):
+    booked = booking(travel, plan(ask=True), 1200)
+    asked = connected.asked()
+    answered_at = time.time()
+    assert command("approvals", answer, asked["id"]).exit_code == 0
+    booked.exception(60)
+    evidence = server.services.evidence
+    spans = eventually(lambda: (run := evidence.run(asked["run_id"])) and run.run.status != "running" and run.spans)
+    [call] = [span for span in spans if span.attributes.get(names.KIND) == names.TOOL_CALL]
+    [slow] = [measure for measure in BUILT_IN if measure.id == "slow_calls/tool"]
+    assert checker(slow.event)(call) == (answer == "approve") == (call.start > answered_at)
 
 
 def test_an_approval_covers_one_call(connected, travel):

@@ -7,7 +7,8 @@ import typer
 
 from reknit.cli.common import AsJson, Url, connected, fail, print_json, segment
 from reknit.cli.scan import read_files
-from reknit.explain.facts import DEFAULT_TOKENS, counted
+from reknit.core.words import counted
+from reknit.explain.facts import DEFAULT_TOKENS
 
 _HEADINGS: Final = {
     "error": "What went wrong",

@@ -8,9 +8,8 @@ from rich.text import Text
 from reknit.cli.screen import Screen, ago, clock, moment, short, text
 from reknit.core import grounding, names, plan_names
 from reknit.core.records import Scope
-from reknit.core.words import dollars, elapsed
+from reknit.core.words import dollars, elapsed, level
 from reknit.evidence.attributes import REPEAT, amount, count
-from reknit.explain.facts import level
 from reknit.explain.walk import walk
 
 Json = dict[str, Any]

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from reknit.cli.screen import Screen, percent, short, text
-from reknit.core.words import dollars, elapsed
-from reknit.explain.facts import counted
+from reknit.core.words import counted, dollars, elapsed
 from reknit.explain.scan import LOOP, Scan, ScannedRun, Use
 
 

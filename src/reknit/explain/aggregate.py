@@ -9,10 +9,9 @@ from typing import Any, Final
 
 from reknit.core import names
 from reknit.core.records import RunSummary
-from reknit.core.words import dollars, elapsed
+from reknit.core.words import counted, dollars, elapsed
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import RunDetail
-from reknit.explain.facts import counted
 from reknit.explain.masking import holds_a_secret
 
 _GROUPS: Final = 8

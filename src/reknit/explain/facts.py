@@ -10,7 +10,6 @@ Topic = Literal["summary", "error", "cause", "cure", "repeat", "time", "cost", "
 DEFAULT_TOKENS: Final = 1500
 # Ids and figures split far finer than prose, so each digit, mark and byte outside ASCII counts as a token.
 _TOKEN: Final = re.compile(rb" ?[A-Za-z][a-z]{0,3}|.", re.DOTALL)
-_LEVELS: Final = ("trace", "debug", "info", "warning", "error", "fatal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +49,3 @@ def fit(facts: Iterable[Fact], budget: int) -> list[Fact]:
             kept.append((place, fact))
             budget -= size
     return [fact for _, fact in sorted(kept, key=lambda placed: placed[0])]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def level(severity: int) -> str:
-    """Of a log record, by OpenTelemetry's number."""
-    return _LEVELS[(severity - 1) // 4] if 1 <= severity <= 24 else "log"

@@ -8,11 +8,11 @@ from typing import Final
 
 from reknit.core import names
 from reknit.core.records import Log, RunSummary, Scope, Span
-from reknit.core.words import dollars, elapsed
+from reknit.core.words import counted, dollars, elapsed
 from reknit.evidence.attributes import REPEAT, UNTIMED, label
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.calls import arguments_of, failure_of, loop_actions
-from reknit.explain.facts import Explanation, Fact, counted
+from reknit.explain.facts import Explanation, Fact
 from reknit.explain.scan import Use
 from reknit.explain.tree import Tree, covered
 

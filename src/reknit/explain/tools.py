@@ -12,11 +12,11 @@ from msgspec import Meta, Struct
 
 from reknit.core.records import Attributes, Log, RunSummary, Span
 from reknit.core.time import rfc3339
-from reknit.core.words import dollars, elapsed
+from reknit.core.words import counted, dollars, elapsed
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Evidence, EvidenceError
 from reknit.explain.aggregate import aggregate
-from reknit.explain.facts import DEFAULT_TOKENS, Fact, counted, fit
+from reknit.explain.facts import DEFAULT_TOKENS, Fact, fit
 from reknit.explain.incident import Incidents, explain, headline
 from reknit.explain.masking import MASK, holds_a_secret, mask
 

@@ -9,6 +9,7 @@ A refusal whose run has no `stop` (an open circuit, a blocked repeat) is worded 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from time import time_ns
 from typing import Any, Final, Self
 
 from reknit.core import loops, names
@@ -101,6 +102,10 @@ class ToolCall(Call):
         """Plans come first. They travel among the limits, and so reach all that a budget does."""
         return [limit for limit in self.frame.limits if isinstance(limit, Interceptor)] + [*self.run.interceptors]
 
+    def _passed(self, interceptor: Interceptor) -> None:
+        self._told += (interceptor,)
+        self.span.started = time_ns()  # a wait for a person's approval must not make the tool look slow
+
     def _failed(self, result: Any) -> bool:
         if self.options.failed_if is not None and self.options.failed_if(result):
             return True
@@ -177,7 +182,7 @@ def begin(
     with ToolCall(state.guard, name, arguments, options, frame) as call:
         for interceptor in call._interceptors():
             interceptor.before(call)
-            call._told += (interceptor,)
+            call._passed(interceptor)
     return call._past_circuit()
 
 
@@ -189,5 +194,5 @@ async def begin_async(
     with ToolCall(state.guard, name, arguments, options, frame) as call:
         for interceptor in call._interceptors():
             await interceptor.before_async(call)
-            call._told += (interceptor,)
+            call._passed(interceptor)
     return call._past_circuit()

@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from reknit.core.incidents import Remedy, Treatment
 from reknit.core.time import rfc3339, spoken
+from reknit.core.words import counted, level
 from reknit.core.words import dollars as unsigned_dollars
-from reknit.explain.facts import counted, level
 from reknit.supervisor.course import spell
 
 NOTHING: Final = "\N{EN DASH}"

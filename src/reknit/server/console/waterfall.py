@@ -7,9 +7,9 @@ from typing import Final
 
 from reknit.core import graph_names, names, plan_names
 from reknit.core.records import Span
+from reknit.core.words import counted
 from reknit.evidence.attributes import REPEAT, amount, count
 from reknit.evidence.protocol import RunDetail
-from reknit.explain.facts import counted
 from reknit.explain.tree import Tree, end
 
 _CHECKPOINTS: Final = {plan_names.CHECKPOINT_CREATED: "checkpoint", plan_names.CHECKPOINT_RESTORED: "restored"}
