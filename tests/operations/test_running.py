@@ -45,7 +45,9 @@ def test_metrics_count_what_happened_and_no_caller_can_add_a_series(tmp_path):
     assert late["reknit_intake_records_total traces"] == 18
     assert late["reknit_intake_refusals_total"] == late["reknit_http_responses_total /api/v1/runs/{id} 404"] == 6
     assert [late[f"reknit_{name}"] for name in ("leader", "database_up", "incidents_open")] == [1, 1, 0]
-    assert 0 < late["reknit_store_bytes"] < late["reknit_store_limit_bytes"] <= 10**10
+    assert (
+        0 < late["reknit_store_used_bytes"] <= late["reknit_store_bytes"] < late["reknit_store_limit_bytes"] <= 10**10
+    )
 
 
 def test_readiness_follows_the_database_and_health_does_not(tmp_path, postgres):

@@ -68,6 +68,7 @@ class _Collector:
         yield _gauge("approvals_pending", "Questions that wait for a person.", asked)
         yield _gauge("messages_undelivered", "Pages, webhooks and spans that are yet to be delivered.", unsent)
         yield _gauge("store_bytes", "The size of the database on disk.", space.on_disk(database))
+        yield _gauge("store_used_bytes", "The same, less the room that deletions have freed.", space.in_use(database))
         limit = space.allowed(database, supervisor.config.max_store_size)
         yield _gauge("store_limit_bytes", "The size that the database is kept under.", limit)
 
