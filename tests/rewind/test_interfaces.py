@@ -54,6 +54,34 @@ def test_the_command_forks_without_telemetry(db):
     assert builder.compile(db.saver).get_state(on(fork["fork"]["thread_id"])).values["text"] == "gpt-4o"
 
 
+SCRIPT = f"""\
+import sqlite3, reknit
+from langgraph.checkpoint.sqlite import SqliteSaver
+from {APP} import builder, publish
+graph = builder.compile(SqliteSaver(sqlite3.connect("checkpoints.db", check_same_thread=False)))
+thread = {{"configurable": {{"thread_id": "t"}}}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "said"),
+    [
+        ("graph.invoke({'value': 1}, thread)", "Line 6 of .*script.py runs a graph"),
+        ("try: graph.update_state(thread, {'value': 1})\nexcept BaseException: pass", "changes a thread"),
+        ("while True:\n try: publish('news')\n except Exception: pass", "calls the writing tool publish"),
+        ("async def graph():\n with reknit.run('news'): publish('news')", "The graph's code starts a run"),
+    ],
+    ids=["invoke", "update", "tool", "factory"],
+)
+def test_a_script_does_none_of_its_work_again_as_it_is_loaded(sqlite, tmp_path, work, said):
+    builder.compile(sqlite.saver).invoke({"value": 0}, on())
+    before = list(sqlite.saver.list(None))
+    (tmp_path / "script.py").write_text(SCRIPT + work)
+    with Rewind.isolated(Graph(graph="script.py:graph")) as runs, pytest.raises(RewindError, match=said):
+        runs.timeline("t")
+    assert list(sqlite.saver.list(None)) == before and not (tmp_path / "outbox").exists()
+
+
 def test_the_command_takes_its_graph_from_the_configuration(sqlite, tmp_path, monkeypatch):
     builder.compile(sqlite.saver).invoke({"value": 0}, on())
     (tmp_path / "reknit.yaml").write_text(

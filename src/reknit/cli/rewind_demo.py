@@ -27,7 +27,7 @@ class Shown:
 def coding_demo(*, watch: bool, as_json: bool) -> None:
     typer.echo(
         "A planner, a coder, a tester and a reviewer take 24 small tasks. The models are simulated; "
-        "the graph, its checkpoints and pytest are real.",
+        "the graph, its checkpoints and pytest are real.\nThe tasks run first, each with its pytest...",
         err=as_json,
     )
     try:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from rich.text import Text
 
 from reknit.cli.common import print_json
-from reknit.cli.screen import Screen, ago, percent, text
+from reknit.cli.screen import Screen, ago, percent, short, text
 from reknit.core.time import rfc3339
 from reknit.core.words import dollars, elapsed
 from reknit.rewind.records import Difference, Fork, Reliability, Search, Step, Thread, Timeline, Trials, Usage, Verdict
@@ -193,7 +193,7 @@ def _spelt(value: Any) -> str:
 
 def _short(value: Any, width: int = 70) -> str:
     words = " ".join((value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).split())
-    return words if len(words) <= width else f"{words[: width - 1]}…"
+    return short(words, width)
 
 
 def _gist(step: Step) -> str | None:

@@ -8,6 +8,7 @@ import msgspec
 from reknit.config.graphs import Graph
 from reknit.rewind.engine import Engine
 from reknit.rewind.errors import RewindError
+from reknit.rewind.importing import without_its_work
 from reknit.rewind.isolation import CALLS, Reply
 from reknit.rewind.loading import load
 from reknit.rewind.reporting import Reporting
@@ -29,7 +30,10 @@ class Answerer:
         return msgspec.json.encode(reply)
 
     def _call(self, request: bytes) -> object:
-        self._engine = self._engine or load(self._settings, self._stack)
+        if self._engine is None:
+            with without_its_work(self._reporting.guard):
+                engine = load(self._settings, self._stack)
+            self._engine = engine  # only now: a script may have swallowed its refusal
         name, _, given = request.decode().partition(" ")
         arguments = msgspec.json.decode(given, type=CALLS[name][0])
         if name in ("fork", "search"):

@@ -6,7 +6,7 @@ An agent's runs are expected to count, and a fork's do not: the supervisor would
 from contextlib import ExitStack
 from uuid import uuid4
 
-from reknit import integrations, startup
+from reknit import startup
 from reknit.core import workers
 from reknit.guard import state
 from reknit.guard.state import Guard, Settings
@@ -16,21 +16,20 @@ from reknit.rewind.telemetry import Target
 
 class Reporting:
     def __init__(self, stack: ExitStack) -> None:
-        self._guard, self._stack, self._started = Guard(Settings()), stack, False
+        self.guard, self._stack, self._started = Guard(Settings()), stack, False
         state.stand_in = self._configured
 
     def _configured(self, settings: Settings) -> Guard:
         """The graph's own `reknit.init` gives its prices and its tools' options, and connects nothing."""
-        self._guard.settings = settings
-        integrations.install()
-        return self._guard
+        self.guard.settings = settings
+        return self.guard
 
     def begin(self, target: Target) -> None:
         """Before each fork or search. All of them report as the first one's service."""
         from reknit.client.connection import Connection  # late: a timeline needs no exporter
         from reknit.telemetry.pipeline import Pipeline, describe
 
-        state.guard = guard = self._guard
+        state.guard = guard = self.guard
         if self._started:
             return
         resource = describe(target.service or FORKS_SERVICE, None, target.environment, str(uuid4()))
