@@ -134,15 +134,3 @@ def test_forked_workers_run_frameworks_that_were_imported_after_init(supervisor,
     ''')
     assert (done.stdout.count("Done."), "Reknit" in done.stderr) == (3, False)
     assert [(run[names.RUN_MODEL_CALLS], run[names.RUN_TOOL_CALLS]) for run in supervisor.spans("run")] == [(2, 1)] * 3
-
-
-@pytest.mark.parametrize("page", ["langgraph.md", "openai-agents.md", "pydantic-ai.md"])
-def test_the_example_of_each_page_runs(guarded, model, capsys, page):
-    model.script([call("lookup_order", order_id="A17")])
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks" / page).read_text(), re.DOTALL)
-    exec(example, {})
-    assert capsys.readouterr().out.endswith("Done.\n")
-    assert results(model.requests[-1]) == ["Order A17 ships tomorrow."]
-    assert [(run.name, run[names.SESSION], run[names.RUN_TOOL_CALLS]) for run in guarded.flushed("run")] == [
-        ("clerk", "chat-17", 1)
-    ]

@@ -1,0 +1,290 @@
+"""Each page's programs and commands really run, against a real supervisor and a simulated model on loopback.
+
+A page with no scenario is run from top to bottom. A scenario supplies what a page takes for granted, and checks what it
+promises; whatever it leaves is run after it.
+"""
+
+import gzip
+import json
+import os
+import runpy
+import shutil
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import trustme
+
+import reknit
+from reknit.guard import gate
+from tests import files
+from tests.docs import manual
+from tests.docs.reader import Reader
+from tests.frameworks.scripted import Model, call, results
+from tests.helpers import eventually
+from tests.serving import in_process
+from tests.signoz.stand_in import KEY, stand_in
+from tests.telemetry import guarded_run
+
+PAGES = sorted({block.page for block in manual.blocks("python", *manual.SHELL)})
+SCENARIOS = {}
+
+
+def scenario(*pages):
+    return lambda function: SCENARIOS.update(dict.fromkeys(pages, function))
+
+
+class World:
+    def __init__(self, reader, request, model):
+        self.reader, self.model, self.fixture = reader, model, request.getfixturevalue
+        self.setenv = reader.monkeypatch.setenv
+        (folder := reader.folder / "live").mkdir()
+        self.supervisor = reader.stack.enter_context(in_process(folder))
+        reader.stack.callback(reknit.shutdown)
+        self.setenv("REKNIT_URL", self.supervisor.url)
+
+    def runs(self):
+        reknit.shutdown()  # which sends what is left
+        return eventually(lambda: self.listed("runs"))
+
+    def listed(self, command):
+        return json.loads(self.reader.reknit(command, "--json"))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_page_can_be_followed(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    with closing(Model()) as model, mock.patch.dict(gate.declared), ExitStack() as stack:
+        for name, value in {
+            "OPENAI_BASE_URL": model.url,
+            "OPENAI_API_KEY": "none",
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
+            "LANGSMITH_TRACING": "false",
+            "COLUMNS": "200",
+        }.items():
+            monkeypatch.setenv(name, value)
+        reader = Reader(page, tmp_path, monkeypatch, stack)
+        world = World(reader, request, model)
+        if page in SCENARIOS:
+            SCENARIOS[page](reader, world)
+        reader.finish()
+
+
+@scenario("README.md")
+def readme(reader, world):
+    world.model.decide = lambda request: request["messages"][-1]["content"]
+    reader.command()
+    world.setenv("REKNIT_URL", reader.served.url)
+    (reader.folder / "agent.py").write_text(reader.programs.popleft().text)
+    agent = reader.start("agent.py")
+    (reader.folder / "reknit.yaml").write_text(reader.yaml())
+    eventually(lambda: len(reader.served.get("runs")) >= 20)
+    assert "support" in reader.command()
+    assert "Now in force" in reader.command()
+    reader.command()
+    eventually(lambda: "healed" in reader.reknit("incidents") or agent.poll() is not None, 180)
+    assert ["tool_errors", "order_status", "treating", "break_circuit", "healed"] in [
+        row.split()[-5:] for row in reader.command().splitlines()
+    ]
+    assert reader.command().startswith(f"{reader.served.url}/sign-in#")
+
+
+@scenario("docs/guard.md")
+def guard(reader, world):
+    world.model.decide = lambda request: "Yes." if request["model"] == "gpt-4o" else '{"grade": 5}'
+    reader.finish()
+    (run,) = world.runs()
+    assert (run["name"], run["status"], run["model_calls"], run["tool_calls"]) == ("answer", "ok", 1, 1)
+
+
+@scenario("docs/limits.md")
+def limits(reader, world):
+    reader.finish()
+    assert [(run["session"], run["status"]) for run in world.runs()] == [("chat-17", "ok")]
+
+
+@scenario(*(f"docs/frameworks/{name}.md" for name in ("langgraph", "openai-agents", "pydantic-ai")))
+def framework(reader, world):
+    if "agents" in reader.page:
+        import agents
+
+        agents.set_trace_processors([])  # its own tracing would leave this machine
+    world.model.script([call("lookup_order", order_id="A17")])
+    printed = world.fixture("capsys")
+    reader.finish()
+    assert printed.readouterr().out.endswith("Done.\n")
+    assert results(world.model.requests[-1]) == ["Order A17 ships tomorrow."]
+    assert [(run["name"], run["session"], run["tool_calls"]) for run in world.runs()] == [("clerk", "chat-17", 1)]
+
+
+@scenario("docs/cures.md")
+def cures(reader, world):
+    printed = world.fixture("capsys")
+    reader.python()
+    handler, given = reader.names["Restart"](), reader.names["CureCall"](id="c1", incident={"service": "a"}, options={})
+    handler.apply(given)
+    handler.undo(given)
+    assert printed.readouterr().out == "restarting a {}\ndone with c1\n"
+
+
+@scenario("docs/plans.md")
+def plans(reader, world):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.types import Command
+
+    from tests.rewind.graphs import chain
+
+    booked, searches = [], []
+    book_flight = reknit.tool(name="book_flight")(lambda flight, price: booked.append(price))
+    reader.python(book_flight=book_flight)
+
+    def steps():
+        return [reknit.Step("hold_seat", times=2), reknit.Step("book_flight", require="args.price <= 400")]
+
+    choices = [SimpleNamespace(flight="TP 1", price=1200), SimpleNamespace(flight="TP 2", price=300)]
+    airline = mock.Mock(hold=lambda flight: f"hold on {flight}")
+    reader.python(
+        plan=reknit.Plan(goal="Book", steps=steps()),
+        airline=airline,
+        search_flights=lambda trip: searches.append(trip) or ["TP 1", "TP 2"],
+        ask_the_model=lambda flights: choices.pop(0),
+    )
+    reader.names["book"](SimpleNamespace(id="trip-1"))
+    assert (booked, len(searches)) == ([300], 1)
+    airline.release.assert_called_once_with("hold on TP 1")
+
+    asking = reknit.Plan(goal="Book", steps=steps(), ask=True, ask_timeout=60, replans=0)
+    graph = chain({"book": lambda state: {"text": book_flight("TP 1", 1200)}}).compile(InMemorySaver())
+    with pytest.raises(reknit.PlanViolation):  # the example's answer is no
+        reader.python(plan=asking, graph=graph, request={"value": 1}, Command=Command)
+    assert reader.names["result"]["__interrupt__"] and booked == [300]
+
+    def book(price):
+        with reknit.run("book", plan=asking):
+            book_flight("TP 1", price)
+
+    def waiting(pool, price):
+        run = pool.submit(book, price)
+        (approval,) = eventually(
+            lambda: [one for one in world.listed("approvals") if str(price) in str(one["arguments"])]
+        )
+        reader.instead["ID"] = approval["id"]
+        return run
+
+    with ThreadPoolExecutor(1) as pool:
+        run = waiting(pool, 777)
+        assert "price=777" in reader.command()
+        assert "args.price <= 400" in reader.command()
+        reader.command()
+        run.result()
+        run = waiting(pool, 888)
+        reader.command()
+        assert isinstance(run.exception(), reknit.PlanViolation) and booked == [300, 777]
+
+
+@scenario("docs/rewind.md")
+def rewind(reader, world):
+    world.model.decide = lambda request: request["model"]
+    shutil.copy(manual.ROOT / "tests/docs/app.py", reader.folder)
+    (reader.folder / "reknit.yaml").write_text("graphs: {coding: {graph: 'app.py:graph', gate: 'app.py:gate'}}")
+    graph = runpy.run_path("app.py")["graph"]
+    reader.stack.callback(graph.checkpointer.conn.close)
+    reknit.init(service="crew")
+    graph.invoke({"code": ""}, {"configurable": {"thread_id": "thread-7"}})
+    reader.instead["ID"] = world.runs()[0]["id"]
+    for said in ("thread-7", "tester#1", "Fork: PASS", "coder#1 is to blame", "runs passed"):
+        assert said in reader.command()
+    printed = world.fixture("capsys")
+    reader.python(graph=graph)
+    assert printed.readouterr().out.startswith("True coder#1\n")
+
+
+@scenario("docs/scan.md")
+def scan(reader, world):
+    spans = files.agent_run()
+    (reader.folder / "traces.jsonl.gz").write_bytes(gzip.compress(files.otlp_json(spans)))
+    (reader.folder / "chats.jsonl").write_text(json.dumps({"messages": files.messages(spans)}))
+    assert "2 runs" in reader.command()
+
+
+@scenario("docs/explain.md")
+def explain(reader, world):
+    world.supervisor.send(guarded_run(tool_fails=True))
+    spans = files.agent_run()
+    (reader.folder / "traces.json").write_bytes(files.otlp_json(spans))
+    reader.instead = {"3f2a9c1e": world.runs()[0]["id"], "dd547580": spans[0].trace_id[:8]}
+    assert "(answer in shop)" in reader.command()
+    assert "Run " in reader.command()
+    assert "No model is configured" in reader.command()
+    assert "No model is configured" in reader.command(typed="And now?\n")
+
+
+@scenario("docs/server.md")
+def server(reader, world):
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+    reader.instead = {"http://127.0.0.1:7318": world.supervisor.url, "~/.reknit": os.environ["REKNIT_HOME"]}
+    reader.finish()
+    assert os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] == world.supervisor.url
+    provider = TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter()))
+    provider.get_tracer("any").start_span("work").end()
+    provider.shutdown()
+    assert [run["name"] for run in world.runs()] == ["work"]
+
+
+@scenario("docs/operations.md")
+def operations(reader, world):
+    world.supervisor.send(guarded_run())
+    reader.instead["reknit backup"] = "reknit backup --data-dir live"
+    reader.command()
+    reader.command()
+    with closing(sqlite3.connect("restored/reknit.db")) as restored:
+        assert restored.execute("SELECT count(*) FROM runs").fetchone() == (1,)
+    assert "at most" in reader.command()
+    assert "revoked" in reader.command()
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    for name, pem in {
+        "ca": authority.cert_pem,
+        "chain": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+    }.items():
+        pem.write_to_path(f"{name}.pem")
+    reader.instead["--tls-key"] = "--data-dir restored --tls-key"
+    reader.command()
+    reader.instead["https://reknit.example.com:7318"] = reader.served.url
+    reader.command()
+    world.setenv("SSL_CERT_FILE", "ca.pem")
+    assert reader.served.url.startswith("https://") and len(world.listed("runs")) == 1
+
+
+@scenario("docs/replicas.md")
+def replicas(reader, world):
+    url = world.fixture("postgres_url")
+    reader.instead["postgresql://reknit:password@db.internal/reknit"] = f"'{url}'"
+    reader.command()
+    # As an option too, since the helper that starts it gives --data-dir, which comes before the variable.
+    reader.instead["reknit serve"] = f"reknit serve --database-url '{os.environ['REKNIT_DATABASE_URL']}'"
+    reader.finish()
+    world.setenv("REKNIT_URL", reader.served.url)
+    assert "it leads" in reader.reknit("status")
+
+
+@scenario("docs/signoz.md")
+def signoz(reader, world):
+    simulated = reader.stack.enter_context(stand_in())
+    world.setenv("SIGNOZ_API_KEY", KEY)
+    config = reader.yaml().replace("http://signoz:8080", simulated.url)
+    (reader.folder / "reknit.yaml").write_text(config.replace("http://signoz-collector:4318", simulated.url))
+    simulated.api("POST", "/api/v1/channels", KEY, {"name": "on-call"})
+    reader.command()
+    assert not simulated.stored["/api/v2/rules"]
+    reader.finish()
+    assert len(simulated.stored["/api/v2/dashboards"]) == len(list(reader.folder.glob("signoz/dashboards/*.json"))) == 5
+    assert list(reader.folder.glob("signoz/*.tf"))
