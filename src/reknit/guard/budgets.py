@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from reknit.core.errors import BudgetExceeded
 from reknit.core.leases import Lease
+from reknit.core.words import dollars
 
 if TYPE_CHECKING:
     from reknit.guard.reservations import Reservation
@@ -116,7 +117,8 @@ class Limit:
         if held:
             left -= tally.held_usd if self.lease is None else tally.held_least_usd
         if usd and usd > left + _ROUNDING:
-            return f"{self.owner} has ${max(left, 0):.4g} of its ${budget.usd:g} free; the call may cost ${usd:.4g}"
+            free = dollars(max(left, 0))
+            return f"{self.owner} has {free} of its ${budget.usd:g} free; the call may cost {dollars(usd)}"
         return None
 
     def cheaper(self, need: Need, now: float) -> str | None:
