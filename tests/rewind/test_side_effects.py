@@ -1,9 +1,12 @@
+import asyncio
 import json
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.tools import tool
+from langchain_core.tools import BaseTool, tool
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_store
 from langgraph.store.memory import InMemoryStore
 
 import reknit
@@ -108,3 +111,61 @@ def test_a_fork_reads_the_store_and_keeps_its_writes_to_itself(sqlite):
     graph.invoke({"value": 1}, on())
     assert Rewind(graph).fork("t", "remember", Change(state={"value": 2})).fork.state["value"] == 12
     assert store.get(("facts",), "learnt").value == {"n": 11}
+
+
+def delegating(db, thread_of, how="invoke"):
+    """A graph whose node works on a thread of its own, through a graph with its own checkpointer and store."""
+    store, saver = InMemoryStore(), InMemorySaver() if how.startswith("a") else db.saver
+
+    def remember(state):
+        get_store().put(("notes",), str(len(store.search(("notes",)))), {})
+        return {"log": ["remembered"]}
+
+    helper = chain({"remember": remember}).compile(saver, store=store, name="helper")
+    helper.invoke({"value": 0}, on("side"))
+
+    def call(config):
+        place = on(thread_of(config["configurable"]["thread_id"]))
+        return getattr(helper, how)(*((place, {"value": 1}) if "update" in how else ({"value": 1}, place)))
+
+    def delegate(state, config):
+        asyncio.run(call(config)) if how.startswith("a") else call(config)
+
+    graph = chain({"delegate": delegate}).compile(db.saver)
+    graph.invoke({"value": 0}, on())
+    return Rewind(graph), lambda: (len(list(saver.list(on("side")))), len(store.search(("notes",))))
+
+
+@pytest.mark.parametrize("how", ["invoke", "ainvoke", "update_state", "aupdate_state"])
+def test_a_graph_that_would_change_another_thread_stops_the_fork_unless_it_is_allowed(sqlite, how):
+    rewind, sizes = delegating(sqlite, lambda thread: "side", how)
+    checkpoints, notes = sizes()
+    fork = rewind.fork("t", "delegate")
+    assert (fork.status, sizes()) == ("stopped", (checkpoints, notes)) and "--allow helper" in fork.reason
+    assert rewind.fork("t", "delegate", allow=["helper"]).status == "finished"
+    assert sizes()[0] > checkpoints and sizes()[1] == notes
+
+
+def test_a_graph_may_begin_a_new_thread_and_its_store_is_kept_as_it_was(sqlite):
+    rewind, sizes = delegating(sqlite, lambda thread: f"{thread}-helper")
+    before = sizes()
+    assert (rewind.fork("t", "delegate").status, sizes()) == ("finished", before)
+
+
+def test_a_tool_that_overrides_run_stops_the_fork_unless_it_is_allowed(sqlite):
+    sent = []
+
+    class Pager(BaseTool):
+        name: str = "pager"
+        description: str = "Wake someone."
+
+        def _run(self):
+            sent.append("page")
+
+        def run(self, *args, **kwargs):
+            self._run()
+
+    graph = chain({"page": lambda state: Pager().invoke({})}).compile(sqlite.saver)
+    graph.invoke({"value": 0}, on())
+    assert (Rewind(graph).fork("t", "page").status, len(sent)) == ("stopped", 1)
+    assert (Rewind(graph).fork("t", "page", allow=["pager"]).status, len(sent)) == ("finished", 2)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from langgraph._internal._constants import INTERRUPT, PUSH, RESERVED, TASKS
+from langgraph._internal._config import ensure_config
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, INTERRUPT, PUSH, RESERVED, TASKS
 from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
@@ -12,7 +13,18 @@ from langgraph.pregel import _algo
 from langgraph.pregel._algo import task_path_str
 from langgraph.pregel._task_status import TaskStatus, read_task_statuses
 
-__all__ = ["INTERRUPT", "MISSING", "PUSH", "RESERVED", "START", "TASKS", "DeltaSnapshot", "task_path_str"]
+__all__ = [
+    "CONFIG_KEY_CHECKPOINTER",
+    "INTERRUPT",
+    "MISSING",
+    "PUSH",
+    "RESERVED",
+    "START",
+    "TASKS",
+    "DeltaSnapshot",
+    "ensure_config",
+    "task_path_str",
+]
 
 
 class Task(NamedTuple):

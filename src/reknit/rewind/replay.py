@@ -20,7 +20,8 @@ from reknit.guard.runs import Run
 from reknit.rewind import handoffs, watching
 from reknit.rewind.branching import Branch
 from reknit.rewind.changes import Leases, fitted_state
-from reknit.rewind.effects import Overlay, Strays, Writes, recorded_calls
+from reknit.rewind.detours import Detours
+from reknit.rewind.effects import Strays, Writes, recorded_calls
 from reknit.rewind.errors import RewindError
 from reknit.rewind.gates import Gate
 from reknit.rewind.history import Graph, History, Saver, Turn, Visit
@@ -74,6 +75,7 @@ class Replayer:
         self._recorded, self._terms = recorded_calls(history, turn), terms
         self._loop, self._context, self._async = loop, context, run_async
         self._usd, self._tokens, self._began = 0.0, 0, time.monotonic()
+        self._threads: set[str] = set()  # that attempts began
         self._breaks = {visit.name for point in turn.points if point.waited for visit in point.visits}
 
     def attempt(
@@ -85,12 +87,13 @@ class Replayer:
         branch = Branch(self.history, visit, whole=whole or persistent)
         saver = InMemorySaver(serde=self.history.saver.serde)
         branch.plant(saver, thread, state)
-        own = self.history.graph
-        graph = own.copy({"checkpointer": saver, "cache": None, "store": own.store and Overlay(own.store)})
+        own, detours = self.history.graph, Detours(self._threads, self._terms.allow)
+        graph = own.copy({"checkpointer": saver, "cache": None, "store": detours.overlaid(own.store)})
+        self._threads.add(thread)
         kept, leases = branch.kept(), Leases(change, visit.node if only_node else None)
         writes = Writes(self._recorded, kept, self._terms.allow)
         original, notes = None, list[str]()
-        with watching.listening() as heard, self._guarded(visit, writes, leases) as run:
+        with watching.listening() as heard, self._guarded(visit, writes, detours, leases) as run:
             if self.traced:
                 run.span.add_link(SpanContext(int(self.traced.trace_id, 16), int(self.traced.id[-16:], 16), True))
             began = time.perf_counter()
@@ -137,14 +140,15 @@ class Replayer:
 
     def original_verdict(self, visit: Visit) -> Verdict:
         """On a fork's terms, since the gate too may call models and tools."""
-        with watching.listening(), self._guarded(visit, Writes(self._recorded, (), self._terms.allow), ()):
+        writes, detours = Writes(self._recorded, (), self._terms.allow), Detours(self._threads, self._terms.allow)
+        with watching.listening(), self._guarded(visit, writes, detours, ()):
             return self._original(None)
 
     @contextmanager
-    def _guarded(self, visit: Visit, writes: Writes, leases: Sequence[Lease]) -> Iterator[Run]:
+    def _guarded(self, visit: Visit, writes: Writes, detours: Detours, leases: Sequence[Lease]) -> Iterator[Run]:
         marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
         name = f"fork of {self.history.graph.get_name()}"
-        block = Block(name, budget=self._budget(), interceptors=[writes], leases=leases, attributes=marks)
+        block = Block(name, budget=self._budget(), interceptors=[writes, detours], leases=leases, attributes=marks)
         with watching.own_trace(block) as run:
             if self._terms.alone:
                 run.guard.adopter = block.frame
