@@ -74,7 +74,7 @@ def _examples(examples: list[RunDetail]) -> Iterator[Fact]:
     first, *facts = shown.facts
     yield Fact("error", 88, f"One of the bad runs: {first.text}")
     for fact in [fact for fact in facts if fact.topic in ("error", "log", "repeat")] or facts:
-        also = f" (so in {alike[fact.text]} of {len(examples)} runs read)" * (
+        also = f" (alike in {alike[fact.text]} of {len(examples)} runs read)" * (
             alike[fact.text] > 1 and fact.topic == "error"
         )
         yield replace(fact, topic="error", weight=0.9 * fact.weight, text=fact.text + also)
