@@ -30,6 +30,7 @@ CONFIG = {"policy": {"mode": "live"}, "failures": {"tool_errors": {"cures": ["br
 
 @dataclass(frozen=True)
 class Trial:
+    fault_at: float
     cure: float
     verdict: float
     healed: bool
@@ -102,6 +103,7 @@ def trials_in(sandbox: Sandbox, seeds: range, rate: int) -> list[Trial]:
             if seed is not None and incident["failure"] == "tool_errors" and incident["verdict"] and seed not in trials:
                 seen = marks(agents[seed])
                 trials[seed] = Trial(
+                    fault_at=seen["fault"],
                     cure=seen["cured"] - seen["fault"],
                     verdict=datetime.fromisoformat(incident["verdict_at"]).timestamp() - seen["cured"],
                     healed=incident["verdict"] == "healed",

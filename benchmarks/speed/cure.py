@@ -29,6 +29,9 @@ RUNS_A_SECOND = 20  # the quickest cure that is benchmarked, and so the one in w
 AT_ONCE = 11
 _CONFIG = {**loop.CONFIG, "max_store_size": "1TB"}
 _HISTORY = 86400.0
+# Seconds of lateness that a sender makes up. The agents take both cores while they start, and making all of that up
+# would send more than the rate asked for while they are timed.
+_MADE_UP = 0.5
 _A_TURN = 32  # batches in one transaction
 
 
@@ -58,36 +61,39 @@ def fill(folder: Path, wanted: int) -> int:
     return stored
 
 
-def _pour(sandbox: Sandbox, rate: int, stop: threading.Event) -> float:
-    """Gives the rate at which spans were acknowledged."""
+def _pour(sandbox: Sandbox, rate: int, stop: threading.Event) -> list[float]:
+    """Gives the time at which each batch was acknowledged."""
     headers = {"Authorization": f"Bearer {sandbox.tokens['agent']}", "Content-Type": PROTOBUF}
-    began, each = time.monotonic(), rate / SENDERS
+    began, acknowledged = time.monotonic(), []
 
-    def send(number: int) -> int:
-        sent, bodies, first = 0, batches(), began + number * BATCH / rate
+    def send(number: int) -> None:
+        bodies, due = batches(), began + number * BATCH / rate
         with httpx2.Client(base_url=sandbox.url, headers=headers, timeout=60, trust_env=False) as http:
-            while not stop.wait(first + sent / each - time.monotonic()):
+            while not stop.wait(due - time.monotonic()):
                 http.post("/v1/traces", content=next(bodies)).raise_for_status().close()
-                sent += BATCH
-        return sent
+                acknowledged.append(time.time())
+                due = max(due + SENDERS * BATCH / rate, time.monotonic() - _MADE_UP)
 
     with ThreadPoolExecutor(SENDERS) as pool:
-        return sum(pool.map(send, range(SENDERS))) / (time.monotonic() - began)
+        list(pool.map(send, range(SENDERS)))
+    return acknowledged
 
 
 def _trials(seeds: range, folder: Path | None, rate: int) -> tuple[list[loop.Trial], float]:
+    """With the spans that were acknowledged a second, between the trials' faults and their verdicts."""
     stop = threading.Event()
     with Sandbox(_CONFIG) as sandbox, ThreadPoolExecutor(1) as pool:
         if folder:
             (sandbox.folder / "data").symlink_to(folder.resolve())
         sandbox.start_supervisor()
-        pouring = pool.submit(_pour, sandbox, rate, stop) if rate else pool.submit(float)
+        pouring = pool.submit(_pour, sandbox, rate, stop) if rate else pool.submit(list)
         try:
             groups = (seeds[first : first + AT_ONCE] for first in seeds[::AT_ONCE])
             trials = [trial for group in groups for trial in loop.trials_in(sandbox, group, RUNS_A_SECOND)]
         finally:
             stop.set()
-        return trials, pouring.result()
+        during = sum(0 <= at - one.fault_at < one.cure + one.verdict for one in trials for at in pouring.result())
+        return trials, during * BATCH / sum(one.cure + one.verdict for one in trials)
 
 
 def measure(folder: Path, stored: int, rate: int, trials: int) -> Iterator[tuple[str, ...]]:

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, Final, Literal, TypeVar
 
 from google.protobuf.message import Message
@@ -33,6 +34,7 @@ COMPRESSIONS: Final = ("identity", "gzip", "deflate")
 
 _REQUEST_WEIGHT: Final = 16 * 2**10  # what any request counts for, so that their number is bounded too
 _GROUP: Final = 2**20  # small requests share a transaction up to this size, and so one wait for the disk
+_SMALL: Final = 2**17  # bytes; what a guard sends four times a second is less
 _THREADS: Final = 2  # one decodes while the other is in the database
 
 _DECODERS: Final[dict[Signal, Callable[[bytes, otlp.Encoding], otlp.Decoded[Any]]]] = {
@@ -70,7 +72,7 @@ class Intake:
         self.stored = Counter[Signal]()  # records acknowledged, repeats too
         self.waiting = 0  # bytes admitted and not yet stored; only the event loop changes it
         self._evidence, self.max_waiting = evidence, max_waiting
-        self._jobs: deque[_Job] = deque()
+        self._small, self._large = deque[_Job](), deque[_Job]()
         self._changed = threading.Condition()
         self._stopping = False
         self._threads = [threading.Thread(target=self._work, name="intake", daemon=True) for _ in range(_THREADS)]
@@ -117,7 +119,7 @@ class Intake:
         with self._changed:
             if self._stopping:
                 raise Unavailable("the supervisor is stopping")
-            self._jobs.append(job)
+            (self._small if len(body) < _SMALL else self._large).append(job)
             self._changed.notify()
         try:
             return await asyncio.wrap_future(job.done)
@@ -130,14 +132,14 @@ class Intake:
 
     def _store_group(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._stopping)
-            if not self._jobs:
+            self._changed.wait_for(lambda: self._small or self._large or self._stopping)
+            if not (self._small or self._large):
                 return False
         if not self._stopping:
             self._evidence.pace.give_way()
         spans: list[tuple[_Job, otlp.Decoded[Any]]] = []
         size = 0
-        while size < _GROUP and (job := self._next()):
+        for job in self._turn():
             try:
                 body = _unpack(job.body, job.compression)
                 size += len(body) + 2**10
@@ -150,17 +152,25 @@ class Intake:
                 spans.append((job, decoded))
             else:
                 self._commit(job.signal, [(job, decoded)])
+            if size >= _GROUP:
+                break
         if spans:
             self._commit("traces", spans)
         return True
 
-    def _next(self) -> _Job | None:
-        with self._changed:
-            while self._jobs:
-                job = self._jobs.popleft()
-                if job.done.set_running_or_notify_cancel():
-                    return job
-        return None
+    def _turn(self) -> Iterator[_Job]:
+        """One large request goes ahead of the small ones, so that bulk senders and guards never starve each other."""
+        large, small = self._waiting_in(self._large), self._waiting_in(self._small)
+        return chain(islice(large, 1), small, large)
+
+    def _waiting_in(self, queue: deque[_Job]) -> Iterator[_Job]:
+        while True:
+            with self._changed:
+                if not queue:
+                    return
+                job = queue.popleft()
+            if job.done.set_running_or_notify_cancel():
+                yield job
 
     def _commit(self, signal: Signal, group: Sequence[tuple[_Job, otlp.Decoded[Any]]]) -> None:
         evidence = self._evidence

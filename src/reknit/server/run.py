@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -203,6 +204,8 @@ def _tune_process() -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     gc.enable()
+    # The writer gives up the interpreter at each statement, and others wait for it while it waits to get that back.
+    sys.setswitchinterval(0.001)
     with suppress(ImportError, ValueError, OSError):
         import resource
 
