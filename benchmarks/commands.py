@@ -68,14 +68,14 @@ def store_runs(database: Database, size: Size, now: float) -> str:
     """Gives the id of the long one, whose steps each hold a tool call and a model call."""
     evidence = EmbeddedEvidence(database, lambda: now - 86400)  # so that the supervisor has nothing to catch up with
     runs = (guarded_run(service=f"s{n % size.services}", start=now - n / 10) for n in range(10 * size.services))
-    evidence.add_spans([one for run in runs for one in run])
+    evidence.add([one for run in runs for one in run])
     tool, model, root = guarded_run(service="s0", start=now - size.spans, duration=float(size.spans))
     spans = []
     for number in range(size.spans // 3):
         attributes = {names.RUN_ID: root.span_id, names.KIND: names.STEP}
         spans.append(step := span(f"step {number % 40}", attributes, parent=root, start=root.start + 3 * number))
         spans += (span(one.name, dict(one.attributes), parent=step, error=number % 50 == 0) for one in (tool, model))
-    evidence.add_spans([*spans, root])
+    evidence.add([*spans, root])
     return root.span_id
 
 

@@ -88,11 +88,11 @@ def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
     # As if it had arrived long ago, so that the supervisor is not busy catching up with it.
     evidence, spans = EmbeddedEvidence(database, lambda: now - 86400), made_up(count - LONG_RUN, start, now)
     while batch := list(islice(spans, 5000)):
-        evidence.add_spans(batch)
+        evidence.add(batch)
     usual = evidence.runs(limit=1)[0].id
     tool, model, root = guarded_run(service=SERVICES[0], start=now)
     calls = [span(one.name, dict(one.attributes), parent=root) for one in (tool, model) * (LONG_RUN // 2)]
-    evidence.add_spans([*calls[1:], root])
+    evidence.add([*calls[1:], root])
     incident = made_up_incident(start, cured, now)
     Ledger(database).commit(Changes(incidents={incident.id: incident}))
     database.close()

@@ -54,7 +54,7 @@ def fill(folder: Path, wanted: int) -> int:
         while stored < wanted:
             records = [span for body in islice(bodies, _A_TURN) for span in decode_traces(body, "protobuf").records]
             writing.result()
-            writing, stored = writer.submit(evidence.add_spans, records), stored + len(records)
+            writing, stored = writer.submit(evidence.add, records), stored + len(records)
             print(f"Filling {folder}: {stored:,} spans", end="\n" if stored >= wanted else "\r", file=sys.stderr)
         writing.result()
     time.sleep(max(0, latest + LOOK_BACK - time.time()))  # or the supervisor would find the last trials' faults again

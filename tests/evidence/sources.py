@@ -34,11 +34,11 @@ class Embedded:
         self._now += seconds
 
     def send(self, spans=(), logs=(), metrics_of=None):
-        self.evidence.add_spans(otlp.decode_traces(traces_request(spans).SerializeToString(), "protobuf").records)
-        self.evidence.add_logs(otlp.decode_logs(logs_request(logs).SerializeToString(), "protobuf").records)
+        self.evidence.add(otlp.decode_traces(traces_request(spans).SerializeToString(), "protobuf").records)
+        self.evidence.add(logs=otlp.decode_logs(logs_request(logs).SerializeToString(), "protobuf").records)
         if metrics_of:
             body = metrics_request(metrics_of).SerializeToString()
-            self.evidence.add_metrics(otlp.decode_metrics(body, "protobuf").records)
+            self.evidence.add(metrics=otlp.decode_metrics(body, "protobuf").records)
 
     @contextmanager
     def failing(self):

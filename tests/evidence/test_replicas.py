@@ -32,7 +32,7 @@ def test_spans_split_and_repeated_between_them_count_once_and_are_followed_once(
         """Each is sent everything, in its own order, as when an exporter's retry reaches another replica."""
         shuffled = random.Random(seed).sample(spans, len(spans))
         for first in range(0, len(shuffled), 7):
-            evidence.add_spans(shuffled[first : first + 7])
+            evidence.add(shuffled[first : first + 7])
 
     with ThreadPoolExecutor(2) as pool:
         writers = [pool.submit(write, one, 1), pool.submit(write, other, 2)]
@@ -57,5 +57,5 @@ def test_the_feed_gives_what_another_wrote_in_the_order_of_writing(replicas):
     _, both = replicas
     feed, runs = both[0].follow(0, BUILT_IN), [guarded_run() for _ in range(6)]
     for number, run in enumerate(runs):
-        both[number % 2].add_spans(run)
+        both[number % 2].add(run)
     assert [each.span_id for each in feed.read().spans] == [each.span_id for run in runs for each in run]

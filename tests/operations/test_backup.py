@@ -54,8 +54,8 @@ def refusal(*arguments):
 def saved(tmp_path):
     with opened(tmp_path / "first") as database:
         evidence, ledger = EmbeddedEvidence(database), Ledger(database)
-        evidence.add_spans([span for _ in range(50) for span in guarded_run(name="naïve '%s' ☃")])
-        evidence.add_logs([Log(service="shop", time=START, body="a\0b")])
+        evidence.add([span for _ in range(50) for span in guarded_run(name="naïve '%s' ☃")])
+        evidence.add(logs=[Log(service="shop", time=START, body="a\0b")])
         action = Action(at=START, by="ada", action="pause", detail="")
         ledger.commit(Changes(incidents={"i1": incident(START)}, actions=[action], memory={"key": [1.5]}))
         for _ in range(3):
@@ -78,7 +78,7 @@ def test_a_backup_moves_everything_to_postgresql_and_back_and_numbers_go_on(save
     ):
         assert contents(first) == contents(moved) == contents(last)
         for database in (moved, last):
-            EmbeddedEvidence(database).add_spans(guarded_run())
+            EmbeddedEvidence(database).add(guarded_run())
             Ledger(database).commit(Changes(actions=[Action(at=START, by="ada", action="resume", detail="")]))
             Ledger(database).add_starts([Start(run_id="r", holdouts={})], START)
             assert [len(contents(database)[name]) for name in ("spans", "actions")] == [153, 2]

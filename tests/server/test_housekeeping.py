@@ -42,14 +42,14 @@ class House:
 
     def add(self, at, count=1, **options):
         runs = [guarded_run(start=at, **options) for _ in range(count)]
-        self.arrived(at).add_spans([span for run in runs for span in run])
+        self.arrived(at).add([span for run in runs for span in run])
         return [run[-1] for run in runs]
 
     def fill(self, at, batches, runs=200):
         """A run takes some 5 kB."""
         for part in range(batches):
             batch = [guarded_run(start=at, stamp={"prompt": NOISE.randbytes(500).hex()}) for _ in range(runs)]
-            self.arrived(at + part).add_spans([span for run in batch for span in run])
+            self.arrived(at + part).add([span for run in batch for span in run])
 
     def store(self, incident, **memory):
         self.services.ledger.commit(Changes(incidents={incident.id: incident}, memory=memory))
@@ -100,7 +100,7 @@ def test_telemetry_goes_after_thirty_days_unless_an_incident_cites_it(house):
     old = now - 31 * DAY
     cited, earlier, investigated, other = house.add(old, 4, stamp={names.SESSION: "s"})
     (young,) = house.add(now - 29 * DAY)
-    house.arrived(old).add_logs([Log(service="shop", time=old, trace_id=one.trace_id) for one in (cited, other)])
+    house.arrived(old).add(logs=[Log(service="shop", time=old, trace_id=one.trace_id) for one in (cited, other)])
     stages = (
         Stage(name="detect", at=old, summary="", evidence={"run_ids": [earlier.run_id]}),
         Stage(name="diagnose", at=old, summary=f"See trace {investigated.trace_id}."),
@@ -130,10 +130,10 @@ def test_a_run_that_never_ends_loses_its_old_spans_and_one_that_is_scored_late_s
     now = time.time()
     old = now - 31 * DAY
     endless, cited, scored = house.add(old, 3)
-    house.arrived(old).add_logs([Log(service="shop", time=old, trace_id=one.trace_id) for one in (endless, scored)])
+    house.arrived(old).add(logs=[Log(service="shop", time=old, trace_id=one.trace_id) for one in (endless, scored)])
     for run, kind in ((endless, names.TOOL_CALL), (cited, names.TOOL_CALL), (scored, names.SCORE)):
         late = span("late", {names.RUN_ID: run.run_id, names.KIND: kind}, parent=run, start=now - 600)
-        house.arrived(now - 600).add_spans([late])
+        house.arrived(now - 600).add([late])
     house.store(incident(old, run_ids=(cited.run_id,)))
     house.keeper.turn(now)
     left = [house.services.embedded.run(one.run_id) for one in (endless, cited, scored)]

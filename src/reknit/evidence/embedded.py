@@ -28,25 +28,21 @@ _LAG: Final = 1.0  # the guard exports four times a second
 
 
 class EmbeddedEvidence:
-    """Implements `Evidence`. When an `add_` method returns, what it was given is on disk."""
+    """Implements `Evidence`. When `add` returns, what it was given is on disk."""
 
     def __init__(self, database: Database, clock: Clock = time.time) -> None:
         self._database = database
         self._clock = clock
         self.pace = Pace()
 
-    def add_spans(self, spans: Sequence[Span]) -> None:
+    def add(self, spans: Sequence[Span] = (), logs: Sequence[Log] = (), metrics: Sequence[Metrics] = ()) -> None:
+        """In one transaction, and so with one wait for the disk."""
         prepared = writer.prepare([translate(span) for span in spans])
         with self._writing() as connection:
-            writer.write_spans(connection, prepared, self._clock())
-
-    def add_logs(self, logs: Sequence[Log]) -> None:
-        with self._writing() as connection:
-            writer.write_logs(connection, logs, self._clock())
-
-    def add_metrics(self, metrics: Sequence[Metrics]) -> None:
-        with self._writing() as connection:
-            writer.write_metrics(connection, metrics, self._clock())
+            now = self._clock()
+            writer.write_spans(connection, prepared, now)
+            writer.write_logs(connection, logs, now)
+            writer.write_metrics(connection, metrics, now)
 
     def record(self, spans: Sequence[Span]) -> None:
         with self._writing() as connection:

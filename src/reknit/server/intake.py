@@ -137,7 +137,7 @@ class Intake:
                 return False
         if not self._stopping:
             self._evidence.pace.give_way()
-        spans: list[tuple[_Job, otlp.Decoded[Any]]] = []
+        group: list[tuple[_Job, otlp.Decoded[Any]]] = []
         size = 0
         for job in self._turn():
             try:
@@ -148,14 +148,10 @@ class Intake:
                 # A bare copy, since a traceback holds all that was unpacked.
                 job.done.set_exception(type(error)(*error.args) if isinstance(error, otlp.Malformed) else error)
                 continue
-            if job.signal == "traces":
-                spans.append((job, decoded))
-            else:
-                self._commit(job.signal, [(job, decoded)])
+            group.append((job, decoded))
             if size >= _GROUP:
                 break
-        if spans:
-            self._commit("traces", spans)
+        self._commit(group)
         return True
 
     def _turn(self) -> Iterator[_Job]:
@@ -172,16 +168,13 @@ class Intake:
             if job.done.set_running_or_notify_cancel():
                 yield job
 
-    def _commit(self, signal: Signal, group: Sequence[tuple[_Job, otlp.Decoded[Any]]]) -> None:
-        evidence = self._evidence
-        adders: dict[Signal, Callable[[list[Any]], None]] = {
-            "traces": evidence.add_spans,
-            "logs": evidence.add_logs,
-            "metrics": evidence.add_metrics,
-        }
+    def _commit(self, group: Sequence[tuple[_Job, otlp.Decoded[Any]]]) -> None:
+        records: dict[Signal, list[Any]] = {signal: [] for signal in _DECODERS}
+        for job, decoded in group:
+            records[job.signal] += decoded.records
         try:
-            if records := [record for _, decoded in group for record in decoded.records]:
-                adders[signal](records)
+            if any(records.values()):
+                self._evidence.add(records["traces"], records["logs"], records["metrics"])
         except EvidenceError as error:
             _log.error("%s", error)
             for job, _ in group:
@@ -191,14 +184,14 @@ class Intake:
                 group[0][0].done.set_exception(error)
             else:  # one sender's trouble must not be another's
                 for member in group:
-                    self._commit(signal, [member])
+                    self._commit([member])
         else:
             with self._changed:
-                self.stored[signal] += len(records)
+                self.stored.update({signal: len(some) for signal, some in records.items()})
             for job, decoded in group:
                 if decoded.reason:
-                    self.refused(f"some {signal} were left out: {decoded.reason}")
-                job.done.set_result(_response(signal, decoded))
+                    self.refused(f"some {job.signal} were left out: {decoded.reason}")
+                job.done.set_result(_response(job.signal, decoded))
 
 
 async def in_time(body: Awaitable[_T]) -> _T:
