@@ -4,7 +4,9 @@ import gzip
 import zlib
 
 import grpc
+import pytest
 
+from reknit.evidence import otlp
 from reknit.server.intake import MAX_BODY
 from tests.server.exporting import megabytes, over_grpc, refusal
 from tests.serving import PROTOBUF, own_process
@@ -39,3 +41,17 @@ def test_over_either_transport_it_is_refused_and_costs_little_memory(tmp_path):
         assert server.export("traces", gzip.compress(nearly, 1), content_encoding="gzip").status_code == 200
         export(traces_request(guarded_run()).SerializeToString(), compression=grpc.Compression.Gzip)
         assert len(server.get("runs")) == 2
+
+
+@pytest.mark.parametrize("decode", [otlp.decode_traces, otlp.decode_logs, otlp.decode_metrics])
+def test_millions_of_empty_items_are_refused_before_they_are_parsed(decode):
+    # Neither body would parse, so the refusal can only have come first.
+    for encoding, body in (("protobuf", b"\x5a\x00" * 2_000_000 + b"\xff"), ("json", b"{}," * 2_000_000)):
+        with pytest.raises(otlp.TooLarge, match="other items"):
+            decode(body, encoding)
+
+
+def test_a_collectors_largest_batch_of_small_attributes_is_within_the_limit():
+    spans = [span("work", {f"key.{n}": n for n in range(30)})] * 8192
+    body = traces_request(spans[:1]).SerializeToString() * len(spans)
+    assert len(body) > 2 * otlp.MAX_ITEMS and len(otlp.decode_traces(body, "protobuf").records) == 8192

@@ -22,8 +22,11 @@ from reknit.evidence.attributes import EVENT_NAME, INSTRUMENTOR, label
 Encoding = Literal["protobuf", "json"]
 
 MAX_RECORDS: Final = 100_000  # in one request
+MAX_ITEMS: Final = 1_500_000  # in one request: attributes, events and the like
 MAX_DEPTH: Final = 24  # of lists and maps within one value
 
+# In protobuf a tiny item begins with the tag of a nested field, and then a length under eight.
+_TINY: Final = bytes(ord("l" if byte < 8 else "t" if byte < 128 and byte & 7 == 2 else ".") for byte in range(256))
 _ERROR: Final = (2, "2", "STATUS_CODE_ERROR")
 _SEVERITIES: Final = dict(SeverityNumber.items())
 _JSON_TRACES: Final = msgspec.json.Decoder(otlp_json.Traces, strict=False)  # lax: integers may come as strings
@@ -58,6 +61,7 @@ class Decoded(Generic[_R]):
 def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
     """A span that cannot be identified is rejected alone; anything else wrong raises `Malformed`."""
     with _reading(encoding):
+        _limit_items(body, encoding)
         request: Any = _JSON_TRACES.decode(body) if encoding == "json" else ExportTraceServiceRequest.FromString(body)
         if not (resources := request.resource_spans):
             return Decoded(reason=_nothing_found(body, encoding, "resourceSpans"))
@@ -67,6 +71,7 @@ def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
 
 def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
     with _reading(encoding):
+        _limit_items(body, encoding)
         request: Any = _JSON_LOGS.decode(body) if encoding == "json" else ExportLogsServiceRequest.FromString(body)
         if not (resources := request.resource_logs):
             return Decoded(reason=_nothing_found(body, encoding, "resourceLogs"))
@@ -88,6 +93,7 @@ def read_logs(request: dict[str, Any]) -> Decoded[Log]:
 
 def decode_metrics(body: bytes, encoding: Encoding) -> Decoded[Metrics]:
     with _reading(encoding):
+        _limit_items(body, encoding)
         if encoding == "json":
             document = msgspec.json.decode(body, type=otlp_json.Metrics)
             _exemplar_ids_to_base64(document)
@@ -276,6 +282,14 @@ def _nothing_found(body: bytes, encoding: Encoding, key: str) -> str:
     if encoding == "json" and msgspec.json.decode(body, type=dict[str, msgspec.Raw]).keys() - {key}:
         return f"nothing was stored, because the body has no {key}"
     return ""
+
+
+def _limit_items(body: bytes, encoding: Encoding) -> None:
+    """By their first bytes, before parsing, which makes an item of two bytes take two hundred."""
+    if len(body) <= 2 * MAX_ITEMS:
+        return
+    if (body.count(b"{") if encoding == "json" else body.translate(_TINY).count(b"tl")) > MAX_ITEMS:
+        raise TooLarge(f"the request holds over {MAX_ITEMS:,} attributes, events and other items; send smaller batches")
 
 
 def _limit(records: int) -> None:
