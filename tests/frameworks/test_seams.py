@@ -60,7 +60,9 @@ def test_a_seam_is_as_the_guard_expects(guarded, seam):
     found, expected = resolve_name(seam), (WRAPPED | CALLED)[seam].split()
     assert list(inspect.signature(found).parameters)[: len(expected)] == expected
     if seam in WRAPPED:
-        assert found.__globals__["__name__"].startswith("reknit.integrations")
+        # Rewind, once it has been used in this process, wraps some of them again.
+        ours = inspect.unwrap(found, stop=lambda layer: not layer.__globals__["__name__"].startswith("reknit.rewind"))
+        assert ours.__globals__["__name__"].startswith("reknit.integrations")
 
 
 def test_the_installed_versions_are_the_tested_ones(guarded):

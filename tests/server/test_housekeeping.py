@@ -234,6 +234,19 @@ def test_the_database_stops_growing_however_much_arrives(house):
     assert house.services.warnings == []
 
 
+@pytest.mark.parametrize("house", ["postgres"], indirect=True)
+def test_room_that_a_reader_kept_from_being_reclaimed_is_reclaimed_at_the_next_turn(house):
+    now = time.time()
+    house.fill(now - 40 * DAY, 3)
+    with house.database.read() as reader:
+        reader.scalar(select(func.count()).select_from(telemetry_tables.spans))
+        house.keeper.turn(now)
+    house.keeper.turn(now + 10)
+    before = space.on_disk(house.database)
+    house.fill(now, 3)
+    assert space.on_disk(house.database) < 1.3 * before
+
+
 def test_a_trial_under_way_and_the_last_minutes_stay_and_the_status_says_so(house, monkeypatch):
     now = time.time()
     (before_it,) = house.add(now - 4000)

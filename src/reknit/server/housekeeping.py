@@ -29,6 +29,7 @@ class Housekeeper:
         self._services, self._database, self._stop = services, services.database, stop
         self._exhibits = Exhibits(services)
         self._aged_at = -inf
+        self._reclaims_due = 0
         self._warning: str | None = None
 
     def turn(self, now: float) -> None:
@@ -40,6 +41,9 @@ class Housekeeper:
             self._keep_to_age(now)
             self._aged_at = now
         self._keep_to_size(now)
+        if self._reclaims_due and self._may_go_on():
+            space.reclaim(self._database)
+            self._reclaims_due -= 1
 
     def warn(self, warning: str | None) -> None:
         """For `reknit status`, in place of the last."""
@@ -91,8 +95,7 @@ class Housekeeper:
         if reached:
             while retention.prune_summaries(database, reached, "session") and self._may_go_on():
                 pass
-            if self._may_go_on():
-                space.reclaim(database)
+            self._reclaims_due = 2  # a read that began before the deletion keeps its rows from the first
         return reached
 
     def _may_go_on(self) -> bool:

@@ -56,13 +56,14 @@ def empty_log(database: Database) -> None:
 
 def reclaim(database: Database) -> None:
     """SQLite needs nothing. Left to itself, PostgreSQL waits until a fifth of a table is dead."""
-    with database.read() as connection:
-        if connection.dialect.name == "postgresql":
-            names = ", ".join(table.name for table in _sizes(connection))
-            connection.rollback()
-            # Truncating would lock the tables, only to give back what they are about to need.
-            command = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP on, TRUNCATE false) {names}"
-            connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(command)
+    if not database.shared:
+        return
+    with database.session() as session:
+        session.detach()
+        session.exec_driver_sql("SET lock_timeout = '10s'")  # its own vacuum gives way within a second
+        names = ", ".join(table.name for table in _sizes(session))
+        # Truncating would lock the tables, only to give back what they are about to need.
+        session.exec_driver_sql(f"VACUUM (INDEX_CLEANUP on, TRUNCATE false) {names}")
 
 
 def _file(database: Database) -> Path | None:
