@@ -1,7 +1,11 @@
 from dataclasses import replace
 
+import pytest
+
 from benchmarks.simulated import behaviours as agent
 from benchmarks.simulated.world import World
+from reknit.core.leases import Start
+from reknit.core.records import Scope
 from reknit.store.ledger import Changes
 from reknit.supervisor import look_back, loop
 from reknit.supervisor.watch import LEARNED, Learned
@@ -18,6 +22,24 @@ def test_under_heavy_traffic_it_reads_less_far_back_and_still_judges_the_cure(le
     world.restart()
     assert 20 <= asked[0] < 40
     assert (judged(world).verdict, len(world.incidents)) == ("healed", 1)
+
+
+@pytest.mark.parametrize(("began_ago", "counted"), [(100, False), (30, True)])
+def test_a_run_whose_first_calls_it_has_not_read_is_not_counted_as_a_good_one(ledger, began_ago, counted):
+    world = sick(ledger=ledger)
+    world.run(300, until=lambda: world.leases)
+    [lease], world.rate = world.leases, 0
+    world.run(120)
+    world.restart()
+    [trial] = world.supervisor._loop.watches[Scope("support")].trials()
+    before = trial.counts.done_seq
+    # Its start is reported late, and only its last, good call is within what the new term reads.
+    good, _, run = guarded_run(service="support", start=world.now - began_ago, duration=began_ago)
+    for span in (replace(good, start=world.now - 1), run):
+        world.source.add(span, world.now)
+    world._starts.append(Start(run_id=run.run_id, name="answer", holdouts={lease: 0.0}))
+    world.run(15)
+    assert (trial.counts.done_seq > before) == counted
 
 
 def test_a_closed_incident_counts_against_the_budget_however_many_came_after_it(ledger):

@@ -45,6 +45,8 @@ class Loop:
         self._tidied_at = now
         self._look_back = LookBack(self.herald, ledger, now)
         since = self._resume(now)
+        for watch in self.watches.values():
+            watch.traffic.read_from = since
         self._feed = source.follow(since, (*config.all_measures(), RETURN))
 
     @property

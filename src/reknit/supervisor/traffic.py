@@ -60,6 +60,7 @@ class Traffic:
         self.baseline = baseline
         self.recent = deque[Run](maxlen=_RECENT)  # finished
         self.last_seen = 0.0
+        self.read_from = 0.0  # of a run that began before this, the first spans may not have been read
         self.closed_circle = False  # the same few sessions carry the traffic, so runs must stand in as the units
         self._endings = self._tallies = 0
         compiled = [_Compiled(measure) for measure in measures]

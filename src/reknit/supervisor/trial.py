@@ -100,6 +100,8 @@ class Trial:
         while self._running and self._has_ended(self._running[0], now):
             unit = self._running.popleft()
             self._open_sessions.pop(unit.session or "", None)
+            if any(run.began < self._traffic.read_from for run in unit.runs):
+                continue  # a bad call may be among those not read, and the run would pass for a good one
             if unit.seq > counts.ended_seq or not counts.guarded:
                 counts.count_ending(unit, self.key, baseline, now)
                 counts.ended_seq = unit.seq
