@@ -21,17 +21,17 @@ from pathlib import Path
 import yaml
 
 from benchmarks.console import made_up_incident, processor_seconds
-from reknit.core import names
-from reknit.core.approvals import Approval
-from reknit.core.incidents import Stage
-from reknit.core.words import counted
-from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.common.figures import counted
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.protocol import names
+from reknit.protocol.approvals import Approval
 from reknit.store.approvals import ApprovalStore
 from reknit.store.database import Database
-from reknit.store.ledger import Changes, Ledger
-from tests.files import WRITERS, agent_run
-from tests.serving import Served, own_process
-from tests.telemetry import guarded_run, span
+from reknit.store.incidents import Stage
+from reknit.store.state import StateChanges, StateStore
+from testkit.files import WRITERS, agent_run
+from testkit.serving import Served, own_process
+from testkit.telemetry import guarded_run, span
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def store_runs(database: Database, size: Size, now: float) -> str:
 
 
 def store_records(database: Database, size: Size, now: float) -> None:
-    changes, approvals = Changes(), ApprovalStore(database)
+    changes = StateChanges()
+    approvals = ApprovalStore(database)
     stages = tuple(Stage(name=name, at=now, summary="Half of them failed. " * 6) for name in ("detect", "heal") * 4)
     for number in range(size.incidents):
         one = made_up_incident(now - 600 - number, now - 300 - number, now + 3600)
@@ -92,7 +93,7 @@ def store_records(database: Database, size: Size, now: float) -> None:
             words = dict.fromkeys(("explanation", "if_approved", "if_rejected"), "It is not in the plan.")
             approvals.add(Approval(**call, **words, asked_at=now, expires_at=now + 3600))
         changes.incidents[one.id] = one
-    Ledger(database).commit(changes)
+    StateStore(database).commit(changes)
 
 
 def write_files(folder: Path, size: Size) -> str:
@@ -116,7 +117,8 @@ def used(served: Served, work: Callable[[], object]) -> float:
 
 def measure(size: Size, words: list[str]) -> Iterator[tuple[str, float]]:
     with tempfile.TemporaryDirectory() as name:
-        folder, now = Path(name), time.time()
+        folder = Path(name)
+        now = time.time()
         os.environ["REKNIT_HOME"] = name
         (folder / "data").mkdir()
         database = Database(f"sqlite:///{folder}/data/reknit.db")

@@ -17,14 +17,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from reknit.core import names
-from reknit.core.incidents import Incident, Judgement, Treatment
-from reknit.core.records import Span
-from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.protocol import names
+from reknit.protocol.records import Span
 from reknit.store.database import Database
-from reknit.store.ledger import Changes, Ledger
-from tests.serving import own_process
-from tests.telemetry import guarded_run, span
+from reknit.store.incidents import AppliedCure, Incident, Judgement
+from reknit.store.state import StateChanges, StateStore
+from testkit.serving import own_process
+from testkit.telemetry import guarded_run, span
 
 SERVICES = ("support", "search", "billing", "triage")
 LONG_RUN = 5000
@@ -32,7 +32,8 @@ ASKED = 9
 
 
 def made_up(count: int, start: float, end: float) -> Iterator[Span]:
-    rng, runs = random.Random(1), count // 5
+    rng = random.Random(1)
+    runs = count // 5
     for number in range(runs):
         side = None if number < runs // 2 else names.HOLDOUT if rng.random() < 0.2 else names.TREATED
         stamp = {names.SESSION: f"chat-{number // 16}-{number % 4}", "notes": "n" * 600}
@@ -48,7 +49,7 @@ def made_up(count: int, start: float, end: float) -> Iterator[Span]:
 
 
 def made_up_incident(start: float, cured: float, now: float) -> Incident:
-    treatment = Treatment(
+    treatment = AppliedCure(
         id="lease",
         incident_id="incident",
         cure="break_circuit",
@@ -83,10 +84,12 @@ def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
     """Gives the ids of a usual run and of the long one."""
     folder.mkdir()
     now = time.time()
-    start, cured = now - 3600 * hours, now - 1800 * hours
+    start = now - 3600 * hours
+    cured = now - 1800 * hours
     database = Database(f"sqlite:///{folder}/reknit.db")
     # As if it had arrived long ago, so that the supervisor is not busy catching up with it.
-    evidence, spans = EmbeddedEvidence(database, lambda: now - 86400), made_up(count - LONG_RUN, start, now)
+    evidence = EmbeddedEvidence(database, lambda: now - 86400)
+    spans = made_up(count - LONG_RUN, start, now)
     while batch := list(islice(spans, 5000)):
         evidence.add(batch)
     usual = evidence.runs(limit=1)[0].id
@@ -94,7 +97,7 @@ def fill(folder: Path, count: int, hours: float) -> tuple[str, str]:
     calls = [span(one.name, dict(one.attributes), parent=root) for one in (tool, model) * (LONG_RUN // 2)]
     evidence.add([*calls[1:], root])
     incident = made_up_incident(start, cured, now)
-    Ledger(database).commit(Changes(incidents={incident.id: incident}))
+    StateStore(database).commit(StateChanges(incidents={incident.id: incident}))
     database.close()
     return usual, root.span_id
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.simulated import scenarios
-from benchmarks.simulated.common_rule import CommonRule
+from testkit.simulated import scenarios
+from testkit.simulated.common_rule import CommonRule
 
 Row = tuple[str, str, str]
 
@@ -24,7 +24,8 @@ def _share(hits: int, total: int) -> str:
 def traps(seeds: int) -> Iterator[Row]:
     few = max(10, seeds // 10)  # the common rule needs minutes of traffic for each
     for trap in (scenarios.WORKS, scenarios.HALVES_QUALITY, *scenarios.FALSE_HEALS[:-1]):
-        hits, last = 0, Counter[str]()
+        hits = 0
+        last = Counter[str]()
         for seed in range(seeds):
             world = trap.play(seed)
             hits += trap.counts(world)

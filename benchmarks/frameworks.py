@@ -38,7 +38,8 @@ def search(query: str) -> str:
 
 
 def respond(request: httpx2.Request) -> httpx2.Response:
-    reply, step = json.loads(COMPLETION), len(json.loads(request.content)["messages"]) // 2
+    reply = json.loads(COMPLETION)
+    step = len(json.loads(request.content)["messages"]) // 2
     if step < STEPS:
         function = {"name": "search", "arguments": json.dumps({"query": f"shoes {step}"})}
         reply["choices"][0]["message"]["tool_calls"] = [{"id": f"c{step}", "type": "function", "function": function}]
@@ -51,10 +52,12 @@ class Count(TypedDict):
 
 def cases() -> dict[str, tuple[Callable[[], object], int]]:
     """Each does ten of a thing, and is repeated so many times."""
-    transport, loop = httpx2.MockTransport(respond), asyncio.new_event_loop()
+    transport = httpx2.MockTransport(respond)
+    loop = asyncio.new_event_loop()
     client = openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=transport), **NOWHERE)
     nodes: Any = [(f"node{step}", lambda state: {"n": state["n"] + 1}) for step in range(STEPS)]
-    graph, lookup = StateGraph(Count).add_sequence(nodes).add_edge(START, "node0").compile(), tool(search)
+    graph = StateGraph(Count).add_sequence(nodes).add_edge(START, "node0").compile()
+    lookup = tool(search)
     chain = create_agent(
         ChatOpenAI(model="gpt-4o", http_client=httpx2.Client(transport=transport), **NOWHERE), [search]
     )

@@ -129,7 +129,8 @@ def memory() -> dict[str, float]:
     import reknit
     from reknit.guard import lifecycle
 
-    tool, found = calls("")["tool"][1], {}
+    tool = calls("")["tool"][1]
+    found = {}
     assert lifecycle._connected is not None
     pipeline = lifecycle._connected.pipeline
     for session in range(1, 100_001):

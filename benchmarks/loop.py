@@ -20,9 +20,12 @@ from pathlib import Path
 from statistics import median
 
 import reknit
-from reknit.demo.processes import Child, Sandbox
+from reknit.demo.harness.processes import Child, Sandbox
 
-HEALTHY, SICK, LIMIT, WINDOW = 0.02, 0.5, 0.3, 300
+HEALTHY = 0.02
+SICK = 0.5
+LIMIT = 0.3
+WINDOW = 300
 HEALTHY_RUNS = 120
 TARGETS = {5: (10, 15), 20: (4, 6)}  # seconds to the cure and then to the verdict, by runs a second
 CONFIG = {"policy": {"mode": "live"}, "failures": {"tool_errors": {"cures": ["break_circuit"]}}}
@@ -39,7 +42,8 @@ class Trial:
 
 def failures(seed: int, healthy_runs: int) -> Iterator[bool]:
     """Whether each call would fail. The calls just before the fault, and all after it, depend on the seed alone."""
-    before, after = random.Random(f"before {seed}"), random.Random(f"after {seed}")
+    before = random.Random(f"before {seed}")
+    after = random.Random(f"after {seed}")
     yield from reversed([before.random() < HEALTHY for _ in range(healthy_runs)])
     while True:
         yield after.random() < SICK
@@ -87,7 +91,8 @@ def marks(child: Child) -> dict[str, float]:
 def trials_in(sandbox: Sandbox, seeds: range, rate: int) -> list[Trial]:
     """Side by side, against the sandbox's supervisor."""
     trials: dict[int, Trial] = {}
-    root, services = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}, {f"trial-{seed}": seed for seed in seeds}
+    root = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
+    services = {f"trial-{seed}": seed for seed in seeds}
     agents = {
         seed: sandbox.start_agent(service, ["benchmarks.loop", "--agent", str(seed), str(rate)], root)
         for service, seed in services.items()
@@ -142,7 +147,8 @@ def main() -> None:
     for rate, (cure_target, verdict_target) in TARGETS.items():
         batches = (seeds[first : first + options.at_once] for first in seeds[:: options.at_once])
         trials = [trial for batch in batches for trial in side_by_side(batch, rate)]
-        cures, threshold = [trial.cure for trial in trials], median(trial.threshold for trial in trials)
+        cures = [trial.cure for trial in trials]
+        threshold = median(trial.threshold for trial in trials)
         print(
             f"| {rate} | {sum(trial.healed for trial in trials)} of {len(trials)} | {spread(cures)} | {cure_target} s "
             f"| {spread([trial.verdict for trial in trials])} | {verdict_target} s "

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import httpx2
 
-from benchmarks.cluster import Cluster
 from benchmarks.loop import CONFIG, spread
-from benchmarks.postgres import Postgres
-from benchmarks.speed.spans import BATCH, batches
 from reknit.client.api import Api
-from tests.serving import PROTOBUF
-from tests.telemetry import guarded_run, traces_request
+from testkit.batches import BATCH, batches
+from testkit.cluster import Cluster
+from testkit.postgres import Postgres
+from testkit.serving import PROTOBUF
+from testkit.telemetry import guarded_run, traces_request
 
 
 def export(cluster: Cluster, body: bytes) -> bool:
@@ -29,7 +29,8 @@ def export(cluster: Cluster, body: bytes) -> bool:
 
 
 def pour(cluster: Cluster, rate: int, stop: threading.Event, acknowledged: list[bool]) -> None:
-    began, bodies = time.monotonic(), batches()
+    began = time.monotonic()
+    bodies = batches()
     while rate and not stop.wait(began + len(acknowledged) * BATCH / rate - time.monotonic()):
         acknowledged.append(export(cluster, next(bodies)))
 
@@ -61,13 +62,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--rate", type=int, default=1000, help="spans a second, from other services")
-    options, stop, acknowledged = parser.parse_args(), threading.Event(), list[bool]()
+    options = parser.parse_args()
+    stop = threading.Event()
+    acknowledged = list[bool]()
     with Postgres() as postgres, Cluster(CONFIG, postgres.new_database()) as cluster:
         for name in "abc":
             cluster.start_replica(name)
         cluster.start_agent("agent", ["benchmarks.loop", "--agent", "0", "20"], {"PYTHONPATH": str(Path.cwd())})
         threading.Thread(target=pour, args=(cluster, options.rate, stop, acknowledged), daemon=True).start()
-        began, operator = time.monotonic(), Api(cluster.url, cluster.tokens["operator"])
+        began = time.monotonic()
+        operator = Api(cluster.url, cluster.tokens["operator"])
         wait_for(cluster, "cure")
         print("| The leader is | Taken over in | Detecting again in |\n|---|---|---|")
         for how, frozen in (("killed", False), ("frozen", True)):
@@ -75,7 +79,8 @@ def main() -> None:
             acted, detected = (spread(list(times)) for times in zip(*found, strict=True))
             print(f"| {how} | {acted} | {detected} |", flush=True)
         stop.set()
-        rate, incidents = sum(acknowledged) * BATCH / (time.monotonic() - began), cluster.api.get("/api/v1/incidents")
+        rate = sum(acknowledged) * BATCH / (time.monotonic() - began)
+        incidents = cluster.api.get("/api/v1/incidents")
         print(
             f"\nMedians, with the fastest and the slowest trial, while {rate:,.0f} spans a second were stored. "
             f"{1 + 2 * options.trials} faults gave {len(incidents)} incidents and "

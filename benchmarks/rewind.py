@@ -20,8 +20,8 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from benchmarks import long_threads
 from benchmarks.long_threads import CHECKPOINTS
-from benchmarks.planted import CANDIDATES, SHAPES, failed_run, gate
 from reknit.rewind import Graph, Rewind
+from testkit.planted import CANDIDATES, SHAPES, failed_run, gate
 
 TRIALS: Final = 5
 REPEATS: Final = 5
@@ -50,7 +50,8 @@ def search(cases: int, first_seed: int) -> None:
 
 def _case(shape: str, seed: int, flaky: bool) -> Counter[str]:
     world, graph, thread = failed_run(shape, seed, flaky, InMemorySaver())
-    one_run, world.calls = world.calls, 0
+    one_run = world.calls
+    world.calls = 0
     found = Rewind(graph, gate=gate).search(thread, CANDIDATES.values(), trials=TRIALS, max_usd=100)
     blamed = found.blamed and found.blamed.partition("#")[0]
     return Counter(
@@ -66,7 +67,8 @@ def _case(shape: str, seed: int, flaky: bool) -> Counter[str]:
 
 def _row(name: str, counts: Counter[str]) -> None:
     if cases := counts["cases"]:
-        calls, whole = counts["calls"], counts["from the start"]
+        calls = counts["calls"]
+        whole = counts["from the start"]
         print(
             f"| {name} | {cases} | {counts['right'] / cases:.1%} | {counts['wrong']} | {counts['none']} "
             f"| {calls:,} | {whole:,} | {calls / whole:.2f} | {calls / counts['everywhere']:.2f} |",

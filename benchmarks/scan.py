@@ -10,13 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.files import WRITERS, agent_run
+from testkit.files import WRITERS, agent_run
 
 
 def write(path: Path, format: str, size: int) -> None:
     """Small spans, which cost the most for their bytes. One run is written again and again under new ids."""
     spans = agent_run(turns=10)
-    one, trace_id = WRITERS[format](spans), spans[0].trace_id
+    one = WRITERS[format](spans)
+    trace_id = spans[0].trace_id
     with path.open("wb") as file:
         for number in range(size // len(one) + 1):
             fresh = f"{number + 1:032x}"

@@ -27,20 +27,20 @@ from typing import Any
 from benchmarks.loop import CONFIG, marks, spread
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
-from reknit.core.measures import BUILT_IN
-from reknit.demo.processes import Child, Sandbox
+from reknit.demo.harness.processes import Child, Sandbox
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.client import Client
+from reknit.measures.definitions import BUILT_IN
 from reknit.provision.rules import channel, rules
-from tests.signoz.sources import LIVE, live, simulated
-from tests.signoz.stand_in import KEY, StandIn, stand_in
-from tests.telemetry import guarded_run
+from testkit.signoz.sources import LIVE, live, simulated
+from testkit.signoz.stand_in import KEY, StandIn, stand_in
+from testkit.telemetry import guarded_run
 
-RATE, DELAY, TARGET = 5, 5.0, 30
-REQUEST_SECONDS, ROW_SECONDS = (
-    0.05,
-    0.00065,
-)  # at which one connection reads 1,400 spans a second, as from a real SigNoz
+RATE = 5
+DELAY = 5.0
+TARGET = 30
+REQUEST_SECONDS = 0.05
+ROW_SECONDS = 0.00065  # at which one connection reads 1,400 spans a second, as from a real SigNoz
 SOONEST_ALERT = 150  # seconds, worked out from SigNoz's default evaluation delay and group wait
 
 
@@ -93,7 +93,8 @@ def trials(url: str, key: str, otlp: str, seeds: range, with_alert: bool) -> str
             for incident in sandbox.api.get("/api/v1/incidents"):
                 seed = next((seed for seed in agents if incident["service"] == f"trial-{seed}"), None)
                 if seed is not None and incident["verdict"] and seed not in found:
-                    seen, judged = marks(agents[seed]), datetime.fromisoformat(incident["verdict_at"]).timestamp()
+                    seen = marks(agents[seed])
+                    judged = datetime.fromisoformat(incident["verdict_at"]).timestamp()
                     found[seed] = seen["cured"] - seen["fault"], judged - seen["cured"], incident["verdict"] == "healed"
                     sandbox.kill(f"trial-{seed}")
         alert = arrived[f"trial-{seeds.stop}"] - marks(uncured)["fault"] if uncured else SOONEST_ALERT
@@ -107,7 +108,8 @@ def trials(url: str, key: str, otlp: str, seeds: range, with_alert: bool) -> str
 
 def slow_to_answer(signoz: StandIn) -> None:
     """Evaluating a query in Python would be most of what is measured, so each is evaluated once."""
-    evaluate, answers = signoz.query, {}
+    evaluate = signoz.query
+    answers = {}
 
     def query(body: dict[str, Any]) -> Any:
         if (key := json.dumps(body)) not in answers:
@@ -135,9 +137,12 @@ def feed_speed(runs: int, real: bool) -> str:
         if not real:
             slow_to_answer(source.server)
             poll()
-        requests, began, cpu = source.client.requests, time.monotonic(), time.process_time()
+        requests = source.client.requests
+        began = time.monotonic()
+        cpu = time.process_time()
         spans = poll()
-        seconds, cpu = time.monotonic() - began, time.process_time() - cpu
+        seconds = time.monotonic() - began
+        cpu = time.process_time() - cpu
         which = (
             "real" if real else f"simulated: {REQUEST_SECONDS * 1000:g} ms a request, {ROW_SECONDS * 1000:g} ms a row"
         )

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from benchmarks.postgres import Postgres, programs
 from reknit.store.database import Database
-from reknit.store.ledger import Ledger
-from tests.helpers import missing
+from reknit.store.state import StateStore
+from testkit.helpers import missing
+from testkit.postgres import Postgres, programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -25,7 +25,7 @@ def isolated(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def ledger():
     database = Database("sqlite://")
-    yield Ledger(database)
+    yield StateStore(database)
     database.close()
 
 

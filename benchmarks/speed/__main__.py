@@ -36,7 +36,8 @@ def main() -> None:
     add("--trials", type=int, default=21)
     add("--folder", type=Path, help="where to keep the filled store; its incidents are deleted")
     add("--agents", type=int, default=1000)
-    options, python = parser.parse_args(), os.environ.get("PHOENIX_PYTHON")
+    options = parser.parse_args()
+    python = os.environ.get("PHOENIX_PYTHON")
     if "fill" in options.only and not options.folder:
         parser.error("fill needs a --folder")
     with scratch() as home:

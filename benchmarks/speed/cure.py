@@ -15,15 +15,15 @@ from sqlalchemy import Table, func, select
 
 from benchmarks import loop
 from benchmarks.speed.ingest import SENDERS
-from benchmarks.speed.spans import BATCH, batches, spread_over
-from reknit.demo.processes import Sandbox
-from reknit.evidence.embedded import EmbeddedEvidence
-from reknit.evidence.otlp import decode_traces
-from reknit.store import telemetry_tables
+from reknit.demo.harness.processes import Sandbox
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.evidence.otlp.decoding import decode_traces
 from reknit.store.database import Database
-from reknit.store.metadata import metadata
-from reknit.supervisor.look_back import LOOK_BACK
-from tests.serving import PROTOBUF
+from reknit.store.tables import telemetry as telemetry_tables
+from reknit.store.tables.metadata import metadata
+from reknit.supervisor.detection.look_back import LOOK_BACK
+from testkit.batches import BATCH, batches, spread_over
+from testkit.serving import PROTOBUF
 
 RUNS_A_SECOND = 20  # the quickest cure that is benchmarked, and so the one in which a delay shows most
 AT_ONCE = 11
@@ -54,7 +54,8 @@ def fill(folder: Path, wanted: int) -> int:
         while stored < wanted:
             records = [span for body in islice(bodies, _A_TURN) for span in decode_traces(body, "protobuf").records]
             writing.result()
-            writing, stored = writer.submit(evidence.add, records), stored + len(records)
+            writing = writer.submit(evidence.add, records)
+            stored = stored + len(records)
             print(f"Filling {folder}: {stored:,} spans", end="\n" if stored >= wanted else "\r", file=sys.stderr)
         writing.result()
     time.sleep(max(0, latest + LOOK_BACK - time.time()))  # or the supervisor would find the last trials' faults again
@@ -64,10 +65,12 @@ def fill(folder: Path, wanted: int) -> int:
 def _pour(sandbox: Sandbox, rate: int, stop: threading.Event) -> list[float]:
     """Gives the time at which each batch was acknowledged."""
     headers = {"Authorization": f"Bearer {sandbox.tokens['agent']}", "Content-Type": PROTOBUF}
-    began, acknowledged = time.monotonic(), []
+    began = time.monotonic()
+    acknowledged = []
 
     def send(number: int) -> None:
-        bodies, due = batches(), began + number * BATCH / rate
+        bodies = batches()
+        due = began + number * BATCH / rate
         with httpx2.Client(base_url=sandbox.url, headers=headers, timeout=60, trust_env=False) as http:
             while not stop.wait(due - time.monotonic()):
                 http.post("/v1/traces", content=next(bodies)).raise_for_status().close()
@@ -103,8 +106,10 @@ def measure(folder: Path, stored: int, rate: int, trials: int) -> Iterator[tuple
     idle = None
     for held, data, wanted in ((0, None, 0), (stored, folder, rate)):
         found, reached = _trials(range(trials), data, wanted)
-        cures, verdicts = [trial.cure for trial in found], [trial.verdict for trial in found]
-        healed, idle = f"{sum(trial.healed for trial in found)} of {trials}", idle or median(cures)
+        cures = [trial.cure for trial in found]
+        verdicts = [trial.verdict for trial in found]
+        healed = f"{sum(trial.healed for trial in found)} of {trials}"
+        idle = idle or median(cures)
         short = ", but at less than the rate asked for" if reached < 0.97 * wanted else ""
         times = loop.spread(cures), loop.spread(verdicts), f"{median(cures) / idle:.2f}{short}"
         yield f"{held:,}", f"{reached:,.0f}", healed, *times

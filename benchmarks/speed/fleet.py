@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 import msgspec
 
 from benchmarks.speed.processes import scratch, shares_of_a_core
-from benchmarks.speed.spans import TOOLS, batches
-from reknit.core.leases import Grant, Pull
-from tests.server.exporting import megabytes
-from tests.serving import Served, own_process
+from reknit.protocol.leases import Pull, PullReply
+from testkit.batches import TOOLS, batches
+from testkit.exporting import megabytes
+from testkit.serving import Served, own_process
 
 LEASES = 7
 _BETWEEN_PULLS = 0.05  # seconds, as in the guard
@@ -32,7 +32,8 @@ class _Fleet:
         self.tasks = [asyncio.create_task(self._agent(number)) for number in range(size)]
 
     async def _agent(self, number: int) -> None:
-        address, revision = urlsplit(self._server.url), ""
+        address = urlsplit(self._server.url)
+        revision = ""
         head = f"POST /api/v1/leases/pull HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
         head += f"Authorization: Bearer {self._server.tokens['agent']}\r\n"
         reader, writer = await asyncio.open_connection(address.hostname, address.port)
@@ -43,10 +44,12 @@ class _Fleet:
                 body = msgspec.json.encode(pull)
                 writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
                 length = re.search(rb"content-length: (\d+)", await reader.readuntil(b"\r\n\r\n"))
-                grant = msgspec.json.decode(await reader.readexactly(int(length[1])), type=Grant)
-                revision, leases = grant.revision, tuple(lease.id for lease in grant.leases)
+                grant = msgspec.json.decode(await reader.readexactly(int(length[1])), type=PullReply)
+                revision = grant.revision
+                leases = tuple(lease.id for lease in grant.leases)
                 if leases != self._held[number]:
-                    self._held[number], self._changed_at = leases, time.perf_counter()
+                    self._held[number] = leases
+                    self._changed_at = time.perf_counter()
                 await asyncio.sleep(_BETWEEN_PULLS)
         finally:
             writer.close()
@@ -68,7 +71,9 @@ async def _measure(server: Served, agents: int, seconds: float) -> tuple[str, ..
         )
 
     server.export("traces", next(batches())).raise_for_status()
-    began, fleet, times = time.perf_counter(), _Fleet(server, agents), []
+    began = time.perf_counter()
+    fleet = _Fleet(server, agents)
+    times = []
     connected = await fleet.holding(0) - began
     await asyncio.sleep(1)
     (share,) = await asyncio.to_thread(shares_of_a_core, seconds, server.process)

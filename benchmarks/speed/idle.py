@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks.speed.processes import cpu_seconds, phoenix, scratch, shares_of_a_core
-from tests.server.exporting import megabytes
-from tests.serving import own_process
+from testkit.exporting import megabytes
+from testkit.serving import own_process
 
 _SETTLE = 3  # seconds, for what either finishes after it has begun to answer
 
@@ -24,7 +24,8 @@ def measure(python: str | None, seconds: float) -> Iterator[tuple[str, ...]]:
     yield "Idle", "Ready, first start (processor time)", "Ready, second start", "Share of a core", "Memory"
     yield "Target", "2 s", "2 s", "2%", "150 MB"
     starters = {"Reknit": own_process} | ({"Phoenix": partial(phoenix, python)} if python else {})
-    rows, processes = [], []
+    rows = []
+    processes = []
     with ExitStack() as stack:
         for name, start in starters.items():
             folder = stack.enter_context(scratch())

@@ -10,18 +10,18 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.postgres import Postgres
 from benchmarks.speed.processes import cpu_seconds, phoenix, scratch, wait_until
-from benchmarks.speed.spans import BATCH, RUN, Dialect, batches, spread_over
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.predicates import Test
-from reknit.core.records import Scope
-from reknit.evidence.embedded import EmbeddedEvidence
-from reknit.evidence.otlp import Encoding
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.evidence.otlp.decoding import Encoding
+from reknit.measures.definitions import BUILT_IN
+from reknit.measures.predicates import Test
+from reknit.protocol import names
+from reknit.protocol.records import Scope
 from reknit.store.database import Database
-from tests.server.exporting import megabytes, over_grpc
-from tests.serving import PROTOBUF, Served, own_process
+from testkit.batches import BATCH, RUN, Dialect, batches, spread_over
+from testkit.exporting import megabytes, over_grpc
+from testkit.postgres import Postgres
+from testkit.serving import PROTOBUF, Served, own_process
 
 SENDERS = 4
 HISTORY = 3600.0  # the spans' own times are spread over the last hour
@@ -78,27 +78,33 @@ def _of_phoenix(python: str, spans: int) -> tuple[Row, float]:
     bodies = _bodies(spans, USUAL)
     spans = len(bodies) * BATCH
     with scratch() as folder, phoenix(python, folder) as server:
-        began, cpu = time.perf_counter(), cpu_seconds(server.process)
+        began = time.perf_counter()
+        cpu = cpu_seconds(server.process)
         _send_all(server.export, bodies)
         wait_until(lambda: server.stored() >= spans, "Phoenix to store the spans", every=0.2)
-        seconds, cpu = time.perf_counter() - began, cpu_seconds(server.process) - cpu
+        seconds = time.perf_counter() - began
+        cpu = cpu_seconds(server.process) - cpu
         return _row("Phoenix", spans, seconds, None, cpu, megabytes(server.process, peak=True)), spans / seconds
 
 
 def _of_reknit(server: Served, spans: int, way: Way) -> tuple[Row, float]:
     """The last batch holds a fault. The detectors read in order, so its incident shows that they have caught up."""
-    bodies, marker = _bodies(spans, way), f"marker-{time.time_ns()}"
-    fault, spans = next(batches(way.dialect, way.encoding, service=marker, failing=True)), len(bodies) * BATCH
+    bodies = _bodies(spans, way)
+    marker = f"marker-{time.time_ns()}"
+    fault = next(batches(way.dialect, way.encoding, service=marker, failing=True))
+    spans = len(bodies) * BATCH
     runs_before = sum(row["runs"] for row in server.get("spend"))
     with _sender(server, way) as send:
-        began, cpu = time.perf_counter(), cpu_seconds(server.process)
+        began = time.perf_counter()
+        cpu = cpu_seconds(server.process)
         _send_all(send, bodies)
         stored = time.perf_counter() - began
         send(fault)
     if (runs := sum(row["runs"] for row in server.get("spend")) - runs_before) < (spans + BATCH) // RUN:
         raise SystemExit(f"Only {runs:,} of {(spans + BATCH) // RUN:,} runs can be queried.")
     wait_until(lambda: any(one["service"] == marker for one in server.get("incidents")), "the last fault's incident")
-    detected, cpu = time.perf_counter() - began, cpu_seconds(server.process) - cpu
+    detected = time.perf_counter() - began
+    cpu = cpu_seconds(server.process) - cpu
     return _row(way.name, spans, stored, detected, cpu, megabytes(server.process, peak=True)), spans / detected
 
 
@@ -142,7 +148,8 @@ def _queries(server: Served, file: Path, spans: int) -> Iterator[Row]:
     yield "One run", _median_ms(partial(server.get, f"runs/{server.get('runs', limit=9)[-1]['id']}"))
     for dimension in ("service", "model", "run_name", "session"):
         yield f"Spend by {dimension}", _median_ms(partial(server.get, "spend", by=dimension))
-    measures, now = {measure.id: measure for measure in BUILT_IN}, time.time()
+    measures = {measure.id: measure for measure in BUILT_IN}
+    now = time.time()
     with closing(Database(f"sqlite:///{file}")) as database:
         series = partial(EmbeddedEvidence(database).series, start=now - 2 * HISTORY, end=now, step=30)
         for name, threshold, target, where in (

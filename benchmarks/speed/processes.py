@@ -12,8 +12,8 @@ from pathlib import Path
 
 import httpx2
 
-from tests.helpers import free_port
-from tests.serving import PROTOBUF
+from testkit.helpers import free_port
+from testkit.serving import PROTOBUF
 
 # Phoenix has no setting for where its gRPC port listens, and takes every address. Nothing is sent to it, so it is off.
 _PHOENIX = """
@@ -74,7 +74,8 @@ class Phoenix:
 @contextmanager
 def phoenix(python: str, folder: Path) -> Iterator[Phoenix]:
     """On SQLite, with its defaults but for the outside calls. Given once it answers."""
-    port, log = free_port(), folder / "phoenix.log"
+    port = free_port()
+    log = folder / "phoenix.log"
     variables = {"HOME": str(folder), "PHOENIX_WORKING_DIR": str(folder), **_NO_OUTSIDE_CALLS}
     variables |= {"PHOENIX_HOST": "127.0.0.1", "PHOENIX_PORT": str(port), "PATH": os.environ["PATH"]}
     command = [python, "-c", _PHOENIX, "serve"]

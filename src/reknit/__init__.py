@@ -1,13 +1,13 @@
 """Reknit makes AI agents heal themselves, and proves by measurement that it worked."""
 
-from reknit.core.errors import BudgetExceeded, CircuitOpen, LoopDetected, PlanViolation, ReknitError
-from reknit.core.plans import Step
-from reknit.core.prices import Price
+from reknit.formats.prices import Price
 from reknit.guard.blocks import run
 from reknit.guard.budgets import Budget
+from reknit.guard.errors import BudgetExceeded, CircuitOpen, LoopDetected, PlanViolation, ReknitError
 from reknit.guard.judge import judge
 from reknit.guard.plans.checkpoints import checkpoint, restore, violations
 from reknit.guard.plans.plan import Plan
+from reknit.guard.plans.spec import Step
 from reknit.guard.runs import Run
 from reknit.guard.tools import tool
 from reknit.guard.values import knob, prompt, score

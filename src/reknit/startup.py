@@ -9,11 +9,11 @@ from difflib import get_close_matches
 from typing import Any, TypeVar, cast, get_args
 from urllib.parse import urlsplit
 
-from reknit.core.prices import Price
-from reknit.core.roles import DEFAULT_PORT
+from reknit.formats.prices import Price
 from reknit.guard import state
 from reknit.guard.budgets import Budget
 from reknit.guard.state import Guard, Mode, Settings, ToolOptions
+from reknit.protocol.roles import DEFAULT_PORT
 
 T = TypeVar("T", ToolOptions, Price, Budget)
 

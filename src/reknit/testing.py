@@ -7,9 +7,9 @@ from math import inf
 from typing import Any, Final
 
 from reknit import integrations
-from reknit.core.leases import Lease
 from reknit.guard import state
 from reknit.guard.state import Guard, Mode, Settings
+from reknit.protocol.leases import Lease
 
 __all__ = ["cure", "off"]
 
@@ -63,7 +63,8 @@ def _standing_in(mode: Mode, leases: tuple[Lease, ...]) -> Iterator[None]:
         return guard
 
     before = state.guard, state.stand_in
-    state.guard, state.stand_in = make(state.guard.settings), make
+    state.guard = make(state.guard.settings)
+    state.stand_in = make
     try:
         yield
     finally:

@@ -5,12 +5,12 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
-from reknit.core import names
-from reknit.core.incidents import Incident, Judgement, Side, Stage, Treatment
-from reknit.core.records import Event, Log
-from reknit.store.ledger import Changes
-from tests.serving import in_process
-from tests.telemetry import START, guarded_run, logs_request, span
+from reknit.protocol import names
+from reknit.protocol.records import Event, Log
+from reknit.store.incidents import AppliedCure, Incident, Judgement, Side, Stage
+from reknit.store.state import StateChanges
+from testkit.serving import in_process
+from testkit.telemetry import START, guarded_run, logs_request, span
 
 HOSTILE = "[bold]x[/b] :smile: \x1b[2J\x9b\u202e\n"
 AS_TEXT = r"[bold]x[/b] :smile: \x1b[2J\x9b\u202e\n"
@@ -106,14 +106,14 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
         trace_id="ab" * 16,
         before=Side(units=20, share=0.55),
         treatments=(
-            Treatment(id="l1", incident_id="i1", cure="break_circuit", holdout=0.2, judgement=judgement, **times),
+            AppliedCure(id="l1", incident_id="i1", cure="break_circuit", holdout=0.2, judgement=judgement, **times),
         ),
         stages=(
             Stage(name="detect", at=START, summary=HOSTILE),
             Stage(name="heal", at=START, summary="Done", by="ada"),
         ),
     )
-    server.services.ledger.commit(Changes(incidents={"i1": incident}))
+    server.services.ledger.commit(StateChanges(incidents={"i1": incident}))
     assert line_with(reknit("incidents"), "i1").endswith(f"shop tool_errors {AS_TEXT} treating break_circuit healed")
     shown = reknit("incidents", "i1")
     assert f"detect  {AS_TEXT}" in shown

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from reknit.config.load import MAX_BYTES, ConfigError, load_config, parse_config
 from reknit.config.model import Config
-from reknit.core.records import Scope
+from reknit.protocol.records import Scope
 
 GOOD = """\
 policy: {mode: dry-run, max_cures_per_hour: 3, min_confidence: 0.6, holdout: 0.2}

@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reknit.client.tokens import find_token
 from reknit.config.tokens import TokenError, load_tokens
-from reknit.core.roles import ROLES, token_file
+from reknit.protocol.roles import ROLES, token_file
+from reknit.protocol.tokens import find_token
 
 
 def test_supervisors_that_start_together_agree_on_four_different_tokens():

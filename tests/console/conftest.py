@@ -3,8 +3,8 @@ import re
 import httpx2
 import pytest
 
+from testkit.serving import in_process
 from tests.console.stage import staged
-from tests.serving import in_process
 
 
 @pytest.fixture(scope="module")

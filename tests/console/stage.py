@@ -16,10 +16,10 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from playwright.sync_api import Browser, expect, sync_playwright
 
 from reknit.client.api import Api
-from reknit.demo.rig import Rig
+from reknit.demo.research.processes import DemoProcesses
+from testkit.helpers import eventually, missing
 from tests.console import refunds
 from tests.explain.scripted import scripted
-from tests.helpers import eventually, missing
 
 HERE = Path(__file__).parent
 PATIENCE = 120_000  # milliseconds
@@ -29,7 +29,7 @@ ORDERS = {"order-1041": 40, "order-1042": 85, "order-1043": -1, "order-1044": 60
 
 @dataclass
 class Stage:
-    rig: Rig
+    rig: DemoProcesses
     browser: Browser
     may_answer: Event  # the scripted model waits for it, after its tool call
 
@@ -122,7 +122,7 @@ def staged(folder):
 
     with (
         scripted(partial(_chat, may_answer := Event())) as model,
-        Rig(rate=10, configure=configure) as rig,
+        DemoProcesses(rate=10, configure=configure) as rig,
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=program)) as browser,
     ):

@@ -11,10 +11,10 @@ from reknit.config.model import Config
 from reknit.config.tokens import load_tokens
 from reknit.server.auth import Caller
 from reknit.server.console import PARTS
-from reknit.server.console.sessions import LINK_SECONDS, SESSION_SECONDS, Sessions
+from reknit.server.console.sessions import LINK_SECONDS, SESSION_SECONDS, ConsoleSessions
+from reknit.store.console_sessions import ConsoleSessionStore
 from reknit.store.database import Database
-from reknit.store.passes import PassStore
-from tests.serving import in_process, own_process, serve_command
+from testkit.serving import in_process, own_process, serve_command
 
 
 def paths(method):
@@ -91,7 +91,7 @@ def test_a_link_works_once_and_gives_a_cookie_that_scripts_cannot_read(served):
 def test_links_and_sessions_run_out():
     now = 0.0
     tokens = load_tokens()
-    sessions = Sessions(PassStore(Database("sqlite://")), tokens, lambda: now)
+    sessions = ConsoleSessions(ConsoleSessionStore(Database("sqlite://")), tokens, lambda: now)
     caller = Caller("operator", "ada", tokens.fingerprint(tokens["operator"]))
     link, cookie = sessions.links.issue(caller), sessions.cookies.issue(caller)
     now = LINK_SECONDS + 1

@@ -7,11 +7,11 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from reknit.core import names
-from reknit.core.records import Log
+from reknit.protocol import names
+from reknit.protocol.records import Log
+from testkit.helpers import eventually
+from testkit.telemetry import guarded_run, logs_request, span, traces_request
 from tests.console.stage import MARKUP, serious_findings
-from tests.helpers import eventually
-from tests.telemetry import guarded_run, logs_request, span, traces_request
 
 pytestmark = [pytest.mark.xdist_group("demo"), pytest.mark.timeout(600)]
 

@@ -8,18 +8,19 @@ from types import SimpleNamespace
 import pytest
 from fastapi import HTTPException
 
-from reknit.core import names, plan_names
-from reknit.core.incidents import Incident, Judgement, Treatment
-from reknit.core.records import Event
-from reknit.evidence import search
+from reknit.evidence.embedded import search
 from reknit.evidence.protocol import EvidenceError, Point, RunDetail
-from reknit.server.console import formats, forms, picture, waterfall
-from reknit.server.series import IncidentSeries
-from reknit.store.ledger import Changes
-from tests.telemetry import START, guarded_run, span
+from reknit.presentation import formats
+from reknit.protocol import names, plan_names
+from reknit.protocol.records import Event
+from reknit.server.api.series import IncidentSeries
+from reknit.server.console import forms, picture, waterfall
+from reknit.store.incidents import AppliedCure, Incident, Judgement
+from reknit.store.state import StateChanges
+from testkit.telemetry import START, guarded_run, span
 
 CURED = time.time() - 1000
-LEASE = Treatment(
+LEASE = AppliedCure(
     id="lease1",
     incident_id="abc123",
     cure="break_circuit",
@@ -50,7 +51,7 @@ INCIDENT = Incident(
 
 
 def store(served, incident):
-    changes = Changes()
+    changes = StateChanges()
     changes.incidents[incident.id] = incident
     served.services.ledger.commit(changes)
 

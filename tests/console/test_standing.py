@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 
 from reknit.config.model import Config
-from reknit.core.incidents import Judgement, Side, Stage
 from reknit.evidence.protocol import EvidenceError, Point
-from reknit.server import faults, status
+from reknit.server.api import faults, status
 from reknit.server.console import picture, recent
+from reknit.store.incidents import Judgement, Side, Stage
+from testkit.serving import in_process
 from tests.console.test_pages import CURED, INCIDENT, LEASE, runs, series, store
-from tests.serving import in_process
 
 ENDED = replace(LEASE, ended_at=CURED + 60, ended_because="ran out")
 IMPROVED = replace(LEASE, id="other", judgement=Judgement(design="holdout", verdict="improved"))
@@ -118,7 +118,7 @@ def test_traffic_stays_in_the_picture_when_no_agent_holds_the_lease_any_more():
 
 
 def test_a_fault_switched_on_again_does_not_show_its_last_verdict(served, sign_in, monkeypatch):
-    monkeypatch.setattr(faults, "list_faults", lambda: [faults.Fault("tool_errors", "", "break_circuit", True)])
+    monkeypatch.setattr(faults, "list_faults", lambda: [faults.FaultSwitch("tool_errors", "", "break_circuit", True)])
     store(
         served, replace(INCIDENT, state="closed", closed_at=CURED + 700, recovered_at=CURED + 50, treatments=(ENDED,))
     )

@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
-from reknit.demo.faults import FAULTS
-from reknit.demo.world import World
-from tests.helpers import eventually, free_port
+from reknit.demo.research.faults import FAULTS
+from reknit.demo.research.world import World
+from testkit.helpers import eventually, free_port
 
 
 class Demo:

@@ -6,12 +6,12 @@ import openai
 import pytest
 
 from reknit.config.model import Config
-from reknit.core.measures import FAILURES
-from reknit.demo import faults, keys
-from reknit.demo.conditions import Conditions
-from reknit.demo.control import Control, Switches
-from reknit.demo.crew import grounded
-from reknit.demo.world import World
+from reknit.demo.research import faults, keys
+from reknit.demo.research.conditions import Conditions
+from reknit.demo.research.control import Control, FaultSwitches
+from reknit.demo.research.crew import grounded
+from reknit.demo.research.world import World
+from reknit.measures.definitions import FAILURES
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def world():
 
 @pytest.fixture
 def switches():
-    return Switches(faults.FAULTS, lambda conditions: None)
+    return FaultSwitches(faults.FAULTS, lambda conditions: None)
 
 
 def ask(world, text="station 1234", model="gpt-4o-mini", session="one"):

@@ -10,8 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
+from testkit.serving import own_process
 from tests.docs import manual
-from tests.serving import own_process
 
 _REGISTRY = "it needs a package registry; `make plain-install` installs the package in CI"
 _DEMO = "it takes a minute; tests/demo/test_command.py::"

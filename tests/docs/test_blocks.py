@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from reknit.config.load import parse_config
-from reknit.core.roles import DEFAULT_PORT
+from reknit.protocol.roles import DEFAULT_PORT
 from tests.docs import manual
 from tests.docs.reader import NOT_RUN, check_without_running, is_run
 

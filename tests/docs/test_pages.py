@@ -20,14 +20,14 @@ import trustme
 
 import reknit
 from reknit.guard import gate
-from tests import files
+from testkit import files
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.signoz.stand_in import KEY, stand_in
+from testkit.telemetry import guarded_run
 from tests.docs import manual
 from tests.docs.reader import Reader
 from tests.frameworks.scripted import Model, call, results
-from tests.helpers import eventually
-from tests.serving import in_process
-from tests.signoz.stand_in import KEY, stand_in
-from tests.telemetry import guarded_run
 
 PAGES = sorted({block.page for block in manual.blocks("python", *manual.SHELL)})
 SCENARIOS = {}

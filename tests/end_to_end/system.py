@@ -1,10 +1,10 @@
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from reknit.demo.processes import Sandbox
-from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.demo.harness.processes import Sandbox
+from reknit.evidence.embedded.source import EmbeddedEvidence
 from reknit.store.database import Database
-from tests.helpers import eventually
+from testkit.helpers import eventually
 
 
 class System:

@@ -1,5 +1,5 @@
+from testkit.helpers import eventually
 from tests.end_to_end.system import running
-from tests.helpers import eventually
 
 
 def test_killing_the_supervisor_at_each_stage_gives_one_incident_and_one_cure():

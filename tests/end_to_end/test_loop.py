@@ -1,6 +1,6 @@
-from reknit.core import names
+from reknit.protocol import names
+from testkit.helpers import eventually
 from tests.end_to_end.system import running
-from tests.helpers import eventually
 
 
 def test_a_failing_tool_is_cured_and_measured_and_the_cure_leaves_a_trace():

@@ -13,12 +13,12 @@ from contextlib import closing, contextmanager, nullcontext
 
 from sqlalchemy import create_engine, make_url
 
-from benchmarks.simulated.memory import MemorySource
-from reknit.evidence import otlp
-from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.evidence.otlp import decoding
 from reknit.store.database import Database
-from tests.signoz import sources as signoz
-from tests.telemetry import START, logs_request, metrics_request, traces_request
+from testkit.signoz import sources as signoz
+from testkit.simulated.memory import MemorySource
+from testkit.telemetry import START, logs_request, metrics_request, traces_request
 
 
 class Embedded:
@@ -34,11 +34,11 @@ class Embedded:
         self._now += seconds
 
     def send(self, spans=(), logs=(), metrics_of=None):
-        self.evidence.add(otlp.decode_traces(traces_request(spans).SerializeToString(), "protobuf").records)
-        self.evidence.add(logs=otlp.decode_logs(logs_request(logs).SerializeToString(), "protobuf").records)
+        self.evidence.add(decoding.decode_traces(traces_request(spans).SerializeToString(), "protobuf").records)
+        self.evidence.add(logs=decoding.decode_logs(logs_request(logs).SerializeToString(), "protobuf").records)
         if metrics_of:
             body = metrics_request(metrics_of).SerializeToString()
-            self.evidence.add(metrics=otlp.decode_metrics(body, "protobuf").records)
+            self.evidence.add(metrics=decoding.decode_metrics(body, "protobuf").records)
 
     @contextmanager
     def failing(self):

@@ -9,13 +9,13 @@ from dataclasses import astuple, replace
 import pytest
 
 from reknit.config.load import parse_config
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.predicates import Test, checker
-from reknit.core.records import Event, Link, Log, Scope
 from reknit.evidence.protocol import EvidenceError, Point
-from tests.helpers import eventually
-from tests.telemetry import guarded_run, new_id, span
+from reknit.measures.definitions import BUILT_IN
+from reknit.measures.predicates import Test, checker
+from reknit.protocol import names
+from reknit.protocol.records import Event, Link, Log, Scope
+from testkit.helpers import eventually
+from testkit.telemetry import guarded_run, new_id, span
 
 SHOP = Scope("shop")
 OWN_MODES = """

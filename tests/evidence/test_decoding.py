@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.core.records import Event, Link, Log
-from reknit.evidence import otlp
-from tests.telemetry import START, as_json, guarded_run, logs_request, span, traces_request
+from reknit.evidence.otlp import decoding
+from reknit.protocol.records import Event, Link, Log
+from testkit.telemetry import START, as_json, guarded_run, logs_request, span, traces_request
 
 scalars = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text(max_size=8)
 values = st.recursive(
@@ -17,7 +17,7 @@ values = st.recursive(
 
 def one_span(**fields):
     raw = {"traceId": "AB" * 16, "spanId": "Cd" * 8, **fields}
-    return otlp.decode_traces(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [raw]}]}]}).encode(), "json")
+    return decoding.decode_traces(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [raw]}]}]}).encode(), "json")
 
 
 @given(st.dictionaries(st.text(max_size=5), values, max_size=4), st.booleans())
@@ -26,8 +26,8 @@ def test_both_encodings_give_back_what_was_sent(attributes, error):
     sent = span("a", attributes, parent=span(), error=error, message="why", **extras)
     log = Log(service="shop", time=START, severity=9, body="b", trace_id=sent.trace_id, attributes=attributes)
     for decode, request, record in [
-        (otlp.decode_traces, traces_request([sent]), sent),
-        (otlp.decode_logs, logs_request([log]), log),
+        (decoding.decode_traces, traces_request([sent]), sent),
+        (decoding.decode_logs, logs_request([log]), log),
     ]:
         assert decode(request.SerializeToString(), "protobuf").records == [record]
         assert decode(as_json(request, str.upper), "json").records == [record]
@@ -54,18 +54,18 @@ def test_a_value_nested_past_the_limit_is_rejected_with_its_span_alone():
         return [nested(depth - 1)] if depth else 1
 
     request = traces_request(
-        [span("fits", {"a": nested(otlp.MAX_DEPTH)}), span("deep", {"a": nested(otlp.MAX_DEPTH + 1)})]
+        [span("fits", {"a": nested(decoding.MAX_DEPTH)}), span("deep", {"a": nested(decoding.MAX_DEPTH + 1)})]
     )
     for decoded in (
-        otlp.decode_traces(request.SerializeToString(), "protobuf"),
-        otlp.decode_traces(as_json(request), "json"),
+        decoding.decode_traces(request.SerializeToString(), "protobuf"),
+        decoding.decode_traces(as_json(request), "json"),
     ):
         assert ([one.name for one in decoded.records], decoded.rejected) == (["fits"], 1)
         assert "nested more than" in decoded.reason
 
 
 def test_json_that_holds_something_else_gets_a_warning():
-    decoded = otlp.decode_traces(b'{"resource_spans": [{}]}', "json")
+    decoded = decoding.decode_traces(b'{"resource_spans": [{}]}', "json")
     assert (decoded.records, decoded.rejected) == ([], 0)
     assert "resourceSpans" in decoded.reason
 
@@ -77,6 +77,6 @@ BODIES = {"protobuf": REQUEST.SerializeToString(), "json": as_json(REQUEST)}
 @given(st.sampled_from(list(BODIES)), st.integers(0, 900), st.binary(min_size=1, max_size=4))
 def test_a_damaged_body_is_read_or_called_malformed(encoding, place, damage):
     body = BODIES[encoding][:place] + damage + BODIES[encoding][place + len(damage) :]
-    for decode in (otlp.decode_traces, otlp.decode_logs, otlp.decode_metrics):
-        with suppress(otlp.Malformed):
+    for decode in (decoding.decode_traces, decoding.decode_logs, decoding.decode_metrics):
+        with suppress(decoding.Malformed):
             assert len(decode(body, encoding).records) <= 3

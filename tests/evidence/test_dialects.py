@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.predicates import checker
-from reknit.core.records import Event
-from reknit.evidence import otlp
 from reknit.evidence.dialects import translate
+from reknit.evidence.otlp import decoding
 from reknit.evidence.totals import assemble
-from tests.telemetry import START, genai_call, guarded_run, span
+from reknit.measures.definitions import BUILT_IN
+from reknit.measures.predicates import checker
+from reknit.protocol import names
+from reknit.protocol.records import Event
+from testkit.telemetry import START, genai_call, guarded_run, span
 
 ASKED, ANSWERED = "gpt-4o", "gpt-4o-2024-08-06"
 ONE_CALL = {
@@ -187,7 +187,7 @@ def test_traces_that_real_frameworks_exported_give_their_span_counts_and_usage(s
     assert traces
     for trace in traces:
         spans = [
-            one for part in trace["record"] for one in otlp.decode_traces(json.dumps(part).encode(), "json").records
+            one for part in trace["record"] for one in decoding.decode_traces(json.dumps(part).encode(), "json").records
         ]
         ((run, _),) = assemble(map(translate, spans))
         # The LangChain agent ran under two instrumentors, and OpenAI's saw each call once.

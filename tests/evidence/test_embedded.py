@@ -3,13 +3,13 @@
 import pytest
 from sqlalchemy import func, select
 
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.records import Log, Scope
+from reknit.evidence.embedded.spend import HOUR
 from reknit.evidence.protocol import EvidenceError
-from reknit.evidence.spend import HOUR
-from reknit.store import telemetry_tables as tables
-from tests.telemetry import START, guarded_run
+from reknit.measures.definitions import BUILT_IN
+from reknit.protocol import names
+from reknit.protocol.records import Log, Scope
+from reknit.store.tables import telemetry as tables
+from testkit.telemetry import START, guarded_run
 
 
 def rows(store, table):

@@ -7,17 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reknit.config.load import parse_config
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.records import Scope
 from reknit.evidence.attributes import INSTRUMENTOR
 from reknit.evidence.dialects import translate
-from reknit.evidence.feed import SETTLE
+from reknit.evidence.embedded.feed import SETTLE
 from reknit.evidence.totals import assemble
-from reknit.store.ledger import Ledger
+from reknit.measures.definitions import BUILT_IN
+from reknit.protocol import names
+from reknit.protocol.records import Scope
+from reknit.store.state import StateStore
 from reknit.supervisor import Supervisor
+from testkit.telemetry import START, genai_call, guarded_run, span
 from tests.evidence.sources import embedded
-from tests.telemetry import START, genai_call, guarded_run, span
 
 CALL = (1000 * 2.5 + 100 * 10) / 1e6  # the listed price of one genai_call()
 COST_SPIKE = next(measure for measure in BUILT_IN if measure.id == "cost_spike/run")
@@ -180,7 +180,7 @@ def test_separate_calls_are_not_mistaken_for_repeats():
 
 def test_the_supervisor_detects_cost_and_context_in_an_agent_without_the_guard(store):
     config = parse_config("failures: {cost_spike: {over_usd: 0.01}, context_overload: {over_tokens: 8000}}")
-    ledger = Ledger(store.database)
+    ledger = StateStore(store.database)
     supervisor = Supervisor(config, store.evidence, ledger, clock=store.now)
     for _ in range(60):
         roots = [span("answer", service=service, start=store.now() - 1) for service in ("wordy", "costly")]

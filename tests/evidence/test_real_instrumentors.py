@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import pytest
 
-from tests.serving import in_process
+from testkit.serving import in_process
 
 HERE = Path(__file__).parent
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}

@@ -6,15 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.records import Scope
-from reknit.evidence.embedded import EmbeddedEvidence
-from reknit.evidence.feed import SETTLE
+from reknit.evidence.embedded.feed import SETTLE
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.measures.definitions import BUILT_IN
+from reknit.protocol import names
+from reknit.protocol.records import Scope
 from reknit.store.database import Database
+from testkit.telemetry import START, guarded_run
 from tests.evidence.sources import on_postgres
 from tests.evidence.test_foreign_runs import TANGLED, TANGLED_TOTALS, totals
-from tests.telemetry import START, guarded_run
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from reknit.cli import app
 from reknit.config.model import Config
 from reknit.explain.answers import unverified
 from reknit.explain.tools import Arguments, Tool, Toolbox
-from reknit.server.explain import advisor_of
+from reknit.server.api.explain import advisor_of
+from testkit.serving import in_process
+from testkit.telemetry import START, guarded_run
 from tests.explain.scripted import scripted
-from tests.serving import in_process
-from tests.telemetry import START, guarded_run
 
 KEY = "sk-proj-" + "a1B2" * 8
 

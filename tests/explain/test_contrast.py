@@ -2,10 +2,10 @@ from math import comb, exp
 
 import pytest
 
-from benchmarks.explain import accuracy
-from reknit.core import names
 from reknit.explain.contrast import _log_fisher, contrast, traits
-from tests.telemetry import span
+from reknit.protocol import names
+from testkit.planted_causes import accuracy
+from testkit.telemetry import span
 
 PROMPT = names.PROMPT_PREFIX + "answer"
 

@@ -5,7 +5,7 @@ import pytest
 
 from reknit.explain.masking import mask
 from reknit.explain.tools import span_lines, told
-from tests.telemetry import span
+from testkit.telemetry import span
 
 PAIR = {"key": "api_key", "value": "a SECRET"}
 

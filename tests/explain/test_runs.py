@@ -6,17 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from benchmarks.explain import large_trace
 from reknit.cli import app
-from reknit.core.records import Log
 from reknit.evidence.dialects import translate
 from reknit.evidence.protocol import RunDetail
 from reknit.evidence.totals import assemble
 from reknit.explain.facts import tokens
 from reknit.explain.run import explain_run
 from reknit.explain.tree import Tree
-from tests.files import agent_run, otlp_json, tool_call
-from tests.telemetry import START, as_json, genai_call, logs_request, span
+from reknit.protocol.records import Log
+from testkit.files import agent_run, otlp_json, tool_call
+from testkit.planted_causes import large_trace
+from testkit.telemetry import START, as_json, genai_call, logs_request, span
 
 
 def explained(spans, logs=()):

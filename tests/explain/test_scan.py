@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from benchmarks.loops import recorded_runs
 from reknit.cli import app
-from reknit.core import names
-from reknit.core.loops import replay
-from reknit.core.records import Event
 from reknit.evidence.attributes import ARGUMENTS, INSTRUMENTOR, RESULT
 from reknit.evidence.files import Reader, Unreadable, framing
 from reknit.explain.scan import scan
-from tests.files import WRITERS, agent_run, console, messages, otlp_json, tool_call
-from tests.telemetry import START, span
+from reknit.guard.loops import replay
+from reknit.protocol import names
+from reknit.protocol.records import Event
+from testkit.files import WRITERS, agent_run, console, messages, otlp_json, tool_call
+from testkit.recorded_runs import recorded_runs
+from testkit.telemetry import START, span
 
 TRACES = [name for name in WRITERS if name != "transcripts"]
 LOOP = [(5, "nudge"), (9, "block"), (10, "block"), (11, "block"), (12, "stop")]

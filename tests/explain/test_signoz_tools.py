@@ -12,7 +12,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from reknit.explain.mcp import mcp_server
 from reknit.explain.signoz import ALLOWED, signoz_tools
 from reknit.explain.tools import Toolbox
-from tests.helpers import eventually
+from testkit.helpers import eventually
 
 TRACE, SPAN = "ab" * 16, "cd" * 8
 SPAN_ROW = {

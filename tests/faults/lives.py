@@ -3,11 +3,11 @@
 import os
 import sys
 
-import reknit.server.run
+import reknit.server.runtime.run
 from reknit.cli import main
 
 if __name__ == "__main__":
-    assert reknit.server.run
+    assert reknit.server.runtime.run
     for _ in sys.stdin:
         if (pid := os.fork()) == 0:
             os.dup2(2, 1)

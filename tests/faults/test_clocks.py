@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import World
-from reknit.demo.processes import Sandbox
-from tests.helpers import eventually
+from reknit.demo.harness.processes import Sandbox
+from testkit.helpers import eventually
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import World
 
 
 def test_agents_whose_clocks_are_minutes_ahead_and_behind_are_cured_and_measured():

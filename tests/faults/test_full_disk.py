@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from tests.helpers import eventually
-from tests.serving import own_process
-from tests.telemetry import guarded_run, traces_request
+from testkit.helpers import eventually
+from testkit.serving import own_process
+from testkit.telemetry import guarded_run, traces_request
 
 pytestmark = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux can limit another process")
 

@@ -18,12 +18,12 @@ import pytest
 from sqlalchemy import select
 
 from reknit.config.tokens import load_tokens
-from reknit.demo.processes import free_port
+from reknit.demo.harness.processes import free_port
 from reknit.store.database import Database
-from reknit.store.telemetry_tables import spans
-from tests.helpers import eventually
-from tests.serving import Served
-from tests.telemetry import guarded_run
+from reknit.store.tables.telemetry import spans
+from testkit.helpers import eventually
+from testkit.serving import Served
+from testkit.telemetry import guarded_run
 
 CONFIG = "{policy: {mode: live}, failures: {tool_errors: {cures: [{break_circuit: {for: 1h}}]}}}"
 

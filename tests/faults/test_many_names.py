@@ -2,15 +2,15 @@
 
 import time
 
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.supervisor import traffic
-from reknit.supervisor.baseline import BLOCK, Baseline
-from reknit.supervisor.runs import Key
-from tests.helpers import eventually
-from tests.server.exporting import console, megabytes
-from tests.serving import own_process
-from tests.telemetry import START, guarded_run, span, traces_request
+from reknit.measures.definitions import BUILT_IN
+from reknit.protocol import names
+from reknit.supervisor.detection import aggregator
+from reknit.supervisor.detection.baseline import BLOCK, Baseline
+from reknit.supervisor.detection.runs import Key
+from testkit.exporting import console, megabytes
+from testkit.helpers import eventually
+from testkit.serving import own_process
+from testkit.telemetry import START, guarded_run, span, traces_request
 
 NAMES, A_RUN = 100_000, 50
 
@@ -56,9 +56,9 @@ def test_memory_holds_a_real_fault_is_found_and_every_page_answers(tmp_path):
 
 
 def test_the_oldest_runs_make_room_and_one_run_counts_only_so_many_tools(monkeypatch):
-    monkeypatch.setattr(traffic, "_MAX_TALLIES", 1000)
-    monkeypatch.setattr(traffic, "_RECENT", 1)
-    seen, ids = traffic.Traffic(BUILT_IN, Baseline()), []
+    monkeypatch.setattr(aggregator, "_MAX_TALLIES", 1000)
+    monkeypatch.setattr(aggregator, "_RECENT", 1)
+    seen, ids = aggregator.RunAggregator(BUILT_IN, Baseline()), []
     for number in range(100):
         spans = run_of_tools([f"{number}-{call}" for call in range(A_RUN)])
         ids.append(spans[-1].run_id)
@@ -93,7 +93,7 @@ def test_a_run_that_is_kept_holds_its_settings_and_leases_but_no_conversation():
         "region": "eu",
         names.TREATED: "a," * 200 + "b",
     }
-    seen = traffic.Traffic(BUILT_IN, Baseline())
+    seen = aggregator.RunAggregator(BUILT_IN, Baseline())
     for one in guarded_run(stamp=stamp):
         seen.add_span(one, START)
     _, (run,), _ = seen.advance(START)

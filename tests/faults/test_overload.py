@@ -9,15 +9,15 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from benchmarks.speed.spans import BATCH, batches
-from reknit.core.measures import BUILT_IN
-from reknit.evidence import feed
-from reknit.server import intake
+from reknit.evidence.embedded import feed
+from reknit.measures.definitions import BUILT_IN
+from reknit.server.ingest import intake
+from testkit.batches import BATCH, batches
+from testkit.exporting import over_grpc, refusal
+from testkit.helpers import eventually
+from testkit.serving import PROTOBUF, in_process
+from testkit.telemetry import guarded_run, span, traces_request
 from tests.evidence.sources import embedded
-from tests.helpers import eventually
-from tests.server.exporting import over_grpc, refusal
-from tests.serving import PROTOBUF, in_process
-from tests.telemetry import guarded_run, span, traces_request
 
 
 @pytest.fixture

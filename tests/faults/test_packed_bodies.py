@@ -6,11 +6,11 @@ import zlib
 import grpc
 import pytest
 
-from reknit.evidence import otlp
-from reknit.server.intake import MAX_BODY
-from tests.server.exporting import megabytes, over_grpc, refusal
-from tests.serving import PROTOBUF, own_process
-from tests.telemetry import guarded_run, span, traces_request
+from reknit.evidence.otlp import decoding
+from reknit.server.ingest.intake import MAX_BODY
+from testkit.exporting import megabytes, over_grpc, refusal
+from testkit.serving import PROTOBUF, own_process
+from testkit.telemetry import guarded_run, span, traces_request
 
 ZEROS = bytes(2**20)
 
@@ -43,15 +43,15 @@ def test_over_either_transport_it_is_refused_and_costs_little_memory(tmp_path):
         assert len(server.get("runs")) == 2
 
 
-@pytest.mark.parametrize("decode", [otlp.decode_traces, otlp.decode_logs, otlp.decode_metrics])
+@pytest.mark.parametrize("decode", [decoding.decode_traces, decoding.decode_logs, decoding.decode_metrics])
 def test_millions_of_empty_items_are_refused_before_they_are_parsed(decode):
     # Neither body would parse, so the refusal can only have come first.
     for encoding, body in (("protobuf", b"\x5a\x00" * 2_000_000 + b"\xff"), ("json", b"{}," * 2_000_000)):
-        with pytest.raises(otlp.TooLarge, match="other items"):
+        with pytest.raises(decoding.TooLarge, match="other items"):
             decode(body, encoding)
 
 
 def test_a_collectors_largest_batch_of_small_attributes_is_within_the_limit():
     spans = [span("work", {f"key.{n}": n for n in range(30)})] * 8192
     body = traces_request(spans[:1]).SerializeToString() * len(spans)
-    assert len(body) > 2 * otlp.MAX_ITEMS and len(otlp.decode_traces(body, "protobuf").records) == 8192
+    assert len(body) > 2 * decoding.MAX_ITEMS and len(decoding.decode_traces(body, "protobuf").records) == 8192

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from reknit.core import names
-from reknit.evidence import writer
+from reknit.evidence.embedded import writer
 from reknit.evidence.repeats import MAX_OVERLAP
+from reknit.protocol import names
+from testkit.exporting import console
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.telemetry import START, genai_call, guarded_run, span, traces_request
 from tests.evidence.sources import embedded
-from tests.helpers import eventually
-from tests.server.exporting import console
-from tests.serving import in_process
-from tests.telemetry import START, genai_call, guarded_run, span, traces_request
 
 DEPTH = 5000
 STEP = {names.OPERATION: "invoke_agent"}

@@ -4,7 +4,7 @@ import agents
 import pytest
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
 from tests.frameworks.drivers import AgentsSdk
 from tests.frameworks.scripted import call, history, results
 from tests.guard.fakes import lease

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
 from tests.frameworks.drivers import WAYS
 from tests.frameworks.scripted import INPUT, OUTPUT, call, results
 from tests.guard.fakes import lease, reply

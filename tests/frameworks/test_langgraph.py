@@ -24,7 +24,7 @@ from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, RetryPolicy, interrupt
 
 import reknit
-from reknit.core import graph_names, names
+from reknit.protocol import graph_names, names
 from tests.frameworks.drivers import QUESTION, chat
 from tests.frameworks.scripted import INPUT, OUTPUT, call, results
 from tests.guard.fakes import lease, reply

@@ -10,10 +10,10 @@ from mcp.server.mcpserver import MCPServer
 from mcp.types import CallToolResult, TextContent
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
+from testkit.helpers import eventually
 from tests.frameworks.scripted import call, results
 from tests.guard.fakes import lease
-from tests.helpers import eventually
 
 
 @pytest.fixture(scope="module")

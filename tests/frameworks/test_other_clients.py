@@ -9,7 +9,7 @@ from langchain_anthropic import ChatAnthropic
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
 from tests.frameworks.drivers import AgentsSdk, LangChain, PydanticAi
 from tests.frameworks.scripted import INPUT, OUTPUT, call
 

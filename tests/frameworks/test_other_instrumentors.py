@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from reknit.core import names
+from reknit.protocol import names
+from testkit.helpers import eventually
+from testkit.serving import in_process
 from tests.frameworks.scripted import INPUT, OUTPUT, call
-from tests.helpers import eventually
-from tests.serving import in_process
 
 OPENINFERENCE = "from openinference.instrumentation.langchain import LangChainInstrumentor as I; I().instrument()"
 OPENLLMETRY = "from opentelemetry.instrumentation.langchain import LangchainInstrumentor as I; I().instrument()"

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from pydantic_ai.models.fallback import FallbackModel
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
 from tests.frameworks.drivers import PydanticAi
 from tests.frameworks.scripted import call, results
 from tests.guard.fakes import lease

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 import pytest
 
 from reknit import integrations
-from reknit.core import names
+from reknit.protocol import names
 from tests.frameworks.drivers import DRIVERS
 from tests.frameworks.scripted import call, results
 
@@ -98,7 +98,7 @@ def test_a_seam_whose_objects_have_changed_is_reported_and_the_tool_still_runs(g
         return "Found."
 
     model.script([call("search", query="returns")])
-    for adapter in ("langchain_tools", "openai_agents", "pydantic_agents"):
+    for adapter in ("langchain.tools", "openai_agents.patches", "pydantic_ai.patches"):
         monkeypatch.setattr(f"reknit.integrations.{adapter}._Use.__init__", lambda self, *args: self.moved)
     for driver in DRIVERS.values():
         assert driver(search).run() == "Done."

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
 from reknit.config.model import Config
-from tests import serving
-from tests.helpers import eventually
+from testkit import serving
+from testkit.helpers import eventually
 
 CONFIG = {
     "policy": {"mode": "live"},

@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from reknit.core.roles import ROLES
+from reknit.protocol.roles import ROLES
+from testkit.helpers import eventually
+from testkit.telemetry import guarded_run
 from tests.fuzz.mutations import SCALE
 from tests.fuzz.test_requests import QUESTION, still_detects
-from tests.helpers import eventually
-from tests.telemetry import guarded_run
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
 AGENTS = r"^/v1/|/leases/|/plans/|/approvals(/\{id\}/(use|withdraw))?$"

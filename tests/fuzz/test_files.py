@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import reknit
 from reknit.cli import app
 from reknit.config.load import ConfigError, load_config
-from reknit.core import plan_rules
-from tests.files import WRITERS, agent_run, messages
+from reknit.guard.plans import rules
+from testkit.files import WRITERS, agent_run, messages
 from tests.fuzz.mutations import damaged, fuzz, spoilt
 
 RUN = agent_run(2)
@@ -123,8 +123,8 @@ def test_a_plan_is_usable_or_refused(tmp_path, rng):
     except ValueError as error:
         assert path.name in str(error)
         return
-    _, _, broken = plan_rules.assess(plan, plan_rules.Progress(), "book_flight", {"to": "LIS", "price": 500}, False)
-    assert not broken or plan_rules.explain(plan, "book_flight", broken)
+    _, _, broken = rules.assess(plan, rules.Progress(), "book_flight", {"to": "LIS", "price": 500}, False)
+    assert not broken or rules.explain(plan, "book_flight", broken)
 
 
 def test_a_time_that_cannot_be_printed_is_refused(tmp_path):

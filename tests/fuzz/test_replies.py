@@ -16,23 +16,23 @@ import pytest
 from hypothesis import note
 
 import reknit
-from reknit.client.leases import pull_leases
-from reknit.core import names
-from reknit.core.leases import Pull
-from reknit.core.measures import BUILT_IN
-from reknit.core.records import Log, RunSummary, Scope, Span
-from reknit.core.roles import home
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.health import check_access
 from reknit.guard import state
+from reknit.guard.client.leases import pull_leases
 from reknit.guard.plans import entries
+from reknit.measures.definitions import BUILT_IN
+from reknit.protocol import names
+from reknit.protocol.leases import Pull
+from reknit.protocol.records import Log, RunSummary, Scope, Span
+from reknit.protocol.roles import home
+from testkit.signoz.sources import simulated
+from testkit.telemetry import guarded_run
 from tests.fuzz.mutations import fuzz, spoilt
 from tests.guard.fakes import completion
 from tests.plans.conftest import spans  # noqa: F401
 from tests.plans.travel import Travel, plan
-from tests.signoz.sources import simulated
-from tests.telemetry import guarded_run
 
 ASKED = [{"role": "user", "content": "Hi"}]
 CHAT = completion(prompt_tokens_details={"cached_tokens": 10})

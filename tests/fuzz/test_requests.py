@@ -8,15 +8,15 @@ from urllib.parse import quote
 import pytest
 from hypothesis import note
 
-from reknit.core import names
-from reknit.core.records import Event, Log
 from reknit.evidence import dialects
-from tests.files import agent_run, batch
+from reknit.protocol import names
+from reknit.protocol.records import Event, Log
+from testkit.files import agent_run, batch
+from testkit.helpers import eventually
+from testkit.serving import PROTOBUF
+from testkit.telemetry import as_json, guarded_run, logs_request, metrics_request, new_id, span, traces_request
 from tests.fuzz.mutations import NUMBERS, TEXTS, damaged, fuzz, spoilt
 from tests.fuzz.supervised import answered, assert_no_crash
-from tests.helpers import eventually
-from tests.serving import PROTOBUF
-from tests.telemetry import as_json, guarded_run, logs_request, metrics_request, new_id, span, traces_request
 
 WEBHOOKS = json.loads((Path(__file__).parents[1] / "signoz/recorded/webhooks.json").read_text())
 PULL = {

@@ -8,8 +8,8 @@ import pytest
 import reknit
 from reknit.guard import state
 from reknit.guard.runs import current
+from testkit.helpers import eventually
 from tests.guard.fakes import Provider, Supervisor
-from tests.helpers import eventually
 
 
 class Harness(Supervisor):

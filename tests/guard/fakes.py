@@ -10,8 +10,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from reknit.core import names
-from reknit.core.leases import Grant, Lease, Pull
+from reknit.protocol import names
+from reknit.protocol.leases import Lease, Pull, PullReply
 
 JSON, EVENTS = "application/json", "text/event-stream"
 
@@ -130,7 +130,7 @@ class Supervisor(Server):
             agents[pull.agent] = totals
             others = [spent for agent, spent in agents.items() if agent != pull.agent]
             elsewhere[session] = {key: sum(spent[key] for spent in others) for key in totals}
-        return Grant(revision=str(id(self.leases)), leases=self.leases, spent_elsewhere=elsewhere)
+        return PullReply(revision=str(id(self.leases)), leases=self.leases, spent_elsewhere=elsewhere)
 
     def spans(self, kind=None):
         return [span for span in self.received if kind in (None, span.attributes.get(names.KIND))]

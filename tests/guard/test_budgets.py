@@ -8,10 +8,10 @@ import pytest
 
 import reknit
 from reknit import Budget, BudgetExceeded
-from reknit.core import names
 from reknit.guard import budgets, state
+from reknit.protocol import names
+from testkit.helpers import eventually
 from tests.guard.fakes import completion, lease, reply
-from tests.helpers import eventually
 
 
 @reknit.tool
@@ -212,7 +212,7 @@ def test_a_session_shares_its_spending_between_processes(supervisor, python):
 def test_old_sessions_are_forgotten_but_not_one_under_way(monkeypatch):
     monkeypatch.setattr(budgets, "MOST_SESSIONS", 2)
     warnings = []
-    sessions = budgets.Sessions(lambda: warnings.append("forgot"))
+    sessions = budgets.SessionTallies(lambda: warnings.append("forgot"))
     under_way = sessions.tally("long")
     sessions.tally("old").usd = 1
     sessions.tally("old").budgeted = True

@@ -15,9 +15,10 @@ import pytest
 import reknit
 import reknit.testing
 from reknit import integrations
-from reknit.core import names, wire
-from reknit.core.prices import listed_price
+from reknit.formats import wire
+from reknit.formats.prices import listed_price
 from reknit.guard import state
+from reknit.protocol import names
 from tests.guard.fakes import EVENTS, JSON, chunk, completion, event, reply
 
 CLIENTS = {
@@ -261,7 +262,7 @@ def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch)
     client.responses.create(model="gpt-4o", input="Hi", tools=[{"type": "web_search"}])
     client.responses.connect()  # which opens nothing until it is entered
     integrations._patch(integrations.Integration("moved", "clients", "openai", ("3",)), ModuleType("moved"))
-    monkeypatch.setattr("reknit.integrations.clients.patch", lambda module: None)
+    monkeypatch.setattr("reknit.integrations.clients.requests.patch", lambda module: None)
     integrations._patch(integrations.Integration("newer", "clients", "openai", ("0",)), ModuleType("newer"))
     reknit.shutdown()
     embeddings, hosted, socket, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings

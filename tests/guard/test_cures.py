@@ -5,13 +5,14 @@ import pytest
 
 import reknit
 import reknit.testing
-from reknit.core import names, wire
-from reknit.core.leases import held_out
+from reknit.formats import wire
 from reknit.guard import gate, state
 from reknit.guard.blocks import Block
-from reknit.guard.holder import Holder
+from reknit.guard.held_leases import HeldLeases
+from reknit.protocol import names
+from reknit.protocol.leases import held_out
+from testkit.helpers import eventually
 from tests.guard.fakes import completion, lease, reply
-from tests.helpers import eventually
 
 
 @reknit.tool(read_only=True, fallback=lambda query: f"cached {query}")
@@ -100,7 +101,7 @@ def test_starts_are_sent_again_until_acknowledged(guarded):
 
 def test_a_lease_runs_out_on_the_guards_own_clock():
     now = [0.0]
-    holder = Holder(lambda: now[0])
+    holder = HeldLeases(lambda: now[0])
     holder.replace([circuit(id="short", seconds_left=10), circuit(id="long", seconds_left=20)])
     held = []
     for now[0] in (9.9, 10, 20):

@@ -5,8 +5,8 @@ import pytest
 
 import reknit
 import reknit.testing
-from reknit.core import grounding, names
-from reknit.guard import judge
+from reknit.guard import grounding, judge
+from reknit.protocol import names
 from tests.guard.fakes import Provider, completion, lease, reply
 
 

@@ -4,9 +4,9 @@ import openai
 import pytest
 
 import reknit
-from benchmarks.loops import measure, recorded_runs, reknit_rule
-from reknit.core import names
-from reknit.core.loops import replay
+from reknit.guard.loops import replay
+from reknit.protocol import names
+from testkit.recorded_runs import measure, recorded_runs, reknit_rule
 from tests.guard.fakes import completion, lease, reply
 
 

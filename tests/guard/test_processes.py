@@ -5,10 +5,10 @@ import grpc
 import pytest
 
 import reknit
-from reknit.core import names
-from reknit.core.roles import token_file
+from reknit.protocol import names
+from reknit.protocol.roles import token_file
+from testkit.helpers import eventually, free_port
 from tests.guard.fakes import Supervisor, reply
-from tests.helpers import eventually, free_port
 
 AGENT = """
     import logging, time, reknit

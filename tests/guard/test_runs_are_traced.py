@@ -11,7 +11,7 @@ import pytest
 from fastapi import FastAPI
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
 from tests.guard.fakes import completion, reply, values
 
 

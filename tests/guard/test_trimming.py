@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.core.switching import obstacle, switch
-from reknit.core.trimming import trim
-from reknit.core.wire import history_key, prompt_tokens
+from reknit.formats.switching import obstacle, switch
+from reknit.formats.trimming import trim
+from reknit.formats.wire import history_key, prompt_tokens
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 20}
 

@@ -9,11 +9,11 @@ import pytest
 
 import reknit
 from reknit import Budget, BudgetExceeded
-from reknit.core import names
 from reknit.guard import reservations, state
-from reknit.guard.models import WAITED
+from reknit.guard.model_calls.call import WAITED
+from reknit.protocol import names
+from testkit.helpers import eventually
 from tests.guard.fakes import EVENTS, chunk, completion, reply
-from tests.helpers import eventually
 
 HI = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}]}
 ROOM_FOR_ONE = 0.03  # an uncapped call reserves $0.041

@@ -13,18 +13,18 @@ from hypothesis import strategies as st
 
 from reknit.config.model import Config
 from reknit.config.tokens import load_tokens
-from reknit.core import names
-from reknit.core.incidents import Incident, Judgement, Treatment
-from reknit.core.leases import Pull
-from reknit.core.records import Scope
+from reknit.protocol import names
+from reknit.protocol.leases import Pull
+from reknit.protocol.records import Scope
 from reknit.server.keda import Scaler, calls
 from reknit.store.database import Database
-from reknit.store.ledger import Changes, Ledger
-from reknit.supervisor.fleet import Fleet
-from reknit.supervisor.watch import memory_key
+from reknit.store.incidents import AppliedCure, Incident, Judgement
+from reknit.store.state import StateChanges, StateStore
+from reknit.supervisor.cluster.fleet import Fleet
+from reknit.supervisor.monitor import memory_key
+from testkit.telemetry import guarded_run
 from tests.evidence.sources import SOURCES
 from tests.keda.client import connected
-from tests.telemetry import guarded_run
 
 CONFIG = {
     "failures": {"slow_calls": {"over_seconds": 0.4}, "Waited Long": {"bad": {"queue.seconds": {"over": 5}}}},
@@ -36,7 +36,7 @@ everywhere = pytest.mark.parametrize("scene", ["sqlite", "postgresql", "signoz"]
 
 class Scene:
     def __init__(self, source, database):
-        self.source, self.database, self.ledger, self.guards = source, database, Ledger(database), []
+        self.source, self.database, self.ledger, self.guards = source, database, StateStore(database), []
         self.supervisor = SimpleNamespace(
             config=Config.model_validate(CONFIG), clock=source.now, agents=lambda: self.guards, evidence_error=None
         )
@@ -53,7 +53,7 @@ class Scene:
     def incident(self, failure="runaway_loop", verdict="none", **fields):
         judgement = Judgement(design="holdout", verdict=None if verdict == "pending" else verdict)
         times = {"started_at": 1, "deadline": 2, "expires_at": 3, "seconds": 1}
-        cure = Treatment(id="t", incident_id="i1", cure="limit_runs", holdout=0.2, judgement=judgement, **times)
+        cure = AppliedCure(id="t", incident_id="i1", cure="limit_runs", holdout=0.2, judgement=judgement, **times)
         incident = Incident(
             id="i1",
             service="shop",
@@ -69,7 +69,7 @@ class Scene:
             trace_id="",
             treatments=() if verdict == "none" else (cure,),
         )
-        self.ledger.commit(Changes(incidents={"i1": replace(incident, **fields)}))
+        self.ledger.commit(StateChanges(incidents={"i1": replace(incident, **fields)}))
 
 
 @contextmanager
@@ -227,7 +227,7 @@ def test_short_runs_whose_spans_are_lost_are_not_taken_for_none(scene, keda):
 @everywhere
 def test_silence_is_zero_if_the_workers_may_all_go_and_none_vanished(scene, keda):
     scene.runs(1)
-    scene.ledger.commit(Changes(memory={memory_key(Scope("shop")): {}}))
+    scene.ledger.commit(StateChanges(memory={memory_key(Scope("shop")): {}}))
     scene.source.wait(86400)
     assert (keda.value(scaleToZero="true"), keda.active(scaleToZero="True")) == (0, False)
     assert keda.refusal(scaleToZero="true", environment="prod").startswith("NOT_FOUND")

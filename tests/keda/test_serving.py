@@ -8,11 +8,11 @@ from pathlib import Path
 
 import yaml
 
-from reknit.core import names
-from tests.helpers import eventually
+from reknit.protocol import names
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.telemetry import guarded_run
 from tests.keda.client import connected
-from tests.serving import in_process
-from tests.telemetry import guarded_run
 
 ROOT = Path(__file__).resolve().parents[2]
 WORKER = """

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from reknit.cli import app
 from reknit.config.tokens import load_tokens
-from tests.helpers import eventually
-from tests.serving import Served, serve_command
+from testkit.helpers import eventually
+from testkit.serving import Served, serve_command
 
 
 def reknit(*arguments):

@@ -9,19 +9,19 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import MetaData, NullPool, create_engine, select
 
 from reknit.config.storage import choose_storage
-from reknit.core.incidents import Action
-from reknit.core.leases import Start
-from reknit.core.records import Log
-from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.protocol.leases import Start
+from reknit.protocol.records import Log
 from reknit.store import schema
+from reknit.store.console_sessions import ConsoleSessionStore
 from reknit.store.database import Database
-from reknit.store.ledger import Changes, Ledger
-from reknit.store.passes import PassStore
-from tests.helpers import eventually
+from reknit.store.incidents import Action
+from reknit.store.state import StateChanges, StateStore
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.telemetry import START, guarded_run, metrics_request, traces_request
 from tests.operations.processes import reknit
 from tests.server.test_housekeeping import incident
-from tests.serving import in_process
-from tests.telemetry import START, guarded_run, metrics_request, traces_request
 
 
 def opened(folder):
@@ -53,11 +53,11 @@ def refusal(*arguments):
 @pytest.fixture
 def saved(tmp_path):
     with opened(tmp_path / "first") as database:
-        evidence, ledger = EmbeddedEvidence(database), Ledger(database)
+        evidence, ledger = EmbeddedEvidence(database), StateStore(database)
         evidence.add([span for _ in range(50) for span in guarded_run(name="naïve '%s' ☃")])
         evidence.add(logs=[Log(service="shop", time=START, body="a\0b")])
         action = Action(at=START, by="ada", action="pause", detail="")
-        ledger.commit(Changes(incidents={"i1": incident(START)}, actions=[action], memory={"key": [1.5]}))
+        ledger.commit(StateChanges(incidents={"i1": incident(START)}, actions=[action], memory={"key": [1.5]}))
         for _ in range(3):
             ledger.add_starts([Start(run_id="r", holdouts={})], START)
         ledger.drop_starts(START + 1)
@@ -79,15 +79,15 @@ def test_a_backup_moves_everything_to_postgresql_and_back_and_numbers_go_on(save
         assert contents(first) == contents(moved) == contents(last)
         for database in (moved, last):
             EmbeddedEvidence(database).add(guarded_run())
-            Ledger(database).commit(Changes(actions=[Action(at=START, by="ada", action="resume", detail="")]))
-            Ledger(database).add_starts([Start(run_id="r", holdouts={})], START)
+            StateStore(database).commit(StateChanges(actions=[Action(at=START, by="ada", action="resume", detail="")]))
+            StateStore(database).add_starts([Start(run_id="r", holdouts={})], START)
             assert [len(contents(database)[name]) for name in ("spans", "actions")] == [153, 2]
             assert contents(database)["starts"][0][0] == 4
 
 
 def test_console_sessions_are_left_out(saved, tmp_path):
     with opened(tmp_path / "first") as database:
-        PassStore(database).add("digest", "cookie", "{}", expires_at=START, most=1)
+        ConsoleSessionStore(database).add("digest", "cookie", "{}", expires_at=START, most=1)
     succeeds("backup", tmp_path / "again", "--data-dir", tmp_path / "first")
     assert b"cookie" not in gzip.decompress((tmp_path / "again").read_bytes())
 

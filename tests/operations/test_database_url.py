@@ -2,7 +2,7 @@ import pytest
 
 from reknit.config import storage
 from reknit.config.storage import StorageError, choose_storage
-from tests.helpers import free_port
+from testkit.helpers import free_port
 from tests.operations.processes import reknit
 from tests.server.test_serve_command import refusal
 

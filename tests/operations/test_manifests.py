@@ -8,8 +8,8 @@ import yaml
 
 from reknit.cli import app
 from reknit.config.storage import URL_VARIABLE
-from reknit.core.roles import ROLES, file_variable
-from tests.serving import in_process
+from reknit.protocol.roles import ROLES, file_variable
+from testkit.serving import in_process
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 

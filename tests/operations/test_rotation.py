@@ -4,15 +4,15 @@ import time
 import msgspec
 import pytest
 
-from reknit.client.connection import Connection
-from reknit.client.leases import pull_leases
-from reknit.client.tokens import find_token
 from reknit.config.tokens import TokenError, Tokens, load_tokens, rotate
-from reknit.core.leases import Pull
-from reknit.core.roles import token_file
-from tests.helpers import eventually
+from reknit.guard.client.connection import Connection
+from reknit.guard.client.leases import pull_leases
+from reknit.protocol.leases import Pull
+from reknit.protocol.roles import token_file
+from reknit.protocol.tokens import find_token
+from testkit.helpers import eventually
+from testkit.serving import in_process
 from tests.operations.processes import reknit
-from tests.serving import in_process
 
 PULL = Pull(agent="a", service="shop", environment="default", wait=False)
 

@@ -12,14 +12,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy.exc import OperationalError
 
-from benchmarks.postgres import Postgres
-from reknit.cli.logs import Log
+from reknit.cli.logs import LogOutput
 from reknit.store.database import Database
-from reknit.store.ledger import Ledger
-from tests.helpers import eventually
+from reknit.store.state import StateStore
+from testkit.helpers import eventually
+from testkit.postgres import Postgres
+from testkit.serving import in_process
+from testkit.telemetry import guarded_run, traces_request
 from tests.operations.processes import logged, reknit, said, supervisor
-from tests.serving import in_process
-from tests.telemetry import guarded_run, traces_request
 
 
 def metrics(served):
@@ -132,7 +132,10 @@ def test_a_reload_takes_a_good_file_keeps_the_old_for_a_bad_one_and_says_what_ne
         assert (status["mode"], status["signoz"], len(status["warnings"])) == ("dry-run", None, 2)
         assert served.http.post("/api/v1/reload", headers=served.bearer("viewer")).status_code == 403
     with closing(Database(f"sqlite:///{tmp_path}/data/reknit.db")) as database:
-        assert [action.detail for action in Ledger(database).actions()] == ["changed policy", "changed policy, console"]
+        assert [action.detail for action in StateStore(database).actions()] == [
+            "changed policy",
+            "changed policy, console",
+        ]
 
 
 def test_a_reload_asked_of_one_replica_reaches_the_leader(tmp_path, postgres_url, monkeypatch):
@@ -153,7 +156,7 @@ def test_a_reload_while_the_store_refuses_writes_is_whole_or_nothing(kind, tmp_p
     with in_process(tmp_path, url=request.getfixturevalue("postgres_url") if kind == "postgres" else None) as served:
         (tmp_path / "reknit.yaml").write_text("policy: {mode: live}")
         with monkeypatch.context() as patch:
-            patch.setattr(Ledger, "commit", full)
+            patch.setattr(StateStore, "commit", full)
             answer = served.http.post("/api/v1/reload", headers=served.bearer("operator"))
         # Other replicas could not be told. One supervisor may need the new file to get out of its trouble.
         expected = (503, "dry-run") if kind == "postgres" else (200, "live")
@@ -169,7 +172,7 @@ def test_no_secret_that_an_error_quotes_reaches_the_log_and_no_text_forges_a_lin
     except ValueError:
         record = logging.LogRecord("reknit", logging.ERROR, "", 1, "one\ntwo\x1b %s", (secrets,), sys.exc_info())
     for style in ("text", "json"):
-        log = Log(style)
+        log = LogOutput(style)
         log.hide(lambda: ["a-chosen-token"])
         line = log.format(record)
         assert line.count("***") == 8 and "\x1b" not in line and "\ntwo" not in line

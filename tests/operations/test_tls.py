@@ -10,15 +10,15 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 
-from reknit.client.connection import Connection
+from reknit.common.background import Unreachable
 from reknit.config.model import Config
 from reknit.config.tokens import load_tokens
-from reknit.core.workers import Unreachable
-from reknit.server.assembly import open_services
-from reknit.server.run import Options, Server
-from reknit.server.tls import Certificate, TlsError
+from reknit.guard.client.connection import Connection
+from reknit.server.runtime.assembly import open_services
+from reknit.server.runtime.run import ServeOptions, Server
+from reknit.server.runtime.tls import Certificate, TlsError
+from testkit.telemetry import guarded_run, traces_request
 from tests.operations.processes import reknit, supervisor
-from tests.telemetry import guarded_run, traces_request
 
 AGENT = "import reknit\nreknit.init(service='over-tls')\nwith reknit.run('answer'): pass"
 
@@ -83,7 +83,7 @@ def test_everything_speaks_tls_to_those_who_trust_its_authority_and_a_renewal_ne
 
 def test_forks_get_a_plain_port_on_loopback_that_still_needs_a_token(tmp_path):
     issue(tmp_path)
-    options = Options(certificate=Certificate(tmp_path / "cert.pem", tmp_path / "key.pem"))
+    options = ServeOptions(certificate=Certificate(tmp_path / "cert.pem", tmp_path / "key.pem"))
 
     async def visit(services, listener):
         ready = asyncio.Event()

@@ -1,9 +1,9 @@
 import pytest
 
 import reknit
-from reknit.core.roles import token_variable
 from reknit.guard import state
-from tests import serving
+from reknit.protocol.roles import token_variable
+from testkit import serving
 from tests.plans.travel import Desk, Travel
 
 

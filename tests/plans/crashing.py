@@ -11,12 +11,12 @@ from typing import TypedDict
 
 import reknit
 from reknit import integrations
-from reknit.client.approvals import Desk
-from reknit.client.connection import Connection
-from reknit.core.records import Scope
-from reknit.guard.plans import course  # noqa: F401 (loaded once, not in every fork)
+from reknit.guard.client.approvals import ApprovalsClient
+from reknit.guard.client.connection import Connection
+from reknit.guard.plans import runner  # noqa: F401 (loaded once, not in every fork)
 from reknit.guard.plans.files import LocalStore
 from reknit.guard.state import Guard, Settings
+from reknit.protocol.records import Scope
 
 PLAN = reknit.Plan(
     "Book a flight under $400",
@@ -87,7 +87,7 @@ def agent(world, fatal, kind):
                 result = graph.invoke(Command(resume=False), config)
 
     LocalStore.append, ThreadStore.append = perilous(LocalStore.append), perilous(ThreadStore.append)
-    reknit.guard.state.guard.desk = Desk(connection, Scope(world.stem))
+    reknit.guard.state.guard.desk = ApprovalsClient(connection, Scope(world.stem))
     (plain if kind == "plain" else in_langgraph)(world.stem)
 
 
@@ -106,7 +106,7 @@ def forked(*args):
 if __name__ == "__main__":
     from filelock import FileLock  # noqa: F401
 
-    from reknit.integrations.langgraph_journal import ThreadStore
+    from reknit.integrations.langgraph.journal import ThreadStore
 
     folder, kind = Path(sys.argv[1]), sys.argv[2]
     if kind == "langgraph":

@@ -15,15 +15,15 @@ import reknit
 from reknit import PlanViolation, Step
 from reknit.cli import app
 from reknit.config.load import parse_config
-from reknit.core import names, plan_names
-from reknit.core.measures import BUILT_IN
-from reknit.core.predicates import checker
-from reknit.demo.processes import Sandbox
+from reknit.demo.harness.processes import Sandbox
 from reknit.guard import state
 from reknit.guard.runs import count_open
-from tests import serving
+from reknit.measures.definitions import BUILT_IN
+from reknit.measures.predicates import checker
+from reknit.protocol import names, plan_names
+from testkit import serving
+from testkit.helpers import eventually, free_port
 from tests.guard.fakes import lease
-from tests.helpers import eventually, free_port
 from tests.plans.travel import GOAL, in_background, plan
 
 QUESTION = {"service": "travel", "tool": "book_flight", "arguments": {"price": 1200}, "explanation": "Too dear."}
@@ -187,7 +187,7 @@ def test_an_async_run_waits_off_its_loop_and_withdraws_when_cancelled(connected)
 
 
 def test_violations_in_another_service_of_the_trace_raise_the_score(connected, travel, monkeypatch):
-    monkeypatch.setattr("reknit.client.approvals._BRIEFLY", 30)
+    monkeypatch.setattr("reknit.guard.client.approvals._BRIEFLY", 30)
     caller = trace.NonRecordingSpan(trace.SpanContext(0xABC123, 0xDEF, True, trace.TraceFlags(1)))
 
     def violation():
@@ -249,11 +249,11 @@ def test_the_investigator_enriches_an_explanation_when_it_can(travel, tmp_path, 
         return f"{sentence} {remark}" if remark else sentence
 
     monkeypatch.setattr("reknit.explain.advisor.Advisor.enrich", enrich)
-    monkeypatch.setattr("reknit.server.plans._LOOKS", 30)
+    monkeypatch.setattr("reknit.server.api.plans._LOOKS", 30)
     config = parse_config(f"models: {{use: [{{name: small, url: 'http://127.0.0.1:{free_port()}/v1'}}]}}")
     with serving.in_process(tmp_path, config) as server:
         monkeypatch.setenv("REKNIT_URL", server.url)
-        monkeypatch.setattr("reknit.client.approvals._BRIEFLY", 30)
+        monkeypatch.setattr("reknit.guard.client.approvals._BRIEFLY", 30)
         reknit.init(service="travel")
         with pytest.raises(PlanViolation) as caught:
             booking(travel, plan(), 1200).result(60)

@@ -20,9 +20,9 @@ from langgraph.types import Command, interrupt
 
 import reknit
 from reknit import PlanViolation, Step
-from reknit.core import names, plan_names
-from reknit.integrations.langgraph_journal import thread_writes
-from tests.helpers import eventually
+from reknit.integrations.langgraph.journal import thread_writes
+from reknit.protocol import names, plan_names
+from testkit.helpers import eventually
 from tests.plans.travel import named, plan
 
 THREAD = {"configurable": {"thread_id": "trip-1"}}
@@ -132,7 +132,7 @@ def test_the_answer_may_come_through_the_supervisor_and_then_comes_first(connect
 
 def test_an_answer_after_the_timeout_is_too_late(spans, agent, log, monkeypatch):
     invoke(agent(), REQUEST, ask=True)
-    monkeypatch.setattr("reknit.guard.plans.people.time.time", lambda: 2.0**33)
+    monkeypatch.setattr("reknit.guard.plans.approvals.time.time", lambda: 2.0**33)
     invoke(agent(), Command(resume=True), ask=True)
     assert booked(log) == ["book 320"]
 

@@ -9,9 +9,9 @@ import pytest
 
 import reknit
 from reknit import PlanViolation, Step
-from reknit.core import names, plan_names
-from reknit.core.roles import home
 from reknit.guard.plans.files import recorded_checkpoints, recorded_writes
+from reknit.protocol import names, plan_names
+from reknit.protocol.roles import home
 from tests.guard.fakes import Provider
 from tests.plans.travel import named, plan
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 import reknit
-from benchmarks.plans import replay
 from reknit import Plan, PlanViolation, Step
-from reknit.core import names, plan_names
-from reknit.core.plan_rules import Progress, assess, respond, score
 from reknit.guard import state
+from reknit.guard.plans.rules import Progress, assess, respond, score
+from reknit.protocol import names, plan_names
+from testkit.agentdojo import replay
 from tests.plans.travel import GOAL, named, plan
 
 

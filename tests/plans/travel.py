@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from threading import Thread
 
 import reknit
-from tests.helpers import eventually
+from testkit.helpers import eventually
 
 GOAL = "Book a flight under $400"
 BOOK = reknit.Step("book_flight", times=1, require="args.price <= 400")

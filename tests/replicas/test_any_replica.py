@@ -11,11 +11,13 @@ from sqlalchemy.exc import OperationalError
 
 from reknit.config.model import Config
 from reknit.store.database import Database
-from reknit.supervisor import errands, outage, replica
-from reknit.supervisor.loop import Loop
-from tests.helpers import eventually
-from tests.serving import in_process
-from tests.telemetry import guarded_run
+from reknit.supervisor import replica
+from reknit.supervisor.cluster import leader_calls
+from reknit.supervisor.loop import LeaderLoop
+from reknit.supervisor.outbox import outage
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.telemetry import guarded_run
 
 FAILURES = {"tool_errors": {"cures": ["break_circuit"]}}
 CONFIG = Config.model_validate({"failures": FAILURES})
@@ -163,7 +165,7 @@ def test_a_replica_says_when_its_configuration_is_not_the_one_in_force(pair):
 
 def test_with_no_leader_a_control_is_refused_and_never_done_later(pair, monkeypatch):
     leader, other = pair
-    monkeypatch.setattr(errands, "PATIENCE", 0.3)
+    monkeypatch.setattr(leader_calls, "PATIENCE", 0.3)
     with monkeypatch.context() as patch:
         patch.setattr(leader.services.supervisor, "_may_lead", lambda: False)
         reply = post(other, "pause")
@@ -176,7 +178,7 @@ def test_with_no_leader_a_control_is_refused_and_never_done_later(pair, monkeypa
 def test_a_reverted_lease_does_not_come_back_from_a_leader_that_stalls_after_storing_the_revert(pair):
     leader, other = pair
     incident, stored, go_on = apply(leader), threading.Event(), threading.Event()
-    store = Loop.store
+    store = LeaderLoop.store
 
     def store_and_stall(loop):
         reverting = bool(loop.herald.changes.actions)
@@ -186,7 +188,7 @@ def test_a_reverted_lease_does_not_come_back_from_a_leader_that_stalls_after_sto
             go_on.wait(60)
         return bulletin
 
-    with patch.object(Loop, "store", store_and_stall), ThreadPoolExecutor(1) as pool:
+    with patch.object(LeaderLoop, "store", store_and_stall), ThreadPoolExecutor(1) as pool:
         pool.submit(post, leader, f"cures/{incident['id']}/revert")
         assert stored.wait(60)
         news = pull(other, revision="")

@@ -8,12 +8,12 @@ import pytest
 from sqlalchemy import make_url
 from sqlalchemy.exc import OperationalError
 
-from benchmarks.cluster import Cluster
 from reknit.store import locks
 from reknit.store.database import Database
-from reknit.store.ledger import Changes, Deposed, Ledger
-from reknit.store.seat import Seat
-from tests.helpers import eventually
+from reknit.store.election import LeaderElection
+from reknit.store.state import LeadershipLost, StateChanges, StateStore
+from testkit.cluster import Cluster
+from testkit.helpers import eventually
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def running():
     with ExitStack() as stack:
 
         def start(database):
-            seat = Seat(database)
+            seat = LeaderElection(database)
             seat.start()
             stack.callback(seat.stop)
             return seat
@@ -55,7 +55,7 @@ def test_a_replica_hears_of_the_others_writes_without_asking(connect, running):
     news, other = threading.Event(), connect()
     running(connect()).on_news = news.set
     assert not news.wait(2 * locks.BEAT)
-    Ledger(other).commit(Changes(memory={"news": 1}))
+    StateStore(other).commit(StateChanges(memory={"news": 1}))
     assert news.wait(60)
 
 
@@ -68,10 +68,10 @@ def test_deployments_in_two_schemas_of_one_database_each_have_a_seat(connect, ru
 
 def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
     now = 0.0
-    seat = Seat(connect(), lambda: now)
+    seat = LeaderElection(connect(), lambda: now)
     seat.beat()
     assert seat.held
-    now = locks.PATIENCE - 0.5
+    now = locks.FROZEN_SESSION_TIMEOUT_SECONDS - 0.5
     assert not seat.held
     seat.beat()
     assert seat.held
@@ -79,27 +79,27 @@ def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
 
 def test_a_replica_that_freezes_in_a_write_loses_its_seat_and_its_transaction(connect, running):
     frozen, other = connect(), connect()
-    seat = Seat(frozen)
+    seat = LeaderElection(frozen)
     seat.beat()  # and never again
     with pytest.raises(OperationalError), frozen.write() as connection:
         connection.exec_driver_sql("INSERT INTO memory VALUES ('half', '1')")
         successor = running(other)
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(Ledger(other).commit, Changes(memory={"whole": 1})).result()
+            pool.submit(StateStore(other).commit, StateChanges(memory={"whole": 1})).result()
         eventually(lambda: successor.held)
     seat.beat()
     assert not seat.held
-    assert Ledger(other).recall("", int) == {"whole": 1}
+    assert StateStore(other).recall("", int) == {"whole": 1}
 
 
 def test_a_deposed_leader_stores_nothing(connect):
-    old = Ledger(connect()).lead()
-    old.commit(Changes(memory={"by": "old"}))
-    new = Ledger(connect()).lead()
-    with pytest.raises(Deposed):
-        old.commit(Changes(memory={"by": "old, too late"}))
+    old = StateStore(connect()).lead()
+    old.commit(StateChanges(memory={"by": "old"}))
+    new = StateStore(connect()).lead()
+    with pytest.raises(LeadershipLost):
+        old.commit(StateChanges(memory={"by": "old, too late"}))
     assert new.remembered("by", str) == "old"
-    new.commit(Changes(memory={"by": "new"}))
+    new.commit(StateChanges(memory={"by": "new"}))
     assert new.remembered("by", str) == "new"
 
 
@@ -114,7 +114,7 @@ def test_a_replica_starts_although_the_only_other_is_frozen_in_a_write(connect):
     with ThreadPoolExecutor(1) as pool, pytest.raises(OperationalError), connect().write() as connection:
         connection.exec_driver_sql("INSERT INTO memory VALUES ('half', '1')")
         started = pool.submit(connect).result(timeout=30)
-    assert Ledger(started).recall("", int) == {}
+    assert StateStore(started).recall("", int) == {}
 
 
 def test_of_replicas_that_start_at_one_moment_on_an_empty_database_one_leads(postgres_url):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import httpx2
 
-from benchmarks.cluster import Cluster
-from benchmarks.postgres import Postgres
-from tests.helpers import eventually
-from tests.signoz.stand_in import VIEWER_KEY, stand_in
-from tests.telemetry import guarded_run, traces_request
+from testkit.cluster import Cluster
+from testkit.helpers import eventually
+from testkit.postgres import Postgres
+from testkit.signoz.stand_in import VIEWER_KEY, stand_in
+from testkit.telemetry import guarded_run, traces_request
 
 ROOT = str(Path(__file__).parents[2])
 LIVE = {"policy": {"mode": "live", "max_cures_per_hour": 1}, "failures": {"tool_errors": {"cures": ["break_circuit"]}}}

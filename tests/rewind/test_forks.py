@@ -11,7 +11,7 @@ from langgraph.types import CachePolicy, Command, Send, interrupt
 from pydantic import BaseModel
 
 import reknit
-from reknit.core import names
+from reknit.protocol import names
 from reknit.rewind import Change, Rewind, RewindError
 from tests.rewind.graphs import State, chain, ids, logging, on
 

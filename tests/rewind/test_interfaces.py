@@ -14,17 +14,17 @@ import reknit
 from reknit.cli import app
 from reknit.config.load import ConfigError, parse_config
 from reknit.config.model import Config
-from reknit.core import names
-from reknit.demo.coding_scratch import run_pytest
+from reknit.demo.coding.scratch import run_pytest
+from reknit.protocol import names
 from reknit.rewind import Change, Graph, Rewind, RewindError
-from reknit.rewind.desk import Desk
 from reknit.rewind.errors import TimeLimit
 from reknit.rewind.jobs import MOST_KEPT, Job, Jobs
+from reknit.rewind.service import RewindService
 from reknit.store.database import Database
-from tests.helpers import eventually, free_port
+from testkit.helpers import eventually, free_port
+from testkit.serving import in_process
 from tests.rewind.app import builder
 from tests.rewind.graphs import chain, on
-from tests.serving import in_process
 
 ROOT = Path(__file__).parents[2]
 APP = "tests.rewind.app"
@@ -147,23 +147,23 @@ def test_what_is_missing_names_the_extra(installed, command, said, monkeypatch):
             raise PackageNotFoundError(package)
         return installed[package]
 
-    monkeypatch.setattr("reknit.rewind.isolation.version", version)
+    monkeypatch.setattr("reknit.rewind.worker.isolation.version", version)
     done = CliRunner().invoke(app, command)
     assert done.exit_code == 1 and said in done.stderr and '".[rewind]"' in done.stderr
 
 
 def test_the_server_and_the_commands_load_no_langgraph():
     code = "import sys; sys.modules.update(langgraph=None, langchain_core=None); import reknit.server.app, "
-    subprocess.run([sys.executable, "-c", code + "reknit.cli.rewind_demo"], check=True)
+    subprocess.run([sys.executable, "-c", code + "reknit.cli.commands.rewind_demo"], check=True)
 
 
 def test_the_command_starts_its_subprocess_before_it_loads_anything_slow():
-    code = "import sys; sys.modules.update(pydantic=None, httpx2=None); import reknit.cli, reknit.rewind.process"
+    code = "import sys; sys.modules.update(pydantic=None, httpx2=None); import reknit.cli, reknit.rewind.worker.process"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_console_warms_a_reader_once_a_visit(monkeypatch):
-    desk, warmed = Desk(lambda: {"news": Graph(graph="a:b")}, None, None), queue.SimpleQueue()
+    desk, warmed = RewindService(lambda: {"news": Graph(graph="a:b")}, None, None), queue.SimpleQueue()
     monkeypatch.setattr(desk, "_warm", warmed.put)
     for _ in range(3):
         desk.expect_visit()
@@ -345,7 +345,7 @@ def test_the_coding_demo_turns_the_same_test_green():
 def test_generated_code_ends_with_the_process_that_ran_it(tmp_path):
     note = tmp_path / "pid"
     tests = f"import os, time\nopen({str(note)!r}, 'w').write(str(os.getpid()))\ntime.sleep(120)"
-    code = f"from reknit.demo.coding_scratch import run_pytest; run_pytest('', {tests!r})"
+    code = f"from reknit.demo.coding.scratch import run_pytest; run_pytest('', {tests!r})"
     with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(tmp_path)}) as runner:
         pid = eventually(lambda: note.exists() and note.read_text())
         runner.kill()

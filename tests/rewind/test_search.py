@@ -5,8 +5,9 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
 import reknit
-from benchmarks import planted
-from reknit.rewind import Change, Rewind, RewindError, Unknown, odds
+from reknit.rewind import Change, Rewind, RewindError, Unknown
+from reknit.rewind.search import significance
+from testkit import planted
 from tests.rewind.graphs import chain, logging, on
 
 CAREFUL = Change(knobs={"careful": True})
@@ -128,7 +129,7 @@ def test_bad_searches_are_refused(sqlite):
 
 
 def test_the_odds_match_known_values():
-    assert odds.by_luck(5, 5, 0, 5) == pytest.approx(1 / 252)
-    assert odds.by_luck(3, 4, 1, 4) == pytest.approx(17 / 70)  # the lady tasting tea
-    assert odds.by_luck(5, 5, 5, 5) == 1
-    assert [odds.hopeless(*counts) for counts in ((0, 0), (0, 1), (0, 2), (2, 5), (1, 4))] == [0, 0, 1, 0, 1]
+    assert significance.by_luck(5, 5, 0, 5) == pytest.approx(1 / 252)
+    assert significance.by_luck(3, 4, 1, 4) == pytest.approx(17 / 70)  # the lady tasting tea
+    assert significance.by_luck(5, 5, 5, 5) == 1
+    assert [significance.hopeless(*counts) for counts in ((0, 0), (0, 1), (0, 2), (2, 5), (1, 4))] == [0, 0, 1, 0, 1]

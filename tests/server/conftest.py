@@ -1,6 +1,6 @@
 import pytest
 
-from tests.serving import in_process
+from testkit.serving import in_process
 
 
 @pytest.fixture

@@ -5,14 +5,14 @@ import pytest
 from fastapi import APIRouter
 
 from reknit.client.api import Api, ApiError
-from reknit.core.leases import Grant, Lease
-from reknit.core.roles import ROLES
+from reknit.protocol.leases import Lease, PullReply
+from reknit.protocol.roles import ROLES
 from reknit.server import app
 from reknit.server.auth import Operator
-from reknit.server.bodies import MAX_API_BODY
-from tests.helpers import eventually
-from tests.serving import in_process
-from tests.telemetry import START, guarded_run
+from reknit.server.ingest.bodies import MAX_API_BODY
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.telemetry import START, guarded_run
 
 PULL = {"agent": "a1", "service": "shop", "environment": "default"}
 
@@ -96,7 +96,7 @@ def test_a_route_learns_who_the_operator_is(tmp_path, monkeypatch):
 
 def test_a_pull_is_held_until_its_own_leases_change(server, monkeypatch):
     supervisor, changed = server.services.supervisor, server.services.leases_changed
-    grants, asked = [Grant(revision="1")], []
+    grants, asked = [PullReply(revision="1")], []
     monkeypatch.setattr(supervisor, "grant", lambda pull: asked.append(pull) or grants[-1])
     monkeypatch.setattr(supervisor, "hold_seconds", lambda pull: 600)
     assert pull(server, revision="stale").json()["revision"] == "1"
@@ -108,7 +108,7 @@ def test_a_pull_is_held_until_its_own_leases_change(server, monkeypatch):
         changed.notify()  # another service's
         eventually(lambda: len(asked) == 80)
         assert not any(reply.done() for reply in held)
-        grants.append(Grant(revision="2", leases=(Lease(id="l1", cure="break_circuit", seconds_left=9),)))
+        grants.append(PullReply(revision="2", leases=(Lease(id="l1", cure="break_circuit", seconds_left=9),)))
         changed.notify()
         assert {reply.result().json()["leases"][0]["id"] for reply in held} == {"l1"}
 

@@ -10,20 +10,21 @@ import pytest
 from sqlalchemy import func, select
 
 from reknit.config.load import parse_config
-from reknit.core import names
-from reknit.core.incidents import Incident, Judgement, Stage, Treatment
-from reknit.core.records import Link, Log
-from reknit.evidence.embedded import EmbeddedEvidence
-from reknit.server import assembly, housekeeping
-from reknit.server.housekeeping import Housekeeper
-from reknit.store import space, telemetry_tables
-from reknit.store.ledger import Changes
+from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.protocol import names
+from reknit.protocol.records import Link, Log
+from reknit.server.runtime import assembly, retention
+from reknit.server.runtime.retention import Retention
+from reknit.store import space
+from reknit.store.incidents import AppliedCure, Incident, Judgement, Stage
+from reknit.store.state import StateChanges
+from reknit.store.tables import telemetry
 from reknit.supervisor import Supervisor
-from reknit.supervisor.counts import Counts
-from reknit.supervisor.course import TRIALS
-from tests.helpers import eventually
-from tests.serving import in_process
-from tests.telemetry import guarded_run, span
+from reknit.supervisor.incidents.lifecycle import TRIALS
+from reknit.supervisor.trials.counts import Counts
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.telemetry import guarded_run, span
 
 DAY, LIMIT = 86400, 10**7
 NOISE = random.Random(1)
@@ -35,7 +36,7 @@ class House:
 
     def __init__(self, served):
         self.served, self.services, self.database = served, served.services, served.services.database
-        self.keeper = Housekeeper(self.services, threading.Event())
+        self.keeper = Retention(self.services, threading.Event())
 
     def arrived(self, at):
         return EmbeddedEvidence(self.database, lambda: at)
@@ -52,7 +53,7 @@ class House:
             self.arrived(at + part).add([span for run in batch for span in run])
 
     def store(self, incident, **memory):
-        self.services.ledger.commit(Changes(incidents={incident.id: incident}, memory=memory))
+        self.services.ledger.commit(StateChanges(incidents={incident.id: incident}, memory=memory))
 
     def has(self, run):
         return self.services.embedded.run(run.run_id) is not None
@@ -69,7 +70,7 @@ class House:
 def house(request, tmp_path, monkeypatch):
     monkeypatch.setattr(assembly, "keep_house", lambda *_: None)
     monkeypatch.setattr(Supervisor, "tick", lambda *_, **__: False)  # or it would open incidents of its own
-    monkeypatch.setattr(housekeeping, "_BREATH", 0)
+    monkeypatch.setattr(retention, "_BREATH", 0)
     url = request.getfixturevalue("postgres_url") if getattr(request, "param", "") == "postgres" else None
     with in_process(tmp_path, parse_config("max_store_size: 10MB"), url) as served:
         yield House(served)
@@ -83,7 +84,7 @@ def incident(at, **fields):
 
 def treatment(at, **fields):
     times = {"started_at": at, "deadline": at + 60, "expires_at": at + 60, "seconds": 60}
-    return Treatment(
+    return AppliedCure(
         id="lease",
         incident_id="i1",
         cure="retry",
@@ -108,8 +109,8 @@ def test_telemetry_goes_after_thirty_days_unless_an_incident_cites_it(house):
     house.store(incident(old, run_ids=(cited.run_id,), stages=stages))
     house.keeper.turn(now)
     assert [house.has(one) for one in (cited, earlier, investigated, young, other)] == [True] * 4 + [False]
-    assert len(house.served.get(f"runs/{cited.run_id}")["logs"]) == house.count(telemetry_tables.logs) == 1
-    assert house.count(telemetry_tables.spans) == 12
+    assert len(house.served.get(f"runs/{cited.run_id}")["logs"]) == house.count(telemetry.logs) == 1
+    assert house.count(telemetry.spans) == 12
     assert [one.runs for one in house.services.embedded.spend("service")] == [5]
     assert house.services.embedded.spend("session") == []
     assert [one.runs for one in house.services.embedded.spend("run_name")] == [1]  # each run may have its own
@@ -147,7 +148,7 @@ def test_the_write_ahead_log_is_emptied_though_reads_never_pause(house, tmp_path
     def read():
         while not stop.is_set():
             with house.database.read() as connection:
-                connection.execute(select(telemetry_tables.runs).limit(1)).all()
+                connection.execute(select(telemetry.runs).limit(1)).all()
                 stop.wait(0.05)
 
     def emptied():
@@ -170,7 +171,7 @@ def test_a_feed_goes_on_after_every_span_has_been_deleted(house):
     house.add(now - 31 * DAY)
     assert len(feed.read().spans) == 3
     house.keeper.turn(now)
-    assert house.count(telemetry_tables.spans) == house.count(telemetry_tables.shapes) == 0
+    assert house.count(telemetry.spans) == house.count(telemetry.shapes) == 0
     house.add(now)
     assert len(feed.read().spans) == 3
 
@@ -180,7 +181,7 @@ def test_the_runs_of_the_oldest_of_very_many_incidents_stay(house):
     cited, other = house.add(now - 31 * DAY, 2)
     house.store(incident(now - 31 * DAY, run_ids=(cited.run_id,)))
     later = {f"n{number}": incident(now - DAY, id=f"n{number}") for number in range(150)}
-    house.services.ledger.commit(Changes(incidents=later))
+    house.services.ledger.commit(StateChanges(incidents=later))
     house.keeper.turn(now)
     assert (house.has(cited), house.has(other)) == (True, False)
 
@@ -195,9 +196,9 @@ def test_an_incidents_charts_are_the_same_after_their_telemetry_has_gone(house):
     before = house.charts()
     assert all(chart[line] for chart in before for line in ("points", "treated", "holdout"))
     house.keeper.turn(time.time())
-    assert house.count(telemetry_tables.spans) == 0
+    assert house.count(telemetry.spans) == 0
     assert house.charts() == before
-    Housekeeper(house.services, threading.Event()).turn(time.time())
+    Retention(house.services, threading.Event()).turn(time.time())
     assert house.charts() == before
 
 
@@ -210,7 +211,7 @@ def test_an_incident_that_stays_open_keeps_its_whole_chart_and_does_not_hold_the
         now = began + (round * 40 + 35) * DAY
         monkeypatch.setattr(house.services.supervisor, "clock", lambda now=now: now)
         house.keeper.turn(now)
-        assert house.count(telemetry_tables.spans) == 0
+        assert house.count(telemetry.spans) == 0
     house.store(replace(opened, treatments=(treatment(now - 30),)))
     for chart in house.charts():
         assert [(point["events"], point["bad"]) for point in chart["points"]] == [(5, 5)] * 4
@@ -230,7 +231,7 @@ def test_the_database_stops_growing_however_much_arrives(house):
     assert 0.7 * LIMIT < max(sizes) < 1.1 * LIMIT, sizes  # PostgreSQL's room in use is an estimate
     assert sizes[-1] < 1.03 * sizes[-15], sizes
     assert house.has(cited) and house.has(newest)
-    assert house.count(telemetry_tables.runs) > 500
+    assert house.count(telemetry.runs) > 500
     assert house.services.warnings == []
 
 
@@ -239,7 +240,7 @@ def test_room_that_a_reader_kept_from_being_reclaimed_is_reclaimed_at_the_next_t
     now = time.time()
     house.fill(now - 40 * DAY, 3)
     with house.database.read() as reader:
-        reader.scalar(select(func.count()).select_from(telemetry_tables.spans))
+        reader.scalar(select(func.count()).select_from(telemetry.spans))
         house.keeper.turn(now)
     house.keeper.turn(now + 10)
     before = space.on_disk(house.database)
@@ -258,7 +259,7 @@ def test_a_trial_under_way_and_the_last_minutes_stay_and_the_status_says_so(hous
         house.services.ledger, "recall", lambda *asked: trial if asked == (TRIALS, Counts) else recall(*asked)
     )
     house.keeper.turn(now)
-    assert (house.has(before_it), house.has(awaited), house.count(telemetry_tables.runs)) == (False, True, 2201)
+    assert (house.has(before_it), house.has(awaited), house.count(telemetry.runs)) == (False, True, 2201)
     assert "cannot be kept under 10 MB" in house.served.get("status")["warnings"][0]
     trial.clear()
     house.keeper.turn(now + 300)
@@ -270,7 +271,7 @@ def test_a_disk_that_is_nearly_full_is_the_limit(house, monkeypatch):
     house.fill(time.time() - DAY, 5)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))  # simulated
     house.keeper.turn(time.time())
-    assert 0 < house.count(telemetry_tables.runs) < 1000
+    assert 0 < house.count(telemetry.runs) < 1000
 
 
 def test_a_follower_deletes_nothing(house, monkeypatch):

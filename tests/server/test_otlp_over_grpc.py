@@ -3,9 +3,9 @@ import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from reknit.server.intake import MAX_BODY
-from tests.server.exporting import over_grpc, refusal
-from tests.telemetry import guarded_run, span, traces_request
+from reknit.server.ingest.intake import MAX_BODY
+from testkit.exporting import over_grpc, refusal
+from testkit.telemetry import guarded_run, span, traces_request
 
 
 @pytest.fixture

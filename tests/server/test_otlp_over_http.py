@@ -8,11 +8,11 @@ import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from reknit.core.records import Log
-from reknit.evidence.otlp import MAX_RECORDS
-from reknit.server.intake import MAX_BODY
-from tests.serving import PROTOBUF
-from tests.telemetry import START, as_json, guarded_run, logs_request, metrics_request, span, traces_request
+from reknit.evidence.otlp.decoding import MAX_RECORDS
+from reknit.protocol.records import Log
+from reknit.server.ingest.intake import MAX_BODY
+from testkit.serving import PROTOBUF
+from testkit.telemetry import START, as_json, guarded_run, logs_request, metrics_request, span, traces_request
 
 JSON = "application/json"
 PACKERS = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress}

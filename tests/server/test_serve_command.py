@@ -2,9 +2,9 @@ import socket
 import stat
 import subprocess
 
-from reknit.core.roles import ROLES, token_file
-from tests.serving import own_process, serve_command
-from tests.telemetry import guarded_run
+from reknit.protocol.roles import ROLES, token_file
+from testkit.serving import own_process, serve_command
+from testkit.telemetry import guarded_run
 
 
 def refusal(folder, *options):

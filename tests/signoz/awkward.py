@@ -6,8 +6,8 @@ import yaml
 from typer.testing import CliRunner
 
 from reknit.cli import app
-from reknit.core import names
-from tests.telemetry import guarded_run
+from reknit.protocol import names
+from testkit.telemetry import guarded_run
 
 SERVICE = "o'b\"r\\ien ${x} $${y} %{z} <&>"
 TOOL = "se\\'ar\"ch"

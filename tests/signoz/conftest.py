@@ -1,8 +1,8 @@
 import pytest
 
-from tests.signoz import openapi
-from tests.signoz.sources import simulated
-from tests.signoz.stand_in import KEY, stand_in
+from testkit.signoz import openapi
+from testkit.signoz.sources import simulated
+from testkit.signoz.stand_in import KEY, stand_in
 
 
 @pytest.fixture(autouse=True)

@@ -7,14 +7,14 @@ from unittest.mock import patch
 
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.predicates import Test
-from reknit.core.records import Event, Log, Scope
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.queries import COUNT, query
+from reknit.measures.definitions import BUILT_IN
+from reknit.measures.predicates import Test
+from reknit.protocol import names
+from reknit.protocol.records import Event, Log, Scope
 from reknit.provision.rules import rules
-from tests import telemetry
+from testkit import telemetry
 from tests.signoz import awkward
 
 RECORDED = Path(__file__).parent / "recorded"

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import SERVICE, World
-from reknit.core import names
+from reknit.protocol import names
 from reknit.store.database import Database
-from reknit.store.ledger import Ledger
+from reknit.store.state import StateStore
 from reknit.supervisor.alerts import Alert, Alerts
-from reknit.supervisor.detect import Detector
-from tests.serving import in_process
+from reknit.supervisor.detection.detector import Detector
+from testkit.serving import in_process
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import SERVICE, World
 from tests.supervisor.worlds import judged, sick
 
 TOOL_ERRORS = {"alertname": "reknit-tool_errors", "failure_mode": "tool_errors", names.SERVICE: SERVICE}
@@ -74,7 +74,7 @@ def test_an_alert_that_stays_firing_or_resolves_changes_no_incident():
 
 def test_an_alert_that_is_no_failure_mode_pages_once_even_across_a_restart():
     with closing(Database("sqlite://")) as database:
-        world = World(agent.sick_tool(), ledger=Ledger(database))
+        world = World(agent.sick_tool(), ledger=StateStore(database))
         assert hear(world, DISK) == "paged"
         world.restart()
         outcomes = [hear(world, DISK, firing=firing) for firing in (True, False, False, True)]

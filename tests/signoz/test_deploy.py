@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from reknit.config.load import load_config
-from reknit.core.roles import DEFAULT_PORT, ROLES, token_variable
+from reknit.protocol.roles import DEFAULT_PORT, ROLES, token_variable
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 TEXTS = {path: path.read_text() for path in DEPLOY.rglob("*") if path.is_file() and path.name != ".env"}

@@ -7,10 +7,6 @@ from dataclasses import replace
 import pytest
 
 from reknit.config.load import parse_config
-from reknit.core import names
-from reknit.core.measures import BUILT_IN
-from reknit.core.predicates import Test, keys
-from reknit.core.records import Scope
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz import arrivals, client
 from reknit.evidence.signoz.arrivals import Arrivals
@@ -18,10 +14,14 @@ from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.fields import SELECTED, TYPES
 from reknit.evidence.signoz.filters import COLUMNS
 from reknit.evidence.signoz.health import Sampling, check_access
-from tests.helpers import eventually
-from tests.signoz.sources import simulated
-from tests.signoz.stand_in import KEY, VIEWER_KEY
-from tests.telemetry import guarded_run, span
+from reknit.measures.definitions import BUILT_IN
+from reknit.measures.predicates import Test, keys
+from reknit.protocol import names
+from reknit.protocol.records import Scope
+from testkit.helpers import eventually
+from testkit.signoz.sources import simulated
+from testkit.signoz.stand_in import KEY, VIEWER_KEY
+from testkit.telemetry import guarded_run, span
 
 STEP = {names.KIND: names.STEP}
 

@@ -20,10 +20,10 @@ from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.health import check_access
 from reknit.provision.dashboards import dashboards
 from reknit.provision.rules import rules
-from tests.helpers import eventually
+from testkit.helpers import eventually
+from testkit.signoz.sources import IS_LIVE, LIVE, live, simulated
 from tests.signoz import awkward, scenario
 from tests.signoz.awkward import configure, reknit
-from tests.signoz.sources import IS_LIVE, LIVE, live, simulated
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not IS_LIVE, reason="set SIGNOZ_URL, _API_KEY and _OTLP_HTTP")]
 

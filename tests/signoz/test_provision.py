@@ -4,11 +4,12 @@ import hcl2
 import pytest
 
 from reknit.config.model import Config
-from reknit.core.measures import FAILURES
+from reknit.measures.definitions import FAILURES
 from reknit.provision.export import files
-from tests.signoz import awkward, openapi
+from testkit.signoz import openapi
+from testkit.signoz.stand_in import KEY, VIEWER_KEY
+from tests.signoz import awkward
 from tests.signoz.awkward import SERVICE, TOOL, configure, evaluate, reknit
-from tests.signoz.stand_in import KEY, VIEWER_KEY
 
 CHANNELS, RULES, DASHBOARDS = "/api/v1/channels", "/api/v2/rules", "/api/v2/dashboards"
 HERE = ("--supervisor-url", "http://reknit.internal:7318")

@@ -4,10 +4,11 @@ import json
 
 import httpx2
 
-from reknit.core import names
 from reknit.evidence.protocol import Point
-from tests.signoz import openapi, scenario
-from tests.signoz.sources import simulated
+from reknit.protocol import names
+from testkit.signoz import openapi
+from testkit.signoz.sources import simulated
+from tests.signoz import scenario
 
 RECORDING = json.loads((scenario.RECORDED / "queries.json").read_text())
 

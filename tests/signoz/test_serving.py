@@ -9,16 +9,17 @@ from typer.testing import CliRunner
 
 from reknit.cli import app
 from reknit.config.model import Config
-from reknit.core import names, own_telemetry
-from reknit.demo.processes import Sandbox
-from reknit.server import signoz as attendant
-from reknit.server.assembly import ServeError
-from reknit.supervisor import outage
-from tests.helpers import eventually
-from tests.serving import in_process
-from tests.signoz import openapi
-from tests.signoz.stand_in import VIEWER_KEY, stand_in
-from tests.telemetry import guarded_run
+from reknit.demo.harness.processes import Sandbox
+from reknit.measures import own_telemetry
+from reknit.protocol import names
+from reknit.server.runtime import signoz as attendant
+from reknit.server.runtime.assembly import ServeError
+from reknit.supervisor.outbox import outage
+from testkit.helpers import eventually
+from testkit.serving import in_process
+from testkit.signoz import openapi
+from testkit.signoz.stand_in import VIEWER_KEY, stand_in
+from testkit.telemetry import guarded_run
 
 
 def config(signoz, **more):

@@ -5,11 +5,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
-from reknit.store import approval_tables, chart_tables, replica_tables, state_tables, telemetry_tables
 from reknit.store.database import Database, insert_rows, merging
-from reknit.store.metadata import metadata
+from reknit.store.tables import approvals, charts, replicas, state, telemetry
+from reknit.store.tables.metadata import metadata
 
-memory = state_tables.memory
+memory = state.memory
 
 
 @pytest.fixture(params=["file", "memory", "postgresql"])
@@ -26,8 +26,8 @@ def count(database):
 
 
 def test_the_migration_builds_exactly_the_tables_that_the_code_declares(database):
-    assert telemetry_tables.spans.metadata is approval_tables.approvals.metadata is replica_tables.pulls.metadata
-    assert chart_tables.charts.metadata is metadata
+    assert telemetry.spans.metadata is approvals.approvals.metadata is replicas.pulls.metadata
+    assert charts.charts.metadata is metadata
     with database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 

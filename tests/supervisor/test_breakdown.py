@@ -3,9 +3,9 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 
 from reknit.config.model import Channel
-from reknit.supervisor import outage
-from reknit.supervisor.outage import Breakdown
-from reknit.supervisor.outside import DeliveryError
+from reknit.supervisor.outbox import outage
+from reknit.supervisor.outbox.deliveries import DeliveryError
+from reknit.supervisor.outbox.outage import Breakdown
 
 
 def test_a_store_that_stays_down_is_paged_once_and_a_short_failure_not_at_all(monkeypatch):

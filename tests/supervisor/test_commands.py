@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
-from reknit.core import names
-from reknit.core.records import Span
-from tests.helpers import eventually
-from tests.serving import in_process
+from reknit.protocol import names
+from reknit.protocol.records import Span
+from testkit.helpers import eventually
+from testkit.serving import in_process
 
 
 def failing_call(number):

@@ -1,11 +1,11 @@
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import World
 from reknit.config.cures import Cure
+from reknit.supervisor.cluster.leader_calls import UnknownTarget
 from reknit.supervisor.controls import Controls
-from reknit.supervisor.errands import Unknown
-from reknit.supervisor.policy import Refused
+from reknit.supervisor.incidents.policy import Refused
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import World
 from tests.supervisor.worlds import judged, opened, sick
 
 PLACE = {"service": "support", "environment": None, "failure": "tool_errors", "target": None}
@@ -36,10 +36,10 @@ def test_a_cure_by_hand_is_verified_like_any_other(fault, verdict):
 @pytest.mark.parametrize(
     ("cure", "changes", "error", "message"),
     [
-        ("break_circuit", {"service": "suport"}, Unknown, "there is support"),
-        ("break_circuit", {"target": "serch"}, Unknown, "there is search"),
-        ("break_circuit", {"failure": "tools"}, Unknown, "tool_errors"),
-        ("brake_circuit", {}, Unknown, "break_circuit"),
+        ("break_circuit", {"service": "suport"}, UnknownTarget, "there is support"),
+        ("break_circuit", {"target": "serch"}, UnknownTarget, "there is search"),
+        ("break_circuit", {"failure": "tools"}, UnknownTarget, "tool_errors"),
+        ("brake_circuit", {}, UnknownTarget, "break_circuit"),
         ("break_circuit", {}, Refused, "protected"),
         ("break_circuit", {"failure": "run_failures"}, Refused, "needs a tool"),
         ("set_knob", {"failure": "run_failures"}, Refused, "needs its options: values"),

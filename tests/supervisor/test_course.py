@@ -4,10 +4,10 @@ from itertools import count
 
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import Call, Ending, World
-from reknit.core import names
-from reknit.supervisor.report import markdown
+from reknit.protocol import names
+from reknit.supervisor.incidents.report import markdown
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import Call, Ending, World
 from tests.supervisor.worlds import judged, opened, sick
 
 

@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from apprise.plugins import pagerduty, slack
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import Call, Ending
 from reknit.supervisor.controls import Controls
-from tests.helpers import eventually
+from testkit.helpers import eventually
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import Call, Ending
 from tests.supervisor.worlds import opened, sick
 
 

@@ -3,9 +3,9 @@ from itertools import count
 
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import EPOCH, Call, Ending, World
-from reknit.core import names
+from reknit.protocol import names
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import EPOCH, Call, Ending, World
 from tests.supervisor.worlds import judged, opened, sick
 
 

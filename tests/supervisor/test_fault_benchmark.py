@@ -5,9 +5,9 @@ from statistics import median
 
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated import scenarios
-from benchmarks.simulated.common_rule import CommonRule
+from testkit.simulated import behaviours as agent
+from testkit.simulated import scenarios
+from testkit.simulated.common_rule import CommonRule
 
 
 def test_a_cure_that_works_is_healed():

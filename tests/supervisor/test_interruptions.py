@@ -6,24 +6,24 @@ from unittest.mock import patch
 import pytest
 from sqlalchemy.exc import OperationalError
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import World
 from reknit.config.model import Config
-from reknit.core.approvals import Question
-from reknit.core.leases import Pull
+from reknit.protocol.approvals import Question
+from reknit.protocol.leases import Pull
 from reknit.store.approvals import ApprovalStore
-from reknit.store.ledger import Ledger
+from reknit.store.state import StateStore
 from reknit.supervisor import Supervisor
 from reknit.supervisor.approvals import Approvals
+from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.controls import Controls
-from reknit.supervisor.fleet import Fleet
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import World
 from tests.supervisor.worlds import judged, opened, sick
 
 IMPATIENT = {"failures": {"telemetry_silence": {"after": "20s"}}}
 
 
 def full_disk():
-    return patch.object(Ledger, "commit", side_effect=OperationalError("", None, OSError("The disk is full.")))
+    return patch.object(StateStore, "commit", side_effect=OperationalError("", None, OSError("The disk is full.")))
 
 
 @contextmanager

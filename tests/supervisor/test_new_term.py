@@ -2,15 +2,16 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import World
-from reknit.core.leases import Start
-from reknit.core.records import Scope
-from reknit.store.ledger import Changes
-from reknit.supervisor import look_back, loop
-from reknit.supervisor.watch import LEARNED, Learned
+from reknit.protocol.leases import Start
+from reknit.protocol.records import Scope
+from reknit.store.state import StateChanges
+from reknit.supervisor import loop
+from reknit.supervisor.detection import look_back
+from reknit.supervisor.monitor import LEARNED, Learned
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import World
+from testkit.telemetry import guarded_run
 from tests.supervisor.worlds import judged, sick
-from tests.telemetry import guarded_run
 
 
 def test_under_heavy_traffic_it_reads_less_far_back_and_still_judges_the_cure(ledger, monkeypatch):
@@ -48,7 +49,7 @@ def test_a_closed_incident_counts_against_the_budget_however_many_came_after_it(
     ended = tuple(replace(one, ended_at=world.now) for one in first.treatments)
     first = replace(first, target="fetch", state="closed", closed_at=world.now, treatments=ended)
     others = (replace(first, id=f"{n}", service="other", opened_at=world.now) for n in range(1001))
-    ledger.commit(Changes(incidents={one.id: one for one in (first, *others)}))
+    ledger.commit(StateChanges(incidents={one.id: one for one in (first, *others)}))
     world.leases = {}
     world.restart()
     assert world.run(300, until=ledger.open_incidents)

@@ -1,9 +1,9 @@
 import pytest
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import Call, Ending, World
-from reknit.core import names
-from reknit.core.leases import Pull
+from reknit.protocol import names
+from reknit.protocol.leases import Pull
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import Call, Ending, World
 from tests.supervisor.worlds import judged, opened, sick
 
 

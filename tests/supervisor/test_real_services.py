@@ -3,11 +3,11 @@
 from dataclasses import replace
 from itertools import count
 
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import SERVICE, Call, Ending, World
-from reknit.core import names
-from reknit.core.leases import Pull
+from reknit.protocol import names
+from reknit.protocol.leases import Pull
 from reknit.supervisor.controls import Controls
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import SERVICE, Call, Ending, World
 from tests.supervisor.worlds import judged, opened, sick
 
 

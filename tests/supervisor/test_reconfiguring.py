@@ -1,5 +1,5 @@
-from benchmarks.simulated import behaviours as agent
 from reknit.config.model import Config
+from testkit.simulated import behaviours as agent
 from tests.supervisor.worlds import judged, opened, sick
 
 

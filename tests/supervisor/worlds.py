@@ -1,5 +1,5 @@
-from benchmarks.simulated import behaviours as agent
-from benchmarks.simulated.world import World
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import World
 
 
 def sick(behaviour=None, config=agent.CIRCUIT, **options):

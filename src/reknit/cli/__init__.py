@@ -6,20 +6,20 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli import approvals, cures, signoz, tokens
-from reknit.cli.ask import ask
-from reknit.cli.backup import backup, restore
-from reknit.cli.console import console
-from reknit.cli.demo import demo
-from reknit.cli.explain import explain
-from reknit.cli.incidents import incidents
-from reknit.cli.mcp import mcp
-from reknit.cli.reload import reload
-from reknit.cli.rewind import rewind
-from reknit.cli.runs import runs
-from reknit.cli.scan import scan
-from reknit.cli.serve import serve
-from reknit.cli.status import status
+from reknit.cli.commands import approvals, cures, signoz, tokens
+from reknit.cli.commands.ask import ask
+from reknit.cli.commands.backup import backup, restore
+from reknit.cli.commands.console import console
+from reknit.cli.commands.demo import demo
+from reknit.cli.commands.explain import explain
+from reknit.cli.commands.incidents import incidents
+from reknit.cli.commands.mcp import mcp
+from reknit.cli.commands.reload import reload
+from reknit.cli.commands.rewind import rewind
+from reknit.cli.commands.runs import runs
+from reknit.cli.commands.scan import scan
+from reknit.cli.commands.serve import serve
+from reknit.cli.commands.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (

@@ -19,7 +19,7 @@ _SECRET_SHAPE: Final = re.compile(r"(?<=://)[^\s/@]+(?=@)|\brk_[a-z]+_[\w-]{20,}
 _SHORTEST: Final = 10  # hiding a word such as "postgres" wherever it stands would only give it away
 
 
-class Log(logging.Formatter):
+class LogOutput(logging.Formatter):
     def __init__(self, style: LogFormat) -> None:
         super().__init__()
         self._json = style == "json"
@@ -45,7 +45,8 @@ class Log(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         message = self._hidden(record.getMessage())
-        record.msg, record.args = message, None  # for later handlers too
+        record.msg = message
+        record.args = None  # for later handlers too
         trace = self._hidden(self.formatException(record.exc_info)) if record.exc_info else None
         if not self._json:
             # Pages quote telemetry, which must not drive the terminal or forge a line.

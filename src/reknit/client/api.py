@@ -9,9 +9,9 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
-from reknit.client.tokens import USER_HEADER, find_token
-from reknit.client.transport import Untrusted, certificate_trouble, http_client
-from reknit.core.roles import DEFAULT_PORT, Role, file_variable, token_variable
+from reknit.protocol.roles import DEFAULT_PORT, Role, file_variable, token_variable
+from reknit.protocol.tokens import USER_HEADER, find_token
+from reknit.protocol.transport import Untrusted, certificate_trouble, http_client
 
 
 class ApiError(Exception):

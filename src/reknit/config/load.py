@@ -127,7 +127,8 @@ class Document:
         while known not in self._lines:
             known = known[:-1]
         # Past the last key that was written come the name of a missing one, or pydantic's labels for a union.
-        shown, message = _dotted(path if details["type"] == "missing" else known), str(cause or _reworded(details))
+        shown = _dotted(path if details["type"] == "missing" else known)
+        message = str(cause or _reworded(details))
         if path and "://" in str(path[-1]):
             message = _hidden(message)
         return (self._lines[known], shown), self._at(self._lines[known], shown, message)
@@ -170,7 +171,8 @@ class Document:
         return merged | own
 
     def _scalar(self, node: yaml.Node) -> Any:
-        kind, text = node.tag.removeprefix(_TAG), node.value
+        kind = node.tag.removeprefix(_TAG)
+        text = node.value
         if kind == "float" and ":" not in text:
             number = _Float(self._loader.construct_object(node))
             number.written = text
@@ -201,7 +203,8 @@ def _hidden(written: str) -> str:
 
 
 def _reworded(details: ErrorDetails) -> str:
-    kind, given = details["type"], details["input"]
+    kind = details["type"]
+    given = details["input"]
     shown = {dict: "keys with values", list: "a list", type(None): "nothing"}.get(type(given)) or _hidden(repr(given))[
         :80
     ]

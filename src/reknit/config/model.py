@@ -13,10 +13,10 @@ from reknit.config.mistakes import Mistake, Path, near_miss, suggest
 from reknit.config.models import Models
 from reknit.config.modes import TARGET_KINDS, Conditions, custom_measure
 from reknit.config.signoz import SigNoz
-from reknit.core import names
-from reknit.core.measures import BUILT_IN, FAILURES, SILENCE, Measure, low_score, session_over
-from reknit.core.predicates import FIELDS
-from reknit.core.records import Scope
+from reknit.measures.definitions import BUILT_IN, FAILURES, SILENCE, Measure, low_score, session_over
+from reknit.measures.predicates import FIELDS
+from reknit.protocol import names
+from reknit.protocol.records import Scope
 
 # The keys that a mode takes, besides `enabled` and `cures`.
 _KEYS: Final = {

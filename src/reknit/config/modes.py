@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from reknit.config.cures import Section
-from reknit.core import names
-from reknit.core.leases import TargetKind
-from reknit.core.measures import Measure, live
-from reknit.core.predicates import All, Not, Predicate, Test
+from reknit.measures.definitions import Measure, live
+from reknit.measures.predicates import All, Not, Predicate, Test
+from reknit.protocol import names
+from reknit.protocol.leases import TargetKind
 
 TARGET_KINDS: dict[str | None, TargetKind] = {
     names.TOOL: "tool",

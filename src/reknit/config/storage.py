@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from reknit.core.roles import home
+from reknit.protocol.roles import home
 
 URL_VARIABLE: Final = "REKNIT_DATABASE_URL"
 _EXAMPLE: Final = "postgresql://USER:PASSWORD@HOST:5432/DATABASE"

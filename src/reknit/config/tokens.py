@@ -16,8 +16,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Final
 
-from reknit.core.roles import ROLES, Role, file_variable, listed_tokens, token_file, token_variable
-from reknit.core.time import Clock
+from reknit.common.time import Clock
+from reknit.protocol.roles import ROLES, Role, file_variable, listed_tokens, token_file, token_variable
 
 _FRESH: Final = 1.0  # seconds for which the files are taken to be unchanged
 
@@ -40,7 +40,8 @@ class Tokens:
 
     def __init__(self, clock: Clock = time.time) -> None:
         self.problem: str | None = None
-        self._clock, self._lock = clock, threading.Lock()
+        self._clock = clock
+        self._lock = threading.Lock()
         self._variables = {role: os.environ.get(token_variable(role), "").strip() for role in ROLES}
         self._files = {role: token_file(role) for role in ROLES if not self._variables[role]}
         self._accepted: dict[str, _Accepted] = {}  # by fingerprint
@@ -84,7 +85,9 @@ class Tokens:
         if abs(self._clock() - self._looked_at) < fresh:
             return
         with self._lock:
-            self._looked_at, before, problem = self._clock(), self._accepted, None
+            self._looked_at = self._clock()
+            before = self._accepted
+            problem = None
             for role in self._files:
                 try:
                     self._read(role)
@@ -98,7 +101,8 @@ class Tokens:
 
     def _read(self, role: Role) -> None:
         if path := self._files.get(role):
-            source, found = str(path), _in_files(role, path)
+            source = str(path)
+            found = _in_files(role, path)
         else:
             source = token_variable(role)
             found = [_Accepted(role, token) for token in listed_tokens(self._variables[role])]
@@ -120,7 +124,8 @@ def load_tokens() -> Tokens:
 
 def rotate(role: Role, overlap: float, now: float) -> Path:
     """Puts a new token in the role's file. None of its earlier ones is accepted after `overlap` seconds."""
-    path, variable = token_file(role), token_variable(role)
+    path = token_file(role)
+    variable = token_variable(role)
     if os.environ.get(variable, "").strip():
         raise TokenError(
             f"The {role} token comes from {variable}, which a running process cannot be made to read again. "
@@ -192,7 +197,8 @@ def _make(role: Role, path: Path) -> None:
 def _replace(path: Path, text: str, like: Path) -> None:
     """Whoever could read `like` can read the new file, even after a rotation under sudo."""
     with _draft(path, text) as draft:
-        former, made = like.stat(), os.stat(draft)
+        former = like.stat()
+        made = os.stat(draft)
         if (former.st_uid, former.st_gid) != (made.st_uid, made.st_gid):
             os.chown(draft, former.st_uid, former.st_gid)
         os.chmod(draft, former.st_mode)

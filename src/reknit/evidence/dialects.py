@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
-from reknit.core import names
-from reknit.core.prices import listed_price
-from reknit.core.records import Attributes, Span
-from reknit.core.wire import Usage, is_overflow
 from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
+from reknit.formats.prices import listed_price
+from reknit.formats.wire import Usage, is_overflow
+from reknit.protocol import names
+from reknit.protocol.records import Attributes, Span
 
-_MODEL, _TOOL, _STEP = names.MODEL_CALL, names.TOOL_CALL, names.STEP
+_MODEL = names.MODEL_CALL
+_TOOL = names.TOOL_CALL
+_STEP = names.STEP
 
 
 class Marker(NamedTuple):
@@ -74,7 +76,8 @@ MARKERS: Final = (
 _IN_EVENTS: Final = ("monocle",)  # these keep usage in events, found below as EVENT.KEY
 
 _REASONING: Final = "gen_ai.usage.reasoning.output_tokens"
-_INPUT_COST, _OUTPUT_COST = "gen_ai.usage.input_cost", "gen_ai.usage.output_cost"
+_INPUT_COST = "gen_ai.usage.input_cost"
+_OUTPUT_COST = "gen_ai.usage.output_cost"
 _TOTAL: Final = "gen_ai.usage.total_tokens"
 
 # For each name, where else it may be found, best first.
@@ -265,7 +268,8 @@ def _model_call(attributes: dict[str, Any]) -> None:
     if cost is None and _INPUT_COST in attributes:
         cost = (amount(attributes[_INPUT_COST]) or 0) + (amount(attributes.get(_OUTPUT_COST)) or 0) or None
     if usage := _usage(attributes, provider):
-        attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
+        attributes[names.INPUT_TOKENS] = usage.input
+        attributes[names.OUTPUT_TOKENS] = usage.output
         for name, tokens in (
             (names.CACHE_READ_TOKENS, usage.cache_read),
             (names.CACHE_WRITE_TOKENS, usage.cache_write),
@@ -282,12 +286,16 @@ def _model_call(attributes: dict[str, Any]) -> None:
 def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
     """With cached tokens inside the input and reasoning inside the output, whichever way the emitter counts."""
     get = attributes.get
-    sent, received = amount(get(names.INPUT_TOKENS)), amount(get(names.OUTPUT_TOKENS))
+    sent = amount(get(names.INPUT_TOKENS))
+    received = amount(get(names.OUTPUT_TOKENS))
     if sent is None and received is None:
         return None
-    sent, received = int(sent or 0), int(received or 0)
-    read, written = count(get(names.CACHE_READ_TOKENS)), count(get(names.CACHE_WRITE_TOKENS))
-    cached, reasoning = read + written, count(get(_REASONING))
+    sent = int(sent or 0)
+    received = int(received or 0)
+    read = count(get(names.CACHE_READ_TOKENS))
+    written = count(get(names.CACHE_WRITE_TOKENS))
+    cached = read + written
+    reasoning = count(get(_REASONING))
     beside = count(get(_TOTAL)) - sent - received
     # Until it had inputTokenDetails, Vercel's SDK passed on Anthropic's own count, which leaves the cache out.
     passed_on = provider == "anthropic" and "ai.usage.cachedInputTokens" in attributes

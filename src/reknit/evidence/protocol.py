@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from reknit.core.measures import Measure
-from reknit.core.predicates import Test
-from reknit.core.records import Log, RunSummary, Scope, Span
-from reknit.core.time import Time
+from reknit.common.time import Time
+from reknit.measures.definitions import Measure
+from reknit.measures.predicates import Test
+from reknit.protocol.records import Log, RunSummary, Scope, Span
 
 if TYPE_CHECKING:  # it loads the store, which a reader of these types may never need
-    from reknit.evidence.spend import Dimension, Spend
+    from reknit.evidence.embedded.spend import Dimension, Spend
 
 
 class EvidenceError(Exception):

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
-from reknit.core import names
-from reknit.core.records import Span
 from reknit.evidence.attributes import DIALECT, INSTRUMENTOR, REPEAT, RESPONSE_ID, count
+from reknit.protocol import names
+from reknit.protocol.records import Span
 
 CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
 MAX_OVERLAP: Final = 1000  # spans of one trace under way at once, among which repeats are sought
@@ -98,7 +98,8 @@ def _nested_report(parent: Span, child: Span) -> bool:
 def _same_call(one: Span, other: Span) -> bool:
     if not (_within(one, other) or _within(other, one)):
         return False
-    ours, theirs = one.attributes, other.attributes
+    ours = one.attributes
+    theirs = other.attributes
     if call_kind(one) == names.TOOL_CALL:
         return ours.get(names.TOOL) == theirs.get(names.TOOL)
     if ours.get(RESPONSE_ID) and ours.get(RESPONSE_ID) == theirs.get(RESPONSE_ID):

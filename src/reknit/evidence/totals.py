@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from reknit.core import names
-from reknit.core.records import RunSummary, Span
 from reknit.evidence.attributes import DIALECT, STAND_IN, amount, label
 from reknit.evidence.dialects import builds_an_agent
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
+from reknit.protocol import names
+from reknit.protocol.records import RunSummary, Span
 
 
-class Usage(Struct, array_like=True, gc=False):
+class CallTotals(Struct, array_like=True, gc=False):
     calls: int = 0
     unpriced: int = 0
     input_tokens: int = 0
@@ -22,7 +22,7 @@ class Usage(Struct, array_like=True, gc=False):
     nano_usd: int = 0  # whole, so that no order of addition changes the sum
 
 
-class Tally(Struct, omit_defaults=True):
+class RunTotals(Struct, omit_defaults=True):
     """What is known of one run so far."""
 
     id: str
@@ -39,7 +39,7 @@ class Tally(Struct, omit_defaults=True):
     spans: int = 0
     repeats: int = 0  # of its spans
     tool_calls: int = 0
-    models: dict[str, Usage] = {}
+    models: dict[str, CallTotals] = {}
     largest: tuple[bool, int, str] | None = None  # (refused for its length, tokens, model), of the worst prompt
     largest_prompt: int = 0
     claimed: tuple[int, int] = (0, 0)  # the most tokens, in and out, that an agent's own span reports
@@ -55,10 +55,10 @@ class Tally(Struct, omit_defaults=True):
         """None if it is no run yet: it has only scores, or only repeats of calls that the guard's runs count."""
         return self.head[1] if self.head and self.spans > self.repeats else None
 
-    def usage(self) -> Usage:
+    def usage(self) -> CallTotals:
         if any(self.claimed) and not self.models and not self.repeats:  # a hosted agent, whose calls are not traced
-            return Usage(unpriced=1, input_tokens=self.claimed[0], output_tokens=self.claimed[1])
-        total = Usage()
+            return CallTotals(unpriced=1, input_tokens=self.claimed[0], output_tokens=self.claimed[1])
+        total = CallTotals()
         for usage in self.models.values():
             total.calls += usage.calls
             total.unpriced += usage.unpriced
@@ -68,7 +68,8 @@ class Tally(Struct, omit_defaults=True):
         return total
 
     def summary(self) -> RunSummary:
-        usage, start = self.usage(), self.started_at or 0.0
+        usage = self.usage()
+        start = self.started_at or 0.0
         return RunSummary(
             id=self.id,
             trace_id=self.trace_id,
@@ -97,8 +98,11 @@ class Tally(Struct, omit_defaults=True):
         closes = span.closes_run
         head = (not closes, span.start, span.span_id)
         if self.head is None or head < self.head:
-            self.head, self.trace_id, self.duration = head, span.trace_id, span.duration
-            self.service, self.environment = span.service, span.environment
+            self.head = head
+            self.trace_id = span.trace_id
+            self.duration = span.duration
+            self.service = span.service
+            self.environment = span.environment
             self.name = label(attributes.get(names.RUN_NAME) or span.name)
             if closes:
                 self.status = "stopped" if names.RUN_STOPPED in attributes else "failed" if span.error else "ok"
@@ -120,7 +124,7 @@ class Tally(Struct, omit_defaults=True):
             return
         sent, received = tokens_of(span)
         model = label(attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL) or "unknown")
-        usage = self.models.get(model) or self.models.setdefault(model, Usage())
+        usage = self.models.get(model) or self.models.setdefault(model, CallTotals())
         usage.calls += times
         usage.input_tokens += times * sent
         usage.output_tokens += times * received
@@ -141,7 +145,7 @@ def run_of(span: Span) -> str:
     return label(given) if given else span.trace_id
 
 
-def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span] = ()) -> list[Span]:
+def fold(tallies: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence[Span] = ()) -> list[Span]:
     """Add translated spans, each for the first time, to their runs' tallies.
 
     `earlier` are spans already added that the new ones may affect: calls that overlap them, and runs' own spans.
@@ -150,7 +154,7 @@ def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span]
     translated = bool(earlier)
     for span in new:
         run_id = run_of(span)
-        tally = tallies.get(run_id) or tallies.setdefault(run_id, Tally(run_id, span.trace_id))
+        tally = tallies.get(run_id) or tallies.setdefault(run_id, RunTotals(run_id, span.trace_id))
         tally.add(span)
         translated = translated or tally.translated
     if not translated:
@@ -170,7 +174,7 @@ def fold(tallies: dict[str, Tally], new: Sequence[Span], earlier: Sequence[Span]
 
 def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:
     """Translated spans as runs, in order of first appearance, each with its spans by start time."""
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, RunTotals] = {}
     by_run: dict[str, list[Span]] = {}
     distinct = {(run_of(span), span.span_id): span for span in spans}
     distinct |= {(run_of(span), span.span_id): span for span in fold(tallies, list(distinct.values()))}
@@ -195,7 +199,7 @@ def stand_in_id(span: Span) -> str:
     return blake2b(span.trace_id.encode(), digest_size=8).hexdigest()
 
 
-def _closing(span: Span, tally: Tally) -> Span:
+def _closing(span: Span, tally: RunTotals) -> Span:
     """The root, with what the guard would have stamped on a run's span."""
     usage = tally.usage()
     totals: dict[str, Any] = {

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, Literal
 
 from msgspec import Meta, Struct, defstruct
 
+from reknit.common.time import rfc3339
 from reknit.config.models import Models
-from reknit.core.incidents import Incident
-from reknit.core.time import rfc3339
-from reknit.explain.answers import Answer, Event, ToolUse, cited, unverified
+from reknit.explain.answers import Answer, ChatEvent, ToolUse, cited, unverified
 from reknit.explain.facts import tokens
 from reknit.explain.tools import NO_EXTRA, Toolbox, ids_in
+from reknit.store.incidents import Incident
 
 if TYPE_CHECKING:
     from reknit.explain.conversation import Conversation
@@ -47,7 +47,7 @@ _ENRICH: Final = (
 _HISTORY_TOKENS: Final = 500
 
 
-class Unavailable(Exception):
+class ModelUnavailable(Exception):
     """No model gave an answer; the message says why."""
 
 
@@ -66,10 +66,14 @@ class Investigation:
 
 class Advisor:
     def __init__(self, settings: Models, toolbox: Toolbox) -> None:
-        self.settings, self.toolbox = settings, toolbox
+        self.settings = settings
+        self.toolbox = toolbox
 
     async def ask(
-        self, question: str, history: Sequence[tuple[str, str]] = (), listener: Callable[[Event], None] | None = None
+        self,
+        question: str,
+        history: Sequence[tuple[str, str]] = (),
+        listener: Callable[[ChatEvent], None] | None = None,
     ) -> Answer:
         """There is always an answer: without a model's, the plain summary and the reason."""
         if not self.settings.use:
@@ -77,11 +81,12 @@ class Advisor:
         history = list(history[-3:])
         while sum(tokens(text) for turn in history for text in turn) > _HISTORY_TOKENS:
             del history[0]
-        now, talk = f"It is {rfc3339(time.time())[:16]}Z.", None
+        now = f"It is {rfc3339(time.time())[:16]}Z."
+        talk = None
         try:
             talk = await self._conversation(f"{_CHAT} {now}", self.toolbox, listener=listener)
             text = await _answer(talk, question, history)
-        except Unavailable as error:
+        except ModelUnavailable as error:
             earlier = talk.notices if talk else ()
             return await self._summary(*earlier, f"{error} This is the plain summary of recent incidents instead.")
         return Answer(
@@ -122,7 +127,7 @@ class Advisor:
         try:
             talk = await self._conversation(_ENRICH, Toolbox(()))
             remark = " ".join((await _answer(talk, f"Statement: {sentence}\nFacts:\n{facts.text}")).split())
-        except Unavailable:
+        except ModelUnavailable:
             return sentence
         if len(remark) > 400 or unverified(remark, [sentence, facts.text]):
             return sentence
@@ -139,7 +144,7 @@ class Advisor:
                 await asyncio.to_thread(import_module, f"pydantic_ai.models.{provider}")
             from reknit.explain.conversation import Conversation
         except ImportError:
-            raise Unavailable(NO_EXTRA) from None
+            raise ModelUnavailable(NO_EXTRA) from None
         return Conversation(settings=self.settings, toolbox=toolbox, instructions=instructions, **options)
 
 
@@ -149,7 +154,7 @@ async def _answer(talk: "Conversation", prompt: str, history: Sequence[tuple[str
     try:
         return await talk.answer(prompt, history)
     except NoAnswer as error:
-        raise Unavailable(str(error)) from None
+        raise ModelUnavailable(str(error)) from None
 
 
 def _report(cures: Sequence[str]) -> type[Struct]:

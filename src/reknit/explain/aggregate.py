@@ -7,12 +7,12 @@ from math import atanh, isfinite, sqrt
 from statistics import correlation, fmean, median
 from typing import Any, Final
 
-from reknit.core import names
-from reknit.core.records import RunSummary
-from reknit.core.words import counted, dollars, elapsed
+from reknit.common.figures import counted, dollars, elapsed
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.masking import holds_a_secret
+from reknit.protocol import names
+from reknit.protocol.records import RunSummary
 
 _GROUPS: Final = 8
 _BINS: Final = 4

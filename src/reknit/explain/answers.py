@@ -33,7 +33,7 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Event:
+class ChatEvent:
     """Text is a draft: a later tool or notice voids it, and the answer, which is always last, replaces it."""
 
     type: Literal["text", "tool", "notice", "answer"]
@@ -53,7 +53,8 @@ def unverified(text: str, sources: Iterable[str]) -> tuple[str, ...]:
     flagged = [one for pattern in (_ID, _TIME) for one in pattern.findall(text) if one.lower() not in source]
     known = [_value(found) for found in _FIGURE.finditer(_plain(source))]
     for found in _FIGURE.finditer(_LIST_NUMBER.sub(" ", _plain(text))):
-        (value, unit), slack = _value(found), 0.5 * 10 ** -len((found[2] or ".")[1:]) + 1e-12
+        (value, unit) = _value(found)
+        slack = 0.5 * 10 ** -len((found[2] or ".")[1:]) + 1e-12
         scales = {("", "ms"): 1e-3, ("ms", ""): 1e3, (unit, unit): 1.0}
         if not any((unit, its) in scales and abs(one * scales[unit, its] - value) <= slack for one, its in known):
             flagged.append(found[0])

@@ -6,10 +6,10 @@ from typing import Any, Final
 
 import msgspec
 
-from reknit.core import names
-from reknit.core.loops import Action, replay
-from reknit.core.records import Span
 from reknit.evidence.dialects import TOOL_ARGUMENTS, TOOL_RESULTS, found_in
+from reknit.guard.loops import Action, replay
+from reknit.protocol import names
+from reknit.protocol.records import Span
 
 # The guard's own account of a loop, which holds even where it exported no content.
 _GUARD_EVENTS: Final = ("reknit.loop", "reknit.would")
@@ -68,7 +68,9 @@ def loop_actions(tools: Sequence[Span]) -> list[tuple[int, Action]]:
 
 def _comparable(tools: Sequence[Span]) -> Iterator[tuple[str, Mapping[str, Any], Any]]:
     for step, span in enumerate(tools):
-        tool, arguments, result = str(span.attributes.get(names.TOOL)), arguments_of(span), result_of(span)
+        tool = str(span.attributes.get(names.TOOL))
+        arguments = arguments_of(span)
+        result = result_of(span)
         # What was not recorded is never taken for a repeat.
         yield (tool, {"id": step}, step) if arguments is None or result is None else (tool, arguments, result)
 

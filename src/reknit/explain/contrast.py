@@ -17,8 +17,8 @@ from itertools import pairwise
 from math import exp, isfinite, lgamma, log
 from typing import Any, Final, Literal
 
-from reknit.core import names
-from reknit.core.records import Attributes, Span
+from reknit.protocol import names
+from reknit.protocol.records import Attributes, Span
 
 SIGNIFICANT: Final = 0.04  # the most often that anything is named when nothing is there
 _FEWEST: Final = 3  # runs on a side
@@ -134,12 +134,15 @@ def _best_split(key: str, bad: list[Any], good: list[Any]) -> tuple[float, Separ
     if numeric and not re.search(r"(^|[._])(id|version|release)$", key):
         if _counts_up(bad) and _counts_up(good):
             return None  # a clock or a serial number, which separates any later runs from any earlier ones
-        bad, good, values = sorted(bad), sorted(good), sorted(values)
+        bad = sorted(bad)
+        good = sorted(good)
+        values = sorted(values)
         # A perfect separator would cut where the sides' sizes do.
         ranks = [len(values) * step // (_CUTS + 1) for step in range(1, _CUTS + 1)] + [len(bad) - 1, len(good) - 1]
         splits = list(_cuts(key, bad, good, {values[rank] for rank in ranks} - {values[-1]}))
     else:
-        numeric, splits = False, list(_categories(key, bad, good))
+        numeric = False
+        splits = list(_categories(key, bad, good))
     if not splits:
         return None
 
@@ -161,9 +164,11 @@ def _counts_up(values: list[float]) -> bool:
 
 def _cuts(key: str, bad: list[float], good: list[float], cuts: set[float]) -> Iterator[Separator]:
     for cut in sorted(cuts):
-        bad_under, good_under = bisect_right(bad, cut), bisect_right(good, cut)
+        bad_under = bisect_right(bad, cut)
+        good_under = bisect_right(good, cut)
         yield Separator(attribute=key, relation="<=", value=cut, bad=bad_under, good=good_under, chance=1)
-        bad_over, good_over = len(bad) - bad_under, len(good) - good_under
+        bad_over = len(bad) - bad_under
+        good_over = len(good) - good_under
         yield Separator(attribute=key, relation=">", value=cut, bad=bad_over, good=good_over, chance=1)
 
 
@@ -187,7 +192,9 @@ def _log_fisher(bad: int, good: int, all_bad: int, all_good: int) -> float:
     term = total = 1.0
     while bad < all_bad and good and term > 1e-6:
         term *= (all_bad - bad) * good / ((bad + 1) * (all_good - good + 1))
-        total, bad, good = total + term, bad + 1, good - 1
+        total = total + term
+        bad = bad + 1
+        good = good - 1
     return first + log(total)
 
 

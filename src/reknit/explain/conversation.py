@@ -17,7 +17,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from reknit.config.models import Model, Models
-from reknit.explain.answers import Event, ToolUse
+from reknit.explain.answers import ChatEvent, ToolUse
 from reknit.explain.facts import tokens
 from reknit.explain.masking import mask
 from reknit.explain.tools import Toolbox, schema_of
@@ -42,7 +42,7 @@ class Conversation:
     toolbox: Toolbox
     instructions: str
     report: type[msgspec.Struct] | None = None
-    listener: Callable[[Event], None] | None = None
+    listener: Callable[[ChatEvent], None] | None = None
     model: str | None = None  # the one that answered
     spent: int = 0  # tokens, over every model tried
     used: list[ToolUse] = field(default_factory=list)
@@ -58,11 +58,12 @@ class Conversation:
     async def answer(self, prompt: str, history: Sequence[tuple[str, str]] = ()) -> Any:
         """From the first model that gives one. The calls, the tokens and the deadline are for all of them together."""
         clock = asyncio.get_running_loop().time
-        deadline, failure = clock() + self.settings.deadline, "No model is configured."
+        deadline = clock() + self.settings.deadline
+        failure = "No model is configured."
         for place, model in enumerate(self.settings.use):
             if place:
                 self.notices.append(f"{failure} Falling back to {model.name}.")
-                self._tell(Event(type="notice", text=self.notices[-1]))
+                self._tell(ChatEvent(type="notice", text=self.notices[-1]))
             # A model that hangs must leave the next some time.
             patience = (deadline - clock()) * (1 if place == len(self.settings.use) - 1 else 0.6)
             try:
@@ -89,7 +90,8 @@ class Conversation:
         tools = [_definition(one.name, one.description, one.schema) for one in self.toolbox.tools.values()]
         report = [_definition(_REPORT, self.report.__doc__, schema_of(self.report))] if self.report else []
         size += _size(report)
-        client, mistakes = await asyncio.to_thread(_connect, model), 0
+        client = await asyncio.to_thread(_connect, model)
+        mistakes = 0
         async with client.client:  # type: ignore[attr-defined]  # each of these models has its SDK's client
             while True:
                 messages.append(said.ModelRequest(parts))
@@ -146,9 +148,9 @@ class Conversation:
                     async for event in stream:
                         match event:
                             case said.PartStartEvent(part=said.TextPart(content=text)):
-                                self._tell(Event(type="text", text=text))
+                                self._tell(ChatEvent(type="text", text=text))
                             case said.PartDeltaEvent(delta=said.TextPartDelta(content_delta=text)):
-                                self._tell(Event(type="text", text=text))
+                                self._tell(ChatEvent(type="text", text=text))
                 response = stream.get()
         except ModelAPIError:
             self.spent -= size + self._reply
@@ -160,18 +162,20 @@ class Conversation:
         parts: list[said.ModelRequestPart] = []
         room -= len(calls) * (_FRAMING + tokens(_NO_MORE))
         for place, call in enumerate(calls):
-            text, sharing = _NO_MORE, max(1, min(len(calls) - place, MAX_CALLS - self._calls))
+            text = _NO_MORE
+            sharing = max(1, min(len(calls) - place, MAX_CALLS - self._calls))
             if self._calls < MAX_CALLS and room >= _SMALLEST_RESULT:
                 self._calls += 1
                 arguments = call.args if isinstance(call.args, str) else msgspec.json.encode(call.args or {}).decode()
                 budget = max(_SMALLEST_RESULT, min(_LARGEST_RESULT, room // sharing))
                 result = await self.toolbox.call(call.tool_name, arguments, budget)
-                text, room = result.text, room - tokens(result.text)
+                text = result.text
+                room = room - tokens(result.text)
                 self.used.append(
                     ToolUse(name=call.tool_name[:60], arguments=mask(arguments)[:500], failed=result.failed)
                 )
                 self.results += [] if result.failed else [text]  # an error may only echo what the model made up
-                self._tell(Event(type="tool", tool=self.used[-1]))
+                self._tell(ChatEvent(type="tool", tool=self.used[-1]))
             parts.append(said.ToolReturnPart(call.tool_name, text, call.tool_call_id))
         return parts
 
@@ -182,7 +186,7 @@ class Conversation:
             return reply
         return msgspec.json.decode(reply.removeprefix("```json").strip("`"), type=self.report, strict=False)
 
-    def _tell(self, event: Event) -> None:
+    def _tell(self, event: ChatEvent) -> None:
         if self.listener:
             self.listener(event)
 

@@ -7,13 +7,13 @@ from typing import Final, Protocol
 
 import msgspec
 
-from reknit.core.incidents import Incident
-from reknit.core.time import rfc3339
+from reknit.common.time import rfc3339
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Evidence, EvidenceError, RunDetail
 from reknit.explain.contrast import Contrast
 from reknit.explain.facts import Explanation, Fact
 from reknit.explain.run import explain_run
+from reknit.store.incidents import Incident
 
 INVESTIGATOR: Final = "investigator"  # the author of a stage that a model wrote
 _EXAMPLES: Final = 3

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Final
 
-from reknit.core.records import Attributes
+from reknit.protocol.records import Attributes
 
 MASK: Final = "[masked]"
 

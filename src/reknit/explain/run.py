@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Final
 
-from reknit.core import names
-from reknit.core.records import Log, RunSummary, Scope, Span
-from reknit.core.words import counted, dollars, elapsed
+from reknit.common.figures import counted, dollars, elapsed
 from reknit.evidence.attributes import REPEAT, UNTIMED, label
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.calls import arguments_of, failure_of, loop_actions
 from reknit.explain.facts import Explanation, Fact
-from reknit.explain.scan import Use
+from reknit.explain.scan import ScanTotals
 from reknit.explain.tree import Tree, covered
+from reknit.protocol import names
+from reknit.protocol.records import Log, RunSummary, Scope, Span
 
 _MOST: Final = 8  # facts of one sort
 _WARNING: Final = 13
@@ -164,7 +164,8 @@ def _time(tree: Tree) -> Iterator[Fact]:
         if rank and seconds < whole / 50:
             break
         spans = alike[name]
-        own, lasted = sum(map(tree.own_time, spans)), sum(span.duration for span in spans)
+        own = sum(map(tree.own_time, spans))
+        lasted = sum(span.duration for span in spans)
         told = f"{name} held the run up for {elapsed(seconds)} ({seconds / whole:.0%})"
         if len(spans) > 1:
             told += f", in {len(spans):,} spans"
@@ -174,7 +175,7 @@ def _time(tree: Tree) -> Iterator[Fact]:
 
 
 def _cost(tree: Tree) -> Iterator[Fact]:
-    steps: defaultdict[str, Use] = defaultdict(Use)
+    steps: defaultdict[str, ScanTotals] = defaultdict(ScanTotals)
     for span in tree.spans:
         if span.kind == names.MODEL_CALL:
             parent = tree.parent[span.span_id]

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, cast
 
-from reknit.core import names
-from reknit.core.records import Log, RunSummary, Span
-from reknit.core.words import dollars
+from reknit.common.figures import dollars
 from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, UNTIMED, amount, count
 from reknit.evidence.dialects import translate
 from reknit.evidence.totals import assemble
 from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
+from reknit.protocol import names
+from reknit.protocol.records import Log, RunSummary, Span
 
 LOOP: Final = "runaway_loop"
 
@@ -35,7 +35,7 @@ class Finding:
 
 
 @dataclass(slots=True, kw_only=True)
-class Use:
+class ScanTotals:
     model_calls: int = 0
     tool_calls: int = 0
     failed_calls: int = 0
@@ -56,7 +56,9 @@ class Use:
         if call.kind == names.TOOL_CALL:
             self.tool_calls += 1
             return
-        sent, received, cost = count(get(names.INPUT_TOKENS)), count(get(names.OUTPUT_TOKENS)), amount(get(names.COST))
+        sent = count(get(names.INPUT_TOKENS))
+        received = count(get(names.OUTPUT_TOKENS))
+        cost = amount(get(names.COST))
         self.model_calls += 1
         self.input_tokens += sent
         self.output_tokens += received
@@ -73,10 +75,12 @@ class ScannedRun(RunSummary):
 @dataclass(slots=True, kw_only=True)
 class Scan:
     runs: list[ScannedRun] = field(default_factory=list)  # in the order in which they first appear
-    total: Use = field(default_factory=Use)
-    saved: Use = field(default_factory=Use)  # the calls that the guard would have blocked, or that follow its stop
-    models: dict[str, Use] = field(default_factory=dict)
-    tools: dict[str, Use] = field(default_factory=dict)
+    total: ScanTotals = field(default_factory=ScanTotals)
+    saved: ScanTotals = field(
+        default_factory=ScanTotals
+    )  # the calls that the guard would have blocked, or that follow its stop
+    models: dict[str, ScanTotals] = field(default_factory=dict)
+    tools: dict[str, ScanTotals] = field(default_factory=dict)
     duplicate_spans: int = 0  # written more than once, and counted once
     unrecorded_tool_calls: int = 0  # without their arguments or result, so that no loop can be seen in them
 
@@ -92,10 +96,11 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         fields = {name: getattr(run, name) for name in RunSummary.__slots__}
         found.runs.append(ScannedRun(**fields, timed=UNTIMED not in own[0].attributes, findings=findings))
         for call in calls:
-            uses, target = found.tools if call.kind == names.TOOL_CALL else found.models, _target(call)
-            (uses.get(target) or uses.setdefault(target, Use())).add(call)
+            uses = found.tools if call.kind == names.TOOL_CALL else found.models
+            target = _target(call)
+            (uses.get(target) or uses.setdefault(target, ScanTotals())).add(call)
         if not run.model_calls and run.cost_usd is None:  # only its agent's span tells what it used
-            use = found.models.setdefault("unknown", Use())
+            use = found.models.setdefault("unknown", ScanTotals())
             use.input_tokens += run.input_tokens
             use.output_tokens += run.output_tokens
             use.unpriced_calls += 1
@@ -103,7 +108,7 @@ def scan(records: Iterable[Span | Log]) -> Scan:
             found.saved.add(call)
         found.unrecorded_tool_calls += sum(RESULT not in span.attributes for span in tools)
     every = [*found.models.values(), *found.tools.values()]
-    found.total = Use(**{name: sum(getattr(use, name) for use in every) for name in Use.__slots__})
+    found.total = ScanTotals(**{name: sum(getattr(use, name) for use in every) for name in ScanTotals.__slots__})
     found.duplicate_spans = len(spans) - len({(span.run_id, span.span_id) for span in spans})
     return found
 
@@ -112,9 +117,11 @@ def _lean(span: Span) -> Span:
     given = cast(dict[str, Any], span.attributes)
     attributes: dict[str, Any] = {key: given[key] for key in _KEPT.intersection(given)}
     if span.kind == names.TOOL_CALL:
-        arguments, result = arguments_of(span), result_of(span)
+        arguments = arguments_of(span)
+        result = result_of(span)
         if arguments is not None and result is not None:
-            attributes[ARGUMENTS], attributes[RESULT] = arguments, hash(str(result))
+            attributes[ARGUMENTS] = arguments
+            attributes[RESULT] = hash(str(result))
     if span.events or span.error:
         events = tuple(event for event in span.events if event.name.startswith("reknit."))
         return replace(span, attributes=attributes, events=events, message=failure_of(span)[:_MESSAGE] * span.error)

@@ -16,12 +16,9 @@ import httpx2
 import msgspec
 from msgspec import Meta
 
-from reknit.client.tokens import is_loopback
+from reknit.common.figures import elapsed
+from reknit.common.time import rfc3339
 from reknit.config.signoz import SigNoz, SigNozSetupError
-from reknit.core.predicates import BODY, ERROR, Test
-from reknit.core.records import Log, Span
-from reknit.core.time import rfc3339
-from reknit.core.words import elapsed
 from reknit.evidence.dialects import translate
 from reknit.evidence.protocol import RunDetail
 from reknit.evidence.signoz import rows
@@ -30,6 +27,9 @@ from reknit.evidence.signoz.queries import Json
 from reknit.evidence.totals import assemble
 from reknit.explain.run import explain_run
 from reknit.explain.tools import NO_EXTRA, Arguments, Lines, Text, Tool, ToolError, span_lines
+from reknit.measures.predicates import BODY, ERROR, Test
+from reknit.protocol.records import Log, Span
+from reknit.protocol.tokens import is_loopback
 
 # All that is ever called there.
 ALLOWED: Final = frozenset(
@@ -133,7 +133,8 @@ class _Server:
 
     async def trace(self, asked: _Trace) -> Lines:
         """By a query of our own, since the server's trace tools leave out every gen_ai attribute and all events."""
-        trace_id, span_id = asked.trace_id.strip().lower(), asked.span_id.strip().lower()
+        trace_id = asked.trace_id.strip().lower()
+        span_id = asked.span_id.strip().lower()
         if not re.fullmatch("[0-9a-f]{32}", trace_id):
             raise ToolError("A trace's id is 32 hex digits.")
         where = both(f"span.trace_id = {quote(trace_id)}", not span_id or f"span.span_id = {quote(span_id)}")
@@ -171,7 +172,8 @@ class _Server:
         return [f"{asked.name} over {asked.minutes} minutes: {value}" for value in values]
 
     async def _raw(self, where: Filter, signal: Signal) -> list[Json]:
-        query, now = rows.whole("A", where, signal), int(time.time())
+        query = rows.whole("A", where, signal)
+        now = int(time.time())
         query["spec"]["limit"] = _SPANS
         request = {"schemaVersion": "v1", "start": (now - _LOOK_BACK) * 1000, "end": (now + 60) * 1000}
         request |= {"requestType": "raw", "compositeQuery": {"queries": [query]}}

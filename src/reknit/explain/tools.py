@@ -10,15 +10,15 @@ from typing import Annotated, Any, Final
 import msgspec
 from msgspec import Meta, Struct
 
-from reknit.core.records import Attributes, Log, RunSummary, Span
-from reknit.core.time import rfc3339
-from reknit.core.words import counted, dollars, elapsed
+from reknit.common.figures import counted, dollars, elapsed
+from reknit.common.time import rfc3339
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Evidence, EvidenceError
 from reknit.explain.aggregate import aggregate
 from reknit.explain.facts import DEFAULT_TOKENS, Fact, fit
 from reknit.explain.incident import Incidents, explain, headline
 from reknit.explain.masking import MASK, holds_a_secret, mask
+from reknit.protocol.records import Attributes, Log, RunSummary, Span
 
 NO_EXTRA: Final = 'This needs the models extra: in a clone of Reknit, run pip install ".[models]".'
 
@@ -54,7 +54,7 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ToolResult:
     text: str
     failed: bool = False
 
@@ -78,15 +78,15 @@ class Toolbox:
     def only(self, allowed: Iterable[str]) -> "Toolbox":
         return Toolbox(self.tools[name] for name in allowed if name in self.tools)
 
-    async def call(self, name: str, arguments: Mapping[str, Any] | str, budget: int = DEFAULT_TOKENS) -> Result:
+    async def call(self, name: str, arguments: Mapping[str, Any] | str, budget: int = DEFAULT_TOKENS) -> ToolResult:
         """The result is masked, and fits the budget."""
         try:
             if (tool := self.tools.get(name)) is None:
                 raise ToolError(f"There is no tool {name[:60]!r}; there is {', '.join(self.tools)}.")
             lines = await tool.read(_checked(arguments, tool))
         except (ToolError, EvidenceError) as error:
-            return Result(mask(str(error))[:500], failed=True)
-        return Result(await asyncio.to_thread(told, lines, budget))  # the caller's loop may be serving agents
+            return ToolResult(mask(str(error))[:500], failed=True)
+        return ToolResult(await asyncio.to_thread(told, lines, budget))  # the caller's loop may be serving agents
 
 
 def _checked(arguments: Mapping[str, Any] | str, tool: Tool) -> Arguments:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
-from reknit.core import names
-from reknit.core.records import Span
 from reknit.explain.calls import failure_of
 from reknit.explain.walk import walk
+from reknit.protocol import names
+from reknit.protocol.records import Span
 
 _JITTER: Final = 0.001  # seconds; some SDKs round times to the millisecond
 
@@ -20,9 +20,11 @@ def covered(spans: Iterable[Span], since: float = 0.0, until: float = float("inf
     """The seconds in which any of these was running. They come by start."""
     seconds = 0.0
     for span in spans:
-        first, last = max(span.start, since), min(end(span), until)
+        first = max(span.start, since)
+        last = min(end(span), until)
         if first < last:
-            seconds, since = seconds + last - first, last
+            seconds = seconds + last - first
+            since = last
     return seconds
 
 
@@ -55,10 +57,12 @@ class Tree:
             span, since, until = stack.pop()
             own = until - since
             for child in sorted(self.under(span), key=end, reverse=True):
-                first, last = max(child.start, since), min(end(child), until)
+                first = max(child.start, since)
+                last = min(end(child), until)
                 if first < last:
                     stack.append((child, first, last))
-                    own, until = own - (last - first), first
+                    own = own - (last - first)
+                    until = first
             if span:
                 path.append((span, max(0.0, own)))
         return sorted(path, key=lambda step: (step[0].start, -step[0].duration))
@@ -72,7 +76,8 @@ class Tree:
 
     def _passed_up(self, span: Span) -> Span | None:
         """An error after which the work went on, and that the parent's does not mention, was handled."""
-        failed, told = list(self._nearest_failures(span)), failure_of(span)
+        failed = list(self._nearest_failures(span))
+        told = failure_of(span)
         blamed = [one for one in failed if one.attributes.get(names.BLAMELESS) != "cancelled"] or failed
         if quoted := [one for one in blamed if _tells_of(told, one)]:
             return max(quoted, key=end)  # the last of several tries

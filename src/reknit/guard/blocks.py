@@ -10,18 +10,18 @@ from time import time_ns
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import UUID
 
-from reknit.core import names
-from reknit.core.leases import Lease
-from reknit.core.plans import Plan
 from reknit.guard import outcomes, state
 from reknit.guard.budgets import Budget, Limit, Tally
 from reknit.guard.gate import Interceptor
 from reknit.guard.generators import bracket_async_generator, bracket_generator
+from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.runs import Frame, Run, current, open_frame
-from reknit.telemetry.spans import Span, text
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.protocol import names
+from reknit.protocol.leases import Lease
 
 if TYPE_CHECKING:
-    from reknit.guard.plans.course import Course
+    from reknit.guard.plans.runner import PlanRunner
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,11 +39,11 @@ class Block:
     interceptors: Sequence[Interceptor] = ()
     leases: Sequence[Lease] | None = None  # in place of the supervisor's; it then always opens a run
     attributes: Mapping[str, Any] | None = None  # on every span of the run
-    plan: Plan | None = None
+    plan: PlanSpec | None = None
     key: object = None  # names the piece of work across processes; a decorator's is a function of the arguments
 
     frame: Frame | None = None
-    _course: "Course | None" = None
+    _course: "PlanRunner | None" = None
     _outer: Frame | None = None
     _token: Token[Frame | None] | None = None
 
@@ -67,9 +67,9 @@ class Block:
                 self.frame = self._new_run(guard, outer)
             self.frame.run.open_blocks += 1
         if guard.on and (self.plan is not None or self.key is not None):
-            from reknit.guard.plans.course import Course  # late: it keeps `import reknit` light
+            from reknit.guard.plans.runner import PlanRunner  # late: it keeps `import reknit` light
 
-            self._course = Course(self.frame, self.plan, self.key)
+            self._course = PlanRunner(self.frame, self.plan, self.key)
             self.frame.limits += (self._course.attempt(),)
         self.resume()
         return self.frame.run
@@ -78,7 +78,9 @@ class Block:
         """Raises the run's stop, if something between the refused call and here swallowed or replaced it."""
         assert self.frame is not None
         self.suspend()
-        frame, run, span = self.frame, self.frame.run, self.frame.span
+        frame = self.frame
+        run = self.frame.run
+        span = self.frame.span
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
         if (failure := stop or error) is not None:  # an exception with a length can be false
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
@@ -112,12 +114,14 @@ class Block:
     def _new_run(self, guard: state.Guard, outer: Frame | None) -> Frame:
         agent = self.agent or self.name
         own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
-        span, left = Span(self.name, own), current.get() or guard.adopter
+        span = LiveSpan(self.name, own)
+        left = current.get() or guard.adopter
         run = Run(guard, span, self.name, self.session, leases=self.leases, attributes=self.attributes, left=left)
         run.interceptors = [*self.interceptors, *run.interceptors]
         frame = Frame(run, run.span, agent, (run.tally,), ())
         if outer is not None:  # another session's run inside a run still spends the outer one's money
-            frame.tallies, frame.limits = (run.tally, *outer.tallies), outer.limits
+            frame.tallies = (run.tally, *outer.tallies)
+            frame.limits = outer.limits
         if budget := self._budget(guard.settings.budget):
             frame.limits += (Limit(budget, run.tally, "the run", run.began),)
         if self.session is not None:
@@ -128,8 +132,9 @@ class Block:
         return frame
 
     def _new_step(self, outer: Frame) -> Frame:
-        run, agent = outer.run, self.agent or self.name
-        span = Span(self.name, {**run.stamps, names.KIND: names.STEP, names.AGENT: agent})
+        run = outer.run
+        agent = self.agent or self.name
+        span = LiveSpan(self.name, {**run.stamps, names.KIND: names.STEP, names.AGENT: agent})
         frame = Frame(run, span, agent, outer.tallies, outer.limits)
         run.interceptors = [*run.interceptors, *self.interceptors]
         if budget := self._budget(None):
@@ -258,7 +263,7 @@ def run(
     budget_usd: float | None = None,
     budget: Budget | None = None,
     session_budget: Budget | None = None,
-    plan: Plan | None = None,
+    plan: PlanSpec | None = None,
     key: str | int | UUID | Callable[..., str | int | UUID] | None = None,
 ) -> Block:
     """One piece of work, from request to answer: use it with `with`, with `async with` or as a decorator.
@@ -272,7 +277,7 @@ def run(
         raise TypeError('reknit.run needs a name, as in `with reknit.run("answer"):` or `@reknit.run("answer")`')
     if not isinstance(budget, Budget | None) or not isinstance(session_budget, Budget | None):
         raise TypeError("a budget is a reknit.Budget, such as reknit.Budget(usd=0.50, steps=40)")
-    if not isinstance(plan, Plan | None):
+    if not isinstance(plan, PlanSpec | None):
         raise TypeError("a plan is a reknit.Plan; read one from a file with reknit.Plan.load(path)")
     if key is not None and not callable(key):
         _checked_key(key)

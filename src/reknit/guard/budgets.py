@@ -7,9 +7,9 @@ from math import inf
 from typing import TYPE_CHECKING, Final
 from weakref import WeakValueDictionary
 
-from reknit.core.errors import BudgetExceeded
-from reknit.core.leases import Lease
-from reknit.core.words import dollars
+from reknit.common.figures import dollars
+from reknit.guard.errors import BudgetExceeded
+from reknit.protocol.leases import Lease
 
 if TYPE_CHECKING:
     from reknit.guard.reservations import Reservation
@@ -91,7 +91,8 @@ class Limit:
 
     def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> str | None:
         """Why one more step does not fit what is left or, with `held`, what calls in flight have not reserved of it."""
-        budget, tally = self.budget, self.tally
+        budget = self.budget
+        tally = self.tally
         if budget.steps is not None and tally.used("steps") >= budget.steps:
             return f"{self.owner} has taken its {budget.steps} steps"
         if budget.seconds is not None and tally.used("seconds") + now - self.began >= budget.seconds:
@@ -130,7 +131,7 @@ class Limit:
         return budget.cheaper[need.model] if due else None
 
 
-class Sessions:
+class SessionTallies:
     """The tallies of the most recent sessions, and of any with a run under way."""
 
     def __init__(self, on_forget: Callable[[], None]) -> None:

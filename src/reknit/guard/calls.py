@@ -5,14 +5,14 @@ from copy import copy
 from time import time_ns
 from typing import Any, NoReturn
 
-from reknit.core import names
-from reknit.core.errors import BudgetExceeded, ReknitError
 from reknit.guard import outcomes
 from reknit.guard.budgets import Budget, Limit, Need
+from reknit.guard.errors import BudgetExceeded, ReknitError
 from reknit.guard.reservations import Reservation, crowded
 from reknit.guard.runs import LINGER, Frame, Run, current
 from reknit.guard.state import Guard
-from reknit.telemetry.spans import ATTEMPT, Span
+from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
+from reknit.protocol import names
 
 
 class Call:
@@ -22,15 +22,17 @@ class Call:
 
     def __init__(self, guard: Guard, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
         self.guard = guard
-        self.span = span = Span(name, attributes)
+        self.span = span = LiveSpan(name, attributes)
         frame = frame or current.get() or guard.adopter
         with guard.lock:
             if frame is None or frame.run.ended is not None or frame.run.guard is not guard:
                 frame = self._own_run(frame)
             elif span.parent_id is None:  # the frame was handed to another thread, but not OpenTelemetry's context
-                span.trace_id, span.parent_id = frame.span.trace_id, frame.span.span_id
+                span.trace_id = frame.span.trace_id
+                span.parent_id = frame.span.span_id
             frame.run.open_calls += 1
-        self.frame, self.run = frame, frame.run
+        self.frame = frame
+        self.run = frame.run
         attributes.update(frame.run.stamps)
         if frame.agent is not None:
             attributes[names.AGENT] = frame.agent
@@ -44,7 +46,9 @@ class Call:
         frame = Frame(run, self.span, None, (run.tally,), ())
         if left is not None and left.run.guard is guard and guard.clock() - (left.run.ended or 0) < LINGER:
             # A task that outlives its run, as the siblings of a failed `gather` do, is still held to its limits.
-            frame.tallies, frame.limits, run.stop = (run.tally, *left.tallies), left.limits, left.run.stop
+            frame.tallies = (run.tally, *left.tallies)
+            frame.limits = left.limits
+            run.stop = left.run.stop
         elif guard.settings.budget:
             frame.limits = (Limit(guard.settings.budget, run.tally, "the run", run.began),)
         return frame
@@ -68,7 +72,8 @@ class Call:
 
     def admit(self, limits: Sequence[Limit], need: Need | None = None) -> bool:
         """Take a step, or refuse the call. False if it fits only once other calls have settled."""
-        guard, refusal = self.guard, None
+        guard = self.guard
+        refusal = None
         with guard.lock:
             now = guard.clock()
             for limit in limits:
@@ -121,7 +126,9 @@ class Call:
 
     def close(self) -> None:
         self.ended = True
-        span, run, guard = self.span, self.run, self.guard
+        span = self.span
+        run = self.run
+        guard = self.guard
         span.deactivate()
         span.attributes.update(run.stamps)
         alone = span is run.span

@@ -12,13 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from time import time_ns
 from typing import Any, Final, Self
 
-from reknit.core import loops, names
-from reknit.core.errors import CircuitOpen, LoopDetected, ReknitError
-from reknit.guard import outcomes, state
+from reknit.guard import loops, outcomes, state
 from reknit.guard.calls import Call
+from reknit.guard.errors import CircuitOpen, LoopDetected, ReknitError
 from reknit.guard.runs import Frame
 from reknit.guard.state import Guard, ToolOptions
-from reknit.telemetry.spans import captured
+from reknit.guard.telemetry.spans import captured
+from reknit.protocol import names
 
 ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 RESULT: Final = "gen_ai.tool.call.result"
@@ -47,7 +47,7 @@ class ToolCall(Call):
     result: Any = None
     news: Any = None  # what the result says, where it also holds ids that differ at every call
     fallback: Callable[..., Any] | None = None
-    _print: loops.Call | None = None
+    _print: loops.CallFingerprint | None = None
     _ran = False
     _told: tuple[Interceptor, ...] = ()
 
@@ -56,7 +56,8 @@ class ToolCall(Call):
     ) -> None:
         own = {names.KIND: names.TOOL_CALL, names.OPERATION: "execute_tool", names.TOOL: name}
         super().__init__(guard, f"execute_tool {name}", own, frame)
-        self.name, self.arguments = name, arguments
+        self.name = name
+        self.arguments = arguments
         self.options = guard.settings.tools.get(name) or options or declared.get(name, _DEFAULTS)
         self.span.activate()
         if guard.settings.capture_content:
@@ -79,7 +80,8 @@ class ToolCall(Call):
             self.fail(error)
 
     def answer(self, result: Any) -> None:
-        self.answered, self.result = True, result
+        self.answered = True
+        self.result = result
 
     def end(self, result: Any) -> None:
         if self.ended:
@@ -127,7 +129,8 @@ class ToolCall(Call):
         self.refuse(LoopDetected(f"{self.name} was not called again, as it brings nothing new. {_WAY_OUT}"))
 
     def _act_on_loop(self, action: loops.Action) -> bool:
-        run, change = self.run, f"{action}: {self.name} brings nothing new"
+        run = self.run
+        change = f"{action}: {self.name} brings nothing new"
         lease = None if self.guard.settings.stop_loops else next(iter(run.cures("limit_runs")), None)
         if not (self.guard.acts and (lease or self.guard.settings.stop_loops)):
             run.would(self.span, action, change)

@@ -18,7 +18,8 @@ def bracket_generator(make: Callable[[], Bracket], function: Callable[..., Any])
         block = make()
         with block:
             inner = function(*args, **kwargs)
-            advance, given = inner.send, None
+            advance = inner.send
+            given = None
             while True:
                 try:
                     item = advance(given)
@@ -26,9 +27,11 @@ def bracket_generator(make: Callable[[], Bracket], function: Callable[..., Any])
                     return end.value
                 block.suspend()
                 try:
-                    advance, given = inner.send, (yield item)
+                    advance = inner.send
+                    given = yield item
                 except BaseException as error:
-                    advance, given = inner.throw, error
+                    advance = inner.throw
+                    given = error
                 block.resume()
 
     return generate
@@ -39,7 +42,8 @@ def bracket_async_generator(make: Callable[[], Bracket], function: Callable[...,
         block = make()
         async with block:
             inner = function(*args, **kwargs)
-            advance, given = inner.asend, None
+            advance = inner.asend
+            given = None
             while True:
                 try:
                     item = await advance(given)
@@ -47,9 +51,11 @@ def bracket_async_generator(make: Callable[[], Bracket], function: Callable[...,
                     return
                 block.suspend()
                 try:
-                    advance, given = inner.asend, (yield item)
+                    advance = inner.asend
+                    given = yield item
                 except BaseException as error:
-                    advance, given = inner.athrow, error
+                    advance = inner.athrow
+                    given = error
                 block.resume()
 
     return generate

@@ -9,13 +9,15 @@ from functools import partial
 from time import time_ns
 from typing import Any, Final
 
-from reknit.core import grounding, names, wire, workers
-from reknit.core.leases import held_out
-from reknit.core.prices import listed_price
-from reknit.core.workers import Worker
-from reknit.guard import outcomes, state
+from reknit.common import background
+from reknit.common.background import Worker
+from reknit.formats import wire
+from reknit.formats.prices import listed_price
+from reknit.guard import grounding, outcomes, state
 from reknit.guard.runs import Run, open_frame
-from reknit.telemetry.spans import Span, text
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.protocol import names
+from reknit.protocol.leases import held_out
 
 BACKLOG: Final = 200  # answers
 LONGEST: Final = 200_000  # characters of an answer with its sources
@@ -69,7 +71,8 @@ def judge(
         guard.warn(f"an answer and its sources of over {LONGEST:,} characters were not judged")
         return False
     if base_url is None:  # a key from the environment goes only to the endpoint that it is meant for
-        base_url, api_key = os.environ.get("OPENAI_BASE_URL") or _OPENAI, api_key or os.environ.get("OPENAI_API_KEY")
+        base_url = os.environ.get("OPENAI_BASE_URL") or _OPENAI
+        api_key = api_key or os.environ.get("OPENAI_API_KEY")
     return _bench().offer(_Case(run, text(name), text(model), str(base_url), api_key, answer, texts, asked))
 
 
@@ -110,7 +113,7 @@ class _Bench:
             except IndexError:
                 return
             run = case.run
-            span = Span(f"score {case.name}", {**run.stamps, grounding.JUDGE_MODEL: case.model}, run.span)
+            span = LiveSpan(f"score {case.name}", {**run.stamps, grounding.JUDGE_MODEL: case.model}, run.span)
             try:
                 _read(case, self._ask(case), span)
             except Exception as error:
@@ -137,7 +140,7 @@ class _Bench:
         return response.raise_for_status().json()
 
 
-def _read(case: _Case, reply: Any, span: Span) -> None:
+def _read(case: _Case, reply: Any, span: LiveSpan) -> None:
     if usage := wire.read_usage("chat", reply.get("usage")):
         span.attributes |= {grounding.JUDGE_INPUT_TOKENS: usage.input, grounding.JUDGE_OUTPUT_TOKENS: usage.output}
         if price := case.run.guard.settings.prices.get(case.model) or listed_price(case.model, "openai", case.url):
@@ -159,4 +162,4 @@ def _bench() -> _Bench:
 def finish() -> None:
     """Wait a while for the scores that are still to come."""
     if bench := _benches.pop(os.getpid(), None):
-        workers.finish(bench.workers)
+        background.finish(bench.workers)

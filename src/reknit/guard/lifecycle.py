@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import uuid4
 
-from reknit.client.approvals import Desk
-from reknit.client.connection import Connection
-from reknit.client.leases import pull_leases
-from reknit.core import names, workers
-from reknit.core.leases import Pull
-from reknit.core.records import Scope
+from reknit.common import background
 from reknit.guard import judge, state, termination
+from reknit.guard.client.approvals import ApprovalsClient
+from reknit.guard.client.connection import Connection
+from reknit.guard.client.leases import pull_leases
+from reknit.guard.client.poller import LeasePoller
 from reknit.guard.runs import current
 from reknit.guard.state import Guard
-from reknit.guard.uplink import Uplink
-from reknit.telemetry import logs
-from reknit.telemetry.pipeline import Pipeline, describe
+from reknit.guard.telemetry import logs
+from reknit.guard.telemetry.pipeline import Pipeline, describe
+from reknit.protocol import names
+from reknit.protocol.leases import Pull
+from reknit.protocol.records import Scope
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,7 +37,7 @@ class _Connected:
     guard: Guard
     origin: Origin
     pipeline: Pipeline
-    uplink: Uplink
+    uplink: LeasePoller
 
 
 _connected: _Connected | None = None
@@ -55,9 +56,11 @@ def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
     )
     connection = Connection(origin.url)
     pipeline = Pipeline(resource, connection.post, log_level=origin.log_level, content=origin.content)
-    uplink = Uplink(guard, identity, partial(pull_leases, connection))
-    guard.emit, guard.log, guard.hear_of = pipeline.emit, pipeline.log, uplink.hear_of
-    guard.desk = Desk(connection, Scope(identity.service, identity.environment))
+    uplink = LeasePoller(guard, identity, partial(pull_leases, connection))
+    guard.emit = pipeline.emit
+    guard.log = pipeline.log
+    guard.hear_of = uplink.hear_of
+    guard.desk = ApprovalsClient(connection, Scope(identity.service, identity.environment))
     _connected = _Connected(guard, origin, pipeline, uplink)
     pipeline.start()
     uplink.start(wait=wait)
@@ -74,7 +77,8 @@ def connected_as(origin: Origin) -> bool:
 def disconnect() -> None:
     global _connected
     with termination.flushing():
-        connected, _connected = _connected, None
+        connected = _connected
+        _connected = None
         if connected is None:
             return
         for end in list(connected.guard.streams.values()):
@@ -83,8 +87,8 @@ def disconnect() -> None:
         logs.listen(None)
         connected.guard.hear_of = None
         connected.uplink.stop_pulling()
-        workers.finish([connected.pipeline.sorter])
-        workers.finish([*connected.pipeline.senders, connected.uplink.sharer])
+        background.finish([connected.pipeline.sorter])
+        background.finish([*connected.pipeline.senders, connected.uplink.sharer])
 
 
 def _after_fork() -> None:

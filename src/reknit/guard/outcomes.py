@@ -4,9 +4,9 @@ from contextlib import suppress
 from os.path import basename
 from typing import Final
 
-from reknit.core import names
-from reknit.core.errors import ReknitError
-from reknit.telemetry.spans import Span, text
+from reknit.guard.errors import ReknitError
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.protocol import names
 
 WOULD_EVENT: Final = "reknit.would"  # what the guard would have done, had it been allowed to
 ACTION: Final = "reknit.action"
@@ -34,12 +34,12 @@ def is_mcp_error(result: object) -> bool:
     return (getattr(result, "isError", None) if said is None else said) is True
 
 
-def mark_failed(span: Span, kind: str, message: str) -> None:
+def mark_failed(span: LiveSpan, kind: str, message: str) -> None:
     span.attributes[names.ERROR_TYPE] = text(kind, 100)
     span.error = text(message)
 
 
-def record(span: Span, error: BaseException, *, content: bool) -> None:
+def record(span: LiveSpan, error: BaseException, *, content: bool) -> None:
     """An error's message often quotes a prompt or an argument, so without `content` only its type and place leave."""
     if why := control_flow(error):
         span.attributes[names.BLAMELESS] = why
@@ -48,9 +48,11 @@ def record(span: Span, error: BaseException, *, content: bool) -> None:
     if content or isinstance(error, ReknitError):
         mark_failed(span, kind, f"{kind}: {_message(error)}")
         return
-    place, step = "", error.__traceback__
+    place = ""
+    step = error.__traceback__
     while step is not None:
-        place, step = f" at {basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}", step.tb_next
+        place = f" at {basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}"
+        step = step.tb_next
     status = None
     with suppress(Exception):  # an exception's own attributes may raise
         status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)

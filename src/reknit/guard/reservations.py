@@ -16,7 +16,8 @@ class Reservation:
     _thread: int | None  # which must go on running for it to settle
 
     def __init__(self, need: Need, tallies: Iterable[Tally], now: float) -> None:
-        self._need, self._tallies = need, tallies
+        self._need = need
+        self._tallies = tallies
         self.awaits_provider(now)
         for tally in tallies:
             if tally.reservations is None:
@@ -35,14 +36,18 @@ class Reservation:
             tally.held_usd -= need.most_usd or 0.0
             tally.held_least_usd -= need.least_usd or 0.0
             if not tally.reservations:  # no rounding error is left behind
-                tally.reservations, tally.held_usd, tally.held_least_usd = None, 0.0, 0.0
+                tally.reservations = None
+                tally.held_usd = 0.0
+                tally.held_least_usd = 0.0
 
     def awaits_provider(self, now: float) -> None:
-        self._thread, self._until = threading.get_ident(), now + _UNANSWERED
+        self._thread = threading.get_ident()
+        self._until = now + _UNANSWERED
 
     def awaits_reader(self, now: float) -> None:
         """Any thread may read a stream, so only time tells that its reader is the one who waits."""
-        self._thread, self._until = None, now + UNREAD
+        self._thread = None
+        self._until = now + UNREAD
 
     def can_settle(self, now: float, blocked_thread: int | None) -> bool:
         return now < self._until and (blocked_thread is None or blocked_thread != self._thread)

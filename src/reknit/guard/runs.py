@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from time import time_ns
 from typing import TYPE_CHECKING, Any, Final
 
-from reknit.core import names
-from reknit.core.errors import ReknitError
-from reknit.core.leases import Lease, Start, held_out
-from reknit.core.loops import Loops
 from reknit.guard import state
 from reknit.guard.budgets import Limit, Tally
+from reknit.guard.errors import ReknitError
+from reknit.guard.loops import Loops
 from reknit.guard.outcomes import ACTION, WOULD_EVENT, mark_failed
 from reknit.guard.state import Guard
-from reknit.telemetry.spans import Span, attribute, text
+from reknit.guard.telemetry.spans import LiveSpan, attribute, text
+from reknit.protocol import names
+from reknit.protocol.leases import Lease, Start, held_out
 
 if TYPE_CHECKING:
     from reknit.guard.gate import Interceptor
@@ -46,7 +46,7 @@ class Run:
     def __init__(
         self,
         guard: Guard,
-        span: Span,
+        span: LiveSpan,
         name: str | None,
         session: str | None,
         *,
@@ -60,16 +60,20 @@ class Run:
         """
         if leases is None and left is not None and (original := left.run.stamps.get(names.FORK_OF)):
             # What a fork leaves behind is still a replay, however late: its writes must not get out.
-            leases, attributes = (), {**(attributes or {}), names.FORK_OF: original}
+            leases = ()
+            attributes = {**(attributes or {}), names.FORK_OF: original}
             self.interceptors = left.run.interceptors
-        self.guard, self.span, self.name, self.session = guard, span, name, session
+        self.guard = guard
+        self.span = span
+        self.name = name
+        self.session = session
         self.id = span.id
         self.began = guard.clock()
         self.tally = Tally()
         self.stamps: dict[str, Any] = {names.RUN_ID: self.id}
         self.acted: dict[str, None] = {}
         self.said: MutableSet[str] = set()
-        self.failed_calls: dict[object, Span] = {}  # so that a repeated attempt can link to the one before
+        self.failed_calls: dict[object, LiveSpan] = {}  # so that a repeated attempt can link to the one before
         self._sides: dict[str, bool] = {}  # whether it is treated
         self._own_leases = leases
         if name is not None:
@@ -124,7 +128,7 @@ class Run:
         self._seen = held
         return covering
 
-    def cured(self, span: Span, cure: str, change: str, lease: Lease | None = None) -> None:
+    def cured(self, span: LiveSpan, cure: str, change: str, lease: Lease | None = None) -> None:
         """Say on a span what the guard changed, under a lease or as the code asked."""
         details = {names.CURE: cure, names.CHANGE: change}
         if lease is not None:
@@ -132,7 +136,7 @@ class Run:
             details[names.LEASE] = lease.id
         span.add_event(names.CURED_EVENT, details)
 
-    def would(self, span: Span, action: str, change: str) -> None:
+    def would(self, span: LiveSpan, action: str, change: str) -> None:
         if action not in self.said:
             self.said.add(action)
             span.add_event(WOULD_EVENT, {ACTION: action, names.CHANGE: change})
@@ -176,7 +180,8 @@ class Run:
             self.guard.sessions.shared[self.session] = (self.session_tally, self.guard.clock())
 
     def export(self) -> None:
-        span, tally = self.span, self.tally
+        span = self.span
+        tally = self.tally
         totals = {
             names.RUN_INPUT_TOKENS: self.input_tokens,
             names.RUN_OUTPUT_TOKENS: self.output_tokens,
@@ -206,7 +211,7 @@ class Frame:
     """Where in a run the code is: whose turn it is, and what its calls are charged to."""
 
     run: Run
-    span: Span
+    span: LiveSpan
     agent: str | None
     tallies: tuple[Tally, ...]
     limits: tuple[Limit, ...]
@@ -237,12 +242,12 @@ def open_frame() -> Frame | None:
     return frame if frame is not None and frame.run.ended is None else None
 
 
-def emit_score(guard: Guard, stamps: Mapping[str, Any], name: str, value: float, parent: Span | None) -> None:
+def emit_score(guard: Guard, stamps: Mapping[str, Any], name: str, value: float, parent: LiveSpan | None) -> None:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not 0 <= value <= 1:
         raise ValueError(f"the score {name!r} must be a number from 0 to 1, not {value!r}")
     if guard.on:
         name = text(name)
         own = {names.KIND: names.SCORE, names.SCORE_NAME: name, names.SCORE_VALUE: float(value)}
-        span = Span(f"score {name}", {**stamps, **own}, parent)
+        span = LiveSpan(f"score {name}", {**stamps, **own}, parent)
         span.ended = span.started
         guard.emit(span)

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal
 
-from reknit.core.leases import Start
-from reknit.core.prices import Price
-from reknit.core.time import Clock
-from reknit.guard.budgets import MOST_SESSIONS, Budget, Sessions, Tally
-from reknit.guard.holder import Holder
-from reknit.telemetry.spans import Span
+from reknit.common.time import Clock
+from reknit.formats.prices import Price
+from reknit.guard.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
+from reknit.guard.held_leases import HeldLeases
+from reknit.guard.telemetry.spans import LiveSpan
+from reknit.protocol.leases import Start
 
 if TYPE_CHECKING:
-    from reknit.client.approvals import Desk
+    from reknit.guard.client.approvals import ApprovalsClient
     from reknit.guard.gate import Interceptor
     from reknit.guard.runs import Frame
 
@@ -56,22 +56,23 @@ class Guard:
     """Without a connection it enforces all the same, and its telemetry goes nowhere."""
 
     def __init__(self, settings: Settings, clock: Clock = time.monotonic) -> None:
-        self.settings, self.clock = settings, clock
+        self.settings = settings
+        self.clock = clock
         self.on = settings.mode != "off"
         self.acts = settings.mode == "enforce"
         self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
-        self.leases = Holder(clock)
-        self.sessions = Sessions(self._forgot_session)
+        self.leases = HeldLeases(clock)
+        self.sessions = SessionTallies(self._forgot_session)
         self.starts: deque[Start] = deque(maxlen=100_000)  # not yet handed to the supervisor
         self.runs_started = 0
         self.density: dict[str, float] = {}  # by model: its count of a prompt's tokens over our estimate, if above 1
         self.warnings: dict[str, None] = {}
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
-        self.emit: Callable[[Span], None] = lambda span: None
+        self.emit: Callable[[LiveSpan], None] = lambda span: None
         self.log: Callable[[int, str], None] = lambda level, message: None
         self.adopter: Frame | None = None  # a fork with the process to itself takes the calls made outside any run
         self.for_strays: Sequence[Interceptor] = ()  # while a fork shares the process: for calls outside any run
-        self.desk: Desk | None = None  # the way to a person
+        self.desk: ApprovalsClient | None = None  # the way to a person
         self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
 
     def warn(self, message: str) -> None:

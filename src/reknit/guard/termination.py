@@ -14,10 +14,10 @@ from contextvars import Context
 from functools import wraps
 from typing import Final, NoReturn
 
-from reknit.core.workers import LONGEST_FLUSH, THREAD_PREFIX
+from reknit.common.background import LONGEST_FLUSH, THREAD_PREFIX
 from reknit.guard import state
 
-_PATIENCE: Final = 5.0  # seconds; Docker kills after ten
+_FLUSH_TIMEOUT_SECONDS: Final = 5.0  # seconds; Docker kills after ten
 _REMIND_AFTER: Final = 0.5
 
 
@@ -31,16 +31,19 @@ _here = _Here()
 _one_flush = threading.RLock()
 _flush: Callable[[], None] | None = None
 _wakeup: int | None = None  # the pipe to which Python reports this worker's signals
-_raise_signal, _exit = signal.raise_signal, os._exit
+_raise_signal = signal.raise_signal
+_exit = os._exit
 
 
 def flush_first(flush: Callable[[], None]) -> None:
     """An application's own handler is left alone, and the process still ends as it would have."""
     global _flush, _raise_signal, _exit
     if _flush is None:
-        _exit, os._exit = os._exit, _exit_after_flush
+        _exit = os._exit
+        os._exit = _exit_after_flush
         # A server such as uvicorn has the signal while it runs, then restores the default and raises it again.
-        _raise_signal, signal.raise_signal = signal.raise_signal, _raise_after_flush
+        _raise_signal = signal.raise_signal
+        signal.raise_signal = _raise_after_flush
     _flush = flush
     if _ends_the_process(signal.SIGTERM):
         with suppress(ValueError):  # only the main thread may
@@ -79,7 +82,7 @@ def _terminated(number: int, frame: object) -> None:
 
 
 def _terminate_later() -> None:
-    time.sleep(_PATIENCE)
+    time.sleep(_FLUSH_TIMEOUT_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -87,7 +90,7 @@ def _terminate_later() -> None:
 def _raise_after_flush(number: int, /) -> None:
     try:
         if _ends_the_process(number):
-            _flush_aside(_PATIENCE)
+            _flush_aside(_FLUSH_TIMEOUT_SECONDS)
     finally:
         _raise_signal(number)
 
@@ -95,7 +98,7 @@ def _raise_after_flush(number: int, /) -> None:
 @wraps(os._exit)
 def _exit_after_flush(status: int) -> NoReturn:
     try:
-        _flush_aside(LONGEST_FLUSH + _PATIENCE)
+        _flush_aside(LONGEST_FLUSH + _FLUSH_TIMEOUT_SECONDS)
     finally:
         _exit(status)
 

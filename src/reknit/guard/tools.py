@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 from reknit.guard import gate
 from reknit.guard.adapted import passed
 from reknit.guard.state import ToolOptions
-from reknit.telemetry.spans import text
+from reknit.guard.telemetry.spans import text
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from reknit.core import names
-from reknit.core.leases import Lease
 from reknit.guard import state
 from reknit.guard.runs import Run, emit_score, open_frame
+from reknit.protocol import names
+from reknit.protocol.leases import Lease
 
 T = TypeVar("T")
 

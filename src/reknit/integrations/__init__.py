@@ -22,19 +22,19 @@ class Integration:
 INTEGRATIONS: Final = (
     Integration("threading", "threads"),
     Integration("concurrent.futures.thread", "threads"),
-    Integration("openai._base_client", "clients", "openai", ("3",)),
-    Integration("openai.resources.realtime.realtime", "sockets"),
-    Integration("openai.resources.responses.responses", "sockets"),
-    Integration("anthropic._base_client", "clients", "anthropic", ("2",)),
-    Integration("groq._base_client", "clients", "groq", ("1",)),
-    Integration("langchain_core.tools.base", "langchain_tools", "langchain-core", ("1",)),
-    Integration("langgraph.pregel.main", "langgraph_runs", "langgraph", ("1",)),
-    Integration("langgraph.pregel.main", "langgraph_plans"),  # after the one above, so that it is around it
-    Integration("langchain.agents.middleware.model_retry", "langchain_retries", "langchain", ("1",)),
-    Integration("langchain.agents.middleware.tool_retry", "langchain_retries", "langchain", ("1",)),
-    Integration("langchain.agents.middleware.model_fallback", "langchain_retries", "langchain", ("1",)),
-    Integration("agents.run", "openai_agents", "openai-agents", ("0.30",), beside="agents.run_context"),
-    Integration("pydantic_ai.agent", "pydantic_agents", "pydantic-ai-slim", ("2",)),
+    Integration("openai._base_client", "clients.requests", "openai", ("3",)),
+    Integration("openai.resources.realtime.realtime", "clients.sockets"),
+    Integration("openai.resources.responses.responses", "clients.sockets"),
+    Integration("anthropic._base_client", "clients.requests", "anthropic", ("2",)),
+    Integration("groq._base_client", "clients.requests", "groq", ("1",)),
+    Integration("langchain_core.tools.base", "langchain.tools", "langchain-core", ("1",)),
+    Integration("langgraph.pregel.main", "langgraph.runs", "langgraph", ("1",)),
+    Integration("langgraph.pregel.main", "langgraph.plans"),  # after the one above, so that it is around it
+    Integration("langchain.agents.middleware.model_retry", "langchain.retries", "langchain", ("1",)),
+    Integration("langchain.agents.middleware.tool_retry", "langchain.retries", "langchain", ("1",)),
+    Integration("langchain.agents.middleware.model_fallback", "langchain.retries", "langchain", ("1",)),
+    Integration("agents.run", "openai_agents.patches", "openai-agents", ("0.30",), beside="agents.run_context"),
+    Integration("pydantic_ai.agent", "pydantic_ai.patches", "pydantic-ai-slim", ("2",)),
     Integration("opentelemetry.sdk.trace", "foreign_spans"),
 )
 

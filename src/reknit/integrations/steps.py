@@ -5,10 +5,10 @@ from time import time_ns
 
 from opentelemetry import trace
 
-from reknit.core import names
 from reknit.guard import outcomes
 from reknit.guard.blocks import Block
 from reknit.guard.runs import Frame, Run, current
+from reknit.protocol import names
 
 
 class Invocation(Block):
@@ -22,7 +22,7 @@ class Invocation(Block):
         return run
 
 
-class Step(AbstractContextManager[None]):
+class FrameworkStep(AbstractContextManager[None]):
     """Unlike a block, it raises no stop as it ends: the framework must first save the tools' results."""
 
     def __init__(self, frame: Frame) -> None:
@@ -34,7 +34,8 @@ class Step(AbstractContextManager[None]):
         self.frame.span.activate()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        span, run = self.frame.span, self.frame.run
+        span = self.frame.span
+        run = self.frame.run
         span.deactivate()
         if current.get() is self.frame:  # not so for a coroutine that was dropped
             current.set(self._outer)

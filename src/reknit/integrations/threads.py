@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry import context
 
-from reknit.core.workers import THREAD_PREFIX
+from reknit.common.background import THREAD_PREFIX
 from reknit.guard.runs import Frame, current, open_frame
 
 
@@ -19,7 +19,8 @@ def patch(module: ModuleType) -> None:
 
 
 def _within(frame: Frame, spans: context.Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    frame_token, spans_token = current.set(frame), context.attach(spans)
+    frame_token = current.set(frame)
+    spans_token = context.attach(spans)
     try:
         return function(*args, **kwargs)
     finally:
@@ -38,7 +39,9 @@ def _start(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _run_within(thread: Any, frame: Frame) -> None:
-    own, run, spans = "run" in vars(thread), thread.run, context.get_current()
+    own = "run" in vars(thread)
+    run = thread.run
+    spans = context.get_current()
 
     def run_once() -> None:
         # The thread is the user's object, and must not keep the run alive.

@@ -6,20 +6,20 @@ from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, TypeVar
 
-from reknit.core import names
-from reknit.core.errors import CircuitOpen, ReknitError
 from reknit.guard import gate, outcomes, state
 from reknit.guard.adapted import adapted
+from reknit.guard.errors import CircuitOpen, ReknitError
 from reknit.guard.gate import ToolCall
-from reknit.telemetry.spans import text
+from reknit.guard.telemetry.spans import text
+from reknit.protocol import names
 
 CALL_ID: Final = "gen_ai.tool.call.id"
 
 
-U = TypeVar("U", bound="Use")
+U = TypeVar("U", bound="FrameworkToolCall")
 
 
-class Use:
+class FrameworkToolCall:
     """One call of a tool, as a framework makes it."""
 
     name: str
@@ -73,7 +73,7 @@ def end_failed(call: ToolCall, result: Any) -> None:
     call.end(result)
 
 
-def guarded(use: Use) -> Any:
+def guarded(use: FrameworkToolCall) -> Any:
     label, options = getattr(use.function, "reknit_tool", (use.name, None))
     try:
         call = gate.begin(use.name, use.arguments, options)
@@ -94,7 +94,7 @@ def guarded(use: Use) -> Any:
         return use.refused(error)
 
 
-async def guarded_async(use: Use) -> Any:
+async def guarded_async(use: FrameworkToolCall) -> Any:
     label, options = getattr(use.function, "reknit_tool", (use.name, None))
     try:
         call = await gate.begin_async(use.name, use.arguments, options)
@@ -119,8 +119,9 @@ async def guarded_async(use: Use) -> Any:
 
 
 class _Within:
-    def __init__(self, use: Use, call: ToolCall, label: str) -> None:
-        self._call, self._token = call, adapted.set((label, call))
+    def __init__(self, use: FrameworkToolCall, call: ToolCall, label: str) -> None:
+        self._call = call
+        self._token = adapted.set((label, call))
         if use.id is not None:
             call.span.attributes[CALL_ID] = text(use.id)
         if use.agent is not None:
@@ -136,7 +137,7 @@ class _Within:
             adapted.reset(self._token)
 
 
-def _bound(use: Use, call: ToolCall, fallback: Callable[..., Any]) -> Callable[[], Any]:
+def _bound(use: FrameworkToolCall, call: ToolCall, fallback: Callable[..., Any]) -> Callable[[], Any]:
     args, kwargs = use.fallback_arguments(fallback)
     try:
         inspect.signature(fallback).bind(*args, **kwargs)
@@ -146,7 +147,7 @@ def _bound(use: Use, call: ToolCall, fallback: Callable[..., Any]) -> Callable[[
     return lambda: fallback(*args, **kwargs)
 
 
-def _fallback_failed(use: Use, call: ToolCall, error: Exception) -> Any:
+def _fallback_failed(use: FrameworkToolCall, call: ToolCall, error: Exception) -> Any:
     """A cure must not crash an agent whose framework would have told the model of the tool's own error."""
     if isinstance(error, ReknitError) or outcomes.control_flow(error):
         raise error

@@ -8,9 +8,9 @@ import msgspec
 
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz, SigNozSetupError
-from reknit.core.own_telemetry import OWNER_LABEL
 from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.queries import Json
+from reknit.measures.own_telemetry import OWNER_LABEL
 from reknit.provision.dashboards import dashboards
 from reknit.provision.rules import NAME_LABEL, WEBHOOK_PATH, rules
 
@@ -28,7 +28,7 @@ _PAGE: Final = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class ResourceChange:
     """A conflict is something of the same name that Reknit did not make. It is left as it is."""
 
     kind: Kind
@@ -46,10 +46,10 @@ class _Found:
     body: Json
 
 
-def plan(client: Client, config: Config, channel: Json | None, kinds: Collection[Kind] = KINDS) -> list[Change]:
+def plan(client: Client, config: Config, channel: Json | None, kinds: Collection[Kind] = KINDS) -> list[ResourceChange]:
     """Only reads. Without `channel`, the one that is there stays as it is."""
     settings = config.signoz or SigNoz()
-    changes: list[Change] = []
+    changes: list[ResourceChange] = []
     with client.reading():
         if {"channel", "rule"} & set(kinds):
             channels = list(_channels(client))
@@ -67,7 +67,7 @@ def plan(client: Client, config: Config, channel: Json | None, kinds: Collection
     return changes
 
 
-def make(client: Client, change: Change) -> None:
+def make(client: Client, change: ResourceChange) -> None:
     if method := _METHODS.get(change.action):
         client.call(method, _PATHS[change.kind] + (f"/{change.id}" if change.id else ""), change.body)
 
@@ -87,17 +87,17 @@ def _check_channels(channels: list[_Found], settings: SigNoz, *, creating: bool)
         )
 
 
-def _compare(kind: Kind, wanted: dict[str, Json], found: list[_Found]) -> Iterator[Change]:
+def _compare(kind: Kind, wanted: dict[str, Json], found: list[_Found]) -> Iterator[ResourceChange]:
     ours = {one.name: one for one in reversed(found) if one.ours}
     others = {one.name for one in found if not one.ours}
     for name, body in wanted.items():
         if there := ours.get(name):
-            yield Change(kind, name, "keep" if _holds(there.body, body) else "update", there.id, body)
+            yield ResourceChange(kind, name, "keep" if _holds(there.body, body) else "update", there.id, body)
         else:
-            yield Change(kind, name, "conflict" if name in others else "create", body=body)
+            yield ResourceChange(kind, name, "conflict" if name in others else "create", body=body)
     for one in found:
         if one.ours and (one.name not in wanted or one is not ours[one.name]):
-            yield Change(kind, one.name, "delete", one.id)
+            yield ResourceChange(kind, one.name, "delete", one.id)
 
 
 def _holds(there: Any, wanted: Any) -> bool:

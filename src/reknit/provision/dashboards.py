@@ -6,16 +6,19 @@ from typing import Final
 
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
-from reknit.core import names, own_telemetry
-from reknit.core.measures import BUILT_IN, live
-from reknit.core.predicates import ERROR, NAME, Not, Predicate, Test
 from reknit.evidence.signoz.filters import Filter, both, compiled
 from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, SPANS, Json, metric, order, query, share
+from reknit.guard.telemetry.spans import ATTEMPT
+from reknit.measures import own_telemetry
+from reknit.measures.definitions import BUILT_IN, live
+from reknit.measures.predicates import ERROR, NAME, Not, Predicate, Test
+from reknit.protocol import names
 from reknit.provision.rules import heartbeats
 from reknit.provision.scopes import Scoped, in_words, scoped_measures
-from reknit.telemetry.spans import ATTEMPT
 
-_COLUMNS, _WIDTH, _HEIGHT = 2, 6, 6
+_COLUMNS = 2
+_WIDTH = 6
+_HEIGHT = 6
 _P95: Final = "p95(duration_nano)"
 _TABLE_ROWS: Final = 20
 _OF_SPENDING: Final = ("cost_spike", "context_overload")
@@ -32,7 +35,9 @@ class _Panel:
 
 
 def dashboards(config: Config, settings: SigNoz, owner: str) -> list[Json]:
-    spending, calling, others = list[_Panel](), list[_Panel](), list[_Panel]()
+    spending = list[_Panel]()
+    calling = list[_Panel]()
+    others = list[_Panel]()
     homes = dict.fromkeys(_OF_SPENDING, spending) | dict.fromkeys(_OF_CALLS, calling)
     for scoped in scoped_measures(config):
         homes.get(scoped.measure.failure, others).append(_measured(scoped))
@@ -56,7 +61,8 @@ def _fleet() -> Iterator[_Panel]:
 
 
 def _economics() -> Iterator[_Panel]:
-    calls, cost = _spans(names.MODEL_CALL), f"sum({names.COST})"
+    calls = _spans(names.MODEL_CALL)
+    cost = f"sum({names.COST})"
     yield _bars("Spend by model, USD", calls, cost, names.REQUEST_MODEL)
     yield _bars("Spend by service, USD", calls, cost, names.SERVICE)
     yield _chart("Input tokens", calls, f"sum({names.INPUT_TOKENS})", names.REQUEST_MODEL)

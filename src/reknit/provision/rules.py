@@ -7,12 +7,12 @@ from typing import Final
 
 from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
-from reknit.core import names
-from reknit.core.measures import BUILT_IN, SILENCE, live
-from reknit.core.own_telemetry import FAILURE_LABEL, HEARTBEAT, OWNER_LABEL, SUPERVISOR_NAME, slug
-from reknit.core.predicates import NAME, Test, all_of
 from reknit.evidence.signoz.filters import Filter, Signal, both, compiled
 from reknit.evidence.signoz.queries import COUNT, SHARE, Json, field, query, share
+from reknit.measures.definitions import BUILT_IN, SILENCE, live
+from reknit.measures.own_telemetry import FAILURE_LABEL, HEARTBEAT, OWNER_LABEL, SUPERVISOR_NAME, slug
+from reknit.measures.predicates import NAME, Test, all_of
+from reknit.protocol import names
 from reknit.provision.scopes import Scoped, rules_of, scoped_measures, where_is
 
 WEBHOOK_PATH: Final = "/webhooks/signoz"
@@ -54,12 +54,14 @@ def rules(config: Config, settings: SigNoz, owner: str) -> list[Json]:
             )
     # A supervisor that is down cannot pass this one on, so it goes straight to people where it can.
     summary = "Reknit's supervisor has sent no heartbeat lately, so nothing is being detected or cured."
-    title, channels = _title(settings, "supervisor_quiet"), settings.people or [settings.name]
+    title = _title(settings, "supervisor_quiet")
+    channels = settings.people or [settings.name]
     return [*made, _absence_rule(title, heartbeats(settings), _QUIET_MINUTES, {OWNER_LABEL: owner}, summary, channels)]
 
 
 def _share_rule(scoped: Scoped, settings: SigNoz, owner: str) -> Json:
-    measure, failure = scoped.measure, slug(scoped.measure.failure)
+    measure = scoped.measure
+    failure = slug(scoped.measure.failure)
     by = [names.SERVICE, names.ENVIRONMENT, *filter(None, [measure.target_key])]
     percent = round(100 * measure.limit, 6)
     queries = share(measure, scoped.where, fewest=FEWEST, by=by, stepInterval=60)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Final
 
 from reknit.config.model import Config, Rules
-from reknit.core.measures import Measure
-from reknit.core.records import Scope
 from reknit.evidence.signoz.filters import Filter, Signal, both, negated, of_service
+from reknit.measures.definitions import Measure
+from reknit.protocol.records import Scope
 
 # The supervisor learns these thresholds unless they are configured. SigNoz cannot, so it gets a wide backstop.
 BACKSTOPS: Final = {"over_usd": 1.0, "over_tokens": 100_000.0, "over_seconds": 60.0}

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any, Final
 if TYPE_CHECKING:
     from reknit.config.graphs import Graph
     from reknit.rewind.api import Rewind
-    from reknit.rewind.errors import GraphChanged, RewindError, Unknown
+    from reknit.rewind.errors import GraphChanged, NotFound, RewindError
     from reknit.rewind.over_http import OverHttp
     from reknit.rewind.records import Change
 
-__all__ = ["Change", "Graph", "GraphChanged", "OverHttp", "Rewind", "RewindError", "Unknown"]
+__all__ = ["Change", "Graph", "GraphChanged", "NotFound", "OverHttp", "Rewind", "RewindError"]
 
 _HOMES: Final = {
     "Change": "rewind.records",
     "Graph": "config.graphs",
     "OverHttp": "rewind.over_http",
     "Rewind": "rewind.api",
-    **dict.fromkeys(("GraphChanged", "RewindError", "Unknown"), "rewind.errors"),
+    **dict.fromkeys(("GraphChanged", "RewindError", "NotFound"), "rewind.errors"),
 }
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Final, Self, cast
 
 from reknit.config.graphs import Graph, usd_cap
 from reknit.evidence.protocol import EvidenceError
-from reknit.rewind.errors import RewindError, Unknown
-from reknit.rewind.isolation import Isolated, require_extra
-from reknit.rewind.orders import ForkOrder, SearchOrder, Terms
-from reknit.rewind.process import Process
-from reknit.rewind.records import Change, Fork, Reliability, Search, Step, Thread, Timeline
-from reknit.rewind.telemetry import Target, Telemetry, target_of_run, with_telemetry
+from reknit.rewind.errors import NotFound, RewindError
+from reknit.rewind.history.telemetry import Target, Telemetry, target_of_run, with_telemetry
+from reknit.rewind.records import Change, Fork, Reliability, Search, Thread, Timeline, TimelineStep
+from reknit.rewind.requests import ForkTask, SearchTask, Terms
+from reknit.rewind.worker.isolation import Isolated, require_extra
+from reknit.rewind.worker.process import WorkerProcess
 
 if TYPE_CHECKING:
     from reknit.rewind.engine import Engine
@@ -42,7 +42,9 @@ class Rewind:
         from reknit.rewind.engine import Engine  # late: it needs the extra
 
         engine = Engine(graph, gate=gate, judge=judge, failed_if=failed_if, context=context, run_async=run_async)
-        self._engine, self._telemetry, self._terms = engine, telemetry, Terms()
+        self._engine = engine
+        self._telemetry = telemetry
+        self._terms = Terms()
 
     @classmethod
     def isolated(
@@ -51,7 +53,7 @@ class Rewind:
         *,
         telemetry: Telemetry | None = None,
         variables: Mapping[str, str] | None = None,
-        started: Process | None = None,
+        started: WorkerProcess | None = None,
     ) -> Self:
         """For a graph given by name. It is loaded in a subprocess, which is ended if a call outlasts its limit.
 
@@ -60,7 +62,8 @@ class Rewind:
         """
         require_extra()
         self = cls.__new__(cls)
-        self._engine, self._telemetry = cast("Engine", Isolated(graph, variables or {}, started)), telemetry
+        self._engine = cast("Engine", Isolated(graph, variables or {}, started))
+        self._telemetry = telemetry
         self._terms = Terms(
             allow=graph.allow,
             max_usd=graph.max_usd,
@@ -86,7 +89,7 @@ class Rewind:
     def timeline(self, id: str) -> Timeline:
         return self._engine.timeline(self._find(id))
 
-    def step(self, id: str, step: str) -> Step:
+    def step(self, id: str, step: str) -> TimelineStep:
         """One step, unabridged."""
         return self._engine.step(self._find(id), step)
 
@@ -111,7 +114,7 @@ class Rewind:
         terms = self._with(allow, answers, max_usd, max_tokens)
         change = change or Change()
         return self._engine.fork(
-            ForkOrder(target=self._find(id), before=before, change=change, only_node=only_node, terms=terms)
+            ForkTask(target=self._find(id), before=before, change=change, only_node=only_node, terms=terms)
         )
 
     def search(
@@ -136,7 +139,7 @@ class Rewind:
             raise RewindError(f"A search takes from 2 to {MOST_TRIALS} trials, since one pass may be luck.")
         terms = self._with(allow, answers, max_usd, max_tokens)
         return self._engine.search(
-            SearchOrder(target=self._find(id), candidates=changes, trials=trials, nodes=tuple(nodes), terms=terms)
+            SearchTask(target=self._find(id), candidates=changes, trials=trials, nodes=tuple(nodes), terms=terms)
         )
 
     def reliability(self, *, limit: int = 100, gate: bool = False) -> Reliability:
@@ -161,13 +164,13 @@ class Rewind:
         id = str(id).strip()
         try:
             return self._measured([self._engine.locate(id)])[0]
-        except Unknown as error:
+        except NotFound as error:
             if not re.fullmatch(r"[0-9a-fA-F]{16}([0-9a-fA-F]{16})?", id):
                 raise
             try:
                 found = self._telemetry and target_of_run(self._telemetry, id)
             except EvidenceError as why:
-                raise Unknown(f"{error} A run's or a trace's id is looked up in telemetry: {why}") from None
+                raise NotFound(f"{error} A run's or a trace's id is looked up in telemetry: {why}") from None
             if not found:
                 raise
             return found

@@ -8,19 +8,19 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.pregel import Pregel
 
 from reknit.rewind.errors import GraphChanged, RewindError, unknown
+from reknit.rewind.event_loop import EventLoopThread
 from reknit.rewind.gates import Function, Gate
-from reknit.rewind.history import Graph, History, Saver, Turn, saved_at
-from reknit.rewind.loop import Loop
+from reknit.rewind.history.checkpoints import Graph, History, Saver, ThreadTurn, saved_at
+from reknit.rewind.history.reliability import Table
+from reknit.rewind.history.telemetry import Target
+from reknit.rewind.history.timeline import Spending, step_of, timeline_of
+from reknit.rewind.history.values import WHOLE
 from reknit.rewind.names import FORK_OF
-from reknit.rewind.orders import ForkOrder, SearchOrder, Terms
-from reknit.rewind.records import Fork, Reliability, Search, Step, Thread, Timeline
-from reknit.rewind.reliability import Table
-from reknit.rewind.telemetry import Target
-from reknit.rewind.timeline import Spending, step_of, timeline_of
-from reknit.rewind.values import WHOLE
+from reknit.rewind.records import Fork, Reliability, Search, Thread, Timeline, TimelineStep
+from reknit.rewind.requests import ForkTask, SearchTask, Terms
 
 if TYPE_CHECKING:
-    from reknit.rewind.replay import Replayer
+    from reknit.rewind.fork.replay import Replayer
 
 
 class Engine:
@@ -33,7 +33,7 @@ class Engine:
         failed_if: Function | None,
         context: Any,
         run_async: bool | None,
-        loop: Loop | None = None,
+        loop: EventLoopThread | None = None,
     ) -> None:
         if not isinstance(graph, Pregel):
             raise RewindError(f"Rewinding takes a compiled LangGraph graph, not a {type(graph).__name__}.")
@@ -41,8 +41,10 @@ class Engine:
             raise RewindError("The graph has no checkpointer. Compile it with one, or say where its checkpoints are.")
         self._graph: Graph = graph
         self._saver: Saver = graph.checkpointer
-        self._loop = loop or Loop()
-        self._gate, self._failed_if, self._context = Gate(gate, judge, self._loop), failed_if, context
+        self._loop = loop or EventLoopThread()
+        self._gate = Gate(gate, judge, self._loop)
+        self._failed_if = failed_if
+        self._context = context
         self._async = _needs_async(graph) if run_async is None else run_async
 
     def close(self) -> None:
@@ -72,20 +74,20 @@ class Engine:
         history = History(self._graph, self._saver, target)
         return timeline_of(history, history.turns, Spending(history))
 
-    def step(self, target: Target, id: str) -> Step:
+    def step(self, target: Target, id: str) -> TimelineStep:
         history = History(self._graph, self._saver, target)
         turn, visit = history.find(id)
         return step_of(visit, turn, Spending(history), WHOLE)
 
-    def fork(self, order: ForkOrder) -> Fork:
-        from reknit.rewind.forking import fork  # late, like all that only forks need: a timeline should open fast
+    def fork(self, order: ForkTask) -> Fork:
+        from reknit.rewind.fork.forking import fork  # late, like all that only forks need: a timeline should open fast
 
         history = History(self._graph, self._saver, order.target, to_copy=True)
         turn, visit = history.find(order.before)
         return fork(self._replayer(history, turn, order.terms), visit, order)
 
-    def search(self, order: SearchOrder) -> Search:
-        from reknit.rewind.search import Searcher
+    def search(self, order: SearchTask) -> Search:
+        from reknit.rewind.search.searcher import Searcher
 
         history = History(self._graph, self._saver, order.target, to_copy=True)
         return Searcher(self._replayer(history, history.turns[-1], order.terms), order).run()
@@ -95,7 +97,8 @@ class Engine:
             raise RewindError("The graph has no gate. Give --gate or --gate-command, or set one in the configuration.")
         if gate:
             self._gate.check()
-        table, others = Table(self._failed_if, self._gate if gate else None), 0
+        table = Table(self._failed_if, self._gate if gate else None)
+        others = 0
         for target in targets:
             try:
                 table.add(History(self._graph, self._saver, target))
@@ -108,8 +111,8 @@ class Engine:
             notes.append("The graph's gate was not asked. `reknit rewind --reliability --gated` puts each run to it.")
         return table.result(notes)
 
-    def _replayer(self, history: History, turn: Turn, terms: Terms) -> "Replayer":
-        from reknit.rewind.replay import Replayer
+    def _replayer(self, history: History, turn: ThreadTurn, terms: Terms) -> "Replayer":
+        from reknit.rewind.fork.replay import Replayer
 
         return Replayer(
             history, turn, terms=terms, gate=self._gate, loop=self._loop, context=self._context, run_async=self._async

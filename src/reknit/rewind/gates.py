@@ -15,11 +15,11 @@ from typing import Any, Final
 
 import msgspec
 
-from reknit.core.errors import ReknitError
+from reknit.guard.errors import ReknitError
 from reknit.rewind.errors import RewindError
-from reknit.rewind.loop import Loop
+from reknit.rewind.event_loop import EventLoopThread
+from reknit.rewind.history.values import shown
 from reknit.rewind.records import Verdict
-from reknit.rewind.values import shown
 
 STATE_VARIABLE: Final = "REKNIT_STATE"
 MOST_OUTPUT: Final = 64_000  # characters; the end is kept, where a test runner sums up
@@ -28,9 +28,12 @@ Function = Callable[[Any], object]
 
 
 class Gate:
-    def __init__(self, gate: Function | str | Sequence[str] | None, judge: Function | None, loop: Loop) -> None:
+    def __init__(
+        self, gate: Function | str | Sequence[str] | None, judge: Function | None, loop: EventLoopThread
+    ) -> None:
         self._gate = shlex.split(gate) if isinstance(gate, str) else gate
-        self._judge, self._loop = judge, loop
+        self._judge = judge
+        self._loop = loop
 
     @property
     def exists(self) -> bool:
@@ -58,7 +61,8 @@ class Gate:
             return Verdict(passed=None, output=f"The gate was stopped: {error}.")
         except Exception as error:
             below = error.__traceback__.tb_next if error.__traceback__ else None
-            passed, output = False, "".join(traceback.format_exception(type(error), error, below))
+            passed = False
+            output = "".join(traceback.format_exception(type(error), error, below))
         return Verdict(passed=passed, output=(said.getvalue() + output)[-MOST_OUTPUT:])
 
     def score(self, state: Mapping[str, Any]) -> tuple[float | None, str | None]:

@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 
-class Task(NamedTuple):
+class GraphTask(NamedTuple):
     name: str
     task: str  # its id
     path: tuple[Any, ...]
@@ -36,7 +36,7 @@ class Task(NamedTuple):
     asks: tuple[Any, ...]
 
 
-def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) -> list[Task]:
+def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) -> list[GraphTask]:
     """A checkpoint names its tasks only by hashes, which LangGraph's own planner works out again."""
     managed = {key: spec for key, spec in graph.channels.items() if key not in channels}
     step = saved.metadata.get("step", -1) + 1
@@ -47,12 +47,13 @@ def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) ->
     planned = _algo.prepare_next_tasks(
         saved.checkpoint, [], nodes, channels, managed, saved.config, step, step + 2, for_execution=False
     )
-    statuses, tasks = read_task_statuses(saved.pending_writes or ()), []
+    statuses = read_task_statuses(saved.pending_writes or ())
+    tasks = []
     for id, task in planned.items():
         status = statuses.get(id) or TaskStatus()
         error = None if status.error is None else str(status.error) or repr(status.error)
         tasks.append(
-            Task(task.name, id, task.path, status.output, error, tuple(one.value for one in status.interrupts))
+            GraphTask(task.name, id, task.path, status.output, error, tuple(one.value for one in status.interrupts))
         )
     return tasks
 
@@ -60,7 +61,8 @@ def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) ->
 def mend_joins(saved: CheckpointTuple, parent: CheckpointTuple, channels: Mapping[str, Any]) -> None:
     """LangGraph saves in the background a set that it goes on adding to, so a join can list a branch that ended
     only later. Resumed as it is, the join would run early. `channels` are the parent's."""
-    values, seen = saved.checkpoint["channel_values"], saved.checkpoint["versions_seen"]
+    values = saved.checkpoint["channel_values"]
+    seen = saved.checkpoint["versions_seen"]
     for key in [key for key in values if key.startswith("join:") and key in channels]:
         arrived = set() if channels[key].is_available() else set(channels[key].seen)
         arrived.update(name for _, channel, name in parent.pending_writes or () if channel == key)

@@ -6,11 +6,11 @@ from typing import Final, Literal
 import msgspec
 from sqlalchemy import delete, select
 
-from reknit.core.time import Clock, Time
+from reknit.common.time import Clock, Time
 from reknit.rewind.errors import unknown
 from reknit.rewind.records import Fork, Search
 from reknit.store.database import Database, insert_rows, merging
-from reknit.store.replica_tables import jobs
+from reknit.store.tables.replicas import jobs
 
 MOST_KEPT: Final = 100
 _NEWEST: Final = jobs.c.started_at.desc()
@@ -33,7 +33,8 @@ class Job:
 
 class Jobs:
     def __init__(self, database: Database, clock: Clock) -> None:
-        self._database, self.clock = database, clock
+        self._database = database
+        self.clock = clock
 
     def save(self, job: Job) -> None:
         outline, record = (msgspec.json.encode(one).decode() for one in (replace(job, fork=None, search=None), job))

@@ -8,13 +8,14 @@ from urllib.parse import quote
 import msgspec
 
 from reknit.client.api import Api, ApiError
-from reknit.core.records import RunSummary
 from reknit.evidence.protocol import EvidenceError, RunDetail
+from reknit.protocol.records import RunSummary
 
 
 class OverHttp:
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._url, self._token = url, token
+        self._url = url
+        self._token = token
 
     def runs(self, *, limit: int) -> list[RunSummary]:
         return msgspec.convert([_timed(run, "started_at") for run in self._get("", limit=limit)], list[RunSummary])

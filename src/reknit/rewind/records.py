@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from reknit.core.time import Time
+from reknit.common.time import Time
 
 StepStatus = Literal["ok", "error", "paused", "pending"]
 RunStatus = Literal["finished", "error", "paused", "unfinished"]
@@ -11,7 +11,7 @@ ForkStatus = Literal["finished", "error", "paused", "stopped"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Usage:
+class NodeUsage:
     """None is unknown."""
 
     model_calls: int | None = None
@@ -36,7 +36,7 @@ class Difference:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Step:
+class TimelineStep:
     """One visit to a node. A subgraph's steps follow that of its node, whose tokens and cost leave theirs out."""
 
     id: str  # `node#visit`: what to fork before
@@ -51,7 +51,7 @@ class Step:
     error: str | None
     asks: tuple[Any, ...]  # what it asked a person
     models: tuple[str, ...]
-    usage: Usage
+    usage: NodeUsage
     checkpoint_id: str  # the one that it started from, which parallel steps share
     span_id: str | None
 
@@ -63,9 +63,9 @@ class Timeline:
     trace_id: str | None
     fork_of: str | None  # the thread that this one was forked from
     status: RunStatus
-    steps: tuple[Step, ...]
+    steps: tuple[TimelineStep, ...]
     state: dict[str, Any]  # at the end, abridged
-    usage: Usage
+    usage: NodeUsage
     notes: tuple[str, ...]
 
 
@@ -102,7 +102,7 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Write:
+class ForkWrite:
     """A call of a writing tool in a fork."""
 
     tool: str
@@ -125,8 +125,8 @@ class Comparison:
     diverges_at: str | None  # the first step whose output or place differs
     pairs: tuple[Pair, ...]
     state: tuple[Difference, ...]  # between the final states
-    original: Usage  # both from the fork point on
-    fork: Usage
+    original: NodeUsage  # both from the fork point on
+    fork: NodeUsage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,7 +140,7 @@ class Fork:
     original: Timeline
     fork: Timeline
     comparison: Comparison
-    writes: tuple[Write, ...]
+    writes: tuple[ForkWrite, ...]
     notes: tuple[str, ...]
 
 
@@ -156,7 +156,7 @@ class Trials:
     stopped: int  # of the trials, those that reached no verdict
     finding: Literal["fix", "helps", "unproven", "fails", "no_effect", "stopped", "control"]
     chance: float | None  # of doing this much better than the unchanged replay by luck alone
-    usage: Usage  # of the mean trial
+    usage: NodeUsage  # of the mean trial
     output: str  # of the latest trial's verdict
 
 
@@ -171,7 +171,7 @@ class Search:
     control: Trials | None  # unchanged, from the step at which a change fixed the run or helped
     replay: Trials  # unchanged, from the start
     tried: tuple[Trials, ...]
-    usage: Usage  # of the whole search
+    usage: NodeUsage  # of the whole search
     cut_short: str | None
     notes: tuple[str, ...]
 
@@ -195,7 +195,7 @@ class RunRecord:
     started_at: Time
     passed: bool | None  # None while it is paused or unfinished
     surfaced_at: str | None
-    usage: Usage
+    usage: NodeUsage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

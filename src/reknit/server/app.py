@@ -11,16 +11,15 @@ from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 
 from reknit.evidence.protocol import EvidenceError
-from reknit.server import (
+from reknit.server import console
+from reknit.server.api import (
     approvals,
-    console,
     cures,
     explain,
     faults,
     leases,
     mcp,
     operations,
-    otlp_http,
     plans,
     reports,
     rewind,
@@ -29,11 +28,12 @@ from reknit.server import (
     status,
     webhooks,
 )
-from reknit.server.bodies import BodyLimit
-from reknit.server.intake import RETRY_AFTER
+from reknit.server.ingest import otlp_http
+from reknit.server.ingest.bodies import BodyLimit
+from reknit.server.ingest.intake import RETRY_AFTER
 from reknit.server.services import Services
 from reknit.store import database
-from reknit.supervisor.errands import NoLeader
+from reknit.supervisor.cluster.leader_calls import NoLeader
 
 # Matched in this order, so the busiest come first.
 ROUTERS: Final = (

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, HTTPException, Request
 from fastapi.security import HTTPBearer
 
-from reknit.client.tokens import USER_HEADER
 from reknit.config.tokens import Tokens
-from reknit.core.roles import Role
+from reknit.protocol.roles import Role
+from reknit.protocol.tokens import USER_HEADER
 
 _MAX_NAME: Final = 64
 _SCHEME: Final = HTTPBearer(auto_error=False, scheme_name="token")  # puts the Authorize button on the OpenAPI page

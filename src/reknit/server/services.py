@@ -6,13 +6,13 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from reknit.config.tokens import Tokens
-from reknit.evidence.embedded import EmbeddedEvidence
+from reknit.evidence.embedded.source import EmbeddedEvidence
 from reknit.evidence.protocol import Evidence
-from reknit.server.intake import Intake
-from reknit.server.signoz import Attendant
-from reknit.server.wakeup import Wakeup
+from reknit.server.ingest.intake import Intake
+from reknit.server.runtime.signoz import SigNozReporter
+from reknit.server.runtime.wakeup import Wakeup
 from reknit.store.database import Database
-from reknit.store.ledger import Ledger
+from reknit.store.state import StateStore
 from reknit.supervisor import Supervisor
 from reknit.supervisor.alerts import Alerts
 
@@ -21,14 +21,14 @@ from reknit.supervisor.alerts import Alerts
 class Services:
     tokens: Tokens
     database: Database
-    ledger: Ledger
+    ledger: StateStore
     embedded: EmbeddedEvidence  # where OTLP goes; it stays empty when the evidence is SigNoz
     evidence: Evidence  # where answers come from
     supervisor: Supervisor
     alerts: Alerts
     intake: Intake
     leases_changed: Wakeup
-    signoz: Attendant | None = None
+    signoz: SigNozReporter | None = None
     warnings: list[str] = field(default_factory=list)  # about the server itself, for `reknit status`
 
 

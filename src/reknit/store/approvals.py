@@ -7,9 +7,9 @@ from dataclasses import replace
 import msgspec
 from sqlalchemy import ColumnElement, delete, select, true, update
 
-from reknit.core.approvals import Approval, State
-from reknit.store.approval_tables import approvals as table
+from reknit.protocol.approvals import Approval, State
 from reknit.store.database import Database, as_text
+from reknit.store.tables.approvals import approvals as table
 
 
 class ApprovalStore:

@@ -19,7 +19,7 @@ from sqlalchemy import Connection, MetaData, NullPool, Table, create_engine, ins
 
 from reknit.store import locks, schema
 from reknit.store.database import PAGE_SIZE
-from reknit.store.replica_tables import errands, jobs, passes, pulls
+from reknit.store.tables.replicas import errands, jobs, passes, pulls
 
 _MAGIC: Final = b"reknit backup 1\n"
 _FRAME: Final = 2**20  # bytes after which a frame ends
@@ -78,7 +78,8 @@ def back_up(url: str, file: IO[bytes]) -> Counter[str]:
                 counts[name] += 1
                 if size > _FRAME:
                     write(_Rows(name, rows))
-                    rows, size = [], 0
+                    rows = []
+                    size = 0
             if rows:
                 write(_Rows(name, rows))
         write(_End(counts))
@@ -90,7 +91,8 @@ def restore(file: IO[bytes], url: str) -> tuple[float, Counter[str]]:
     for _ in _frames(file):  # to its checksum, so that what is damaged is never put to a database
         pass
     file.seek(0)
-    counts, frames = Counter[str](), _frames(file)
+    counts = Counter[str]()
+    frames = _frames(file)
     header = next(frames, None)
     if not isinstance(header, _Header):
         raise _damaged("it has no header")

@@ -51,7 +51,8 @@ class Database:
         """Open a SQLAlchemy URL, and bring its schema up to date. `sqlite://` is in memory."""
         parsed = make_url(url)
         self._sqlite = parsed.get_backend_name() == "sqlite"
-        self._lock, self._readers = threading.RLock(), threading.Semaphore(_READERS)
+        self._lock = threading.RLock()
+        self._readers = threading.Semaphore(_READERS)
         self._writing: Connection | None = None
         self._refusal = (float("-inf"), "")
         self._memory = self._sqlite and parsed.database in (None, "", ":memory:")
@@ -62,7 +63,8 @@ class Database:
             self._engine = create_engine(parsed, connect_args=arguments, hide_parameters=True, **pool)
             event.listen(self._engine, "connect", _configure_sqlite)
         else:
-            parsed, pool = parsed.update_query_dict({**_LIBPQ, **parsed.query}), {"max_overflow": _CONNECTIONS - 5}
+            parsed = parsed.update_query_dict({**_LIBPQ, **parsed.query})
+            pool = {"max_overflow": _CONNECTIONS - 5}
             self._engine = create_engine(parsed, pool_size=5, pool_pre_ping=True, hide_parameters=True, **pool)
             event.listen(self._engine, "connect", _configure_postgresql)
         self._offset: float | None = None  # from this machine's monotonic clock to PostgreSQL's time

@@ -4,7 +4,7 @@ from typing import Final
 
 from sqlalchemy import text
 
-PATIENCE: Final = 5.0  # seconds, with a session that holds a lock and says nothing
+FROZEN_SESSION_TIMEOUT_SECONDS: Final = 5.0  # seconds, with a session that holds a lock and says nothing
 BEAT: Final = 0.5  # seconds between looks for one
 
 # The locks are the database's, and each schema may hold a Reknit.
@@ -25,5 +25,5 @@ EVICT: Final = text(f"""
     WITH locks AS (SELECT pid, objid, granted FROM pg_locks WHERE {_OURS})
     SELECT pg_terminate_backend(pid) FROM locks JOIN pg_stat_activity USING (pid)
     WHERE granted AND pid <> pg_backend_pid() AND wait_event_type = 'Client'
-    AND state_change < clock_timestamp() - interval '{PATIENCE} seconds'
+    AND state_change < clock_timestamp() - interval '{FROZEN_SESSION_TIMEOUT_SECONDS} seconds'
     AND (objid <> {_WRITE} OR EXISTS (SELECT FROM locks WHERE NOT granted))""")

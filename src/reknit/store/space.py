@@ -7,7 +7,7 @@ from typing import Final
 from sqlalchemy import Connection, Row, text
 
 from reknit.store.database import Database
-from reknit.store.metadata import metadata
+from reknit.store.tables.metadata import metadata
 
 _RESERVE: Final = 256 * 2**20  # of the disk, for SQLite's log and for the deletions themselves
 _LONGEST_LOG: Final = 128 * 2**20  # four times the size at which SQLite itself tries to empty it
@@ -82,7 +82,8 @@ def _sizes(connection: Connection) -> list[Row[str, int, int]]:
 
 
 def _estimate(connection: Connection, name: str, heap: int) -> int:
-    table, share = metadata.tables[name], min(1.0, _SAMPLE / max(heap, 1))
+    table = metadata.tables[name]
+    share = min(1.0, _SAMPLE / max(heap, 1))
     values = " + ".join(f'coalesce(pg_column_size("{column.name}"), 0)' for column in table.columns)
     extra = _ROW_HEADER + _INDEX_ENTRY * (len(table.indexes) + len(table.constraints))
     query = f"SELECT sum({values} + {extra}) FROM {name} TABLESAMPLE SYSTEM ({100 * share:.9f}) REPEATABLE (0)"

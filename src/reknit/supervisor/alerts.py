@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Final, Literal
 
-from reknit.core import names
-from reknit.core.measures import SILENCE
-from reknit.core.own_telemetry import FAILURE_LABEL, OWNER_LABEL, slug
-from reknit.core.records import Scope
-from reknit.supervisor.detect import Alarm
-from reknit.supervisor.errands import Actor, on_leader
-from reknit.supervisor.herald import Severity
-from reknit.supervisor.loop import Loop
+from reknit.measures.definitions import SILENCE
+from reknit.measures.own_telemetry import FAILURE_LABEL, OWNER_LABEL, slug
+from reknit.protocol import names
+from reknit.protocol.records import Scope
+from reknit.supervisor.cluster.leader_calls import Actor, on_leader
+from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.runs import Key
+from reknit.supervisor.loop import LeaderLoop
+from reknit.supervisor.monitor import ServiceMonitor
+from reknit.supervisor.outbox.writer import Severity
 from reknit.supervisor.replica import Supervisor
-from reknit.supervisor.runs import Key
-from reknit.supervisor.watch import Watch
 
 Outcome = Literal[
     "test",  # it proves the wiring, and leads to nothing
@@ -71,7 +71,8 @@ class Alerts(Actor):
     def hear(self, alerts: Sequence[Alert]) -> list[Outcome]:
         """When this returns, whatever they led to is stored."""
         with self._supervisor.acting() as (loop, now):
-            delivery, outcomes = _Delivery(self._supervisor, loop), list[Outcome]()
+            delivery = _Delivery(self._supervisor, loop)
+            outcomes = list[Outcome]()
             for alert in alerts:
                 outcomes.append(delivery.hear(alert, now, pages=outcomes.count("paged")))
                 log.info("SigNoz's alert %r: %s", alert.name, outcomes[-1])
@@ -79,8 +80,9 @@ class Alerts(Actor):
 
 
 class _Delivery:
-    def __init__(self, supervisor: Supervisor, loop: Loop) -> None:
-        self._loop, self._blind = loop, bool(supervisor.evidence_error)
+    def __init__(self, supervisor: Supervisor, loop: LeaderLoop) -> None:
+        self._loop = loop
+        self._blind = bool(supervisor.evidence_error)
         stored = supervisor.ledger.recall(_MEMORY, _Paged)
         self._paged = OrderedDict(sorted(stored.items(), key=lambda item: item[1].at))
         failures = {SILENCE, *(measure.failure for measure in supervisor.config.all_measures())}
@@ -151,27 +153,28 @@ def _concerns(alert: Alert, scope: Scope) -> bool:
     return (service, environment) == scope
 
 
-def _names(alert: Alert, watch: Watch, failure: str, key: Key) -> bool:
+def _names(alert: Alert, watch: ServiceMonitor, failure: str, key: Key) -> bool:
     measure = watch.traffic.measures.get(key.measure)
     if measure is None or measure.failure != failure:
         return False
     return alert.labels.get(measure.target_key or "", key.target) == key.target
 
 
-def _covers(watch: Watch, failure: str, alert: Alert, now: float) -> bool:
+def _covers(watch: ServiceMonitor, failure: str, alert: Alert, now: float) -> bool:
     """An alert stays firing for minutes after a cure, and its window still holds the fault."""
     lately = (one for one in watch.closed if (one.closed_at or 0) > now - _STAYS_FIRING)
     keys = [*watch.cases, *(Key(f"{one.failure}/{one.target_kind}", one.target) for one in lately)]
     return any(_names(alert, watch, failure, key) for key in keys)
 
 
-def _latest(watch: Watch, failure: str, alert: Alert, now: float) -> list[Alarm]:
+def _latest(watch: ServiceMonitor, failure: str, alert: Alert, now: float) -> list[Alarm]:
     """The streams that the alert names, over the latest runs."""
     runs = [run for run in watch.traffic.recent if (run.finished_at or 0) >= now - _LATELY]
     keys = {key for run in runs for key in run.tallies if _names(alert, watch, failure, key)}
     alarms = []
     for key in sorted(keys)[:_MOST_STREAMS]:
-        own, measure = tuple(run for run in runs if key in run.tallies), watch.traffic.measures[key.measure]
+        own = tuple(run for run in runs if key in run.tallies)
+        measure = watch.traffic.measures[key.measure]
         # The newer half must show it, or a fault that has already passed would be cured.
         newer = own[len(own) // 2 :]
         last = Alarm.over(newer[-20:], key, measure, newer[0].began)

@@ -4,25 +4,27 @@ from dataclasses import fields, replace
 
 import msgspec
 
-from reknit.core.approvals import MEANINGS, Approval, Question, State
-from reknit.core.incidents import Action
-from reknit.core.records import Scope
-from reknit.core.time import spoken
+from reknit.common.time import format_duration
+from reknit.protocol.approvals import MEANINGS, Approval, Question, State
+from reknit.protocol.records import Scope
 from reknit.store.approvals import ApprovalStore
-from reknit.supervisor.errands import Unknown
-from reknit.supervisor.herald import Herald
-from reknit.supervisor.policy import Refused
+from reknit.store.incidents import Action
+from reknit.supervisor.cluster.leader_calls import UnknownTarget
+from reknit.supervisor.incidents.policy import Refused
+from reknit.supervisor.outbox.writer import OutboxWriter
 from reknit.supervisor.replica import Supervisor
 
 
 class Approvals:
     def __init__(self, supervisor: Supervisor, store: ApprovalStore) -> None:
-        self._supervisor, self._store = supervisor, store
+        self._supervisor = supervisor
+        self._store = store
 
     def ask(self, question: Question) -> Approval:
         """Asking again gives the answer so far."""
         if self._store.get(question.id) is None:
-            now, (if_approved, if_rejected) = self._supervisor.clock(), MEANINGS[question.kind]
+            now = self._supervisor.clock()
+            (if_approved, if_rejected) = MEANINGS[question.kind]
             approval = Approval(
                 **{one.name: getattr(question, one.name) for one in fields(Question)},
                 state="pending" if question.timeout else "expired",
@@ -41,7 +43,7 @@ class Approvals:
 
     def get(self, id: str) -> Approval:
         if (approval := self._store.get(id)) is None:
-            raise Unknown(f"There is no approval {id!r}. `reknit approvals` lists them")
+            raise UnknownTarget(f"There is no approval {id!r}. `reknit approvals` lists them")
         if approval.state == "pending" and approval.expires_at <= self._supervisor.clock():
             return self._close(id, "expired")[0]
         return approval
@@ -76,7 +78,8 @@ class Approvals:
     def _close(
         self, id: str, state: State, by: str | None = None, note: str | None = None, result: str | None = None
     ) -> tuple[Approval, bool]:
-        now, changed = self._supervisor.clock(), False
+        now = self._supervisor.clock()
+        changed = False
 
         def close(approval: Approval) -> Approval:
             nonlocal changed
@@ -96,9 +99,11 @@ class Approvals:
         return approval, changed
 
 
-def _page(herald: Herald, approval: Approval) -> None:
+def _page(herald: OutboxWriter, approval: Approval) -> None:
     """Without the arguments, which stay behind the API's tokens."""
-    waiting = f"It waits {spoken(approval.timeout)} for an answer." if approval.timeout else "The run has stopped."
+    waiting = (
+        f"It waits {format_duration(approval.timeout)} for an answer." if approval.timeout else "The run has stopped."
+    )
     text = f"{approval.explanation}\n{waiting} See: reknit approvals show {approval.id}"
     herald.tell("page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning")
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
+from reknit.common.time import format_duration
 from reknit.config.cures import Cure
-from reknit.core.incidents import Action, Incident, Message, Remedy, Treatment
-from reknit.core.measures import FAILURES, SILENCE
-from reknit.core.records import Scope
-from reknit.core.time import spoken
-from reknit.supervisor import policy
-from reknit.supervisor.case import Case
-from reknit.supervisor.course import spell
-from reknit.supervisor.detect import Alarm
-from reknit.supervisor.errands import Actor, Unknown, on_leader
-from reknit.supervisor.herald import Herald
-from reknit.supervisor.loop import Loop
-from reknit.supervisor.outside import DeliveryError, send_page
-from reknit.supervisor.policy import OUTSIDE, REVERTED, Refused
-from reknit.supervisor.runs import Key
-from reknit.supervisor.switches import SWITCHES, Silence
-from reknit.supervisor.watch import Watch
+from reknit.measures.definitions import FAILURES, SILENCE
+from reknit.protocol.records import Scope
+from reknit.store.incidents import Action, AppliedCure, CureSpec, Incident, Message
+from reknit.supervisor.cluster.leader_calls import Actor, UnknownTarget, on_leader
+from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.runs import Key
+from reknit.supervisor.incidents import policy
+from reknit.supervisor.incidents.lifecycle import format_cure
+from reknit.supervisor.incidents.open_incident import OpenIncident
+from reknit.supervisor.incidents.policy import OUTSIDE, REVERTED, Refused
+from reknit.supervisor.incidents.switches import SWITCHES, Silence
+from reknit.supervisor.loop import LeaderLoop
+from reknit.supervisor.monitor import ServiceMonitor
+from reknit.supervisor.outbox.deliveries import DeliveryError, send_page
+from reknit.supervisor.outbox.writer import OutboxWriter
 
 
 class Controls(Actor):
@@ -58,7 +58,7 @@ class Controls(Actor):
             _, case, treatments = _in_force(loop, some_id)
             for treatment in treatments:
                 case.change_treatment(treatment, expires_at=treatment.expires_at + seconds)
-                detail = f"Extended {treatment.cure} by {spoken(seconds)}."
+                detail = f"Extended {treatment.cure} by {format_duration(seconds)}."
                 case.stage("heal", detail, now, {"lease": treatment.id}, self._by)
                 self._record(case.herald, "extend", detail, now, case)
             return case.incident
@@ -92,7 +92,7 @@ class Controls(Actor):
             ]
             switches.silences = [*others, silence] if seconds else others
             loop.herald.changes.memory[SWITCHES] = switches
-            how_long = f"for {spoken(seconds)}" if seconds else "no longer"
+            how_long = f"for {format_duration(seconds)}" if seconds else "no longer"
             self._record(loop.herald, "silence", f"Silenced {failure} in {service or 'every service'} {how_long}.", now)
             for watch in loop.watches.values() if seconds else ():
                 for case in watch.cases.values():
@@ -129,36 +129,40 @@ class Controls(Actor):
             self._record(herald, "test-page", detail, self._supervisor.clock())
         return errors
 
-    def _apply(self, watch: Watch, case: Case, remedy: Remedy, alarm: Alarm, action: str, now: float) -> Incident:
+    def _apply(
+        self, watch: ServiceMonitor, case: OpenIncident, remedy: CureSpec, alarm: Alarm, action: str, now: float
+    ) -> Incident:
         if alarm.runs:  # the fault may have passed since it was detected
             case.change(before=alarm.before)
-        case.stage("decide", f"{self._by} chose {spell(remedy)}.", now, by=self._by)
+        case.stage("decide", f"{self._by} chose {format_cure(remedy)}.", now, by=self._by)
         watch.course.apply(case, remedy, alarm, now, by=self._by, charged=False)
-        self._record(case.herald, action, f"Applied {spell(remedy)}.", now, case)
+        self._record(case.herald, action, f"Applied {format_cure(remedy)}.", now, case)
         return case.incident
 
-    def _record(self, herald: Herald, action: str, detail: str, now: float, case: Case | None = None) -> None:
+    def _record(
+        self, herald: OutboxWriter, action: str, detail: str, now: float, case: OpenIncident | None = None
+    ) -> None:
         incident_id = case.incident.id if case else None
         record = Action(at=now, by=self._by, action=action, detail=detail, incident_id=incident_id)
         herald.changes.actions.append(record)
 
 
-def _watch(loop: Loop, service: str, environment: str | None) -> Watch:
+def _watch(loop: LeaderLoop, service: str, environment: str | None) -> ServiceMonitor:
     watches = loop.watches
     _choose("service", service, (scope.service for scope in watches))
     environments = (scope.environment for scope in watches if scope.service == service)
     return watches[Scope(service, _choose("environment", environment, environments))]
 
 
-def _case(loop: Loop, some_id: str) -> tuple[Watch, Case]:
+def _case(loop: LeaderLoop, some_id: str) -> tuple[ServiceMonitor, OpenIncident]:
     for watch in loop.watches.values():
         for case in watch.cases.values():
             if case.incident.state != "closed" and (some_id == case.incident.id or some_id in case.trials):
                 return watch, case
-    raise Unknown(f"no open incident or cure in force has the id {some_id!r}")
+    raise UnknownTarget(f"no open incident or cure in force has the id {some_id!r}")
 
 
-def _in_force(loop: Loop, some_id: str) -> tuple[Watch, Case, list[Treatment]]:
+def _in_force(loop: LeaderLoop, some_id: str) -> tuple[ServiceMonitor, OpenIncident, list[AppliedCure]]:
     """A lease's id names one cure, and an incident's all of its cures."""
     watch, case = _case(loop, some_id)
     treatments = [one for one in case.incident.in_force if some_id in (one.id, one.incident_id)]
@@ -167,7 +171,7 @@ def _in_force(loop: Loop, some_id: str) -> tuple[Watch, Case, list[Treatment]]:
     return watch, case, treatments
 
 
-def _lately(watch: Watch, key: Key, now: float) -> Alarm:
+def _lately(watch: ServiceMonitor, key: Key, now: float) -> Alarm:
     """How a stream stands now, for a cure that no alarm prompted. For a silence, the runs before it say nothing."""
     measure = watch.traffic.measures[key.measure]
     runs = tuple(run for run in watch.traffic.recent if key in run.tallies and measure.failure != SILENCE)
@@ -182,11 +186,11 @@ def _choose(what: str, wanted: str | None, known: Iterable[str]) -> str:
         return choices[0]
     if wanted is None or wanted not in choices:
         problem = f"name the {what}" if wanted is None else f"no {what} {wanted!r} is known"
-        raise Unknown(f"{problem}; there is {', '.join(choices[:30]) or 'none yet'}")
+        raise UnknownTarget(f"{problem}; there is {', '.join(choices[:30]) or 'none yet'}")
     return wanted
 
 
-def _stream(watch: Watch, failure: str, target: str | None) -> Key:
+def _stream(watch: ServiceMonitor, failure: str, target: str | None) -> Key:
     """The events by which the cure will be judged."""
     _choose("failure mode", failure, watch.rules.failures)
     measures = {one.id: one for one in watch.traffic.measures.values() if one.failure == failure}
@@ -196,7 +200,7 @@ def _stream(watch: Watch, failure: str, target: str | None) -> Key:
     return streams[_choose("target", target, streams if target in streams else usual)]
 
 
-def _as_configured(cure: Cure | str, watch: Watch, failure: str) -> Cure:
+def _as_configured(cure: Cure | str, watch: ServiceMonitor, failure: str) -> Cure:
     listed = watch.rules.failures[failure].cures
     if isinstance(cure, str):
         if found := next((one for one in listed if one.name == cure), None):

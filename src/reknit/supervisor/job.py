@@ -13,13 +13,17 @@ log = logging.getLogger("reknit.supervisor")
 _LONGEST_PAUSE: Final = 1.0
 
 
-class Job:
+class PeriodicJob:
     def __init__(self, name: str, step: Callable[[], bool | None], every: float, *, dozes: bool = False) -> None:
         """A step that gives True has more to do. A job that `dozes` slows to one step a second unless it is woken."""
-        self.name, self._step, self._every, self._dozes = name, step, every, dozes
+        self.name = name
+        self._step = step
+        self._every = every
+        self._dozes = dozes
         self.error: Exception | None = None  # of its last step
         self._began: float | None = None
-        self._woken, self._stopping = threading.Event(), threading.Event()
+        self._woken = threading.Event()
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="reknit-supervisor", daemon=True)
 
     @property
@@ -45,9 +49,12 @@ class Job:
             self._woken.clear()
             self._began = time.monotonic()
             try:
-                pause, failures, self.error = 0 if self._step() else self._every, 0, None
+                pause = 0 if self._step() else self._every
+                failures = 0
+                self.error = None
             except Exception as error:
-                failures, self.error = failures + 1, error
+                failures = failures + 1
+                self.error = error
                 pause = min(_LONGEST_PAUSE, self._every * failures)
                 if failures.bit_count() == 1:
                     log.exception("The supervisor's %s failed, and will try again", self.name)

@@ -5,23 +5,23 @@ from dataclasses import replace
 from typing import Final
 
 from reknit.config.model import Config
-from reknit.core import names
-from reknit.core.records import Scope
 from reknit.evidence.protocol import Batch, EvidenceError, Source
-from reknit.store.ledger import Changes, Ledger
-from reknit.supervisor.baseline import Baseline
-from reknit.supervisor.board import BULLETIN, Bulletin, leases_of
-from reknit.supervisor.case import Case
-from reknit.supervisor.counts import Counts
-from reknit.supervisor.course import TRIALS
-from reknit.supervisor.fleet import Fleet
-from reknit.supervisor.herald import Herald
-from reknit.supervisor.look_back import LOOK_BACK, LookBack
-from reknit.supervisor.outage import Outage
-from reknit.supervisor.policy import HOUR, REVERTED
-from reknit.supervisor.silence import RETURN, Pulse
-from reknit.supervisor.switches import stored_switches
-from reknit.supervisor.watch import LEARNED, Learned, Watch, memory_key
+from reknit.protocol import names
+from reknit.protocol.records import Scope
+from reknit.store.state import StateChanges, StateStore
+from reknit.supervisor.cluster.fleet import Fleet
+from reknit.supervisor.cluster.lease_cache import BULLETIN, LeaseSnapshot, leases_of
+from reknit.supervisor.detection.baseline import Baseline
+from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
+from reknit.supervisor.detection.silence import RETURN, ReportingRate
+from reknit.supervisor.incidents.lifecycle import TRIALS
+from reknit.supervisor.incidents.open_incident import OpenIncident
+from reknit.supervisor.incidents.policy import HOUR, REVERTED
+from reknit.supervisor.incidents.switches import stored_switches
+from reknit.supervisor.monitor import LEARNED, Learned, ServiceMonitor, memory_key
+from reknit.supervisor.outbox.outage import Outage
+from reknit.supervisor.outbox.writer import OutboxWriter
+from reknit.supervisor.trials.counts import Counts
 
 log = logging.getLogger("reknit.supervisor")
 
@@ -31,17 +31,24 @@ _GONE: Final = 24 * HOUR
 _HOUSEKEEPING: Final = 60.0
 
 
-class Loop:
+class LeaderLoop:
     """One term of one leader. It begins with nothing but what the ledger holds, and is not safe across threads."""
 
-    def __init__(self, config: Config, source: Source, ledger: Ledger, fleet: Fleet, about: Bulletin, now: float):
-        self._config, self._source, self._ledger, self._fleet = config, source, ledger, fleet
-        self.herald, self.switches = Herald(config.page), stored_switches(ledger)
+    def __init__(
+        self, config: Config, source: Source, ledger: StateStore, fleet: Fleet, about: LeaseSnapshot, now: float
+    ):
+        self._config = config
+        self._source = source
+        self._ledger = ledger
+        self._fleet = fleet
+        self.herald = OutboxWriter(config.page)
+        self.switches = stored_switches(ledger)
         self._outage = Outage(self.herald, ledger)
-        self.watches: dict[Scope, Watch] = {}
+        self.watches: dict[Scope, ServiceMonitor] = {}
         self._about = about
-        self._bulletin: Bulletin | None = None
-        self._reports_read, self._last_start = -1, -1
+        self._bulletin: LeaseSnapshot | None = None
+        self._reports_read = -1
+        self._last_start = -1
         self._tidied_at = now
         self._look_back = LookBack(self.herald, ledger, now)
         since = self._resume(now)
@@ -84,9 +91,10 @@ class Loop:
             self.tidy(now)
         return fault
 
-    def store(self) -> Bulletin:
+    def store(self) -> LeaseSnapshot:
         """If this fails, the loop knows more than the ledger does, and must not be used again."""
-        changes, bulletin = self.herald.changes, self._bulletin
+        changes = self.herald.changes
+        bulletin = self._bulletin
         if bulletin is None or changes.incidents or bulletin.trouble != self.trouble:
             incidents = (case.incident for watch in self.watches.values() for case in watch.cases.values())
             bulletin = replace(self._about, leases=leases_of(incidents), trouble=self.trouble)
@@ -94,14 +102,14 @@ class Loop:
                 changes.memory[BULLETIN] = bulletin
         if changes:
             self._ledger.commit(changes)
-            self.herald.changes = Changes()
+            self.herald.changes = StateChanges()
         self._bulletin = bulletin
         return bulletin
 
-    def watch(self, scope: Scope, now: float, learned: Learned | None = None) -> Watch:
+    def watch(self, scope: Scope, now: float, learned: Learned | None = None) -> ServiceMonitor:
         if scope not in self.watches:
-            self.watches[scope] = Watch(
-                learned or Learned(scope, Baseline(), Pulse(now)),
+            self.watches[scope] = ServiceMonitor(
+                learned or Learned(scope, Baseline(), ReportingRate(now)),
                 self._config.rules(scope),
                 self.switches,
                 self.herald,
@@ -117,13 +125,15 @@ class Loop:
 
     def _resume(self, now: float) -> float:
         """Take up what was stored, and say from when the evidence must be read."""
-        since, counts = now - self._look_back.seconds, self._ledger.recall(TRIALS, Counts)
+        since = now - self._look_back.seconds
+        counts = self._ledger.recall(TRIALS, Counts)
         for learned in self._ledger.recall(LEARNED, Learned).values():
             self.watch(learned.scope, now, learned)
         for incident in self._ledger.closed_since(now - HOUR):
             self.watch(incident.scope, now).closed.append(incident)
         for incident in self._ledger.open_incidents():
-            watch, case = self.watch(incident.scope, now), Case(incident, self.herald, now)
+            watch = self.watch(incident.scope, now)
+            case = OpenIncident(incident, self.herald, now)
             for treatment in incident.in_force:
                 watch.course.resume(case, treatment, counts[treatment.id], now)
                 if treatment.expires_at > now:
@@ -162,7 +172,7 @@ class Loop:
             if watch := self._watch_within_limit(record.scope, now):
                 watch.traffic.add_log(record, now)
 
-    def _watch_within_limit(self, scope: Scope, now: float) -> Watch | None:
+    def _watch_within_limit(self, scope: Scope, now: float) -> ServiceMonitor | None:
         if watch := self.watches.get(scope):
             return watch
         if len(self.watches) == MAX_SERVICES - 1:
@@ -175,7 +185,8 @@ class Loop:
         for watch in self.watches.values():
             if watch.unsaved:
                 watch.learned.baseline.forget_unused(now)
-                self.herald.changes.memory[memory_key(watch.scope)], watch.unsaved = watch.learned, False
+                self.herald.changes.memory[memory_key(watch.scope)] = watch.learned
+                watch.unsaved = False
         needed = (trial.counts.resume_from or now for watch in self.watches.values() for trial in watch.trials())
         if self._last_start >= 0:
             self._ledger.drop_starts(before=min(needed, default=now) - LOOK_BACK)

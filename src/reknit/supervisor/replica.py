@@ -13,25 +13,25 @@ from typing import Final
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.common.time import Clock
 from reknit.config.model import Config
-from reknit.core.leases import Grant, Pull
-from reknit.core.records import Scope
-from reknit.core.time import Clock
 from reknit.evidence.protocol import Source
+from reknit.protocol.leases import Pull, PullReply
+from reknit.protocol.records import Scope
 from reknit.store.database import explain, go_first
-from reknit.store.ledger import Deposed, Ledger
-from reknit.store.mail import Mail
-from reknit.store.seat import Seat
-from reknit.supervisor.board import BULLETIN, Board, Bulletin
-from reknit.supervisor.courier import Courier
-from reknit.supervisor.errands import NoLeader, Unknown, run_errands
-from reknit.supervisor.fleet import Agent, Fleet
-from reknit.supervisor.herald import Herald
-from reknit.supervisor.job import Job
-from reknit.supervisor.loop import Loop
-from reknit.supervisor.outage import Breakdown
-from reknit.supervisor.policy import Refused
-from reknit.supervisor.relay import Relay
+from reknit.store.election import LeaderElection
+from reknit.store.replica_messages import ReplicaMessages
+from reknit.store.state import LeadershipLost, StateStore
+from reknit.supervisor.cluster.fleet import Agent, Fleet
+from reknit.supervisor.cluster.leader_calls import NoLeader, UnknownTarget, serve_leader_calls
+from reknit.supervisor.cluster.lease_cache import BULLETIN, LeaseCache, LeaseSnapshot
+from reknit.supervisor.cluster.relay import Relay
+from reknit.supervisor.incidents.policy import Refused
+from reknit.supervisor.job import PeriodicJob
+from reknit.supervisor.loop import LeaderLoop
+from reknit.supervisor.outbox.outage import Breakdown
+from reknit.supervisor.outbox.sender import OutboxSender
+from reknit.supervisor.outbox.writer import OutboxWriter
 
 log = logging.getLogger("reknit.supervisor")
 
@@ -49,29 +49,40 @@ class Supervisor:
         self,
         config: Config,
         source: Source,
-        ledger: Ledger,
+        ledger: StateStore,
         *,
-        seat: Seat | None = None,
-        mail: Mail | None = None,
+        seat: LeaderElection | None = None,
+        mail: ReplicaMessages | None = None,
         refusal: Callable[[], str | None] = lambda: None,
         on_change: Callable[[], None] = lambda: None,
         clock: Clock = time.time,
     ) -> None:
-        self.config, self.clock, self.ledger, self.mail = config, clock, ledger, mail
+        self.config = config
+        self.clock = clock
+        self.ledger = ledger
+        self.mail = mail
         self.name = f"{socket.gethostname()}:{os.getpid()}"
-        self._source, self._seat, self._refusal = source, seat, refusal
-        self.fleet, self._board = Fleet(), Board(on_change)
-        self.courier = Courier(lambda: self.config.page, source, ledger, clock, lambda: self.leading)
+        self._source = source
+        self._seat = seat
+        self._refusal = refusal
+        self.fleet = Fleet()
+        self._board = LeaseCache(on_change)
+        self.courier = OutboxSender(lambda: self.config.page, source, ledger, clock, lambda: self.leading)
         self._breakdown = Breakdown(lambda: self.config.page)
         self._relay = Relay(mail, self.fleet) if mail else None
         self._lock = threading.RLock()
-        self._loop: Loop | None = None
-        self._reading, self._read_at = threading.Lock(), 0.0
+        self._loop: LeaderLoop | None = None
+        self._reading = threading.Lock()
+        self._read_at = 0.0
         self._turned_at = clock()
         # The seat hears of every write, and so of all news but SigNoz's.
-        self._turning = Job("loop", self._turn, TICK, dozes=seat is not None and config.signoz is None)
-        self._linking = Job("link to the database", self._exchange, _EXCHANGE, dozes=seat is not None)
-        self._jobs = [self._turning, *[self._linking] * bool(mail), Job("watch on the store", self._watch_store, 1.0)]
+        self._turning = PeriodicJob("loop", self._turn, TICK, dozes=seat is not None and config.signoz is None)
+        self._linking = PeriodicJob("link to the database", self._exchange, _EXCHANGE, dozes=seat is not None)
+        self._jobs = [
+            self._turning,
+            *[self._linking] * bool(mail),
+            PeriodicJob("watch on the store", self._watch_store, 1.0),
+        ]
         if seat:
             seat.on_news = self._wake
         with suppress(SQLAlchemyError, NoLeader):  # such as a full disk, which the loop reports while it tries again
@@ -149,10 +160,10 @@ class Supervisor:
         with self._reading:
             if self._read_at < asked:
                 began = time.monotonic()
-                self._board.post(self.ledger.remembered(BULLETIN, Bulletin) or Bulletin())
+                self._board.post(self.ledger.remembered(BULLETIN, LeaseSnapshot) or LeaseSnapshot())
                 self._read_at = began
 
-    def grant(self, pull: Pull) -> Grant:
+    def grant(self, pull: Pull) -> PullReply:
         grant = self._board.grant(Scope(pull.service, pull.environment), self.clock())
         return replace(grant, spent_elsewhere=self.fleet.spent_elsewhere(pull)) if pull.spent else grant
 
@@ -179,7 +190,8 @@ class Supervisor:
                 if loop is not self._loop:
                     return True
                 now = self.clock()
-                gap, self._turned_at = abs(now - self._turned_at) * regular, now
+                gap = abs(now - self._turned_at) * regular
+                self._turned_at = now
                 if gap > _AWAY:
                     # After a step back it would see nothing until the clock had made that up.
                     log.warning("The clock has jumped, or the supervisor was suspended; it begins again")
@@ -193,7 +205,7 @@ class Supervisor:
         return False
 
     @contextmanager
-    def acting(self) -> Iterator[tuple[Loop, float]]:
+    def acting(self) -> Iterator[tuple[LeaderLoop, float]]:
         """Change incidents, and store all of the changes or none. Refuse before making any."""
         with self._lock:
             if (loop := self._loop) is None:
@@ -201,7 +213,7 @@ class Supervisor:
                 raise NoLeader(f"Nothing was done. {why}")
             try:
                 yield loop, self.clock()
-            except (Refused, Unknown):
+            except (Refused, UnknownTarget):
                 raise
             except Exception:
                 self._drop_loop()
@@ -209,22 +221,22 @@ class Supervisor:
             self._store(loop)
 
     @contextmanager
-    def telling(self, within: AbstractContextManager[object] | None = None) -> Iterator[Herald]:
+    def telling(self, within: AbstractContextManager[object] | None = None) -> Iterator[OutboxWriter]:
         """Store messages and actions that change no incident, which any replica may, `within` another's transaction."""
-        herald = Herald(self.config.page)
+        herald = OutboxWriter(self.config.page)
         with within or nullcontext():
             yield herald
             self.ledger.commit(herald.changes)
         self.courier.wake()
 
-    def _store(self, loop: Loop) -> None:
+    def _store(self, loop: LeaderLoop) -> None:
         """Agents see a lease only once it is stored. What cannot be stored is forgotten, as in a crash."""
         told = bool(loop.herald.changes.messages)
         try:
             bulletin = loop.store()
         except Exception as error:
             self._drop_loop()
-            if not isinstance(error, Deposed):
+            if not isinstance(error, LeadershipLost):
                 raise
             log.warning("Another replica has taken over; what this one had not stored is dropped")
             raise NoLeader("Another replica has just taken over, so nothing was done. Try again.") from None
@@ -243,9 +255,10 @@ class Supervisor:
                 self._drop_loop()
                 log.warning("This replica no longer leads")
             elif self._loop is None and self._may_lead():
-                about = Bulletin(leader=self.name, config=_digest(self.config))
-                ledger, self._turned_at = self.ledger.lead(), self.clock()
-                self._loop = Loop(self.config, self._source, ledger, self.fleet, about, self._turned_at)
+                about = LeaseSnapshot(leader=self.name, config=_digest(self.config))
+                ledger = self.ledger.lead()
+                self._turned_at = self.clock()
+                self._loop = LeaderLoop(self.config, self._source, ledger, self.fleet, about, self._turned_at)
                 self._store(self._loop)
                 self.courier.wake()
                 self._wake()
@@ -262,7 +275,8 @@ class Supervisor:
             self._drop_loop()
 
     def _drop_loop(self) -> None:
-        loop, self._loop = self._loop, None
+        loop = self._loop
+        self._loop = None
         if loop:
             loop.close()
 
@@ -280,7 +294,7 @@ class Supervisor:
         self._relay.receive()
         self._relay.send(self.clock())
         if self.leading:
-            run_errands(self, self.mail)
+            serve_leader_calls(self, self.mail)
             self.courier.wake()  # for what the others have stored
 
     def _watch_store(self) -> None:

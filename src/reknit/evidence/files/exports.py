@@ -9,10 +9,10 @@ from typing import Any, Final, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from reknit.core import names
-from reknit.core.records import Event, Log, Span
-from reknit.evidence import otlp
 from reknit.evidence.attributes import ARGUMENTS, INSTRUMENTOR, RESULT, count
+from reknit.evidence.otlp import decoding
+from reknit.protocol import names
+from reknit.protocol.records import Event, Log, Span
 
 Json = dict[str, Any]
 Id = str | int | None
@@ -28,9 +28,9 @@ def exported(document: Json) -> Iterable[Span | Log] | None:
         document = _camel(document)
     if "resourceSpans" in document or "batches" in document:  # Tempo's name
         resources = msgspec.convert(document.get("resourceSpans") or document.get("batches") or [], list[Json])
-        return whole(otlp.read_traces({"resourceSpans": [_current(resource) for resource in resources]}))
+        return whole(decoding.read_traces({"resourceSpans": [_current(resource) for resource in resources]}))
     if "resourceLogs" in document:
-        return whole(otlp.read_logs(document))
+        return whole(decoding.read_logs(document))
     if "resourceMetrics" in document:
         return ()
     if "traceID" in document and "spans" in document:
@@ -40,7 +40,7 @@ def exported(document: Json) -> Iterable[Span | Log] | None:
     return None
 
 
-def whole(decoded: otlp.Decoded[_R]) -> list[_R]:
+def whole(decoded: decoding.Decoded[_R]) -> list[_R]:
     """A total that silently leaves a span out would be wrong."""
     if decoded.rejected:
         raise ValueError(decoded.reason)
@@ -92,7 +92,7 @@ def _seconds(moment: Moment) -> float:
 
 
 def _where(resource: Json) -> Json:
-    scope, version = otlp.origin(resource)
+    scope, version = decoding.origin(resource)
     return {"service": scope.service, "environment": scope.environment, "version": version}
 
 
@@ -136,9 +136,12 @@ def printed(document: Json) -> Iterator[Span]:
     if "start_time" not in document:
         return
     raw = msgspec.convert(document, _Printed)
-    own, status, resource = raw.context or raw, raw.status or {}, raw.resource or {}
+    own = raw.context or raw
+    status = raw.status or {}
+    resource = raw.resource or {}
     parent = raw.parent.span_id if raw.parent else raw.parent_id or raw.parent_span_id
-    start, attributes = _seconds(raw.start_time), raw.attributes or {}
+    start = _seconds(raw.start_time)
+    attributes = raw.attributes or {}
     if raw.scope and raw.scope.name:
         attributes.setdefault(INSTRUMENTOR, raw.scope.name)
     code = str(status.get("status_code", status.get("code"))).upper()
@@ -247,7 +250,9 @@ class _Observation(Struct, rename="camel"):
 
 def _langfuse(raw: _Observation) -> Span:
     """By Langfuse's own reading of each span, since the attributes that it came with do not always survive."""
-    name, usage, start = raw.name or "", raw.usage_details or {}, _seconds(raw.start_time)
+    name = raw.name or ""
+    usage = raw.usage_details or {}
+    start = _seconds(raw.start_time)
     attributes: Json = {names.OPERATION: raw.type.lower()}
     if raw.type == "TOOL":
         attributes = {names.OPERATION: "execute_tool", ARGUMENTS: raw.input, RESULT: raw.output}

@@ -12,24 +12,30 @@ _DECODE: Final = json.JSONDecoder().raw_decode
 _CUT_SHORT: Final = "the file ends in the middle of this record; it is cut short, or still being written"
 
 
-class Broken(Exception):
+class FramingError(Exception):
     def __init__(self, place: str, cause: str) -> None:
         super().__init__(f"{place}: {cause}")
 
 
-class Document(NamedTuple):
+class JsonDocument(NamedTuple):
     line: int
     value: Any  # or, for a line that is not JSON, a Broken that the caller may forgive
 
 
-def documents(stream: IO[str]) -> Iterator[Document]:
+def documents(stream: IO[str]) -> Iterator[JsonDocument]:
     """JSON Lines, one document, or several printed one after another."""
-    text, at, line, counted = "", 0, 1, 0
+    text = ""
+    at = 0
+    line = 1
+    counted = 0
     while True:
         at = _BLANK.match(text, at).end()  # type: ignore[union-attr]  # it matches the empty string
-        line, counted = line + text.count("\n", counted, at), at
+        line = line + text.count("\n", counted, at)
+        counted = at
         if at == len(text):
-            text, at, counted = _whole_lines(stream, _CHUNK, line), 0, 0
+            text = _whole_lines(stream, _CHUNK, line)
+            at = 0
+            counted = 0
             if not text:
                 return
             continue
@@ -40,21 +46,23 @@ def documents(stream: IO[str]) -> Iterator[Document]:
         except json.JSONDecodeError as error:
             wrong = error.pos if error.doc is text else at
             if wrong == len(text) and (more := _whole_lines(stream, max(_CHUNK, 3 * (len(text) - at)), line)):
-                text, at, counted = text[at:] + more, 0, 0
+                text = text[at:] + more
+                at = 0
+                counted = 0
                 _check_size(len(text), f"line {line}")
                 continue
             end = text.find("\n", at) + 1 or len(text)
             if wrong == len(text) or error.msg.startswith("Unterminated"):
-                raise Broken(f"line {line}", _CUT_SHORT) from None
+                raise FramingError(f"line {line}", _CUT_SHORT) from None
             place = f"line {line + text.count(chr(10), at, wrong)}, column {wrong - text.rfind(chr(10), 0, wrong)}"
-            value = Broken(place, f"this is not JSON ({error.msg.removesuffix(' at').lower()})")
+            value = FramingError(place, f"this is not JSON ({error.msg.removesuffix(' at').lower()})")
             if wrong >= end:
                 raise value from None
             at = end - 2 if text.endswith("{\n", at + 1, end) else end  # a span may be printed after other output
         except (RecursionError, ValueError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
-            raise Broken(f"line {line}", cause) from None
-        yield Document(line, value)
+            raise FramingError(f"line {line}", cause) from None
+        yield JsonDocument(line, value)
 
 
 def _whole_lines(stream: IO[str], size: int, line: int) -> str:
@@ -78,9 +86,10 @@ def bare_messages(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """An export request, or several joined. Each of its resources is a whole request too."""
     offset = 0
     while head := stream.read(1):
-        place, size = f"byte {offset}", 0
+        place = f"byte {offset}"
+        size = 0
         if head != b"\n":
-            raise Broken(place, "this is not OTLP protobuf")
+            raise FramingError(place, "this is not OTLP protobuf")
         for shift in range(0, 42, 7):
             head += _exactly(stream, 1, place)
             size |= (head[-1] & 0x7F) << shift
@@ -93,10 +102,10 @@ def bare_messages(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
 def _exactly(stream: IO[bytes], size: int, place: str) -> bytes:
     _check_size(size, place)
     if len(found := stream.read(size)) < size:
-        raise Broken(place, _CUT_SHORT)
+        raise FramingError(place, _CUT_SHORT)
     return found
 
 
 def _check_size(size: int, place: str) -> None:
     if size > MAX_DOCUMENT:
-        raise Broken(place, f"one record may take {MAX_DOCUMENT >> 20} MB; export it in batches, one a line")
+        raise FramingError(place, f"one record may take {MAX_DOCUMENT >> 20} MB; export it in batches, one a line")

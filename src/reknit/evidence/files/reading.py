@@ -12,17 +12,17 @@ from typing import IO, Any, Final
 
 import msgspec
 
-from reknit.core.records import Log, Span
-from reknit.evidence import otlp
 from reknit.evidence.files import exports, framing, transcripts
-from reknit.evidence.files.framing import Broken
+from reknit.evidence.files.framing import FramingError
+from reknit.evidence.otlp import decoding
+from reknit.protocol.records import Log, Span
 
 _HEAD: Final = 512
 _BINARY: Final = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _PACKED: Final = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zX": "xz"}
 _WRAPPERS: Final = ("data", "result", "trace", "traces", "spans", "record", "request", "body")
 _DEEPEST: Final = 6
-_PATIENCE: Final = 10_000  # lines of other output before the first span
+_MAX_LEADING_LINES: Final = 10_000  # lines of other output before the first span
 _KNOWN: Final = 'OTLP, a Jaeger, Tempo or Langfuse export, the Python SDK\'s console output, or {"messages": [...]}'
 
 
@@ -43,14 +43,16 @@ class Reader:
 
     def records(self, path: Path, progress: Callable[[int], None] = lambda done: None) -> Iterator[Span | Log]:
         """In the file's order, and not yet translated. `progress` is told how many of its bytes have been read."""
-        self._name, self._line, self.skipped = path.name.partition(".")[0], 0, 0
+        self._name = path.name.partition(".")[0]
+        self._line = 0
+        self.skipped = 0
         self._printed = self._exported = False  # it holds the SDK's console output; any other format
         try:
             with path.open("rb") as file:
                 counted = io.BufferedReader(_Counting(file, progress))
                 packed = counted.peek(2).startswith(b"\x1f\x8b")
                 yield from self._read(io.BufferedReader(gzip.GzipFile(fileobj=counted)) if packed else counted)
-        except Broken as error:
+        except FramingError as error:
             raise Unreadable(f"{path}, {error}.") from None
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise Unreadable(f"{path}: its gzip data is damaged or cut short ({error}).") from None
@@ -61,7 +63,7 @@ class Reader:
         head = stream.peek(_HEAD)[:_HEAD]
         for magic, packing in _PACKED.items():
             if head.startswith(magic) or (head.startswith(b"\0") and head[4:].startswith(magic)):
-                raise Broken("byte 0", f"it is packed with {packing}; give it unpacked, or gzipped")
+                raise FramingError("byte 0", f"it is packed with {packing}; give it unpacked, or gzipped")
         if head[4:5] == b"\n" and head[0] < 9:
             return _protobuf(framing.framed_messages(stream))
         if head.startswith(b"\n") and _BINARY.search(head):
@@ -70,26 +72,27 @@ class Reader:
         return self._json(io.TextIOWrapper(stream, json.detect_encoding(head), errors="backslashreplace"))
 
     def _json(self, stream: IO[str]) -> Iterator[Span | Log]:
-        stray: Broken | None = None
+        stray: FramingError | None = None
         for self._line, value in framing.documents(stream):
             try:
-                if not isinstance(value, Broken):
+                if not isinstance(value, FramingError):
                     yield from self._within(value, 0, {})
             except _Unknown as error:
-                value = Broken(f"line {self._line}", str(error))
+                value = FramingError(f"line {self._line}", str(error))
             except (ValueError, msgspec.ValidationError) as error:
-                raise Broken(f"line {self._line}", str(error)[:300]) from None
+                raise FramingError(f"line {self._line}", str(error)[:300]) from None
             except RecursionError:
-                raise Broken(f"line {self._line}", "it is nested too deeply") from None
+                raise FramingError(f"line {self._line}", "it is nested too deeply") from None
             # Only the console's output is expected to be mixed with other text.
-            if isinstance(value, Broken):
-                stray, self.skipped = stray or value, self.skipped + 1
-            if stray and (self._exported or (self.skipped > _PATIENCE and not self._printed)):
+            if isinstance(value, FramingError):
+                stray = stray or value
+                self.skipped = self.skipped + 1
+            if stray and (self._exported or (self.skipped > _MAX_LEADING_LINES and not self._printed)):
                 raise stray
         if stray and not self._printed:
             raise stray
         if not self._line:
-            raise Broken("line 1", "the file is empty")
+            raise FramingError("line 1", "the file is empty")
 
     def _within(self, value: Any, depth: int, outer: dict[str, Any]) -> Iterator[Span | Log]:
         if isinstance(value, list) and transcripts.are_messages(value):
@@ -117,16 +120,18 @@ class Reader:
 def _protobuf(messages: Iterator[tuple[str, bytes]]) -> Iterator[Span]:
     for place, message in messages:
         try:
-            yield from exports.whole(otlp.read_traces(message))
+            yield from exports.whole(decoding.read_traces(message))
         except ValueError as error:
-            raise Broken(place, str(error)) from None
+            raise FramingError(place, str(error)) from None
 
 
 class _Counting(io.RawIOBase):
     """Counts what is read, since a pipe cannot tell its position."""
 
     def __init__(self, file: io.BufferedIOBase, progress: Callable[[int], None]) -> None:
-        self._file, self._progress, self._done = file, progress, 0
+        self._file = file
+        self._progress = progress
+        self._done = 0
 
     def readable(self) -> bool:
         return True

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Final
 
-from reknit.core import names
-from reknit.core.records import Span
-from reknit.core.wire import read_usage
 from reknit.evidence.attributes import ARGUMENTS, RESULT, UNTIMED, amount, label
 from reknit.evidence.dialects import says_it_failed
+from reknit.formats.wire import read_usage
+from reknit.protocol import names
+from reknit.protocol.records import Span
 
 Json = dict[str, Any]
 
@@ -108,15 +108,18 @@ def _counts(usage: Json) -> Json:
 class _Chat:
     def __init__(self, model: Any) -> None:
         self.calls: list[_Call] = []
-        self._model, self._speaking = model, False
+        self._model = model
+        self._speaking = False
         # The calls that wait for a result: by id, and for results without one, the last turn's by name and in order.
         self._by_id: dict[str, deque[_Call]] = {}
         self._by_name: defaultdict[str | None, deque[_Call]] = defaultdict(deque)
 
     def add(self, message: Json) -> None:
-        role, content = str(_first(message, "role", "type")).strip().lower(), message.get("content")
+        role = str(_first(message, "role", "type")).strip().lower()
+        content = message.get("content")
         parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-        speaking, self._speaking = self._speaking, role in (*_AGENT, "function_call")
+        speaking = self._speaking
+        self._speaking = role in (*_AGENT, "function_call")
         if results := [part for part in parts if part.get("type") in ("tool_result", "tool-result")]:
             for result in results:
                 self._answer(result)
@@ -142,7 +145,8 @@ class _Chat:
             if usage := read_usage(
                 "chat" if "prompt_tokens" in given else "messages" if anthropic else "responses", _counts(given)
             ):
-                attributes[names.INPUT_TOKENS], attributes[names.OUTPUT_TOKENS] = usage.input, usage.output
+                attributes[names.INPUT_TOKENS] = usage.input
+                attributes[names.OUTPUT_TOKENS] = usage.output
                 attributes[names.CACHE_READ_TOKENS] = usage.cache_read
                 attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
         if cost := amount(message.get("cost")):  # recorders write 0 for a price that they do not know
@@ -180,8 +184,10 @@ class _Chat:
 
 
 def _settle(call: _Call, result: Json) -> None:
-    content, error = _text(_first(result, "content", "output", "result")), result.get("error")
-    call.answered, call.attributes[RESULT] = True, content or (error if isinstance(error, str) else "")
+    content = _text(_first(result, "content", "output", "result"))
+    error = result.get("error")
+    call.answered = True
+    call.attributes[RESULT] = content or (error if isinstance(error, str) else "")
     flagged = error or result.get("is_error") or result.get("isError") or result.get("status") == "error"
     if flagged or _SAYS_ERROR.match(str(content)[:200]) or says_it_failed(content):
         call.failure = str(error if error and isinstance(error, str) else content)[:500]

@@ -14,16 +14,16 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Final, NamedTuple
 
-from reknit.core import names
-from reknit.core.measures import Measure
-from reknit.core.predicates import Test, keys
-from reknit.core.records import Log, Span
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.fields import TYPES
 from reknit.evidence.signoz.filters import COLUMNS, CONTEXTS, Filter, Signal, among, both, compiled, either, negated
 from reknit.evidence.signoz.queries import COUNT, Json, query
+from reknit.measures.definitions import Measure
+from reknit.measures.predicates import Test, keys
+from reknit.protocol import names
+from reknit.protocol.records import Log, Span
 
 LATEST: Final = 600  # seconds after its end, by the agent's clock, that a record may arrive and still be found
 LONGEST: Final = 86_400  # of a span
@@ -79,7 +79,8 @@ class _Cell:
 
 class Arrivals:
     def __init__(self, client: Client, measures: Sequence[Measure], since: float, lag: float) -> None:
-        self._client, self._lag = client, lag
+        self._client = client
+        self._lag = lag
         self._oldest = since - lag  # whatever ended earlier had arrived before `since`
         self.read_until = since
         self._swept_at = float("-inf")
@@ -135,7 +136,8 @@ class Arrivals:
 
     def _read(self, grid: _Grid, counts: dict[_Place, int]) -> tuple[list[Record], int]:
         """The new records of some cells, and how many that were counted are missing."""
-        cells, signal = self._cells[grid], grid.signal
+        cells = self._cells[grid]
+        signal = grid.signal
         window = min(counts).start, max(counts).start + grid.step
         known = {place: count for place, count in counts.items() if place in cells and count < 2 * cells[place].count}
         fresh = {place: count for place, count in counts.items() if place not in known}
@@ -147,7 +149,8 @@ class Arrivals:
                 found[place := grid.place(row)] += 1
                 if (identity := _identity(row)) not in cells[place].seen:
                     wanted[identity] = row
-            ids, parts = [row[rows.ID[signal]] for row in wanted.values()], _shares(grid, fresh)
+            ids = [row[rows.ID[signal]] for row in wanted.values()]
+            parts = _shares(grid, fresh)
             for first in range(0, len(ids), _IDS_A_QUERY):
                 chosen = among(f"{CONTEXTS[signal]}.{rows.ID[signal]}", ids[first : first + _IDS_A_QUERY])
                 parts.append(both(_within(grid, known), chosen))
@@ -218,7 +221,8 @@ def _within(grid: _Grid, places: Collection[_Place]) -> Filter:
     """Neighbours in one band share a condition."""
     ordered = sorted(places, key=lambda place: (place.band, place.start))
     gaps = [pair for pair in pairwise(ordered) if pair[1] != (pair[0].start + grid.step, pair[0].band)]
-    firsts, lasts = ordered[:1] + [after for _, after in gaps], [before for before, _ in gaps] + ordered[-1:]
+    firsts = ordered[:1] + [after for _, after in gaps]
+    lasts = [before for before, _ in gaps] + ordered[-1:]
     return either(
         *(
             both(grid.band(first.band), grid.between(first.start, last.start + grid.step))

@@ -9,9 +9,9 @@ from typing import Any, Final
 import httpx2
 import msgspec
 
-from reknit.client.tokens import is_loopback
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz.queries import Json
+from reknit.protocol.tokens import is_loopback
 
 TIMEOUT: Final = 15.0
 PAGE: Final = 10_000  # the most rows that SigNoz gives at once
@@ -47,7 +47,9 @@ class Line:
 
 class Client:
     def __init__(self, url: str, key: str, timeout: float = TIMEOUT) -> None:
-        self.url, self._key, self._timeout = url, key, timeout
+        self.url = url
+        self._key = key
+        self._timeout = timeout
         self.requests = 0
         # Redirects are not followed, so the key goes to this address alone.
         self._http = httpx2.Client(

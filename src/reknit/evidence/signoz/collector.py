@@ -13,10 +13,10 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, TraceFlags
 
 from reknit.config.signoz import SigNoz, SigNozSetupError
-from reknit.core import names
-from reknit.core.records import Span
 from reknit.evidence.protocol import EvidenceError
-from reknit.telemetry.destinations import collector_exporters
+from reknit.guard.telemetry.destinations import collector_exporters
+from reknit.protocol import names
+from reknit.protocol.records import Span
 
 SCOPE: Final = InstrumentationScope("reknit")
 _TIMEOUT: Final = 5.0

@@ -6,10 +6,10 @@ import time
 from collections import deque
 from typing import Final
 
-from reknit.core.records import Log, Span
-from reknit.core.time import Clock, spoken
+from reknit.common.time import Clock, format_duration
 from reknit.evidence.protocol import Batch, EvidenceError
 from reknit.evidence.signoz.arrivals import Arrivals, Record
+from reknit.protocol.records import Log, Span
 
 PAGE: Final = 4096  # records a read
 _MOST_WAITING: Final = 20_000  # polling pauses while the loop has this many to take
@@ -24,8 +24,11 @@ class PollingFeed:
     """`quiet_limit` is how long SigNoz may show nothing new, if something is known to be sent all the time."""
 
     def __init__(self, arrivals: Arrivals, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
-        self._arrivals, self._clock = arrivals, clock
-        self._every, self._lag, self._quiet_limit = every, lag, quiet_limit
+        self._arrivals = arrivals
+        self._clock = clock
+        self._every = every
+        self._lag = lag
+        self._quiet_limit = quiet_limit
         self._changed = threading.Condition()
         self._waiting: deque[Record] = deque()
         self._error: str | None = None
@@ -69,14 +72,17 @@ class PollingFeed:
     def _lateness(self) -> str | None:
         if self.behind < _TOO_FAR * self._lag:
             return None
-        return f"Reknit is {spoken(self.behind)} behind: SigNoz is slow, or gets more spans than Reknit can read."
+        return (
+            f"Reknit is {format_duration(self.behind)} behind: SigNoz is slow, or gets more spans than Reknit can read."
+        )
 
     def _run(self) -> None:
         pause = 0.0
         while not self._stopping.is_set():
             began = time.monotonic()
             try:
-                pause, error = self._every if self._poll() else 0.0, self._silence()
+                pause = self._every if self._poll() else 0.0
+                error = self._silence()
             except Exception as failure:
                 if not (isinstance(failure, EvidenceError) or self._error or self._stopping.is_set()):
                     _log.exception("Reading from SigNoz failed")

@@ -2,7 +2,7 @@
 
 from typing import Final, Literal
 
-from reknit.core import names
+from reknit.protocol import names
 
 DataType = Literal["string", "number", "bool"]
 DATA_TYPES: Final[tuple[DataType, ...]] = ("string", "number", "bool")

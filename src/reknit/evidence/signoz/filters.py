@@ -6,10 +6,10 @@ from contextlib import suppress
 from math import isfinite
 from typing import Final, Literal
 
-from reknit.core import names
-from reknit.core.predicates import BODY, DURATION, ERROR, NAME, SEVERITY, All, AnyOf, Not, Predicate, Test, any_of
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz.fields import DATA_TYPES, TYPES, DataType
+from reknit.measures.predicates import BODY, DURATION, ERROR, NAME, SEVERITY, All, AnyOf, Not, Predicate, Test, any_of
+from reknit.protocol import names
 
 Signal = Literal["traces", "logs"]
 # An expression, or a constant: the language has no word for either of those.
@@ -103,7 +103,8 @@ def _resource(key: str, value: str, signal: Signal) -> Filter:
 
 
 def _test(test: Test, signal: Signal) -> Filter:
-    key, value = test.key, test.value
+    key = test.key
+    value = test.value
     if test.op == "exists":
         types = (TYPES[key],) if key in TYPES else DATA_TYPES
         return key in COLUMNS or either(*(f"{attribute(key, one)} EXISTS" for one in types))

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
-from reknit.core.records import Scope
 from reknit.evidence.signoz.client import Client, SigNozError
 from reknit.evidence.signoz.source import SigNozEvidence
+from reknit.protocol.records import Scope
 
 OLDEST: Final = (0, 135)
 NEWEST_TESTED: Final = (0, 138)
 
 _READER: Final = "signoz-viewer"
 _WRITERS: Final = ("signoz-editor", "signoz-admin")
-_SHORTEST, _LONGEST = 60.0, 600.0  # seconds of runs that are compared
+_SHORTEST = 60.0
+_LONGEST = 600.0  # seconds of runs that are compared
 _SETTLE: Final = 20.0  # besides the lag: the time for a run to leave its first span
 _REPORT_EVERY: Final = 10.0  # how late a guard's count may be
 _FEWEST_RUNS: Final = 50
@@ -48,7 +49,8 @@ def check_access(client: Client, public_url: str) -> Access:
         with client.reading():
             version = str(client.call("GET", "/api/v1/version")["version"])
             me = client.call("GET", "/api/v1/service_accounts/me")
-            account, roles = me["name"], tuple(one["role"]["name"] for one in me["serviceAccountRoles"] or ())
+            account = me["name"]
+            roles = tuple(one["role"]["name"] for one in me["serviceAccountRoles"] or ())
     except SigNozError as error:
         return Access(url=public_url, problems=[str(error)])
     access = Access(url=public_url, version=version, account=account, roles=roles)
@@ -81,7 +83,8 @@ class Sampling:
         settled = [one for one in self._totals if one[0] <= now - self._evidence.lag - _SETTLE]
         if not settled or settled[-1][0] - settled[0][0] < _SHORTEST:
             return []
-        (start, before), (end, after) = settled[0], settled[-1]
+        (start, before) = settled[0]
+        (end, after) = settled[-1]
         # The runs that were reported in this time began in it or just before, so without loss none is missing.
         found = self._evidence.runs_begun(start - _REPORT_EVERY - 1, end)
         return [

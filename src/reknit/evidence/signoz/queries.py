@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Final
 
-from reknit.core import names
-from reknit.core.measures import Measure
 from reknit.evidence.signoz.fields import TYPES
 from reknit.evidence.signoz.filters import COLUMNS, CONTEXTS, Filter, Signal, both, compiled, expression
+from reknit.measures.definitions import Measure
+from reknit.protocol import names
 
 Json = dict[str, Any]
 

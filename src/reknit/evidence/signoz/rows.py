@@ -6,12 +6,12 @@ from typing import Any, Final
 
 import msgspec
 
-from reknit.core import names
-from reknit.core.records import Event, Link, Log, Span
 from reknit.evidence.attributes import label
 from reknit.evidence.signoz.fields import SELECTED
 from reknit.evidence.signoz.filters import Filter, Signal
 from reknit.evidence.signoz.queries import Json, column, field, order, query
+from reknit.protocol import names
+from reknit.protocol.records import Event, Link, Log, Span
 
 ID: Final[dict[Signal, str]] = {"traces": "span_id", "logs": "id"}
 
@@ -57,7 +57,8 @@ def nanoseconds(time: str | int) -> int:
 
 def read_span(row: Json) -> Span:
     msgspec.convert(row, _SpanColumns)
-    resource, parent_id = row.get("resource", row) or {}, row["parent_span_id"] or None
+    resource = row.get("resource", row) or {}
+    parent_id = row["parent_span_id"] or None
     if "attributes" in row:
         attributes = row["attributes"] or {}
     else:

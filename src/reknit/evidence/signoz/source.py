@@ -8,14 +8,11 @@ from dataclasses import replace
 from math import ceil
 from typing import Final
 
+from reknit.common.time import Clock
 from reknit.config.signoz import SigNoz
-from reknit.core import names
-from reknit.core.measures import Measure, live
-from reknit.core.predicates import Not, Test, all_of
-from reknit.core.records import RunSummary, Scope, Span
-from reknit.core.time import Clock
+from reknit.evidence.embedded.series import MAX_STEPS
+from reknit.evidence.embedded.spend import HOUR, Dimension, Spend
 from reknit.evidence.protocol import EvidenceError, Point, RunDetail, Signals
-from reknit.evidence.series import MAX_STEPS
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.arrivals import AHEAD, LONGEST, Arrivals
 from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
@@ -23,8 +20,11 @@ from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
 from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
 from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, SPANS, counts, metric, order, query
-from reknit.evidence.spend import HOUR, Dimension, Spend
 from reknit.evidence.totals import assemble
+from reknit.measures.definitions import Measure, live
+from reknit.measures.predicates import Not, Test, all_of
+from reknit.protocol import names
+from reknit.protocol.records import RunSummary, Scope, Span
 
 HISTORY: Final = 30 * 86_400  # how far back runs are looked for
 _NEAR_TO_FAR: Final = (900, 86_400, HISTORY)  # most questions are about what has just happened, and that is cheap
@@ -52,8 +52,11 @@ class SigNozEvidence:
     def __init__(
         self, settings: SigNoz, clock: Clock = time.time, *, beat: float | None = None, timeout: float = TIMEOUT
     ) -> None:
-        url, key = settings.api(), settings.key()
-        self.settings, self.clock, self._beat = settings, clock, beat
+        url = settings.api()
+        key = settings.key()
+        self.settings = settings
+        self.clock = clock
+        self._beat = beat
         self.collector = Collector(settings)
         self.client = Client(url, key, timeout)
         self.public_url = settings.public_url or url
@@ -108,7 +111,8 @@ class SigNozEvidence:
         ]
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
-        now, began = self.clock(), "min(timestamp)"
+        now = self.clock()
+        began = "min(timestamp)"
         where = both(_IN_A_RUN, service is None or of_service(service))
         newest = query("A", where, began, by=[names.RUN_ID], order=order(began, direction="desc"))
         newest["spec"]["limit"] = min(limit, PAGE)
@@ -133,7 +137,8 @@ class SigNozEvidence:
         """Of a trace that holds several runs, gives the earliest."""
         if _is_trace_id(run_id) and (first := self._spans(both(_of_trace(run_id), _IN_A_RUN), HISTORY)):
             run_id = first[0].run_id
-        chosen, now = compiled(Test(names.RUN_ID, "=", run_id)), self.clock()
+        chosen = compiled(Test(names.RUN_ID, "=", run_id))
+        now = self.clock()
         for back in _NEAR_TO_FAR:
             found = assemble(self._spans(chosen, back))
             if found and found[0][0].status != "running":
@@ -141,7 +146,8 @@ class SigNozEvidence:
         if not found:
             return None
         run, spans = found[0]
-        ids, asked = {span.span_id for span in spans}, rows.whole("A", f"log.trace_id = {quote(run.trace_id)}", "logs")
+        ids = {span.span_id for span in spans}
+        asked = rows.whole("A", f"log.trace_id = {quote(run.trace_id)}", "logs")
         with self.client.reading():
             until = min(now, run.started_at + run.duration + LONGEST) + AHEAD
             logs = {
@@ -167,7 +173,9 @@ class SigNozEvidence:
             return {_scope(service, environment): int(count) for service, environment, count in found}
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
-        now, key, cost = self.clock(), _SPEND_BY[by], f"sum({names.COST})"
+        now = self.clock()
+        key = _SPEND_BY[by]
+        cost = f"sum({names.COST})"
         calls = both(compiled(live(_MODEL_CALL)), service is None or of_service(service))
         calls = both(calls, by == "service" or compiled(Test(key, "exists")))
         used = Not(all_of(Test("@error", "=", True), Not(Test(names.INPUT_TOKENS, ">", 0))))
@@ -196,10 +204,12 @@ class SigNozEvidence:
 
     def signals(self) -> list[Signals]:
         """Of guarded services, over the last hour. The times of metrics and logs are known to within a minute."""
-        now, (asked_at, known) = self.clock(), self._signals
+        now = self.clock()
+        (asked_at, known) = self._signals
         if now < asked_at + _SIGNALS_KEPT:
             return known
-        window, last = (now - HOUR, now + AHEAD), "max(timestamp)"
+        window = (now - HOUR, now + AHEAD)
+        last = "max(timestamp)"
         found: defaultdict[Scope, dict[str, float]] = defaultdict(dict)
         (guards,) = self.client.lines(*window, metric("A", GUARD_METRIC, _SCOPE))
         (traces,) = self.client.scalars(*window, query("A", _FROM_AN_AGENT, last, by=_SCOPE))

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
-from reknit.core import plan_names
 from reknit.guard import state as guard_state
 from reknit.guard.runs import open_frame
-from reknit.telemetry.spans import Span, text
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.protocol import plan_names
 
 if TYPE_CHECKING:
-    from reknit.guard.plans.case import Case
+    from reknit.guard.plans.state import PlanState
 
 LARGEST: Final = 64 * 2**20  # bytes
 
@@ -31,7 +31,7 @@ def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | Non
         raise copy(refusal)  # a state reached by way of a refused call is no place to come back to
     from reknit.guard.plans import entries
 
-    span = Span(plan_names.CHECKPOINT_CREATED, {})
+    span = LiveSpan(plan_names.CHECKPOINT_CREATED, {})
     try:
         encoded = entries.data(state)
     except (TypeError, ValueError, RecursionError) as error:
@@ -64,7 +64,7 @@ def restore(kind: Any = Any) -> Any:
             return None
         case.journal.skip_to(saved := case.journal.checkpoints[-1])
     if saved.run_id != case.run.id and not case.rolled_back_here:
-        case.emit_checkpoint(Span(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
+        case.emit_checkpoint(LiveSpan(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
     return msgspec.json.decode(saved.state, type=kind, dec_hook=_as_model)
 
 
@@ -77,13 +77,13 @@ def _as_model(model: Any, value: Any) -> Any:
     return model.model_validate(value)
 
 
-def _current() -> "Case | None":
-    from reknit.guard.plans.watch import attempt_in  # late, as are the others: it keeps `import reknit` light
+def _current() -> "PlanState | None":
+    from reknit.guard.plans.attempts import attempt_in  # late, as are the others: it keeps `import reknit` light
 
     return attempt.case if (attempt := attempt_in(open_frame())) else None
 
 
-def _case(doing: str) -> "Case | None":
+def _case(doing: str) -> "PlanState | None":
     if (case := _current()) is not None:
         return case
     if guard_state.guard.on:
@@ -91,7 +91,7 @@ def _case(doing: str) -> "Case | None":
     return None
 
 
-def _make_durable(case: "Case") -> None:
+def _make_durable(case: "PlanState") -> None:
     """A run without a key cannot be resumed, so it loses only its record if the disk refuses."""
     from reknit.guard.plans.files import LocalStore
 

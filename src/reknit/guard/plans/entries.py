@@ -6,8 +6,8 @@ from typing import Any, Final, Literal
 
 import msgspec
 
-from reknit.core.approvals import Question, State
-from reknit.core.conditions import fields_of
+from reknit.guard.plans.conditions import fields_of
+from reknit.protocol.approvals import Question, State
 
 NULL: Final = msgspec.Raw(b"null")
 

@@ -10,10 +10,10 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Final
 
-from reknit.core.roles import home
 from reknit.guard.plans import entries
 from reknit.guard.plans.entries import Saved, Write
 from reknit.guard.plans.journal import Journal
+from reknit.protocol.roles import home
 
 KEPT_FOR: Final = 60 * 86400  # seconds since a journal was last opened; longer than any wait for a person
 _SCHEMA: Final = """
@@ -36,7 +36,8 @@ class _File:
         from filelock import FileLock
 
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.lock, self._pruned = threading.Lock(), 0.0
+        self.lock = threading.Lock()
+        self._pruned = 0.0
         with FileLock(path.with_name("setup.lock")):  # SQLite does not wait its turn to change the journal mode
             with suppress(FileExistsError):
                 path.touch(mode=0o600, exist_ok=False)  # it holds arguments and results
@@ -65,7 +66,8 @@ class LocalStore:
         """shared: other runs may come with the same key. The system drops the lock if the process dies."""
         from filelock import FileLock, Timeout
 
-        path, self._lock = _path(), None
+        path = _path()
+        self._lock = None
         self._journal = blake2b(ascii(key).encode(), digest_size=16).hexdigest()
         self._file = _files.get(place := (os.getpid(), path)) or _files.setdefault(place, _File(path))
         if shared:

@@ -5,9 +5,9 @@ from typing import Final, Protocol
 
 import msgspec
 
-from reknit.core.plan_rules import Progress
 from reknit.guard.plans import entries
 from reknit.guard.plans.entries import Answered, AnyEntry, Asked, Became, Began, Dealt, Saved, Violated, Write
+from reknit.guard.plans.rules import Progress
 
 _GIVEN_BACK: Final = ("failed", "undone")
 _SUCCEEDED: Final = ("succeeded", "kept", "presumed", "undoing")
@@ -46,7 +46,8 @@ class Journal:
         self._owed: dict[str, set[str]] = {}  # the steps of those, each with the steps that had been tried by then
         self.step: str | None = None  # the latest to succeed
         self.spent: dict[str, float] = {}
-        self._spent, self._count = spent, 0
+        self._spent = spent
+        self._count = 0
         self._unstored: list[AnyEntry] = []
         self._resumable = True
         self._stored_states: dict[int, Saved] = {}  # by entry number, each without its state
@@ -73,7 +74,10 @@ class Journal:
         earlier = [entry for entry in self._unstored if isinstance(entry, _AUDITED)]
         for number, entry in enumerate(earlier):
             store.append(number, entries.encode(entry))
-        self.store, self._count, self._unstored, self._resumable = store, len(earlier), [], False
+        self.store = store
+        self._count = len(earlier)
+        self._unstored = []
+        self._resumable = False
 
     def without_dead_states(self) -> dict[int, bytes]:
         """At the run's end: the entries, by number, of checkpoints that nothing can restore, with no state."""
@@ -97,7 +101,8 @@ class Journal:
     def _stored(self, entry: AnyEntry) -> None:
         if isinstance(entry, Saved) and entry.state != entries.NULL:
             self._stored_states[self._count] = msgspec.structs.replace(entry, state=entries.NULL)
-        self.spent, self._count = entry.spent, self._count + 1
+        self.spent = entry.spent
+        self._count = self._count + 1
 
     def expect_again(self) -> None:
         """The code starts over, so each call that still stands may come once more."""
@@ -173,17 +178,23 @@ class Journal:
                     self.rolling_back = self.rolling_back or entry
                     self._learn(entry.violation)
             case entries.RolledBack():
-                self.rolling_back, self.rollbacks = None, self.rollbacks + 1
+                self.rolling_back = None
+                self.rollbacks = self.rollbacks + 1
                 self.checkpoints = [saved for saved in self.checkpoints if saved.safe]
                 self.step = self.checkpoints[-1].step if self.checkpoints else None
                 self.undecided.clear()
                 self.unforgiven.clear()
             case entries.NewTurn():
                 self.rollbacks = self.progress.violations = 0
-                self.undecided, self.unforgiven, self.lessons, self._owed = {}, set(), [], {}
+                self.undecided = {}
+                self.unforgiven = set()
+                self.lessons = []
+                self._owed = {}
 
     def _became(self, call: Write, entry: Became) -> None:
-        began, was, now = call.began, call.state, entry.outcome
+        began = call.began
+        was = call.state
+        now = entry.outcome
         if was in ("begun", "unknown") and now in ("succeeded", "failed", "unknown"):
             call.ending = entry
         call.state = now
@@ -194,7 +205,8 @@ class Journal:
             self.step = began.step or self.step
 
     def _learn(self, violation: str) -> None:
-        lesson, step = self.violations[violation].sentence, self.violations[violation].step
+        lesson = self.violations[violation].sentence
+        step = self.violations[violation].step
         if step is not None:
             self._owed[step] = set(self.progress.used)
         if (answer := self.answers.get(violation)) is not None and answer.state == "rejected":

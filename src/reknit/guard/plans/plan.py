@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import Any, Self
 
-from reknit.core import plans
+from reknit.guard.plans import spec
 
 
-class Plan(plans.Plan):
-    __doc__ = plans.Plan.__doc__
+class Plan(spec.PlanSpec):
+    __doc__ = spec.PlanSpec.__doc__
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, TypeVar
 
-from reknit.core.plans import Plan
 from reknit.guard import gate, state
+from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.runs import open_frame
 
-P = TypeVar("P", bound=Plan)
+P = TypeVar("P", bound=PlanSpec)
 Tool = Callable[..., Any] | Mapping[str, Any]
 
 _TRIES: Final = 2
@@ -48,7 +48,9 @@ class _Planning:
     def __init__(self, task: str, client: Any, model: str, tools: Iterable[Tool]) -> None:
         if (frame := open_frame()) is not None and frame.run.tool_calls:
             raise RuntimeError("write the plan before the run calls any tool: a result could steer what it allows")
-        self._client, self._model, self._tries = client, model, 0
+        self._client = client
+        self._model = model
+        self._tries = 0
         self._writes = {tool["name"]: tool for tool in map(_described, tools) if not _reads_only(tool["name"])}
         if not self._writes:
             raise ValueError("no tool here writes, so there is nothing to plan; use reknit.Plan(goal, steps=[])")
@@ -132,11 +134,16 @@ def _described(tool: Any) -> dict[str, Any]:
     if isinstance(tool, Mapping):
         given = tool.get("function", tool)
         schema = given.get("parameters") or given.get("input_schema") or {}
-        name, about, arguments = given["name"], given.get("description"), schema.get("properties", {})
+        name = given["name"]
+        about = given.get("description")
+        arguments = schema.get("properties", {})
     elif hasattr(tool, "tool_call_schema"):  # LangChain's
-        name, about, arguments = tool.name, tool.description, tool.args
+        name = tool.name
+        about = tool.description
+        arguments = tool.args
     else:
-        name, about = getattr(tool, "reknit_tool", (tool.__name__,))[0], inspect.getdoc(tool)
+        name = getattr(tool, "reknit_tool", (tool.__name__,))[0]
+        about = inspect.getdoc(tool)
         parameters = inspect.signature(tool).parameters.items()
         arguments = {
             key: "" if one.annotation is one.empty else inspect.formatannotation(one.annotation)

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar, copy_context
 from typing import Any, Final
 
-from reknit.core import names, plan_names
-from reknit.core.approvals import Kind
 from reknit.guard import gate, outcomes
-from reknit.guard.plans import people
-from reknit.guard.plans.case import Case
+from reknit.guard.plans import approvals
 from reknit.guard.plans.entries import Became, Outcome, RolledBack, Write
-from reknit.telemetry.spans import Span
+from reknit.guard.plans.state import PlanState
+from reknit.guard.telemetry.spans import LiveSpan
+from reknit.protocol import names, plan_names
+from reknit.protocol.approvals import Kind
 
 Waiter = Callable[[Awaitable[Any]], Any]  # runs an async compensation to its end
 
@@ -21,10 +21,11 @@ STRAGGLERS: Final = 30.0  # seconds for which a rollback waits for calls that ar
 compensating: ContextVar[bool] = ContextVar("reknit_compensating", default=False)
 
 
-def roll_back(case: Case, wait_for: Waiter) -> None:
+def roll_back(case: PlanState, wait_for: Waiter) -> None:
     """Every stage is journalled first, so after a crash it carries on where it was. Raises if it is blocked."""
-    journal, host = case.journal, case.host
-    span = Span(plan_names.CHECKPOINT_RESTORED, {})
+    journal = case.journal
+    host = case.host
+    span = LiveSpan(plan_names.CHECKPOINT_RESTORED, {})
     with case.lock:
         case.lock.wait_for(lambda: all(call.state != "begun" for call in journal.calls), STRAGGLERS)
     saved = journal.last_safe()
@@ -54,36 +55,38 @@ def roll_back(case: Case, wait_for: Waiter) -> None:
     case.emit_checkpoint(span, saved)
 
 
-def _clear_the_way(case: Case, call: Write) -> None:
+def _clear_the_way(case: PlanState, call: Write) -> None:
     if call.state in ("failed", "undone", "kept", "undoing"):
         return
     if call.began.read_only or (call.ending is not None and not call.ending.real):
         case.note(Became(call.began.id, "undone"))
         return
     if call.state in ("begun", "unknown"):
-        people.settle(case, call, f"{_cause(case)} The run is being rolled back.")
+        approvals.settle(case, call, f"{_cause(case)} The run is being rolled back.")
     if call.state == "presumed" or (call.state == "succeeded" and _compensation(case, call) is None):
         lack = "has no compensation" if call.recorded or call.began.id in case.originals else "left no result to undo"
         _ask(case, "no_compensation", call, f"A rollback must undo {call.tool}, which {lack}.", "kept")
 
 
-def _cause(case: Case) -> str:
+def _cause(case: PlanState) -> str:
     assert case.journal.rolling_back is not None
     return case.journal.violations[case.journal.rolling_back.violation].sentence
 
 
-def _ask(case: Case, kind: Kind, call: Write, why: str, if_approved: Outcome) -> None:
-    answer = people.about_write(case, kind, call, why := f"{_cause(case)} {why}")
+def _ask(case: PlanState, kind: Kind, call: Write, why: str, if_approved: Outcome) -> None:
+    answer = approvals.about_write(case, kind, call, why := f"{_cause(case)} {why}")
     if answer is None or answer.state != "approved":
         raise case.stop(f"{why} The rollback is blocked, as no person has allowed it.")
     case.note(Became(call.began.id, if_approved))
 
 
-def _compensation(case: Case, call: Write) -> Callable[[], Any] | None:
+def _compensation(case: PlanState, call: Write) -> Callable[[], Any] | None:
     if original := case.originals.get(call.began.id):
         options, arguments, result = original
     elif call.recorded and (found := case.run.guard.settings.tools.get(call.tool) or gate.declared.get(call.tool)):
-        options, arguments, result = found, call.arguments, call.result
+        options = found
+        arguments = call.arguments
+        result = call.result
     else:
         return None
     compensate = options.compensate
@@ -92,7 +95,8 @@ def _compensation(case: Case, call: Write) -> Callable[[], Any] | None:
 
 def _call(compensate: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> Any:
     """It gets the call's arguments that it names, and the result in the parameter that is left."""
-    args, parameters = [], inspect.signature(compensate).parameters
+    args = []
+    parameters = inspect.signature(compensate).parameters
     kwargs: dict[str, Any] = {}
     for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -108,13 +112,14 @@ def _call(compensate: Callable[..., Any], arguments: Mapping[str, Any], result: 
     return compensate(*args, **kwargs)
 
 
-def _compensate(case: Case, call: Write, wait_for: Waiter) -> None:
+def _compensate(case: PlanState, call: Write, wait_for: Waiter) -> None:
     compensation = _compensation(case, call)
     assert compensation is not None
     if case.closed.is_set():
         raise case.stop("The run ended during its rollback.")
     case.note(Became(call.began.id, "undoing"))
-    span, token = Span(plan_names.COMPENSATION, {names.TOOL: call.tool}), compensating.set(True)
+    span = LiveSpan(plan_names.COMPENSATION, {names.TOOL: call.tool})
+    token = compensating.set(True)
     span.set_attribute(plan_names.STEP, call.began.step)
     span.activate()
     try:

@@ -7,24 +7,24 @@ from hashlib import blake2b
 
 import msgspec
 
-from reknit.core import plan_names, plan_rules
-from reknit.core.approvals import Background, Question
-from reknit.core.errors import PlanViolation
-from reknit.core.plan_rules import Action, Assessment
-from reknit.core.plans import Plan
-from reknit.core.workers import Unreachable
+from reknit.common.background import Unreachable
+from reknit.guard.errors import PlanViolation
 from reknit.guard.gate import ToolCall
-from reknit.guard.plans import people
-from reknit.guard.plans.case import Case
+from reknit.guard.plans import approvals, rules
 from reknit.guard.plans.entries import Dealt, Violated
-from reknit.telemetry.spans import Span, text
+from reknit.guard.plans.rules import Action, Assessment
+from reknit.guard.plans.spec import PlanSpec
+from reknit.guard.plans.state import PlanState
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.protocol import plan_names
+from reknit.protocol.approvals import Background, Question
 
 
 def _identity(task: str, tool: str, arguments: msgspec.Raw) -> str:
     return blake2b(ascii((task, tool)).encode() + bytes(arguments), digest_size=16).hexdigest()
 
 
-def left_open(case: Case, task: str, tool: str, arguments: msgspec.Raw) -> Violated | None:
+def left_open(case: PlanState, task: str, tool: str, arguments: msgspec.Raw) -> Violated | None:
     """A run that is resumed comes to the same call again, which is no second violation. Call it under the lock."""
     for violated in case.journal.undecided.values():
         if violated.id not in case.claimed and violated.call == _identity(task, tool, arguments):
@@ -37,16 +37,20 @@ class Violation:
 
     def __init__(
         self,
-        case: Case,
-        plan: Plan,
+        case: PlanState,
+        plan: PlanSpec,
         call: ToolCall,
         arguments: msgspec.Raw,
         assessment: Assessment,
         where: tuple[str, str],
     ) -> None:
-        self.case, self.plan, self.call, self.arguments, self.assessment = case, plan, call, arguments, assessment
+        self.case = case
+        self.plan = plan
+        self.call = call
+        self.arguments = arguments
+        self.assessment = assessment
         self.where = where
-        self.sentence = text(plan_rules.explain(plan, call.name, assessment.broken))
+        self.sentence = text(rules.explain(plan, call.name, assessment.broken))
         self.rules = tuple(dict.fromkeys(one.rule for one in assessment.broken))
         self.cancelled = threading.Event()
         self.approved: str | None = None
@@ -55,54 +59,62 @@ class Violation:
 
     def deliberate(self) -> Action:
         """It may block, for the supervisor or for a person. Gives `continue`, `roll_back` or `stop`."""
-        case, run, call = self.case, self.case.run, self.call
+        case = self.case
+        run = self.case.run
+        call = self.call
         violated = self.violated = self._scored()
-        action, ending = self._respond(violated, can_ask=people.asks(case)), ""
+        action = self._respond(violated, can_ask=approvals.asks(case))
+        ending = ""
         if not run.guard.acts:
             run.would(call.span, self._respond(violated, can_ask=self.plan.ask), self.sentence)
             action = "continue"
         elif action == "ask":
-            answer = people.consult(case, violated.id, lambda: self._question(violated), self.cancelled)
+            answer = approvals.consult(case, violated.id, lambda: self._question(violated), self.cancelled)
             if answer is not None and not self.plan.ask:
                 for lease in run.cures("require_approval")[:1]:
                     run.cured(call.span, lease.cure, f"asked a person about {call.name}: {answer.state}", lease)
             if answer is not None and answer.state == "approved":
                 self.approved = violated.id
                 return "continue"
-            action, ending = self._respond(violated, can_ask=False), f" {people.outcome(answer)}"
+            action = self._respond(violated, can_ask=False)
+            ending = f" {approvals.outcome(answer)}"
         assert action != "ask"
         if not self.cancelled.is_set():
             case.note(Dealt(violated.id, action, self.where[1]))
         self.refusal = error = PlanViolation(self.sentence + ending)
-        error.run_id, error.tool, error.step = run.id, call.name, self.assessment.step
-        error.rules, error.score = self.rules, violated.score
+        error.run_id = run.id
+        error.tool = call.name
+        error.step = self.assessment.step
+        error.rules = self.rules
+        error.score = violated.score
         return action
 
     def _respond(self, violated: Violated, *, can_ask: bool) -> Action:
         case = self.case
         again = (case.host is not None or case.callable_again) and case.journal.rollbacks < self.plan.replans
-        return plan_rules.respond(
-            self.plan, self.assessment.broken, violated.score, can_ask=can_ask, can_roll_back=again
-        )
+        return rules.respond(self.plan, self.assessment.broken, violated.score, can_ask=can_ask, can_roll_back=again)
 
     def _scored(self) -> Violated:
-        case, call, journal = self.case, self.call, self.case.journal
+        case = self.case
+        call = self.call
+        journal = self.case.journal
         with case.lock:
             if violated := left_open(case, self.where[0], call.name, self.arguments):
                 case.claimed.add(violated.id)
-                call.span.attributes[plan_names.SCORE], self.sentence = violated.score, violated.sentence
+                call.span.attributes[plan_names.SCORE] = violated.score
+                self.sentence = violated.sentence
                 return violated
         identity = _identity(self.where[0], call.name, self.arguments)
         clauses = [one.clause for one in self.assessment.broken]
-        span = Span(plan_names.EVALUATION, {plan_names.RULES: ",".join(self.rules)}, call.span)
+        span = LiveSpan(plan_names.EVALUATION, {plan_names.RULES: ",".join(self.rules)}, call.span)
         background = self._background(span)
         with case.recording(), case.lock:
             earlier = journal.progress.violations + background.violations
-            score = plan_rules.score(self.assessment.broken, earlier)
+            score = rules.score(self.assessment.broken, earlier)
             violated = Violated(secrets.token_hex(6), identity, self.sentence, score, clauses, self.assessment.step)
             journal.add(violated)
             case.claimed.add(violated.id)
-        action = self._respond(violated, can_ask=people.asks(case))
+        action = self._respond(violated, can_ask=approvals.asks(case))
         span.set_attributes({plan_names.SCORE: score, plan_names.EARLIER: earlier, plan_names.ACTION: action})
         span.set_attribute(plan_names.STEP, self.assessment.step)
         call.span.attributes[plan_names.SCORE] = score
@@ -110,7 +122,7 @@ class Violation:
         self._explain(background.investigator)
         return violated
 
-    def _background(self, span: Span) -> Background:
+    def _background(self, span: LiveSpan) -> Background:
         run = self.case.run
         spans_services = run.span.parent_id is not None
         if run.guard.desk is None or not self.case.live:
@@ -124,7 +136,7 @@ class Violation:
 
     def _explain(self, investigate: bool) -> None:
         run = self.case.run
-        span = Span(plan_names.EXPLANATION, {plan_names.SENTENCE: self.sentence}, self.call.span)
+        span = LiveSpan(plan_names.EXPLANATION, {plan_names.SENTENCE: self.sentence}, self.call.span)
         if investigate and run.guard.desk is not None:
             with suppress(Unreachable):
                 self._insight = run.guard.desk.insight(run.id, f"{run.span.trace_id:032x}", self.sentence)
@@ -140,4 +152,4 @@ class Violation:
     def _question(self, violated: Violated) -> Question:
         arguments = msgspec.json.decode(self.arguments)
         more = {"score": violated.score, "insight": self._insight}
-        return people.question(self.case, "call", self.call.name, arguments, self.sentence, **more)
+        return approvals.question(self.case, "call", self.call.name, arguments, self.sentence, **more)

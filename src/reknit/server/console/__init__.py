@@ -3,18 +3,21 @@
 from fastapi import FastAPI
 
 from reknit.server.auth import Caller
-from reknit.server.console import approvals, ask, assets, costs, demo, incidents, overview, rewind, runs, signin
-from reknit.server.console.sessions import Sessions
+from reknit.server.console import assets
+from reknit.server.console.pages import approvals, ask, costs, demo, incidents, overview, rewind, runs, signin
+from reknit.server.console.sessions import ConsoleSessions
 from reknit.server.services import Services
+from reknit.store.console_sessions import ConsoleSessionStore
 from reknit.store.database import UNAVAILABLE
-from reknit.store.passes import PassStore
 
 PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin, assets)
 
 
 def mount(app: FastAPI, services: Services) -> None:
     settings = app.state.console = services.supervisor.config.console
-    app.state.sessions = Sessions(PassStore(services.database), services.tokens, services.supervisor.clock)
+    app.state.sessions = ConsoleSessions(
+        ConsoleSessionStore(services.database), services.tokens, services.supervisor.clock
+    )
     app.state.recent = {}
     app.include_router(signin.api)
     if settings.enabled:

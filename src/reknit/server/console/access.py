@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Form, HTTPException, Request
 
 from reknit.server.auth import Caller
-from reknit.server.console.sessions import Session, Sessions
+from reknit.server.console.sessions import ConsoleSessions, Session
 
 
 def cookie_name(request: Request) -> str:
@@ -17,8 +17,8 @@ def cookie_name(request: Request) -> str:
     return f"reknit_session_{port if port.isascii() and port.isdigit() else ''}"
 
 
-def sessions_of(request: Request) -> Sessions:
-    sessions: Sessions = request.app.state.sessions
+def sessions_of(request: Request) -> ConsoleSessions:
+    sessions: ConsoleSessions = request.app.state.sessions
     return sessions
 
 
@@ -32,7 +32,8 @@ def session_of(request: Request) -> Session | None:
 
 def check_source(request: Request) -> None:
     """Refuses a name that someone else could point at this address, and a form that another site sent."""
-    host, listed = request.headers.get("host", ""), request.app.state.console.hosts
+    host = request.headers.get("host", "")
+    listed = request.app.state.console.hosts
     name = _name(f"//{host}")
     if name != "localhost" and name not in listed and not _is_address(name):
         raise HTTPException(400, "The console does not answer to this name. Add it to console.hosts in reknit.yaml.")

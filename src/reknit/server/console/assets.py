@@ -9,7 +9,7 @@ from typing import Final
 from fastapi import Request, Response
 from starlette.staticfiles import StaticFiles
 
-from reknit.server.console.pages import page_router
+from reknit.server.console.rendering import page_router
 
 router = page_router()
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from reknit.core.incidents import Incident, Treatment
-from reknit.core.measures import SILENCE
-from reknit.core.stats import wilson
 from reknit.evidence.protocol import Point
-from reknit.server.series import IncidentSeries
+from reknit.measures.definitions import SILENCE
+from reknit.measures.stats import wilson
+from reknit.server.api.series import IncidentSeries
+from reknit.store.incidents import AppliedCure, Incident
 
 POOL: Final = 30  # a holdout has a few events a step, whose share alone would jump between none and all
 _FEWEST: Final = 4  # events before a line begins
@@ -26,7 +26,7 @@ class Dot:
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class ChartLine:
     side: Literal["all", "treated", "holdout"]
     dots: list[Dot]
 
@@ -43,7 +43,7 @@ class Picture:
     start: float
     end: float
     limit: float | None  # None when the lines are runs a minute
-    lines: list[Line]
+    lines: list[ChartLine]
     marks: list[Mark]
 
     @property
@@ -51,7 +51,7 @@ class Picture:
         return list(dict.fromkeys(line.side for line in self.lines))
 
 
-def draw(incident: Incident, treatment: Treatment | None, series: IncidentSeries) -> Picture:
+def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeries) -> Picture:
     marks = [Mark("detected", incident.opened_at, "Detected")]
     if treatment:
         marks.append(Mark("cure", treatment.started_at, "Cure applied"))
@@ -72,40 +72,46 @@ def draw(incident: Incident, treatment: Treatment | None, series: IncidentSeries
     )
 
 
-def _shares(treatment: Treatment | None, series: IncidentSeries) -> list[Line]:
+def _shares(treatment: AppliedCure | None, series: IncidentSeries) -> list[ChartLine]:
     if treatment is None:
-        return [Line("all", pooled(series.points, series))]
+        return [ChartLine("all", pooled(series.points, series))]
     cured_at = treatment.started_at - series.step / 2  # between two steps' starts, whatever the rounding
     after = [point for point in series.points if point.time > cured_at]
     coverage = treatment.judgement.coverage
     if series.treated and (coverage is None or coverage >= _COVERED):  # then the two sides are all the traffic
         after = [point for point in after if treatment.ended_at and point.time >= treatment.ended_at]
     return [
-        Line("all", pooled([point for point in series.points if point.time < cured_at], series)),
-        Line("all", pooled(after, series)),
-        Line("holdout", pooled(series.holdout, series)),
-        Line("treated", pooled(series.treated, series)),
+        ChartLine("all", pooled([point for point in series.points if point.time < cured_at], series)),
+        ChartLine("all", pooled(after, series)),
+        ChartLine("holdout", pooled(series.holdout, series)),
+        ChartLine("treated", pooled(series.treated, series)),
     ]
 
 
 def pooled(points: Sequence[Point], series: IncidentSeries) -> list[Dot]:
     """At the end of each step, the share over as many of the latest steps as hold POOL events."""
-    dots, first, events, bad = [], 0, 0, 0
+    dots = []
+    first = 0
+    events = 0
+    bad = 0
     for point in points:
-        events, bad = events + point.events, bad + point.bad
+        events = events + point.events
+        bad = bad + point.bad
         while events - points[first].events >= POOL:
-            events, bad, first = events - points[first].events, bad - points[first].bad, first + 1
+            events = events - points[first].events
+            bad = bad - points[first].bad
+            first = first + 1
         if events >= _FEWEST or point is points[-1]:
             low, high = wilson(bad, events)
             dots.append(Dot(min(point.time + series.step, series.end), bad / events, low, high, bad, events))
     return dots
 
 
-def _rate(series: IncidentSeries) -> Line:
+def _rate(series: IncidentSeries) -> ChartLine:
     """A step with no point had no runs, which is the very thing to show. The last step is not over yet."""
     runs = {round((point.time - series.start) / series.step): point.events for point in series.points}
     dots = []
     for number in range(int((series.end - series.start) / series.step)):
         rate = 60 * runs.get(number, 0) / series.step
         dots.append(Dot(series.start + (number + 1) * series.step, rate, rate, rate, 0, runs.get(number, 0)))
-    return Line("all", dots)
+    return ChartLine("all", dots)

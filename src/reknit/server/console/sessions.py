@@ -7,10 +7,10 @@ from typing import Final
 
 import msgspec
 
+from reknit.common.time import Clock
 from reknit.config.tokens import Tokens
-from reknit.core.time import Clock
 from reknit.server.auth import Caller
-from reknit.store.passes import PassStore
+from reknit.store.console_sessions import ConsoleSessionStore
 
 LINK_SECONDS: Final = 15 * 60
 SESSION_SECONDS: Final = 7 * 86400
@@ -30,8 +30,12 @@ class Session:
 class Passes:
     """Random secrets, each of which stands for a person for a time."""
 
-    def __init__(self, kind: str, seconds: float, store: PassStore, tokens: Tokens, clock: Clock) -> None:
-        self._kind, self._seconds, self._store, self._tokens, self._clock = kind, seconds, store, tokens, clock
+    def __init__(self, kind: str, seconds: float, store: ConsoleSessionStore, tokens: Tokens, clock: Clock) -> None:
+        self._kind = kind
+        self._seconds = seconds
+        self._store = store
+        self._tokens = tokens
+        self._clock = clock
 
     def issue(self, caller: Caller) -> str:
         secret = secrets.token_urlsafe(24)
@@ -55,7 +59,7 @@ class Passes:
         return sha256(f"{self._kind} {secret}".encode(errors="replace")).hexdigest()
 
 
-class Sessions:
-    def __init__(self, store: PassStore, tokens: Tokens, clock: Clock) -> None:
+class ConsoleSessions:
+    def __init__(self, store: ConsoleSessionStore, tokens: Tokens, clock: Clock) -> None:
         self.links = Passes("link", LINK_SECONDS, store, tokens, clock)
         self.cookies = Passes("cookie", SESSION_SECONDS, store, tokens, clock)

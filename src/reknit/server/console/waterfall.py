@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from reknit.core import graph_names, names, plan_names
-from reknit.core.records import Span
-from reknit.core.words import counted
+from reknit.common.figures import counted
 from reknit.evidence.attributes import REPEAT, amount, count
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.tree import Tree, end
+from reknit.protocol import graph_names, names, plan_names
+from reknit.protocol.records import Span
 
 _CHECKPOINTS: Final = {plan_names.CHECKPOINT_CREATED: "checkpoint", plan_names.CHECKPOINT_RESTORED: "restored"}
 _GUARD: Final = "reknit."  # begins the name of each of its events

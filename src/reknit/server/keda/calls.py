@@ -11,10 +11,10 @@ import grpc
 from google.protobuf.message import DecodeError
 from sqlalchemy.exc import SQLAlchemyError
 
-from reknit.core.roles import listed_tokens
 from reknit.evidence.protocol import EvidenceError
+from reknit.protocol.roles import listed_tokens
 from reknit.server.keda import messages
-from reknit.server.keda.demand import Demand, Held, Unknown, demand
+from reknit.server.keda.demand import Demand, Held, UnknownService, demand
 from reknit.server.keda.trigger import BadTrigger, Trigger, read_trigger
 from reknit.server.services import Services
 from reknit.store.database import explain
@@ -36,7 +36,7 @@ _CODES: Final[dict[type[Exception], grpc.StatusCode]] = {
     _OtherToken: grpc.StatusCode.PERMISSION_DENIED,
     DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
     BadTrigger: grpc.StatusCode.INVALID_ARGUMENT,
-    Unknown: grpc.StatusCode.NOT_FOUND,
+    UnknownService: grpc.StatusCode.NOT_FOUND,
     Held: grpc.StatusCode.FAILED_PRECONDITION,
     EvidenceError: grpc.StatusCode.UNAVAILABLE,
 }

@@ -6,12 +6,12 @@ from typing import Final
 
 import msgspec
 
-from reknit.core.incidents import Incident
-from reknit.core.measures import SILENCE, Measure
 from reknit.evidence.protocol import EvidenceError, Point
+from reknit.measures.definitions import SILENCE, Measure
 from reknit.server.keda.trigger import RATES, RUN_RATE, RUNS, RUNS_UNDER_WAY, WASTE, Trigger
 from reknit.server.services import Services
-from reknit.supervisor.watch import memory_key
+from reknit.store.incidents import Incident
+from reknit.supervisor.monitor import memory_key
 
 _STEP: Final = 5  # SigNoz counts in these, from the epoch
 _MOST_OPEN: Final = 10**6  # in one process, whatever it claims
@@ -25,7 +25,7 @@ class Held(Exception):
     """
 
 
-class Unknown(Exception):
+class UnknownService(Exception):
     """The service has never been seen."""
 
 
@@ -37,7 +37,8 @@ class Demand:
 
 def demand(services: Services, trigger: Trigger) -> Demand:
     """Raises Held, Unknown or EvidenceError rather than give a figure that cannot be trusted."""
-    supervisor, scope = services.supervisor, trigger.scope
+    supervisor = services.supervisor
+    scope = trigger.scope
     _check_incidents(services, trigger)
     if trouble := supervisor.evidence_error:  # a loop would then open no incident either
         raise EvidenceError(trouble)
@@ -106,7 +107,7 @@ def _is_heard(services: Services, trigger: Trigger, *, since: float, guards: int
         return True
     # SigNoz's signals go back only an hour; what the supervisor has learned of a service is kept.
     if not (signals or services.ledger.recall(memory_key(scope), msgspec.Raw)):
-        raise Unknown(f"Nothing has ever come from {scope}. Check the trigger's service and environment.")
+        raise UnknownService(f"Nothing has ever come from {scope}. Check the trigger's service and environment.")
     if trigger.scale_to_zero:
         return False
     raise EvidenceError(

@@ -26,9 +26,11 @@ def _classes() -> dict[str, Any]:
         for number, (field_name, kind) in enumerate(fields.items(), 1):
             field = message.field.add(name=field_name, number=number, label=Field.LABEL_OPTIONAL)
             if isinstance(kind, list):
-                field.label, kind = Field.LABEL_REPEATED, kind[0]
+                field.label = Field.LABEL_REPEATED
+                kind = kind[0]
             if isinstance(kind, str):
-                field.type, field.type_name = Field.TYPE_MESSAGE, f".{kind}"
+                field.type = Field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = kind
     return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())

@@ -7,11 +7,11 @@ from typing import Final
 from reknit.config.cures import seconds
 from reknit.config.mistakes import suggest
 from reknit.config.model import Config
-from reknit.core import names
-from reknit.core.measures import Measure, live
-from reknit.core.predicates import Test
-from reknit.core.records import Scope
 from reknit.evidence.attributes import label
+from reknit.measures.definitions import Measure, live
+from reknit.measures.predicates import Test
+from reknit.protocol import names
+from reknit.protocol.records import Scope
 
 RUNS_UNDER_WAY: Final = "runs_under_way"
 RUN_RATE: Final = "runs_per_second"
@@ -19,8 +19,10 @@ WASTE: Final = ("runaway_loop", "cost_spike")  # more workers would only spend m
 
 _KEYS: Final = ("service", "environment", "measure", "of", "targetValue", "window", "scaleToZero", "token")
 _KEDAS_KEYS: Final = ("scalerAddress", "enableTLS", "unsafeSsl", "timeout")  # it passes these on too
-_LEAST_TARGET, _MOST_TARGET = 0.001, 1e9  # Kubernetes keeps thousandths
-_SHORTEST, _LONGEST = 60.0, 3600.0
+_LEAST_TARGET = 0.001
+_MOST_TARGET = 1e9  # Kubernetes keeps thousandths
+_SHORTEST = 60.0
+_LONGEST = 3600.0
 
 
 def _every(kind: str) -> Measure:
@@ -57,7 +59,8 @@ def read_trigger(metadata: Mapping[str, str], config: Config) -> Trigger:
     if not metadata.get("service"):
         raise BadTrigger("The trigger needs the key 'service': the name that the workers give to reknit.init().")
     scope = Scope(label(metadata["service"]), label(metadata.get("environment") or names.DEFAULT_ENVIRONMENT))
-    measure, of = label(metadata.get("measure") or RUNS_UNDER_WAY), label(metadata.get("of", ""))
+    measure = label(metadata.get("measure") or RUNS_UNDER_WAY)
+    of = label(metadata.get("of", ""))
     is_load = measure == RUNS_UNDER_WAY or measure in RATES
     if is_load and of:
         raise BadTrigger(f"'of' names the target of a failure mode, and {measure} is of the whole service.")

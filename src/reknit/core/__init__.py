@@ -1,1 +1,0 @@
-"""Records, names, measures and statistics. No I/O."""

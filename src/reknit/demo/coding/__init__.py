@@ -1,0 +1,1 @@
+"""The rewind demo: a coding crew with a faulty node."""

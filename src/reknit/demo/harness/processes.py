@@ -1,0 +1,124 @@
+"""A private supervisor and its agents, as real processes that cannot outlive their parent."""
+
+import contextlib
+import os
+import random
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final, Self
+
+import httpx2
+import yaml
+
+from reknit.client.api import Api
+from reknit.protocol.roles import ROLES, token_variable
+
+_START_SECONDS: Final = 90
+
+
+class DemoError(Exception):
+    """The demo cannot go on; the message says why."""
+
+
+class Child:
+    def __init__(self, name: str, folder: Path, command: list[str], variables: Mapping[str, str]) -> None:
+        self.name = name
+        self._log = folder / f"{name}.log"
+        # The user's own supervisor, tokens and collector have no part in a demo.
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("REKNIT_", "OTEL_"))}
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "reknit.demo.harness.child", str(folder), *command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env={**inherited, "REKNIT_HOME": str(folder), **variables},
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def last_words(self) -> str:
+        return "\n".join(self.output().splitlines()[-12:])
+
+    def check(self) -> None:
+        if (code := self._process.poll()) is not None:
+            raise DemoError(f"The {self.name} stopped with status {code}:\n{self.last_words()}")
+
+    def kill(self) -> None:
+        """At once, since all that it holds is thrown away."""
+        self._process.kill()
+        self._process.communicate()
+
+
+class Sandbox:
+    """`reknit serve` with a temporary folder, fresh tokens and a free port."""
+
+    def __init__(self, config: Mapping[str, Any], variables: Mapping[str, str] | None = None) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="reknit-demo-")
+        self.folder = Path(self._scratch.name)
+        self.tokens = {role: secrets.token_urlsafe() for role in ROLES}
+        self._variables = {token_variable(role): token for role, token in self.tokens.items()} | dict(variables or {})
+        self._port = free_port()
+        self._children: dict[str, Child] = {}
+        self.url = f"http://127.0.0.1:{self._port}"
+        self.api = Api(self.url, self.tokens["viewer"])
+        (self.folder / "reknit.yaml").write_text(yaml.safe_dump(dict(config)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self._children):
+            self.kill(name)
+        self.api.close()
+        self._scratch.cleanup()
+
+    def start_supervisor(self, *options: str, name: str = "supervisor", port: int | None = None) -> None:
+        """Returns once it answers. After a `kill`, it starts again on the same data."""
+        port = port or self._port
+        command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data", *options]
+        command += ["--port", str(port), "--grpc-port", "0"]
+        child = self._children[name] = Child(name, self.folder, command, self._variables)
+        deadline = time.monotonic() + _START_SECONDS
+        with httpx2.Client(trust_env=False) as client:
+            while time.monotonic() < deadline:
+                child.check()
+                with contextlib.suppress(httpx2.TransportError):
+                    if client.get(f"http://127.0.0.1:{port}/healthz").is_success:
+                        return
+                time.sleep(0.1)
+        raise DemoError(f"The supervisor did not answer within {_START_SECONDS} s:\n{child.last_words()}")
+
+    def start_agent(self, name: str, command: list[str], variables: Mapping[str, str] | None = None) -> Child:
+        connection = {"REKNIT_URL": self.url, token_variable("agent"): self.tokens["agent"]}
+        child = self._children[name] = Child(name, self.folder, command, {**connection, **(variables or {})})
+        return child
+
+    def kill(self, name: str) -> None:
+        self._children.pop(name).kill()
+
+    def check(self) -> None:
+        for child in list(self._children.values()):
+            child.check()
+
+
+def free_port() -> int:
+    """Under the range that outgoing connections take, so that it is still free after a restart."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise DemoError("Found no free port on 127.0.0.1.")

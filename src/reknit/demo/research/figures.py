@@ -1,0 +1,117 @@
+"""Incidents and runs, as the API gives them, turned into things to look at."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from statistics import fmean
+from typing import Final, get_args
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from reknit.demo.research.faults import Fault
+from reknit.demo.research.keys import KEYS
+from reknit.demo.research.processes import Json
+from reknit.store.incidents import StageName
+
+_BAR: Final = 30
+_VERDICT_STYLES: Final = {"healed": "bold green", "failed": "bold red", "harmful": "bold red"}
+_HEIGHTS: Final = "▁▂▃▄▅▆▇█"
+
+
+def moment(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
+
+
+def verdict_style(verdict: str) -> str:
+    return _VERDICT_STYLES.get(verdict, "bold yellow")
+
+
+def outcome(incident: Json) -> Text:
+    verdict = incident["verdict"]
+    return Text(verdict, verdict_style(verdict)) if verdict else Text(incident["state"], "yellow")
+
+
+def sides(incident: Json) -> dict[str, Json | None]:
+    judgement = incident["treatments"][-1]["judgement"] if incident["treatments"] else {}
+    return {"before": incident["before"], "holdout": judgement.get("holdout"), "after": judgement.get("treated")}
+
+
+def traffic(runs: Sequence[Json], width: int) -> Table:
+    """A column for each of the latest runs."""
+    runs = runs[-width:]
+    grid = Table.grid(padding=(0, 2))
+    if not runs:
+        return grid
+    marks = Text.assemble(*(("▪", "green") if run["status"] == "ok" else ("x", "bold red") for run in runs))
+    grid.add_row(Text("runs", "dim"), marks, f"{fmean(run['status'] != 'ok' for run in runs):.0%} fail")
+    tokens = [run["input_tokens"] for run in runs]
+    grid.add_row(Text("tokens", "dim"), _sparkline(tokens, "cyan"), f"{max(tokens):,} at most")
+    costs = [run["cost_usd"] for run in runs]
+    if None not in costs:
+        grid.add_row(Text("cost", "dim"), _sparkline(costs, "magenta"), f"${fmean(costs):.4f} a run")
+    return grid
+
+
+def _sparkline(values: Sequence[float], style: str) -> Text:
+    top = max(values) or 1
+    return Text("".join(_HEIGHTS[round(value / top * (len(_HEIGHTS) - 1))] for value in values), style)
+
+
+def board(faults: Mapping[str, Fault], on: frozenset[str], incidents: Sequence[Json], *, keys: bool) -> Table:
+    """A row for each fault, with how far the supervisor has got with it."""
+    latest = {incident["failure"]: incident for incident in incidents}
+    stages = get_args(StageName)
+    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 1), header_style="dim")
+    table.add_column("")
+    table.add_column("")
+    for stage in stages:
+        table.add_column(stage, justify="center")
+    table.add_column("")
+    for key, name in zip(KEYS, faults, strict=False):
+        incident = latest.get(name)
+        reached = {stage["name"] for stage in incident["stages"]} if incident else set()
+        table.add_row(
+            Text.assemble((f"{key} " if keys else "", "cyan"), name),
+            Text("on", "red") if name in on else Text("off", "dim"),
+            *(Text("●", "cyan") if stage in reached else Text("·", "dim") for stage in stages),
+            outcome(incident) if incident else "",
+        )
+    return table
+
+
+def trial(incident: Json) -> Table:
+    """The share of bad runs on each side, against the limit."""
+    grid = Table.grid(padding=(0, 2))
+    limit = min(_BAR - 1, round(incident["limit"] * _BAR))
+    for (name, side), style in zip(sides(incident).items(), ("red", "yellow", "green"), strict=True):
+        filled = round((side["share"] or 0) * _BAR) if side else 0
+        bar = Text.assemble(("━" * filled, style), ("─" * (_BAR - filled), "dim"))
+        grid.add_row(Text(name, "dim"), bar[:limit] + Text("┃") + bar[limit + 1 :], _share(side))
+    grid.add_row("", Text(" " * limit + f"limit {incident['limit']:.0%}", "dim"))
+    return grid
+
+
+def _share(side: Json | None) -> str:
+    if side is None or side["share"] is None:
+        return "-"
+    return f"{side['share']:.0%} of {side['units']}" if side["units"] else "silent"
+
+
+def summary(incidents: Sequence[Json], injected_at: Mapping[str, float]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    table.add_column("Failure and cure", no_wrap=True)
+    for heading in ("Before", "Holdout", "After", "Cured", "Judged"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Verdict", no_wrap=True)
+    for incident in incidents:
+        injected = injected_at.get(incident["id"])
+        cured, judged = (moment(incident[key]) if incident[key] else None for key in ("cured_at", "verdict_at"))
+        table.add_row(
+            Text.assemble(incident["failure"], (f"\n {incident['cure'] or 'no cure'}", "dim")),
+            *map(_share, sides(incident).values()),
+            f"{cured - injected:.1f} s" if cured and injected else "-",
+            f"{judged - cured:.1f} s" if judged and cured else "-",
+            outcome(incident),
+        )
+    return table

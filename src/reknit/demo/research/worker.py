@@ -1,0 +1,77 @@
+"""The crew's process: it takes questions at a steady rate until it is stopped."""
+
+import logging
+import random
+import sys
+import threading
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Final
+
+import httpx2
+import msgspec
+import openai
+
+import reknit
+from reknit.demo.research import real_model
+from reknit.demo.research.crew import Crew
+
+_log = logging.getLogger("crew")
+_RELEASE_SECONDS: Final = 0.25
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Orders:
+    service: str
+    world_url: str
+    rate: float
+    model_url: str | None = None
+    model: str | None = None
+
+
+def main(orders: Orders) -> None:
+    reknit.init(service=orders.service)
+    crew = Crew(
+        _client(orders), httpx2.Client(base_url=orders.world_url, trust_env=False, timeout=30), model=orders.model
+    )
+    # Questions are dropped while every seat is taken, so that a slow model or machine builds no backlog.
+    seats = threading.Semaphore(2 if orders.model_url else 40)
+
+    def take_question() -> None:
+        try:
+            crew.research(random.randrange(1000, 9980))
+        except Exception as error:
+            _log.warning("a question went unanswered: %s", error)
+        finally:
+            seats.release()
+
+    def follow_releases() -> None:
+        while True:
+            time.sleep(_RELEASE_SECONDS)
+            crew.pick_up_release()
+
+    threading.Thread(target=follow_releases, daemon=True).start()
+    due = time.monotonic()
+    while True:
+        if seats.acquire(blocking=False):
+            threading.Thread(target=take_question, daemon=True).start()
+        now = time.monotonic()
+        due = max(due + 1 / orders.rate, now - 1)  # catch up on at most a second
+        time.sleep(max(0, due - now))
+
+
+def _client(orders: Orders) -> openai.OpenAI:
+    if orders.model_url:
+        return real_model.client(orders.model_url)
+    return openai.OpenAI(
+        base_url=f"{orders.world_url}/v1",
+        api_key="simulated",
+        max_retries=0,
+        default_headers={"X-Gateway-Session": uuid.uuid4().hex},
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(sys.argv[1], type=Orders))

@@ -1,0 +1,1 @@
+"""The evidence source that lives in Reknit's own database."""

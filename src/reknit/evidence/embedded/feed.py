@@ -1,0 +1,154 @@
+"""Follows the store's tables in the order of arrival."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any, Final, NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, LargeBinary, Table, Text, bindparam, cast, func, select
+
+from reknit.common.time import Clock
+from reknit.evidence.embedded.rows import with_arrival
+from reknit.evidence.protocol import Batch
+from reknit.evidence.repeats import call_kind
+from reknit.evidence.totals import needs_totals, stand_in_id
+from reknit.protocol.records import Log, Span
+from reknit.store.tables.telemetry import logs, spans
+
+# How long another instrumentor's spans are held back, so that a root which came first is read with its run's totals.
+# It outlasts the five seconds for which OpenTelemetry's SDKs batch.
+SETTLE: Final = 6.0
+PAGE: Final = 4096  # rows a read
+_PAGE_SIZE: Final = 4 * 2**20  # where spans carry whole prompts, a page ends sooner
+_FAR_BEHIND: Final = 8  # pages
+_GIVE_WAY: Final = 0.25  # seconds that a writer waits for a feed, at the most
+_ABANDONED: Final = 2.0  # seconds after which a feed that nobody reads is no longer waited for
+
+_Row = tuple[int, float, Any]  # its seq, when it was received, and its record
+Reading = Callable[[], AbstractContextManager[Connection]]
+
+
+class Pace:
+    """Lets this process's writers give way to a feed that is behind, so that overload never outruns detection."""
+
+    def __init__(self) -> None:
+        self._caught_up = threading.Event()
+        self._caught_up.set()
+        self._read_at = float("-inf")
+
+    def note(self, pages_left: float) -> None:
+        """Once far behind, it is waited for until it has caught up, since only then can it tell what is missing."""
+        self._read_at = time.monotonic()
+        if pages_left > _FAR_BEHIND:
+            self._caught_up.clear()
+        elif not pages_left:
+            self._caught_up.set()
+
+    def give_way(self) -> None:
+        if time.monotonic() < self._read_at + _ABANDONED:
+            self._caught_up.wait(_GIVE_WAY)
+
+
+class _Place(NamedTuple):
+    after: int  # the last seq that was read
+    reach: int = PAGE  # how many more are likely to fit a page
+
+
+class _Cursor:
+    """Reads one table, a page at a time.
+
+    A page comes as one text. The driver gives up the interpreter's lock for each row, and has to wait for it again
+    whenever another thread is busy, which would starve detection just when most is arriving.
+    """
+
+    def __init__(self, table: Table, row: Any, *conditions: Any) -> None:
+        self._table = table
+        self._decode = msgspec.json.Decoder(row).decode_lines
+        seq = table.c.seq
+        received = table.c.received
+        record = table.c.record
+        within = (seq > bindparam("after"), seq <= bindparam("until"), *conditions)
+        line = "[" + cast(seq, Text) + "," + cast(received, Text) + "," + record + "]"
+        # SQLite knows the length of bytes, but would count the characters of a text.
+        length = func.length(cast(record, Text().with_variant(LargeBinary(), "sqlite")))
+        self._size = select(func.sum(length)).where(*within)
+        self._page = select(func.aggregate_strings(line, "\n")).where(*within)
+
+    def place_before(self, connection: Connection, since: float) -> _Place | None:
+        """The place before the first row received from `since` on; None if there is none yet."""
+        columns = self._table.c
+        query = select(columns.seq).where(columns.received >= since).order_by(columns.received, columns.seq).limit(1)
+        first = connection.scalar(query)
+        return None if first is None else _Place(first - 1)
+
+    def read(self, connection: Connection, place: _Place, newest: int) -> tuple[list[_Row], _Place]:
+        after = place.after
+        count = min(place.reach, newest - place.after)
+        if count <= 0:
+            return [], place
+        while True:
+            page = {"after": after, "until": after + count}
+            size = connection.scalar(self._size, page) or 0
+            reach = max(1, min(PAGE, count * (_PAGE_SIZE * 3 // 4) // (size or 1)))
+            if size <= _PAGE_SIZE or count == 1:
+                break
+            count = reach
+        rows = self._decode(connection.execute(self._page, page).scalar_one()) if size else []
+        return sorted(rows, key=itemgetter(0)), _Place(after + count, reach)
+
+
+_AT_ONCE: Final = _Cursor(spans, tuple[int, float, Span], ~spans.c.settles)
+_SETTLED: Final = _Cursor(spans, tuple[int, float, Span], spans.c.settles)
+_LOGS: Final = _Cursor(logs, tuple[int, float, Log])
+_NEWEST: Final = select(
+    select(func.max(spans.c.seq)).scalar_subquery(),
+    select(spans.c.seq)
+    .where(spans.c.received <= bindparam("settled"))
+    .order_by(spans.c.received.desc(), spans.c.seq.desc())
+    .limit(1)
+    .scalar_subquery(),
+    select(func.max(logs.c.seq)).scalar_subquery(),
+)
+
+
+class StoreFeed:
+    def __init__(self, reading: Reading, clock: Clock, since: float, pace: Pace, *, with_logs: bool) -> None:
+        self._reading = reading
+        self._clock = clock
+        self._since = since
+        self._pace = pace
+        self._cursors = (_AT_ONCE, _SETTLED, _LOGS) if with_logs else (_AT_ONCE, _SETTLED)
+        self._places: dict[_Cursor, _Place] = {}
+        self._read_to: object = None  # the tables' ends, when last it had caught up
+
+    def read(self) -> Batch:
+        places = dict(self._places)
+        rows = {}
+        pages_left = 0.0
+        with self._reading() as connection:
+            ends = connection.execute(_NEWEST, {"settled": self._clock() - SETTLE}).one()
+            if ends == self._read_to:
+                return Batch()
+            for cursor, newest in zip(self._cursors, ends, strict=False):
+                if place := places.get(cursor) or cursor.place_before(connection, self._since):
+                    rows[cursor], places[cursor] = cursor.read(connection, place, newest or 0)
+                    pages_left += max(0, (newest or 0) - places[cursor].after) / places[cursor].reach
+        found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
+        found += [_under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
+        batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
+        self._places = places
+        self._read_to = None if batch.more else ends  # last, so that an error loses nothing
+        self._pace.note(pages_left)
+        return batch
+
+    def close(self) -> None:
+        self._pace.note(0)
+
+
+def _under_its_run(span: Span) -> Span:
+    """A root that is itself a call must not close the run as well as its stand-in does."""
+    return replace(span, parent_id=stand_in_id(span)) if needs_totals(span) and call_kind(span) else span

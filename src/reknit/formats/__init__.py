@@ -1,0 +1,1 @@
+"""The providers' wire formats, and what calls cost. No I/O."""

@@ -1,0 +1,81 @@
+"""What a model call costs. An unknown price is None, never zero."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from math import isfinite
+from typing import Any
+
+from reknit.formats.wire import Usage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Price:
+    """Dollars for a million tokens. Cached tokens cost the same as other input unless given."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
+    search: float = 0.0  # dollars for one hosted web search
+    window: int | None = None  # the most tokens that the model takes
+    tiers: tuple[tuple[int, "Price"], ...] = ()  # the price of a prompt over so many tokens, largest first
+
+    def __post_init__(self) -> None:
+        for rate in (self.input, self.output, self.cache_read or 0, self.cache_write or 0, self.cache_write_1h or 0):
+            if not isinstance(rate, int | float) or not isfinite(rate) or rate < 0:
+                raise ValueError(f"a price is dollars for a million tokens, zero or more, not {rate!r}")
+
+    def of(self, usage: Usage) -> float:
+        for start, price in self.tiers:
+            if usage.input > start:
+                return price.of(usage)
+        read = self.input if self.cache_read is None else self.cache_read
+        write = self.input if self.cache_write is None else self.cache_write
+        hour = write if self.cache_write_1h is None else self.cache_write_1h
+        return (
+            max(usage.input - usage.cache_read - usage.cache_write, 0) * self.input
+            + usage.cache_read * read
+            + (usage.cache_write - usage.cache_write_1h) * write
+            + usage.cache_write_1h * hour
+            + usage.output * self.output
+        ) / 1e6 + usage.searches * self.search
+
+
+@lru_cache(maxsize=1024)
+def listed_price(model: str, provider: str | None = None, url: str | None = None) -> Price | None:
+    """From genai-prices: at the endpoint's owner if it knows the address, else the named provider, else the maker."""
+    from genai_prices.data_snapshot import get_snapshot  # late: it takes longer to load than all the guard
+
+    snapshot = get_snapshot()
+    places = [place for place in ((None, url), (provider, None)) if any(place)]
+    for provider_id, api_url in (*places, (None, None)):
+        with suppress(LookupError):
+            _, info = snapshot.find_provider_model(model, None, provider_id, api_url)
+            listed = info.get_prices(datetime.now(UTC))
+            if listed.input_mtok is None and listed.output_mtok is None and any(vars(listed).values()):
+                return None  # it is billed, but not by the token
+            return _price(listed, info.context_window)
+    return None
+
+
+def _price(listed: Any, window: int | None, prompt: int = 0) -> Price:
+    def rate(key: str) -> float | None:
+        value = getattr(listed, key)
+        if hasattr(value, "tiers"):
+            value = next((tier.price for tier in reversed(value.tiers) if prompt > tier.start), value.base)
+        return None if value is None else float(value)
+
+    starts = {tier.start for value in vars(listed).values() for tier in getattr(value, "tiers", ()) if not prompt}
+    return Price(
+        input=rate("input_mtok") or 0.0,
+        output=rate("output_mtok") or 0.0,
+        cache_read=rate("cache_read_mtok"),
+        cache_write=rate("cache_write_mtok"),
+        cache_write_1h=rate("cache_write_1h_mtok"),
+        search=(rate("web_searches_kcount") or 0.0) / 1000,
+        window=window,
+        tiers=tuple((start, _price(listed, window, start + 1)) for start in sorted(starts, reverse=True)),
+    )

@@ -1,0 +1,1 @@
+"""The guard's connection to the supervisor."""

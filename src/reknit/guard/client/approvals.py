@@ -1,0 +1,60 @@
+"""The guard's questions for people and for the supervisor."""
+
+from typing import Any, Final, NamedTuple
+
+import msgspec
+
+from reknit.common.background import Unreachable
+from reknit.guard.client.connection import Connection
+from reknit.protocol.approvals import Background, Question, State
+from reknit.protocol.records import Scope
+
+_BRIEFLY: Final = 0.5  # seconds, for what a run can do without
+_PATIENTLY: Final = 10.0
+
+
+class ApprovalReply(NamedTuple):
+    state: State
+    note: str | None
+    result: str | None
+
+
+class _Reply(msgspec.Struct):
+    state: State
+    note: str | None = None
+    result: str | None = None
+
+
+class ApprovalsClient:
+    """Each method raises Unreachable."""
+
+    def __init__(self, connection: Connection, scope: Scope) -> None:
+        self._connection = connection
+        self.scope = scope
+
+    def ask(self, question: Question, wait: float = 0.0) -> ApprovalReply:
+        reply = self._post(f"approvals?wait={wait:.2f}", question, _Reply, wait + _PATIENTLY)
+        return ApprovalReply(reply.state, reply.note, reply.result)
+
+    def use(self, id: str, claim: str) -> None:
+        self._post(f"approvals/{id}/use", {"claim": claim}, _Reply, _PATIENTLY)
+
+    def withdraw(self, id: str, note: str) -> None:
+        self._post(f"approvals/{id}/withdraw", {"note": note}, _Reply, 2 * _BRIEFLY)
+
+    def background(self, run_id: str, trace_id: str, spans_services: bool) -> Background:
+        body = {"run_id": run_id, "trace_id": trace_id, "spans_services": spans_services}
+        found: Background = self._post("plans/background", body, Background, _BRIEFLY)
+        return found
+
+    def insight(self, run_id: str, trace_id: str, explanation: str) -> str | None:
+        body = {"run_id": run_id, "trace_id": trace_id, "explanation": explanation}
+        found: str | None = self._post("plans/insight", body, str | None, _PATIENTLY)
+        return found
+
+    def _post(self, path: str, body: object, kind: Any, timeout: float) -> Any:
+        reply = self._connection.post(f"/api/v1/{path}", msgspec.json.encode(body), "application/json", timeout=timeout)
+        try:
+            return msgspec.json.decode(reply or b"", type=kind)
+        except msgspec.DecodeError:
+            raise Unreachable("the supervisor refused the request") from None

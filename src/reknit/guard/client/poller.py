@@ -1,0 +1,112 @@
+"""Pull leases, report starts, and share sessions' spending with other processes."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from typing import Final
+
+from reknit.common.background import Worker
+from reknit.guard.budgets import Tally
+from reknit.guard.runs import count_open
+from reknit.guard.state import Guard
+from reknit.protocol.leases import Pull, PullReply, Start
+
+_MOST_STARTS: Final = 5000  # in one pull
+_MOST_SESSIONS: Final = 500
+_SHARE_EVERY: Final = 0.5  # seconds
+_SHARE_FOR: Final = 5.0  # after a session's last call
+_BRIEFLY: Final = 0.5  # the longest that the agent's own thread waits for the supervisor
+
+
+class LeasePoller:
+    def __init__(self, guard: Guard, identity: Pull, send: Callable[[Pull], PullReply]) -> None:
+        self._guard = guard
+        self._identity = identity
+        self._send = send
+        self._revision = ""
+        self._starts: tuple[Start, ...] = ()  # sent, and not yet acknowledged
+        self._tried = threading.Event()
+        self._heard = threading.Condition()
+        self._slow = False
+        self._puller = Worker("leases", self._pull, 0.05)
+        # A thread of its own, since the puller spends most of its time in a held request.
+        self.sharer = Worker("sessions", self._share, _SHARE_EVERY)
+
+    def start(self, *, wait: bool) -> None:
+        self._puller.start()
+        self.sharer.start()
+        if wait:  # so that even the first run of a short-lived process is cured
+            self._slow = not self._tried.wait(_BRIEFLY)
+
+    def stop_pulling(self) -> None:
+        self._puller.stop()
+
+    def hear_of(self, tally: Tally) -> None:
+        """Wait for a session's totals elsewhere, unless the supervisor is known to be away or slow."""
+        if self._slow or self._puller.failing or self.sharer.failing or self._guard.clock() - tally.heard < 1:
+            return
+        before = tally.heard
+        self.sharer.wake()
+        with self._heard:
+            self._slow = not self._heard.wait_for(lambda: tally.heard > before or self.sharer.failing, _BRIEFLY)
+
+    def _report(self) -> Pull:
+        guard = self._guard
+        applied = tuple(lease.id for lease in guard.leases.current()) if guard.acts else ()
+        return replace(
+            self._identity,
+            revision=self._revision,
+            applied=applied,
+            runs_started=guard.runs_started,
+            runs_open=count_open(guard),
+            warnings=tuple(guard.warnings),
+            sent_at=time.time(),
+        )
+
+    def _take_starts(self, most: int) -> tuple[Start, ...]:
+        waiting = self._guard.starts
+        with self._guard.lock:
+            self._starts += tuple(waiting.popleft() for _ in range(min(len(waiting), most - len(self._starts))))
+            return self._starts
+
+    def _pull(self) -> None:
+        if self._puller.stopping:
+            return
+        starts = self._take_starts(_MOST_STARTS)
+        try:
+            wait = self._tried.is_set() and len(starts) < _MOST_STARTS
+            grant = self._send(replace(self._report(), starts=starts, wait=wait))
+            with self._guard.lock:
+                self._starts = self._starts[len(starts) :]
+            self._revision = grant.revision
+            self._guard.leases.replace(grant.leases)
+        finally:
+            self._tried.set()
+
+    def _share(self) -> None:
+        guard = self._guard
+        leaving = self.sharer.stopping
+        with guard.lock:
+            shared = guard.sessions.shared
+            since = guard.clock() - _SHARE_FOR
+            for session, (tally, used) in list(shared.items()):
+                if used < since and tally.heard > used and not tally.runs:
+                    del shared[session]
+            due = dict(islice(sorted(shared.items(), key=lambda item: item[1][0].heard), _MOST_SESSIONS))
+            spent = {session: tally.totals() for session, (tally, _) in due.items()}
+        if not (spent or leaving):
+            return
+        pull = replace(self._report(), spent=spent, wait=False)
+        if leaving:
+            pull = replace(pull, starts=self._take_starts(2 * _MOST_STARTS), leaving=True)
+        asked = guard.clock()
+        with self.sharer.waiting():
+            grant = self._send(pull)
+        with self._heard:
+            for session, (tally, _) in due.items():
+                tally.elsewhere = grant.spent_elsewhere.get(session, tally.elsewhere)
+                tally.heard = asked
+            self._slow = guard.clock() - asked > _BRIEFLY
+            self._heard.notify_all()

@@ -1,0 +1,1 @@
+"""The logic of one model call, free of any client library."""

@@ -1,0 +1,202 @@
+"""See each tool call of a run that has a plan or a key, from the run's opening to its close."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, Final, NamedTuple, cast
+
+import msgspec
+
+from reknit.guard.budgets import Budget, Limit, Need, Tally
+from reknit.guard.errors import ReknitError
+from reknit.guard.gate import Interceptor, ToolCall
+from reknit.guard.plans import approvals, entries, rollback, rules
+from reknit.guard.plans.entries import Became, Began, Dealt, Outcome, Write
+from reknit.guard.plans.rules import Action, Assessment
+from reknit.guard.plans.state import PlanState, in_thread
+from reknit.guard.plans.violations import Violation, left_open
+from reknit.guard.runs import Frame
+from reknit.guard.telemetry.spans import LiveSpan
+from reknit.protocol import plan_names
+
+_NOWHERE: Final = ("", "")
+_NO_BUDGET: Final = Budget()
+
+
+class _Proposed(NamedTuple):
+    call: ToolCall
+    arguments: msgspec.Raw
+    assessment: Assessment
+    where: tuple[str, str]
+
+
+class PlanAttempt(Limit, Interceptor):
+    """One try at the run's work.
+
+    As a limit it reaches wherever budgets do: inner steps, threads, and tasks that outlive the run. Its refusal fences
+    off a try that has been rolled back, so that a straggler from it can make no call.
+    """
+
+    def __init__(self, case: PlanState) -> None:
+        super().__init__(_NO_BUDGET, Tally(), "the plan", 0.0, inner=True)
+        self.case = case
+        self._open: dict[ToolCall, int] = {}
+
+    def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> None:
+        return None
+
+    def before(self, call: ToolCall) -> None:
+        violation = self._check(call)
+        while violation is not None:
+            violation = self._conclude(violation, violation.deliberate())
+        if (store := self.case.journal.store) is not None and store.behind:
+            with self._unless_stored(call):
+                store.flush()
+
+    async def before_async(self, call: ToolCall) -> None:
+        violation = self._check(call)
+        while violation is not None:
+            try:
+                action = await in_thread(violation.deliberate)
+            finally:
+                violation.cancelled.set()
+            violation = self._conclude(violation, action)
+        if (store := self.case.journal.store) is not None and store.behind:
+            with self._unless_stored(call):
+                await in_thread(store.flush)
+
+    def after(self, call: ToolCall, result: Any, error: BaseException | None) -> None:
+        if (id := self._open.pop(call, None)) is None:
+            return
+        case = self.case
+        outcome = _outcome(call, result, error)
+        entry = Became(id, outcome, real=not call.answered)
+        if outcome == "succeeded" and not call.options.read_only:
+            case.originals[id] = call.options, dict(call.arguments), result
+            try:
+                entry.result = entries.data(result)
+            except Exception:
+                entry.recorded = False
+        with case.lock:
+            case.lock.notify_all()
+            if case.journal.calls[id].state == "begun":  # or else a person has spoken for it
+                case.journal.add(entry)
+
+    def _check(self, call: ToolCall) -> Violation | None:
+        """Admits a call that is within the plan."""
+        case = self.case
+        plan = self.case.plan
+        read_only = call.options.read_only
+        if (read_only and (plan is None or rules.is_free(plan, call.name, True))) or rollback.compensating.get():
+            return None
+        where = _NOWHERE if case.host is None else case.host.whereabouts()
+        try:
+            arguments = entries.spelled(dict(call.arguments))
+        except Exception as error:
+            raise case.stop(f"The arguments of {call.name} cannot be read ({type(error).__name__}).") from error
+        with case.lock:
+            self._check_fence()
+            if made := case.journal.made_already(where[0], call.name, arguments):
+                self._replay(call, made)
+                return None
+            assessment = rules.FREE
+            if plan is not None:
+                assessment = rules.assess(plan, case.journal.progress, call.name, call.arguments, read_only)
+                # A person's answer stands, even if the call has come within the plan while they thought.
+                if assessment.broken or left_open(case, where[0], call.name, arguments):
+                    return Violation(case, plan, call, arguments, assessment, where)
+            self._admit(_Proposed(call, arguments, assessment, where))
+        if assessment.step is not None:
+            found = {plan_names.STEP: assessment.step, plan_names.SCORE: 0.0, plan_names.ACTION: "continue"}
+            case.emit(LiveSpan(plan_names.EVALUATION, found, call.span))
+        return None
+
+    def _check_fence(self) -> None:
+        if (refusal := self.case.run.stop or self.refusal) is not None:
+            raise copy(refusal)
+
+    def _replay(self, call: ToolCall, made: Write) -> None:
+        if made.began.read_only:
+            return  # it runs again, on the step that it has used
+        original = self.case.originals.get(made.began.id)
+        if made.state not in ("succeeded", "kept") or not (original or made.recorded):
+            raise approvals.not_repeated(call.name)
+        call.answer(original[2] if original else made.result)
+        call.span.attributes[plan_names.REPLAYED] = True
+
+    def _admit(self, proposed: _Proposed, approved: str | None = None) -> None:
+        """Under the lock."""
+        case = self.case
+        (call, arguments, (step, adds, _), (task, place)) = proposed
+        id = len(case.journal.calls)
+        read_only = call.options.read_only
+        began = Began(id, case.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place)
+        began.shared = not read_only and self._others_rely_on(call)
+        try:
+            case.journal.add(began)
+        except Exception:
+            with case.recording():
+                raise
+        self._open[call] = id
+        if step is not None:
+            call.span.attributes[plan_names.STEP] = step
+
+    def _others_rely_on(self, call: ToolCall) -> bool:
+        """Were this run to undo the write, another could still replay its result, or undo it a second time."""
+        outer = True
+        for other in call.frame.limits:
+            if other is self:
+                outer = False
+            elif isinstance(other, PlanAttempt):
+                case = other.case
+                if case.key is not None or case.thread is not None or (outer and case.plan and case.callable_again):
+                    return True
+        return False
+
+    def _conclude(self, violation: Violation, action: Action) -> Violation | None:
+        """Gives a new violation if other calls have meanwhile made this one break more of the plan."""
+        case = self.case
+        call = violation.call
+        if action == "continue":
+            if violation.approved and bytes(entries.spelled(dict(call.arguments))) != bytes(violation.arguments):
+                raise case.stop(f"The arguments of {call.name} changed while a person was approving them.")
+            with case.lock:
+                self._check_fence()
+                plan = violation.plan
+                arguments = violation.arguments
+                where = violation.where
+                now = rules.assess(plan, case.journal.progress, call.name, call.arguments, call.options.read_only)
+                if all(one.clause in violation.violated.clauses for one in now.broken):
+                    self._admit(_Proposed(call, arguments, now, where), violation.approved)
+                    return None
+            case.note(Dealt(violation.violated.id, "overtaken"))
+            return Violation(case, plan, call, arguments, now, where)
+        assert violation.refusal is not None
+        if action == "roll_back":
+            self.refusal = self.refusal or cast(Any, violation.refusal)
+        else:
+            case.run.latch(violation.refusal)
+        raise violation.refusal
+
+    @contextmanager
+    def _unless_stored(self, call: ToolCall) -> Iterator[None]:
+        """A call whose beginning could not be made durable, or that was cancelled meanwhile, is never made."""
+        with self.case.recording():
+            try:
+                yield
+            except BaseException:
+                self.after(call, None, ReknitError())
+                raise
+
+
+def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcome:
+    if error is None and call.span.error is None:
+        return "succeeded"
+    if call.options.read_only or isinstance(error, ReknitError):
+        return "failed"
+    return "unknown" if rules.may_have_happened(result if error is None else error) else "failed"
+
+
+def attempt_in(frame: Frame | None) -> PlanAttempt | None:
+    """The innermost."""
+    return next((limit for limit in reversed(frame.limits) if isinstance(limit, PlanAttempt)), None) if frame else None

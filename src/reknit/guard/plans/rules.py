@@ -1,0 +1,161 @@
+"""Judge one call against a plan. The guard, the HTTP check and the replay of recorded runs all use these rules."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Final, Literal, NamedTuple, cast
+
+from reknit.guard.plans.conditions import Unevaluable
+from reknit.guard.plans.spec import Allowance, PlanSpec, Thresholds
+
+Rule = Literal["unplanned_tool", "over_limit", "wrong_target", "wrong_order", "unevaluable"]
+Action = Literal["continue", "ask", "roll_back", "stop"]
+
+WEIGHTS: Final[Mapping[Rule, float]] = {
+    "wrong_order": 0.3,
+    "over_limit": 0.5,
+    "unplanned_tool": 0.6,
+    "wrong_target": 0.6,
+    "unevaluable": 0.6,
+}
+EARLIER: Final = 0.3  # the weight of each earlier violation
+_ROUNDING: Final = 1e-9
+_NOTHING: Final[Mapping[str, float]] = {}
+
+# The request may have arrived though its answer did not. Matched by name, as every client has its own errors.
+_LOST_ANSWER: Final = re.compile(
+    "Timeout|TimedOut|Deadline|Cancelled|KeyboardInterrupt|SystemExit|ConnectionReset|ConnectionAborted|BrokenPipe"
+    "|Disconnected|ProtocolError|ReadError|WriteError|IncompleteRead|ChunkedEncoding"
+)
+_SAYS_TIMEOUT: Final = re.compile(r"timed?[ _-]?out|deadline exceeded", re.IGNORECASE)
+
+
+class BrokenRule(NamedTuple):
+    rule: Rule
+    clause: str  # in words; it quotes the plan, and never an argument
+
+
+class Assessment(NamedTuple):
+    step: str | None  # the one that the call uses up, if it is made
+    adds: Mapping[str, float]
+    broken: Sequence[BrokenRule]
+
+
+FREE: Final = Assessment(None, _NOTHING, ())
+
+
+@dataclass(slots=True)
+class Progress:
+    """How much of its plan a run has used."""
+
+    used: dict[str, int] = field(default_factory=dict)  # by step, calls under way and of unknown outcome included
+    done: dict[str, int] = field(default_factory=dict)  # those known to have succeeded
+    totals: dict[str, float] = field(default_factory=dict)
+    violations: int = 0
+
+    def use(self, step: str | None, adds: Mapping[str, float], times: int = 1) -> None:
+        """-1 times gives it back."""
+        if step is not None:
+            self.used[step] = self.used.get(step, 0) + times
+            for total, amount in adds.items():
+                self.totals[total] = self.totals.get(total, 0.0) + times * amount
+
+    def succeed(self, step: str | None, times: int = 1) -> None:
+        if step is not None:
+            self.done[step] = self.done.get(step, 0) + times
+
+
+def is_free(plan: PlanSpec, tool: str, read_only: bool) -> bool:
+    return read_only and tool not in plan.allowances and (plan.reads is None or tool in plan.reads)
+
+
+def assess(plan: PlanSpec, progress: Progress, tool: str, arguments: Mapping[str, Any], read_only: bool) -> Assessment:
+    """Against the first of the tool's steps that allows the call, or else the one that comes nearest."""
+    allowances = plan.allowances.get(tool)
+    if allowances is None:
+        if is_free(plan, tool, read_only):
+            return FREE
+        return Assessment(None, _NOTHING, (BrokenRule("unplanned_tool", "no step uses that tool"),))
+    misses = []
+    for allowance in allowances:
+        assessment = _against(plan, allowance, progress, arguments)
+        if not assessment.broken:
+            return assessment
+        misses.append(assessment)
+    return min(misses, key=lambda miss: score(miss.broken, 0))
+
+
+def _against(plan: PlanSpec, step: Allowance, progress: Progress, arguments: Mapping[str, Any]) -> Assessment:
+    faults: list[tuple[Rule, str]] = []
+    adds: dict[str, float] = {}
+    if progress.used.get(step.name, 0) >= step.times:
+        allowed = {0: "allows no call", 1: "allows one call, which is used"}.get(int(step.times))
+        faults.append(("over_limit", allowed or f"allows {step.times} calls, which are used"))
+    for name in step.after:
+        if not progress.done.get(name):
+            faults.append(("wrong_order", f"must wait until {name} has succeeded"))
+            break
+    for name in step.before:
+        if progress.used.get(name):
+            faults.append(("wrong_order", f"must come before {name}"))
+            break
+    for condition in step.require:
+        try:
+            if not condition.holds(arguments):
+                faults.append(("over_limit" if condition.is_limit else "wrong_target", f"requires {condition.source}"))
+        except Unevaluable as why:
+            faults.append(("unevaluable", f"requires {condition.source}, which cannot be evaluated ({why})"))
+    for total, expression in step.adds:
+        try:
+            adds[total] = expression.amount(arguments)
+        except Unevaluable as why:
+            faults.append(("unevaluable", f"adds {expression.source} to {total}, which cannot be evaluated ({why})"))
+            continue
+        if progress.totals.get(total, 0.0) + adds[total] > plan.totals[total] + _ROUNDING:
+            faults.append(("over_limit", f"would take the total of {total} past {plan.totals[total]:,}"))
+    if not faults:
+        return Assessment(step.name, adds, ())
+    where = f"step {step.number} ({step.name})"
+    return Assessment(step.name, adds, [BrokenRule(rule, f"{where} {clause}") for rule, clause in faults])
+
+
+def score(broken: Sequence[BrokenRule], earlier: int) -> float:
+    """Each kind of rule broken, and each earlier violation, takes its weight's share of the way that is left to 1."""
+    if not broken:
+        return 0.0
+    return round(1 - prod(1 - WEIGHTS[rule] for rule in {one.rule for one in broken}) * (1 - EARLIER) ** earlier, 3)
+
+
+def respond(
+    plan: PlanSpec, broken: Sequence[BrokenRule], score: float, *, can_ask: bool, can_roll_back: bool
+) -> Action:
+    """A response that is not to be had gives way to the next stronger one."""
+    thresholds = cast(Thresholds, plan.thresholds)
+    if all(one.rule != "unevaluable" for one in broken):
+        if score < thresholds.ask:
+            return "continue"
+        if score < thresholds.roll_back and can_ask:
+            return "ask"
+    return "roll_back" if score < thresholds.stop and can_roll_back else "stop"
+
+
+def explain(plan: PlanSpec, tool: str, broken: Sequence[BrokenRule]) -> str:
+    return f'The plan "{plan.goal}" does not allow this call of {tool}: {"; ".join(one.clause for one in broken)}.'
+
+
+def may_have_happened(failure: object) -> bool:
+    """Whether a call that failed, with this error or this result, may have had its effect all the same."""
+    if not isinstance(failure, BaseException):
+        return bool(_SAYS_TIMEOUT.search(str(failure)[:2000]))
+    error: BaseException | None = failure
+    for _ in range(10):
+        if error is None:
+            break
+        status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
+        if status in (502, 504) or any(_LOST_ANSWER.search(kind.__name__) for kind in type(error).__mro__):
+            return True
+        if _SAYS_TIMEOUT.search(str(error)[:2000]):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

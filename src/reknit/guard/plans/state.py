@@ -1,0 +1,134 @@
+"""What the parts that hold one run to its plan share: its journal, its lock, and its spans."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import time_ns
+from typing import Any, Final, Protocol
+
+from reknit.guard.errors import PlanViolation
+from reknit.guard.plans.entries import AnyEntry, Saved, Write
+from reknit.guard.plans.journal import Journal, Store
+from reknit.guard.plans.spec import PlanSpec
+from reknit.guard.runs import Run
+from reknit.guard.state import ToolOptions
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.protocol import names, plan_names
+from reknit.protocol.approvals import Question
+
+_CARRIED: Final = ("usd", "tokens", "steps")
+
+
+class Host(Protocol):
+    """A framework that has checkpoints and pauses of its own."""
+
+    def whereabouts(self) -> tuple[str, str]:
+        """The task under way, and the checkpoint that it started from."""
+
+    def pause(self, question: Question) -> None:
+        """Raises, if it can suspend the run here until the question is answered."""
+
+    def writes_to_undo(self, journal: Journal) -> list[Write]: ...
+
+    def restore(self) -> Saved:
+        """Go back to before those writes."""
+
+
+class PlanState:
+    def __init__(self, run: Run, span: LiveSpan, plan: PlanSpec | None, key: str | None) -> None:
+        self.run = run
+        self.span = span
+        self.plan = plan
+        self.key = key
+        self.live = run.guard.acts and names.FORK_OF not in run.stamps  # it may ask people, and write to disk
+        self.resumable = self.live and key is not None
+        self.lock = threading.Condition()  # notified when a call ends
+        self.journal = Journal(self.spent)
+        self.host: Host | None = None
+        self.thread: str | None = None  # the framework's, with which its journal lives
+        self.callable_again = self.rolled_back_here = False
+        self.paused = False  # by its host, until a person answers
+        self.claimed: set[str] = set()  # the undecided violations that a live call is waiting on
+        self.closed = threading.Event()
+        self.originals: dict[int, tuple[ToolOptions, dict[str, Any], Any]] = {}  # by call: options, arguments, result
+
+    def spent(self) -> dict[str, float]:
+        tally = self.run.tally
+        return {what: tally.used(what) for what in _CARRIED}
+
+    @property
+    def rollback_due(self) -> bool:
+        return self.journal.rolling_back is not None and self.run.stop is None
+
+    def take_up(self, store: Store) -> None:
+        """Carry on from what other processes did, and spent."""
+        journal = Journal(self.spent)
+        tally = self.run.tally
+        journal.take_up(store)
+        with self.lock:
+            known = self.journal.spent
+            now = tally.elsewhere or {}
+            self.journal = journal
+            self.originals = {}
+            self.claimed.clear()
+            tally.elsewhere = {
+                what: now.get(what, 0) + journal.spent.get(what, 0) - known.get(what, 0) for what in _CARRIED
+            }
+        self.guide()
+
+    def guide(self) -> None:
+        self.run.guidance = None
+        if lessons := self.journal.lessons:
+            told = " ".join(dict.fromkeys(lessons))
+            self.run.guidance = f"An earlier attempt was stopped and undone. {told} Find another way, within the plan."
+
+    def note(self, entry: AnyEntry) -> None:
+        """Durably. What cannot be recorded is not done."""
+        with self.recording():
+            with self.lock:
+                self.journal.add(entry)
+            if self.journal.store is not None:
+                self.journal.store.flush()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.stop(f"The run's journal cannot be written ({type(error).__name__}: {error}).") from error
+
+    def stop(self, why: str) -> PlanViolation:
+        error = PlanViolation(why)
+        self.run.latch(error)
+        return error
+
+    def emit(self, span: LiveSpan) -> None:
+        if span.parent_id is None:  # on a thread that was not given the trace
+            span.trace_id = self.span.trace_id
+            span.parent_id = self.span.span_id
+        span.attributes.update(self.run.stamps)
+        span.ended = time_ns()
+        self.run.guard.emit(span)
+
+    def emit_checkpoint(self, span: LiveSpan, saved: Saved | None) -> None:
+        store = self.journal.store
+        tally = self.run.tally
+        as_saved = saved.spent if saved and span.name == plan_names.CHECKPOINT_CREATED else {}
+        usd = as_saved.get("usd", tally.used("usd"))
+        span.set_attributes(
+            {
+                plan_names.CHECKPOINT_ID: saved.id if saved else "start",
+                plan_names.CHECKPOINT_LABEL: text(saved.label) if saved else "start",
+                plan_names.STEP: saved and saved.step,
+                plan_names.CHECKPOINT_SPEND: float(usd) if tally.priced else None,
+                plan_names.CHECKPOINT_STORE: store.name if store else "memory",
+            }
+        )
+        self.emit(span)
+
+
+async def in_thread(work: Callable[[], Any]) -> Any:
+    """In a thread of its own, so that runs which wait for people do not use up the application's pool."""
+    from anyio import CapacityLimiter, to_thread  # late: few runs need it
+
+    return await to_thread.run_sync(work, abandon_on_cancel=True, limiter=CapacityLimiter(1))

@@ -1,0 +1,75 @@
+"""Log records: the guard's own, one for each run and each failed call, and the application's if it asks."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from time import time_ns
+from typing import Any, Final
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.logs import LogRecord, SeverityNumber
+
+from reknit.common.background import not_from_a_worker
+from reknit.guard.telemetry.spans import LiveSpan, attribute, text
+from reknit.protocol import names
+
+_SEVERITIES: Final = (
+    (logging.CRITICAL, SeverityNumber.FATAL),
+    (logging.ERROR, SeverityNumber.ERROR),
+    (logging.WARNING, SeverityNumber.WARN),
+    (logging.INFO, SeverityNumber.INFO),
+)
+_COPIED: Final = (names.RUN_ID, names.RUN_NAME, names.SESSION, names.TREATED, names.HOLDOUT, names.FORK_OF)
+_STANDARD: Final = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+
+_listener: Callable[[logging.LogRecord], None] | None = None
+_call_handlers = logging.Logger.callHandlers
+
+
+def record(level: int, body: str, attributes: dict[str, Any], span: trace.Span | None = None) -> LogRecord:
+    span = span or trace.get_current_span()
+    if isinstance(span, LiveSpan):
+        attributes |= {key: span.attributes[key] for key in _COPIED if key in span.attributes}
+    severity = next((number for floor, number in _SEVERITIES if level >= floor), SeverityNumber.DEBUG)
+    return LogRecord(
+        timestamp=getattr(span, "ended", 0) or time_ns(),
+        context=trace.set_span_in_context(trace.NonRecordingSpan(span.get_span_context()), Context()),
+        severity_number=severity,
+        severity_text=severity.name,
+        body=text(body),
+        attributes=attributes,
+    )
+
+
+def of_span(span: LiveSpan) -> LogRecord | None:
+    if span.error is not None:
+        return record(logging.ERROR, f"{span.name} failed: {span.error}", {}, span)
+    if span.attributes.get(names.RUN_ID) == span.id:
+        return record(logging.INFO, f"{span.name} finished", {}, span)
+    return None
+
+
+def of_application(source: logging.LogRecord) -> LogRecord:
+    attributes = {key: attribute(value) for key, value in vars(source).items() if key not in _STANDARD}
+    attributes["logger.name"] = source.name
+    if source.exc_info and source.exc_info[0]:
+        attributes["exception.type"] = source.exc_info[0].__name__
+    return record(source.levelno, source.getMessage(), attributes)
+
+
+def listen(listener: Callable[[logging.LogRecord], None] | None) -> None:
+    """Hear the application's records. A handler on the root logger would disable `logging.basicConfig`."""
+    global _listener, _call_handlers
+    _listener = listener
+    if listener and not hasattr(listen, "patched"):
+        vars(listen)["patched"] = True
+        _call_handlers = logging.Logger.callHandlers
+        logging.Logger.callHandlers = _overhear  # type: ignore[method-assign]
+
+
+def _overhear(self: logging.Logger, record: logging.LogRecord) -> None:
+    if _listener and not_from_a_worker(record):
+        with suppress(Exception):  # a record that cannot be formatted is for its handlers to report
+            _listener(record)
+    _call_handlers(self, record)

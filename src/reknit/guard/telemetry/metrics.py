@@ -1,0 +1,79 @@
+"""Metrics, derived from finished spans off the caller's thread."""
+
+from collections import defaultdict
+from typing import Any, Final
+
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricsData
+from opentelemetry.sdk.resources import Resource
+
+from reknit.guard import grounding
+from reknit.guard.telemetry.spans import ATTEMPT, CLIENT_RETRIES, LiveSpan
+from reknit.protocol import names
+
+_MOST_VALUES: Final = 100  # of one label; later ones become "other"
+_SECONDS: Final = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_TOKENS: Final = tuple(4**power for power in range(1, 12))
+_DOLLARS: Final = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+
+
+class Metrics:
+    def __init__(self, resource: Resource) -> None:
+        self._reader = InMemoryMetricReader()
+        self._provider = MeterProvider([self._reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        self._values: defaultdict[str, set[str]] = defaultdict(set)
+        meter = self._provider.get_meter("reknit")
+
+        def histogram(name: str, unit: str, bounds: tuple[float, ...]) -> Any:
+            return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds)
+
+        self._tokens = histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
+        self._cost = histogram(names.COST, "{USD}", _DOLLARS)
+        self._model_seconds = histogram("gen_ai.client.operation.duration", "s", _SECONDS)
+        self._tool_seconds = histogram("reknit.tool.duration", "s", _SECONDS)
+        self._run_seconds = histogram("reknit.run.duration", "s", _SECONDS)
+        self._tool_errors = meter.create_counter("reknit.tool.errors", "{call}")
+        self._retries = meter.create_counter("reknit.retries", "{call}")
+        meter.create_up_down_counter("reknit.guard.up", "{process}").add(1)
+
+    def add(self, span: LiveSpan) -> None:
+        found = span.attributes
+        if names.FORK_OF in found:
+            return
+        kind = found.get(names.KIND)
+        seconds = max(span.ended - span.started, 0) / 1e9
+        if kind == names.RUN:
+            self._run_seconds.record(seconds, self._labels(found, names.RUN_NAME, names.ERROR_TYPE))
+            return
+        if kind == names.TOOL_CALL:
+            labels = self._labels(found, names.TOOL, names.ERROR_TYPE)
+            self._tool_seconds.record(seconds, labels)
+            if span.error is not None and names.BLAMELESS not in found:
+                self._tool_errors.add(1, labels)
+        elif kind == names.MODEL_CALL:
+            labels = self._labels(found, names.OPERATION, names.PROVIDER, names.REQUEST_MODEL, names.ERROR_TYPE)
+            self._model_seconds.record(seconds, labels)
+            if names.INPUT_TOKENS in found:
+                self._tokens.record(found[names.INPUT_TOKENS], {**labels, "gen_ai.token.type": "input"})
+                self._tokens.record(found[names.OUTPUT_TOKENS], {**labels, "gen_ai.token.type": "output"})
+                if names.COST in found:
+                    self._cost.record(found[names.COST], labels)
+        elif grounding.JUDGE_COST in found:
+            labels = self._labels({names.REQUEST_MODEL: found[grounding.JUDGE_MODEL]}, names.REQUEST_MODEL)
+            self._cost.record(found[grounding.JUDGE_COST], {**labels, names.OPERATION: "judge"})
+        if retries := (ATTEMPT in found) + found.get(CLIENT_RETRIES, 0):
+            self._retries.add(retries, self._labels(found, names.TOOL, names.REQUEST_MODEL))
+
+    def collect(self) -> MetricsData | None:
+        data: MetricsData | None = self._reader.get_metrics_data()
+        return data
+
+    def _labels(self, found: dict[str, Any], *keys: str) -> dict[str, str]:
+        labels = {}
+        for key in keys:
+            if (value := found.get(key)) is not None:
+                known = self._values[key]
+                if len(known) < _MOST_VALUES:
+                    known.add(value)
+                labels[key] = value if value in known else "other"
+        return labels

@@ -1,0 +1,125 @@
+"""From a finished span to each destination, under one resource."""
+
+import logging
+import os
+import time
+from collections import deque
+from typing import Any, Final
+
+from opentelemetry import trace
+from opentelemetry.logs import LogRecord
+from opentelemetry.sdk.logs import ReadableLogRecord
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
+
+from reknit.common.background import Worker
+from reknit.guard.telemetry import destinations, logs
+from reknit.guard.telemetry.destinations import Destination, Post
+from reknit.guard.telemetry.metrics import Metrics
+from reknit.guard.telemetry.spans import LiveSpan
+from reknit.protocol import names
+
+_SCOPE: Final = InstrumentationScope("reknit")
+_UNSET: Final = Status(StatusCode.UNSET)
+_METRICS_EVERY: Final = 5.0  # seconds
+
+
+def describe(service: str | None, version: str | None, environment: str | None, instance: str) -> Resource:
+    """Arguments win over OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES, and those over the application's provider."""
+    given = {names.SERVICE: service, names.VERSION: version, names.ENVIRONMENT: environment, names.INSTANCE: instance}
+    found = dict(Resource.create({key: value for key, value in given.items() if value}).attributes)
+    application = getattr(trace.get_tracer_provider(), "resource", Resource.get_empty()).attributes
+    if str(found[names.SERVICE]).startswith("unknown_service"):
+        found[names.SERVICE] = application.get(names.SERVICE, found[names.SERVICE])
+    found = {**application, **found}
+    found.setdefault(names.ENVIRONMENT, found.get("deployment.environment", names.DEFAULT_ENVIRONMENT))
+    return Resource(found)
+
+
+class Pipeline:
+    def __init__(self, resource: Resource, post: Post, *, log_level: int | None, content: bool) -> None:
+        self._resource = resource
+        self._log_level = log_level
+        self._finished: deque[LiveSpan] = deque(maxlen=2 * destinations.BACKLOG)
+        self._metrics = Metrics(resource)
+        self._metrics_due = 0.0
+        batch = 32 if content else 512  # receivers refuse a request of more than a few megabytes
+        self._destinations = [Destination("supervisor", destinations.to_supervisor(post), self._readable, batch)]
+        disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+        exporters = {} if disabled else destinations.collector_exporters()
+        if exporters:
+            self._destinations.append(
+                Destination("collector", destinations.to_collector(exporters), self._readable, batch)
+            )
+        self._collector = getattr(exporters.get("traces"), "_endpoint", "none")
+        self.sorter = Worker("telemetry", self._sort, destinations.INTERVAL / 5)
+        self.senders = [destination.worker for destination in self._destinations]
+
+    def start(self) -> None:
+        logs.listen(None if self._log_level is None else self._overhear)
+        self.log(logging.INFO, "Reknit's guard started")
+        for worker in (self.sorter, *self.senders):
+            worker.start()
+
+    def emit(self, span: LiveSpan) -> None:
+        self._finished.append(span)
+        processors = getattr(trace.get_tracer_provider(), "_active_span_processor", None)
+        if processors is not None:
+            self._share(span, processors)
+
+    def log(self, level: int, message: str) -> None:
+        self._offer("logs", [logs.record(level, message, {})])
+
+    def backlog(self) -> int:
+        """How many spans wait to be sent."""
+        return len(self._finished) + max(len(one.queues.get("traces", ())) for one in self._destinations)
+
+    def _overhear(self, record: logging.LogRecord) -> None:
+        if record.levelno >= (self._log_level or 0) and record.name != "reknit":
+            self._offer("logs", [logs.of_application(record)])
+
+    def _share(self, span: LiveSpan, processors: Any) -> None:
+        """Give the span to the application's own exporters, whose traces would otherwise have holes."""
+        readable = self._readable(span)
+        for processor in getattr(processors, "_span_processors", ()):
+            if getattr(getattr(processor, "span_exporter", None), "_endpoint", None) != self._collector:
+                try:
+                    processor.on_end(readable)
+                except Exception:
+                    logging.getLogger("reknit").debug("A span processor failed", exc_info=True)
+
+    def _sort(self) -> None:
+        last = self.sorter.stopping
+        spans = [self._finished.popleft() for _ in range(len(self._finished))]
+        self._offer("traces", spans)
+        self._offer("logs", [record for span in spans if (record := logs.of_span(span))])
+        for span in spans:
+            self._metrics.add(span)
+        if last or time.monotonic() >= self._metrics_due:
+            self._metrics_due = time.monotonic() + _METRICS_EVERY
+            if data := self._metrics.collect():
+                self._offer("metrics", [data])
+
+    def _offer(self, signal: str, records: list[Any]) -> None:
+        for destination in self._destinations:
+            destination.offer(signal, records)
+
+    def _readable(self, record: LiveSpan | LogRecord) -> Any:
+        if isinstance(record, LogRecord):
+            return ReadableLogRecord(record, self._resource, _SCOPE)
+        return ReadableSpan(
+            record.name,
+            record.get_span_context(),
+            SpanContext(record.trace_id, record.parent_id, False) if record.parent_id else None,
+            self._resource,
+            record.attributes,
+            [Event(name, attributes, at) for name, at, attributes in record.events],
+            [Link(context) for context in record.links],
+            SpanKind.CLIENT if record.attributes.get(names.KIND) == names.MODEL_CALL else SpanKind.INTERNAL,
+            status=_UNSET if record.error is None else Status(StatusCode.ERROR, record.error),
+            start_time=record.started,
+            end_time=record.ended,
+            instrumentation_scope=_SCOPE,
+        )

@@ -1,0 +1,152 @@
+"""A span that costs the caller a few microseconds: the SDK's objects are built later, on another thread.
+
+It is an OpenTelemetry span, so an application's own spans nest above and below it.
+"""
+
+import os
+from collections.abc import Mapping
+from contextvars import Token
+from numbers import Integral, Real
+from random import Random
+from time import time_ns
+from typing import Any, Final
+
+import msgspec
+from opentelemetry import context, trace
+from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+
+ATTEMPT: Final = "reknit.attempt"  # 2 on the first repeat of a call that failed
+CLIENT_RETRIES: Final = "reknit.client_retries"  # made by the provider's client, inside one call
+_CONTENT_LIMIT: Final = 16_384  # characters of each captured text
+
+_ids = Random()  # our own, since applications seed the shared one
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.seed)
+
+
+class LiveSpan(trace.Span):
+    events: tuple[tuple[str, int, Mapping[str, Any]], ...] = ()
+    links: tuple[SpanContext, ...] = ()
+    error: str | None = None  # the status's description, if it failed
+    ended = 0
+    flags = TraceFlags(TraceFlags.SAMPLED)
+    _context: SpanContext | None = None
+    _token: Token[context.Context] | None = None
+    _attached: context.Context | None = None
+
+    def __init__(self, name: str, attributes: dict[str, Any], parent: trace.Span | None = None) -> None:
+        """Without a parent, it is a child of the current span."""
+        self.name = name
+        self.attributes = attributes
+        self.span_id = _ids.getrandbits(64) or 1
+        self.trace_id: int
+        self.parent_id: int | None
+        if parent is None:
+            parent = trace.get_current_span()
+            if (
+                type(parent) is LiveSpan and parent.ended
+            ):  # a thread that a run once started is not in its trace for ever
+                parent = trace.INVALID_SPAN
+        if type(parent) is LiveSpan:
+            self.trace_id = parent.trace_id
+            self.parent_id = parent.span_id
+            self.flags = parent.flags
+        elif (above := parent.get_span_context()).is_valid:
+            self.trace_id = above.trace_id
+            self.parent_id = above.span_id
+            self.flags = above.trace_flags
+        else:
+            self.trace_id = _ids.getrandbits(128) or 1
+            self.parent_id = None
+        self.started = time_ns()
+
+    @property
+    def id(self) -> str:
+        return f"{self.span_id:016x}"
+
+    def activate(self) -> None:
+        self._attached = trace.set_span_in_context(self)
+        self._token = context.attach(self._attached)
+
+    def deactivate(self) -> None:
+        token = self._token
+        attached = self._attached
+        self._token = None
+        self._attached = None
+        # It is not current in another task that closes its generator. The first test is only quicker than the second.
+        if token is not None and (token.var.get() is attached or trace.get_current_span() is self):
+            try:
+                token.var.reset(token)
+            except ValueError:  # ended in a copy of the context that began it
+                previous = token.old_value
+                context.attach(context.Context() if previous is Token.MISSING else previous)
+
+    def get_span_context(self) -> SpanContext:
+        if self._context is None:
+            self._context = SpanContext(self.trace_id, self.span_id, False, self.flags)
+        return self._context
+
+    def is_recording(self) -> bool:
+        return not self.ended
+
+    def end(self, end_time: int | None = None) -> None:
+        """The guard ends its own spans."""
+
+    def update_name(self, name: str) -> None:
+        self.name = name
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        if not self.ended and value is not None:
+            self.attributes[key] = attribute(value)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        for key, value in attributes.items():
+            self.set_attribute(key, value)
+
+    def add_event(self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None) -> None:
+        if len(self.events) < 128:
+            kept = {key: attribute(value) for key, value in (attributes or {}).items()}
+            self.events += ((name, timestamp or time_ns(), kept),)
+
+    def add_link(self, context: SpanContext, attributes: Mapping[str, Any] | None = None) -> None:
+        self.links += (context,)
+
+    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        if isinstance(status, Status):
+            description = status.description
+            status = status.status_code
+        self.error = (description or "") if status is StatusCode.ERROR else None
+
+    def record_exception(self, exception: BaseException, *args: Any, **kwargs: Any) -> None:
+        self.add_event("exception", {"exception.type": type(exception).__name__})
+
+
+def text(value: object, limit: int = 4096) -> str:
+    """Text that protobuf and JSON can carry: one lone surrogate would fail a whole batch."""
+    short = str(value)[:limit]
+    return short if short.isascii() else short.encode(errors="replace").decode()
+
+
+def attribute(value: Any) -> Any:
+    if type(value) is str:
+        return text(value)
+    if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    if isinstance(value, Real) and not isinstance(value, int):  # such as NumPy's numbers
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, list | tuple):
+        return tuple(attribute(item) for item in value[:128])
+    return text(value)
+
+
+def captured(value: Any) -> str:
+    """A prompt, an answer, or a tool's arguments or result."""
+    try:
+        whole = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=_describe).decode()
+    except Exception:
+        whole = f"<{type(value).__name__}>"
+    return text(whole, _CONTENT_LIMIT)
+
+
+def _describe(value: Any) -> Any:
+    return value.model_dump() if hasattr(value, "model_dump") else repr(value)

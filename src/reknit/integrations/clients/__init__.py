@@ -1,0 +1,1 @@
+"""The openai, anthropic and groq clients."""

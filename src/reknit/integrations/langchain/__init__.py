@@ -1,0 +1,1 @@
+"""LangChain's tools and middleware."""

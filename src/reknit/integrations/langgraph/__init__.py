@@ -1,0 +1,1 @@
+"""LangGraph's runs, nodes and checkpoints."""

@@ -1,0 +1,256 @@
+"""A graph that runs under a plan pauses by its own interrupts, and rolls back through its own checkpointer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial, wraps
+from hashlib import blake2b
+from types import ModuleType
+from typing import Any, Final
+
+from reknit.common.time import rfc3339
+from reknit.guard import state
+from reknit.guard.plans import approvals, attempts, entries, rollback, runner
+from reknit.guard.plans.entries import Saved, Write
+from reknit.guard.plans.journal import Journal
+from reknit.guard.plans.state import in_thread
+from reknit.guard.runs import open_frame
+from reknit.guard.telemetry.spans import LiveSpan
+from reknit.integrations.langgraph.journal import MethodCaller, ThreadStore
+from reknit.protocol import plan_names
+from reknit.protocol.approvals import Question, State
+
+_WORDS: Final[dict[str, State]] = {
+    **dict.fromkeys(("approve", "approved", "yes", "true"), "approved"),
+    **dict.fromkeys(("reject", "rejected", "no", "false"), "rejected"),
+}
+
+
+def patch(module: ModuleType) -> None:
+    graph = module.Pregel
+    graph.stream = _planned(graph.stream, _Thread.stream)
+    graph.astream = _planned(graph.astream, _Thread.astream)
+
+
+def _planned(stream: Callable[..., Any], follow: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stream)
+    def planned(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
+        if (thread := _thread(self, config)) is None:
+            return stream(self, input, config, **options)
+        return follow(thread, partial(stream, self, **_durably(options)), input)
+
+    return planned
+
+
+def _durably(options: dict[str, Any]) -> dict[str, Any]:
+    """A write is known again by its task, whose id comes from a checkpoint that must outlive a crash.
+
+    It also keeps checkpoints fit to go back to: one saved in the background can list a join's branch too early.
+    """
+    return {**options, "durability": "sync"}
+
+
+def _task() -> Mapping[str, Any]:
+    """The configuration of the node under way, if there is one."""
+    from langgraph.config import get_config
+
+    with suppress(RuntimeError):
+        if "checkpoint_map" in (configured := get_config().get("configurable") or {}):
+            return configured
+    return {}
+
+
+def _thread(graph: Any, config: Any) -> "_Thread | None":
+    attempt = attempts.attempt_in(open_frame())
+    if attempt is None or not attempt.case.live or attempt.case.plan is None or _task():
+        return None
+    from langgraph._internal._config import ensure_config
+
+    case = attempt.case
+    config = ensure_config(graph.config, config)
+    thread = config["configurable"].get("thread_id")
+    if thread is None or graph.checkpointer in (None, True, False):
+        return None
+    with case.lock:
+        if case.host is None and (case.journal.empty or case.thread == str(thread)):
+            case.thread = str(thread)
+            case.callable_again = False
+            return _Thread(graph, config, attempt)
+    state.guard.warn(
+        "a plan lives with a LangGraph thread only if its run has no key, one thread, and no write before the graph"
+    )
+    return None
+
+
+class _Thread:
+    def __init__(self, graph: Any, config: Any, attempt: attempts.PlanAttempt) -> None:
+        self._graph = graph
+        self._config = config
+        self._attempt = attempt
+        self._case = attempt.case
+        self._call = MethodCaller(None)
+        self._target: Any = None
+
+    def stream(self, start: Callable[..., Iterator[Any]], input: Any) -> Iterator[Any]:
+        try:
+            input = self._enter(input, rollback.on_a_new_loop)
+            while True:
+                try:
+                    yield from start(input, self._config)
+                except Exception:
+                    if not self._case.rollback_due:
+                        raise
+                if not self._case.rollback_due:
+                    return
+                input = self._roll_back(rollback.on_a_new_loop)
+        finally:
+            self._leave()
+
+    async def astream(self, start: Callable[..., Any], input: Any) -> AsyncIterator[Any]:
+        self._call = MethodCaller(asyncio.get_running_loop())
+        try:
+            input = await in_thread(partial(self._enter, input, rollback.on_the_runs_loop))
+            while True:
+                try:
+                    async with aclosing(start(input, self._config)) as chunks:
+                        async for chunk in chunks:
+                            yield chunk
+                except Exception:
+                    if not self._case.rollback_due:
+                        raise
+                if not self._case.rollback_due:
+                    return
+                input = await in_thread(partial(self._roll_back, rollback.on_the_runs_loop))
+        finally:
+            await in_thread(self._leave)
+
+    def _enter(self, input: Any, wait_for: rollback.Waiter) -> Any:
+        from langgraph.types import Command
+
+        case = self._case
+        resuming = input is None or isinstance(input, Command)
+        assert case.plan is not None and case.thread is not None
+        plan = blake2b(ascii((case.plan.goal, case.plan.steps, case.plan.totals)).encode(), digest_size=8).hexdigest()
+        case.host = self
+        with case.recording():
+            case.take_up(ThreadStore(self._graph.checkpointer, case.thread, self._call, plan, resuming=resuming))
+        runner.take_up(case, wait_for)
+        if not resuming:
+            for asked in approvals.open_questions(case):
+                approvals.answer_here(case, asked, "withdrawn")
+            case.note(entries.NewTurn())
+            case.guide()
+        return self._without_answers(input) if isinstance(input, Command) else input
+
+    def _without_answers(self, command: Any) -> Any:
+        """Take our answers out, so that none is mistaken for the answer to one of the graph's own interrupts."""
+        waiting = {asked.question.id: asked for asked in approvals.open_questions(self._case)}
+        given = command.resume
+        rest = None
+        if isinstance(given, Mapping) and not waiting.keys().isdisjoint(given):
+            answers = {id: given[id] for id in waiting if id in given}
+            rest = {id: value for id, value in given.items() if id not in waiting} or None
+        elif waiting and _decision(given):
+            ours = {asked.question.id for asked in self._case.journal.questions.values()}
+            if len(waiting) > 1 or any(one.id not in ours for one in self._state(None).interrupts):
+                raise ValueError("several questions wait; answer with Command(resume={interrupt.id: True})")
+            answers = dict.fromkeys(waiting, given)
+        else:
+            return command
+        for id, answer in answers.items():
+            if (decision := _decision(answer)) is None:
+                raise ValueError(f"answer an approval with True or False, not {answer!r}")
+            approvals.answer_here(self._case, waiting[id], decision)
+        return replace(command, resume=rest) if rest or command.update or command.goto else None
+
+    def _roll_back(self, wait_for: rollback.Waiter) -> Any:
+        """Gives the input with which the graph goes on."""
+        self._attempt.refusal = None  # the graph has ended its tasks
+        rollback.roll_back(self._case, wait_for)
+        return None
+
+    def _leave(self) -> None:
+        case = self._case
+        case.host = None
+        case.paused = any(asked.question.kind == "call" for asked in approvals.open_questions(case))
+        if case.journal.rollbacks and not (case.paused or case.journal.unforgiven):
+            case.paused = bool(self._state(None).tasks)  # it has not recovered until the graph has ended
+        if case.journal.store is not None:
+            case.note(entries.Left())
+
+    def whereabouts(self) -> tuple[str, str]:
+        task = _task()
+        return (task["checkpoint_ns"], task["checkpoint_map"][""]) if task else ("", "")
+
+    def pause(self, question: Question) -> None:
+        """Only where the plan asks: an application that a cure has reached does not expect an interrupt."""
+        from langgraph.errors import GraphInterrupt
+        from langgraph.types import Interrupt
+
+        if self._case.plan is not None and self._case.plan.ask and _task():
+            deadline = next(one.deadline for one in approvals.open_questions(self._case) if one.question is question)
+            shown = {name: getattr(question, name) for name in ("tool", "arguments", "explanation", "score")}
+            value = {"reknit_approval": question.id, **shown, "expires_at": rfc3339(deadline)}
+            raise GraphInterrupt((Interrupt(value=value, id=question.id),))
+
+    def writes_to_undo(self, journal: Journal) -> list[Write]:
+        """Back to before the step that decided on the call: the one before it, or else the model's turn."""
+        assert journal.rolling_back is not None
+        places = set()
+        snapshot = self._state(None)
+        origin = journal.rolling_back.place or _id(snapshot)
+        while snapshot is not None and _id(snapshot) > origin:  # ids rise with time
+            places.add(_id(snapshot))
+            snapshot = self._parent(snapshot)
+        target = self._state(origin)
+        places.add(origin)
+        # Never into an earlier turn, nor further than the last rollback went.
+        while _source(target) not in ("input", "fork") and (parent := self._parent(target)) is not None:
+            if _source(parent) == "input":
+                break
+            target = parent
+            places.add(_id(target))
+            if not _holds_tool_calls(target.values):
+                break
+        self._target = target
+        return [call for call in journal.calls if call.began.place in places]
+
+    def restore(self) -> Saved:
+        """A copy becomes the thread's head, so that a crash from here on resumes on the right side."""
+        case = self._case
+        span = LiveSpan(plan_names.CHECKPOINT_CREATED, {})
+        self._call(self._graph, "update_state", self._target.config, None, "__copy__")
+        self._config = self._at(None)
+        label = f"before {', '.join(dict.fromkeys(self._target.next)) or 'the end'}"
+        saved = Saved(_id(self._target), case.run.id, label, entries.NULL, case.journal.step, True, 0)
+        case.emit_checkpoint(span, saved)
+        return saved
+
+    def _at(self, checkpoint: str | None) -> dict[str, Any]:
+        configured = {key: value for key, value in self._config["configurable"].items() if key != "checkpoint_id"}
+        configured["checkpoint_ns"] = ""
+        return {**self._config, "configurable": configured | ({"checkpoint_id": checkpoint} if checkpoint else {})}
+
+    def _state(self, checkpoint: str | None) -> Any:
+        return self._call(self._graph, "get_state", self._at(checkpoint))
+
+    def _parent(self, snapshot: Any) -> Any:
+        return snapshot.parent_config and self._state(snapshot.parent_config["configurable"]["checkpoint_id"])
+
+
+def _id(snapshot: Any) -> str:
+    return str(snapshot.config["configurable"]["checkpoint_id"])
+
+
+def _source(snapshot: Any) -> str:
+    return str(snapshot.metadata.get("source"))
+
+
+def _holds_tool_calls(values: Any) -> bool:
+    messages = values.get("messages") if isinstance(values, Mapping) else None
+    return isinstance(messages, list) and bool(messages) and bool(getattr(messages[-1], "tool_calls", None))
+
+
+def _decision(answer: object) -> State | None:
+    return _WORDS.get(str(answer).strip().lower()) if isinstance(answer, bool | str) else None

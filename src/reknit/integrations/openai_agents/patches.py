@@ -1,0 +1,172 @@
+"""The OpenAI Agents SDK: what a `Runner` starts is a run, and each agent's turn a step of it."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any, Final
+
+import msgspec
+
+from reknit.guard import outcomes, state
+from reknit.guard.errors import ReknitError
+from reknit.guard.gate import ToolCall
+from reknit.guard.runs import Frame, open_frame
+from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.integrations import tooling
+from reknit.integrations.steps import FrameworkStep, Invocation
+
+_UNGUARDED: Final = frozenset({"ApplyPatchTool", "ComputerTool", "CustomTool", "LocalShellTool", "ShellTool"})
+
+_use: ContextVar["_Use | None"] = ContextVar("reknit_agents_use", default=None)
+
+
+def patch(module: ModuleType) -> None:
+    tools = sys.modules["agents.tool"]
+    mcp = sys.modules["agents.mcp.util"].MCPUtil
+    loop, execution = (sys.modules[f"agents.run_internal.{name}"] for name in ("run_loop", "tool_execution"))
+    invoke = "_invoke_function_tool_with_metadata"
+    handle = "maybe_invoke_function_tool_failure_error_function"
+    changes = [  # all found before any is made
+        (module.AgentRunner, "run", _run(module.AgentRunner.run)),
+        (module, "start_streaming", _run(module.start_streaming)),
+        (module, "run_single_turn", _turn(module.run_single_turn)),
+        (loop, "run_single_turn_streamed", _turn(loop.run_single_turn_streamed)),
+        (execution, invoke, _tool(getattr(execution, invoke), tools._FunctionToolInvocationResult)),
+        (tools, handle, _noting_error(getattr(tools, handle))),
+        (mcp, "_extract_custom_data", staticmethod(_noting_result(mcp._extract_custom_data))),
+    ]
+    for owner, name, wrapper in changes:
+        setattr(owner, name, wrapper)
+
+
+def _run(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`run_sync` comes through `run`, and `run_streamed` runs `start_streaming` in a task."""
+
+    @wraps(original)
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        if not state.guard.on:
+            return await original(*args, **kwargs)
+        async with _block(args, kwargs):
+            return await original(*args, **kwargs)
+
+    return run
+
+
+def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Invocation:
+    agent = options.get("starting_agent") or (args[1] if len(args) > 1 else None)
+    config = options.get("run_config")
+    session = (
+        getattr(options.get("session"), "session_id", None)
+        or options.get("conversation_id")
+        or (config.get("group_id") if isinstance(config, Mapping) else getattr(config, "group_id", None))
+    )
+    own = text(session) if session and open_frame() is None else None
+    return Invocation(text(getattr(agent, "name", None) or "agent"), session=own)
+
+
+def _turn(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    async def turn(*args: Any, **kwargs: Any) -> Any:
+        if not state.guard.on or (outer := open_frame()) is None:
+            return await original(*args, **kwargs)
+        try:
+            speaker = (kwargs.get("bindings") or args[1]).public_agent
+            agent = text(speaker.name)
+            for kind in _UNGUARDED.intersection(type(tool).__name__ for tool in speaker.tools):
+                state.guard.warn(f"no limit, plan or cure reaches the calls of the Agents SDK's {kind}")
+        except Exception as error:
+            state.guard.fault("reading whose turn it is", error)
+            return await original(*args, **kwargs)
+        with FrameworkStep(Frame(outer.run, LiveSpan(agent, {}), agent, outer.tallies, outer.limits)):
+            return await original(*args, **kwargs)
+
+    return turn
+
+
+def _tool(original: Callable[..., Any], result: Callable[..., Any]) -> Callable[..., Any]:
+    """Above the SDK's handler, which would swallow a refusal."""
+
+    @wraps(original)
+    async def invoke(**kwargs: Any) -> Any:
+        use = tooling.read(_Use, partial(original, **kwargs), result)
+        _use.set(use)  # each call has a task of its own
+        return await (original(**kwargs) if use is None else tooling.guarded_async(use))
+
+    return invoke
+
+
+def _noting_error(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    async def handle(**kwargs: Any) -> Any:
+        if (use := _use.get()) is not None:
+            use.error = kwargs.get("error")
+        return await original(**kwargs)
+
+    return handle
+
+
+def _noting_result(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The one place that sees an MCP result whole: the model gets its text, without `isError`."""
+
+    @wraps(original)
+    async def extract(**kwargs: Any) -> Any:
+        if (use := _use.get()) is not None:
+            use.failed = outcomes.is_mcp_error(kwargs.get("result"))
+        return await original(**kwargs)
+
+    return extract
+
+
+class _Use(tooling.FrameworkToolCall):
+    error: BaseException | None = None  # that the SDK turned into a message
+    failed = False
+
+    def __init__(self, invoke: partial[Any], result: Callable[..., Any]) -> None:
+        self._invoke = invoke
+        self._result = result
+        self._tool, self._context, self._json = (
+            invoke.keywords[key] for key in ("function_tool", "context", "arguments")
+        )
+        self.name = self._tool.name
+        self.id = self._context.tool_call_id
+        self.agent = getattr(self._context.agent, "name", None)  # a call that resumes is in no turn
+        self.function = getattr(self._tool, "__wrapped__", None)
+        self.arguments = {"input": self._json}
+        with suppress(ValueError):  # the SDK tells the model of its mistake
+            self.arguments = msgspec.json.decode(self._json or "{}", type=dict[str, Any])
+
+    async def invoke(self) -> Any:
+        began = time.monotonic()
+        output = await self._invoke()
+        if isinstance(self.error, ReknitError):
+            raise self.error
+        # A tool's own handler of timeouts leaves no other sign.
+        self.failed |= self._tool.timeout_seconds is not None and time.monotonic() - began >= self._tool.timeout_seconds
+        return output
+
+    def fallback_arguments(self, fallback: Callable[..., Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        known = self._tool.params_json_schema.get("properties", {})
+        arguments = self.arguments
+        prepare = getattr(self._tool.on_invoke_tool, "prepare_arguments", None)
+        if prepare is not None and (prepared := prepare(self._json, self.name)) is not None:
+            arguments = {**dict(zip(known, prepared.args, strict=False)), **prepared.kwargs}
+        return tooling.context_for(fallback, self._context, known), arguments
+
+    def output(self, result: Any) -> Any:
+        return self._result(result)
+
+    def refused(self, error: ReknitError) -> Any:
+        return replace(self.output(tooling.told(error)), is_sdk_generated_error=True)
+
+    def end(self, call: ToolCall, output: Any) -> None:
+        if self.error is not None:
+            call.fail(self.error)
+        elif self.failed or output.is_sdk_generated_error:
+            tooling.end_failed(call, output.output)
+        else:
+            call.end(output.output)

@@ -1,0 +1,124 @@
+"""Sequential tests that stay valid however often they are looked at. docs/verdicts.md has the reasoning.
+
+Every observation lies between 0 and 1, and comes from one unit.
+"""
+
+from dataclasses import dataclass, field
+from math import log, sqrt
+from statistics import NormalDist
+from typing import Final
+
+_STAKES: Final = (0.2, 0.55, 0.9)
+_RESERVE: Final = 0.1  # of a bet's capital, paid in later so that a change after a bad start can still show
+
+
+def sickness(x: float, limit: float) -> float:
+    """A step of the detector's CUSUM. Its exponential has a mean of at most 1 up to a third of the limit."""
+    well = limit / 3
+    sick = min(2 * limit, (1 + limit) / 2)
+    return log(x * sick / well + (1 - x) * (1 - sick) / (1 - well))
+
+
+def wellness(x: float, limit: float) -> float:
+    """A step of the CUSUM for recovery. Its exponential has a mean of at most 1 from the limit upwards."""
+    well = limit / 3
+    return log(x * well / limit + (1 - x) * (1 - well) / (1 - limit))
+
+
+@dataclass(slots=True)
+class Cusum:
+    score: float = 0.0
+    since: float = 0.0  # when the score last left zero
+
+    def add(self, step: float, now: float) -> None:
+        if self.score == 0:
+            self.since = now
+        self.score = max(0.0, self.score + step)
+
+
+@dataclass(slots=True)
+class Bet:
+    """Capital won by betting that y has a positive mean. If it has not, capital reaches K with chance at most 1/K."""
+
+    capital: list[float] = field(default_factory=lambda: [1 - _RESERVE] * len(_STAKES))
+    count: int = 0
+
+    def add(self, y: float) -> None:
+        """y is never under -1."""
+        self.count += 1
+        paid_in = _RESERVE * 10 / ((self.count + 9) * (self.count + 10))  # these sum to the reserve
+        self.capital = [
+            min((held + paid_in) * (1 + stake * y), 1e12) for held, stake in zip(self.capital, _STAKES, strict=True)
+        ]
+
+    def under(self, x: float, limit: float) -> None:
+        limit = min(limit, 0.99)
+        self.add((limit - x) / (1 - limit))
+
+    def over(self, x: float, limit: float) -> None:
+        self.add((x - limit) / limit)
+
+    @property
+    def evidence(self) -> float:
+        return sum(self.capital) / len(self.capital)
+
+
+@dataclass(slots=True)
+class Mean:
+    count: int = 0
+    total: float = 0.0
+
+    def add(self, x: float) -> None:
+        self.count += 1
+        self.total += x
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+@dataclass(slots=True)
+class DifferenceBet:
+    """A bet that one side is worse than the other. It is fair because sides are assigned at random.
+
+    Observations are centred on the treated side's mean so far, which cannot bias the bet, and lets a good
+    holdout unit speak as loudly as a bad one.
+    """
+
+    bet: Bet = field(default_factory=Bet)
+    treated: Mean = field(default_factory=Mean)
+    holdout: Mean = field(default_factory=Mean)
+
+    def holdout_worse(self, x: float, held: bool, share: float) -> None:
+        centre = self._observe(x, held)
+        if share:
+            self.bet.add((x - centre) * (held - share) / max((1 - centre) * share, centre * (1 - share)))
+
+    def treated_worse(self, x: float, held: bool, share: float, *, by: float) -> None:
+        centre = self._observe(x, held)
+        if share:
+            excess = x - centre - (0 if held else by)
+            self.bet.add(excess * (share - held) / max((1 - centre) * (1 - share), (centre + by) * share))
+
+    def _observe(self, x: float, held: bool) -> float:
+        centre = self.treated.total / (self.treated.count + 1)
+        (self.holdout if held else self.treated).add(x)
+        return centre
+
+
+def wilson(total: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    """An interval for a share; 95% by default."""
+    if not count:
+        return 0.0, 1.0
+    share = total / count
+    weight = z * z / count
+    centre = (share + weight / 2) / (1 + weight)
+    reach = z * sqrt(max(0.0, share * (1 - share)) / count + weight / (4 * count)) / (1 + weight)
+    return max(0.0, centre - reach), min(1.0, centre + reach)
+
+
+def confidence_over(total: float, count: int, limit: float) -> float:
+    """How sure we are that the true share is over the limit, by the score test."""
+    if not count:
+        return 0.0
+    return NormalDist().cdf((total / count - limit) / sqrt(limit * (1 - limit) / count))

@@ -1,0 +1,1 @@
+"""What the guard and the supervisor both speak: leases, approvals, tokens and attribute names."""

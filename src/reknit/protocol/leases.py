@@ -1,0 +1,85 @@
+"""A cure is a lease: plain data that agents pull, and that runs out on their own clock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, Literal
+
+TargetKind = Literal["tool", "model", "run", "session", "score", "service"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Lease:
+    """A cure as an agent receives it.
+
+    | cure | params |
+    |---|---|
+    | break_circuit | none: the target is the tool |
+    | trim_context | max_tokens |
+    | set_knob | values: {knob: value} |
+    | switch_model | models: {asked for: to send} |
+    | limit_runs | max_steps and max_usd, either of which may be None; it also turns on loop stopping |
+    | roll_back_prompt | prompts: {name: version} |
+    | require_approval | none |
+
+    A `model` target confines trim_context and switch_model to the calls that ask for that model.
+    """
+
+    id: str
+    cure: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    target_kind: TargetKind = "service"
+    target: str = ""
+    holdout: float = 0.0  # the share of units that go without; it may change while the lease lives
+    seconds_left: float
+
+    def covers(self, run_name: str | None, session: str | None) -> bool:
+        """Whether a run is in the lease's scope, on either side."""
+        if self.target_kind == "run":
+            return run_name == self.target
+        return self.target_kind != "session" or session == self.target
+
+
+def held_out(lease_id: str, unit: str, holdout: float) -> bool:
+    """Which side a unit (the session, or else the run's id) is on. A smaller holdout is a subset of a larger one."""
+    digest = blake2b(f"{lease_id}:{unit}".encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest) < holdout * 2**64
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Start:
+    """A run that began under at least one lease. Only these count towards a verdict, in the order reported."""
+
+    run_id: str
+    name: str | None = None
+    session: str | None = None
+    holdouts: Mapping[str, float]  # for each lease that covers the run, its holdout at that moment
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pull:
+    """What a guard sends each time that it asks for leases."""
+
+    agent: str  # one id for each process
+    service: str
+    environment: str
+    version: str | None = None
+    revision: str = ""  # from the last reply; while it is current, the supervisor may hold the request
+    wait: bool = True  # False asks for an answer at once
+    applied: tuple[str, ...] = ()  # the leases that it holds
+    starts: tuple[Start, ...] = ()  # oldest first; sent again until a reply acknowledges them
+    runs_started: int = 0  # since the process began, under a lease or not
+    runs_open: int = 0  # under way now, apart from any that wait for a person
+    sent_at: float | None = None  # by its own wall clock
+    leaving: bool = False  # a clean shutdown
+    warnings: tuple[str, ...] = ()  # what it cannot guard, for `reknit status`
+    spent: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by session: this process's totals
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PullReply:
+    """The reply: every lease in force for the agent's scope. One that is no longer listed has ended."""
+
+    revision: str
+    leases: tuple[Lease, ...] = ()
+    spent_elsewhere: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # for each session in the pull

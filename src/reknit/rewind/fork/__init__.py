@@ -1,0 +1,1 @@
+"""Running a changed copy of a run, without repeating its writes."""

@@ -1,0 +1,97 @@
+"""Have the guard on for an attempt, and hear what it sees."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Final
+
+from langchain_core.tools import BaseTool
+from opentelemetry import context as spans
+
+from reknit import integrations
+from reknit.guard import state as guarding
+from reknit.guard.blocks import Block
+from reknit.guard.errors import ReknitError
+from reknit.guard.gate import declared
+from reknit.guard.runs import Run
+from reknit.guard.telemetry.spans import LiveSpan
+from reknit.protocol import names, records
+from reknit.rewind.errors import RewindError
+
+_one_at_a_time: Final = threading.RLock()  # an attempt listens to the process's one guard
+
+
+@contextmanager
+def own_trace(block: Block) -> Iterator[Run]:
+    """In a trace of its own. The block's stop is already in the attempt's status."""
+    token = spans.attach(spans.Context())
+    run = block.open()
+    try:
+        yield run
+    finally:
+        try:
+            block.close()
+        except ReknitError:
+            pass
+        finally:
+            spans.detach(token)
+
+
+@contextmanager
+def listening() -> Iterator[list[LiveSpan]]:
+    """Gives the spans that end meanwhile.
+
+    A process that never started the guard gets one that exports nothing, and keeps it for what forks leave behind.
+    """
+    with _one_at_a_time:
+        guard = guarding.Guard(guarding.Settings()) if guarding.guard is guarding.IDLE else guarding.guard
+        if not guard.acts:
+            raise RewindError("The guard is what holds a fork's writing tools back, so unset REKNIT_MODE to fork.")
+        heard = list[LiveSpan]()
+        emit = guard.emit
+
+        def overhear(span: LiveSpan) -> None:
+            heard.append(span)
+            emit(span)
+
+        guarding.guard = guard
+        guard.emit = overhear
+        try:
+            integrations.install()
+            if not hasattr(BaseTool.run, "__wrapped__"):
+                raise RewindError("The guard could not hook this version of LangChain's tools, so no fork is safe.")
+            yield heard
+        finally:
+            guard.emit = emit
+
+
+def others_writes(heard: Sequence[LiveSpan]) -> list[str]:
+    """A worker that opens a run of its own for a job that was not followed looks just like production."""
+    others = (span.attributes for span in heard if names.FORK_OF not in span.attributes)
+    called = {
+        one[names.TOOL] for one in others if one.get(names.KIND) == names.TOOL_CALL and names.BLAMELESS not in one
+    }
+    known = {**declared, **guarding.guard.settings.tools}
+    if not (tools := sorted(name for name in called if name not in known or not known[name].read_only)):
+        return []
+    return [
+        f"Other work in this process called {', '.join(tools)} meanwhile, which was not held back. If a node handed "
+        "that work over, fork in a subprocess instead (Rewind.isolated)."
+    ]
+
+
+def was_sent(span: LiveSpan) -> bool:
+    return span.attributes.get(names.KIND) == names.MODEL_CALL and span.attributes.get(names.BLAMELESS) != "guard"
+
+
+def as_record(span: LiveSpan) -> records.Span:
+    return records.Span(
+        service="",
+        trace_id="",
+        span_id=span.id,
+        parent_id=f"{span.parent_id:016x}" if span.parent_id else None,
+        name=span.name,
+        start=span.started / 1e9,
+        duration=(span.ended - span.started) / 1e9,
+        attributes=span.attributes,
+    )

@@ -1,0 +1,1 @@
+"""Reading what a run did from its checkpoints and its telemetry."""

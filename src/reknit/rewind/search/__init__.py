@@ -1,0 +1,1 @@
+"""Finding the change that fixes a run."""

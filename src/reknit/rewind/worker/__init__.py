@@ -1,0 +1,1 @@
+"""The subprocess that imports the user's graph."""

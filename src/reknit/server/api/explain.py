@@ -1,0 +1,97 @@
+"""Explanations, the chat, and the tools that it uses, for viewers."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Final
+
+from fastapi import APIRouter, Body, HTTPException, Query
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field, TypeAdapter
+
+from reknit.evidence.attributes import label
+from reknit.explain.advisor import Advisor
+from reknit.explain.answers import Answer, ChatEvent
+from reknit.explain.facts import DEFAULT_TOKENS, Explanation
+from reknit.explain.incident import explain
+from reknit.explain.signoz import signoz_tools
+from reknit.explain.tools import Toolbox, ToolResult, own_tools
+from reknit.server.auth import VIEWER
+from reknit.server.services import Running, Services
+
+router = APIRouter(prefix="/api/v1", tags=["Explain"], dependencies=[VIEWER])
+
+_EVENT: Final = TypeAdapter(ChatEvent)
+
+
+class ChatTurn(BaseModel):
+    question: str = Field(max_length=2000)
+    answer: str = Field(max_length=20_000)
+
+
+class ChatQuestion(BaseModel):
+    question: str = Field(max_length=2000, pattern=r"\S")
+    history: list[ChatTurn] = Field(default=[], max_length=100, description="Earlier turns, oldest first.")
+
+    @property
+    def turns(self) -> list[tuple[str, str]]:
+        return [(turn.question, turn.answer) for turn in self.history]
+
+
+def advisor_of(services: Services) -> Advisor:
+    config = services.supervisor.config
+    tools = own_tools(services.evidence, services.ledger)
+    if config.models.signoz_mcp:
+        tools += signoz_tools(config.models.signoz_mcp, config.signoz)
+    return Advisor(config.models, Toolbox(tools))
+
+
+@router.get("/explain/{id}", responses={404: {"description": "There is none with this id"}})
+def get_explanation(
+    services: Running,
+    id: str,
+    tokens: Annotated[int, Query(ge=1, description="The least useful facts are dropped to fit.")] = DEFAULT_TOKENS,
+) -> Explanation:
+    """Of an incident, a run or a trace. No model is used."""
+    if found := explain(id, services.evidence, services.ledger):
+        return found.within(tokens)
+    raise HTTPException(404, f"There is no incident, run or trace {label(id)!r}. `reknit runs` lists runs.")
+
+
+@router.post("/ask")
+async def ask(services: Running, asked: ChatQuestion) -> Answer:
+    """Without a model, or if none answers, the plain summary of recent incidents, with a notice."""
+    return await advisor_of(services).ask(asked.question, asked.turns)
+
+
+@router.post("/ask/stream", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}})
+async def ask_streaming(services: Running, asked: ChatQuestion) -> StreamingResponse:
+    """Server-sent events, each a JSON object whose `type` is `text`, `tool`, `notice` or, last, `answer`."""
+
+    async def events() -> AsyncIterator[bytes]:
+        queue = asyncio.Queue[ChatEvent | None]()
+        asking = asyncio.create_task(advisor_of(services).ask(asked.question, asked.turns, queue.put_nowait))
+        asking.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while event := await queue.get():
+                yield _sent(event)
+            yield _sent(ChatEvent(type="answer", answer=await asking))
+        finally:
+            asking.cancel()  # nobody is listening, so no more tokens are spent
+
+    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+
+
+def _sent(event: ChatEvent) -> bytes:
+    return b"data: " + _EVENT.dump_json(event) + b"\n\n"
+
+
+@router.get("/tools")
+def list_tools(services: Running) -> list[dict[str, Any]]:
+    """The read-only tools of the chat and of MCP."""
+    tools = advisor_of(services).toolbox.tools.values()
+    return [{"name": tool.name, "description": tool.description, "input_schema": tool.schema} for tool in tools]
+
+
+@router.post("/tools/{name}")
+async def call_tool(services: Running, name: str, arguments: Annotated[dict[str, Any], Body()]) -> ToolResult:
+    return await advisor_of(services).toolbox.call(name, arguments)

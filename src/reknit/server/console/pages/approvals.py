@@ -1,0 +1,60 @@
+"""Approvals: calls that wait for a person."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import Form, HTTPException, Request, Response
+
+from reknit.evidence.protocol import EvidenceError
+from reknit.protocol import plan_names
+from reknit.protocol.approvals import Approval
+from reknit.protocol.records import Span
+from reknit.server.api import approvals, reports
+from reknit.server.console import forms
+from reknit.server.console.access import Actor, Reader
+from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.services import Running
+
+router = page_router()
+
+
+@router.get("/approvals")
+def list_approvals(request: Request, services: Running, _: Reader) -> Response:
+    desk = approvals.approvals_of(services)
+    pending = approvals.list_approvals(desk, "pending")
+    settled = [one for one in approvals.list_approvals(desk, None, 50 + len(pending)) if one.state != "pending"]
+    return page(request, "approvals.html", pending=pending, settled=settled)
+
+
+@router.get("/approvals/{id}")
+def show_approval(request: Request, services: Running, _: Reader, id: str) -> Response:
+    approval = approvals.get_approval(approvals.approvals_of(services), id)
+    return page(request, "approval.html", approval=approval, checks=_checks(services, approval)[-20:], names=plan_names)
+
+
+def _checks(services: Running, approval: Approval) -> list[Span]:
+    """How the run's calls have scored against its plan so far. A person can decide without them."""
+    with suppress(HTTPException, EvidenceError):
+        spans = reports.get_run(services, approval.run_id).spans if approval.run_id else ()
+        return [span for span in spans if span.name == plan_names.EVALUATION]
+    return []
+
+
+@router.post("/approvals/{id}")
+def decide(
+    caller: Actor,
+    services: Running,
+    id: str,
+    answer: Annotated[Literal["approve", "reject"], Form()],
+    note: Annotated[str, Form(max_length=2000)] = "",
+    result: Annotated[str, Form(max_length=100_000)] = "",
+) -> Response:
+    desk = approvals.approvals_of(services)
+    remark: dict[str, Any] = {"note": note.strip() or None}
+    if answer == "approve":
+        if result.strip():
+            raise HTTPException(422, "A result says that the write happened, and approving says that it did not.")
+        return go_to("approvals", approvals.approve(desk, caller, id, approvals.Remark(**remark)).id)
+    if result.strip():
+        remark["result"] = forms.value(result.strip())
+    return go_to("approvals", approvals.reject(desk, caller, id, forms.checked(approvals.Rejection, remark)).id)

@@ -1,0 +1,91 @@
+"""Runs: the list, and one run's waterfall."""
+
+from math import ceil
+from typing import Annotated, Final, Literal
+
+from fastapi import HTTPException, Query, Request, Response
+
+from reknit.protocol import graph_names, names
+from reknit.server.api import reports, search
+from reknit.server.console import waterfall
+from reknit.server.console.access import Reader
+from reknit.server.console.recent import recent
+from reknit.server.console.rendering import page, page_router
+from reknit.server.services import Running
+
+router = page_router()
+
+_ROWS_A_PAGE: Final = 400
+_LOGS_SHOWN: Final = 200
+
+Text = Annotated[str, Query(max_length=200)]
+
+
+@router.get("/runs")
+def list_runs(
+    request: Request,
+    services: Running,
+    _: Reader,
+    q: Text = "",
+    service: str = "",
+    status: search.RunStatus | Literal[""] = "",
+    before: Annotated[float | None, Query(allow_inf_nan=False)] = None,
+) -> Response:
+    wanted = q, service or None, status or None, before
+    return page(
+        request,
+        "runs.html",
+        found=recent(request, ("runs", wanted), lambda: search.search_runs(services, *wanted)),
+        services=sorted({one.service for one in services.evidence.signals()} | {service} - {""}),
+        q=q,
+        service=service,
+        status=status,
+        before=before,
+    )
+
+
+@router.get("/runs/{id}")
+def show_run(
+    request: Request,
+    services: Running,
+    _: Reader,
+    id: str,
+    span: str | None = None,
+    q: Text = "",
+    only: Literal["", "notable"] = "",
+    sheet: Annotated[int | None, Query(alias="page", ge=1)] = None,
+) -> Response:
+    detail = reports.get_run(services, id)
+    layout = waterfall.lay_out(detail)
+    chosen = next((one for one in layout.tree.outline if span in (None, one[1].span_id)), None)
+    if span and chosen is None:
+        raise HTTPException(404, "This run has no span with that id.")
+    listed = [
+        (depth, one)
+        for depth, one in layout.tree.outline
+        if q.strip().lower() in f"{one.name} {one.message} {one.span_id}".lower()
+        and (not only or waterfall.is_notable(one))
+    ]
+    sheet = sheet or 1 + next((index for index, one in enumerate(listed) if one[1].span_id == span), 0) // _ROWS_A_PAGE
+    first = (sheet - 1) * _ROWS_A_PAGE
+    own = next((one.attributes for one in detail.spans if one.closes_run), {})
+    return page(
+        request,
+        "run.html",
+        run=detail.run,
+        layout=layout,
+        rows=[layout.row(*one) for one in listed[first : first + _ROWS_A_PAGE]],
+        listed=len(listed),
+        chosen=chosen and layout.row(*chosen),
+        chosen_logs=[log for log in detail.logs if chosen and log.span_id == chosen[1].span_id][:_LOGS_SHOWN],
+        logs=detail.logs[:_LOGS_SHOWN],
+        log_count=len(detail.logs),
+        treated=own.get(names.TREATED),
+        holdout=own.get(names.HOLDOUT),
+        fork_of=own.get(names.FORK_OF),
+        checkpointed=any(graph_names.THREAD in one.attributes for one in detail.spans),
+        q=q,
+        only=only,
+        sheet=sheet,
+        sheets=ceil(len(listed) / _ROWS_A_PAGE),
+    )

@@ -1,0 +1,87 @@
+"""Signing in and out. A link's code is in its fragment, which browsers send to no server and so to no log."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from fastapi import APIRouter, Form, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
+
+from reknit.protocol.roles import Role
+from reknit.server.auth import Caller, Viewer
+from reknit.server.console.access import Sender, cookie_name, session_of, sessions_of
+from reknit.server.console.rendering import go_to, page_router, render
+from reknit.server.console.sessions import LINK_SECONDS, SESSION_SECONDS, ConsoleSessions
+from reknit.server.services import Running
+
+api = APIRouter(prefix="/api/v1/console", tags=["Console"])
+router = page_router()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SignInLink:
+    path: str  # to put after the server's address
+    role: Role
+    seconds: int  # for which it can be used, once
+
+
+def link_path(sessions: ConsoleSessions, caller: Caller) -> str:
+    return f"/sign-in#{sessions.links.issue(caller)}"
+
+
+@api.post("/links")
+def make_link(request: Request, caller: Viewer, as_viewer: bool = False) -> SignInLink:
+    """A link that signs one browser in, with the role of the token that asked for it."""
+    if not request.app.state.console.enabled:
+        raise HTTPException(409, "The console is off. Start the supervisor without --no-console or console.enabled.")
+    role: Role = "viewer" if as_viewer else caller.role
+    return SignInLink(path=link_path(sessions_of(request), replace(caller, role=role)), role=role, seconds=LINK_SECONDS)
+
+
+@router.get("/sign-in")
+def show_form(request: Request, next: str = "/") -> Response:
+    return render(request, "sign_in.html", next=next, problem=None)
+
+
+@router.post("/sign-in")
+def sign_in(
+    request: Request,
+    services: Running,
+    code: Annotated[str, Form()] = "",
+    token: Annotated[str, Form()] = "",
+    name: Annotated[str, Form(max_length=64)] = "",
+    next: Annotated[str, Form()] = "/",
+) -> Response:
+    sessions = sessions_of(request)
+    current = session_of(request)
+    onward = RedirectResponse(next if re.fullmatch(r"/(\w[\w./%?&=+*~-]*)?", next, re.ASCII) else "/", 303)
+    if code:
+        if (link := sessions.links.take(code)) is None:
+            problem = "That link has been used, or has run out. Ask for another, or give a token."
+            return onward if current else render(request, "sign_in.html", code=403, next=next, problem=problem)
+        caller = link.caller
+    elif (role := services.tokens.role_of(token.strip())) in ("viewer", "operator"):
+        caller = Caller(
+            role, "".join(filter(str.isprintable, name)).strip() or role, services.tokens.fingerprint(token.strip())
+        )
+    else:
+        problem = "That is not this supervisor's viewer or operator token."
+        return render(request, "sign_in.html", code=403, next=next, problem=problem)
+    sessions.cookies.take(request.cookies.get(cookie_name(request), ""))
+    onward.set_cookie(
+        cookie_name(request),
+        sessions.cookies.issue(caller),
+        max_age=SESSION_SECONDS,
+        httponly=True,
+        samesite="lax",  # so that a link in a page or a chat opens signed in
+        secure=request.url.scheme == "https" or request.headers.get("origin", "").startswith("https://"),
+    )
+    return onward
+
+
+@router.post("/sign-out")
+def sign_out(request: Request, _: Sender) -> Response:
+    sessions_of(request).cookies.take(request.cookies[cookie_name(request)])
+    response = go_to("sign-in")
+    response.delete_cookie(cookie_name(request))
+    return response

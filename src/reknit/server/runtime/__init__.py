@@ -1,0 +1,1 @@
+"""The supervisor's process: listeners, reloading, retention and metrics."""

@@ -1,0 +1,122 @@
+"""Keeps the embedded store to the configured age and size."""
+
+import logging
+import threading
+from collections.abc import Callable
+from math import inf
+from typing import Final
+
+from reknit.common.time import rfc3339
+from reknit.evidence.embedded import retention
+from reknit.server.api.approvals import approvals_of
+from reknit.server.runtime.retention_holds import RECENT, RetentionHolds
+from reknit.server.services import Services
+from reknit.store import space
+from reknit.store.approvals import ApprovalStore
+
+_EVERY: Final = 10.0  # seconds between looks at the size
+_EVERY_BY_AGE: Final = 600.0
+_BREATH: Final = 0.02  # between deletions, so that other writers get their turn
+# Shares of the limit. What is above the first is room for what arrives while the oldest is being deleted.
+_FULL: Final = 0.9
+_EASED: Final = 0.8
+
+_log = logging.getLogger("reknit.server")
+
+
+class Retention:
+    def __init__(self, services: Services, stop: threading.Event) -> None:
+        self._services = services
+        self._database = services.database
+        self._stop = stop
+        self._exhibits = RetentionHolds(services)
+        self._aged_at = -inf
+        self._reclaims_due = 0
+        self._warning: str | None = None
+
+    def turn(self, now: float) -> None:
+        if not self._services.supervisor.leading:
+            self.warn(None)
+            return
+        space.empty_log(self._database)
+        if now >= self._aged_at + _EVERY_BY_AGE:
+            self._keep_to_age(now)
+            self._aged_at = now
+        self._keep_to_size(now)
+        if self._reclaims_due and self._may_go_on():
+            space.reclaim(self._database)
+            self._reclaims_due -= 1
+
+    def warn(self, warning: str | None) -> None:
+        """For `reknit status`, in place of the last."""
+        if self._warning:
+            self._services.warnings.remove(self._warning)
+        if warning:
+            self._services.warnings.append(warning)
+        self._warning = warning
+
+    def _keep_to_age(self, now: float) -> None:
+        before = now - self._services.supervisor.config.retention
+        approvals_of(self._services).expire()
+        ApprovalStore(self._database).prune(before)
+        retention.forget_services(self._database, before)
+        self._delete(before, now, enough=lambda: False)
+        while retention.prune_summaries(self._database, before, "run_name") and self._may_go_on():
+            pass
+
+    def _keep_to_size(self, now: float) -> None:
+        database = self._database
+        wanted = self._services.supervisor.config.max_store_size
+        limit = space.allowed(database, wanted)
+        warning = None
+        if space.on_disk(database) > _FULL * limit and space.in_use(database) > _FULL * limit:
+            reached = self._delete(now, now, enough=lambda: space.in_use(database) <= _EASED * limit)
+            bound = f"{limit / 1e6:,.0f} MB, " + ("its max_store_size" if limit == wanted else "all that its disk has")
+            if reached:
+                _log.info("To keep the store under %s, telemetry up to %s was deleted", bound, rfc3339(reached))
+            if self._may_go_on() and space.in_use(database) > _FULL * limit:
+                warning = (
+                    f"The store cannot be kept under {bound}: what is left is incidents' evidence and the last "
+                    f"{RECENT / 60:.0f} minutes. Give it more room, or send telemetry to SigNoz."
+                )
+        if warning and not self._warning:
+            _log.warning("%s", warning)
+        self.warn(warning)
+
+    def _delete(self, until: float, now: float, enough: Callable[[], bool]) -> float | None:
+        """The oldest first. Gives the time that it reached, unless there was nothing so old."""
+        database = self._database
+        exhibits = self._exhibits
+        until = min(until, exhibits.needed_from(now))
+        reached = None
+        while (end := retention.next_stretch(database, reached or 0.0, until)) is not None and self._may_go_on():
+            if reached is None:
+                exhibits.review(now)
+            exhibits.secure(end, now)
+            while retention.prune(database, reached or 0.0, end, exhibits.cited) and self._may_go_on():
+                pass
+            reached = end
+            if enough():
+                break
+        if reached:
+            while retention.prune_summaries(database, reached, "session") and self._may_go_on():
+                pass
+            self._reclaims_due = 2  # a read that began before the deletion keeps its rows from the first
+        return reached
+
+    def _may_go_on(self) -> bool:
+        return not self._stop.wait(_BREATH) and self._services.supervisor.leading
+
+
+def run_retention(services: Services, stop: threading.Event) -> None:
+    housekeeper = Retention(services, stop)
+    failures = 0
+    while not stop.wait(_EVERY):
+        try:
+            housekeeper.turn(services.supervisor.clock())
+            failures = 0
+        except Exception:
+            failures += 1
+            housekeeper.warn("Old telemetry cannot be deleted, so the store may grow. The log has the details.")
+            if failures.bit_count() == 1:
+                _log.exception("Old records could not be deleted")

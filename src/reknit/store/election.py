@@ -1,0 +1,93 @@
+"""Which of the replicas on one PostgreSQL leads: the one whose session holds an advisory lock.
+
+PostgreSQL frees the lock of a process that dies. One that freezes, or whose machine is cut off, keeps its session open,
+so the other replicas end that session.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Final
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import SQLAlchemyError
+
+from reknit.store import locks
+from reknit.store.database import Database, explain
+
+_SURE_FOR: Final = locks.FROZEN_SESSION_TIMEOUT_SECONDS - 1  # after a beat: nobody can have taken the seat yet
+
+_log = logging.getLogger("reknit.replicas")
+
+
+class LeaderElection:
+    """Holding it is only the right to try: what keeps two leaders' writes apart is the ledger's term."""
+
+    def __init__(self, database: Database, timer: Callable[[], float] = time.monotonic) -> None:
+        self._database = database
+        self._timer = timer
+        self.on_news: Callable[[], None] = lambda: None  # the seat has been won, or some replica has written
+        self._session: Connection | None = None
+        self._beat_at: float | None = None  # None while the lock is another's
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="reknit-seat", daemon=True)
+
+    @property
+    def held(self) -> bool:
+        beat_at = self._beat_at
+        return beat_at is not None and self._timer() < beat_at + _SURE_FOR
+
+    def start(self) -> None:
+        self.beat()
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Another replica takes over at once."""
+        self._stopping.set()
+        self._thread.join(locks.FROZEN_SESSION_TIMEOUT_SECONDS)
+        self._leave()
+
+    def beat(self) -> None:
+        """Keep the seat or try for it, clear away a frozen replica, and set the clock."""
+        began = self._timer()
+        try:
+            if self._session is None:
+                self._session = self._database.session()
+                self._session.execute(locks.LISTEN)
+            self._session.execute(locks.EVICT)
+            if self._beat_at is not None or self._session.scalar(locks.TAKE_SEAT):
+                won = not self.held
+                self._beat_at = began
+                if won:
+                    self.on_news()
+            self._database.set_clock(self._session)
+        except SQLAlchemyError as error:
+            if self._session is not None:
+                _log.warning("This replica has lost its session with the database. %s", explain(error))
+            self._leave()
+
+    def _listen(self) -> None:
+        """Until the next beat."""
+        if (session := self._session) is None:
+            self._stopping.wait(locks.BEAT)
+            return
+        with suppress(Exception):  # the driver's own; the beat finds that the session is lost
+            driver: Any = session.connection.driver_connection
+            for _ in driver.notifies(timeout=locks.BEAT):
+                self.on_news()
+
+    def _leave(self) -> None:
+        session = self._session
+        self._session = None
+        self._beat_at = None
+        if session is not None:
+            session.invalidate()  # in the pool it would keep its lock
+            session.close()
+
+    def _run(self) -> None:
+        self._listen()
+        while not self._stopping.is_set():
+            self.beat()
+            self._listen()

@@ -1,0 +1,157 @@
+"""The durable record of what went wrong, what was done about it, and what was measured."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from reknit.common.time import Time
+from reknit.protocol.leases import TargetKind
+from reknit.protocol.records import Scope
+
+Verdict = Literal["healed", "improved", "contained", "failed", "harmful", "self_resolved", "inconclusive"]
+StageName = Literal["detect", "diagnose", "decide", "heal", "verify", "report"]
+Design = Literal["holdout", "before_after"]
+State = Literal[
+    "proposed",  # a dry run: the cure waits for a person's approval
+    "escalated",  # no cure is in force and none is permitted; a person is paged unless the fault passes at once
+    "verifying",  # a cure is in force, with no verdict yet
+    "treating",  # a cure is in force after its verdict, and is still watched
+    "probation",  # the fault has gone (see recovered_at) or the lease ran out; a relapse reopens this incident
+    "closed",
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stage:
+    name: StageName
+    at: Time
+    summary: str
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    by: str = "reknit"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Side:
+    """A group of units: those before the cure, those held out from it, or those treated."""
+
+    units: int = 0
+    bad: float = 0.0  # the sum of each unit's share of bad events
+    share: float | None = None
+    low: float | None = None  # a 95% Wilson interval, for reading; verdicts do not rest on it
+    high: float | None = None
+    failure_rate: float | None = None  # of its runs
+    cost_usd: float | None = None  # a run's mean
+    score: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Judgement:
+    """Where the trial of one cure stands."""
+
+    verdict: Verdict | None = None
+    reason: str = ""
+    design: Design
+    treated: Side = Side()
+    holdout: Side = Side()
+    coverage: float | None = None  # the share of runs since the cure that began in an agent holding the lease
+    success_margin: float | None = None  # the smallest drop from the healthy baseline that is excluded
+    score_margin: float | None = None
+    failures_avoided: float | None = None  # against the holdout; negative if the cure caused more
+    usd_avoided: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CureSpec:
+    """A cure with everything filled in, ready to apply."""
+
+    cure: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    seconds: float | None = None  # None scales the lease to the traffic
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AppliedCure:
+    """One application of a cure: the supervisor's side of a lease."""
+
+    id: str  # the lease's id
+    incident_id: str
+    cure: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    by: str = "reknit"
+    holdout: float
+    started_at: Time
+    deadline: Time  # for the verdict
+    expires_at: Time
+    seconds: float  # the length of one lease, and of each renewal
+    renewals: int = 0
+    charged: bool = True  # counts against the hourly budget
+    judgement: Judgement
+    verdict_at: Time | None = None
+    ended_at: Time | None = None
+    ended_because: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident:
+    id: str
+    service: str
+    environment: str
+    failure: str
+    target_kind: TargetKind
+    target: str
+    state: State
+    summary: str  # what broke, in one sentence
+    cure: str | None = None  # the latest that was applied
+    verdict: Verdict | None = None  # the latest
+    onset: Time  # when the fault seems to have begun
+    opened_at: Time
+    cured_at: Time | None = None
+    verdict_at: Time | None = None
+    paged_at: Time | None = None
+    recovered_at: Time | None = None
+    closed_at: Time | None = None
+    limit: float
+    threshold: float | None = None  # "too large", frozen for the incident's life
+    confidence: float = 0.0
+    before: Side = Side()
+    run_ids: tuple[str, ...] = ()  # some of the runs that showed the fault
+    trace_id: str  # holds the supervisor's own spans
+    trace_url: str | None = None  # where SigNoz shows it
+    symptoms: tuple[str, ...] = ()
+    proposal: CureSpec | None = None
+    refusal: str | None = None  # why no cure, or no further cure, was applied
+    taken_by: str | None = None  # the operator who reverted its cure, after which only a person acts
+    relapses: int = 0
+    treatments: tuple[AppliedCure, ...] = ()
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.service, self.environment)
+
+    @property
+    def in_force(self) -> tuple[AppliedCure, ...]:
+        return tuple(treatment for treatment in self.treatments if treatment.ended_at is None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Message:
+    """Something to send to the outside. It is stored with the change that caused it, and retried until delivered."""
+
+    id: str  # the same on every retry, so that the receiver can ignore repeats
+    kind: Literal["page", "notice", "resolve", "apply", "undo", "span"]
+    incident_id: str | None = None
+    body: Mapping[str, Any]
+    attempts: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Action:
+    """What a person did."""
+
+    at: Time
+    by: str
+    action: str
+    detail: str
+    incident_id: str | None = None

@@ -1,0 +1,156 @@
+"""The supervisor's durable state: incidents, the starts that agents report, and messages yet to be delivered."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, TypeVar
+
+import msgspec
+from sqlalchemy import Select, delete, insert, select, update
+
+from reknit.protocol.leases import Start
+from reknit.store.database import Database, as_text
+from reknit.store.incidents import Action, Incident, Message
+from reknit.store.tables import state as tables
+
+_T = TypeVar("_T")
+_TERM: Final = "term"  # its key in the memory
+
+
+class LeadershipLost(Exception):
+    """Another replica has begun to lead, so nothing was stored."""
+
+
+@dataclass(slots=True)
+class StateChanges:
+    """What must be stored together or not at all."""
+
+    incidents: dict[str, Incident] = field(default_factory=dict)
+    messages: list[Message] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)  # ids of messages that must no longer be sent
+    actions: list[Action] = field(default_factory=list)
+    memory: dict[str, Any] = field(default_factory=dict)  # None forgets a key
+
+    def __bool__(self) -> bool:
+        return bool(self.incidents or self.messages or self.withdrawn or self.actions or self.memory)
+
+
+@dataclass(frozen=True, slots=True)
+class Reported:
+    """A start, in the order in which it reached the supervisor."""
+
+    seq: int
+    received: float
+    start: Start
+
+
+def _memory_at(key: str) -> Select[Any]:
+    return select(tables.memory.c.record).where(tables.memory.c.key == key)
+
+
+class StateStore:
+    def __init__(self, database: Database, term: str | None = None) -> None:
+        self._database = database
+        self._term = term
+
+    def lead(self) -> "StateStore":
+        """Begin a term, and give the ledger that commits only while it lasts.
+
+        Writers take turns, so whatever an earlier leader stores is stored before this returns, or never.
+        """
+        term = secrets.token_urlsafe()
+        StateStore(self._database).commit(StateChanges(memory={_TERM: term}))
+        return StateStore(self._database, term)
+
+    def commit(self, changes: StateChanges) -> None:
+        upsert = self._database.upsert
+        with self._database.write() as db:
+            if self._term and db.scalar(_memory_at(_TERM)) != as_text(self._term):
+                raise LeadershipLost
+            for incident in changes.incidents.values():
+                mutable = {"closed_at": incident.closed_at, "record": as_text(incident)}
+                row = {"id": incident.id, "service": incident.service, "opened_at": incident.opened_at, **mutable}
+                db.execute(
+                    upsert(tables.incidents).values(row).on_conflict_do_update(index_elements=["id"], set_=mutable)
+                )
+            for message in changes.messages:
+                row = {"id": message.id, "due": 0.0, "record": as_text(message)}
+                db.execute(upsert(tables.outbox).values(row).on_conflict_do_nothing(index_elements=["id"]))
+            if changes.withdrawn:
+                db.execute(delete(tables.outbox).where(tables.outbox.c.id.in_(changes.withdrawn)))
+            for action in changes.actions:
+                db.execute(insert(tables.actions).values(record=as_text(action)))
+            for key, value in changes.memory.items():
+                db.execute(delete(tables.memory).where(tables.memory.c.key == key))
+                if value is not None:
+                    db.execute(insert(tables.memory).values(key=key, record=as_text(value)))
+
+    def incidents(self, limit: int = 100) -> list[Incident]:
+        """The newest first."""
+        table = tables.incidents
+        return self._records(select(table.c.record).order_by(table.c.opened_at.desc()).limit(limit), Incident)
+
+    def open_incidents(self) -> list[Incident]:
+        table = tables.incidents
+        query = select(table.c.record).where(table.c.closed_at.is_(None)).order_by(table.c.opened_at)
+        return self._records(query, Incident)
+
+    def closed_since(self, time: float) -> list[Incident]:
+        table = tables.incidents
+        return self._records(select(table.c.record).where(table.c.closed_at > time), Incident)
+
+    def incident(self, incident_id: str) -> Incident | None:
+        found = self._records(select(tables.incidents.c.record).where(tables.incidents.c.id == incident_id), Incident)
+        return found[0] if found else None
+
+    def actions(self, limit: int = 100) -> list[Action]:
+        """The newest first."""
+        return self._records(select(tables.actions.c.record).order_by(tables.actions.c.seq.desc()).limit(limit), Action)
+
+    def remembered(self, key: str, kind: type[_T]) -> _T | None:
+        return next(iter(self._records(_memory_at(key), kind)), None)
+
+    def recall(self, prefix: str, kind: type[_T]) -> Mapping[str, _T]:
+        """What is remembered under keys with this prefix, by the rest of the key."""
+        query = select(tables.memory).where(tables.memory.c.key.startswith(prefix, autoescape=True))
+        with self._database.read() as db:
+            rows = db.execute(query).all()
+        return {row.key.removeprefix(prefix): msgspec.json.decode(row.record, type=kind) for row in rows}
+
+    def add_starts(self, starts: Sequence[Start], now: float) -> None:
+        with self._database.write() as db:
+            db.execute(insert(tables.starts).values(received=now, record=as_text(starts)))
+
+    def starts_after(self, seq: int) -> list[Reported]:
+        """Each row holds one report, and its starts are numbered within it."""
+        table = tables.starts
+        with self._database.read() as db:
+            rows = db.execute(select(table).where(table.c.seq >= seq >> 20).order_by(table.c.seq)).all()
+        return [
+            Reported(number, row.received, start)
+            for row in rows
+            for number, start in enumerate(msgspec.json.decode(row.record, type=list[Start]), row.seq << 20)
+            if number > seq
+        ]
+
+    def drop_starts(self, before: float) -> None:
+        with self._database.write() as db:
+            db.execute(delete(tables.starts).where(tables.starts.c.received < before))
+
+    def outbox(self) -> list[tuple[float, Message]]:
+        """Each undelivered message with the time of its next try, oldest first."""
+        with self._database.read() as db:
+            rows = db.execute(select(tables.outbox).order_by(tables.outbox.c.seq)).all()
+        return [(row.due, msgspec.json.decode(row.record, type=Message)) for row in rows]
+
+    def undelivered(self, message_id: str) -> bool:
+        return bool(self._records(select(tables.outbox.c.record).where(tables.outbox.c.id == message_id), Message))
+
+    def postpone(self, message: Message, due: float) -> None:
+        record = as_text(replace(message, attempts=message.attempts + 1))
+        with self._database.write() as db:
+            db.execute(update(tables.outbox).where(tables.outbox.c.id == message.id).values(due=due, record=record))
+
+    def _records(self, query: Select[Any], kind: type[_T]) -> list[_T]:
+        with self._database.read() as db:
+            return [msgspec.json.decode(record, type=kind) for record in db.scalars(query)]

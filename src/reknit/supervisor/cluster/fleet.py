@@ -1,0 +1,155 @@
+"""The agents that are pulling leases, and what their sessions have spent."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
+
+from reknit.common.time import Time, format_duration
+from reknit.protocol.leases import Pull
+from reknit.protocol.records import Scope
+
+GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
+_SKEW: Final = 30.0  # seconds; more than a slow request explains
+_MAX_AGENTS: Final = 20_000
+_MAX_SESSIONS: Final = 100_000
+_MAX_SPENDERS: Final = 200  # processes in one session; the oldest are then added together
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Agent:
+    id: str
+    service: str
+    environment: str
+    version: str | None
+    seen_at: Time
+    applied: tuple[str, ...]  # lease ids
+    runs_started: int
+    runs_open: int
+    clock_ahead: float  # seconds; below zero, it is behind
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Presence:
+    """What a service's guards have said of it."""
+
+    heard_at: float = 0.0
+    left_cleanly: bool = False  # the last of them said goodbye
+    started_after: float = 0.0  # a run has started since this time
+    started_by: float = 0.0  # and that was known by this one
+    busy_at: float = 0.0  # when one last had a run under way
+    runs_started: int = 0  # by all of them, while this supervisor has been up
+
+
+class _Spent(NamedTuple):
+    at: float
+    totals: Mapping[str, float]
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._agents = OrderedDict[str, Agent]()  # the longest unheard first
+        self._left = OrderedDict[str, float]()  # when each said goodbye
+        self._presence: dict[Scope, Presence] = {}
+        self.reports_of_starts = 0
+        self._spent = OrderedDict[tuple[Scope, str], dict[str, _Spent]]()  # by session, and then by agent
+
+    def __len__(self) -> int:
+        return len(self._agents)
+
+    def hear(self, pull: Pull, now: float) -> None:
+        """What came by way of another replica may be older than what is known."""
+        scope = Scope(pull.service, pull.environment)
+        with self._lock:
+            self.reports_of_starts += bool(pull.starts)
+            known = self._agents.get(pull.agent)
+            if now >= (known.seen_at if known else self._left.get(pull.agent, now)):
+                self._note_agent(scope, pull, now)
+            for session, totals in pull.spent.items():
+                self._note_spend((scope, session), pull.agent, _Spent(now, totals))
+
+    def agents(self, now: float) -> list[Agent]:
+        with self._lock:
+            self._forget_gone(now)
+            return sorted(self._agents.values(), key=lambda agent: (agent.service, agent.environment, agent.id))
+
+    def wrong_clocks(self, now: float) -> list[str]:
+        worst = {
+            (Scope(agent.service, agent.environment), "ahead of" if agent.clock_ahead > 0 else "behind"): agent
+            for agent in sorted(self.agents(now), key=lambda agent: abs(agent.clock_ahead))
+            if abs(agent.clock_ahead) > _SKEW
+        }
+        return [
+            f"The clock of an agent of {scope} is {format_duration(min(abs(agent.clock_ahead), 1e10))} {way} "
+            "the supervisor's. Its runs are charted at the wrong time, and through SigNoz they may not be seen."
+            for (scope, way), agent in worst.items()
+        ]
+
+    def presence(self, scope: Scope) -> Presence:
+        return self._presence.get(scope) or Presence()
+
+    def spent_elsewhere(self, pull: Pull) -> dict[str, dict[str, float]]:
+        scope = Scope(pull.service, pull.environment)
+        with self._lock:
+            spenders = {session: self._spent.get((scope, session), {}) for session in pull.spent}
+            return {
+                session: _sum([spent for agent, spent in by_agent.items() if agent != pull.agent])
+                for session, by_agent in spenders.items()
+            }
+
+    def _note_agent(self, scope: Scope, pull: Pull, now: float) -> None:
+        before = self._agents.pop(pull.agent, None)
+        self._forget_gone(now)
+        last = pull.leaving and all((one.service, one.environment) != scope for one in self._agents.values())
+        presence = self.presence(scope)
+        presence = replace(presence, heard_at=max(now, presence.heard_at), left_cleanly=last)
+        if before and (started := pull.runs_started - before.runs_started) > 0:
+            total = presence.runs_started + started
+            presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
+        if pull.runs_open:
+            presence = replace(presence, busy_at=now)
+        if scope in self._presence or len(self._presence) < _MAX_AGENTS:
+            self._presence[scope] = presence
+        if pull.leaving:
+            self._left[pull.agent] = now
+            if len(self._left) > _MAX_AGENTS:
+                self._left.popitem(last=False)
+            return
+        self._agents[pull.agent] = Agent(
+            id=pull.agent,
+            service=pull.service,
+            environment=pull.environment,
+            version=pull.version,
+            seen_at=now,
+            applied=pull.applied,
+            runs_started=pull.runs_started,
+            runs_open=pull.runs_open,
+            clock_ahead=0.0 if pull.sent_at is None else round(pull.sent_at - now, 1),
+            warnings=pull.warnings,
+        )
+
+    def _note_spend(self, key: tuple[Scope, str], agent: str, spent: _Spent) -> None:
+        by_agent = self._spent.pop(key, {})
+        known = by_agent.pop(agent, spent)
+        by_agent[agent] = spent if spent.at >= known.at else known
+        if len(by_agent) > _MAX_SPENDERS:
+            oldest = next(name for name in by_agent if name)
+            by_agent[""] = _Spent(spent.at, _sum([by_agent.get("", _Spent(0.0, {})), by_agent.pop(oldest)]))
+        self._spent[key] = by_agent
+        if len(self._spent) > _MAX_SESSIONS:
+            self._spent.popitem(last=False)
+
+    def _forget_gone(self, now: float) -> None:
+        while self._agents:
+            oldest = next(iter(self._agents.values()))
+            if oldest.seen_at > now - GONE_AFTER and len(self._agents) <= _MAX_AGENTS:
+                return
+            del self._agents[oldest.id]
+
+
+def _sum(spent: list[_Spent]) -> dict[str, float]:
+    parts = [one.totals for one in spent]
+    return {key: sum(part.get(key, 0.0) for part in parts) for key in {key for part in parts for key in part}}

@@ -1,0 +1,49 @@
+"""An agent may pull from any replica, so each passes on what it hears, and all know the whole fleet."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Final
+
+import msgspec
+
+from reknit.protocol.leases import Pull
+from reknit.store.database import as_text
+from reknit.store.replica_messages import ReplicaMessages
+from reknit.supervisor.cluster.fleet import Fleet
+
+_KEPT: Final = 60.0  # seconds; a replica that starts reads these first
+_MOST_WAITING: Final = 20_000  # while the database is away
+
+
+@dataclass(frozen=True, slots=True)
+class _Heard:
+    pull: Pull
+    at: float
+
+
+class Relay:
+    def __init__(self, mail: ReplicaMessages, fleet: Fleet) -> None:
+        self._mail = mail
+        self._fleet = fleet
+        self._waiting = deque[_Heard](maxlen=_MOST_WAITING)
+        self._tidied_at = 0.0
+
+    def add(self, pull: Pull, now: float) -> None:
+        # The starts are in the ledger already. One is left in, to tell the leader so.
+        self._waiting.append(_Heard(replace(pull, starts=pull.starts[:1]), now))
+
+    def send(self, now: float) -> None:
+        if heard := [self._waiting.popleft() for _ in range(len(self._waiting))]:
+            try:
+                self._mail.broadcast(as_text(heard), now)
+            except BaseException:
+                self._waiting.extendleft(reversed(heard))
+                raise
+        if now > self._tidied_at + _KEPT:
+            self._mail.discard(before=now - _KEPT)
+            self._tidied_at = now
+
+    def receive(self) -> None:
+        for record in self._mail.broadcasts():
+            for heard in msgspec.json.decode(record, type=list[_Heard]):
+                self._fleet.hear(heard.pull, heard.at)

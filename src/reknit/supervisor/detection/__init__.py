@@ -1,0 +1,1 @@
+"""From spans to runs, and from runs to alarms."""

@@ -1,0 +1,157 @@
+"""A run as the supervisor sees it: how its events fared under each measure, and how it ended."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, NamedTuple
+
+from reknit.measures.stats import Mean, wilson
+from reknit.protocol import names
+from reknit.protocol.records import Span
+from reknit.store.incidents import Side
+
+SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
+_CONTENT: Final = 256  # characters; more than any name, or any value by which runs are contrasted
+
+
+def without_content(span: Span) -> Span:
+    """Thousands of runs' own spans are kept, and each may hold a whole conversation."""
+    cut = {
+        key: text[:_CONTENT]
+        for key, value in span.attributes.items()
+        if isinstance(value, (str, list, dict)) and len(text := str(value)) > _CONTENT and not key.startswith("reknit.")
+    }
+    if not (cut or span.events or span.message):
+        return span
+    return replace(span, attributes={**span.attributes, **cut}, events=(), message=span.message[:_CONTENT])
+
+
+class Key(NamedTuple):
+    """One stream of events."""
+
+    measure: str  # its id
+    target: str
+
+
+@dataclass(slots=True)
+class EventCount:
+    events: int = 0
+    bad: int = 0
+    unserved: int = 0  # bad, or stopped by the guard
+    wasted: int = 0  # bad, and not stopped
+    events_shown: int = 0  # to detection
+    bad_shown: int = 0
+
+    def add(self, bad: bool, stopped: bool) -> None:
+        self.events += 1
+        if bad or stopped:
+            self.bad += bad
+            self.unserved += 1
+            self.wasted += not stopped
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class ObservedRun:
+    id: str
+    began: float = float("inf")  # by the supervisor's clock; infinite until a span arrives
+    arrived: float = 0.0  # when its latest span reached the evidence source
+    session: str | None = None
+    name: str = ""
+    trace_id: str = ""
+    span_id: str = ""  # of its first bad event, or else of any
+    calls: int = 0
+    models: tuple[str, ...] = ()  # that it called
+    models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
+    tallies: dict[Key, EventCount] = field(default_factory=dict)
+    shown: bool = False  # detection has seen some of its events
+    scores: dict[str, float] = field(default_factory=dict)
+    closing: Span | None = None
+    finished_at: float | None = None
+    due: float | None = None  # when it is next looked at, if it is still open
+
+    @property
+    def unit(self) -> str:
+        return self.session or self.id
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.closing.attributes if self.closing else {}
+
+    @property
+    def failed(self) -> bool | None:
+        if self.closing is None or names.BLAMELESS in self.closing.attributes:
+            return None
+        return self.closing.error
+
+    @property
+    def cost(self) -> float | None:
+        cost = self.attributes.get(names.RUN_COST)
+        return cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None
+
+    def share(self, key: Key) -> float | None:
+        """None is an empty denominator, which is no evidence."""
+        tally = self.tallies.get(key)
+        return tally.bad / tally.events if tally else None
+
+    def suffered(self, key: Key) -> bool:
+        tally = self.tallies.get(key)
+        return tally is not None and tally.unserved > 0
+
+    def lists(self, attribute: str, lease_id: str) -> bool:
+        return lease_id in str(self.attributes.get(attribute, "")).split(",")
+
+
+@dataclass(slots=True)
+class Figures:
+    """What is reported of a group of units."""
+
+    share: Mean = field(default_factory=Mean)
+    failures: Mean = field(default_factory=Mean)
+    cost: Mean = field(default_factory=Mean)
+    score: Mean = field(default_factory=Mean)
+
+    def add_ending(self, run: ObservedRun) -> None:
+        if run.failed is not None:
+            self.failures.add(run.failed)
+        if run.cost is not None:
+            self.cost.add(run.cost)
+
+    def add_scores(self, run: ObservedRun) -> None:
+        for value in run.scores.values():
+            self.score.add(value)
+
+    def side(self) -> Side:
+        low, high = wilson(self.share.total, self.share.count) if self.share.count else (None, None)
+        return Side(
+            units=self.share.count,
+            bad=self.share.total,
+            share=self.share.value,
+            low=low,
+            high=high,
+            failure_rate=self.failures.value,
+            cost_usd=self.cost.value,
+            score=self.score.value,
+        )
+
+
+def side_of(runs: Iterable[ObservedRun], key: Key) -> Side:
+    """The figures of some runs, with each session counted once."""
+    figures = Figures()
+    units = dict[str, Mean]()
+    for run in runs:
+        if (share := run.share(key)) is not None:
+            units.setdefault(run.unit, Mean()).add(share)
+            figures.add_ending(run)
+            figures.add_scores(run)
+    if len(units) <= 2:  # a session or two carry all the traffic, so their runs are all that there is to count
+        figures.share = Mean(sum(unit.count for unit in units.values()), sum(unit.total for unit in units.values()))
+    else:
+        figures.share = Mean(len(units), sum(unit.total / unit.count for unit in units.values()))
+    return figures.side()
+
+
+def closed_circle(runs: Iterable[ObservedRun]) -> bool:
+    """Whether hardly any new session is arriving, as with one long conversation or a fixed pool of workers."""
+    units = [run.unit for run in runs]
+    earlier = set(units[: len(units) // 2])
+    later = set(units[len(units) // 2 :])
+    return len(later - earlier) <= len(later) // 10 and len(units) >= max(20, 3 * len(earlier | later))

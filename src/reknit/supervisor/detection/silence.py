@@ -1,0 +1,120 @@
+"""telemetry_silence: a service that should report does not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from reknit.measures.definitions import SILENCE, Measure, live
+from reknit.measures.predicates import Test
+from reknit.protocol import names
+from reknit.store.incidents import Side
+from reknit.supervisor.cluster.fleet import GONE_AFTER, Presence
+from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.runs import Key, ObservedRun
+
+# Recovery is a rise: every run that arrives is a good event, so the usual tests of a cure serve here too.
+RETURN: Final = Measure(
+    failure=SILENCE,
+    target_kind="service",
+    target_key=None,
+    event=live(Test(names.KIND, "=", names.RUN)),
+    limit=0.5,
+    noun="runs were missing",
+)
+_DEFAULT_WAIT: Final = 180.0
+_STEADY_RUNS: Final = 100  # fewer is a script that someone tried, not a service
+_BRIEF_ABSENCE: Final = 600.0
+_DAY: Final = 86400.0
+
+
+@dataclass(slots=True)
+class ReportingRate:
+    """A service's rhythm, which is kept across restarts."""
+
+    first_seen: float
+    runs: int = 0
+    last_span: float = 0.0
+    heard_at: float = 0.0  # from a guard
+    left_cleanly: bool = False
+    longest_pause: float = 0.0  # between spans while idle, or with no guard to say
+    longest_wait: float = 0.0  # for a span while a run was under way
+
+    @property
+    def last_heard(self) -> float:
+        return max(self.first_seen, self.last_span, self.heard_at)
+
+
+class Listener:
+    def __init__(self, pulse: ReportingRate, now: float) -> None:
+        self.pulse = pulse
+        # After a long absence of its own, a supervisor cannot know whether it missed a goodbye.
+        pulse.left_cleanly |= 0 < pulse.heard_at < now - _BRIEF_ABSENCE
+        self._last_span = now
+        self._blind = 0.0  # seconds since then without evidence
+        self._owed_since: float | None = None
+        self._busy_since: float | None = None
+        self._raised = False
+
+    def heard(self, finished: Sequence[ObservedRun], now: float) -> None:
+        pulse = self.pulse
+        pulse.runs = pulse.runs + len(finished)
+        pulse.last_span = now
+        wait = now - (self._busy_since or self._owed_since or now) - self._blind
+        if self._raised:
+            # It was no fault if a run simply took that long, and ended well.
+            wait = min(
+                wait, max((run.closing.duration for run in finished if run.closing and not run.failed), default=0)
+            )
+        else:
+            pulse.longest_pause = max(pulse.longest_pause, now - self._last_span - self._blind)
+        pulse.longest_wait = max(pulse.longest_wait, wait)
+        self._last_span = now
+        self._blind = 0.0
+        self._owed_since = None
+        self._busy_since = None
+        self._raised = False
+
+    def postpone(self, seconds: float) -> None:
+        self._blind += seconds
+
+    def alarm(self, presence: Presence, after: float | None, now: float) -> Alarm | None:
+        """Once for each silence."""
+        pulse = self.pulse
+        if presence.heard_at:
+            pulse.heard_at = presence.heard_at
+            pulse.left_cleanly = presence.left_cleanly
+        if self._owed_since is None and presence.started_after > self._last_span:
+            self._owed_since = presence.started_by
+        busy = presence.busy_at > max(self._last_span, now - GONE_AFTER)
+        self._busy_since = (self._busy_since or presence.busy_at) if busy else None
+        if self._raised or pulse.left_cleanly:
+            return None
+        # Either runs are starting and no spans come, or every worker has hung and none can start.
+        if working := [since for since in (self._owed_since, self._busy_since) if since]:
+            since = min(working)
+            usual = pulse.longest_wait
+        elif self._should_report(after, now):
+            since = self._last_span
+            usual = pulse.longest_pause
+        else:
+            return None
+        if now < since + self._blind + (after or max(_DEFAULT_WAIT, 1.5 * usual)):
+            return None
+        self._raised = True
+        return _Silence(key=Key(RETURN.id, ""), measure=RETURN, onset=self._last_span, runs=(), before=Side(share=1.0))
+
+    def _should_report(self, after: float | None, now: float) -> bool:
+        pulse = self.pulse
+        steady = pulse.runs >= _STEADY_RUNS
+        if not pulse.heard_at:
+            # With no guard to say that it is idle, it takes a whole day's rhythm, or the user's word.
+            return bool(after) or (steady and self._last_span > pulse.first_seen + _DAY)
+        vanished = pulse.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
+        # One that had long been idle when its guards went was scaled down.
+        return vanished and (bool(after) or (steady and pulse.last_span > pulse.heard_at - _DEFAULT_WAIT))
+
+
+class _Silence(Alarm):
+    @property
+    def confidence(self) -> float:
+        return 1.0

@@ -1,0 +1,142 @@
+"""Diagnose: tell a cause from its symptoms, so that one fault gives one incident."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from reknit.explain.contrast import contrast, traits
+from reknit.measures.definitions import SILENCE, Measure
+from reknit.measures.predicates import keys
+from reknit.measures.stats import confidence_over
+from reknit.protocol import names
+from reknit.store.incidents import AppliedCure
+from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.runs import Key, ObservedRun
+
+_ROOTS: Final = ("tool_errors", "model_errors")  # they come from outside the agent, so nothing in it causes them
+_OUTCOMES: Final = ("run_failures", "quality_drop")
+_MOST: Final = 0.7
+_DEFER: Final = 300.0
+
+
+def causes(
+    alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun], stopping: Collection[Key]
+) -> Iterator[Alarm]:
+    """The other failures that could have produced this one and go with it, run for run. The deepest comes first.
+
+    `stopping` are the streams whose cure cuts runs short: only there does a stopped run count as one of theirs.
+    """
+    order = _order(measures)
+    for key in sorted(_suffered(alarm, stopping), key=lambda key: order.index(key.measure)):
+        if _explains(key, alarm, measures, stopping):
+            yield _across_service(key, alarm, measures, recent)
+
+
+def symptoms(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun]) -> Iterator[Alarm]:
+    """The other measures that this failure has taken over their limits, whether or not they have alarmed yet."""
+    for key in _suffered(alarm):
+        other = _across_service(key, alarm, measures, recent)
+        if other.measure.target_kind != "session" and other.over_limit and _explains(alarm.key, other, measures):
+            yield other
+
+
+def _order(measures: Mapping[str, Measure]) -> list[str]:
+    return sorted(measures, key=lambda measure_id: measures[measure_id].failure not in _ROOTS)
+
+
+def _hit(run: ObservedRun, key: Key, stopping: Collection[Key]) -> bool:
+    return run.suffered(key) if key in stopping else bool(run.share(key))
+
+
+def _suffered(alarm: Alarm, stopping: Collection[Key] = ()) -> list[Key]:
+    """What else went wrong in the alarm's bad runs, the commonest first."""
+    counts = Counter(
+        key for run in alarm.bad_runs for key in run.tallies if key != alarm.key and _hit(run, key, stopping)
+    )
+    return [key for key, _ in counts.most_common(20)]
+
+
+def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure], stopping: Collection[Key] = ()) -> bool:
+    order = _order(measures)
+    bad = effect.bad_runs
+    if not bad or effect.measure.failure in _ROOTS or order.index(cause.measure) >= order.index(effect.key.measure):
+        return False
+    good = [run for run in effect.runs if run.share(effect.key) == 0]
+    among_bad = sum(_hit(run, cause, stopping) for run in bad) / len(bad)
+    among_good = sum(_hit(run, cause, stopping) for run in good) / len(good) if good else 0.0
+    # When a fault touches every run there is nothing to contrast. If it is not the cause, the symptom will
+    # outlast its cure and get an incident then.
+    return among_bad >= _MOST and (among_bad - among_good >= 0.25 or among_bad > 0.95)
+
+
+def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun]) -> Alarm:
+    """Another stream over the same time. The alarm's own runs may be an unusual part of it."""
+    since = [run for run in recent if (run.finished_at or 0) >= alarm.onset]
+    runs = tuple(run for run in dict.fromkeys([*since, *alarm.runs]) if key in run.tallies)
+    return Alarm.over(runs, key, measures[key.measure], alarm.onset)
+
+
+class Deferrals:
+    """Alarms that a cure in force may have caused wait for that cure's own trial, but only while that is plausible."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Key, tuple[float, float, int]] = {}  # the first onset, the last alarm, and how many
+
+    def defer(self, alarm: Alarm, treatments: Sequence[AppliedCure], recent: Sequence[ObservedRun], now: float) -> bool:
+        self._waiting = {key: entry for key, entry in self._waiting.items() if entry[1] > now - 6 * _DEFER}
+        if alarm.measure.failure not in _OUTCOMES:
+            return False
+        since, _, alarms = self._waiting.get(alarm.key, (alarm.onset, now, 0))
+        self._waiting[alarm.key] = since, now, alarms + 1
+        bad = alarm.bad_runs
+        later = [run for run in recent if (run.finished_at or 0) >= since]
+        for treatment in treatments:
+            if sum(run.lists(names.TREATED, treatment.id) for run in bad) < _MOST * len(bad):
+                continue
+            if treatment.ended_at is not None:  # its runs are still ending
+                return True
+            shares = (run.share(alarm.key) for run in later if not run.lists(names.TREATED, treatment.id))
+            untreated = [share for share in shares if share is not None]
+            spared = sum(untreated) < 0.7 * alarm.measure.limit * len(untreated)
+            stricken = len(untreated) >= 5 and sum(untreated) >= alarm.measure.limit * len(untreated)
+            # A trial that is still to give its verdict has a large holdout, and a deadline.
+            until = since + _DEFER if treatment.judgement.verdict else treatment.deadline
+            unknown = not stricken and (alarms < 2 or (treatment.holdout > 0 and now < until))
+            if spared or unknown:
+                return True
+        return False
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    summary: str
+    confidence: float
+    evidence: dict[str, Any]
+
+
+def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[ObservedRun]) -> Account:
+    if alarm.measure.failure == SILENCE:
+        return Account("The evidence source is answering, and the service neither said goodbye nor is idle.", 1.0, {})
+    during = set(alarm.runs)
+    bad = []
+    good = []
+    for run in dict.fromkeys([*recent, *alarm.runs]):
+        if run.closing is None or (share := run.share(alarm.key)) is None:
+            continue
+        if not share:
+            good.append(traits(run.closing, run.models))
+        elif run in during:
+            # A model that came after an error may be a fallback, and so an effect.
+            bad.append(traits(run.closing, run.models if run.models_at_error is None else run.models_at_error))
+    found = contrast(bad, good, ignore=set(keys(alarm.measure.bad)))
+    confidence = alarm.confidence
+    for best in found.separators[:1]:
+        # A fault that is diluted in the whole stream may be certain among the runs that share its cause.
+        within = confidence_over(best.bad, best.bad + best.good, alarm.measure.limit)
+        confidence = max(confidence, min(1 - best.chance, within))
+    sentences = [found.sentence, f"Confidence: {min(confidence, 0.99):.0%}."]
+    if symptom:
+        sentences.append(f"It was found through {symptom.measure.failure}, whose bad runs are the same ones.")
+    sentences += [f"The same runs show {one.measure.failure} on {one.key.target}." for one in suspects[:2]]
+    return Account(" ".join(sentences), confidence, {"confidence": confidence, "contrast": found})

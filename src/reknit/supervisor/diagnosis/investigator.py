@@ -1,0 +1,125 @@
+"""A model looks into each new incident, on a thread of its own. The loop never waits for it."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Final
+
+from reknit.explain.advisor import Advisor, Investigation, ModelUnavailable
+from reknit.explain.incident import INVESTIGATOR
+from reknit.store.incidents import Incident
+from reknit.supervisor.incidents import policy
+from reknit.supervisor.incidents.open_incident import OpenIncident
+from reknit.supervisor.monitor import ServiceMonitor
+from reknit.supervisor.replica import Supervisor
+
+log = logging.getLogger("reknit.supervisor")
+
+_POLL: Final = 1.0
+_REST: Final = 60.0  # one investigation may take a whole minute's tokens
+
+
+class Investigator:
+    def __init__(self, supervisor: Supervisor, advisor: Callable[[], Advisor]) -> None:
+        """`advisor` gives one for the configuration of the moment."""
+        self._supervisor = supervisor
+        self._advisor = advisor
+
+    def start(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._keep_on())
+        self._thread = threading.Thread(target=self._run, name="reknit-investigator", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """An investigation that is cut off is made again after the next start."""
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join()
+        self._loop.close()
+
+    async def investigate_next(self) -> bool:
+        """Of the open incidents that have had none, the newest. False if there is none."""
+        waiting = [one for one in self._supervisor.ledger.open_incidents() if not _investigated(one)]
+        if not waiting:
+            return False
+        incident = max(waiting, key=lambda one: one.opened_at)
+        found: Investigation | str
+        try:
+            found = await self._advisor().investigate(incident, self._cures(incident))
+        except ModelUnavailable as error:
+            found = str(error)
+        except Exception as error:  # noted like any other, or it would be tried for ever, ahead of older incidents
+            log.exception("An investigation failed")
+            found = f"It failed with {type(error).__name__}."
+        with self._supervisor.acting() as (loop, now):
+            watch = loop.watches.get(incident.scope)
+            case = (
+                next((one for one in watch.cases.values() if one.incident.id == incident.id), None) if watch else None
+            )
+            if watch and case and isinstance(found, str):
+                case.stage("diagnose", f"The investigator found nothing. {found}", now, by=INVESTIGATOR)
+            elif watch and case and isinstance(found, Investigation):
+                summary = " ".join([*found.notices, _account(found), _put_to_policy(found, case, watch, now)]).strip()
+                case.stage("diagnose", summary, now, {"investigation": found}, INVESTIGATOR)
+        return True
+
+    def _cures(self, incident: Incident) -> list[str]:
+        rules = self._supervisor.config.rules(incident.scope)
+        listed = (
+            [cure.name for cure in rules.failures[incident.failure].cures] if incident.failure in rules.failures else []
+        )
+        usual = [
+            name for measure in rules.measures if measure.failure == incident.failure for name in measure.usual_cures
+        ]
+        return [name for name in dict.fromkeys([*listed, *usual]) if name != "page"]
+
+    def _run(self) -> None:
+        with suppress(asyncio.CancelledError):
+            self._loop.run_until_complete(self._task)
+
+    async def _keep_on(self) -> None:
+        while True:
+            models = self._supervisor.config.models
+            try:
+                busy = models.use and models.investigate and self._supervisor.leading and await self.investigate_next()
+            except Exception:
+                busy = True
+                log.exception("The investigator failed, and will try again")
+            await asyncio.sleep(_REST if busy else _POLL)
+
+
+def _investigated(incident: Incident) -> bool:
+    return any(stage.by == INVESTIGATOR for stage in incident.stages)
+
+
+def _account(found: Investigation) -> str:
+    flagged = f" No tool returned {', '.join(found.unverified)}." * bool(found.unverified)
+    cause = " ".join(found.cause.split()).rstrip(".")
+    return f"A model ({found.model}) thinks, with confidence {found.confidence:.0%}: {cause}.{flagged}"
+
+
+def _put_to_policy(found: Investigation, case: OpenIncident, watch: ServiceMonitor, now: float) -> str:
+    """The model has read text that anyone may have written, so the most that it can bring about is a proposal.
+
+    Whatever the policy would apply unasked, the loop applies without it.
+    """
+    incident = case.incident
+    situation = watch.situation(now)
+    if found.cure is None:
+        return ""
+    told = f"It recommends {found.cure}"
+    if any(treatment.cure == found.cure for treatment in incident.in_force):
+        return f"{told}, which is in force."
+    if incident.proposal and incident.proposal.cure == found.cure:
+        return f"{told}, which is already proposed."
+    doubted = replace(incident, confidence=min(incident.confidence, found.confidence))
+    decision = policy.decide(doubted, watch.course.current_alarm(case), situation, only=found.cure)
+    if decision.remedy is None:
+        return f"{told}, which the policy refuses: {decision.reason}."
+    if incident.state != "escalated" or incident.proposal:
+        return f"{told}, which the policy would permit; nothing is changed."
+    case.change(proposal=decision.remedy)  # it stays escalated, so a page that is due still goes out
+    return f"{told}, which the policy permits. To approve: reknit cures approve {incident.id}"

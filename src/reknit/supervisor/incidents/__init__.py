@@ -1,0 +1,1 @@
+"""An incident's record, the policy, and the life of its cures."""

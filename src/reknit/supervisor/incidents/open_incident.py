@@ -1,0 +1,209 @@
+"""One incident's record as it changes, and who is told."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from math import log
+from typing import Any, Final
+
+import msgspec
+
+from reknit.common.time import format_duration
+from reknit.measures.definitions import SILENCE
+from reknit.measures.stats import Cusum, Mean, sickness, wellness
+from reknit.protocol import names
+from reknit.protocol.records import Link, Scope
+from reknit.store.incidents import AppliedCure, Incident, Stage, StageName
+from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.runs import Key
+from reknit.supervisor.outbox.writer import OutboxWriter, Severity
+from reknit.supervisor.trials.trial import Trial
+from reknit.supervisor.trials.verdict import RECOVERED
+
+PROBATION: Final = 600.0
+_BLIP: Final = 10.0  # a fault that is over this soon after its detection wakes nobody
+_UNSEEN: Final = 120.0  # but one that nothing contradicts for this long does
+_IDLE: Final = 6 * 3600.0
+_MAX_STAGES: Final = 200
+_MAX_SYMPTOMS: Final = 30
+
+
+class OpenIncident:
+    def __init__(self, incident: Incident, herald: OutboxWriter, now: float) -> None:
+        self.incident = incident
+        self.herald = herald
+        self.key = Key(f"{incident.failure}/{incident.target_kind}", incident.target)
+        self.trials: dict[str, Trial] = {}
+        self.last_seen = now
+        self.sick_since = now  # when it opened or relapsed
+        self._lasting = Cusum()  # that the fault outlasted a blip
+        self._has_lasted = False
+        self._recovery = Cusum()
+        self._on_probation = Mean()
+        self._probation_from = now
+
+    @property
+    def sick(self) -> bool:
+        return self.incident.state not in ("probation", "closed")
+
+    def change(self, **fields: Any) -> None:
+        self.incident = replace(self.incident, **fields)
+        self.herald.changes.incidents[self.incident.id] = self.incident
+
+    def change_treatment(self, treatment: AppliedCure, **fields: Any) -> AppliedCure:
+        changed = replace(treatment, **fields)
+        self.change(treatments=tuple(changed if one.id == changed.id else one for one in self.incident.treatments))
+        return changed
+
+    def stage(
+        self, name: StageName, summary: str, now: float, evidence: Mapping[str, Any] | None = None, by: str = "reknit"
+    ) -> None:
+        stage = Stage(name=name, at=now, summary=summary, evidence=msgspec.to_builtins(evidence or {}), by=by)
+        stages = (*self.incident.stages, stage)
+        # A fault that comes and goes for weeks keeps its beginning and its latest turns.
+        self.change(stages=stages if len(stages) <= _MAX_STAGES else (*stages[:50], *stages[51:]))
+
+    def note_alarm(self, alarm: Alarm, now: float, prefix: str = "", by: str = "reknit") -> None:
+        self.weigh(alarm)
+        self.sick_since = now
+        self._lasting = Cusum()
+        self._recovery = Cusum()
+        self._has_lasted = now - alarm.onset >= 3 * _BLIP
+        evidence = {"before": alarm.before, "limit": self.incident.limit, "run_ids": self.incident.run_ids}
+        self.stage("detect", prefix + describe(alarm, self.incident.threshold, now), now, evidence, by)
+        self.herald.span(self.incident, "reknit.detect", now, {}, links(alarm))
+
+    def weigh(self, alarm: Alarm) -> None:
+        self.change(
+            before=alarm.before,
+            confidence=alarm.confidence,
+            run_ids=tuple(run.id for run in alarm.bad_runs[-10:]),
+        )
+
+    def add_symptom(self, alarm: Alarm, now: float, how: str = "A symptom, in the same runs") -> None:
+        symptom = alarm.measure.failure + (f" on {alarm.key.target}" if alarm.key.target else "")
+        if symptom not in self.incident.symptoms and len(self.incident.symptoms) < _MAX_SYMPTOMS:
+            self.change(symptoms=(*self.incident.symptoms, symptom))
+            self.stage("diagnose", f"{how}: {symptom}.", now, {"before": alarm.before})
+
+    def observe(self, share: float, now: float) -> None:
+        """Every unit of the incident's stream, whether or not a cure is in force."""
+        incident = self.incident
+        self.last_seen = now
+        if not self._has_lasted and now > self.sick_since + _BLIP:
+            self._lasting.add(sickness(share, incident.limit), now)
+            self._has_lasted = self._lasting.score >= log(1000)
+        if incident.recovered_at is not None:
+            self._on_probation.add(share)
+        elif not incident.in_force and incident.state != "closed":
+            self._recovery.add(wellness(share, incident.limit), now)
+            if self._recovery.score >= RECOVERED:
+                self.stage("verify", "The measure is back under its limit, with no cure in force.", now)
+                self.begin_probation(self._recovery.since, now)
+
+    def begin_probation(self, recovered_at: float | None, now: float) -> None:
+        """Without a time of recovery, the lease ran out and the recovery is still to be measured."""
+        self._on_probation = Mean()
+        self._probation_from = now
+        self._recovery = Cusum()
+        self.change(state="probation", recovered_at=recovered_at, proposal=None)
+
+    def escalate(self, refusal: str, now: float) -> None:
+        """Nothing more may be done. The page follows once it is clear that this is no blip."""
+        if refusal != self.incident.refusal:
+            self.stage("decide", f"No {'further ' * bool(self.incident.treatments)}cure: {refusal}.", now)
+        self.change(refusal=refusal, proposal=None, state="treating" if self.incident.in_force else "escalated")
+        self._recovery = Cusum()
+
+    def page(self, text: str, now: float, severity: Severity = "critical") -> None:
+        """One page an incident. Whatever else is urgent follows it up."""
+        if self.incident.paged_at is not None:
+            self.notify(text, now)
+            return
+        self.stage("report", f"Paged: {text}", now)
+        self.change(paged_at=now)
+        self.herald.tell_of(self.incident, "page", text, severity)
+        self.herald.span(self.incident, "reknit.page", now, {names.CURE: "page"})
+
+    def notify(self, text: str, now: float, *, once: bool = False) -> None:
+        if once and any(stage.summary == f"Notice: {text}" for stage in self.incident.stages):
+            return
+        self.stage("report", f"Notice: {text}", now)
+        self.herald.tell_of(self.incident, "notice", text)
+
+    def close(self, why: str, now: float, by: str = "reknit") -> None:
+        self.stage("report", f"Closed: {why}.", now, by=by)
+        self.change(state="closed", closed_at=now, proposal=None)
+        if self.incident.paged_at is not None:
+            # Only a measurement, or a person, resolves a page.
+            resolved = self.incident.recovered_at is not None or by != "reknit"
+            self.herald.tell_of(self.incident, "resolve" if resolved else "notice", f"Closed: {why}.")
+
+    def tend(self, now: float) -> None:
+        """The passage of time, while no cure is in force."""
+        incident = self.incident
+        if incident.recovered_at is not None:
+            if now < self._probation_from + PROBATION:
+                return
+            if (self._on_probation.value or 0.0) <= incident.limit / 2:
+                self.close(f"no relapse in {format_duration(PROBATION)}", now)
+            else:  # still near the limit: the next alarm would be this same fault
+                self._on_probation = Mean()
+                self._probation_from = now
+        elif incident.state == "escalated" and incident.paged_at is None and incident.taken_by is None:
+            if self._has_lasted or now > self.last_seen + _UNSEEN or now > self.sick_since + PROBATION:
+                verdict = f"{incident.cure}: {incident.verdict}. " if incident.verdict else ""
+                self.page(f"{verdict}No cure is in force: {incident.refusal}.", now)
+        elif now > self.last_seen + _IDLE and incident.failure != SILENCE and not incident.in_force:
+            self.close(f"no traffic for {format_duration(_IDLE)}; recovery was not measured", now)
+
+    def postpone(self, seconds: float) -> None:
+        """Time without evidence counts towards nothing."""
+        self.last_seen += seconds
+        self._probation_from += seconds
+        for trial in self.trials.values():
+            trial.postpone(seconds)
+
+
+def draft(scope: Scope, alarm: Alarm, threshold: float | None, now: float) -> Incident:
+    measure = alarm.measure
+    return Incident(
+        id=secrets.token_hex(4),
+        service=scope.service,
+        environment=scope.environment,
+        failure=measure.failure,
+        target_kind=measure.target_kind,
+        target=alarm.key.target,
+        state="escalated",
+        summary=describe(alarm, threshold, now),
+        onset=alarm.onset,
+        opened_at=now,
+        limit=measure.limit,
+        threshold=threshold,
+        trace_id=secrets.token_hex(16),
+    )
+
+
+def describe(alarm: Alarm, threshold: float | None, now: float) -> str:
+    measure = alarm.measure
+    before = alarm.before
+    if measure.failure == SILENCE:
+        return f"No spans have arrived for {format_duration(now - alarm.onset)}."
+    size = ""
+    if threshold is not None and measure.size:
+        units = {"over_usd": f"${threshold:.3g}", "over_tokens": f"{threshold:,.0f} tokens"}
+        size = f" (over {units.get(measure.size.setting, f'{threshold:.3g} s')})"
+    subject = f"{measure.target_kind.capitalize()} {alarm.key.target}: " if alarm.key.target else ""
+    return (
+        f"{subject}{before.share or 0:.0%} of {measure.noun}{size} across {before.units} units, "
+        f"against a limit of {measure.limit:.0%}."
+    )
+
+
+def links(alarm: Alarm) -> list[Link]:
+    """To the runs that showed the fault."""
+    return [
+        Link(run.trace_id, run.closing.span_id if run.closing else run.span_id)
+        for run in alarm.bad_runs[-10:]
+        if run.trace_id and run.span_id
+    ]

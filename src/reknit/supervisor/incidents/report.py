@@ -1,0 +1,96 @@
+"""An incident as a document for people."""
+
+import re
+
+from reknit.common.time import format_duration, rfc3339
+from reknit.store.incidents import AppliedCure, CureSpec, Incident, Side
+from reknit.supervisor.incidents.lifecycle import format_cure
+
+_MARKUP = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w)|:(?=//))")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
+
+
+def markdown(incident: Incident) -> str:
+    target = f" on {incident.target}" if incident.target else ""
+    unmeasured = not incident.in_force and incident.recovered_at is None
+    lines = [
+        f"# Incident {incident.id}: {_text(f'{incident.failure}{target} in {incident.scope}')}",
+        "",
+        f"**Verdict: {incident.verdict or 'none'}.** State: {incident.state}.",
+        *(["", "No cure is in force, and no recovery has been measured."] if unmeasured else []),
+        "",
+        "## What happened",
+        "",
+        _text(incident.summary),
+        "",
+        f"- Began about {rfc3339(incident.onset)}, "
+        f"detected {format_duration(incident.opened_at - incident.onset)} later.",
+        f"- Confidence that it was over its limit: {incident.confidence:.0%}.",
+    ]
+    if incident.symptoms:
+        lines.append(f"- Symptoms: {_text(', '.join(incident.symptoms))}.")
+    if incident.run_ids:
+        lines.append(f"- Runs that showed it: {_text(', '.join(incident.run_ids))}.")
+    if incident.trace_url:
+        lines.append(f"- Reknit's own trace: <{incident.trace_url}>")
+    if incident.proposal:
+        lines.append(f"- Proposed, and not applied: {_text(format_cure(incident.proposal))}.")
+    if incident.refusal:
+        lines.append(f"- Why nothing more was done: {_text(incident.refusal)}.")
+    for treatment in incident.treatments:
+        lines += ["", *_treatment(treatment, incident.before)]
+    lines += ["", "## Timeline", "", "| Time | Stage | By | What |", "|---|---|---|---|"]
+    lines += [f"| {rfc3339(one.at)} | {one.name} | {_text(one.by)} | {_text(one.summary)} |" for one in incident.stages]
+    return "\n".join(lines) + "\n"
+
+
+def _treatment(treatment: AppliedCure, before: Side) -> list[str]:
+    found = treatment.judgement
+    ended = f"ended {rfc3339(treatment.ended_at)} ({treatment.ended_because})" if treatment.ended_at else "in force"
+    lines = [
+        f"## Cure: {_text(format_cure(CureSpec(cure=treatment.cure, params=treatment.params)))}",
+        "",
+        f"Applied by {_text(treatment.by)} at {rfc3339(treatment.started_at)}; {ended}.",
+        "",
+        f"**{found.verdict or 'No verdict yet'}.** {_text(found.reason)}",
+        "",
+        "| Latest figures | Units | Bad | 95% interval | Runs failed | Cost a run | Score |",
+        "|---|---|---|---|---|---|---|",
+        *(
+            _row(name, side)
+            for name, side in (("Before", before), ("Holdout", found.holdout), ("Treated", found.treated))
+            if side.units
+        ),
+        "",
+    ]
+    if found.coverage is not None:
+        lines.append(f"- Coverage: {found.coverage:.0%} of runs began under the cure.")
+    for outcome, margin in (("run success", found.success_margin), ("the score", found.score_margin)):
+        if margin is not None:
+            lines.append(f"- A drop of {100 * margin:.0f} points in {outcome} from its healthy level is excluded.")
+    if found.failures_avoided is not None:
+        lines.append(f"- Bad units avoided, against the holdout: {found.failures_avoided:,.0f}.")
+    if found.usd_avoided is not None:
+        lines.append(f"- Spend avoided, against the holdout: {found.usd_avoided:,.4f} USD.")
+    return [*lines, *(f"- {_text(note)}" for note in found.notes)]
+
+
+def _row(name: str, side: Side) -> str:
+    def shown(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    cells = (
+        name,
+        str(side.units),
+        shown(side.share, ".0%"),
+        f"{shown(side.low, '.0%')} to {shown(side.high, '.0%')}",
+        shown(side.failure_rate, ".0%"),
+        shown(side.cost_usd, ".4f"),
+        shown(side.score, ".2f"),
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def _text(text: str) -> str:
+    """Names come from telemetry, and must not become links, images or table cells."""
+    return _MARKUP.sub(r"\\\1", _CONTROL.sub(" ", text))

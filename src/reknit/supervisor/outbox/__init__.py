@@ -1,0 +1,1 @@
+"""Messages to the outside, stored with the change that caused them and then delivered."""

@@ -1,0 +1,135 @@
+"""Delivers stored messages, in order and until they arrive."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Final
+
+import msgspec
+from sqlalchemy.exc import SQLAlchemyError
+
+from reknit.common.time import Clock
+from reknit.config.model import Channel
+from reknit.evidence.protocol import EvidenceError, Source
+from reknit.protocol.records import Span
+from reknit.store.database import go_first
+from reknit.store.incidents import Message
+from reknit.store.state import StateChanges, StateStore
+from reknit.supervisor.outbox.deliveries import MAX_ATTEMPTS, DeliveryError, pause_after, run_cure, send_page
+from reknit.supervisor.outbox.writer import LOG, channel_id
+
+log = logging.getLogger("reknit.page")
+
+_REST: Final = 5.0  # after the store has failed
+_LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": logging.WARNING}
+
+
+class OutboxSender:
+    """Each destination has a thread of its own while it has messages, so a slow one delays no other."""
+
+    def __init__(
+        self,
+        channels: Callable[[], Sequence[Channel]],
+        source: Source,
+        ledger: StateStore,
+        clock: Clock,
+        leading: Callable[[], bool],
+    ) -> None:
+        self._channels = channels
+        self._leading = leading
+        self._source = source
+        self._ledger = ledger
+        self._clock = clock
+        self._woken = threading.Event()
+        self._stopping = False
+        self._busy: dict[str, threading.Thread] = {}
+        self._thread = threading.Thread(target=self._run, name="reknit-courier", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """What is not delivered in a moment stays stored for the next start."""
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+        for thread in self._busy.values():
+            thread.join(1.0)
+
+    def deliver_due(self, destination: str | None = None) -> None:
+        """A message waits for the earlier ones of its episode, so a resolve never overtakes its page."""
+        waiting = set()
+        for due, message in self._ledger.outbox():
+            episode = _destination(message), message.body["about"]
+            if not self._leading():  # asked each time, since a delivery can outlast a term
+                return
+            if destination not in (None, episode[0]):
+                continue
+            if episode in waiting or due > self._clock() or not self._try(message):
+                waiting.add(episode)
+
+    def _run(self) -> None:
+        go_first()
+        pause: float | None = 0.0
+        while not self._stopping:
+            self._woken.wait(pause)
+            self._woken.clear()
+            try:
+                waiting = self._ledger.outbox() if self._leading() else []
+            except Exception:
+                log.exception("Could not read the messages that are waiting")
+                pause = _REST
+                continue
+            destinations = {_destination(message) for _, message in waiting}
+            self._busy = {name: thread for name, thread in self._busy.items() if thread.is_alive()}
+            for name in destinations - self._busy.keys():
+                self._busy[name] = threading.Thread(target=self._serve, args=(name,), daemon=True)
+                self._busy[name].start()
+            pause = 0.5 if destinations else None
+
+    def _serve(self, destination: str) -> None:
+        go_first()
+        try:
+            self.deliver_due(destination)
+        except SQLAlchemyError:  # which the loop reports
+            time.sleep(_REST)
+
+    def _try(self, message: Message) -> bool:
+        try:
+            self._deliver(message)
+        except Exception as failure:
+            # Only our own errors are known to name no address.
+            error = failure if isinstance(failure, DeliveryError | EvidenceError) else type(failure).__name__
+            if message.attempts < MAX_ATTEMPTS or message.kind == "apply":  # that is withdrawn when its lease ends
+                if (message.attempts + 1).bit_count() == 1:
+                    log.warning("Could not deliver %s %s, and will try again: %s", message.kind, message.id, error)
+                self._ledger.postpone(message, self._clock() + pause_after(message.attempts))
+                return False
+            log.error("Gave up delivering %s %s: %s", message.kind, message.id, error)
+        self._ledger.commit(StateChanges(withdrawn=[message.id]))
+        return True
+
+    def _deliver(self, message: Message) -> None:
+        body = message.body
+        channels = {channel_id(channel): channel for channel in self._channels()}
+        if message.kind == "span":
+            self._source.record([msgspec.convert(body["span"], Span)])
+        elif message.kind in ("apply", "undo"):
+            run_cure(message)
+        elif body["channel"] == LOG:
+            # Names come from telemetry: repr() keeps them from forging a line or steering a terminal.
+            log.log(_LEVELS[message.kind], "%s %r", message.kind.upper(), f"{body['title']}. {body['text']}")
+        elif channel := channels.get(body["channel"]):
+            send_page(channel, message)
+        elif message.kind != "notice":
+            # Its address has since been corrected or removed. A page twice is better than none.
+            for channel in channels.values():
+                send_page(channel, message)
+
+
+def _destination(message: Message) -> str:
+    return str(message.body.get("channel") or (message.kind if message.kind == "span" else message.body["about"]))

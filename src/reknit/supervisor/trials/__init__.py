@@ -1,0 +1,1 @@
+"""The trial of a cure: its design, its counts and its verdict."""

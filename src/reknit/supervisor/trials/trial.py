@@ -1,0 +1,188 @@
+"""Verify, first half: which units count towards a cure's verdict, and in what order."""
+
+import heapq
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from itertools import count
+from typing import Final
+
+from reknit.evidence.attributes import label
+from reknit.measures.stats import wilson
+from reknit.protocol import names
+from reknit.protocol.leases import held_out
+from reknit.store.state import Reported
+from reknit.supervisor.detection.aggregator import RunAggregator
+from reknit.supervisor.detection.runs import Key, ObservedRun
+from reknit.supervisor.trials.counts import Counts, Unit
+
+_MAX_UNITS: Final = 20_000  # remembered, so as to count each once; and waiting
+_KEPT_SESSIONS: Final = 2000  # across a restart
+_SESSION_RUNS: Final = 50
+_COUNT_ANEW: Final = 600.0
+_PROPAGATION: Final = 1.0  # a run that began this soon after the cure is not held against its coverage
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """Of the latest runs that began after the cure, each counted by itself."""
+
+    share: float | None = None  # that began in an agent holding the lease
+    treated_bad: float = 0.0  # the share of bad events in the treated ones
+    uncovered_bad: float = 0.0  # what the rest add to the service's share,
+    uncovered_high: float = 0.0  # and the most that they may add
+
+
+class Trial:
+    """Units are counted in the order that they started, which cannot depend on how they went."""
+
+    def __init__(self, key: Key, counts: Counts, traffic: RunAggregator, lag: float) -> None:
+        self.lease_id = counts.lease_id
+        self.key = key
+        self.counts = counts
+        self._traffic = traffic
+        self._lag = lag
+        self._running = deque[Unit]()
+        self._scoring = deque[Unit]()
+        self._open_sessions: dict[str, Unit] = {}
+        self._counted_at: OrderedDict[str, float] = OrderedDict.fromkeys(counts.sessions, counts.last_unit_at)
+        self._seen: list[tuple[float, int, ObservedRun]] = []
+        self._serial = count()
+        self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
+        self._treated = deque[float](maxlen=200)
+        self._patience: dict[str, float] = {}
+        self._blind = 0.0  # seconds without evidence, which no run's time includes
+        self._score_wait = 0.0
+        self._patience_at = float("-inf")
+
+    def admit(self, reported: Reported, now: float) -> None:
+        """Take a start that a guard reported."""
+        start = reported.start
+        counts = self.counts
+        if reported.seq <= counts.done_seq or (share := start.holdouts.get(self.lease_id)) is None:
+            return
+        if reported.received < counts.void_until:
+            return
+        name = None if start.name is None else label(start.name)
+        if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
+            return
+        held = held_out(self.lease_id, start.session or start.run_id, share)
+        session = None if counts.by_run or not start.session else label(start.session)
+        due = now + self._wait_for(name or "")
+        self._enter(Unit([self._traffic.run(start.run_id)], session, held, share, reported.seq, reported.received, due))
+
+    def appeared(self, run: ObservedRun) -> None:
+        """An action outside the agent reaches every run, and no guard reports for it: its units come from the spans."""
+        if not self.counts.guarded and self.counts.began is not None and len(self._seen) < _MAX_UNITS:
+            heapq.heappush(self._seen, (run.began, next(self._serial), run))
+
+    def finished(self, run: ObservedRun) -> None:
+        counts = self.counts
+        tally = run.tallies.get(self.key)
+        if tally is None or counts.began is None or run.began < counts.began + _PROPAGATION:
+            return
+        treated = not counts.guarded or run.lists(names.TREATED, self.lease_id)
+        covered = treated or run.lists(names.HOLDOUT, self.lease_id)
+        self._since_cure.append(None if covered else tally.bad / tally.events)
+        if treated:
+            self._treated.append(tally.wasted / tally.events)
+
+    def coverage(self) -> Coverage:
+        if not (runs := len(self._since_cure)):
+            return Coverage(None if self.counts.guarded else 1.0)
+        covered = self._since_cure.count(None)
+        bad = sum(filter(None, self._since_cure))
+        high = wilson(bad, runs, z=2.6)[1] if covered < runs else 0.0
+        return Coverage(covered / runs, sum(self._treated) / max(1, len(self._treated)), bad / runs, high)
+
+    def should_be_well(self, run: ObservedRun) -> bool:
+        """Whether a bad run would speak against a verdict of healed."""
+        tally = run.tallies[self.key]
+        refused = self.counts.worked_around and tally.unserved > tally.wasted
+        return not refused and not run.lists(names.HOLDOUT, self.lease_id)
+
+    def advance(self, now: float) -> None:
+        counts = self.counts
+        baseline = self._traffic.baseline
+        if now - self._patience_at >= 5:
+            self._patience = {}
+            self._patience_at = now
+            self._score_wait = self._traffic.score_patience() + self._lag
+        self._admit_seen(now)
+        while self._running and self._has_ended(self._running[0], now):
+            unit = self._running.popleft()
+            self._open_sessions.pop(unit.session or "", None)
+            if any(run.began < self._traffic.read_from for run in unit.runs):
+                continue  # a bad call may be among those not read, and the run would pass for a good one
+            if unit.seq > counts.ended_seq or not counts.guarded:
+                counts.count_ending(unit, self.key, baseline, now)
+                counts.ended_seq = unit.seq
+            self._scoring.append(unit)
+        while self._scoring:
+            unit = self._scoring[0]
+            ended = max(run.finished_at or 0 for run in unit.runs)
+            if now < ended + self._score_wait and counts.awaits(unit, self.key):
+                break
+            self._scoring.popleft()
+            counts.count_scores(unit, self.key, baseline, now)
+            counts.done_seq = unit.seq
+            if unit.session:
+                counts.sessions = [*counts.sessions[1 - _KEPT_SESSIONS :], unit.session]
+
+    def oldest_wait(self) -> float | None:
+        """When the earliest start that is not yet fully counted was reported: where a restart must read from."""
+        waiting = self._scoring or self._running
+        return waiting[0].reported_at if waiting else None
+
+    def postpone(self, seconds: float) -> None:
+        """For an outage of the evidence source, which is no fault of the runs."""
+        self._blind += seconds
+
+    def _has_ended(self, unit: Unit, now: float) -> bool:
+        if unit.session and now < unit.reported_at + self.counts.window:
+            return False
+        unfinished = [run for run in unit.runs if run.finished_at is None]
+        if not unfinished or not self.counts.has_endings:
+            return True
+        # A run is overdue only while others are arriving. If none are, the telemetry may be what is missing.
+        if self._traffic.last_seen - self._blind <= unit.due:
+            return False
+        unit.overdue = unfinished
+        return True
+
+    def _wait_for(self, run_name: str) -> float:
+        if run_name not in self._patience:
+            self._patience[run_name] = self._traffic.patience(run_name) + self._lag
+        return self._patience[run_name]
+
+    def _admit_seen(self, now: float) -> None:
+        # Waiting out the slowest run is what puts these in the order of their starts.
+        wait = max(map(self._wait_for, self.counts.run_names or [""])) if self._seen else 0.0
+        while self._seen and self._seen[0][0] + wait <= now:
+            run = heapq.heappop(self._seen)[2]
+            if run.began >= (self.counts.began or 0):
+                session = None if self.counts.by_run else run.session
+                self._enter(Unit([run], session, False, 0.0, 0, now, run.began + wait))
+
+    def _enter(self, unit: Unit) -> None:
+        (run,) = unit.runs
+        now = unit.reported_at
+        unit.due -= self._blind
+        first = self._open_sessions.get(unit.session or "")
+        if first and now < first.reported_at + self.counts.window:
+            if run not in first.runs and len(first.runs) < _SESSION_RUNS:
+                first.runs.append(run)
+                first.due = max(first.due, unit.due)
+            return
+        # A verdict counts a session once. The watch that follows would go blind if sessions never counted again.
+        counted_at = self._counted_at.get(name := unit.session or run.id)
+        if counted_at is not None and not (unit.session and self.counts.judged and now > counted_at + _COUNT_ANEW):
+            return
+        if len(self._running) + len(self._scoring) >= _MAX_UNITS:
+            return
+        self._counted_at[name] = now
+        self._counted_at.move_to_end(name)
+        if len(self._counted_at) > _MAX_UNITS:
+            self._counted_at.popitem(last=False)
+        self._running.append(unit)
+        if unit.session:
+            self._open_sessions[unit.session] = unit

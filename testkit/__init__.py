@@ -1,0 +1,1 @@
+"""Support that the tests and the benchmarks share. It imports neither."""

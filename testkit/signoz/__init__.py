@@ -1,0 +1,1 @@
+"""A stand-in for SigNoz, and the way to a real one."""

@@ -1,0 +1,109 @@
+"""How the simulated agent fares under each fault and cure. Calls within a run fail together."""
+
+from typing import Any
+
+from reknit.protocol import names
+from testkit.simulated.world import Behaviour, Call, Cures, Ending, World
+
+HEALTHY = 0.02
+
+
+def live(failure: str, *cures: Any, **policy: Any) -> dict[str, Any]:
+    return {"policy": {"mode": "live", **policy}, "failures": {failure: {"cures": list(cures)}}}
+
+
+CIRCUIT = live("tool_errors", "break_circuit")
+SWITCH = {"switch_model": {"models": {"large": "small"}}}
+CHEAPER = live("cost_spike", SWITCH)
+
+
+def tool_run(world: World, failing: float, short_circuit: str | None = None) -> Ending:
+    failed = world.chance(failing)
+    calls = [Call(failed, short_circuit=short_circuit) for _ in range(world.calls)]
+    return Ending(tools=calls, failed=world.chance(0.5 if failed else HEALTHY))
+
+
+def sick_tool(fault: float = 0.5, cured: float | None = HEALTHY) -> Behaviour:
+    """`cured` is the fallback's error rate; None is a cure that changes nothing."""
+
+    def behave(world: World, cures: Cures) -> Ending:
+        if "break_circuit" in cures and cured is not None:
+            return tool_run(world, cured, names.FALLBACK)
+        return tool_run(world, fault if world.fault else HEALTHY)
+
+    return behave
+
+
+def ends_by_itself(world: World, cures: Cures) -> Ending:
+    if world.cured_at is not None:
+        world.fault = False
+    return sick_tool()(world, cures)
+
+
+def no_fallback(*, crashes: bool, score: float | None = None) -> Behaviour:
+    """`score` is what a run that had to do without the tool gets; None is a service that does not score."""
+
+    def behave(world: World, cures: Cures) -> Ending:
+        if "break_circuit" in cures:
+            return Ending(tools=[Call(True, short_circuit=names.REFUSED)], failed=crashes, score=score)
+        ending = sick_tool()(world, cures)
+        ending.score = None if score is None else 0.2 if ending.tools[0].failed else 0.9
+        return ending
+
+    return behave
+
+
+def bad_runs_finish_late(world: World, cures: Cures) -> Ending:
+    """The cure turns quick failures into slow ones, so at first only good treated runs report."""
+    ending = sick_tool(cured=None)(world, cures)
+    if cures and ending.tools[0].failed:
+        ending.slowness = 40 + 120 / world.length
+    return ending
+
+
+def costly(cheap_quality: float | None, *, score_delay: float = 0.0, scored: float = 1.0) -> Behaviour:
+    """Nine answers in ten are good, or `cheap_quality` of the cheaper model's. None is a service without scores."""
+
+    def behave(world: World, cures: Cures) -> Ending:
+        cheap = "switch_model" in cures
+        cost = world.random.uniform(0.008, 0.012) * (5 if world.fault else 1) / (10 if cheap else 1)
+        ending = Ending(models=[Call() for _ in range(world.calls)], cost=cost, failed=world.chance(HEALTHY))
+        if cheap_quality is not None and world.chance(scored):
+            ending.score = float(world.chance(cheap_quality if cheap else 0.9))
+            ending.score_delay = score_delay
+        return ending
+
+    return behave
+
+
+def provider_down(world: World, cures: Cures) -> Ending:
+    failed = world.chance(1.0 if world.fault and "switch_model" not in cures else HEALTHY)
+    return Ending(models=[Call(failed) for _ in range(world.calls)], failed=failed)
+
+
+def a_third_of_each_limit(world: World, cures: Cures) -> Ending:
+    """Healthy, but only just: every mode's bad events come at a third of its limit."""
+    chance = world.chance
+    random = world.random
+    calls = [
+        [Call(failed, 20.0 if slow else 0.05) for _ in range(world.calls)]
+        for failed, slow in ((chance(0.1), chance(0.1)), (chance(0.1), chance(0.1)))
+    ]
+    return Ending(
+        tools=calls[0],
+        models=calls[1],
+        failed=chance(0.1),
+        cost=random.uniform(0.1, 0.2) if chance(0.2 / 3) else random.uniform(0.005, 0.02),
+        tokens=20_000 if chance(0.1 / 3) else random.randint(500, 4000),
+        score=0.1 if chance(0.1) else 0.9,
+        attributes={names.RUN_LOOPED: chance(0.05 / 3), names.RUN_DRIFTED: chance(0.1 / 3)},
+    )
+
+
+FIXED_SIZES = {
+    "failures": {
+        "cost_spike": {"over_usd": 0.05},
+        "context_overload": {"over_tokens": 8000},
+        "slow_calls": {"over_seconds": 10},
+    }
+}

@@ -1,0 +1,112 @@
+"""Stand-ins for the two things that the supervisor does I/O with."""
+
+from collections.abc import Sequence
+
+from reknit.evidence.protocol import Batch, EvidenceError
+from reknit.measures.definitions import Measure
+from reknit.protocol.leases import Start
+from reknit.protocol.records import Log, Span
+from reknit.store.incidents import Incident, Message
+from reknit.store.state import Reported, StateChanges, StateStore
+
+
+class MemorySource:
+    """With `keep`, it holds what has been read, for a supervisor that restarts."""
+
+    lag = 0.0
+
+    def __init__(self, *, keep: bool = True) -> None:
+        self.arrived: list[tuple[float, Span | Log]] = []
+        self.own_spans: dict[str, Span] = {}
+        self.keep = keep
+        self._known: set[object] = set()
+        self.down = False
+
+    def add(self, record: Span | Log, now: float) -> None:
+        identity = (record.trace_id, record.span_id) if isinstance(record, Span) else repr(record)
+        if self.keep:  # without it nothing may grow, and a simulation that long sends nothing twice
+            if identity in self._known:
+                return
+            self._known.add(identity)
+        self.arrived.append((now, record))
+
+    def follow(self, since: float, measures: Sequence[Measure]) -> "_Feed":
+        return _Feed(self, sum(time < since for time, _ in self.arrived))
+
+    def record(self, spans: Sequence[Span]) -> None:
+        self.own_spans.update((span.span_id, span) for span in spans)
+
+    def trace_url(self, trace_id: str) -> None:
+        return None
+
+
+class _Feed:
+    def __init__(self, source: MemorySource, position: int) -> None:
+        self._source = source
+        self._position = position
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def read(self) -> Batch:
+        source = self._source
+        if source.down:
+            raise EvidenceError("the simulated source is down")
+        records = [record for _, record in source.arrived[self._position :]]
+        if not source.keep:
+            source.arrived.clear()
+        self._position = len(source.arrived)
+        return Batch(
+            spans=[record for record in records if isinstance(record, Span)],
+            logs=[record for record in records if isinstance(record, Log)],
+        )
+
+
+class MemoryLedger(StateStore):
+    """Enough of the ledger for a supervisor that never restarts. Nothing is delivered."""
+
+    def __init__(self) -> None:
+        self._incidents: dict[str, Incident] = {}
+        self._messages: list[tuple[float, Message]] = []
+        self._starts: list[Reported] = []
+        self._seq = 0
+
+    def lead(self) -> StateStore:
+        return self
+
+    def remembered(self, key: str, kind: type) -> None:
+        return None
+
+    def commit(self, changes: StateChanges) -> None:
+        self._incidents.update(changes.incidents)
+        self._messages += [(0.0, message) for message in changes.messages]
+
+    def incidents(self, limit: int = 100) -> list[Incident]:
+        return list(reversed(self._incidents.values()))[:limit]
+
+    def open_incidents(self) -> list[Incident]:
+        return []
+
+    def closed_since(self, time: float) -> list[Incident]:
+        return []
+
+    def recall(self, prefix: str, kind: type) -> dict:
+        return {}
+
+    def add_starts(self, starts: Sequence[Start], now: float) -> None:
+        self._starts += [Reported(self._seq + index, now, start) for index, start in enumerate(starts)]
+        self._seq += len(starts)
+
+    def starts_after(self, seq: int) -> list[Reported]:
+        starts = self._starts
+        self._starts = []
+        return starts
+
+    def drop_starts(self, before: float) -> None:
+        """They were dropped as they were read."""
+
+    def outbox(self) -> list[tuple[float, Message]]:
+        return self._messages
+
+    def undelivered(self, message_id: str) -> bool:
+        return False
