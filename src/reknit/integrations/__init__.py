@@ -7,7 +7,7 @@ from importlib import import_module, metadata
 from types import ModuleType
 from typing import Final
 
-from reknit.guard import state
+from reknit.guard.active import active_guard
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ _problems: list[str] = []
 def install() -> None:
     """Patches stay for the life of the process, and do nothing while the guard is off."""
     for problem in _problems:
-        state.guard.warn(problem)
+        active_guard().warn(problem)
     _register()
 
 
@@ -106,4 +106,4 @@ def _report_uncovered(module: ModuleType) -> None:
 
 def _report(problem: str) -> None:
     _problems.append(problem)
-    state.guard.warn(problem)
+    active_guard().warn(problem)

@@ -5,7 +5,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from reknit.guard import state
+from reknit.guard.active import active_guard
 from reknit.guard.runs import open_frame
 
 
@@ -17,7 +17,7 @@ def patch(module: ModuleType) -> None:
 def _stamping(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def start(self: Any, *args: Any, **kwargs: Any) -> None:
-        if state.guard.on and (frame := open_frame()) is not None:
+        if active_guard().on and (frame := open_frame()) is not None:
             own = self.attributes
             self.set_attributes({key: value for key, value in frame.run.stamps.items() if key not in own})
         original(self, *args, **kwargs)

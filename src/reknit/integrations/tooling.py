@@ -6,7 +6,8 @@ from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, TypeVar
 
-from reknit.guard import gate, outcomes, state
+from reknit.guard import gate, outcomes
+from reknit.guard.active import active_guard
 from reknit.guard.adapted import adapted
 from reknit.guard.errors import CircuitOpen, ReknitError
 from reknit.guard.gate import ToolCall
@@ -50,9 +51,9 @@ class FrameworkToolCall:
 def read(kind: Callable[..., U], *args: Any) -> U | None:
     """None if the guard is off, or the framework's objects are not as expected: the tool then runs unguarded."""
     try:
-        return kind(*args) if state.guard.on else None
+        return kind(*args) if active_guard().on else None
     except Exception as error:
-        state.guard.fault("reading a tool call of a framework", error)
+        active_guard().fault("reading a tool call of a framework", error)
         return None
 
 

@@ -16,7 +16,7 @@ import anyio
 
 from reknit.formats.prices import listed_price
 from reknit.formats.wire import Body, Format
-from reknit.guard import state
+from reknit.guard.active import active_guard
 from reknit.guard.model_calls.call import Endpoint, ModelCall
 from reknit.guard.telemetry.spans import CLIENT_RETRIES
 from reknit.integrations.clients.streams import Tap
@@ -108,7 +108,7 @@ class _Exchange:
 
     @classmethod
     def of(cls, client: Any, provider: str, options: Any) -> "_Exchange | None":
-        guard = state.guard
+        guard = active_guard()
         sending = _sending.get()
         if not guard.on or (sending is not None and sending[0] is options):  # a wrapper above has this very request
             return None
@@ -131,7 +131,7 @@ class _Exchange:
 
     def begin(self) -> ModelCall:
         """Raises if the call is refused."""
-        self._call = ModelCall(state.guard, self._endpoint, self._body, self._trim_to)
+        self._call = ModelCall(active_guard(), self._endpoint, self._body, self._trim_to)
         return self._call
 
     def options(self) -> Any:

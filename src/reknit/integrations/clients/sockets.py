@@ -5,7 +5,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from reknit.guard import state
+from reknit.guard.active import active_guard
 
 
 def patch(module: ModuleType) -> None:
@@ -17,8 +17,8 @@ def patch(module: ModuleType) -> None:
 def _reported(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def connect(*args: Any, **kwargs: Any) -> Any:
-        if state.guard.on:
-            state.guard.warn("openai calls over a WebSocket are not guarded, and count in no budget")
+        if active_guard().on:
+            active_guard().warn("openai calls over a WebSocket are not guarded, and count in no budget")
         return original(*args, **kwargs)
 
     return connect

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Final
 
-from reknit.guard import state
+from reknit.guard.active import active_guard
 from reknit.guard.plans.entries import Write
 from reknit.guard.plans.journal import Journal
 
@@ -78,7 +78,9 @@ class ThreadStore:
 
     def flush(self) -> None:
         if self._call.on_the_loop():  # waiting here would block the very loop that stores the entry
-            state.guard.warn("a plain tool called on an async graph's loop runs before it is journalled; make it async")
+            active_guard().warn(
+                "a plain tool called on an async graph's loop runs before it is journalled; make it async"
+            )
             return
         for sent in list(self._sending):
             sent.result()

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, Final
 
 from reknit.common.time import rfc3339
-from reknit.guard import state
+from reknit.guard.active import active_guard
 from reknit.guard.plans import approvals, attempts, entries, rollback, runner
 from reknit.guard.plans.entries import Saved, Write
 from reknit.guard.plans.journal import Journal
@@ -77,7 +77,7 @@ def _thread(graph: Any, config: Any) -> "_Thread | None":
             case.thread = str(thread)
             case.callable_again = False
             return _Thread(graph, config, attempt)
-    state.guard.warn(
+    active_guard().warn(
         "a plan lives with a LangGraph thread only if its run has no key, one thread, and no write before the graph"
     )
     return None

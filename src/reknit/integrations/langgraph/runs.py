@@ -9,7 +9,7 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Final
 
-from reknit.guard import state
+from reknit.guard.active import active_guard
 from reknit.guard.budgets import Tally
 from reknit.guard.generators import bracket_async_generator, bracket_generator
 from reknit.guard.runs import Frame, current, open_frame
@@ -43,7 +43,7 @@ def _invocation(stream: Callable[..., Any], bracket: Callable[..., Any]) -> Call
 
     @wraps(stream)
     def guarded(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        run = bracket(partial(_block, self, config), stream) if state.guard.on else stream
+        run = bracket(partial(_block, self, config), stream) if active_guard().on else stream
         return run(self, input, config, **kwargs)
 
     return guarded
@@ -61,7 +61,7 @@ def _block(graph: Any, config: Any) -> Invocation:
         for given in (graph.config or {}, config or {}):
             thread = given.get("thread_id", (given.get("configurable") or {}).get("thread_id", thread))
     except Exception as error:
-        state.guard.fault("reading a graph's configuration", error)
+        active_guard().fault("reading a graph's configuration", error)
     if outer is None:
         return Invocation(name, session=None if thread is None else text(thread))
     if name != _UNNAMED:
@@ -73,11 +73,11 @@ def _then(original: Callable[..., Any], note: Callable[..., None]) -> Callable[.
     @wraps(original)
     def noted(loop: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(loop, *args, **kwargs)
-        if state.guard.on and (frame := open_frame()) is not None:
+        if active_guard().on and (frame := open_frame()) is not None:
             try:
                 note(frame, loop, *args)
             except Exception as error:
-                state.guard.fault("reading a graph's checkpoints", error)
+                active_guard().fault("reading a graph's checkpoints", error)
         return result
 
     return noted
@@ -129,12 +129,12 @@ def _async_node(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _step(task: Any) -> AbstractContextManager[None]:
-    if state.guard.on and (outer := open_frame()) is not None:
+    if active_guard().on and (outer := open_frame()) is not None:
         try:
             if task.name != "__start__":
                 return _Node(task, outer)
         except Exception as error:
-            state.guard.fault("reading a graph's node", error)
+            active_guard().fault("reading a graph's node", error)
     return nullcontext()
 
 

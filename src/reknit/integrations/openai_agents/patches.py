@@ -12,7 +12,8 @@ from typing import Any, Final
 
 import msgspec
 
-from reknit.guard import outcomes, state
+from reknit.guard import outcomes
+from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.gate import ToolCall
 from reknit.guard.runs import Frame, open_frame
@@ -49,7 +50,7 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(original)
     async def run(*args: Any, **kwargs: Any) -> Any:
-        if not state.guard.on:
+        if not active_guard().on:
             return await original(*args, **kwargs)
         async with _block(args, kwargs):
             return await original(*args, **kwargs)
@@ -72,15 +73,15 @@ def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Invocation:
 def _turn(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     async def turn(*args: Any, **kwargs: Any) -> Any:
-        if not state.guard.on or (outer := open_frame()) is None:
+        if not active_guard().on or (outer := open_frame()) is None:
             return await original(*args, **kwargs)
         try:
             speaker = (kwargs.get("bindings") or args[1]).public_agent
             agent = text(speaker.name)
             for kind in _UNGUARDED.intersection(type(tool).__name__ for tool in speaker.tools):
-                state.guard.warn(f"no limit, plan or cure reaches the calls of the Agents SDK's {kind}")
+                active_guard().warn(f"no limit, plan or cure reaches the calls of the Agents SDK's {kind}")
         except Exception as error:
-            state.guard.fault("reading whose turn it is", error)
+            active_guard().fault("reading whose turn it is", error)
             return await original(*args, **kwargs)
         with FrameworkStep(Frame(outer.run, LiveSpan(agent, {}), agent, outer.tallies, outer.limits)):
             return await original(*args, **kwargs)

@@ -7,7 +7,8 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from reknit.guard import outcomes, state
+from reknit.guard import outcomes
+from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.runs import Frame, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
@@ -39,13 +40,13 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def open(self: Any, *args: Any, **kwargs: Any) -> Any:
         opening = original(self, *args, **kwargs)
-        if not state.guard.on:
+        if not active_guard().on:
             return opening
         try:
             session = self.state.conversation_id if open_frame() is None else None
             return guarded(Invocation(text(self.agent_name), session=text(session) if session else None), opening)
         except Exception as error:
-            state.guard.fault("opening a run of Pydantic AI", error)
+            active_guard().fault("opening a run of Pydantic AI", error)
             return opening
 
     return open
@@ -75,7 +76,7 @@ def _streamed(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _step(node: Any) -> AbstractContextManager[None]:
     """A node that was streamed is then run as well, only to give its result."""
-    if not state.guard.on or (outer := open_frame()) is None or "_reknit_seen" in vars(node):
+    if not active_guard().on or (outer := open_frame()) is None or "_reknit_seen" in vars(node):
         return nullcontext()
     node._reknit_seen = True
     return FrameworkStep(Frame(outer.run, LiveSpan(type(node).__name__, {}), outer.agent, outer.tallies, outer.limits))
