@@ -8,15 +8,16 @@ Clock = Callable[[], float]
 
 
 def rfc3339(time: float) -> str:
+    """A time as the API writes it: in UTC, to the millisecond."""
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def format_duration(seconds: float) -> str:
-    """A duration as a person would say it."""
+    """A duration as a person would say it: `45 s`, `3 min`, `2 d`. One that has run out is `0 s`."""
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"
+    return f"{max(0.0, seconds):.0f} s"
 
 
 class _ShownAsRfc3339:
