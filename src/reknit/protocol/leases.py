@@ -3,27 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 TargetKind = Literal["tool", "model", "run", "session", "score", "service"]
+
+# What a guard can apply if its pull lists no cures. This is part of the wire format, so it never grows.
+UNLISTED_CURES: Final = (
+    "break_circuit",
+    "trim_context",
+    "set_knob",
+    "switch_model",
+    "limit_runs",
+    "roll_back_prompt",
+    "require_approval",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lease:
-    """A cure as an agent receives it.
-
-    | cure | params |
-    |---|---|
-    | break_circuit | none: the target is the tool |
-    | trim_context | max_tokens |
-    | set_knob | values: {knob: value} |
-    | switch_model | models: {asked for: to send} |
-    | limit_runs | max_steps and max_usd, either of which may be None; it also turns on loop stopping |
-    | roll_back_prompt | prompts: {name: version} |
-    | require_approval | none |
-
-    A `model` target confines trim_context and switch_model to the calls that ask for that model.
-    """
+    """A cure as an agent receives it. The cure's record in `reknit.cures` says what its `params` are."""
 
     id: str
     cure: str
@@ -60,10 +58,11 @@ class Start:
 class Pull:
     """What a guard sends each time that it asks for leases."""
 
-    agent: str  # one id for each process
+    agent: str  # one id for each guard in each process
     service: str
     environment: str
     version: str | None = None
+    cures: tuple[str, ...] = UNLISTED_CURES  # those that it can apply
     revision: str = ""  # from the last reply; while it is current, the supervisor may hold the request
     wait: bool = True  # False asks for an answer at once
     applied: tuple[str, ...] = ()  # the leases that it holds
