@@ -13,15 +13,15 @@ class Plan(spec.PlanSpec):
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         """From a YAML or JSON file with the same keys."""
-        from reknit.config.load import MAX_BYTES, ConfigError, Document  # late: it loads pydantic
+        from reknit.common.yaml_files import MAX_BYTES, YamlDocument, YamlError  # late: PyYAML is slow to load
 
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"{path}: a plan may take at most {MAX_BYTES // 2**20} MiB")
         try:
-            return cls.from_data(Document(str(path)).read(content))
-        except ConfigError as error:
+            return cls.from_data(YamlDocument(str(path)).read(content))
+        except YamlError as error:
             raise ValueError(str(error)) from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
