@@ -3,8 +3,7 @@
 import pytest
 from sqlalchemy import func, select
 
-from reknit.evidence.embedded.spend import HOUR
-from reknit.evidence.protocol import EvidenceError
+from reknit.evidence.protocol import HOUR, EvidenceError
 from reknit.measures.definitions import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Log, Scope

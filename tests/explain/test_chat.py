@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from reknit.cli import app
 from reknit.config.model import Config
 from reknit.explain.answers import unverified
-from reknit.explain.tools import Arguments, Tool, Toolbox
+from reknit.explain.toolbox import Arguments, Tool, Toolbox
 from reknit.server.api.explain import advisor_of
 from testkit.serving import in_process
 from testkit.telemetry import START, guarded_run

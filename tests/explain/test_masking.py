@@ -4,7 +4,8 @@ import os
 import pytest
 
 from reknit.explain.masking import mask
-from reknit.explain.tools import span_lines, told
+from reknit.explain.toolbox import masked_text
+from reknit.explain.tools import span_lines
 from testkit.telemetry import span
 
 PAIR = {"key": "api_key", "value": "a SECRET"}
@@ -87,7 +88,7 @@ def test_only_the_secret_s_own_pair_is_masked():
 
 def test_a_secret_attribute_is_masked_whole():
     attributes = {"db.password": "correct horse", "db.user": "app", "headers.0.name": "Cookie", "headers.0.value": "a"}
-    assert set(told(span_lines(span(attributes=attributes), ()), 500).splitlines()[1:]) == {
+    assert set(masked_text(span_lines(span(attributes=attributes), ()), 500).splitlines()[1:]) == {
         "db.user=app",
         "db.password=[masked]",
         "headers.0.name=Cookie",

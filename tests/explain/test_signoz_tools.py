@@ -11,7 +11,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 
 from reknit.explain.mcp import mcp_server
 from reknit.explain.signoz import ALLOWED, signoz_tools
-from reknit.explain.tools import Toolbox
+from reknit.explain.toolbox import Toolbox
 from testkit.helpers import eventually
 
 TRACE, SPAN = "ab" * 16, "cd" * 8

@@ -33,4 +33,5 @@ def amount(value: object) -> float | None:
 
 
 def count(value: object) -> int:
+    """A whole count from an attribute, or 0 if it is absent or absurd."""
     return 0 if value is None else int(amount(value) or 0)

@@ -1,4 +1,4 @@
-"""Other instrumentors' spans, given the names in `core.names`. The original attributes stay. No I/O."""
+"""Other instrumentors' spans, given the names in `protocol.names`. The original attributes stay. No I/O."""
 
 import re
 from collections.abc import Mapping
@@ -186,7 +186,7 @@ _MAX_MESSAGE: Final = 2000
 
 
 def translate(span: Span) -> Span:
-    """The guard's own spans, and those that no dialect describes, come back as they are."""
+    """The span with Reknit's names added. The guard's own, and those of no known dialect, come back as they are."""
     given = span.attributes
     if names.KIND in given:
         return span
@@ -237,7 +237,10 @@ def _of_events(span: Span) -> dict[str, Any]:
 
 
 def builds_an_agent(attributes: Attributes) -> bool:
-    """Such a span is made as an application starts, in a trace of its own, and is no work of the agent's."""
+    """Whether the span is that of creating an agent.
+
+    Such a span is made as an application starts, in a trace of its own, and is no work of the agent's.
+    """
     return attributes.get(names.OPERATION) == "create_agent"
 
 
@@ -308,7 +311,7 @@ def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
 
 
 def says_it_failed(result: object) -> bool:
-    """As an MCP tool's result does."""
+    """Whether a tool's result reports a failure inside itself, as an MCP tool's does."""
     if isinstance(result, str):
         return "rror" in result and _IS_ERROR.search(result) is not None
     return isinstance(result, dict) and result.get("isError") is True

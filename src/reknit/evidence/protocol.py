@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Final, Literal, Protocol
 
 from reknit.common.time import Time
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Test
 from reknit.protocol.records import Log, RunSummary, Scope, Span
 
-if TYPE_CHECKING:  # it loads the store, which a reader of these types may never need
-    from reknit.evidence.embedded.spend import Dimension, Spend
+Dimension = Literal["service", "model", "run_name", "session"]  # what spend may be grouped by
+
+HOUR: Final = 3600
+MAX_STEPS: Final = 5000  # of a series
 
 
 class EvidenceError(Exception):
@@ -19,6 +21,8 @@ class EvidenceError(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batch:
+    """What one read of a feed gives."""
+
     spans: Sequence[Span] = ()  # events and links may be left out
     logs: Sequence[Log] = ()
     more: bool = False  # the reader is behind, so a missing span proves nothing yet
@@ -26,11 +30,13 @@ class Batch:
 
 
 class Feed(Protocol):
+    """Telemetry in the order of its arrival."""
+
     def read(self) -> Batch:
         """What has arrived since the last read, each record once. After an error, the next read loses nothing."""
 
     def close(self) -> None:
-        """Its reader has gone."""
+        """Release the feed, whose reader has gone."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,13 +61,28 @@ class Signals:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunDetail:
+    """A run with its spans and logs."""
+
     run: RunSummary
     spans: tuple[Span, ...]  # by start time; its scores too, whenever they came
     logs: tuple[Log, ...]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Spend:
+    """What the runs of one service, model, run name or session used."""
+
+    name: str
+    runs: int
+    model_calls: int
+    unpriced_calls: int
+    input_tokens: int
+    output_tokens: int
+    priced_usd: float  # a lower bound, unless unpriced_calls is 0
+
+
 class Source(Protocol):
-    """The part that the supervisor's loop needs."""
+    """The part of `Evidence` that the supervisor's loop needs."""
 
     @property
     def lag(self) -> float:
@@ -79,7 +100,10 @@ class Source(Protocol):
 
 
 class Evidence(Source, Protocol):
-    """Every method raises EvidenceError rather than give a partial answer."""
+    """A source of telemetry that can be asked about the past.
+
+    Every method raises EvidenceError rather than give a partial answer.
+    """
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None
@@ -90,17 +114,22 @@ class Evidence(Source, Protocol):
         """
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
-        """The newest first."""
+        """The latest runs, newest first."""
 
     def run(self, run_id: str) -> RunDetail | None:
-        """By a run's id or its trace's."""
+        """A run by its id or its trace's, or None."""
 
     def own_spans(self, trace_id: str) -> list[Span]:
         """What the supervisor recorded in an incident's trace, by start time."""
 
-    def spend(
-        self, by: "Dimension", *, since: float = 0.0, service: str | None = None, limit: int = 100
-    ) -> "list[Spend]":
-        """The costliest first, from the start of the hour of `since`."""
+    def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
+        """Spend by a dimension, costliest first, from the start of the hour of `since`."""
 
-    def signals(self) -> list[Signals]: ...
+    def signals(self) -> list[Signals]:
+        """When each signal last arrived from each service."""
+
+
+def check_steps(start: float, end: float, step: float) -> None:
+    """Raise EvidenceError for a series that would have too many steps."""
+    if step <= 0 or (end - start) / step > MAX_STEPS:
+        raise EvidenceError(f"A series has at most {MAX_STEPS:,} steps; ask for a longer step or a shorter time.")

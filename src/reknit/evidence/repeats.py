@@ -24,7 +24,7 @@ def call_kind(span: Span) -> str | None:
 
 
 def as_repeat(span: Span) -> Span:
-    """Without a kind it counts in no measure and no total."""
+    """The span marked as a repeat. Without a kind it counts in no measure and no total."""
     attributes = dict(span.attributes)
     attributes[REPEAT] = attributes.pop(names.KIND)
     return replace(span, attributes=attributes)
@@ -53,9 +53,9 @@ def _repeats(calls: Sequence[Span]) -> Iterator[Span]:
         by_source[_source(call)].append(call)
         parent = by_id.get(call.parent_id or "")
         if parent and parent is not call and _nested_report(parent, call):
-            nested.append(_lesser(parent, call, nested=True))
+            nested.append(_redundant(parent, call, nested=True))
     if nested:
-        spared = set(_one_of_each_ring(by_id))
+        spared = set(_one_of_each_cycle(by_id))
         yield from (call for call in nested if call.span_id not in spared)
     if len(by_source) < 2:
         return
@@ -69,13 +69,13 @@ def _repeats(calls: Sequence[Span]) -> Iterator[Span]:
                 for other in earlier:
                     related = other.span_id == call.parent_id or call.span_id == other.parent_id
                     if not related and _same_call(other, call):
-                        yield _lesser(other, call, nested=False)
+                        yield _redundant(other, call, nested=False)
         running[own].append(call)
         del running[own][:-MAX_OVERLAP]
 
 
-def _one_of_each_ring(calls: dict[str, Span]) -> Iterator[str]:
-    """Where parents form a ring each call is inside another, and none would be left to count."""
+def _one_of_each_cycle(calls: dict[str, Span]) -> Iterator[str]:
+    """Where parents form a cycle each call is inside another, and none would be left to count."""
     seen: set[str] = set()
     for at in calls:
         path = []
@@ -109,7 +109,7 @@ def _same_call(one: Span, other: Span) -> bool:
     return one.error == other.error and ours.get(names.MODEL) == theirs.get(names.MODEL)
 
 
-def _lesser(outer: Span, inner: Span, *, nested: bool) -> Span:
+def _redundant(outer: Span, inner: Span, *, nested: bool) -> Span:
     """Which of two reports of one call to leave out."""
     if (DIALECT in outer.attributes) != (DIALECT in inner.attributes):
         return outer if DIALECT in outer.attributes else inner
@@ -131,4 +131,5 @@ def _source(span: Span) -> tuple[bool, str]:
 
 
 def tokens_of(span: Span) -> tuple[int, int]:
+    """The tokens that a span reports, in and out."""
     return count(span.attributes.get(names.INPUT_TOKENS)), count(span.attributes.get(names.OUTPUT_TOKENS))

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
-from reknit.evidence.attributes import DIALECT, STAND_IN, amount, label
+from reknit.evidence.attributes import DIALECT, STAND_IN, amount, count, label
 from reknit.evidence.dialects import builds_an_agent
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
 from reknit.protocol import names
@@ -15,11 +15,54 @@ from reknit.protocol.records import RunSummary, Span
 
 
 class CallTotals(Struct, array_like=True, gc=False):
+    """The count, tokens and cost of some model calls.
+
+    Runs, spend, scans, explanations and rewind all add calls up here. It is stored as an array, in this order.
+    """
+
     calls: int = 0
     unpriced: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     nano_usd: int = 0  # whole, so that no order of addition changes the sum
+
+    @classmethod
+    def of(cls, calls: Iterable[Span]) -> Self:
+        """The totals of these model calls' spans."""
+        totals = cls()
+        for call in calls:
+            totals.add(call)
+        return totals
+
+    @property
+    def priced_usd(self) -> float:
+        """The cost of the calls that have a price: a lower bound, unless `unpriced` is 0."""
+        return self.nano_usd / 1e9
+
+    @property
+    def cost_usd(self) -> float | None:
+        """The whole cost, or None if any call has no price."""
+        return None if self.unpriced else self.priced_usd
+
+    def add(self, call: Span, times: int = 1) -> None:
+        """Add a model call's span, or with -1 take it back."""
+        sent, received = tokens_of(call)
+        self.calls += times
+        self.input_tokens += times * sent
+        self.output_tokens += times * received
+        cost = amount(call.attributes.get(names.COST))
+        if cost is not None:
+            self.nano_usd += times * round(cost * 1e9)
+        elif sent or received or not call.error:  # a call that failed before using anything costs nothing
+            self.unpriced += times
+
+    def merge(self, other: "CallTotals", times: int = 1) -> None:
+        """Add other totals to these, or with -1 take them back."""
+        self.calls += times * other.calls
+        self.unpriced += times * other.unpriced
+        self.input_tokens += times * other.input_tokens
+        self.output_tokens += times * other.output_tokens
+        self.nano_usd += times * other.nano_usd
 
 
 class RunTotals(Struct, omit_defaults=True):
@@ -52,22 +95,23 @@ class RunTotals(Struct, omit_defaults=True):
 
     @property
     def started_at(self) -> float | None:
-        """None if it is no run yet: it has only scores, or only repeats of calls that the guard's runs count."""
+        """When the run began.
+
+        None if it is no run yet: it has only scores, or only repeats of calls that the guard's runs count.
+        """
         return self.head[1] if self.head and self.spans > self.repeats else None
 
     def usage(self) -> CallTotals:
+        """The totals of its model calls, over all models."""
         if any(self.claimed) and not self.models and not self.repeats:  # a hosted agent, whose calls are not traced
             return CallTotals(unpriced=1, input_tokens=self.claimed[0], output_tokens=self.claimed[1])
         total = CallTotals()
         for usage in self.models.values():
-            total.calls += usage.calls
-            total.unpriced += usage.unpriced
-            total.input_tokens += usage.input_tokens
-            total.output_tokens += usage.output_tokens
-            total.nano_usd += usage.nano_usd
+            total.merge(usage)
         return total
 
     def summary(self) -> RunSummary:
+        """The run as lists show it."""
         usage = self.usage()
         start = self.started_at or 0.0
         return RunSummary(
@@ -85,10 +129,11 @@ class RunTotals(Struct, omit_defaults=True):
             tool_calls=self.tool_calls,
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
-            cost_usd=None if usage.unpriced else usage.nano_usd / 1e9,
+            cost_usd=usage.cost_usd,
         )
 
     def add(self, span: Span) -> None:
+        """Add a translated span, for the first time."""
         attributes = span.attributes
         kind = attributes.get(names.KIND)
         self.spans += 1
@@ -105,7 +150,7 @@ class RunTotals(Struct, omit_defaults=True):
             self.environment = span.environment
             self.name = label(attributes.get(names.RUN_NAME) or span.name)
             if closes:
-                self.status = "stopped" if names.RUN_STOPPED in attributes else "failed" if span.error else "ok"
+                self.status = _status_of(span)
         self.end = max(self.end, span.start + span.duration)
         if (session := attributes.get(names.SESSION)) and session != self.session:
             self.session = min(label(session), self.session or label(session))
@@ -122,21 +167,21 @@ class RunTotals(Struct, omit_defaults=True):
         if attributes[names.KIND] == names.TOOL_CALL:
             self.tool_calls += times
             return
-        sent, received = tokens_of(span)
         model = label(attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL) or "unknown")
         usage = self.models.get(model) or self.models.setdefault(model, CallTotals())
-        usage.calls += times
-        usage.input_tokens += times * sent
-        usage.output_tokens += times * received
-        if (cost := amount(attributes.get(names.COST))) is not None:
-            usage.nano_usd += times * round(cost * 1e9)
-        elif sent or received or not span.error:  # a call that failed before using anything costs nothing
-            usage.unpriced += times
+        usage.add(span, times)
         if not usage.calls:
             del self.models[model]
+        sent = count(attributes.get(names.INPUT_TOKENS))
         prompt = (attributes.get(names.BLAMELESS) == "overflow", sent, model)
         self.largest = max(prompt, self.largest or prompt)
         self.largest_prompt = max(sent, self.largest_prompt)
+
+
+def _status_of(closing: Span) -> Literal["ok", "failed", "stopped"]:
+    if names.RUN_STOPPED in closing.attributes:
+        return "stopped"
+    return "failed" if closing.error else "ok"
 
 
 def run_of(span: Span) -> str:
@@ -145,8 +190,8 @@ def run_of(span: Span) -> str:
     return label(given) if given else span.trace_id
 
 
-def fold(tallies: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence[Span] = ()) -> list[Span]:
-    """Add translated spans, each for the first time, to their runs' tallies.
+def fold(by_run_id: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence[Span] = ()) -> list[Span]:
+    """Add translated spans, each for the first time, to their runs' totals.
 
     `earlier` are spans already added that the new ones may affect: calls that overlap them, and runs' own spans.
     Gives the spans, new or earlier, that this has changed, and any that it has made up.
@@ -154,37 +199,37 @@ def fold(tallies: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence[S
     translated = bool(earlier)
     for span in new:
         run_id = run_of(span)
-        tally = tallies.get(run_id) or tallies.setdefault(run_id, RunTotals(run_id, span.trace_id))
-        tally.add(span)
-        translated = translated or tally.translated
+        totals = by_run_id.get(run_id) or by_run_id.setdefault(run_id, RunTotals(run_id, span.trace_id))
+        totals.add(span)
+        translated = translated or totals.translated
     if not translated:
         return []
     spans = {}
     for span in find_repeats((*earlier, *new)):
-        tally = tallies[run_of(span)]
-        tally.count_call(span, -1)
-        tally.repeats += 1
+        totals = by_run_id[run_of(span)]
+        totals.count_call(span, -1)
+        totals.repeats += 1
         spans[run_of(span), span.span_id] = as_repeat(span)
     for span in (*earlier, *new):
-        if needs_totals(span) and (tally := tallies[run_of(span)]).translated:
-            closing = _closing(span, tally)
-            spans[tally.id, closing.span_id] = closing
+        if needs_totals(span) and (totals := by_run_id[run_of(span)]).translated:
+            closing = _closing(span, totals)
+            spans[totals.id, closing.span_id] = closing
     return list(spans.values())
 
 
 def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:
     """Translated spans as runs, in order of first appearance, each with its spans by start time."""
-    tallies: dict[str, RunTotals] = {}
+    by_run_id: dict[str, RunTotals] = {}
     by_run: dict[str, list[Span]] = {}
     distinct = {(run_of(span), span.span_id): span for span in spans}
-    distinct |= {(run_of(span), span.span_id): span for span in fold(tallies, list(distinct.values()))}
+    distinct |= {(run_of(span), span.span_id): span for span in fold(by_run_id, list(distinct.values()))}
     for span in distinct.values():
         if STAND_IN not in span.attributes:
             by_run.setdefault(run_of(span), []).append(span)
     return [
-        (tally.summary(), sorted(by_run[run_id], key=lambda span: span.start))
-        for run_id, tally in tallies.items()
-        if tally.started_at is not None
+        (totals.summary(), sorted(by_run[run_id], key=lambda span: span.start))
+        for run_id, totals in by_run_id.items()
+        if totals.started_at is not None
     ]
 
 
@@ -196,28 +241,29 @@ def needs_totals(span: Span) -> bool:
 
 
 def stand_in_id(span: Span) -> str:
+    """The id of the run's span that is made up for a root which is itself a call."""
     return blake2b(span.trace_id.encode(), digest_size=8).hexdigest()
 
 
-def _closing(span: Span, tally: RunTotals) -> Span:
+def _closing(span: Span, totals: RunTotals) -> Span:
     """The root, with what the guard would have stamped on a run's span."""
-    usage = tally.usage()
-    totals: dict[str, Any] = {
-        names.KIND: names.RUN if span.span_id == tally.closer else names.STEP,  # a trace may have several roots
+    usage = totals.usage()
+    stamps: dict[str, Any] = {
+        names.KIND: names.RUN if span.span_id == totals.closer else names.STEP,  # a trace may have several roots
         DIALECT: span.attributes.get(DIALECT, "none"),
-        names.RUN_NAME: tally.name,
-        names.SESSION: tally.session,
-        names.RUN_COST: None if usage.unpriced else usage.nano_usd / 1e9,
+        names.RUN_NAME: totals.name,
+        names.SESSION: totals.session,
+        names.RUN_COST: usage.cost_usd,
         names.RUN_INPUT_TOKENS: usage.input_tokens,
         names.RUN_OUTPUT_TOKENS: usage.output_tokens,
         names.RUN_MODEL_CALLS: usage.calls,
-        names.RUN_TOOL_CALLS: tally.tool_calls,
+        names.RUN_TOOL_CALLS: totals.tool_calls,
     }
-    if tally.largest:
-        totals[names.RUN_OVERFLOWED], _, totals[names.RUN_MODEL] = tally.largest
-        totals[names.RUN_LARGEST_PROMPT] = tally.largest_prompt
+    if totals.largest:
+        stamps[names.RUN_OVERFLOWED], _, stamps[names.RUN_MODEL] = totals.largest
+        stamps[names.RUN_LARGEST_PROMPT] = totals.largest_prompt
     if call_kind(span):  # it must go on counting as a call, and a span has one kind
         kept = {STAND_IN: True, names.BLAMELESS: span.attributes.get(names.BLAMELESS)}
         span = replace(span, span_id=stand_in_id(span), attributes=kept, events=(), links=())
-    attributes = {**span.attributes, **totals}
+    attributes = {**span.attributes, **stamps}
     return replace(span, attributes={key: value for key, value in attributes.items() if value is not None})

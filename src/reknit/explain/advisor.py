@@ -13,7 +13,7 @@ from reknit.common.time import rfc3339
 from reknit.config.models import Models
 from reknit.explain.answers import Answer, ChatEvent, ToolUse, cited, unverified
 from reknit.explain.facts import tokens
-from reknit.explain.tools import NO_EXTRA, Toolbox, ids_in
+from reknit.explain.toolbox import NO_EXTRA, Toolbox, ids_in
 from reknit.store.incidents import Incident
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ class ModelUnavailable(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Investigation:
+    """A model's finding on an incident, with how it came to it."""
+
     cause: str
     evidence: tuple[str, ...]
     confidence: float
@@ -65,6 +67,8 @@ class Investigation:
 
 
 class Advisor:
+    """Puts questions to the configured models, with read-only tools."""
+
     def __init__(self, settings: Models, toolbox: Toolbox) -> None:
         self.settings = settings
         self.toolbox = toolbox
@@ -75,46 +79,51 @@ class Advisor:
         history: Sequence[tuple[str, str]] = (),
         listener: Callable[[ChatEvent], None] | None = None,
     ) -> Answer:
-        """There is always an answer: without a model's, the plain summary and the reason."""
+        """Answer a person's question.
+
+        There is always an answer: without a model's, the plain summary and the reason.
+        """
         if not self.settings.use:
             return await self._summary(NO_MODEL)
         history = list(history[-3:])
         while sum(tokens(text) for turn in history for text in turn) > _HISTORY_TOKENS:
             del history[0]
         now = f"It is {rfc3339(time.time())[:16]}Z."
-        talk = None
+        conversation = None
         try:
-            talk = await self._conversation(f"{_CHAT} {now}", self.toolbox, listener=listener)
-            text = await _answer(talk, question, history)
+            conversation = await self._conversation(f"{_CHAT} {now}", self.toolbox, listener=listener)
+            text = await _answer(conversation, question, history)
         except ModelUnavailable as error:
-            earlier = talk.notices if talk else ()
+            earlier = conversation.notices if conversation else ()
             return await self._summary(*earlier, f"{error} This is the plain summary of recent incidents instead.")
         return Answer(
             text=text,
-            model=talk.model,
-            tools=tuple(talk.used),
-            cited=cited(text, talk.results),
-            traces=tuple(one for one in ids_in("\n".join(talk.results)) if len(one) == 32),
-            unverified=unverified(text, [*talk.results, now]),
-            notices=tuple(talk.notices),
-            tokens=talk.spent,
+            model=conversation.model,
+            tools=tuple(conversation.used),
+            cited=cited(text, conversation.results),
+            traces=tuple(one for one in ids_in("\n".join(conversation.results)) if len(one) == 32),
+            unverified=unverified(text, [*conversation.results, now]),
+            notices=tuple(conversation.notices),
+            tokens=conversation.spent,
         )
 
     async def investigate(self, incident: Incident, cures: Sequence[str]) -> Investigation:
-        """`cures` are those that it may name. Raises Unavailable."""
+        """Have a model find an incident's cause. It may name one of `cures`. Raises ModelUnavailable."""
         known = (await self.toolbox.call("explain", {"id": incident.id}, self.settings.tokens_per_minute // 12)).text
-        talk = await self._conversation(_INVESTIGATE, self.toolbox.only(INVESTIGATOR_TOOLS), report=_report(cures))
-        report = await _answer(talk, known)
+        conversation = await self._conversation(
+            _INVESTIGATE, self.toolbox.only(INVESTIGATOR_TOOLS), report=_report(cures)
+        )
+        report = await _answer(conversation, known)
         return Investigation(
             cause=report.cause,
             evidence=tuple(report.evidence),
             confidence=report.confidence,
             cure=None if report.cure == "none" else report.cure,
-            model=talk.model or "",
-            tools=tuple(talk.used),
-            unverified=unverified("\n".join([report.cause, *report.evidence]), [known, *talk.results]),
-            notices=tuple(talk.notices),
-            tokens=talk.spent,
+            model=conversation.model or "",
+            tools=tuple(conversation.used),
+            unverified=unverified("\n".join([report.cause, *report.evidence]), [known, *conversation.results]),
+            notices=tuple(conversation.notices),
+            tokens=conversation.spent,
         )
 
     async def enrich(self, sentence: str, run_id: str) -> str:
@@ -125,13 +134,13 @@ class Advisor:
         if facts.failed:
             return sentence
         try:
-            talk = await self._conversation(_ENRICH, Toolbox(()))
-            remark = " ".join((await _answer(talk, f"Statement: {sentence}\nFacts:\n{facts.text}")).split())
+            conversation = await self._conversation(_ENRICH, Toolbox(()))
+            remark = " ".join((await _answer(conversation, f"Statement: {sentence}\nFacts:\n{facts.text}")).split())
         except ModelUnavailable:
             return sentence
         if len(remark) > 400 or unverified(remark, [sentence, facts.text]):
             return sentence
-        return f"{sentence} A model ({talk.model}) adds: {remark}"
+        return f"{sentence} A model ({conversation.model}) adds: {remark}"
 
     async def _summary(self, *notices: str) -> Answer:
         text = (await self.toolbox.call("list_incidents", {}, 900)).text
@@ -148,11 +157,11 @@ class Advisor:
         return Conversation(settings=self.settings, toolbox=toolbox, instructions=instructions, **options)
 
 
-async def _answer(talk: "Conversation", prompt: str, history: Sequence[tuple[str, str]] = ()) -> Any:
+async def _answer(conversation: "Conversation", prompt: str, history: Sequence[tuple[str, str]] = ()) -> Any:
     from reknit.explain.conversation import NoAnswer
 
     try:
-        return await talk.answer(prompt, history)
+        return await conversation.answer(prompt, history)
     except NoAnswer as error:
         raise ModelUnavailable(str(error)) from None
 

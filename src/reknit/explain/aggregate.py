@@ -20,6 +20,7 @@ _FEWEST: Final = 8  # runs, for a trend
 
 
 def aggregate(details: Sequence[RunDetail], attribute: str) -> Iterator[str]:
+    """Lines on the finished runs grouped by an attribute, with any trend of latency or cost."""
     runs = [(detail.run, _attributes(detail)) for detail in details if detail.run.status != "running"]
     known = Counter(key for _, attributes in runs for key in attributes)
     # max_docs is enough for reknit.knob.max_docs.
@@ -59,7 +60,9 @@ def _attributes(detail: RunDetail) -> dict[str, Any]:
     """The run's own span has the last word, and otherwise the earliest that has the attribute."""
     found: dict[str, Any] = {names.SERVICE: detail.run.service}
     for span in sorted(detail.spans, key=lambda span: (span.closes_run, -span.start)):
-        found |= {**span.attributes, **({names.VERSION: span.version} if span.version else {})}
+        found.update(span.attributes)
+        if span.version:
+            found[names.VERSION] = span.version
     return found
 
 
@@ -83,7 +86,8 @@ def _trends(key: str, pairs: Sequence[tuple[float, RunSummary]]) -> Iterator[str
         if len(figures) >= _FEWEST and all(len(set(side)) > 1 for side in sides):
             strength = correlation(*sides)
             clear = atanh(min(abs(strength), 0.999)) * sqrt((len(figures) - 3) / 1.06) > 2.58  # one chance in 100
-            trend = "shows no clear trend" if not clear else "grows" if strength > 0 else "falls"
+            direction = "grows" if strength > 0 else "falls"
+            trend = direction if clear else "shows no clear trend"
             yield f"{name} {trend} with {key} (rank correlation {strength:.2f})."
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from reknit.explain.tools import ids_in
+from reknit.explain.toolbox import ids_in
 
 _TIME: Final = re.compile(r"\d{4}-\d\d-\d\d|(?<![\d:])\d\d?:\d\d(?::\d\d)?")
 _ID: Final = re.compile(r"\b(?=[0-9a-f]*[a-f])(?=[0-9a-f]*\d)[0-9a-f]{6,}\b|\b\d{8,}\b", re.IGNORECASE)
@@ -15,6 +15,8 @@ _LIST_NUMBER: Final = re.compile(r"(?m)^\s*\d+[.)]\s")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolUse:
+    """One call that a model made of a tool."""
+
     name: str
     arguments: str = "{}"  # JSON, as the model wrote it
     failed: bool = False
@@ -22,6 +24,8 @@ class ToolUse:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Answer:
+    """The answer to a question, with what it rests on."""
+
     text: str
     model: str | None = None  # None for the plain summary
     tools: tuple[ToolUse, ...] = ()
@@ -34,7 +38,10 @@ class Answer:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChatEvent:
-    """Text is a draft: a later tool or notice voids it, and the answer, which is always last, replaces it."""
+    """One event of an answer as it is streamed.
+
+    Text is a draft: a later tool or notice voids it, and the answer, which is always last, replaces it.
+    """
 
     type: Literal["text", "tool", "notice", "answer"]
     text: str | None = None
@@ -43,17 +50,21 @@ class ChatEvent:
 
 
 def cited(text: str, sources: Iterable[str]) -> tuple[str, ...]:
+    """The ids in a text that the sources hold, in full."""
     known = ids_in("\n".join(sources))
     return tuple(dict.fromkeys(whole for one in _ID.findall(text.lower()) for whole in known if whole.startswith(one)))
 
 
 def unverified(text: str, sources: Iterable[str]) -> tuple[str, ...]:
-    """A figure may be rounded, and an id shortened. One that the model worked out itself is flagged too."""
+    """The figures, times and ids in a text that no source holds.
+
+    A figure may be rounded, and an id shortened. One that the model worked out itself is flagged too.
+    """
     source = "\n".join(sources).lower()
     flagged = [one for pattern in (_ID, _TIME) for one in pattern.findall(text) if one.lower() not in source]
     known = [_value(found) for found in _FIGURE.finditer(_plain(source))]
     for found in _FIGURE.finditer(_LIST_NUMBER.sub(" ", _plain(text))):
-        (value, unit) = _value(found)
+        value, unit = _value(found)
         slack = 0.5 * 10 ** -len((found[2] or ".")[1:]) + 1e-12
         scales = {("", "ms"): 1e-3, ("ms", ""): 1e3, (unit, unit): 1.0}
         if not any((unit, its) in scales and abs(one * scales[unit, its] - value) <= slack for one, its in known):

@@ -19,7 +19,7 @@ _HIDDEN: Final = ("__REDACTED__", "[REDACTED]", "<redacted>")
 
 
 def arguments_of(span: Span) -> Mapping[str, Any] | None:
-    """None if they were not recorded."""
+    """A tool call's arguments, or None if they were not recorded."""
     given = _parsed(found_in(span, TOOL_ARGUMENTS))
     if given is None or given in _HIDDEN:
         return None
@@ -33,7 +33,7 @@ def arguments_of(span: Span) -> Mapping[str, Any] | None:
 
 
 def result_of(span: Span) -> Any:
-    """None if it was not recorded. For a call that raised, the error's text."""
+    """A tool call's result, or None if it was not recorded. For a call that raised, the error's text."""
     result = found_in(span, TOOL_RESULTS)
     if isinstance(result, str) and "tool_call_id" in result:
         # LangChain's message around a result has an id that is new each time.
@@ -49,6 +49,7 @@ def result_of(span: Span) -> Any:
 
 
 def failure_of(span: Span) -> str:
+    """A span's error as text, with its type where the message does not give it."""
     raised = next((event.attributes for event in span.events if event.name == "exception"), {})
     kind = str(raised.get("exception.type") or span.attributes.get(names.ERROR_TYPE) or "")
     message = span.message or str(raised.get("exception.message") or "")

@@ -10,7 +10,7 @@ So a cause must separate the runs that have the attribute, by its value.
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -41,6 +41,8 @@ _NOT_A_CAUSE: Final = re.compile(
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Separator:
+    """A condition on one attribute that holds of bad runs more often than of good ones."""
+
     attribute: str
     relation: Literal["=", ">", "<="]
     value: str | float
@@ -50,12 +52,15 @@ class Separator:
 
     @property
     def condition(self) -> str:
+        """The condition as text."""
         value = self.value if isinstance(self.value, str) else f"{self.value:.10g}"
         return f"{self.attribute} {self.relation} {value}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Contrast:
+    """What sets some bad runs apart from some good ones."""
+
     bad: int
     good: int
     separators: tuple[Separator, ...] = ()  # the sharpest first
@@ -63,6 +68,7 @@ class Contrast:
 
     @property
     def sentence(self) -> str:
+        """The finding in words."""
         if min(self.bad, self.good) < _FEWEST:
             return f"There are too few runs to contrast: {self.bad} bad and {self.good} good."
         if self.marks and not self.separators:
@@ -72,8 +78,8 @@ class Contrast:
             return f"No attribute separates the {self.bad} bad runs from the {self.good} good ones."
         best, *others = self.separators
         told = f"{best.condition} in {best.bad} of {self.bad} bad runs, and {best.good} of {self.good} good ones."
-        twins = [other.condition for other in others if (other.bad, other.good) == (best.bad, best.good)]
-        return f"{told} The counts are the same for {' and '.join(twins)}." if twins else told
+        equivalent = [other.condition for other in others if (other.bad, other.good) == (best.bad, best.good)]
+        return f"{told} The counts are the same for {' and '.join(equivalent)}." if equivalent else told
 
 
 def traits(closing: Span, models: Iterable[str] = ()) -> Attributes:
@@ -82,7 +88,10 @@ def traits(closing: Span, models: Iterable[str] = ()) -> Attributes:
 
 
 def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: Collection[str] = ()) -> Contrast:
-    """Give each side oldest first. `ignore` names the attributes by which a run was judged bad."""
+    """Find the attributes that separate the bad runs from the good.
+
+    Give each side oldest first. `ignore` names the attributes by which a run was judged bad.
+    """
     bad, good = _one_a_session(bad, good)
     found = Contrast(bad=len(bad), good=len(good))
     if min(len(bad), len(good)) < _FEWEST:
@@ -99,13 +108,17 @@ def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: C
         chance = exp(log_chance) * len(tried)
         if chance <= SIGNIFICANT and _far_apart(split.bad, split.good, found):
             named.append(replace(split, chance=chance))
-    marks = sorted(
-        (log_chance, key)
-        for key, column in columns.items()
-        if _far_apart(*(having := (len(column[0]), len(column[1]))), found)
-        and exp(log_chance := _log_fisher(*having, found.bad, found.good)) * len(columns) <= SIGNIFICANT
-    )
+    marks = sorted(_marks(columns, found))
     return replace(found, separators=tuple(named[:_NAMED]), marks=tuple(key for _, key in marks[:_NAMED]))
+
+
+def _marks(columns: Mapping[str, tuple[list[Any], list[Any]]], sizes: Contrast) -> Iterator[tuple[float, str]]:
+    """The attributes that bad runs have and good ones lack, each after the logarithm of its chance."""
+    for key, (bad, good) in columns.items():
+        if _far_apart(len(bad), len(good), sizes):
+            log_chance = _log_fisher(len(bad), len(good), sizes.bad, sizes.good)
+            if exp(log_chance) * len(columns) <= SIGNIFICANT:
+                yield log_chance, key
 
 
 def _far_apart(bad: int, good: int, sizes: Contrast) -> bool:
@@ -146,13 +159,15 @@ def _best_split(key: str, bad: list[Any], good: list[Any]) -> tuple[float, Separ
     if not splits:
         return None
 
-    def luck(split: Separator) -> float:
+    def log_p_value(split: Separator) -> float:
         return _log_fisher(split.bad, split.good, len(bad), len(good))
 
-    best = min(splits, key=luck)
-    log_chance = luck(best) + log(len(splits))
+    best = min(splits, key=log_p_value)
+    log_chance = log_p_value(best) + log(len(splits))
     if numeric and log_chance < log(SIGNIFICANT):  # the chance stands; the cut that is shown is the clearest
-        best = min((split for split in _cuts(key, bad, good, set(values)) if split.relation == best.relation), key=luck)
+        best = min(
+            (split for split in _cuts(key, bad, good, set(values)) if split.relation == best.relation), key=log_p_value
+        )
     return log_chance, best
 
 
@@ -180,8 +195,9 @@ def _categories(key: str, bad: list[Any], good: list[Any]) -> Iterator[Separator
     fewest = max(_FEWEST, _GAP * len(bad))  # which leaves out ids, whatever they are called
     for value, runs in sorted((among_bad + among_good).items()):
         if fewest <= runs < len(bad) + len(good) and len(value) <= _LONGEST:
-            counts = among_bad[value], among_good[value]
-            yield Separator(attribute=key, relation="=", value=value, bad=counts[0], good=counts[1], chance=1)
+            yield Separator(
+                attribute=key, relation="=", value=value, bad=among_bad[value], good=among_good[value], chance=1
+            )
 
 
 def _log_fisher(bad: int, good: int, all_bad: int, all_good: int) -> float:
@@ -192,9 +208,9 @@ def _log_fisher(bad: int, good: int, all_bad: int, all_good: int) -> float:
     term = total = 1.0
     while bad < all_bad and good and term > 1e-6:
         term *= (all_bad - bad) * good / ((bad + 1) * (all_good - good + 1))
-        total = total + term
-        bad = bad + 1
-        good = good - 1
+        total += term
+        bad += 1
+        good -= 1
     return first + log(total)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 import msgspec
-from pydantic_ai import messages as said
+from pydantic_ai import messages as chat
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
 from pydantic_ai.models import Model as Client
@@ -20,7 +20,7 @@ from reknit.config.models import Model, Models
 from reknit.explain.answers import ChatEvent, ToolUse
 from reknit.explain.facts import tokens
 from reknit.explain.masking import mask
-from reknit.explain.tools import Toolbox, schema_of
+from reknit.explain.toolbox import Toolbox, schema_of
 
 MAX_CALLS: Final = 6
 _FRAMING: Final = 12  # tokens around a message or a tool's definition
@@ -31,12 +31,15 @@ _NO_MORE: Final = "Not run: no calls are left. Answer now."
 
 
 class NoAnswer(Exception):
-    """The message says why, and holds no secret."""
+    """No model gave a usable answer. The message says why, and holds no secret."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Conversation:
-    """With a `report`, the answer is one of that shape; otherwise it is text."""
+    """One question put to the models, with the tool calls made for it.
+
+    With a `report`, the answer is one of that shape; otherwise it is text.
+    """
 
     settings: Models
     toolbox: Toolbox
@@ -56,34 +59,37 @@ class Conversation:
         return min(4000, max(400, self.settings.tokens_per_minute // 15))
 
     async def answer(self, prompt: str, history: Sequence[tuple[str, str]] = ()) -> Any:
-        """From the first model that gives one. The calls, the tokens and the deadline are for all of them together."""
+        """The answer to a prompt.
+
+        From the first model that gives one. The calls, the tokens and the deadline are for all of them together.
+        """
         clock = asyncio.get_running_loop().time
         deadline = clock() + self.settings.deadline
         failure = "No model is configured."
         for place, model in enumerate(self.settings.use):
             if place:
                 self.notices.append(f"{failure} Falling back to {model.name}.")
-                self._tell(ChatEvent(type="notice", text=self.notices[-1]))
+                self._notify(ChatEvent(type="notice", text=self.notices[-1]))
             # A model that hangs must leave the next some time.
-            patience = (deadline - clock()) * (1 if place == len(self.settings.use) - 1 else 0.6)
+            timeout = (deadline - clock()) * (1 if place == len(self.settings.use) - 1 else 0.6)
             try:
-                async with asyncio.timeout(patience):
-                    found = await self._with(model, prompt, history)
+                async with asyncio.timeout(timeout):
+                    found = await self._answer_from(model, prompt, history)
             except Exception as error:  # whatever a provider or its client does, there is a fallback
-                failure = f"{model.name} gave no answer: {_why(error, patience)}."
+                failure = f"{model.name} gave no answer: {_why(error, timeout)}."
             else:
                 self.model = model.name
                 return found
         raise NoAnswer(failure)
 
-    async def _with(self, model: Model, prompt: str, history: Sequence[tuple[str, str]]) -> Any:
-        messages: list[said.ModelMessage] = []
-        parts: list[said.ModelRequestPart] = [said.SystemPromptPart(self.instructions)]
+    async def _answer_from(self, model: Model, prompt: str, history: Sequence[tuple[str, str]]) -> Any:
+        messages: list[chat.ModelMessage] = []
+        parts: list[chat.ModelRequestPart] = [chat.SystemPromptPart(self.instructions)]
         for question, answer in history:
-            messages.append(said.ModelRequest([*parts, said.UserPromptPart(mask(question))]))
-            messages.append(said.ModelResponse([said.TextPart(mask(answer))]))
+            messages.append(chat.ModelRequest([*parts, chat.UserPromptPart(mask(question))]))
+            messages.append(chat.ModelResponse([chat.TextPart(mask(answer))]))
             parts = []
-        parts.append(said.UserPromptPart(mask(prompt)))
+        parts.append(chat.UserPromptPart(mask(prompt)))
         size = sum(
             tokens(text) + _FRAMING for text in (self.instructions, prompt, *(t for turn in history for t in turn))
         )
@@ -94,7 +100,7 @@ class Conversation:
         mistakes = 0
         async with client.client:  # type: ignore[attr-defined]  # each of these models has its SDK's client
             while True:
-                messages.append(said.ModelRequest(parts))
+                messages.append(chat.ModelRequest(parts))
                 left = self.settings.tokens_per_minute - self.spent
                 # Tools are offered only while there is room to read a result and then answer.
                 more = self._calls < MAX_CALLS and left >= 2 * (size + self._reply + _size(tools)) + _SMALLEST_RESULT
@@ -116,21 +122,22 @@ class Conversation:
                     try:
                         return self._read(reported.args_as_json_str() if reported else response.text or "")
                     except (ValueError, RecursionError) as error:
-                        if (mistakes := mistakes + 1) > 1:
+                        mistakes += 1
+                        if mistakes > 1:
                             raise NoAnswer(f"its reply was not usable ({error})") from None
                         complaint = f"Not usable: {error}. {'Give the report.' if report else 'Answer in words.'}"
-                        parts = [said.ToolReturnPart(call.tool_name, complaint, call.tool_call_id) for call in calls]
-                        parts = parts or [said.UserPromptPart(complaint)]
+                        parts = [chat.ToolReturnPart(call.tool_name, complaint, call.tool_call_id) for call in calls]
+                        parts = parts or [chat.UserPromptPart(complaint)]
                 size += sum(tokens(str(getattr(part, "content", ""))) + _FRAMING for part in parts)
 
     async def _request(
         self,
         client: Client,
-        messages: list[said.ModelMessage],
+        messages: list[chat.ModelMessage],
         parameters: ModelRequestParameters,
         size: int,
         more: bool,
-    ) -> said.ModelResponse:
+    ) -> chat.ModelResponse:
         settings = ModelSettings(max_tokens=self._reply, thinking=False)
         if parameters.function_tools and not more:
             settings["tool_choice"] = "none"  # which leaves the report
@@ -147,10 +154,10 @@ class Conversation:
                 async with model_request_stream(client, messages, **options) as stream:
                     async for event in stream:
                         match event:
-                            case said.PartStartEvent(part=said.TextPart(content=text)):
-                                self._tell(ChatEvent(type="text", text=text))
-                            case said.PartDeltaEvent(delta=said.TextPartDelta(content_delta=text)):
-                                self._tell(ChatEvent(type="text", text=text))
+                            case chat.PartStartEvent(part=chat.TextPart(content=text)):
+                                self._notify(ChatEvent(type="text", text=text))
+                            case chat.PartDeltaEvent(delta=chat.TextPartDelta(content_delta=text)):
+                                self._notify(ChatEvent(type="text", text=text))
                 response = stream.get()
         except ModelAPIError:
             self.spent -= size + self._reply
@@ -158,8 +165,8 @@ class Conversation:
         self.spent += (response.usage.total_tokens or size + _response_size(response)) - size - self._reply
         return response
 
-    async def _use(self, calls: list[said.ToolCallPart], room: int) -> list[said.ModelRequestPart]:
-        parts: list[said.ModelRequestPart] = []
+    async def _use(self, calls: list[chat.ToolCallPart], room: int) -> list[chat.ModelRequestPart]:
+        parts: list[chat.ModelRequestPart] = []
         room -= len(calls) * (_FRAMING + tokens(_NO_MORE))
         for place, call in enumerate(calls):
             text = _NO_MORE
@@ -170,23 +177,25 @@ class Conversation:
                 budget = max(_SMALLEST_RESULT, min(_LARGEST_RESULT, room // sharing))
                 result = await self.toolbox.call(call.tool_name, arguments, budget)
                 text = result.text
-                room = room - tokens(result.text)
+                room -= tokens(result.text)
                 self.used.append(
                     ToolUse(name=call.tool_name[:60], arguments=mask(arguments)[:500], failed=result.failed)
                 )
-                self.results += [] if result.failed else [text]  # an error may only echo what the model made up
-                self._tell(ChatEvent(type="tool", tool=self.used[-1]))
-            parts.append(said.ToolReturnPart(call.tool_name, text, call.tool_call_id))
+                if not result.failed:  # an error may only echo what the model made up
+                    self.results.append(text)
+                self._notify(ChatEvent(type="tool", tool=self.used[-1]))
+            parts.append(chat.ToolReturnPart(call.tool_name, text, call.tool_call_id))
         return parts
 
     def _read(self, reply: str) -> Any:
-        if not (reply := reply.strip()):
+        reply = reply.strip()
+        if not reply:
             raise ValueError("it is empty")
         if self.report is None:
             return reply
         return msgspec.json.decode(reply.removeprefix("```json").strip("`"), type=self.report, strict=False)
 
-    def _tell(self, event: ChatEvent) -> None:
+    def _notify(self, event: ChatEvent) -> None:
         if self.listener:
             self.listener(event)
 
@@ -214,7 +223,7 @@ def _size(tools: list[ToolDefinition]) -> int:
     return sum(len(one) // 3 + _FRAMING for one in written)
 
 
-def _response_size(response: said.ModelResponse) -> int:
+def _response_size(response: chat.ModelResponse) -> int:
     calls = sum(tokens(f"{call.tool_name}{call.args}") + _FRAMING for call in response.tool_calls)
     return calls + tokens((response.text or "") + (response.thinking or "")) + _FRAMING
 
@@ -244,9 +253,9 @@ def _connect(model: Model) -> Client:
     return OpenAIChatModel(model.name, provider=OpenAIProvider(openai_client=AsyncOpenAI(**options)))
 
 
-def _why(error: Exception, patience: float) -> str:
+def _why(error: Exception, timeout: float) -> str:
     if isinstance(error, TimeoutError):
-        return f"it took over {patience:.0f} s"
+        return f"it took over {timeout:.0f} s"
     if isinstance(error, ModelHTTPError):
         return mask(f"its server answered {error.status_code} ({error.body})")[:200]
     return mask(str(error) or type(error).__name__)[:200].rstrip(".")

@@ -20,13 +20,17 @@ _EXAMPLES: Final = 3
 
 
 class Incidents(Protocol):
-    def incidents(self, limit: int = 100) -> list[Incident]: ...
+    """Where incidents are read from."""
 
-    def incident(self, incident_id: str, /) -> Incident | None: ...
+    def incidents(self, limit: int = 100) -> list[Incident]:
+        """The latest incidents, newest first."""
+
+    def incident(self, incident_id: str, /) -> Incident | None:
+        """An incident by its id, or None."""
 
 
 def explain(some_id: str, evidence: Evidence, incidents: Incidents) -> Explanation | None:
-    """By an incident's id, a run's or a trace's."""
+    """The explanation of an incident, a run or a trace, by its id. None if nothing has that id."""
     some_id = label(some_id.strip())
     if incident := incidents.incident(some_id.lower()):
         try:
@@ -39,12 +43,14 @@ def explain(some_id: str, evidence: Evidence, incidents: Incidents) -> Explanati
 
 
 def headline(incident: Incident) -> str:
+    """An incident in one line."""
     opened = f"{incident.failure} in {incident.scope}, opened {rfc3339(incident.opened_at)[:19]}Z"
     outcome = f" Cure {incident.cure}: {incident.verdict or 'no verdict yet'}." if incident.cure else ""
     return f"Incident {incident.id} ({opened}) is {incident.state}. {incident.summary}{outcome}"
 
 
 def explain_incident(incident: Incident, examples: list[RunDetail]) -> Explanation:
+    """An incident's causes and cures, with the errors of some of its bad runs."""
     facts = (Fact("summary", 100, headline(incident)), *_causes(incident), *_examples(examples), *_cures(incident))
     trace_ids = tuple(dict.fromkeys(detail.run.trace_id for detail in examples))
     return Explanation(kind="incident", id=incident.id, trace_ids=trace_ids, facts=facts)
@@ -55,7 +61,8 @@ def _causes(incident: Incident) -> Iterator[Fact]:
     # As it was when the alarm went off: afterwards, cures change which runs are bad.
     if stored := next((stage.evidence["contrast"] for stage in diagnoses if "contrast" in stage.evidence), None):
         found = msgspec.convert(stored, Contrast)
-        yield Fact("cause", 95, "What sets the bad runs apart: " * bool(found.separators) + found.sentence)
+        lead = "What sets the bad runs apart: " if found.separators else ""
+        yield Fact("cause", 95, lead + found.sentence)
         for other in found.separators[1:]:
             if other.condition not in found.sentence:
                 counts = f"{other.bad} of {found.bad} bad runs, and {other.good} of {found.good} good ones"
@@ -69,15 +76,15 @@ def _causes(incident: Incident) -> Iterator[Fact]:
 def _examples(examples: list[RunDetail]) -> Iterator[Fact]:
     if not examples:
         return
-    *_, shown = explained = [explain_run(detail) for detail in examples]
+    explained = [explain_run(detail) for detail in examples]
     alike = Counter(fact.text for one in explained for fact in one.facts)
-    first, *facts = shown.facts
+    first, *facts = explained[-1].facts
     yield Fact("error", 88, f"One of the bad runs: {first.text}")
     for fact in [fact for fact in facts if fact.topic in ("error", "log", "repeat")] or facts:
-        also = f" (alike in {alike[fact.text]} of {len(examples)} runs read)" * (
-            alike[fact.text] > 1 and fact.topic == "error"
-        )
-        yield replace(fact, topic="error", weight=0.9 * fact.weight, text=fact.text + also)
+        text = fact.text
+        if alike[text] > 1 and fact.topic == "error":
+            text += f" (alike in {alike[text]} of {len(examples)} runs read)"
+        yield replace(fact, topic="error", weight=0.9 * fact.weight, text=text)
 
 
 def _cures(incident: Incident) -> Iterator[Fact]:
@@ -88,4 +95,5 @@ def _cures(incident: Incident) -> Iterator[Fact]:
     if incident.proposal:
         yield Fact("cure", 80, f"Proposed, and waiting for a person: {incident.proposal.cure}.")
     if incident.refusal:
-        yield Fact("cure", 76, f"No {'further ' * bool(incident.treatments)}cure was applied: {incident.refusal}.")
+        lead = "No further cure" if incident.treatments else "No cure"
+        yield Fact("cure", 76, f"{lead} was applied: {incident.refusal}.")

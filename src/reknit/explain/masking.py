@@ -68,15 +68,19 @@ _SHORTEST: Final = 8  # a shorter value in the environment would mask ordinary w
 
 
 def holds_a_secret(key: str, attributes: Attributes) -> bool:
-    """By the attribute's name, or for one that ends in `value`, by the `name` or `key` beside it."""
+    """Whether an attribute is a secret: by its name, or for a `value`, by the `name` or `key` beside it."""
     beside = [key.removesuffix("value") + field for field in ("name", "key") if key.endswith("value")]
     return any(_ATTRIBUTE.search(name[-100:]) for name in (key, *(str(attributes.get(one, "")) for one in beside)))
 
 
 def mask(text: str) -> str:
-    """By their shape, by the name that goes with them, and by value for those in this process's environment."""
+    """The text with its secrets replaced.
+
+    By their shape, by the name that goes with them, and by value for those in this process's environment.
+    """
     for name, value in os.environ.items():
-        if len(value := value.strip()) >= _SHORTEST and value in text and _VARIABLE.search(name):
+        value = value.strip()
+        if len(value) >= _SHORTEST and value in text and _VARIABLE.search(name):
             text = text.replace(value, MASK)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)

@@ -18,6 +18,8 @@ _INSTRUCTIONS: Final = (
 
 
 def mcp_server(listing: Listing, calling: Calling) -> Server[Any]:
+    """An MCP server of read-only tools, which `listing` names and `calling` runs."""
+
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[types.Tool(**tool, annotations=_READ_ONLY) for tool in await listing()])
 

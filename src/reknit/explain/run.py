@@ -9,9 +9,9 @@ from typing import Final
 from reknit.common.figures import counted, dollars, elapsed
 from reknit.evidence.attributes import REPEAT, UNTIMED, label
 from reknit.evidence.protocol import RunDetail
+from reknit.evidence.totals import CallTotals
 from reknit.explain.calls import arguments_of, failure_of, loop_actions
-from reknit.explain.facts import Explanation, Fact
-from reknit.explain.scan import ScanTotals
+from reknit.explain.facts import Explanation, Fact, cost_text
 from reknit.explain.tree import Tree, covered
 from reknit.protocol import names
 from reknit.protocol.records import Log, RunSummary, Scope, Span
@@ -22,6 +22,7 @@ _ENDINGS: Final = {"ok": "succeeded", "failed": "failed", "stopped": "was stoppe
 
 
 def explain_run(detail: RunDetail) -> Explanation:
+    """A run's outcome, errors, repeats, time and cost."""
     run = detail.run
     tree = Tree([span for span in detail.spans if span.kind != names.SCORE and not _only_listens(span)])
     timed = not any(UNTIMED in span.attributes for span in tree.under(None))
@@ -41,12 +42,13 @@ def _only_listens(span: Span) -> bool:
 
 
 def title(span: Span) -> str:
+    """A span's name as an explanation gives it."""
     get = span.attributes.get
     if span.kind == names.TOOL_CALL:
         return label(f"tool {get(names.TOOL)}")
-    return label(
-        f"model {get(names.REQUEST_MODEL) or get(names.MODEL)}" if span.kind == names.MODEL_CALL else span.name
-    )
+    if span.kind == names.MODEL_CALL:
+        return label(f"model {get(names.REQUEST_MODEL) or get(names.MODEL)}")
+    return label(span.name)
 
 
 def _summary(run: RunSummary, spans: Sequence[Span], timed: bool) -> Iterator[Fact]:
@@ -80,7 +82,7 @@ def _errors(tree: Tree, logs: Sequence[Log]) -> Iterator[Fact]:
         if message := failure_of(origin):
             yield Fact("error", 90, f"Its error: {message}", origin.span_id)
         if len(chain) > 1:
-            between = f", through {counted(len(chain) - 2, 'more span')}" * (len(chain) > 2)
+            between = f", through {counted(len(chain) - 2, 'more span')}" if len(chain) > 2 else ""
             told = f" as: {failure_of(chain[0])}" if failure_of(chain[0]) not in ("", message) else "."
             yield Fact("error", 62, f"It surfaced in {title(chain[0])}{between}{told}", chain[0].span_id)
     # The other errors, each where it began.
@@ -89,13 +91,14 @@ def _errors(tree: Tree, logs: Sequence[Log]) -> Iterator[Fact]:
     others = _grouped([span for span in failed if span.span_id not in relayed], title)
     for rank, (name, spans) in enumerate(heapq.nlargest(_MOST, others.items(), key=lambda item: len(item[1]))):
         last = spans[-1]
-        told = f"{name} {'also ' * bool(chain)}failed {counted(len(spans), 'time')} (last in span {last.span_id})."
+        verb = "also failed" if chain else "failed"
+        told = f"{name} {verb} {counted(len(spans), 'time')} (last in span {last.span_id})."
         yield Fact("error", 82 - 4 * rank, told, last.span_id)
         if message := failure_of(last):
             yield Fact("error", 72 - 4 * rank, f"The last error of {name}: {message}", last.span_id)
     at_fault = {chain[-1].span_id} if chain else {spans[-1].span_id for spans in others.values()}
-    telling = [log for log in logs if log.body and (log.span_id in at_fault or log.severity >= _WARNING)]
-    chosen = heapq.nlargest(_MOST, telling, key=lambda log: (log.span_id in at_fault, log.severity, log.time))
+    relevant = [log for log in logs if log.body and (log.span_id in at_fault or log.severity >= _WARNING)]
+    chosen = heapq.nlargest(_MOST, relevant, key=lambda log: (log.span_id in at_fault, log.severity, log.time))
     for rank, log in enumerate(chosen):
         own = log.span_id in at_fault
         yield Fact(
@@ -108,19 +111,21 @@ def _errors(tree: Tree, logs: Sequence[Log]) -> Iterator[Fact]:
 
 def _repeats(tools: Sequence[Span]) -> Iterator[Fact]:
     actions = loop_actions(tools)
-    if first := {action: step for step, action in reversed(actions)}:
+    if actions:
+        first = {action: step for step, action in reversed(actions)}
         acts = ", ".join(f"{action} at call {step}" for action, step in sorted(first.items(), key=lambda one: one[1]))
         span = tools[actions[0][0] - 1]
         yield Fact(
             "repeat", 91, f"It looped on {title(span)}, learning nothing new. The loop rule: {acts}.", span.span_id
         )
-    for rank, (name, spans) in enumerate(
-        heapq.nlargest(3, _grouped(tools, title).items(), key=lambda one: len(one[1]))
-    ):
+    most_called = heapq.nlargest(3, _grouped(tools, title).items(), key=lambda one: len(one[1]))
+    for rank, (name, spans) in enumerate(most_called):
         if len(spans) >= 3:
             given = Counter(str(found) for span in spans if (found := arguments_of(span)) is not None)
             same = max(given.values(), default=0)
-            how = f", {same:,} of them with the same arguments" if same > 1 else ", never twice alike" * bool(same)
+            how = ", never twice alike" if same else ""
+            if same > 1:
+                how = f", {same:,} of them with the same arguments"
             yield Fact("repeat", (68 if same > 2 else 35) - rank, f"{name} was called {len(spans):,} times{how}.")
 
 
@@ -147,16 +152,18 @@ def _time(tree: Tree) -> Iterator[Fact]:
     shares: defaultdict[str, float] = defaultdict(float)
     for span, seconds in path:
         shares[title(span)] += seconds
-    models, tools = (
-        covered(one for one in tree.spans if one.kind == kind) for kind in (names.MODEL_CALL, names.TOOL_CALL)
-    )
+    models = covered(span for span in tree.spans if span.kind == names.MODEL_CALL)
+    tools = covered(span for span in tree.spans if span.kind == names.TOOL_CALL)
     if models or tools:
         yield Fact(
             "time", 50, f"Model calls were under way for {elapsed(models)}, and tool calls for {elapsed(tools)}."
         )
     # A step that is too small to matter is left out of the path, so that the rest can be read.
     steps = [title(span) for span, seconds in path if seconds >= whole / 50]
-    runs = [name + f" x{times}" * (times > 1) for name, same in groupby(steps) for times in [len(list(same))]]
+    runs = []
+    for name, same in groupby(steps):
+        times = len(list(same))
+        runs.append(f"{name} x{times}" if times > 1 else name)
     if 1 < len(runs) <= 2 * _MOST:
         yield Fact("time", 48, f"The critical path: {' > '.join(runs)}.")
     alike = _grouped(tree.spans, title)
@@ -175,7 +182,7 @@ def _time(tree: Tree) -> Iterator[Fact]:
 
 
 def _cost(tree: Tree) -> Iterator[Fact]:
-    steps: defaultdict[str, ScanTotals] = defaultdict(ScanTotals)
+    steps: defaultdict[str, CallTotals] = defaultdict(CallTotals)
     for span in tree.spans:
         if span.kind == names.MODEL_CALL:
             parent = tree.parent[span.span_id]
@@ -188,8 +195,9 @@ def _cost(tree: Tree) -> Iterator[Fact]:
     for rank, (name, use) in enumerate(costliest):
         if use.input_tokens or use.priced_usd:
             share = f" ({use.priced_usd / whole:.0%})" if use.priced_usd and len(steps) > 1 else ""
-            usage = f"{counted(use.model_calls, 'call')}, {use.input_tokens + use.output_tokens:,} tokens"
-            yield Fact("cost", 58 - 5 * rank, f"{name}: {usage}, cost {use.cost}{share}.")
+            usage = f"{counted(use.calls, 'call')}, {use.input_tokens + use.output_tokens:,} tokens"
+            cost = cost_text(use.priced_usd, use.unpriced)
+            yield Fact("cost", 58 - 5 * rank, f"{name}: {usage}, cost {cost}{share}.")
 
 
 def _grouped(spans: Sequence[Span], key: Callable[[Span], str]) -> dict[str, list[Span]]:

@@ -1,14 +1,15 @@
 """Runs, spend, failing tools and loops in recorded telemetry, and what the guard would have done about them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Final, cast
+from typing import Any, Final, Self, cast
 
-from reknit.common.figures import dollars
-from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, UNTIMED, amount, count
+from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, UNTIMED
 from reknit.evidence.dialects import translate
-from reknit.evidence.totals import assemble
+from reknit.evidence.totals import CallTotals, assemble
 from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
+from reknit.explain.facts import cost_text
 from reknit.protocol import names
 from reknit.protocol.records import Log, RunSummary, Span
 
@@ -27,6 +28,8 @@ _MESSAGE: Final = 300
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
+    """One failure found in a run."""
+
     failure: str
     step: int | None = None  # which of the run's tool calls, from 1
     action: str | None = None  # what the guard would have done
@@ -36,6 +39,8 @@ class Finding:
 
 @dataclass(slots=True, kw_only=True)
 class ScanTotals:
+    """The totals of some model and tool calls, as a scan reports them."""
+
     model_calls: int = 0
     tool_calls: int = 0
     failed_calls: int = 0
@@ -46,39 +51,43 @@ class ScanTotals:
 
     @property
     def cost(self) -> str:
-        if self.unpriced_calls:
-            return f"at least {dollars(self.priced_usd)}" if self.priced_usd else dollars(None)
-        return dollars(self.priced_usd)
+        """The cost in words."""
+        return cost_text(self.priced_usd, self.unpriced_calls)
 
-    def add(self, call: Span) -> None:
-        get = call.attributes.get
-        self.failed_calls += call.error and get(names.BLAMELESS) is None
-        if call.kind == names.TOOL_CALL:
-            self.tool_calls += 1
-            return
-        sent = count(get(names.INPUT_TOKENS))
-        received = count(get(names.OUTPUT_TOKENS))
-        cost = amount(get(names.COST))
-        self.model_calls += 1
-        self.input_tokens += sent
-        self.output_tokens += received
-        self.priced_usd += cost or 0.0
-        self.unpriced_calls += cost is None and bool(sent or received or not call.error)
+    @classmethod
+    def of(cls, calls: Sequence[Span], untraced: CallTotals | None = None) -> Self:
+        """The totals of model and tool calls, with the usage of any agents whose calls have no spans."""
+        usage = CallTotals.of(call for call in calls if call.kind == names.MODEL_CALL)
+        tool_calls = len(calls) - usage.calls
+        if untraced:
+            usage.merge(untraced)
+        return cls(
+            model_calls=usage.calls,
+            tool_calls=tool_calls,
+            failed_calls=sum(call.error and call.attributes.get(names.BLAMELESS) is None for call in calls),
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            priced_usd=usage.priced_usd,
+            unpriced_calls=usage.unpriced,
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ScannedRun(RunSummary):
+    """A run with the failures found in it."""
+
     timed: bool  # a transcript has no times
     findings: tuple[Finding, ...]
 
 
 @dataclass(slots=True, kw_only=True)
 class Scan:
+    """All that a scan found."""
+
     runs: list[ScannedRun] = field(default_factory=list)  # in the order in which they first appear
     total: ScanTotals = field(default_factory=ScanTotals)
-    saved: ScanTotals = field(
-        default_factory=ScanTotals
-    )  # the calls that the guard would have blocked, or that follow its stop
+    # The calls that the guard would have blocked, or that follow its stop.
+    saved: ScanTotals = field(default_factory=ScanTotals)
     models: dict[str, ScanTotals] = field(default_factory=dict)
     tools: dict[str, ScanTotals] = field(default_factory=dict)
     duplicate_spans: int = 0  # written more than once, and counted once
@@ -86,9 +95,16 @@ class Scan:
 
 
 def scan(records: Iterable[Span | Log]) -> Scan:
-    """It uses the records up: their attributes are not left whole."""
-    spans = [_lean(translate(record)) for record in records if isinstance(record, Span)]
+    """Assemble records into runs, add them up, and find their failures.
+
+    It uses the records up: their attributes are not left whole.
+    """
+    spans = [_without_content(translate(record)) for record in records if isinstance(record, Span)]
     found = Scan()
+    by_model: defaultdict[str, list[Span]] = defaultdict(list)
+    by_tool: defaultdict[str, list[Span]] = defaultdict(list)
+    avoided: list[Span] = []
+    untraced = CallTotals()
     for run, own in assemble(spans):
         calls = [span for span in own if span.kind in (names.MODEL_CALL, names.TOOL_CALL)]
         tools = [span for span in calls if span.kind == names.TOOL_CALL]
@@ -96,24 +112,24 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         fields = {name: getattr(run, name) for name in RunSummary.__slots__}
         found.runs.append(ScannedRun(**fields, timed=UNTIMED not in own[0].attributes, findings=findings))
         for call in calls:
-            uses = found.tools if call.kind == names.TOOL_CALL else found.models
-            target = _target(call)
-            (uses.get(target) or uses.setdefault(target, ScanTotals())).add(call)
+            by_target = by_tool if call.kind == names.TOOL_CALL else by_model
+            by_target[_target(call)].append(call)
         if not run.model_calls and run.cost_usd is None:  # only its agent's span tells what it used
-            use = found.models.setdefault("unknown", ScanTotals())
-            use.input_tokens += run.input_tokens
-            use.output_tokens += run.output_tokens
-            use.unpriced_calls += 1
-        for call in _avoided(findings, calls, tools):
-            found.saved.add(call)
+            by_model.setdefault("unknown", [])
+            untraced.merge(CallTotals(unpriced=1, input_tokens=run.input_tokens, output_tokens=run.output_tokens))
+        avoided += _avoided(findings, calls, tools)
         found.unrecorded_tool_calls += sum(RESULT not in span.attributes for span in tools)
+    for model, calls in by_model.items():
+        found.models[model] = ScanTotals.of(calls, untraced if model == "unknown" else None)
+    found.tools = {tool: ScanTotals.of(calls) for tool, calls in by_tool.items()}
+    found.saved = ScanTotals.of(avoided)
     every = [*found.models.values(), *found.tools.values()]
     found.total = ScanTotals(**{name: sum(getattr(use, name) for use in every) for name in ScanTotals.__slots__})
     found.duplicate_spans = len(spans) - len({(span.run_id, span.span_id) for span in spans})
     return found
 
 
-def _lean(span: Span) -> Span:
+def _without_content(span: Span) -> Span:
     given = cast(dict[str, Any], span.attributes)
     attributes: dict[str, Any] = {key: given[key] for key in _KEPT.intersection(given)}
     if span.kind == names.TOOL_CALL:
@@ -124,7 +140,8 @@ def _lean(span: Span) -> Span:
             attributes[RESULT] = hash(str(result))
     if span.events or span.error:
         events = tuple(event for event in span.events if event.name.startswith("reknit."))
-        return replace(span, attributes=attributes, events=events, message=failure_of(span)[:_MESSAGE] * span.error)
+        message = failure_of(span)[:_MESSAGE] if span.error else ""
+        return replace(span, attributes=attributes, events=events, message=message)
     given.clear()  # copying the span would take longer than reading it
     given.update(attributes)
     return span
@@ -140,12 +157,12 @@ def _findings(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span
         yield Finding(failure=LOOP, step=step, action=action, target=_target(tools[step - 1]))
     steps = {span.span_id: step for step, span in enumerate(tools, 1)}
     for call in (call for call in calls if call.error):
-        excuse = call.attributes.get(names.BLAMELESS)
-        if excuse == "overflow":
+        blameless = call.attributes.get(names.BLAMELESS)
+        if blameless == "overflow":
             yield Finding(failure="context_overload", action="trim", target=_target(call), detail=call.message)
-        elif not excuse and call.kind == names.TOOL_CALL:
+        elif not blameless and call.kind == names.TOOL_CALL:
             yield Finding(failure="tool_errors", step=steps[call.span_id], target=_target(call), detail=call.message)
-        elif not excuse:
+        elif not blameless:
             yield Finding(failure="model_errors", target=_target(call), detail=call.message)
     if any(span.attributes.get(names.RUN_DRIFTED) is True for span in spans):
         yield Finding(failure="plan_drift")

@@ -26,7 +26,8 @@ from reknit.evidence.signoz.filters import Filter, Signal, both, compiled, expre
 from reknit.evidence.signoz.queries import Json
 from reknit.evidence.totals import assemble
 from reknit.explain.run import explain_run
-from reknit.explain.tools import NO_EXTRA, Arguments, Lines, Text, Tool, ToolError, span_lines
+from reknit.explain.toolbox import NO_EXTRA, Arguments, Lines, Text, Tool, ToolError
+from reknit.explain.tools import span_lines
 from reknit.measures.predicates import BODY, ERROR, Test
 from reknit.protocol.records import Log, Span
 from reknit.protocol.tokens import is_loopback
@@ -87,6 +88,7 @@ class _Metrics(Arguments):
 
 
 def signoz_tools(url: str, section: SigNoz | None) -> list[Tool]:
+    """The tools that read SigNoz through the MCP server at this address."""
     server = _Server(url, section or SigNoz())
     return [
         _tool("signoz_services", _Services, server.services),
@@ -124,12 +126,7 @@ class _Server:
             not asked.service or of_service(asked.service), not asked.failed_only or compiled(Test(ERROR, "=", True))
         )
         found = await self._call("signoz_search_traces", **_search(where, "traces", asked.minutes), limit=_ROWS)
-        return [
-            f"Trace {row['trace_id']} span {row['span_id']}: {row['name']} in {row['service.name']}, "
-            + elapsed(row["duration_nano"] / 1e9)
-            + f", failed: {row.get('status_message')}" * row["has_error"]
-            for row in _rows(found)
-        ]
+        return [_span_line(row) for row in _rows(found)]
 
     async def trace(self, asked: _Trace) -> Lines:
         """By a query of our own, since the server's trace tools leave out every gen_ai attribute and all events."""
@@ -145,17 +142,14 @@ class _Server:
         if span_id:
             return list(span_lines(spans[0], logs))
         details = [RunDetail(run=run, spans=tuple(own), logs=tuple(logs)) for run, own in assemble(spans)]
-        cut = [f"Only the first {_SPANS} spans of trace {trace_id} were read."] * (len(spans) == _SPANS)
+        cut = [f"Only the first {_SPANS} spans of trace {trace_id} were read."] if len(spans) == _SPANS else []
         return [*cut, *(fact for detail in details for fact in explain_run(detail).facts)]
 
     async def logs(self, asked: _Logs) -> Lines:
         text = not asked.containing or compiled(Test(BODY, "contains", asked.containing), "logs")
         where = both(not asked.service or of_service(asked.service, signal="logs"), text)
         found = await self._call("signoz_search_logs", **_search(where, "logs", asked.minutes), limit=_ROWS)
-        return [
-            f"{rfc3339(log.time)[11:19]} {log.service}{f' (trace {log.trace_id})' * bool(log.trace_id)}: {log.body}"
-            for log in map(rows.read_log, _rows(found))
-        ]
+        return [_log_line(rows.read_log(row)) for row in _rows(found)]
 
     async def metrics(self, asked: _Metrics) -> Lines:
         if not asked.name:
@@ -211,7 +205,21 @@ class _Server:
 
 def _search(where: Filter, signal: Signal, minutes: int) -> Json:
     """One whole filter: the server pastes its other inputs into it unescaped."""
-    return {"timeRange": f"{minutes}m"} | ({"filter": text} if (text := expression(where, signal)) else {})
+    arguments = {"timeRange": f"{minutes}m"}
+    if text := expression(where, signal):
+        arguments["filter"] = text
+    return arguments
+
+
+def _span_line(row: Json) -> str:
+    line = f"Trace {row['trace_id']} span {row['span_id']}: {row['name']} in {row['service.name']}, "
+    line += elapsed(row["duration_nano"] / 1e9)
+    return f"{line}, failed: {row.get('status_message')}" if row["has_error"] else line
+
+
+def _log_line(log: Log) -> str:
+    trace = f" (trace {log.trace_id})" if log.trace_id else ""
+    return f"{rfc3339(log.time)[11:19]} {log.service}{trace}: {log.body}"
 
 
 def _rows(reply: Json) -> Iterator[Json]:

@@ -13,6 +13,7 @@ _JITTER: Final = 0.001  # seconds; some SDKs round times to the millisecond
 
 
 def end(span: Span) -> float:
+    """When a span ended."""
     return span.start + span.duration
 
 
@@ -29,7 +30,7 @@ def covered(spans: Iterable[Span], since: float = 0.0, until: float = float("inf
 
 
 class Tree:
-    """Spans whose parent is missing, or whose ancestors form a ring, hang from the top, which is None."""
+    """A run's spans by parent. Those whose parent is missing, or in a cycle, hang from the top, which is None."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = sorted({span.span_id: span for span in spans}.values(), key=lambda span: span.start)
@@ -39,10 +40,12 @@ class Tree:
         by_id = {span.span_id: span for span in self.spans}
         for span_id, parent_id, depth in walk({span.span_id: span.parent_id for span in self.spans}):
             self.parent[span_id] = by_id[parent_id] if parent_id else None
-            self.children[parent_id].append(span := by_id[span_id])
+            span = by_id[span_id]
+            self.children[parent_id].append(span)
             self.outline.append((depth, span))
 
     def under(self, span: Span | None) -> Sequence[Span]:
+        """A span's children, by start."""
         return self.children.get(span.span_id if span else None, ())
 
     def own_time(self, span: Span) -> float:
@@ -61,14 +64,14 @@ class Tree:
                 last = min(end(child), until)
                 if first < last:
                     stack.append((child, first, last))
-                    own = own - (last - first)
+                    own -= last - first
                     until = first
             if span:
                 path.append((span, max(0.0, own)))
         return sorted(path, key=lambda step: (step[0].start, -step[0].duration))
 
     def error_chain(self, surfaced: Span) -> list[Span]:
-        """From a failed span down to the one in which its error began."""
+        """The spans from a failed one down to the one in which its error began."""
         chain = [surfaced]
         while cause := self._passed_up(chain[-1]):
             chain.append(cause)
@@ -87,7 +90,8 @@ class Tree:
     def _nearest_failures(self, span: Span) -> Iterator[Span]:
         stack = list(self.under(span))
         while stack:
-            if (one := stack.pop()).error:
+            one = stack.pop()
+            if one.error:
                 yield one
             else:
                 stack += self.under(one)

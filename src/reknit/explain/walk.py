@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 def walk(parents: Mapping[str, str | None]) -> Iterator[tuple[str, str | None, int]]:
     """Each id once, with its parent's and its depth: parents before children, and siblings in the order given.
 
-    One whose parent is missing, or whose ancestors form a ring, starts a tree of its own.
+    One whose parent is missing, or whose ancestors form a cycle, starts a tree of its own.
     """
     children = defaultdict[str | None, list[str]](list)
     for span_id, parent_id in parents.items():
@@ -16,7 +16,8 @@ def walk(parents: Mapping[str, str | None]) -> Iterator[tuple[str, str | None, i
     for top in (*children[None], *parents):
         stack: list[tuple[str, str | None, int]] = [] if top in seen else [(top, None, 0)]
         while stack:
-            span_id, _, depth = step = stack.pop()
+            step = stack.pop()
+            span_id, _, depth = step
             if span_id not in seen:
                 seen.add(span_id)
                 yield step

@@ -16,7 +16,7 @@ def mcp(url: Url = None) -> None:
 
         from reknit.explain.mcp import mcp_server
     except ImportError:
-        from reknit.explain.tools import NO_EXTRA
+        from reknit.explain.toolbox import NO_EXTRA
 
         fail(NO_EXTRA)
 

@@ -25,7 +25,7 @@ SETTLE: Final = 6.0
 PAGE: Final = 4096  # rows a read
 _PAGE_SIZE: Final = 4 * 2**20  # where spans carry whole prompts, a page ends sooner
 _FAR_BEHIND: Final = 8  # pages
-_GIVE_WAY: Final = 0.25  # seconds that a writer waits for a feed, at the most
+_MAX_WAIT_SECONDS: Final = 0.25  # seconds that a writer waits for a feed, at the most
 _ABANDONED: Final = 2.0  # seconds after which a feed that nobody reads is no longer waited for
 
 _Row = tuple[int, float, Any]  # its seq, when it was received, and its record
@@ -33,7 +33,7 @@ Reading = Callable[[], AbstractContextManager[Connection]]
 
 
 class Pace:
-    """Lets this process's writers give way to a feed that is behind, so that overload never outruns detection."""
+    """Backpressure on this process's writers while a feed is behind, so that overload never outruns detection."""
 
     def __init__(self) -> None:
         self._caught_up = threading.Event()
@@ -41,7 +41,10 @@ class Pace:
         self._read_at = float("-inf")
 
     def note(self, pages_left: float) -> None:
-        """Once far behind, it is waited for until it has caught up, since only then can it tell what is missing."""
+        """Record how far behind the feed is.
+
+        Once far behind, it is waited for until it has caught up, since only then can it tell what is missing.
+        """
         self._read_at = time.monotonic()
         if pages_left > _FAR_BEHIND:
             self._caught_up.clear()
@@ -49,11 +52,12 @@ class Pace:
             self._caught_up.set()
 
     def give_way(self) -> None:
+        """Wait briefly if a feed that is still being read is far behind."""
         if time.monotonic() < self._read_at + _ABANDONED:
-            self._caught_up.wait(_GIVE_WAY)
+            self._caught_up.wait(_MAX_WAIT_SECONDS)
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     after: int  # the last seq that was read
     reach: int = PAGE  # how many more are likely to fit a page
 
@@ -78,18 +82,18 @@ class _Cursor:
         self._size = select(func.sum(length)).where(*within)
         self._page = select(func.aggregate_strings(line, "\n")).where(*within)
 
-    def place_before(self, connection: Connection, since: float) -> _Place | None:
+    def position_before(self, connection: Connection, since: float) -> _Position | None:
         """The place before the first row received from `since` on; None if there is none yet."""
         columns = self._table.c
         query = select(columns.seq).where(columns.received >= since).order_by(columns.received, columns.seq).limit(1)
         first = connection.scalar(query)
-        return None if first is None else _Place(first - 1)
+        return None if first is None else _Position(first - 1)
 
-    def read(self, connection: Connection, place: _Place, newest: int) -> tuple[list[_Row], _Place]:
-        after = place.after
-        count = min(place.reach, newest - place.after)
+    def read(self, connection: Connection, position: _Position, newest: int) -> tuple[list[_Row], _Position]:
+        after = position.after
+        count = min(position.reach, newest - position.after)
         if count <= 0:
-            return [], place
+            return [], position
         while True:
             page = {"after": after, "until": after + count}
             size = connection.scalar(self._size, page) or 0
@@ -98,7 +102,7 @@ class _Cursor:
                 break
             count = reach
         rows = self._decode(connection.execute(self._page, page).scalar_one()) if size else []
-        return sorted(rows, key=itemgetter(0)), _Place(after + count, reach)
+        return sorted(rows, key=itemgetter(0)), _Position(after + count, reach)
 
 
 _AT_ONCE: Final = _Cursor(spans, tuple[int, float, Span], ~spans.c.settles)
@@ -116,17 +120,20 @@ _NEWEST: Final = select(
 
 
 class StoreFeed:
+    """The `Feed` of the embedded store."""
+
     def __init__(self, reading: Reading, clock: Clock, since: float, pace: Pace, *, with_logs: bool) -> None:
         self._reading = reading
         self._clock = clock
         self._since = since
         self._pace = pace
         self._cursors = (_AT_ONCE, _SETTLED, _LOGS) if with_logs else (_AT_ONCE, _SETTLED)
-        self._places: dict[_Cursor, _Place] = {}
+        self._positions: dict[_Cursor, _Position] = {}
         self._read_to: object = None  # the tables' ends, when last it had caught up
 
     def read(self) -> Batch:
-        places = dict(self._places)
+        """The next page of what has arrived."""
+        positions = dict(self._positions)
         rows = {}
         pages_left = 0.0
         with self._reading() as connection:
@@ -134,18 +141,19 @@ class StoreFeed:
             if ends == self._read_to:
                 return Batch()
             for cursor, newest in zip(self._cursors, ends, strict=False):
-                if place := places.get(cursor) or cursor.place_before(connection, self._since):
-                    rows[cursor], places[cursor] = cursor.read(connection, place, newest or 0)
-                    pages_left += max(0, (newest or 0) - places[cursor].after) / places[cursor].reach
+                if position := positions.get(cursor) or cursor.position_before(connection, self._since):
+                    rows[cursor], positions[cursor] = cursor.read(connection, position, newest or 0)
+                    pages_left += max(0, (newest or 0) - positions[cursor].after) / positions[cursor].reach
         found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
         found += [_under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
         batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
-        self._places = places
+        self._positions = positions
         self._read_to = None if batch.more else ends  # last, so that an error loses nothing
         self._pace.note(pages_left)
         return batch
 
     def close(self) -> None:
+        """Stop holding writers back."""
         self._pace.note(0)
 
 

@@ -5,34 +5,35 @@ from typing import Final
 
 from sqlalchemy import delete, func, select, tuple_
 
-from reknit.evidence.embedded.rows import read_tally
-from reknit.evidence.embedded.spend import HOUR, Dimension
+from reknit.evidence.embedded.rows import read_totals
+from reknit.evidence.protocol import HOUR, Dimension
 from reknit.store.database import Database
 from reknit.store.tables import telemetry as tables
 
-_RUNS_A_TURN: Final = 500
-_ROWS_A_TURN: Final = 2000
-_SPANS_A_TURN: Final = 10_000
+_RUNS_PER_BATCH: Final = 500
+_ROWS_PER_BATCH: Final = 2000
+_SPANS_PER_BATCH: Final = 10_000
 _ENDLESS: Final = 3600.0  # seconds for which a run has gone on past what is being deleted
-_TURN: Final = {
-    tables.runs: _RUNS_A_TURN,
-    tables.spans: _SPANS_A_TURN,
-    tables.logs: _ROWS_A_TURN,
-    tables.metrics: _ROWS_A_TURN,
+_BATCH_SIZES: Final = {
+    tables.runs: _RUNS_PER_BATCH,
+    tables.spans: _SPANS_PER_BATCH,
+    tables.logs: _ROWS_PER_BATCH,
+    tables.metrics: _ROWS_PER_BATCH,
 }
 
 
 def next_stretch(database: Database, after: float, until: float) -> float | None:
-    """The end of about one turn's worth of what arrived after this time. None if nothing did by `until`."""
+    """The end of about one batch of what arrived after this time. None if nothing did by `until`."""
     ends = [until]
     anything = False
     with database.read() as connection:
-        for table, rows in _TURN.items():
+        for table, rows in _BATCH_SIZES.items():
             received = table.c.received
             some = select(received).where(received > after, received <= until).order_by(received).limit(rows).subquery()
             found, last = connection.execute(select(func.count(), func.max(some.c.received))).one()
             anything = anything or found > 0
-            ends += [last] * (found == rows)
+            if found == rows:
+                ends.append(last)
     return min(ends) if anything else None
 
 
@@ -47,22 +48,22 @@ def prune(database: Database, after: float, until: float, keep: Container[str] =
     logs = tables.logs.c
     metrics = tables.metrics.c
 
-    def free(run_id: str, trace_id: str) -> bool:
+    def deletable(run_id: str, trace_id: str) -> bool:
         return run_id not in keep and trace_id not in keep
 
     with database.write() as connection:
         found = connection.execute(select(runs.id, runs.trace_id).where(runs.received > after, runs.received <= until))
-        doomed = [run_id for run_id, trace_id in found if free(run_id, trace_id)]
-        if doomed:
-            connection.execute(delete(tables.spans).where(spans.run_id.in_(doomed[:_RUNS_A_TURN])))
-            connection.execute(delete(tables.runs).where(runs.id.in_(doomed[:_RUNS_A_TURN])))
-        more = len(doomed) > _RUNS_A_TURN
+        expired = [run_id for run_id, trace_id in found if deletable(run_id, trace_id)]
+        if expired:
+            connection.execute(delete(tables.spans).where(spans.run_id.in_(expired[:_RUNS_PER_BATCH])))
+            connection.execute(delete(tables.runs).where(runs.id.in_(expired[:_RUNS_PER_BATCH])))
+        more = len(expired) > _RUNS_PER_BATCH
 
         # A worker's loop may be one trace that never ends. A late score also adds to a run, but leaves its end alone.
         arrived = (spans.received > after) & (spans.received <= until)
         begun = select(runs.record).where(runs.id.in_(select(spans.run_id).where(arrived)))
-        tallies = map(read_tally, connection.scalars(begun.where(runs.received + 0 > until + _ENDLESS)).all())
-        endless = [run.id for run in tallies if run.end > until + _ENDLESS and free(run.id, run.trace_id)]
+        run_totals = map(read_totals, connection.scalars(begun.where(runs.received + 0 > until + _ENDLESS)).all())
+        endless = [run.id for run in run_totals if run.end > until + _ENDLESS and deletable(run.id, run.trace_id)]
         if endless:
             connection.execute(delete(tables.spans).where(arrived, (spans.run_id + "").in_(endless)))
 
@@ -70,13 +71,13 @@ def prune(database: Database, after: float, until: float, keep: Container[str] =
         old_logs = select(logs.seq).where(logs.received > after, logs.received <= until, ~in_a_run)
         old_metrics = select(metrics.seq).where(metrics.received > after, metrics.received <= until)
         for table, old in ((tables.logs, old_logs), (tables.metrics, old_metrics)):
-            deleted = connection.execute(delete(table).where(table.c.seq.in_(old.limit(_ROWS_A_TURN))))
-            more = more or deleted.rowcount == _ROWS_A_TURN
+            deleted = connection.execute(delete(table).where(table.c.seq.in_(old.limit(_ROWS_PER_BATCH))))
+            more = more or deleted.rowcount == _ROWS_PER_BATCH
     return more
 
 
 def prune_summaries(database: Database, before: float, dimension: Dimension) -> bool:
-    """The same for shapes that no span has, and for the hourly spend of a dimension that can grow with the runs."""
+    """Delete some unused shapes, and old hourly spend of a dimension, and say whether more may remain."""
     shapes = tables.shapes.c
     spend = tables.spend.c
     in_use = select(tables.spans.c.seq).where(tables.spans.c.shape == shapes.id).exists()
@@ -87,12 +88,13 @@ def prune_summaries(database: Database, before: float, dimension: Dimension) -> 
     more = False
     with database.write() as connection:
         for table, conditions in old.items():
-            some = select(*table.primary_key).where(*conditions).limit(_ROWS_A_TURN)
+            some = select(*table.primary_key).where(*conditions).limit(_ROWS_PER_BATCH)
             deleted = connection.execute(delete(table).where(tuple_(*table.primary_key).in_(some)))
-            more = more or deleted.rowcount == _ROWS_A_TURN
+            more = more or deleted.rowcount == _ROWS_PER_BATCH
     return more
 
 
 def forget_services(database: Database, before: float) -> None:
+    """Forget each service's signals that last arrived before this time."""
     with database.write() as connection:
         connection.execute(delete(tables.signals).where(tables.signals.c.received < before))

@@ -10,18 +10,23 @@ from reknit.protocol.records import Log, Span
 _ENCODER: Final = msgspec.json.Encoder()
 _SPAN: Final = msgspec.json.Decoder(Span)
 read_log: Final = msgspec.json.Decoder(Log).decode
-read_tally: Final = msgspec.json.Decoder(RunTotals).decode
+read_totals: Final = msgspec.json.Decoder(RunTotals).decode
 
 
 def encode(record: Span | Log | RunTotals) -> str:
+    """A record as the JSON of its row."""
     return _ENCODER.encode(record).decode()
 
 
 def read_span(record: str, received: float | None = None) -> Span:
+    """The span in a row, with the time at which it was received."""
     return with_arrival(_SPAN.decode(record), received)
 
 
 def with_arrival(span: Span, received: float | None) -> Span:
-    """For a span just decoded: nobody holds it yet, and a copy would cost more than the decoding."""
+    """The span, with its time of arrival set in place.
+
+    For a span just decoded: nobody holds it yet, and a copy would cost more than the decoding.
+    """
     object.__setattr__(span, "received", received)
     return span

@@ -9,14 +9,13 @@ from sqlalchemy import Connection, Double, Select, func, literal, select
 
 from reknit.evidence.embedded import shapes
 from reknit.evidence.embedded.rows import read_log, read_span
-from reknit.evidence.protocol import EvidenceError, Point
+from reknit.evidence.protocol import Point, check_steps
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Predicate, Test, all_of, checker
 from reknit.protocol import names
 from reknit.protocol.records import Log, Scope, Span
 from reknit.store.tables import telemetry as tables
 
-MAX_STEPS: Final = 5000
 _SHAPES_A_QUERY: Final = 500
 
 _Counts = Iterator[tuple[int, int, int]]  # a step's number, its events and its bad events
@@ -33,8 +32,8 @@ def read_series(
     step: float,
     where: Test | None,
 ) -> list[Point]:
-    if step <= 0 or (end - start) / step > MAX_STEPS:
-        raise EvidenceError(f"A series has at most {MAX_STEPS:,} steps; ask for a longer step or a shorter time.")
+    """A measure's events and bad events in each step of a time range."""
+    check_steps(start, end, step)
     query = _Query(connection, measure, scope, target, all_of(measure.event, *filter(None, [where])), start, end, step)
     events: defaultdict[int, int] = defaultdict(int)
     bad: defaultdict[int, int] = defaultdict(int)
@@ -89,7 +88,7 @@ class _Query:
             if event is None or bad is None or (key and key not in shapes.KEYS):
                 unknown.append(shape_id)
             else:
-                question = f"{_spelt(event)} {_spelt(bad)}"
+                question = f"{_sql_text(event)} {_sql_text(bad)}"
                 groups.setdefault(question, (event, bad, []))[2].append(shape_id)
         for event, bad, ids in groups.values():
             for some in _in_parts(ids):
@@ -145,7 +144,7 @@ class _Query:
         return self._connection.scalars(query.execution_options(yield_per=1000))
 
 
-def _spelt(left: shapes.Condition | bool) -> str:
+def _sql_text(left: shapes.Condition | bool) -> str:
     return str(left if isinstance(left, bool) else left.compile(compile_kwargs={"literal_binds": True}))
 
 

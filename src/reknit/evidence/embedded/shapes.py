@@ -53,10 +53,12 @@ Condition = ColumnElement[bool]
 
 
 def shape(span: Span) -> bytes:
+    """A span's shape, as JSON."""
     return msgspec.json.encode((span.service, span.environment, span.error, *map(span.attributes.get, KEYS)))
 
 
 def shape_id(record: bytes) -> int:
+    """The id of a shape: a hash that fits a signed 64-bit column."""
     return int.from_bytes(blake2b(record, digest_size=8).digest(), signed=True)
 
 
@@ -77,7 +79,7 @@ def example(record: str) -> Span:
 
 
 def mentions(predicate: Predicate, target_key: str | None, target: str) -> list[Condition]:
-    """Text that a shape must hold for its spans to be events: a quick first sieve, where there are very many."""
+    """Text that a shape must hold for its spans to be events: a quick first filter, where there are very many."""
     texts = list(_required(predicate))
     if target_key in KEYS and target[:1].isalpha() and target not in ("True", "False"):  # so it was sent as text
         texts.append(target)
@@ -109,7 +111,9 @@ def remainder(predicate: Predicate, shaped: Span) -> Condition | bool | None:
             return _test(predicate, shaped)
         case Not(part):
             left = remainder(part, shaped)
-            return None if left is None else not left if isinstance(left, bool) else not_(left)
+            if left is None:
+                return None
+            return not left if isinstance(left, bool) else not_(left)
         case All(parts) | AnyOf(parts):
             decisive = isinstance(predicate, AnyOf)
             found = [remainder(part, shaped) for part in parts]
@@ -122,7 +126,10 @@ def remainder(predicate: Predicate, shaped: Span) -> Condition | bool | None:
 
 
 def as_sql(left: Condition | bool) -> Condition:
-    return (true() if left else false()) if isinstance(left, bool) else left
+    """What `remainder` left of a predicate, as SQL."""
+    if isinstance(left, bool):
+        return true() if left else false()
+    return left
 
 
 def _test(test: Test, shaped: Span) -> Condition | bool | None:

@@ -13,11 +13,11 @@ from reknit.evidence.attributes import STAND_IN, label
 from reknit.evidence.dialects import translate
 from reknit.evidence.embedded import writer
 from reknit.evidence.embedded.feed import Pace, StoreFeed
-from reknit.evidence.embedded.rows import read_log, read_span, read_tally
+from reknit.evidence.embedded.rows import read_log, read_span, read_totals
 from reknit.evidence.embedded.series import read_series
-from reknit.evidence.embedded.spend import Dimension, Spend, read_spend
+from reknit.evidence.embedded.spend import read_spend
 from reknit.evidence.otlp.decoding import ResourceMetrics
-from reknit.evidence.protocol import EvidenceError, Feed, Point, RunDetail, Signals
+from reknit.evidence.protocol import Dimension, EvidenceError, Feed, Point, RunDetail, Signals, Spend
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Test
 from reknit.protocol.records import Log, RunSummary, Scope, Span
@@ -28,7 +28,7 @@ _LAG: Final = 1.0  # the guard exports four times a second
 
 
 class EmbeddedEvidence:
-    """Implements `Evidence`. When `add` returns, what it was given is on disk."""
+    """The `Evidence` in Reknit's own database. When `add` returns, what it was given is on disk."""
 
     def __init__(self, database: Database, clock: Clock = time.time) -> None:
         self._database = database
@@ -38,7 +38,7 @@ class EmbeddedEvidence:
     def add(
         self, spans: Sequence[Span] = (), logs: Sequence[Log] = (), metrics: Sequence[ResourceMetrics] = ()
     ) -> None:
-        """In one transaction, and so with one wait for the disk."""
+        """Store telemetry in one transaction, and so with one wait for the disk."""
         prepared = writer.prepare([translate(span) for span in spans])
         with self._writing() as connection:
             now = self._clock()
@@ -47,34 +47,39 @@ class EmbeddedEvidence:
             writer.write_metrics(connection, metrics, now)
 
     def record(self, spans: Sequence[Span]) -> None:
+        """Store the supervisor's own spans."""
         with self._writing() as connection:
             writer.write_own_spans(connection, spans, self._clock())
 
     @property
     def lag(self) -> float:
+        """The seconds that a span may take from its end to a feed."""
         return _LAG
 
     def follow(self, since: float, measures: Sequence[Measure]) -> Feed:
+        """A feed of all that arrives from `since` on, with logs only if a measure reads them."""
         with_logs = any(measure.signal == "logs" for measure in measures)
         return StoreFeed(self._reading, self._clock, since, self.pace, with_logs=with_logs)
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None
     ) -> list[Point]:
+        """The measure over time, by each event's start."""
         with self._reading() as connection:
             return read_series(connection, measure, scope, target, start=start, end=end, step=step, where=where)
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
+        """The latest runs, newest first."""
         columns = tables.runs.c
         query = select(columns.record).where(columns.started_at.is_not(None))
         if service is not None:
             query = query.where(columns.service == label(service))
         with self._reading() as connection:
             records = connection.scalars(query.order_by(columns.started_at.desc()).limit(limit)).all()
-        return [read_tally(record).summary() for record in records]
+        return [read_totals(record).summary() for record in records]
 
     def run(self, run_id: str) -> RunDetail | None:
-        """Of a trace that holds several runs, gives the earliest."""
+        """A run by its id or its trace's. Of a trace that holds several runs, the earliest."""
         runs = tables.runs.c
         spans = tables.spans.c
         logs = tables.logs.c
@@ -85,11 +90,12 @@ class EmbeddedEvidence:
             )
             if record is None:
                 return None
-            run = read_tally(record).summary()
+            run = read_totals(record).summary()
             rows = connection.execute(select(spans.record, spans.received).where(spans.run_id == run.id)).all()
             log_records = connection.scalars(select(logs.record).where(logs.trace_id == run.trace_id)).all()
             shared = connection.scalar(started.where(runs.trace_id == run.trace_id, runs.id != run.id).limit(1))
-        own = [span for row in rows if STAND_IN not in (span := read_span(*row)).attributes]
+        stored = (read_span(*row) for row in rows)
+        own = [span for span in stored if STAND_IN not in span.attributes]
         ids = {span.span_id for span in own}
         own_logs = [log for log in map(read_log, log_records) if not shared or log.span_id in ids]
         return RunDetail(
@@ -99,6 +105,7 @@ class EmbeddedEvidence:
         )
 
     def trace_url(self, trace_id: str) -> str | None:
+        """None: the store has no pages of its own."""
         return None
 
     def own_spans(self, trace_id: str) -> list[Span]:
@@ -109,11 +116,12 @@ class EmbeddedEvidence:
         return sorted((read_span(*row) for row in rows), key=lambda span: span.start)
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
-        """The costliest first, over the runs that began in the hour of `since` or later."""
+        """Spend by a dimension, costliest first, over the runs that began in the hour of `since` or later."""
         with self._reading() as connection:
             return read_spend(connection, by, since, service and label(service), limit)
 
     def signals(self) -> list[Signals]:
+        """When each signal last arrived from each service."""
         found: dict[tuple[str, str], dict[str, float]] = {}
         with self._reading() as connection:
             for service, environment, signal, received in connection.execute(select(tables.signals)):

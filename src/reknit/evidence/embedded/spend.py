@@ -2,39 +2,33 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Any, Final
 
 from sqlalchemy import Connection, Select, func, select
 
+from reknit.evidence.protocol import HOUR, Dimension, Spend
 from reknit.evidence.totals import CallTotals, RunTotals
 from reknit.store.database import insert_rows, merging
 from reknit.store.tables.telemetry import spend
 
-Dimension = Literal["service", "model", "run_name", "session"]
-
-HOUR: Final = 3600
 _ADD: Final = merging(spend, add=True)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Spend:
-    name: str
-    runs: int
-    model_calls: int
-    unpriced_calls: int
-    input_tokens: int
-    output_tokens: int
-    priced_usd: float  # a lower bound, unless unpriced_calls is 0
+@dataclass(slots=True)
+class _Change:
+    usage: CallTotals
+    runs: int = 0
 
 
 class SpendChanges:
     """The difference that a batch makes. A run's name, service or start may change until its own span has come."""
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[Dimension, str, str, str, int], list[int]] = {}
+        self._rows: dict[tuple[Dimension, str, str, str, int], _Change] = {}
 
-    def add(self, tallies: Iterable[RunTotals], times: int) -> None:
-        for run in tallies:
+    def add(self, run_totals: Iterable[RunTotals], times: int) -> None:
+        """Add runs to the spend, or with -1 take back what they added before."""
+        for run in run_totals:
             if run.started_at is None:
                 continue
             where = (run.service, run.environment, int(run.started_at // HOUR))
@@ -48,20 +42,24 @@ class SpendChanges:
                     self._add(("model", model, *where), usage, times)
 
     def write(self, connection: Connection) -> None:
-        rows = [(*key, *row[:3], *map(float, row[3:])) for key, row in self._rows.items() if any(row)]
+        """Apply the difference to the stored spend."""
+        rows = []
+        for key, change in self._rows.items():
+            usage = change.usage
+            counts = (change.runs, usage.calls, usage.unpriced)
+            sums = (float(usage.input_tokens), float(usage.output_tokens), float(usage.nano_usd))
+            if any(counts) or any(sums):
+                rows.append((*key, *counts, *sums))
         insert_rows(connection, spend, rows, _ADD)
 
     def _add(self, key: tuple[Dimension, str, str, str, int], usage: CallTotals, times: int) -> None:
-        row = self._rows.get(key) or self._rows.setdefault(key, [0] * 6)
-        row[0] += times
-        row[1] += times * usage.calls
-        row[2] += times * usage.unpriced
-        row[3] += times * usage.input_tokens
-        row[4] += times * usage.output_tokens
-        row[5] += times * usage.nano_usd
+        change = self._rows.get(key) or self._rows.setdefault(key, _Change(CallTotals()))
+        change.runs += times
+        change.usage.merge(usage, times)
 
 
 def read_spend(connection: Connection, by: Dimension, since: float, service: str | None, limit: int) -> list[Spend]:
+    """The stored spend by a dimension, costliest first."""
     columns = spend.c
     chosen = [columns.dimension == by, columns.hour >= int(since // HOUR), columns.runs > 0]
     if service is not None:

@@ -9,7 +9,7 @@ from sqlalchemy import Column, Connection, and_, or_, select
 
 from reknit.evidence.attributes import DIALECT
 from reknit.evidence.embedded import shapes
-from reknit.evidence.embedded.rows import encode, read_span, read_tally
+from reknit.evidence.embedded.rows import encode, read_span, read_totals
 from reknit.evidence.embedded.spend import SpendChanges
 from reknit.evidence.otlp.decoding import ResourceMetrics
 from reknit.evidence.repeats import MAX_OVERLAP, call_kind
@@ -19,7 +19,7 @@ from reknit.protocol.records import Log, Scope, Span
 from reknit.store.database import insert_rows, merging
 from reknit.store.tables import telemetry as tables
 
-_INSTALMENT: Final = 2048  # spans at a time, which keeps each query within the databases' limits on parameters
+_CHUNK_SIZE: Final = 2048  # spans at a time, which keeps each query within the databases' limits on parameters
 _SKEW: Final = 1.0  # seconds by which two reports of one call may fail to overlap
 _KEEP_FIRST: Final = "ON CONFLICT DO NOTHING"
 _REVISE: Final = "ON CONFLICT (run_id, span_id) DO UPDATE SET " + ", ".join(
@@ -39,22 +39,23 @@ Prepared = list[dict[_Key, _Row]]
 
 def prepare(spans: Sequence[Span]) -> Prepared:
     """The work on translated spans that needs no transaction, so that it is done while another writer has its turn."""
-    return [_rows(instalment) for instalment in _instalments(spans)]
+    return [_rows(chunk) for chunk in _chunks(spans)]
 
 
 def write_spans(connection: Connection, prepared: Prepared, now: float) -> None:
     """Store spans, and bring their runs and the spend up to date."""
-    for instalment in prepared:
-        _write_instalment(connection, instalment, now)
+    for chunk in prepared:
+        _write_chunk(connection, chunk, now)
     _note_arrival(connection, "traces", {row[0].scope for rows in prepared for row in rows.values()}, now)
 
 
 def write_own_spans(connection: Connection, spans: Sequence[Span], now: float) -> None:
-    """The supervisor's spans are no run, and no sign that a service is alive."""
+    """Store the supervisor's spans, which are no run, and no sign that a service is alive."""
     _insert_spans(connection, _rows(spans).values(), now, _KEEP_FIRST)
 
 
 def write_logs(connection: Connection, logs: Sequence[Log], now: float) -> None:
+    """Store log records."""
     seen: Counter[str] = Counter()  # the same line twice in one request, within the clock's resolution, is two lines
     rows = []
     for log in logs:
@@ -66,41 +67,43 @@ def write_logs(connection: Connection, logs: Sequence[Log], now: float) -> None:
 
 
 def write_metrics(connection: Connection, metrics: Sequence[ResourceMetrics], now: float) -> None:
+    """Store metrics as they came."""
     rows = [(now, _digest(item.protobuf), item.scope.service, item.protobuf) for item in metrics]
     insert_rows(connection, tables.metrics, rows, _KEEP_FIRST)
     _note_arrival(connection, "metrics", {item.scope for item in metrics}, now)
 
 
-def _write_instalment(connection: Connection, arrived: dict[_Key, _Row], now: float) -> None:
+def _write_chunk(connection: Connection, arrived: dict[_Key, _Row], now: float) -> None:
     unseen = dict(arrived)
     ids = {run_id for run_id, _ in unseen} | {row[0].trace_id for row in unseen.values()}
-    tallies = _tallies(connection, tables.runs.c.id, ids)
-    for key in _already_stored(connection, [key for key in unseen if key[0] in tallies]):
+    by_run_id = _stored_totals(connection, tables.runs.c.id, ids)
+    for key in _already_stored(connection, [key for key in unseen if key[0] in by_run_id]):
         unseen.pop(key, None)
-    if not (new := [row[0] for row in unseen.values()]):
+    new = [row[0] for row in unseen.values()]
+    if not new:
         return
-    earlier = _affected(connection, new, tallies)
+    earlier = _affected(connection, new, by_run_id)
     touched = {run_id for run_id, _ in unseen} | {run_of(span) for span in earlier}
-    tallies = {run_id: tally for run_id, tally in tallies.items() if run_id in touched}
+    by_run_id = {run_id: totals for run_id, totals in by_run_id.items() if run_id in touched}
 
     spend = SpendChanges()
-    spend.add(tallies.values(), -1)
-    unseen |= _rows(fold(tallies, new, earlier))
+    spend.add(by_run_id.values(), -1)
+    unseen |= _rows(fold(by_run_id, new, earlier))
     _insert_spans(connection, unseen.values(), now, _REVISE)
-    spend.add(tallies.values(), 1)
+    spend.add(by_run_id.values(), 1)
     spend.write(connection)
     rows = [
         (run.id, now, run.trace_id, run.service, run.name, run.session, run.status, run.started_at, encode(run))
-        for run in tallies.values()
+        for run in by_run_id.values()
     ]
     insert_rows(connection, tables.runs, rows, _MERGE_RUN)
 
 
-def _tallies(connection: Connection, column: Column[str], values: Collection[str]) -> dict[str, RunTotals]:
+def _stored_totals(connection: Connection, column: Column[str], values: Collection[str]) -> dict[str, RunTotals]:
     if not values:
         return {}
     records = connection.scalars(select(tables.runs.c.record).where(column.in_(values))).all()
-    return {tally.id: tally for tally in map(read_tally, records)}
+    return {totals.id: totals for totals in map(read_totals, records)}
 
 
 def _already_stored(connection: Connection, keys: Sequence[_Key]) -> list[_Key]:
@@ -114,17 +117,17 @@ def _already_stored(connection: Connection, keys: Sequence[_Key]) -> list[_Key]:
     return [(run_id, span_id) for run_id, span_id in connection.execute(query)]
 
 
-def _affected(connection: Connection, new: Sequence[Span], tallies: dict[str, RunTotals]) -> list[Span]:
-    """The stored spans that the new ones may change, where another instrumentor is involved. Adds their tallies."""
+def _affected(connection: Connection, new: Sequence[Span], by_run_id: dict[str, RunTotals]) -> list[Span]:
+    """The stored spans that the new ones may change, where another instrumentor is involved. Adds their totals."""
     traces = {span.trace_id for span in new if DIALECT in span.attributes}
-    traces.update(tally.trace_id for tally in tallies.values() if tally.translated)
-    for run_id, tally in _tallies(connection, tables.runs.c.trace_id, traces).items():
-        tallies.setdefault(run_id, tally)
+    traces.update(totals.trace_id for totals in by_run_id.values() if totals.translated)
+    for run_id, totals in _stored_totals(connection, tables.runs.c.trace_id, traces).items():
+        by_run_id.setdefault(run_id, totals)
     since = min((span.start for span in new if span.trace_id in traces and call_kind(span)), default=float("inf"))
-    runs = [run for run in tallies.values() if run.trace_id in traces]
+    runs = [run for run in by_run_id.values() if run.trace_id in traces]
     runs = [run for run in runs if run.end >= since - _SKEW or (run.closer and run.id == run.trace_id)]
     found = []
-    for some in _instalments([run for run in runs if run.spans <= MAX_OVERLAP]):
+    for some in _chunks([run for run in runs if run.spans <= MAX_OVERLAP]):
         found += _overlapping(connection, some, since - _SKEW)
     for run in runs:
         if run.spans > MAX_OVERLAP:
@@ -168,8 +171,8 @@ def _note_arrival(connection: Connection, signal: str, scopes: Iterable[Scope], 
     insert_rows(connection, tables.signals, [(*scope, signal, now) for scope in scopes], _MERGE_SIGNAL)
 
 
-def _instalments(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    return (items[start : start + _INSTALMENT] for start in range(0, len(items), _INSTALMENT))
+def _chunks(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (items[start : start + _CHUNK_SIZE] for start in range(0, len(items), _CHUNK_SIZE))
 
 
 def _digest(record: bytes) -> bytes:

@@ -23,7 +23,7 @@ _R = TypeVar("_R")
 
 
 def exported(document: Json) -> Iterable[Span | Log] | None:
-    """None if it is in no format of these."""
+    """The records of an OTLP, Tempo, Jaeger or Langfuse document. None if it is none of these."""
     if "resource_spans" in document or "resource_logs" in document:
         document = _camel(document)
     if "resourceSpans" in document or "batches" in document:  # Tempo's name
@@ -41,7 +41,7 @@ def exported(document: Json) -> Iterable[Span | Log] | None:
 
 
 def whole(decoded: decoding.Decoded[_R]) -> list[_R]:
-    """A total that silently leaves a span out would be wrong."""
+    """The decoded records. Raises ValueError if any was rejected, since a total without it would be wrong."""
     if decoded.rejected:
         raise ValueError(decoded.reason)
     return decoded.records
@@ -62,7 +62,7 @@ def _camel(node: Any) -> Any:
 
 
 def hex_id(given: Id, size: int) -> str | None:
-    """An id that is not a number in hex, such as a UUID, is hashed to one."""
+    """An id as `size` bytes of hex. One that is not a number in hex, such as a UUID, is hashed to one."""
     text = f"{given:x}" if isinstance(given, int) else (given or "").lower()
     if text in ("", "none"):
         return None
@@ -126,13 +126,14 @@ class _Printed(_Context):
 
 
 def is_printed(document: Json) -> bool:
+    """Whether the document is a span, a log record or metrics as the Python SDK's console exporter prints them."""
     if "start_time" in document:
         return "name" in document and ("context" in document or "span_id" in document)
     return "resource_metrics" in document or ("body" in document and "severity_number" in document)
 
 
 def printed(document: Json) -> Iterator[Span]:
-    """The console's logs and metrics are passed over."""
+    """The span that the console exporter printed. Its logs and metrics are passed over."""
     if "start_time" not in document:
         return
     raw = msgspec.convert(document, _Printed)

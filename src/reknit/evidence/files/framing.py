@@ -13,24 +13,28 @@ _CUT_SHORT: Final = "the file ends in the middle of this record; it is cut short
 
 
 class FramingError(Exception):
+    """A place in a file that cannot be read, and the cause."""
+
     def __init__(self, place: str, cause: str) -> None:
         super().__init__(f"{place}: {cause}")
 
 
 class JsonDocument(NamedTuple):
+    """One JSON document of a stream, with the line on which it begins."""
+
     line: int
-    value: Any  # or, for a line that is not JSON, a Broken that the caller may forgive
+    value: Any  # or, for a line that is not JSON, a FramingError that the caller may pass over
 
 
 def documents(stream: IO[str]) -> Iterator[JsonDocument]:
-    """JSON Lines, one document, or several printed one after another."""
+    """The documents of a stream: JSON Lines, one document, or several printed one after another."""
     text = ""
     at = 0
     line = 1
     counted = 0
     while True:
         at = _BLANK.match(text, at).end()  # type: ignore[union-attr]  # it matches the empty string
-        line = line + text.count("\n", counted, at)
+        line += text.count("\n", counted, at)
         counted = at
         if at == len(text):
             text = _whole_lines(stream, _CHUNK, line)
@@ -74,7 +78,7 @@ def _whole_lines(stream: IO[str], size: int, line: int) -> str:
 
 
 def framed_messages(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-    """As the Collector's file exporter writes protobuf: each message after four bytes that give its length."""
+    """The messages that the Collector's file exporter writes, each after four bytes that give its length."""
     offset = 0
     while prefix := stream.read(4):
         size = int.from_bytes(prefix) if len(prefix) == 4 else 1
@@ -83,7 +87,7 @@ def framed_messages(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
 
 
 def bare_messages(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-    """An export request, or several joined. Each of its resources is a whole request too."""
+    """The resources of an export request, or of several joined. Each is a whole request too."""
     offset = 0
     while head := stream.read(1):
         place = f"byte {offset}"

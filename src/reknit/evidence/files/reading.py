@@ -27,7 +27,7 @@ _KNOWN: Final = 'OTLP, a Jaeger, Tempo or Langfuse export, the Python SDK\'s con
 
 
 class Unreadable(Exception):
-    """The message names the file, the place and the cause."""
+    """A file that cannot be read. The message names the file, the place and the cause."""
 
 
 class _Unknown(ValueError):
@@ -42,11 +42,15 @@ class Reader:
         self.skipped = 0  # lines that a program printed among the last file's spans
 
     def records(self, path: Path, progress: Callable[[int], None] = lambda done: None) -> Iterator[Span | Log]:
-        """In the file's order, and not yet translated. `progress` is told how many of its bytes have been read."""
+        """The spans and log records of a file.
+
+        In the file's order, and not yet translated. `progress` is told how many of its bytes have been read.
+        """
         self._name = path.name.partition(".")[0]
         self._line = 0
         self.skipped = 0
-        self._printed = self._exported = False  # it holds the SDK's console output; any other format
+        self._printed = False  # it holds the SDK's console output
+        self._exported = False  # it holds any other format
         try:
             with path.open("rb") as file:
                 counted = io.BufferedReader(_Counting(file, progress))
@@ -72,7 +76,7 @@ class Reader:
         return self._json(io.TextIOWrapper(stream, json.detect_encoding(head), errors="backslashreplace"))
 
     def _json(self, stream: IO[str]) -> Iterator[Span | Log]:
-        stray: FramingError | None = None
+        first_error: FramingError | None = None
         for self._line, value in framing.documents(stream):
             try:
                 if not isinstance(value, FramingError):
@@ -85,12 +89,12 @@ class Reader:
                 raise FramingError(f"line {self._line}", "it is nested too deeply") from None
             # Only the console's output is expected to be mixed with other text.
             if isinstance(value, FramingError):
-                stray = stray or value
-                self.skipped = self.skipped + 1
-            if stray and (self._exported or (self.skipped > _MAX_LEADING_LINES and not self._printed)):
-                raise stray
-        if stray and not self._printed:
-            raise stray
+                first_error = first_error or value
+                self.skipped += 1
+            if first_error and (self._exported or (self.skipped > _MAX_LEADING_LINES and not self._printed)):
+                raise first_error
+        if first_error and not self._printed:
+            raise first_error
         if not self._line:
             raise FramingError("line 1", "the file is empty")
 
@@ -111,10 +115,14 @@ class Reader:
         elif transcripts.is_transcript(value):
             self._exported = True
             yield from transcripts.read({**outer, **value}, self._name, self._line, self._transcripts)
-        elif depth < _DEEPEST and (key := next((k for k in _WRAPPERS if isinstance(value.get(k), dict | list)), None)):
+        elif depth < _DEEPEST and (key := _wrapper_key(value)):
             yield from self._within(value[key], depth + 1, value)
         else:
             raise _Unknown(f"expected {_KNOWN}, but found an object with the keys {str(list(value)[:6])[:200]}")
+
+
+def _wrapper_key(document: dict[str, Any]) -> str | None:
+    return next((key for key in _WRAPPERS if isinstance(document.get(key), dict | list)), None)
 
 
 def _protobuf(messages: Iterator[tuple[str, bytes]]) -> Iterator[Span]:

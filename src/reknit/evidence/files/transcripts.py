@@ -38,25 +38,32 @@ class _Call:
 
 
 def is_transcript(document: Json) -> bool:
+    """Whether the document holds a conversation's messages."""
     return any(key in document for key in _KEYS)
 
 
 def are_messages(items: list[Any]) -> bool:
+    """Whether a list is a conversation's messages."""
     return bool(items) and isinstance(items[0], dict) and "role" in items[0]
 
 
 def read(document: Json, file: str, line: int, seen: Counter[bytes]) -> Iterator[Span]:
-    """A run's id comes from its messages, and from how often `seen` has had the same ones."""
+    """A transcript's spans: the run's own, and one for each call.
+
+    A run's id comes from its messages, and from how often `seen` has had the same ones.
+    """
     key = next(key for key in _KEYS if key in document)
-    if not isinstance(messages := document[key], list):
+    messages = document[key]
+    if not isinstance(messages, list):
         raise ValueError(f'"{key}" must be a list of messages')
     messages = _with_reply(messages, document)
     chat = _Chat(document.get("model"))
     for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not ("role" in message or "type" in message):
             raise ValueError(f'message {number} must be an object with a "role"')
+        inner = message.get("data")  # where LangChain keeps the fields
         try:
-            chat.add({**message, **inner} if isinstance(inner := message.get("data"), dict) else message)  # LangChain
+            chat.add({**message, **inner} if isinstance(inner, dict) else message)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
     digest = blake2b(json.dumps(messages).encode(), digest_size=16).digest()
@@ -134,7 +141,8 @@ class _Chat:
             asked = asked if isinstance(asked, list) else [asked]
             asked = asked or [part for part in parts if part.get("type") in ("tool_use", "tool-call")]
             # Agents go by many names, and a simulated user may have tools too.
-            if by_agent := role in _AGENT or (bool(asked) and role not in _USER):
+            by_agent = role in _AGENT or (bool(asked) and role not in _USER)
+            if by_agent:
                 self._turn(message)
             self._ask(asked, by_agent=by_agent, new_turn=True)
 
@@ -178,12 +186,13 @@ class _Chat:
         by_id = self._by_id.get(str(given)) if given else None
         for queue in (by_id, self._by_name.get(str(result.get("name"))), self._by_name.get(None)):
             while queue:
-                if not (call := queue.popleft()).answered:
-                    _settle(call, result)
+                call = queue.popleft()
+                if not call.answered:
+                    _record_result(call, result)
                     return
 
 
-def _settle(call: _Call, result: Json) -> None:
+def _record_result(call: _Call, result: Json) -> None:
     content = _text(_first(result, "content", "output", "result"))
     error = result.get("error")
     call.answered = True

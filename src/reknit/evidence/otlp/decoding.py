@@ -26,7 +26,8 @@ MAX_ITEMS: Final = 1_500_000  # in one request: attributes, events and the like
 MAX_DEPTH: Final = 24  # of lists and maps within one value
 
 # In protobuf a tiny item begins with the tag of a nested field, and then a length under eight.
-_TINY: Final = bytes(ord("l" if byte < 8 else "t" if byte < 128 and byte & 7 == 2 else ".") for byte in range(256))
+_TAGS: Final = bytes(ord("t" if byte < 128 and byte & 7 == 2 else ".") for byte in range(256))
+_TINY: Final = b"l" * 8 + _TAGS[8:]
 _ERROR: Final = (2, "2", "STATUS_CODE_ERROR")
 _SEVERITIES: Final = dict(SeverityNumber.items())
 _JSON_TRACES: Final = msgspec.json.Decoder(json_encoding.Traces, strict=False)  # lax: integers may come as strings
@@ -53,13 +54,18 @@ class ResourceMetrics:
 
 @dataclass(slots=True)
 class Decoded(Generic[_R]):
+    """The records of one request, and how many were rejected."""
+
     records: list[_R] = field(default_factory=list)
     rejected: int = 0
     reason: str = ""  # for the first that was rejected, or else a warning
 
 
 def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
-    """A span that cannot be identified is rejected alone; anything else wrong raises `Malformed`."""
+    """The spans of an export request.
+
+    A span that cannot be identified is rejected alone; anything else wrong raises `Malformed`.
+    """
     with _reading(encoding):
         _limit_items(body, encoding)
         request: Any = _JSON_TRACES.decode(body) if encoding == "json" else ExportTraceServiceRequest.FromString(body)
@@ -70,6 +76,7 @@ def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
 
 
 def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
+    """The log records of an export request. Raises `Malformed`."""
     with _reading(encoding):
         _limit_items(body, encoding)
         request: Any = _JSON_LOGS.decode(body) if encoding == "json" else ExportLogsServiceRequest.FromString(body)
@@ -80,7 +87,7 @@ def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
 
 
 def read_traces(request: bytes | dict[str, Any]) -> Decoded[Span]:
-    """A request in a file, of any size: protobuf, or JSON that is already parsed."""
+    """The spans of a request in a file, of any size: protobuf, or JSON that is already parsed."""
     if isinstance(request, bytes):
         with _reading("protobuf"):
             return _spans(ExportTraceServiceRequest.FromString(request).resource_spans, _READERS["protobuf"])
@@ -88,10 +95,12 @@ def read_traces(request: bytes | dict[str, Any]) -> Decoded[Span]:
 
 
 def read_logs(request: dict[str, Any]) -> Decoded[Log]:
+    """The log records of a request in a file, whose JSON is already parsed."""
     return _logs(msgspec.convert(request, json_encoding.Logs, strict=False).resource_logs or (), _READERS["json"])
 
 
 def decode_metrics(body: bytes, encoding: Encoding) -> Decoded[ResourceMetrics]:
+    """The metrics of an export request, by resource. Raises `Malformed`."""
     with _reading(encoding):
         _limit_items(body, encoding)
         if encoding == "json":
@@ -208,11 +217,17 @@ def _log(raw: Any, scope: Scope, read: _Reader) -> Log:
         environment=scope.environment,
         time=(raw.time_unix_nano or raw.observed_time_unix_nano or 0) / 10**9,
         severity=severity,
-        body=body if isinstance(body, str) else "" if body is None else msgspec.json.encode(body).decode(),
+        body=_body_text(body),
         trace_id=read.id(raw.trace_id, 16),
         span_id=read.id(raw.span_id, 8),
         attributes=attributes,
     )
+
+
+def _body_text(body: Any) -> str:
+    if body is None:
+        return ""
+    return body if isinstance(body, str) else msgspec.json.encode(body).decode()
 
 
 def _origin(resource: Any, read: _Reader) -> tuple[Scope, str | None]:
@@ -277,8 +292,10 @@ def _exemplar_ids_to_base64(node: object) -> None:
         for key, size in (("traceId", 16), ("spanId", 8)):
             if isinstance(node.get(key), str):
                 node[key] = base64.b64encode(bytes.fromhex(_json_id(node[key], size) or "")).decode()
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        _exemplar_ids_to_base64(child)
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            _exemplar_ids_to_base64(child)
 
 
 def _nothing_found(body: bytes, encoding: Encoding, key: str) -> str:

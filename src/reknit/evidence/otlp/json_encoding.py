@@ -15,6 +15,8 @@ class _Message(Struct, rename="camel", gc=False):
 
 
 class AnyValue(_Message):
+    """An attribute's value or a log's body; at most one field is set."""
+
     string_value: str | None = None
     int_value: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     double_value: float | None = None
@@ -25,15 +27,21 @@ class AnyValue(_Message):
 
 
 class KeyValue(_Message):
+    """One attribute."""
+
     key: str = ""
     value: AnyValue | None = None
 
 
 class ArrayValue(_Message):
+    """A value that is a list."""
+
     values: list[AnyValue] | None = None
 
 
 class KeyValueList(_Message):
+    """A value that is a map."""
+
     values: list[KeyValue] | None = None
 
 
@@ -42,21 +50,29 @@ class _Attributed(_Message):
 
 
 class JsonEvent(_Attributed):
+    """A span's event."""
+
     name: str | None = None
     time_unix_nano: Nanos | None = None
 
 
 class JsonLink(_Message):
+    """A span's link to another."""
+
     trace_id: str | None = None
     span_id: str | None = None
 
 
 class JsonStatus(_Message):
+    """A span's status."""
+
     code: int | str | None = None  # the specification says a number, but exporters also write the name
     message: str | None = None
 
 
 class JsonSpan(_Attributed):
+    """One span."""
+
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
@@ -69,6 +85,8 @@ class JsonSpan(_Attributed):
 
 
 class LogRecord(_Attributed):
+    """One log record."""
+
     time_unix_nano: Nanos | None = None
     observed_time_unix_nano: Nanos | None = None
     severity_number: int | str | None = None
@@ -79,33 +97,47 @@ class LogRecord(_Attributed):
 
 
 class JsonScope(_Message):
+    """The instrumentation that made some spans."""
+
     name: str | None = None
 
 
 class ScopeSpans(_Message):
+    """The spans of one instrumentation."""
+
     scope: JsonScope | None = None
     spans: list[JsonSpan] | None = None
 
 
 class ScopeLogs(_Message):
+    """The log records of one instrumentation."""
+
     log_records: list[LogRecord] | None = None
 
 
 class ResourceSpans(_Message):
+    """The spans of one resource."""
+
     resource: _Attributed | None = None
     scope_spans: list[ScopeSpans] | None = None
 
 
 class ResourceLogs(_Message):
+    """The log records of one resource."""
+
     resource: _Attributed | None = None
     scope_logs: list[ScopeLogs] | None = None
 
 
 class Traces(_Message):
+    """A request to export spans."""
+
     resource_spans: list[ResourceSpans] | None = None
 
 
 class Logs(_Message):
+    """A request to export log records."""
+
     resource_logs: list[ResourceLogs] | None = None
 
 

@@ -78,6 +78,8 @@ class _Cell:
 
 
 class Arrivals:
+    """The records that have reached SigNoz since a time, found poll by poll."""
+
     def __init__(self, client: Client, measures: Sequence[Measure], since: float, lag: float) -> None:
         self._client = client
         self._lag = lag
@@ -146,8 +148,10 @@ class Arrivals:
         with self._client.reading():
             listings = [[rows.listing("A", both(part, self._wanted[signal]), signal)] for part in _shares(grid, known)]
             for row in self._rows(window, listings):
-                found[place := grid.place(row)] += 1
-                if (identity := _identity(row)) not in cells[place].seen:
+                place = grid.place(row)
+                identity = _identity(row)
+                found[place] += 1
+                if identity not in cells[place].seen:
                     wanted[identity] = row
             ids = [row[rows.ID[signal]] for row in wanted.values()]
             parts = _shares(grid, fresh)

@@ -31,6 +31,8 @@ _HINTS: Final = {
 
 
 class SigNozError(EvidenceError):
+    """A request to SigNoz that failed, with the HTTP status if it answered."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -46,6 +48,8 @@ class Line:
 
 
 class Client:
+    """A client of one SigNoz's HTTP API."""
+
     def __init__(self, url: str, key: str, timeout: float = TIMEOUT) -> None:
         self.url = url
         self._key = key
@@ -57,10 +61,11 @@ class Client:
         )
 
     def close(self) -> None:
+        """Close the connections."""
         self._http.close()
 
     def call(self, method: str, path: str, body: Json | None = None, **params: Any) -> Any:
-        """The reply's `data`."""
+        """Send a request, and give the reply's `data`."""
         self.requests += 1
         try:
             reply = self._http.request(method, path, json=body, params=params)
@@ -86,6 +91,7 @@ class Client:
             return msgspec.convert(found, list[list[list[str | int | float | bool | None]]])
 
     def lines(self, start: float, end: float, *queries: Json) -> list[list[Line]]:
+        """For each query its time series."""
         with self.reading():
             return [
                 [
@@ -114,7 +120,10 @@ class Client:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """SigNoz changes weekly, and a reply of a new shape must not pass for an empty one."""
+        """Turn any error in reading a reply into a SigNozError.
+
+        SigNoz changes weekly, and a reply of a new shape must not pass for an empty one.
+        """
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError, msgspec.ValidationError) as error:

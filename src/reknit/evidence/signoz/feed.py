@@ -14,14 +14,17 @@ from reknit.protocol.records import Log, Span
 PAGE: Final = 4096  # records a read
 _MOST_WAITING: Final = 20_000  # polling pauses while the loop has this many to take
 _LONGEST_PAUSE: Final = 5.0  # between tries, while SigNoz fails
-_BREATH: Final = 0.05  # the loop comes straight back while there is more, and must not spin
-_TOO_FAR: Final = 3  # times the lag
+_READ_WAIT_SECONDS: Final = 0.05  # the loop comes straight back while there is more, and must not spin
+_MAX_LAGS_BEHIND: Final = 3  # times the lag
 
 _log = logging.getLogger("reknit.signoz")
 
 
 class PollingFeed:
-    """`quiet_limit` is how long SigNoz may show nothing new, if something is known to be sent all the time."""
+    """The `Feed` of SigNoz.
+
+    `quiet_limit` is how long SigNoz may show nothing new, if something is known to be sent all the time.
+    """
 
     def __init__(self, arrivals: Arrivals, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
         self._arrivals = arrivals
@@ -34,22 +37,25 @@ class PollingFeed:
         self._error: str | None = None
         self._stopping = threading.Event()
         self._complete_at = float("-inf")  # all that SigNoz held at this time has been fetched
-        self._began = self._news_at = self.read_at = clock()
+        self._began = self._last_record_at = self.read_at = clock()
         threading.Thread(target=self._run, name="reknit-signoz", daemon=True).start()
 
     @property
     def behind(self) -> float:
+        """The seconds since all that SigNoz held had been fetched."""
         return max(0.0, self._clock() - max(self._complete_at, self._began))
 
     @property
     def closed(self) -> bool:
+        """Whether it has stopped polling."""
         return self._stopping.is_set()
 
     def read(self) -> Batch:
+        """The next page of what has been fetched. Raises EvidenceError once none is left and SigNoz is failing."""
         self.read_at = self._clock()
         with self._changed:
             if not self._waiting and not self._error and self._stale():
-                self._changed.wait(_BREATH)
+                self._changed.wait(_READ_WAIT_SECONDS)
             if self._error and not self._waiting:
                 raise EvidenceError(self._error)
             records = [self._waiting.popleft() for _ in range(min(PAGE, len(self._waiting)))]
@@ -62,6 +68,7 @@ class PollingFeed:
             )
 
     def close(self) -> None:
+        """Stop polling."""
         self._stopping.set()
         with self._changed:
             self._changed.notify_all()
@@ -70,7 +77,7 @@ class PollingFeed:
         return self._clock() - self._complete_at >= self._lag
 
     def _lateness(self) -> str | None:
-        if self.behind < _TOO_FAR * self._lag:
+        if self.behind < _MAX_LAGS_BEHIND * self._lag:
             return None
         return (
             f"Reknit is {format_duration(self.behind)} behind: SigNoz is slow, or gets more spans than Reknit can read."
@@ -102,7 +109,7 @@ class PollingFeed:
                 self._waiting += records
                 self._changed.notify_all()
             if records:
-                self._news_at = self._clock()
+                self._last_record_at = self._clock()
             if self._stopping.is_set():
                 return True
         if self._arrivals.read_until < now:
@@ -112,7 +119,7 @@ class PollingFeed:
 
     def _silence(self) -> str | None:
         """Otherwise a collector that is down would look like agents that have all hung."""
-        if self._quiet_limit is None or self._complete_at < self._news_at + self._quiet_limit:
+        if self._quiet_limit is None or self._complete_at < self._last_record_at + self._quiet_limit:
             return None
         return (
             "SigNoz answers, but shows no new span, not even the supervisor's own heartbeat. "

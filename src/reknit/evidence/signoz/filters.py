@@ -31,30 +31,38 @@ _CHANGED_BY_JSON: Final = re.compile('["\\\\<>&\x00-\x1f\u2028\u2029]')
 
 
 class Unaskable(EvidenceError):
-    """SigNoz's filter language cannot say it."""
+    """A predicate that SigNoz's filter language cannot express."""
 
 
 def quote(text: str) -> str:
+    """Text as a string literal."""
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
 def both(*parts: Filter) -> Filter:
+    """The filter that holds where all the parts do."""
     return _join("AND", False, parts)
 
 
 def either(*parts: Filter) -> Filter:
+    """The filter that holds where any part does."""
     return _join("OR", True, parts)
 
 
 def negated(part: Filter) -> Filter:
+    """The filter that holds where this one does not."""
     return not part if isinstance(part, bool) else f"NOT ({part})"
 
 
 def expression(condition: Filter, signal: Signal) -> str:
-    return condition if isinstance(condition, str) else "" if condition else _NOTHING[signal]
+    """A filter as the text that a query takes, which is empty for one that always holds."""
+    if isinstance(condition, str):
+        return condition
+    return "" if condition else _NOTHING[signal]
 
 
 def compiled(predicate: Predicate, signal: Signal = "traces") -> Filter:
+    """A predicate as a filter. Raises `Unaskable`."""
     match predicate:
         case Test():
             return _test(predicate, signal)
@@ -67,21 +75,25 @@ def compiled(predicate: Predicate, signal: Signal = "traces") -> Filter:
 
 
 def named(key: str, target: str) -> Predicate:
-    """A target is its attribute's value as text, whatever the attribute's type."""
+    """The predicate for a target, which is its attribute's value as text, whatever the attribute's type."""
     values: list[str | float | bool] = [target]
     if key not in TYPES:
-        values += [target == "True"] if target in ("True", "False") else []
+        if target in ("True", "False"):
+            values.append(target == "True")
         with suppress(ValueError):
-            values += [float(target)] if isfinite(float(target)) else []
+            if isfinite(float(target)):
+                values.append(float(target))
     return any_of(*(Test(key, "=", value) for value in values))
 
 
 def among(field: str, values: Iterable[str]) -> Filter:
+    """The filter for a field that has one of these values."""
     listed = ", ".join(map(quote, values))
     return f"{field} IN ({listed})" if listed else False
 
 
 def attribute(key: str, data_type: DataType) -> str:
+    """An attribute's name as a filter spells it. Raises `Unaskable`."""
     # With its context and type spelt out, a key is never taken for a resource's, nor split at a prefix like "span.".
     if not _KEY.fullmatch(key):
         raise Unaskable(f"SigNoz cannot filter on the attribute {key!r}; use letters, digits, _, - and dots in it.")
@@ -89,7 +101,7 @@ def attribute(key: str, data_type: DataType) -> str:
 
 
 def of_service(service: str, environment: str | None = None, signal: Signal = "traces") -> Filter:
-    """Without an environment, in all of them."""
+    """The filter for a service: in one environment, or else in all."""
     place: Filter = True if environment is None else _resource(names.ENVIRONMENT, environment, signal)
     if environment == names.DEFAULT_ENVIRONMENT:
         place = either(place, f"resource.{names.ENVIRONMENT} NOT EXISTS")
@@ -108,8 +120,7 @@ def _test(test: Test, signal: Signal) -> Filter:
     if test.op == "exists":
         types = (TYPES[key],) if key in TYPES else DATA_TYPES
         return key in COLUMNS or either(*(f"{attribute(key, one)} EXISTS" for one in types))
-    text = test.op == "contains" or isinstance(value, str)
-    data_type: DataType = "string" if text else "bool" if isinstance(value, bool) else "number"
+    data_type = _data_type(test)
     if key in COLUMNS and COLUMNS[key][1] != data_type:
         return False
     field = f"{CONTEXTS[signal]}.{COLUMNS[key][0]}" if key in COLUMNS else attribute(key, data_type)
@@ -120,6 +131,12 @@ def _test(test: Test, signal: Signal) -> Filter:
     if isinstance(value, bool):
         return f"{field} {test.op} {str(value).lower()}"
     return value is not None and f"{field} {test.op} {round(value * 1e9) if key == DURATION else value!r}"
+
+
+def _data_type(test: Test) -> DataType:
+    if test.op == "contains" or isinstance(test.value, str):
+        return "string"
+    return "bool" if isinstance(test.value, bool) else "number"
 
 
 def _containing(text: str) -> str:

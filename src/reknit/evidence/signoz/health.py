@@ -25,6 +25,8 @@ _ENOUGH: Final = 0.9
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Access:
+    """What the API key can do in SigNoz, and what is wrong with it or with SigNoz's version."""
+
     url: str
     version: str | None = None
     account: str | None = None
@@ -45,6 +47,7 @@ class Visible:
 
 
 def check_access(client: Client, public_url: str) -> Access:
+    """Ask SigNoz for its version and the key's roles."""
     try:
         with client.reading():
             version = str(client.call("GET", "/api/v1/version")["version"])
@@ -54,7 +57,8 @@ def check_access(client: Client, public_url: str) -> Access:
     except SigNozError as error:
         return Access(url=public_url, problems=[str(error)])
     access = Access(url=public_url, version=version, account=account, roles=roles)
-    number = tuple(map(int, found.groups())) if (found := re.match(r"v?(\d+)\.(\d+)", version)) else None
+    found = re.match(r"v?(\d+)\.(\d+)", version)
+    number = tuple(map(int, found.groups())) if found else None
     if number and number < OLDEST:
         access.problems.append(f"SigNoz is {version}, and Reknit needs v0.{OLDEST[1]} or later. Upgrade it.")
     elif not number or number > NEWEST_TESTED:
@@ -74,17 +78,18 @@ class Sampling:
         self._totals: deque[tuple[float, Mapping[Scope, int]]] = deque()
 
     def note(self, totals: Mapping[Scope, int], now: float) -> None:
-        """How many runs each service has begun so far."""
+        """Record how many runs each service has begun so far."""
         self._totals.append((now, totals))
         while self._totals[0][0] < now - _LONGEST:
             self._totals.popleft()
 
     def check(self, now: float) -> list[Visible]:
+        """For each service, how many of its recent runs SigNoz shows. Empty until enough time has passed."""
         settled = [one for one in self._totals if one[0] <= now - self._evidence.lag - _SETTLE]
         if not settled or settled[-1][0] - settled[0][0] < _SHORTEST:
             return []
-        (start, before) = settled[0]
-        (end, after) = settled[-1]
+        start, before = settled[0]
+        end, after = settled[-1]
         # The runs that were reported in this time began in it or just before, so without loss none is missing.
         found = self._evidence.runs_begun(start - _REPORT_EVERY - 1, end)
         return [

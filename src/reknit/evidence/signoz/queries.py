@@ -30,16 +30,19 @@ def field(key: str, signal: Signal = "traces") -> Json:
 
 
 def column(name: str, signal: Signal = "traces") -> Json:
+    """One of SigNoz's own columns, to group by or to select."""
     return {"name": name, "fieldContext": CONTEXTS[signal]}
 
 
 def order(*keys: str, direction: str = "asc") -> list[Json]:
+    """A query's sort order."""
     return [{"key": {"name": key}, "direction": direction} for key in keys]
 
 
 def query(
     name: str, where: Filter, *aggregations: str, signal: Signal = "traces", by: Sequence[str] = (), **more: Any
 ) -> Json:
+    """A builder query of spans or logs. `more` goes into its spec as it is."""
     spec: Json = {"name": name, "signal": signal}
     if text := expression(where, signal):
         spec["filter"] = {"expression": text}
@@ -51,6 +54,7 @@ def query(
 
 
 def metric(name: str, metric_name: str, by: Sequence[str] = (), over_time: str = "max") -> Json:
+    """A builder query of a metric, by the minute, summed over its series."""
     aggregation = {"metricName": metric_name, "timeAggregation": over_time, "spaceAggregation": "sum"}
     spec: Json = {"name": name, "signal": "metrics", "stepInterval": 60, "aggregations": [aggregation]}
     return {"type": "builder_query", "spec": spec | ({"groupBy": [{"name": key} for key in by]} if by else {})}

@@ -34,21 +34,26 @@ class _SpanColumns(msgspec.Struct, gc=False):
 
 
 def whole(name: str, where: Filter, signal: Signal = "traces") -> Json:
+    """The query for whole records, oldest first."""
     return query(name, where, signal=signal, order=order("timestamp", ID[signal]))
 
 
 def essentials(name: str, where: Filter) -> Json:
+    """The query for spans without their content, oldest first."""
     return query(name, where, order=order("timestamp", "span_id"), selectFields=_ESSENTIALS)
 
 
 def listing(name: str, where: Filter, signal: Signal) -> Json:
-    """Only what tells records apart, and when they began and ended."""
+    """The query for only what tells records apart, and when they began and ended."""
     fields = [column("duration_nano" if signal == "traces" else "id", signal)]
     return query(name, where, signal=signal, order=order("timestamp", ID[signal]), selectFields=fields)
 
 
 def nanoseconds(time: str | int) -> int:
-    """A span's time is RFC 3339 with up to nine decimals, and a log record's is a number."""
+    """A row's time in nanoseconds since the epoch.
+
+    A span's time is RFC 3339 with up to nine decimals, and a log record's is a number.
+    """
     if not isinstance(time, str):
         return int(time)
     zone = time[19:].lstrip(".0123456789")
@@ -56,8 +61,10 @@ def nanoseconds(time: str | int) -> int:
 
 
 def read_span(row: Json) -> Span:
+    """The span in a row of `whole` or `essentials`."""
     msgspec.convert(row, _SpanColumns)
     resource = row.get("resource", row) or {}
+    version = resource.get(names.VERSION)
     parent_id = row["parent_span_id"] or None
     if "attributes" in row:
         attributes = row["attributes"] or {}
@@ -66,7 +73,7 @@ def read_span(row: Json) -> Span:
     return Span(
         service=label(resource.get(names.SERVICE) or "unknown_service"),
         environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
-        version=label(version) if (version := resource.get(names.VERSION)) else None,
+        version=label(version) if version else None,
         trace_id=row["trace_id"],
         span_id=row["span_id"],
         parent_id=parent_id,
@@ -88,6 +95,7 @@ def read_span(row: Json) -> Span:
 
 
 def read_log(row: Json) -> Log:
+    """The log record in a row."""
     resource = row["resources_string"]
     return Log(
         service=label(resource.get(names.SERVICE) or "unknown_service"),

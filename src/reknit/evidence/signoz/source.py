@@ -10,9 +10,7 @@ from typing import Final
 
 from reknit.common.time import Clock
 from reknit.config.signoz import SigNoz
-from reknit.evidence.embedded.series import MAX_STEPS
-from reknit.evidence.embedded.spend import HOUR, Dimension, Spend
-from reknit.evidence.protocol import EvidenceError, Point, RunDetail, Signals
+from reknit.evidence.protocol import HOUR, Dimension, EvidenceError, Point, RunDetail, Signals, Spend, check_steps
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.arrivals import AHEAD, LONGEST, Arrivals
 from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
@@ -27,7 +25,7 @@ from reknit.protocol import names
 from reknit.protocol.records import RunSummary, Scope, Span
 
 HISTORY: Final = 30 * 86_400  # how far back runs are looked for
-_NEAR_TO_FAR: Final = (900, 86_400, HISTORY)  # most questions are about what has just happened, and that is cheap
+_LOOK_BACK_SECONDS: Final = (900, 86_400, HISTORY)  # most questions are about what has just happened, and that is cheap
 _RUNS_A_QUERY: Final = 1000
 _SIGNALS_KEPT: Final = 10.0  # seconds; a console asks for the status far more often
 _LOG_STEP: Final = 30
@@ -47,7 +45,7 @@ _SPEND_BY: Final[dict[Dimension, str]] = {
 
 
 class SigNozEvidence:
-    """Implements `Evidence`. `beat` is the seconds between the supervisor's heartbeats, if it sends them."""
+    """The `Evidence` in SigNoz. `beat` is the seconds between the supervisor's heartbeats, if it sends them."""
 
     def __init__(
         self, settings: SigNoz, clock: Clock = time.time, *, beat: float | None = None, timeout: float = TIMEOUT
@@ -65,10 +63,11 @@ class SigNozEvidence:
 
     @property
     def feeds(self) -> list[PollingFeed]:
-        """Those that are still being read."""
+        """The feeds that are still being read."""
         return [feed for feed in self._feeds if not feed.closed]
 
     def close(self) -> None:
+        """Close the feeds, the exporters and the client."""
         for feed in self.feeds:
             feed.close()
         self.collector.close()
@@ -76,9 +75,11 @@ class SigNozEvidence:
 
     @property
     def lag(self) -> float:
+        """The seconds that a span may take from its end to a feed."""
         return max(self.settings.lag, 2 * self.settings.poll)
 
     def follow(self, since: float, measures: Sequence[Measure]) -> PollingFeed:
+        """A feed of what these measures need, from `since` on."""
         arrivals = Arrivals(self.client, measures, since, self.lag)
         limit = None if self._beat is None else self.lag + 3 * self._beat
         feed = PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit)
@@ -86,16 +87,18 @@ class SigNozEvidence:
         return feed
 
     def record(self, spans: Sequence[Span]) -> None:
+        """Send the supervisor's own spans to the collector."""
         self.collector.send_spans(spans)
 
     def trace_url(self, trace_id: str) -> str | None:
+        """The address of a trace's page in SigNoz."""
         return f"{self.public_url}/trace/{trace_id}" if _is_trace_id(trace_id) else None
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None
     ) -> list[Point]:
-        if step <= 0 or (end - start) / step > MAX_STEPS:
-            raise EvidenceError(f"A series has at most {MAX_STEPS:,} steps; ask for a longer step or a shorter time.")
+        """The measure over time, in steps widened to a multiple of 5 s."""
+        check_steps(start, end, step)
         if end <= start:
             return []
         narrowing = filter(None, [named(measure.target_key, target) if measure.target_key else None, where])
@@ -111,12 +114,13 @@ class SigNozEvidence:
         ]
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
+        """The latest runs, newest first."""
         now = self.clock()
         began = "min(timestamp)"
         where = both(_IN_A_RUN, service is None or of_service(service))
         newest = query("A", where, began, by=[names.RUN_ID], order=order(began, direction="desc"))
         newest["spec"]["limit"] = min(limit, PAGE)
-        for back in _NEAR_TO_FAR:
+        for back in _LOOK_BACK_SECONDS:
             (found,) = self.client.scalars(now - back, now + AHEAD, newest)
             if len(found) == min(limit, PAGE):
                 break
@@ -134,12 +138,12 @@ class SigNozEvidence:
             return sorted((self._linked(run) for run, _ in assemble(spans)), key=lambda run: -run.started_at)
 
     def run(self, run_id: str) -> RunDetail | None:
-        """Of a trace that holds several runs, gives the earliest."""
+        """A run by its id or its trace's. Of a trace that holds several runs, the earliest."""
         if _is_trace_id(run_id) and (first := self._spans(both(_of_trace(run_id), _IN_A_RUN), HISTORY)):
             run_id = first[0].run_id
         chosen = compiled(Test(names.RUN_ID, "=", run_id))
         now = self.clock()
-        for back in _NEAR_TO_FAR:
+        for back in _LOOK_BACK_SECONDS:
             found = assemble(self._spans(chosen, back))
             if found and found[0][0].status != "running":
                 break
@@ -162,6 +166,7 @@ class SigNozEvidence:
         )
 
     def own_spans(self, trace_id: str) -> list[Span]:
+        """What the supervisor recorded in an incident's trace, by start time."""
         found = self._spans(_of_trace(trace_id), HISTORY) if _is_trace_id(trace_id) else []
         return list({span.span_id: span for span in found}.values())
 
@@ -173,6 +178,7 @@ class SigNozEvidence:
             return {_scope(service, environment): int(count) for service, environment, count in found}
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
+        """Spend by a dimension, costliest first, from the start of the hour of `since`."""
         now = self.clock()
         key = _SPEND_BY[by]
         cost = f"sum({names.COST})"
@@ -203,9 +209,9 @@ class SigNozEvidence:
             ]
 
     def signals(self) -> list[Signals]:
-        """Of guarded services, over the last hour. The times of metrics and logs are known to within a minute."""
+        """When guarded services' signals last arrived in the last hour; metrics' and logs' to within a minute."""
         now = self.clock()
-        (asked_at, known) = self._signals
+        asked_at, known = self._signals
         if now < asked_at + _SIGNALS_KEPT:
             return known
         window = (now - HOUR, now + AHEAD)

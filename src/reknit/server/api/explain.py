@@ -14,7 +14,8 @@ from reknit.explain.answers import Answer, ChatEvent
 from reknit.explain.facts import DEFAULT_TOKENS, Explanation
 from reknit.explain.incident import explain
 from reknit.explain.signoz import signoz_tools
-from reknit.explain.tools import Toolbox, ToolResult, own_tools
+from reknit.explain.toolbox import Toolbox, ToolResult
+from reknit.explain.tools import own_tools
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running, Services
 

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 from starlette.types import Receive, Scope, Send
 
-from reknit.explain.tools import NO_EXTRA
+from reknit.explain.toolbox import NO_EXTRA
 from reknit.server.api.explain import call_tool, list_tools
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running, Services

@@ -7,8 +7,7 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import AwareDatetime
 
 from reknit.evidence.attributes import label
-from reknit.evidence.embedded.spend import Dimension, Spend
-from reknit.evidence.protocol import RunDetail
+from reknit.evidence.protocol import Dimension, RunDetail, Spend
 from reknit.protocol.records import RunSummary, Span
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running

@@ -4,7 +4,8 @@ from typing import Annotated, Final, Literal
 
 from fastapi import APIRouter, Query
 
-from reknit.evidence.embedded.search import Found, Wanted, search_among, search_store
+from reknit.evidence.embedded.search import search_store
+from reknit.evidence.search import RunPage, RunQuery, search_among
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running
 
@@ -22,9 +23,9 @@ def search_runs(
     status: RunStatus | None = None,
     before: Annotated[float | None, Query(allow_inf_nan=False, description="From the previous reply.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
-) -> Found:
+) -> RunPage:
     """Runs, the newest first."""
-    wanted = Wanted(text=q.strip(), service=service, status=status, before=before, limit=limit)
+    wanted = RunQuery(text=q.strip(), service=service, status=status, before=before, limit=limit)
     if services.evidence is services.embedded:
         with services.database.read() as connection:
             return search_store(connection, wanted)

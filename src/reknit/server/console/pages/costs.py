@@ -5,7 +5,7 @@ from typing import Final, Literal
 
 from fastapi import Request, Response
 
-from reknit.evidence.embedded.spend import Dimension, Spend
+from reknit.evidence.protocol import Dimension, Spend
 from reknit.server.api import reports
 from reknit.server.console.access import Reader
 from reknit.server.console.recent import recent

@@ -8,8 +8,7 @@ from typing import Annotated, Final
 from fastapi import Form, Query, Request, Response
 
 from reknit.config.cures import Mode
-from reknit.evidence.embedded.spend import Spend
-from reknit.evidence.protocol import EvidenceError, Signals
+from reknit.evidence.protocol import EvidenceError, Signals, Spend
 from reknit.presentation.incident_status import needs_a_person
 from reknit.protocol.records import Scope
 from reknit.rewind.names import FORKS_SERVICE

@@ -1,0 +1,50 @@
+"""A search for runs and its result, and the search of a source that has no index of its own."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from reknit.common.time import Time
+from reknit.protocol.records import RunSummary
+
+ID_PATTERN: Final = re.compile(r"[0-9a-fA-F]{8,32}")  # lists show the first eight
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunQuery:
+    """What a search for runs asks for."""
+
+    text: str = ""  # part of a name, service or session, whatever the case; or an id, or its start
+    service: str | None = None
+    status: str | None = None
+    before: float | None = None
+    limit: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunPage:
+    """One page of a search's results."""
+
+    runs: list[RunSummary]  # the newest first
+    before: float | None = None  # pass this to go on; null at the end
+    searched_to: Time | None = None  # set when older runs were not looked at
+
+
+def search_among(latest: Sequence[RunSummary], wanted: RunQuery, *, complete: bool) -> RunPage:
+    """Search a list of the latest runs. `complete` says that the source has no older ones."""
+    text = wanted.text.lower()
+    found = [
+        run
+        for run in latest
+        if wanted.status in (None, run.status)
+        and (wanted.before is None or run.started_at < wanted.before)
+        and (
+            (bool(ID_PATTERN.fullmatch(text)) and (run.id.startswith(text) or run.trace_id.startswith(text)))
+            or any(text in field.lower() for field in (run.name, run.service, run.session or ""))
+        )
+    ]
+    if len(found) <= wanted.limit:
+        return RunPage(runs=found, searched_to=None if complete else latest[-1].started_at)
+    last = found[wanted.limit - 1].started_at
+    return RunPage(runs=[run for run in found if run.started_at >= last], before=last)
