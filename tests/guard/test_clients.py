@@ -15,7 +15,9 @@ import pytest
 import reknit
 import reknit.testing
 from reknit import integrations
-from reknit.formats import wire
+from reknit.formats import Usage
+from reknit.formats.chat import CHAT
+from reknit.formats.messages import MESSAGES
 from reknit.formats.prices import listed_price
 from reknit.guard import state
 from reknit.protocol import names
@@ -120,16 +122,16 @@ def test_recorded_exchanges_are_counted_exactly_and_passed_on_untouched(supervis
 def test_cached_tokens_are_counted_once_in_either_convention():
     inside = {"prompt_tokens_details": {"cached_tokens": 128_955, "cache_write_tokens": 1253}}
     beside = {"input_tokens": 5, "cache_read_input_tokens": 128_955, "cache_creation_input_tokens": 1253}
-    expected = wire.Usage(130_213, 7, 128_955, 1253)
-    assert wire.read_usage("chat", completion(130_213, 7, **inside)["usage"]) == expected
-    assert wire.read_usage("messages", {**beside, "output_tokens": 7}) == expected
+    expected = Usage(130_213, 7, 128_955, 1253)
+    assert CHAT.read_usage(completion(130_213, 7, **inside)["usage"]) == expected
+    assert MESSAGES.read_usage({**beside, "output_tokens": 7}) == expected
 
 
 def test_reasoning_tokens_are_counted_once_in_either_convention():
     reasoning = {"completion_tokens_details": {"reasoning_tokens": 80}}
     inside = completion(10, 100, **reasoning)["usage"]
     beside = completion(10, 20, total_tokens=110, **reasoning)["usage"]
-    assert wire.read_usage("chat", inside).output == wire.read_usage("chat", beside).output == 100
+    assert CHAT.read_usage(inside).output == CHAT.read_usage(beside).output == 100
 
 
 @pytest.mark.parametrize("model", ["gpt-4o", "claude-sonnet-4-5", "gemini-2.5-pro"])
@@ -139,7 +141,7 @@ def test_costs_equal_the_price_lists_own(model, size):
 
     usage = genai_prices.Usage(input_tokens=size, output_tokens=90, cache_read_tokens=1000, cache_write_tokens=500)
     expected = float(genai_prices.calc_price(usage, model).total_price)
-    assert listed_price(model).of(wire.Usage(size, 90, 1000, 500)) == pytest.approx(expected)
+    assert listed_price(model).of(Usage(size, 90, 1000, 500)) == pytest.approx(expected)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -243,7 +245,7 @@ def test_a_prompt_refused_for_its_length_is_trimmed_and_sent_once_more(superviso
 
 def test_an_answers_cap_in_the_refusal_is_not_taken_for_the_limit():
     message = "input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000"
-    assert wire.share_that_fits(message) == pytest.approx(0.8 * 180 / 190)
+    assert MESSAGES.share_that_fits(message) == pytest.approx(0.8 * 180 / 190)
 
 
 @pytest.mark.parametrize(("allowed", "calls"), [(True, 2), (False, 1)])
@@ -261,9 +263,9 @@ def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch)
     client.embeddings.create(model="text-embedding-3-small", input="Hi")
     client.responses.create(model="gpt-4o", input="Hi", tools=[{"type": "web_search"}])
     client.responses.connect()  # which opens nothing until it is entered
-    integrations._patch(integrations.Integration("moved", "clients", "openai", ("3",)), ModuleType("moved"))
+    integrations._patch(integrations.Integration("moved", "clients.requests", "openai", ("3",)), ModuleType("moved"))
     monkeypatch.setattr("reknit.integrations.clients.requests.patch", lambda module: None)
-    integrations._patch(integrations.Integration("newer", "clients", "openai", ("0",)), ModuleType("newer"))
+    integrations._patch(integrations.Integration("newer", "clients.requests", "openai", ("0",)), ModuleType("newer"))
     reknit.shutdown()
     embeddings, hosted, socket, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings
     assert "embeddings are not guarded" in embeddings

@@ -5,7 +5,7 @@ import pytest
 
 import reknit
 import reknit.testing
-from reknit.formats import wire
+from reknit.formats.chat import CHAT
 from reknit.guard import gate, state
 from reknit.guard.blocks import Block
 from reknit.guard.held_leases import HeldLeases
@@ -163,7 +163,7 @@ def test_trim_and_switch_change_the_call_and_not_the_callers_objects(guarded, pr
     cured, untouched = provider.requests
     assert messages == original == untouched["messages"]
     assert (cured["model"], cured["top_k"], "reasoning_effort" in cured) == ("gpt-4o-mini", 3, False)
-    assert wire.prompt_tokens(cured) <= 500
+    assert CHAT.prompt_tokens(cured) <= 500
     assert cured["messages"][1]["content"].endswith("Why?")
     span = guarded.flushed("model")[0]
     assert (span[names.MODEL], span[names.REQUEST_MODEL]) == ("gpt-4o", "gpt-4o-mini")

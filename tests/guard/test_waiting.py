@@ -10,7 +10,7 @@ import pytest
 import reknit
 from reknit import Budget, BudgetExceeded
 from reknit.guard import reservations, state
-from reknit.guard.model_calls.call import WAITED
+from reknit.guard.model_calls.admission import WAITED
 from reknit.protocol import names
 from testkit.helpers import eventually
 from tests.guard.fakes import EVENTS, chunk, completion, reply

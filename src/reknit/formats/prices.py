@@ -7,21 +7,38 @@ from functools import lru_cache
 from math import isfinite
 from typing import Any
 
-from reknit.formats.wire import Usage
+from reknit.formats.usage import Usage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Price:
-    """Dollars for a million tokens. Cached tokens cost the same as other input unless given."""
+    """What a model costs, in dollars for a million tokens.
+
+    Args:
+        input: The price of the prompt's tokens.
+        output: The price of the answer's tokens, reasoning included.
+        cache_read: The price of tokens read from the provider's cache. By default, that of `input`.
+        cache_write: The price of tokens written to it. By default, that of `input`.
+        cache_write_1h: The price of tokens cached for an hour. By default, that of `cache_write`.
+        search: Dollars for one hosted web search.
+        window: The most tokens that the model takes. No cure switches a longer request to it.
+        tiers: Pairs of a size and the price of a prompt over that many tokens, largest first.
+
+    Raises:
+        ValueError: If a price for tokens is negative, or not a finite number.
+
+    Example:
+        >>> reknit.init(service="support", prices={"our-llama": reknit.Price(input=0.2, output=0.6, window=8192)})
+    """
 
     input: float
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
     cache_write_1h: float | None = None
-    search: float = 0.0  # dollars for one hosted web search
-    window: int | None = None  # the most tokens that the model takes
-    tiers: tuple[tuple[int, "Price"], ...] = ()  # the price of a prompt over so many tokens, largest first
+    search: float = 0.0
+    window: int | None = None
+    tiers: tuple[tuple[int, "Price"], ...] = ()
 
     def __post_init__(self) -> None:
         for rate in (self.input, self.output, self.cache_read or 0, self.cache_write or 0, self.cache_write_1h or 0):
@@ -29,6 +46,7 @@ class Price:
                 raise ValueError(f"a price is dollars for a million tokens, zero or more, not {rate!r}")
 
     def of(self, usage: Usage) -> float:
+        """The cost of a call, in dollars."""
         for start, price in self.tiers:
             if usage.input > start:
                 return price.of(usage)
@@ -46,7 +64,7 @@ class Price:
 
 @lru_cache(maxsize=1024)
 def listed_price(model: str, provider: str | None = None, url: str | None = None) -> Price | None:
-    """From genai-prices: at the endpoint's owner if it knows the address, else the named provider, else the maker."""
+    """A model's price in genai-prices: at the address's owner, else at the named provider, else at its maker."""
     from genai_prices.data_snapshot import get_snapshot  # late: it takes longer to load than all the guard
 
     snapshot = get_snapshot()
@@ -68,7 +86,9 @@ def _price(listed: Any, window: int | None, prompt: int = 0) -> Price:
             value = next((tier.price for tier in reversed(value.tiers) if prompt > tier.start), value.base)
         return None if value is None else float(value)
 
-    starts = {tier.start for value in vars(listed).values() for tier in getattr(value, "tiers", ()) if not prompt}
+    starts: set[int] = set()
+    if not prompt:  # a tier has no tiers of its own
+        starts = {tier.start for value in vars(listed).values() for tier in getattr(value, "tiers", ())}
     return Price(
         input=rate("input_mtok") or 0.0,
         output=rate("output_mtok") or 0.0,

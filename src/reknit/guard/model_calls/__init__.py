@@ -1,1 +1,1 @@
-"""The logic of one model call, free of any client library."""
+"""The logic of a model call, free of any client library and of I/O. A driver starts at `exchange.ModelExchange`."""

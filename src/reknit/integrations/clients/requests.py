@@ -1,85 +1,76 @@
-"""The openai, anthropic and groq clients, which share one generated core.
+"""Drive the guard's model calls from the openai, anthropic and groq clients, which share one generated core.
 
 `request` is above the clients' own retries, covers clients made earlier, and lets our exceptions through unwrapped.
 """
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from copy import copy
-from functools import partial, wraps
+from functools import wraps
 from types import ModuleType
 from typing import Any, Final
 
 import anyio
 
+from reknit.formats import WireRequest, format_for
 from reknit.formats.prices import listed_price
-from reknit.formats.wire import Body, Format
 from reknit.guard.active import active_guard
-from reknit.guard.model_calls.call import Endpoint, ModelCall
-from reknit.guard.telemetry.spans import CLIENT_RETRIES
-from reknit.integrations.clients.streams import Tap
+from reknit.guard.model_calls.call import ModelCall
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.exchange import ModelExchange
+from reknit.guard.state import Guard
+from reknit.integrations.clients.streams import follow
 
-_FORMATS: Final[dict[str, Format]] = {
-    "/chat/completions": "chat",
-    "/openai/v1/chat/completions": "chat",
-    "/responses": "responses",
-    "/v1/messages": "messages",
-}
 _BILLED_UNSEEN: Final = ("/completions", "/embeddings", "/images/", "/audio/", "/batches", "/threads/", "/compact")
 
+# The options that are being sent, and their call.
 _sending: ContextVar[tuple[object, ModelCall] | None] = ContextVar("reknit_sending", default=None)
 
 
 def patch(module: ModuleType) -> None:
+    """Guard the sync and async clients of a library's `_base_client` module."""
     provider = module.__name__.partition(".")[0]
     for client, wrap in ((module.SyncAPIClient, _sync), (module.AsyncAPIClient, _async)):
         # An instrumentor that came first has put the unguarded method on a subclass.
-        for kind in (client, *(kind for kind in _subclasses(client) if "request" in vars(kind))):
+        overriding = [kind for kind in _subclasses(client) if "request" in vars(kind)]
+        for kind in (client, *overriding):
             kind.request = wraps(kind.request)(wrap(kind.request, provider))
         client._sleep_for_retry = _counted(client._sleep_for_retry)
     listed_price("")  # load the price list now, rather than during the first call
 
 
-def _subclasses(kind: Any) -> list[Any]:
-    return [found for child in kind.__subclasses__() for found in (child, *_subclasses(child))]
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
 
 
 def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        if (exchange := _Exchange.of(self, provider, options)) is None:
+        attempts = _attempts_for(self, provider, options)
+        if attempts is None:
             return send(self, cast_to, options, *args, **kwargs)
         while True:
-            try:
-                for pause in exchange.begin().pauses(threading.get_ident()):
+            with attempts as call:
+                for pause in call.pauses(threading.get_ident()):
                     time.sleep(pause)
-                result = send(self, cast_to, exchange.options(), *args, **kwargs)
-            except BaseException as error:
-                if not exchange.failed(error):
-                    raise
-            else:
-                exchange.answered(result)
-                return result
+                return attempts.answered(send(self, cast_to, attempts.options(call), *args, **kwargs))
 
     return request
 
 
 def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        if (exchange := _Exchange.of(self, provider, options)) is None:
+        attempts = _attempts_for(self, provider, options)
+        if attempts is None:
             return await send(self, cast_to, options, *args, **kwargs)
         while True:
-            try:
-                for pause in exchange.begin().pauses(None):
+            with attempts as call:
+                for pause in call.pauses(None):
                     await anyio.sleep(pause)
-                result = await send(self, cast_to, exchange.options(), *args, **kwargs)
-            except BaseException as error:
-                if not exchange.failed(error):
-                    raise
-            else:
-                exchange.answered(result)
-                return result
+                return attempts.answered(await send(self, cast_to, attempts.options(call), *args, **kwargs))
 
     return request
 
@@ -87,103 +78,112 @@ def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
 def _counted(sleep: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(sleep)
     def sleep_for_retry(*args: Any, **kwargs: Any) -> Any:
-        if (sending := _sending.get()) is not None:
-            attributes = sending[1].span.attributes
-            attributes[CLIENT_RETRIES] = attributes.get(CLIENT_RETRIES, 0) + 1
+        sending = _sending.get()
+        if sending is not None:
+            sending[1].note_client_retry()
         return sleep(*args, **kwargs)
 
     return sleep_for_retry
 
 
-class _Exchange:
-    """One request as its caller sees it: a model call, and a second if the first is refused for its length."""
+class _Attempts:
+    """A `ModelExchange` in a client's terms. Each `with` is one call, and swallows an error that is to be retried."""
 
-    _call: ModelCall | None = None
-    _trim_to: int | None = None
+    _unparsed: Any = None  # the response, once the client has gone on to parse it into the caller's schema
 
-    def __init__(self, endpoint: Endpoint, options: Any, body: Body) -> None:
-        self._endpoint = endpoint
+    def __init__(self, guard: Guard, endpoint: Endpoint, request: WireRequest, options: Any) -> None:
+        self._exchange = ModelExchange(guard, endpoint, request)
+        self._guard = guard
+        self._request = request
         self._options = options
-        self._body = body
 
-    @classmethod
-    def of(cls, client: Any, provider: str, options: Any) -> "_Exchange | None":
-        guard = active_guard()
-        sending = _sending.get()
-        if not guard.on or (sending is not None and sending[0] is options):  # a wrapper above has this very request
-            return None
-        try:
-            path = options.url.partition("?")[0]
-            body = options.json_data
-            if options.method.lower() != "post":
-                return None
-            if path not in _FORMATS or not isinstance(body, dict):
-                if kind := next((kind for kind in _BILLED_UNSEEN if kind in path), None):
-                    guard.warn(f"{provider} calls to {kind.strip('/')} are not guarded, and count in no budget")
-                return None
-            if options.extra_json:  # which overrides the body, model included
-                merged = {**body, **options.extra_json}
-                body = {key: value for key, value in merged.items() if type(value).__name__ != "Omit"}
-            return cls(Endpoint(_FORMATS[path], provider, _address(client)), options, body)
-        except Exception as error:
-            guard.fault(f"reading a request of {provider}", error)
-            return None
+    def __enter__(self) -> ModelCall:
+        self._unparsed = None
+        return self._exchange.begin()
 
-    def begin(self) -> ModelCall:
-        """Raises if the call is refused."""
-        self._call = ModelCall(active_guard(), self._endpoint, self._body, self._trim_to)
-        return self._call
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        _sending.set(None)
+        if error is None:
+            return False
+        status = getattr(error, "status_code", None)
+        return self._exchange.failed(error, status, getattr(error, "body", None), self._unparsed)
 
-    def options(self) -> Any:
+    def options(self, call: ModelCall) -> Any:
         """What to send, once the call is admitted."""
-        call = self._call
         options = self._options
-        assert call is not None
-        if call.body is not self._body:
+        wire = call.request.wire
+        if wire is not self._request:
             options = copy(options)
-            options.json_data = call.body
+            options.url = wire.path + options.url.removeprefix(self._request.path)  # the query stays
+            options.json_data = wire.body
             options.extra_json = None
         if callable(getattr(options, "post_parser", None)):
             options = copy(options)
-            options.post_parser = partial(_parse, call, options.post_parser)
+            options.post_parser = self._parse
         _sending.set((options, call))
         return options
 
-    def failed(self, error: BaseException) -> bool:
-        """Whether to send it again."""
-        call = self._call
-        self._call = None
-        if call is None:
-            return False
-        _sending.set(None)
-        call.fail(error)
-        self._trim_to = call.size_for_retry()
-        return self._trim_to is not None
+    def _parse(self, response: Any) -> Any:
+        self._unparsed = response
+        return self._options.post_parser(response)
 
-    def answered(self, result: Any) -> None:
-        assert self._call is not None
-        _sending.set(None)
+    def answered(self, result: Any) -> Any:
+        """Report what the client returned, and return it."""
         members = getattr(result, "__dict__", {})
-        response = members.get("http_response") or members.get("response")  # a raw response, or a stream
+        response: Any = members.get("http_response") or members.get("response")  # a raw response, or a stream
         if not hasattr(response, "iter_bytes"):
-            self._call.end(result)
-            return
+            self._exchange.answered(result)
+            return result
         try:
-            Tap(self._call, response).attach(response)
+            content_type = response.headers.get("content-type", "")
+            content = response.content if response.is_closed else None
         except Exception as error:
-            self._call.guard.fault("following a response", error)
-            self._call.settle(self._call.estimate(0), None)
+            self._guard.fault("following a response", error)
+            self._exchange.answered(None)
+            return result
+        if content is None:
+            follow(response, self._exchange.streaming(content_type))
+        else:
+            self._exchange.received(content, content_type)
+        return result
 
 
-def _parse(call: ModelCall, parser: Callable[[Any], Any], response: Any) -> Any:
-    call.received = response
-    return parser(response)
+def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
+    """None if the request is to pass by the guard."""
+    guard = active_guard()
+    sending = _sending.get()
+    if not guard.on or (sending is not None and sending[0] is options):  # a wrapper above has this very request
+        return None
+    try:
+        if options.method.lower() != "post":
+            return None
+        path = options.url.partition("?")[0]
+        format = format_for(path)
+        body = options.json_data
+        if format is None or not isinstance(body, dict):
+            _warn_if_billed(guard, provider, path)
+            return None
+        if options.extra_json:  # which overrides the body, model included
+            merged = {**body, **options.extra_json}
+            body = {key: value for key, value in merged.items() if type(value).__name__ != "Omit"}
+        return _Attempts(guard, Endpoint(format, provider, _address(client)), WireRequest(path, body), options)
+    except Exception as error:
+        guard.fault(f"reading a request of {provider}", error)
+        return None
+
+
+def _warn_if_billed(guard: Guard, provider: str, path: str) -> None:
+    for kind in _BILLED_UNSEEN:
+        if kind in path:
+            guard.warn(f"{provider} calls to {kind.strip('/')} are not guarded, and count in no budget")
+            return
 
 
 def _address(client: Any) -> str:
-    """Kept on the client, since writing a URL out takes microseconds."""
+    """The client's base address. It is kept on the client, since writing a URL out takes microseconds."""
     url = client.base_url
     known = client.__dict__.get("_reknit_address")
     if known is None or known[0] is not url:
-        known = client._reknit_address = (url, str(url))
+        known = (url, str(url))
+        client._reknit_address = known
     return str(known[1])

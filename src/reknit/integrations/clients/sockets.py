@@ -9,6 +9,7 @@ from reknit.guard.active import active_guard
 
 
 def patch(module: ModuleType) -> None:
+    """Warn whenever a resource of this module opens a WebSocket."""
     name = module.__name__.rpartition(".")[2].title()
     for resource in (getattr(module, name), getattr(module, f"Async{name}")):
         resource.connect = _reported(resource.connect)

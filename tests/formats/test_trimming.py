@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.formats.switching import obstacle, switch
+from reknit.formats import FORMATS, WireRequest
+from reknit.formats.chat import CHAT
+from reknit.formats.messages import MESSAGES
+from reknit.formats.responses import RESPONSES
 from reknit.formats.trimming import trim
-from reknit.formats.wire import history_key, prompt_tokens
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 20}
 
@@ -46,13 +48,14 @@ def test_at_any_cut_calls_keep_their_results_and_the_request_stays(format, turns
         for step, (calls, words) in enumerate(steps):
             ids += (new := [f"<{turn}.{step}.{call}>" for call in range(calls)])
             history += use_tools(format, new, words)
-    body = {"model": "m", history_key(format): history}
+    format = FORMATS[format]
+    body = {"model": "m", format.history_key: history}
     original = copy.deepcopy(body)
 
     trimmed = trim(format, body, limit)
-    kept = trimmed[history_key(format)]
+    kept = trimmed[format.history_key]
     assert body == original
-    assert prompt_tokens(trimmed) <= limit
+    assert format.prompt_tokens(trimmed) <= limit
     assert kept[0] == SYSTEM
     assert kept[1]["content"].startswith("question-")
     assert f"question-{len(turns) - 1}" in str(kept)
@@ -64,48 +67,51 @@ def test_thirty_turns_are_cut_rarely_so_the_prefix_survives():
     history, sent = [SYSTEM], []
     for turn in range(30):
         history.append(say("user", 80, turn))
-        sent.append(trim("chat", {"messages": history[:]}, 3000)["messages"])
+        sent.append(trim(CHAT, {"messages": history[:]}, 3000)["messages"])
         history.append(say("assistant", 80))
     assert 1 <= sum(later[: len(earlier)] != earlier for earlier, later in pairwise(sent)) <= 3
 
 
 def test_one_huge_document_is_shortened_and_the_conversation_kept():
     history = [SYSTEM, say("user", 9), say("assistant", 9), say("user", 90_000, "report"), say("user", 5, "Why?")]
-    kept = trim("chat", {"messages": history}, 2000)["messages"]
+    kept = trim(CHAT, {"messages": history}, 2000)["messages"]
     assert [*kept[:3], kept[4]] == [*history[:3], history[4]]
     assert kept[3]["content"].startswith("report")
 
 
 @pytest.mark.parametrize("text", ["word " * 9000, "深さ" * 9000])
 def test_a_bare_input_stays_a_string(text):
-    trimmed = trim("responses", {"instructions": "Be brief.", "input": text}, 500)
+    trimmed = trim(RESPONSES, {"instructions": "Be brief.", "input": text}, 500)
     assert isinstance(trimmed["input"], str)
-    assert 200 < prompt_tokens(trimmed) <= 500
+    assert 200 < RESPONSES.prompt_tokens(trimmed) <= 500
 
 
 def test_emoji_are_cut_even_to_the_shortest_size():
-    assert prompt_tokens(trim("responses", {"input": "🙂" * 9000}, 10)) < 50
+    assert RESPONSES.prompt_tokens(trim(RESPONSES, {"input": "🙂" * 9000}, 10)) < 50
 
 
 def test_a_screenshot_is_not_weighed_by_its_encoding():
     screenshot = {"type": "computer_screenshot", "image_url": "data:image/png;base64," + "A" * 900_000}
-    assert prompt_tokens({"input": [{"type": "computer_call_output", "output": screenshot}]}) < 2000
+    assert RESPONSES.prompt_tokens({"input": [{"type": "computer_call_output", "output": screenshot}]}) < 2000
 
 
 def test_a_picture_is_not_weighed_by_its_encoding_nor_a_system_prompt_cut():
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 900_000}}
     for history in ([{"role": "user", "content": [picture]}], [say("system", 9000), say("user", 3)]):
         body = {"messages": history}
-        assert trim("chat", body, 2000) is body
+        assert trim(CHAT, body, 2000) is body
 
 
 def test_a_switch_removes_what_is_bound_to_the_first_model():
     text, thought = {"type": "text", "text": "Hi"}, {"type": "thinking", "thinking": "Hm", "signature": "x"}
     body = {"thinking": {"type": "enabled"}, "messages": [{"role": "assistant", "content": [thought, text]}]}
-    assert switch("messages", body, "b") == {"model": "b", "messages": [{"role": "assistant", "content": [text]}]}
+    assert MESSAGES.switch(WireRequest("", body), "b").body == {
+        "model": "b",
+        "messages": [{"role": "assistant", "content": [text]}],
+    }
 
     items = [{"type": "reasoning", "encrypted_content": "x"}, {"type": "function_call", "id": "fc", "call_id": "1"}]
     body = {"reasoning": {}, "text": {"verbosity": "low"}, "include": ["reasoning.encrypted_content"], "input": items}
     expected = {"model": "b", "text": {}, "include": [], "input": [{"type": "function_call", "call_id": "1"}]}
-    assert switch("responses", body, "b") == expected
-    assert "holds the conversation" in obstacle({"previous_response_id": "r1"}, None)
+    assert RESPONSES.switch(WireRequest("", body), "b").body == expected
+    assert "holds the conversation" in RESPONSES.switch_obstacle({"previous_response_id": "r1"}, None)

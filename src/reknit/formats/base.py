@@ -1,0 +1,168 @@
+"""The protocol that every wire format implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, Final, Literal, NamedTuple
+
+from reknit.formats import overflow
+from reknit.formats.members import plain
+from reknit.formats.streams import StreamReader
+from reknit.formats.usage import Usage
+
+Body = Mapping[str, Any]
+Speaker = Literal["system", "user", "assistant", "result"]  # a result is a tool's
+
+_MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
+
+
+class WireRequest(NamedTuple):
+    """A model call as it is posted. Some formats name the model, or ask for a stream, in the path."""
+
+    path: str  # without the query
+    body: Body
+
+
+class WireResponse(NamedTuple):
+    """What a whole response says. A part that it lacks is None."""
+
+    usage: Usage | None
+    model: Any
+    answer: Any
+    error: Any  # one inside a response whose status said success
+
+
+class WireFormat(ABC):
+    """How one API writes a model call. It keeps no state, and returns a copy of whatever it changes.
+
+    A body or a response may hold a client's parsed objects in place of plain JSON.
+    """
+
+    name: str
+    prompt_keys: tuple[str, ...]  # the members of a body that are billed as input
+    usage_marks: tuple[str, ...]  # keys that tell its usage object from another format's
+
+    # The request
+
+    @abstractmethod
+    def serves(self, path: str) -> bool:
+        """Whether a POST to this path, with or without the base address's own, is a call in this format."""
+
+    @abstractmethod
+    def model(self, request: WireRequest) -> Any:
+        """The model that the request asks for, or None."""
+
+    @abstractmethod
+    def asks_for_stream(self, request: WireRequest) -> bool:
+        """Whether the answer is to come as a stream of events."""
+
+    @abstractmethod
+    def output_cap(self, body: Body) -> int | None:
+        """The most tokens that the answers may take together, if the request says."""
+
+    def held_by_provider(self, body: Body) -> bool:
+        """Whether the request continues a conversation that it does not contain."""
+        return False
+
+    def answers_later(self, body: Body) -> bool:
+        """Whether the response only acknowledges the request, so that its usage will never be seen."""
+        return False
+
+    @abstractmethod
+    def hosted_tools(self, body: Body) -> list[str]:
+        """The kinds of the request's tools that run at the provider."""
+
+    # Sizes
+
+    @abstractmethod
+    def is_media(self, part: dict[str, Any]) -> bool:
+        """Whether an object is a picture, a sound or a file, rather than text."""
+
+    def tokens_in(self, value: Any) -> int:
+        """The tokens in any part of a body or an answer. An estimate, as tokenizers are large and differ by model."""
+        if isinstance(value, str):
+            return (len(value) + 3) // 4 if value.isascii() else (len(value.encode(errors="replace")) + 2) // 3
+        if isinstance(value, dict):
+            if self.is_media(value):
+                return _MEDIA_TOKENS
+            return len(value) + sum(map(self.tokens_in, value.values()))
+        if isinstance(value, list | tuple):
+            return sum(map(self.tokens_in, value))
+        return self.tokens_in(plain(value)) if hasattr(value, "model_dump") else 0
+
+    def prompt_tokens(self, body: Body) -> int:
+        """The estimated size of the prompt. Where no history is found, any member may be prompt, so all count."""
+        if not self.history(body):
+            return self.tokens_in(list(body.values())) + len(body)
+        return sum([self.tokens_in(body[key]) for key in self.prompt_keys if key in body])
+
+    # The history
+
+    @abstractmethod
+    def history(self, body: Body) -> Any:
+        """The conversation just as the body holds it, or None."""
+
+    @abstractmethod
+    def messages(self, body: Body) -> list[Any]:
+        """The conversation as a list of plain messages; empty if the body holds none."""
+
+    @abstractmethod
+    def with_messages(self, body: Body, messages: list[Any]) -> Body:
+        """The body with another conversation."""
+
+    @abstractmethod
+    def speaker(self, message: Any) -> Speaker:
+        """Whose message it is. A trim keeps a result with the assistant's messages that called for it."""
+
+    @abstractmethod
+    def edit_texts(self, message: Any, edit: Callable[[str], str]) -> Any:
+        """The message, with `edit` applied to each text that may be shortened."""
+
+    @abstractmethod
+    def with_note(self, body: Body, note: str) -> Body:
+        """The body with a last message from the guard."""
+
+    # Switching
+
+    def switch_obstacle(self, body: Body, window: int | None) -> str | None:
+        """Why the request cannot go to a model with this context window."""
+        if self.held_by_provider(body):
+            return "the provider holds the conversation, with the first model's reasoning"
+        if window is not None and self.prompt_tokens(body) + (self.output_cap(body) or 0) > window:
+            return f"the prompt does not fit its window of {window:,} tokens"
+        return None
+
+    @abstractmethod
+    def switch(self, request: WireRequest, model: str) -> WireRequest:
+        """The request for another model, less the settings and the reasoning that are bound to the first."""
+
+    # The response
+
+    @abstractmethod
+    def read_usage(self, counts: Any) -> Usage | None:
+        """What a provider's usage object says; None unless it counts both input and output."""
+
+    @abstractmethod
+    def read_response(self, response: Any) -> WireResponse:
+        """What a whole response says."""
+
+    @abstractmethod
+    def stream_reader(self) -> StreamReader:
+        """A reader for the bytes of one streamed response."""
+
+    # Errors
+
+    @abstractmethod
+    def error_message(self, error: Any) -> str:
+        """The text and code of an error, from a response's body or from inside a stream."""
+
+    @abstractmethod
+    def error_status(self, error: Any) -> int | None:
+        """The HTTP status that an error inside a successful response gives itself, if any."""
+
+    def is_overflow(self, status: int | None, message: str) -> bool:
+        """Whether an error says that the prompt was too long."""
+        return overflow.is_overflow(status, message)
+
+    def share_that_fits(self, message: str) -> float:
+        """How much to keep of a prompt that was refused with this message."""
+        return overflow.share_that_fits(message)

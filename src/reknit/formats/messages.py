@@ -1,0 +1,80 @@
+"""Anthropic's messages."""
+
+from typing import Any, Final
+
+from reknit.formats.base import Body
+from reknit.formats.members import member, plain, without
+from reknit.formats.registry import register
+from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap
+from reknit.formats.streams import StreamReader
+from reknit.formats.usage import Usage, count
+
+
+class MessagesFormat(RoleContentFormat):
+    """The format of `/v1/messages`, in which a tool's result is a block of the user's message."""
+
+    name = "messages"
+    history_key = "messages"
+    answer_key = "content"
+    prompt_keys = ("messages", "system", "tools", "output_config")  # an answer's schema is billed as input
+    usage_marks = ("cache_read_input_tokens", "cache_creation_input_tokens")
+    media_types = frozenset({"image", "base64", "file"})
+
+    def serves(self, path: str) -> bool:
+        """Whether the path ends in `/v1/messages`. Other APIs have a `/messages` that calls no model."""
+        return path.endswith("/v1/messages")
+
+    def output_cap(self, body: Body) -> int | None:
+        """The body's `max_tokens`."""
+        return positive_cap(body.get("max_tokens"))
+
+    def _is_result(self, message: Any) -> bool:
+        content = message.get("content")
+        if message.get("role") != "user" or not isinstance(content, list | tuple):
+            return False
+        return any(plain(block).get("type") == "tool_result" for block in content)
+
+    def _text_keys(self, part: dict[str, Any]) -> tuple[str, ...]:
+        if part.get("type") in ("document", "text"):  # a plain-text document is a `source` of type `text`
+            return ("content", "text", "source", "data")
+        return ("content", "text")
+
+    def _without_bound_settings(self, body: Body) -> dict[str, Any]:
+        kept = super()._without_bound_settings(body)
+        if isinstance(kept.get("output_config"), dict):
+            kept["output_config"] = without(kept["output_config"], "effort")
+        return kept
+
+    def read_usage(self, counts: Any) -> Usage | None:
+        """The usage, whose input tokens leave out the cached ones."""
+        uncached = count(counts, "input_tokens")
+        output = count(counts, "output_tokens")
+        if uncached is None or output is None:
+            return None
+        read = count(counts, "cache_read_input_tokens") or 0
+        written = count(counts, "cache_creation_input_tokens") or 0
+        hour = count(member(counts, "cache_creation"), "ephemeral_1h_input_tokens") or 0
+        searches = count(member(counts, "server_tool_use"), "web_search_requests") or 0
+        return Usage(uncached + read + written, output, read, written, hour, searches)
+
+    def stream_reader(self) -> StreamReader:
+        """A reader of message events."""
+        return _EventReader(self)
+
+
+class _EventReader(JsonEventReader):
+    def _read_event(self, event: dict[str, Any]) -> None:
+        kind = event.get("type")
+        self.complete |= kind == "message_delta"
+        self._note_summary(event["message"] if kind == "message_start" else event)
+        self._note_delta(event.get("delta"))
+
+    def close(self) -> Usage | None:
+        """The usage. A stream that was cut short has reported only its input, so its output is estimated."""
+        usage = super().close()
+        if usage is None or self.complete:
+            return usage
+        return usage._replace(output=max(usage.output, self.output_estimate), estimated=True)
+
+
+MESSAGES: Final = register(MessagesFormat())

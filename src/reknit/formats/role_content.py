@@ -1,0 +1,222 @@
+"""What OpenAI's and Anthropic's formats share: a model in the body, and messages with a role and typed content."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Final
+
+import msgspec
+
+from reknit.formats.base import Body, Speaker, WireFormat, WireRequest, WireResponse
+from reknit.formats.members import member, plain, without
+from reknit.formats.streams import ServerSentEvents, StreamReader
+from reknit.formats.usage import Usage, count
+
+_HOSTED_TOOLS: Final = ("web_", "browser_", "file_search", "code_", "image_generation", "mcp")
+# Settings that one model takes and another refuses, or reads differently. Compatible servers take one another's.
+_BOUND_SETTINGS: Final = (
+    "reasoning",
+    "reasoning_effort",
+    "reasoning_format",
+    "include_reasoning",
+    "thinking",
+    "verbosity",
+    "logit_bias",
+    "prediction",
+    "speed",
+)
+_THOUGHTS: Final = ("thinking", "redacted_thinking", "reasoning")
+
+
+class RoleContentFormat(WireFormat):
+    """The base of the formats whose messages are a role and its content."""
+
+    history_key: str
+    answer_key: str
+    media_types: frozenset[str]
+
+    def model(self, request: WireRequest) -> Any:
+        """The body's `model`."""
+        return request.body.get("model")
+
+    def asks_for_stream(self, request: WireRequest) -> bool:
+        """Whether the body's `stream` is set."""
+        return bool(request.body.get("stream"))
+
+    def hosted_tools(self, body: Body) -> list[str]:
+        """The types of the tools that run at the provider."""
+        tools = body.get("tools")
+        if not isinstance(tools, list | tuple):
+            return []
+        kinds = [member(tool, "type") for tool in tools]
+        return [kind for kind in kinds if isinstance(kind, str) and kind.startswith(_HOSTED_TOOLS)]
+
+    def is_media(self, part: dict[str, Any]) -> bool:
+        """Whether the part's type is one of `media_types`."""
+        kind = part.get("type")
+        return isinstance(kind, str) and kind in self.media_types
+
+    def history(self, body: Body) -> Any:
+        """The member that `history_key` names."""
+        return body.get(self.history_key)
+
+    def messages(self, body: Body) -> list[Any]:
+        """The history as a list. A bare string is one message of the user's."""
+        history = self.history(body)
+        if isinstance(history, str):
+            return [_from_user(history)]
+        return [plain(message) for message in history] if isinstance(history, list | tuple) else []
+
+    def with_messages(self, body: Body, messages: list[Any]) -> Body:
+        """The body with another history. A bare string stays one."""
+        if isinstance(self.history(body), str) and len(messages) == 1:
+            return {**body, self.history_key: messages[0]["content"]}
+        return {**body, self.history_key: messages}
+
+    def speaker(self, message: Any) -> Speaker:
+        """Whose message it is, by its role."""
+        role = message.get("role")
+        if role in ("system", "developer"):
+            return "system"
+        if self._is_result(message):
+            return "result"
+        return "user" if role == "user" else "assistant"
+
+    @abstractmethod
+    def _is_result(self, message: Any) -> bool:
+        """Whether the message answers a tool call."""
+
+    def edit_texts(self, message: Any, edit: Callable[[str], str]) -> Any:
+        """The message, or any part of one, with its texts edited."""
+        value = plain(message)
+        if isinstance(value, str):
+            return edit(value)
+        if isinstance(value, list | tuple):
+            return [self.edit_texts(item, edit) for item in value]
+        if not isinstance(value, dict) or value.get("type") == "reasoning":  # signed, so not ours to edit
+            return value
+        keys = self._text_keys(value)
+        return {key: self.edit_texts(item, edit) if key in keys else item for key, item in value.items()}
+
+    def _text_keys(self, part: dict[str, Any]) -> tuple[str, ...]:
+        """The members of a message or a part that lead to its texts."""
+        return ("content", "text")
+
+    def with_note(self, body: Body, note: str) -> Body:
+        """The body with the note as a last message of the user's."""
+        history = self.history(body) or []
+        if isinstance(history, str):
+            history = [_from_user(history)]
+        return {**body, self.history_key: [*history, _from_user(note)]}
+
+    def switch(self, request: WireRequest, model: str) -> WireRequest:
+        """The request with another `model`. Reasoning goes, as it is signed or encrypted for the one that wrote it."""
+        body = self._without_bound_settings(request.body)
+        body["model"] = model
+        if isinstance(self.history(body), list | tuple):
+            body[self.history_key] = self._without_thoughts(self.messages(body))
+        return WireRequest(request.path, body)
+
+    def _without_bound_settings(self, body: Body) -> dict[str, Any]:
+        return without(body, *_BOUND_SETTINGS)
+
+    def _without_thoughts(self, messages: list[Any]) -> list[Any]:
+        kept = []
+        for message in messages:
+            content = message.get("content")
+            if message.get("role") != "assistant" or not isinstance(content, list) or not content:
+                kept.append(message)
+                continue
+            parts = [part for part in map(plain, content) if part.get("type") not in _THOUGHTS]
+            if parts:
+                kept.append({**message, "content": parts})
+        return kept
+
+    def read_response(self, response: Any) -> WireResponse:
+        """The response's `usage`, `model` and `error`, and the member that `answer_key` names."""
+        return WireResponse(
+            self.read_usage(member(response, "usage")),
+            member(response, "model"),
+            member(response, self.answer_key),
+            member(response, "error"),
+        )
+
+    def error_message(self, error: Any) -> str:
+        """The error's `message` and `code`, whether or not it is wrapped in an `error`."""
+        error = member(error, "error") or error
+        return f"{member(error, 'message') or error} {member(error, 'code')}"
+
+    def error_status(self, error: Any) -> int | None:
+        """The error's `status_code`."""
+        status: int | None = member(error, "status_code")
+        return status
+
+
+class JsonEventReader(StreamReader):
+    """The base of the readers of these formats' streams: server-sent events, each a JSON object."""
+
+    def __init__(self, format: WireFormat) -> None:
+        self._format = format
+        self._events = ServerSentEvents()
+        self._counts: dict[str, Any] = {}
+
+    def feed(self, chunk: bytes) -> None:
+        """Read the events that these bytes complete."""
+        for data in self._events.feed(chunk):
+            self._read_data(data)
+
+    def close(self) -> Usage | None:
+        """Read the last event, and return the usage that the events add up to."""
+        for data in self._events.close():
+            self._read_data(data)
+        return self._format.read_usage(self._counts)
+
+    def _read_data(self, data: bytearray) -> None:
+        try:
+            event = msgspec.json.decode(data)
+        except msgspec.DecodeError:
+            self.complete |= b"[DONE]" in data
+            return
+        if not isinstance(event, dict):
+            return
+        if event.get("type") == "error":
+            self.error = event
+        self._read_event(event)
+
+    @abstractmethod
+    def _read_event(self, event: dict[str, Any]) -> None:
+        """Note what one event says."""
+
+    def _note_summary(self, part: Any) -> None:
+        """Keep the model, the error and the counts, from an object that may hold any of them."""
+        if not isinstance(part, dict):
+            return
+        self.model = part.get("model") or self.model
+        self.error = part.get("error") or self.error
+        counts = part.get("usage") or {}
+        self._counts.update({key: value for key, value in counts.items() if value is not None})
+
+    def _note_delta(self, delta: Any) -> None:
+        if isinstance(delta, dict):
+            delta = [value for key, value in delta.items() if key not in ("type", "role", "signature")]
+        self.output_estimate += self._format.tokens_in(delta)
+
+
+def positive_cap(cap: Any) -> int | None:
+    """A request's cap on output, if it is one that a provider would take."""
+    return cap if isinstance(cap, int) and cap > 0 else None
+
+
+def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key: str) -> Usage | None:
+    """A usage object of either of OpenAI's formats, which differ only in these keys."""
+    input = count(counts, input_key)
+    output = count(counts, output_key)
+    if input is None or output is None:
+        return None
+    # Some providers count reasoning beside the output rather than in it, which only the total shows.
+    output = max(output, (count(counts, "total_tokens") or 0) - input)
+    details = member(counts, details_key)
+    return Usage(input, output, count(details, "cached_tokens") or 0, count(details, "cache_write_tokens") or 0)
+
+
+def _from_user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}

@@ -1,0 +1,42 @@
+"""Read a streamed response from its bytes, keeping only what the bill needs."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from reknit.formats.usage import Usage
+
+
+class StreamReader(ABC):
+    """Follows one response's bytes, however they are split."""
+
+    model: str | None = None  # the one that answered
+    error: Any = None  # one that the provider reported inside the stream
+    complete = False  # the provider has said that the answer is over
+    output_estimate = 0  # the tokens seen so far
+
+    @abstractmethod
+    def feed(self, chunk: bytes) -> None:
+        """Read the next bytes."""
+
+    @abstractmethod
+    def close(self) -> Usage | None:
+        """Read what is left, and return the usage if the provider reported it."""
+
+
+class ServerSentEvents:
+    """Splits the bytes of a `text/event-stream` into the contents of its `data:` lines."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytearray]:
+        """The data of the lines that this chunk completes."""
+        self._unread += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self._unread = self._unread.split(b"\n")
+        return [line[5:] for line in lines if line.startswith(b"data:")]
+
+    def close(self) -> list[bytearray]:
+        """The data of a last line that has no end."""
+        return self.feed(b"\n")

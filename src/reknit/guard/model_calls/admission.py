@@ -1,0 +1,121 @@
+"""The first half of a model call: its request is cured, and it waits for room in its budgets."""
+
+from collections.abc import Iterator, Sequence
+from time import time_ns
+from typing import Final
+
+from reknit.formats import WireRequest
+from reknit.guard.budgets import Limit, Need
+from reknit.guard.calls import Call
+from reknit.guard.errors import BudgetExceeded
+from reknit.guard.model_calls.costs import need_of
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.request import OutgoingRequest
+from reknit.guard.reservations import crowded
+from reknit.guard.runs import Frame
+from reknit.guard.state import Guard
+from reknit.guard.telemetry.spans import captured, text
+from reknit.protocol import names
+
+INPUT: Final = "gen_ai.input.messages"
+WAITED: Final = "reknit.budget.waited"  # seconds before the span began, for other calls to settle
+_FIRST_PAUSE_SECONDS: Final = 0.005
+_LONGEST_PAUSE_SECONDS: Final = 0.2
+
+
+class PendingModelCall(Call):
+    """A model call up to the moment when it is sent. Making one raises a ReknitError if it is refused.
+
+    With no `frame`, it joins the run of the current context, and its span becomes the current one. With a `frame`,
+    it neither takes its place from the context nor changes that, so calls of many runs can share a thread.
+    """
+
+    _need: Need | None = None
+
+    def __init__(
+        self, guard: Guard, endpoint: Endpoint, wire: WireRequest, frame: Frame | None, trim_to: int | None
+    ) -> None:
+        asked = text(endpoint.format.model(wire) or "unknown")
+        attributes = {
+            names.KIND: names.MODEL_CALL,
+            names.OPERATION: "chat",
+            names.PROVIDER: endpoint.provider,
+            names.MODEL: asked,
+            names.REQUEST_MODEL: asked,
+        }
+        super().__init__(guard, f"chat {asked}", attributes, frame)
+        self.request = OutgoingRequest(endpoint, wire, asked, self.run, self.span)
+        if frame is None:
+            self.span.activate()
+        elif frame is self.frame:
+            self.span.trace_id = frame.span.trace_id
+            self.span.parent_id = frame.span.span_id
+            self.span.flags = frame.span.flags
+        self.check_latch()
+        self.follow(asked)
+        try:
+            self.request.apply_cures(trim_to)
+        except Exception as error:
+            guard.fault("changing a request", error)
+        self._admitted = self._seek_admission()
+
+    def pauses(self, blocked_thread: int | None) -> Iterator[float]:
+        """Seconds to sleep until the call is admitted. Raises a ReknitError if it never can be.
+
+        Sleeping, unlike a signal, suits threads and any event loop. `blocked_thread` is the id of the thread that
+        the sleep holds up, or None in a coroutine.
+        """
+        pause = _FIRST_PAUSE_SECONDS
+        began = self.span.started
+        while not self._admitted:
+            yield pause
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self.span.started = time_ns()  # the wait is not the model's latency
+            self.span.attributes[WAITED] = (self.span.started - began) / 1e9
+            self.check_latch()
+            if not self._must_wait(blocked_thread):
+                self._admitted = self._seek_admission()
+
+    def _seek_admission(self) -> bool:
+        limits = self.limits()
+        costly = [limit for limit in limits if limit.budget.usd is not None or limit.budget.tokens is not None]
+        self._need = self._need_under(costly) if costly else None
+        if self.guard.settings.capture_content:
+            self.span.attributes[INPUT] = captured(self.request.format.history(self.request.wire.body))
+        return self.admit(limits, self._need)
+
+    def _need_under(self, limits: Sequence[Limit]) -> Need | None:
+        """What to reserve, once any budget that is running low has switched the call to its cheaper model."""
+        request = self.request
+        try:
+            need = need_of(request)
+            for limit in limits:
+                model = limit.cheaper(need, self.guard.clock()) if limit.budget.cheaper else None
+                if model and self.guard.acts:
+                    request.switch(model, None)
+                    need = need_of(request)
+                elif model:
+                    self.run.would(self.span, "cheaper_model", f"model {request.model} -> {model}")
+        except Exception as error:
+            if self.guard.acts and any(limit.lease is None for limit in limits):
+                why = f"the call's cost could not be estimated ({type(error).__name__}), so its budget cannot hold"
+                self.refuse(self.run.latch(BudgetExceeded(why)))
+            return None
+        return need
+
+    def _must_wait(self, blocked_thread: int | None) -> bool:
+        need = self._need
+        assert need is not None
+        with self.guard.lock:
+            limits = self.limits()
+            now = self.guard.clock()
+            limit = crowded(limits, need, now)
+            if limit is None or any(one.shortfall(need, now) for one in limits):
+                return False
+            if any(held.can_settle(now, blocked_thread) for held in list(limit.tally.reservations or ())):
+                return True
+            why = limit.shortfall(need, now, held=True)
+        if why is not None:  # or else the collector has just ended a dropped stream
+            why += ". The rest is reserved by calls that cannot end while it waits. Read or close open streams first, "
+            self.refuse(BudgetExceeded(why + "and make no blocking call on an event loop."))  # no stop: it is not spent
+        return False
