@@ -23,7 +23,7 @@ def isolated(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def ledger():
+def state_store():
     database = Database("sqlite://")
     yield StateStore(database)
     database.close()

@@ -62,8 +62,8 @@ class _Feed:
         )
 
 
-class MemoryLedger(StateStore):
-    """Enough of the ledger for a supervisor that never restarts. Nothing is delivered."""
+class MemoryStateStore(StateStore):
+    """Enough of the state store for a supervisor that never restarts. Nothing is delivered."""
 
     def __init__(self) -> None:
         self._incidents: dict[str, Incident] = {}

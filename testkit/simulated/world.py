@@ -15,7 +15,7 @@ from reknit.protocol.records import Log, Span
 from reknit.store.incidents import Incident, Message
 from reknit.store.state import StateStore
 from reknit.supervisor import Supervisor
-from testkit.simulated.memory import MemoryLedger, MemorySource
+from testkit.simulated.memory import MemorySource, MemoryStateStore
 
 EPOCH = 1_800_000_000.0
 EXPORT_DELAY = 0.25
@@ -61,7 +61,7 @@ class World:
         rate: float = 5.0,
         length: float = 0.3,
         calls: int = 1,
-        ledger: StateStore | None = None,
+        state_store: StateStore | None = None,
     ) -> None:
         self.behaviour = behaviour
         self.rate = rate
@@ -78,8 +78,8 @@ class World:
         self.exporting = True
         self.session: Callable[[], str | None] = lambda: None
         self.run_name: Callable[[], str] = lambda: "answer"
-        self.source = MemorySource(keep=ledger is not None)
-        self.ledger = ledger or MemoryLedger()
+        self.source = MemorySource(keep=state_store is not None)
+        self.state_store = state_store or MemoryStateStore()
         self.leases: dict[str, tuple[Lease, float]] = {}  # with when each runs out
         self.cured_at: float | None = None  # when the agent first held a lease
         self.endings: list[tuple[float, Ending]] | None = None  # set to a list to keep them, with their starts
@@ -93,12 +93,12 @@ class World:
     def restart(self, config: Mapping[str, Any] | None = None) -> None:
         """A new supervisor, with nothing but what the last one stored."""
         self._config = self._config if config is None else Config.model_validate(config)
-        self.supervisor = Supervisor(self._config, self.source, self.ledger, clock=lambda: self.now)
+        self.supervisor = Supervisor(self._config, self.source, self.state_store, clock=lambda: self.now)
 
     @property
     def incidents(self) -> list[Incident]:
         """The oldest first."""
-        return self.ledger.incidents(limit=10_000)[::-1]
+        return self.state_store.incidents(limit=10_000)[::-1]
 
     @property
     def verdicts(self) -> list[str]:
@@ -107,7 +107,7 @@ class World:
         return [stage.evidence["judgement"]["verdict"] for stage in stages if "judgement" in stage.evidence]
 
     def told(self, kind: str) -> list[Message]:
-        return [message for _, message in self.ledger.outbox() if message.kind == kind]
+        return [message for _, message in self.state_store.outbox() if message.kind == kind]
 
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
@@ -142,7 +142,7 @@ class World:
         self._starts = []
         self.supervisor.report(pull)
         self.tick()
-        self.leases = {one.id: (one, self.now + one.seconds_left) for one in self.supervisor.grant(pull).leases}
+        self.leases = {one.id: (one, self.now + one.seconds_left) for one in self.supervisor.reply_to(pull).leases}
         if self.leases and self.cured_at is None:
             self.cured_at = self.now
 

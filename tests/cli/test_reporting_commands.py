@@ -113,7 +113,7 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
             Stage(name="heal", at=START, summary="Done", by="ada"),
         ),
     )
-    server.services.ledger.commit(StateChanges(incidents={"i1": incident}))
+    server.services.state_store.commit(StateChanges(incidents={"i1": incident}))
     assert line_with(reknit("incidents"), "i1").endswith(f"shop tool_errors {AS_TEXT} treating break_circuit healed")
     shown = reknit("incidents", "i1")
     assert f"detect  {AS_TEXT}" in shown

@@ -53,7 +53,7 @@ INCIDENT = Incident(
 def store(served, incident):
     changes = StateChanges()
     changes.incidents[incident.id] = incident
-    served.services.ledger.commit(changes)
+    served.services.state_store.commit(changes)
 
 
 def runs(count, **fields):

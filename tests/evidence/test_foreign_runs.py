@@ -180,14 +180,14 @@ def test_separate_calls_are_not_mistaken_for_repeats():
 
 def test_the_supervisor_detects_cost_and_context_in_an_agent_without_the_guard(store):
     config = parse_config("failures: {cost_spike: {over_usd: 0.01}, context_overload: {over_tokens: 8000}}")
-    ledger = StateStore(store.database)
-    supervisor = Supervisor(config, store.evidence, ledger, clock=store.now)
+    state_store = StateStore(store.database)
+    supervisor = Supervisor(config, store.evidence, state_store, clock=store.now)
     for _ in range(60):
         roots = [span("answer", service=service, start=store.now() - 1) for service in ("wordy", "costly")]
         store.send([*roots, genai_call(roots[0], sent=20_000), genai_call(roots[1], received=5000)])
         store.wait(0.5)
         supervisor.tick()
-    found = {(incident.service, incident.failure, incident.target) for incident in ledger.incidents()}
+    found = {(incident.service, incident.failure, incident.target) for incident in state_store.incidents()}
     assert found >= {("wordy", "context_overload", "gpt-4o"), ("costly", "cost_spike", "answer")}
 
 

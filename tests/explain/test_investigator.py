@@ -38,7 +38,7 @@ def incident_in(tmp_path, model, config, *, investigate=False, provider="openai"
     with in_process(tmp_path, Config.model_validate({**config, "models": models})) as served:
         served.send(runs(40, "v1", False) + runs(30, "v2", True))
         (incident,) = eventually(lambda: served.get("incidents"))
-        yield served, lambda: served.services.ledger.incident(incident["id"])
+        yield served, lambda: served.services.state_store.incident(incident["id"])
 
 
 def investigate(served):
@@ -109,8 +109,8 @@ def test_even_a_live_permitted_recommendation_is_only_proposed(tmp_path):
             incident,
         ),
     ):
-        (watch,) = served.services.supervisor._loop.watches.values()
-        watch.rules = replace(watch.rules, policy=Config.model_validate(LIVE).policy)  # as when the hour has passed
+        (monitor,) = served.services.supervisor._loop.monitors.values()
+        monitor.rules = replace(monitor.rules, policy=Config.model_validate(LIVE).policy)  # as when the hour has passed
         investigate(served)
         found = incident()
     assert not found.treatments and (found.state, found.proposal.cure) == ("escalated", "break_circuit")

@@ -32,8 +32,8 @@ def on_its_thread(world):
     return world
 
 
-def test_a_supervisors_clock_that_jumps_ahead_is_not_taken_for_silence(ledger):
-    world = on_its_thread(World(agent.sick_tool(), agent.CIRCUIT, ledger=ledger)).warm_up()
+def test_a_supervisors_clock_that_jumps_ahead_is_not_taken_for_silence(state_store):
+    world = on_its_thread(World(agent.sick_tool(), agent.CIRCUIT, state_store=state_store)).warm_up()
     world.run(10)
     world._in_flight.clear()
     world.now += 420
@@ -44,8 +44,8 @@ def test_a_supervisors_clock_that_jumps_ahead_is_not_taken_for_silence(ledger):
     assert world.run(120, until=lambda: world.verdicts) and world.verdicts == ["healed"]
 
 
-def test_after_its_clock_jumps_back_a_supervisor_still_cures_and_judges(ledger):
-    world = on_its_thread(World(agent.sick_tool(), agent.CIRCUIT, ledger=ledger)).warm_up()
+def test_after_its_clock_jumps_back_a_supervisor_still_cures_and_judges(state_store):
+    world = on_its_thread(World(agent.sick_tool(), agent.CIRCUIT, state_store=state_store)).warm_up()
     world._in_flight.clear()
     world.now -= 420
     world.run(60)

@@ -1,4 +1,4 @@
-"""The scaler over real gRPC, evidence and ledger. The supervisor's loop is left out, so a test sets the scene."""
+"""The scaler over real gRPC, evidence and state store. With no supervisor's loop, a test sets the scene."""
 
 import asyncio
 import threading
@@ -36,7 +36,7 @@ everywhere = pytest.mark.parametrize("scene", ["sqlite", "postgresql", "signoz"]
 
 class Scene:
     def __init__(self, source, database):
-        self.source, self.database, self.ledger, self.guards = source, database, StateStore(database), []
+        self.source, self.database, self.state_store, self.guards = source, database, StateStore(database), []
         self.supervisor = SimpleNamespace(
             config=Config.model_validate(CONFIG), clock=source.now, agents=lambda: self.guards, evidence_error=None
         )
@@ -69,7 +69,7 @@ class Scene:
             trace_id="",
             treatments=() if verdict == "none" else (cure,),
         )
-        self.ledger.commit(StateChanges(incidents={"i1": replace(incident, **fields)}))
+        self.state_store.commit(StateChanges(incidents={"i1": replace(incident, **fields)}))
 
 
 @contextmanager
@@ -220,14 +220,14 @@ def test_short_runs_whose_spans_are_lost_are_not_taken_for_none(scene, keda):
     for started in (0, 40):
         scene.source.wait(20)
         pull = Pull(agent="a", service="shop", environment="default", runs_started=started)
-        scene.supervisor.fleet.hear(pull, scene.source.now())
+        scene.supervisor.fleet.record(pull, scene.source.now())
     assert "their telemetry has not come" in keda.refusal(**RATE)
 
 
 @everywhere
 def test_silence_is_zero_if_the_workers_may_all_go_and_none_vanished(scene, keda):
     scene.runs(1)
-    scene.ledger.commit(StateChanges(memory={memory_key(Scope("shop")): {}}))
+    scene.state_store.commit(StateChanges(memory={memory_key(Scope("shop")): {}}))
     scene.source.wait(86400)
     assert (keda.value(scaleToZero="true"), keda.active(scaleToZero="True")) == (0, False)
     assert keda.refusal(scaleToZero="true", environment="prod").startswith("NOT_FOUND")

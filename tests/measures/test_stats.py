@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.measures.stats import Bet, DifferenceBet, Mean, sickness, wellness, wilson
+from reknit.measures.stats import Bet, DifferenceBet, Mean, fault_step, recovery_step, wilson
 from reknit.protocol.leases import held_out
 
 shares = st.floats(0, 1)
@@ -22,13 +22,13 @@ class Stake(Bet):
 @given(limits, shares)
 def test_the_detector_gains_nothing_up_to_a_third_of_the_limit(limit, part):
     rate = part * limit / 3
-    assert rate * exp(sickness(1, limit)) + (1 - rate) * exp(sickness(0, limit)) <= 1 + 1e-9
+    assert rate * exp(fault_step(1, limit)) + (1 - rate) * exp(fault_step(0, limit)) <= 1 + 1e-9
 
 
 @given(limits, shares)
 def test_recovery_gains_nothing_at_or_over_the_limit(limit, part):
     rate = limit + part * (1 - limit)
-    assert rate * exp(wellness(1, limit)) + (1 - rate) * exp(wellness(0, limit)) <= 1 + 1e-9
+    assert rate * exp(recovery_step(1, limit)) + (1 - rate) * exp(recovery_step(0, limit)) <= 1 + 1e-9
 
 
 @given(shares, holdouts, shares)

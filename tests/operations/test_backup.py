@@ -53,14 +53,14 @@ def refusal(*arguments):
 @pytest.fixture
 def saved(tmp_path):
     with opened(tmp_path / "first") as database:
-        evidence, ledger = EmbeddedEvidence(database), StateStore(database)
+        evidence, state_store = EmbeddedEvidence(database), StateStore(database)
         evidence.add([span for _ in range(50) for span in guarded_run(name="naïve '%s' ☃")])
         evidence.add(logs=[Log(service="shop", time=START, body="a\0b")])
         action = Action(at=START, by="ada", action="pause", detail="")
-        ledger.commit(StateChanges(incidents={"i1": incident(START)}, actions=[action], memory={"key": [1.5]}))
+        state_store.commit(StateChanges(incidents={"i1": incident(START)}, actions=[action], memory={"key": [1.5]}))
         for _ in range(3):
-            ledger.add_starts([Start(run_id="r", holdouts={})], START)
-        ledger.drop_starts(START + 1)
+            state_store.add_starts([Start(run_id="r", holdouts={})], START)
+        state_store.drop_starts(START + 1)
     assert "1 incident, 50 runs" in succeeds("backup", tmp_path / "saved", "--data-dir", tmp_path / "first")
     return tmp_path / "saved"
 

@@ -181,12 +181,12 @@ def test_a_reverted_lease_does_not_come_back_from_a_leader_that_stalls_after_sto
     store = LeaderLoop.store
 
     def store_and_stall(loop):
-        reverting = bool(loop.herald.changes.actions)
-        bulletin = store(loop)
+        reverting = bool(loop.work.actions)
+        snapshot = store(loop)
         if reverting:
             stored.set()
             go_on.wait(60)
-        return bulletin
+        return snapshot
 
     with patch.object(LeaderLoop, "store", store_and_stall), ThreadPoolExecutor(1) as pool:
         pool.submit(post, leader, f"cures/{incident['id']}/revert")
@@ -199,15 +199,18 @@ def test_a_reverted_lease_does_not_come_back_from_a_leader_that_stalls_after_sto
 
 def test_a_control_whose_answer_is_hard_to_read_is_not_reported_as_failed(pair):
     _, other = pair
-    mail, failure = other.services.supervisor.mail, OperationalError("", None, OSError("The connection broke."))
-    reply_to, failures = mail.reply_to, [failure]
+    replica_messages, failure = (
+        other.services.supervisor.replica_messages,
+        OperationalError("", None, OSError("The connection broke.")),
+    )
+    reply_to, failures = replica_messages.reply_to, [failure]
 
     def fail_once(id):
         if failures:
             raise failures.pop()
         return reply_to(id)
 
-    with patch.object(mail, "reply_to", fail_once):
+    with patch.object(replica_messages, "reply_to", fail_once):
         assert post(other, "pause").status_code == 204
 
 

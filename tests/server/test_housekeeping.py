@@ -53,7 +53,7 @@ class House:
             self.arrived(at + part).add([span for run in batch for span in run])
 
     def store(self, incident, **memory):
-        self.services.ledger.commit(StateChanges(incidents={incident.id: incident}, memory=memory))
+        self.services.state_store.commit(StateChanges(incidents={incident.id: incident}, memory=memory))
 
     def has(self, run):
         return self.services.embedded.run(run.run_id) is not None
@@ -181,7 +181,7 @@ def test_the_runs_of_the_oldest_of_very_many_incidents_stay(house):
     cited, other = house.add(now - 31 * DAY, 2)
     house.store(incident(now - 31 * DAY, run_ids=(cited.run_id,)))
     later = {f"n{number}": incident(now - DAY, id=f"n{number}") for number in range(150)}
-    house.services.ledger.commit(StateChanges(incidents=later))
+    house.services.state_store.commit(StateChanges(incidents=later))
     house.keeper.turn(now)
     assert (house.has(cited), house.has(other)) == (True, False)
 
@@ -254,9 +254,9 @@ def test_a_trial_under_way_and_the_last_minutes_stay_and_the_status_says_so(hous
     (awaited,) = house.add(now - 3000)
     house.fill(now - 100, 11)
     house.store(incident(now - 5000, state="verifying", closed_at=None, treatments=(treatment(now - 4500),)))
-    trial, recall = {"lease": SimpleNamespace(resume_from=now - 3000)}, house.services.ledger.recall
+    trial, recall = {"lease": SimpleNamespace(resume_from=now - 3000)}, house.services.state_store.recall
     monkeypatch.setattr(
-        house.services.ledger, "recall", lambda *asked: trial if asked == (TRIALS, Counts) else recall(*asked)
+        house.services.state_store, "recall", lambda *asked: trial if asked == (TRIALS, Counts) else recall(*asked)
     )
     house.keeper.turn(now)
     assert (house.has(before_it), house.has(awaited), house.count(telemetry.runs)) == (False, True, 2201)

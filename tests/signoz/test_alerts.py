@@ -19,7 +19,7 @@ DISK = {"alertname": "disk-full", "severity": "critical", "host": "db-1"}
 
 
 def hear(world, labels, *, firing=True, episode="e1"):
-    (outcome,) = Alerts(world.supervisor).hear([Alert(episode=episode, firing=firing, labels=labels)])
+    (outcome,) = Alerts(world.supervisor).receive([Alert(episode=episode, firing=firing, labels=labels)])
     return outcome
 
 
@@ -74,7 +74,7 @@ def test_an_alert_that_stays_firing_or_resolves_changes_no_incident():
 
 def test_an_alert_that_is_no_failure_mode_pages_once_even_across_a_restart():
     with closing(Database("sqlite://")) as database:
-        world = World(agent.sick_tool(), ledger=StateStore(database))
+        world = World(agent.sick_tool(), state_store=StateStore(database))
         assert hear(world, DISK) == "paged"
         world.restart()
         outcomes = [hear(world, DISK, firing=firing) for firing in (True, False, False, True)]
@@ -86,7 +86,7 @@ def test_an_alert_that_is_no_failure_mode_pages_once_even_across_a_restart():
 
 def test_a_storm_of_alerts_is_not_a_storm_of_pages():
     world = World(agent.sick_tool())
-    Alerts(world.supervisor).hear([Alert(episode=str(number), firing=True, labels=DISK) for number in range(300)])
+    Alerts(world.supervisor).receive([Alert(episode=str(number), firing=True, labels=DISK) for number in range(300)])
     assert len(world.told("page")) == 21
     assert "More alerts came with it" in world.told("page")[-1].body["text"]
 

@@ -1,9 +1,8 @@
 import pytest
 
-from reknit.config.cures import Cure
-from reknit.supervisor.cluster.leader_calls import UnknownTarget
+from reknit.config.cures import CureEntry
 from reknit.supervisor.controls import Controls
-from reknit.supervisor.incidents.policy import Refused
+from reknit.supervisor.errors import Refused, UnknownTarget
 from testkit.simulated import behaviours as agent
 from testkit.simulated.world import World
 from tests.supervisor.worlds import judged, opened, sick
@@ -15,12 +14,14 @@ def controls(world):
     return Controls(world.supervisor, "on-call")
 
 
-def test_an_approved_proposal_is_verified_and_recorded(ledger):
-    world = sick(config={}, ledger=ledger)
+def test_an_approved_proposal_is_verified_and_recorded(state_store):
+    world = sick(config={}, state_store=state_store)
     controls(world).approve(opened(world).id)
     incident = judged(world)
     assert (incident.verdict, incident.treatments[0].by) == ("healed", "on-call")
-    assert [(one.by, one.action, one.incident_id) for one in ledger.actions()] == [("on-call", "approve", incident.id)]
+    assert [(one.by, one.action, one.incident_id) for one in state_store.actions()] == [
+        ("on-call", "approve", incident.id)
+    ]
     with pytest.raises(Refused, match="no proposal"):
         controls(world).approve(incident.id)
 
@@ -43,7 +44,7 @@ def test_a_cure_by_hand_is_verified_like_any_other(fault, verdict):
         ("break_circuit", {}, Refused, "protected"),
         ("break_circuit", {"failure": "run_failures"}, Refused, "needs a tool"),
         ("set_knob", {"failure": "run_failures"}, Refused, "needs its options: values"),
-        (Cure.model_validate({"call_python": {"handler": "os:abort"}}), {}, Refused, "only as the configuration"),
+        (CureEntry.model_validate({"call_python": {"handler": "os:abort"}}), {}, Refused, "only as the configuration"),
     ],
 )
 def test_a_cure_by_hand_that_cannot_be_applied_changes_nothing(cure, changes, error, message):
@@ -69,8 +70,8 @@ def test_after_a_revert_nothing_is_applied_and_nobody_is_paged():
     assert (len(world.incidents[0].treatments), world.leases, world.told("page")) == (1, {}, [])
 
 
-def test_a_pause_survives_a_restart_and_pages_instead(ledger):
-    world = sick(ledger=ledger)
+def test_a_pause_survives_a_restart_and_pages_instead(state_store):
+    world = sick(state_store=state_store)
     controls(world).pause(True)
     world.restart()
     world.run(60)
@@ -80,8 +81,8 @@ def test_a_pause_survives_a_restart_and_pages_instead(ledger):
     assert judged(world).verdict == "healed"
 
 
-def test_a_silence_closes_the_incident_and_runs_out(ledger):
-    world = sick(config={"failures": {"run_failures": {"enabled": False}}}, ledger=ledger)
+def test_a_silence_closes_the_incident_and_runs_out(state_store):
+    world = sick(config={"failures": {"run_failures": {"enabled": False}}}, state_store=state_store)
     opened(world)
     controls(world).silence("tool_errors", 120, service="support", environment=None)
     world.restart()

@@ -38,81 +38,85 @@ def receiver():
 
 
 def play(world, seconds, step=1):
-    world.run(seconds, step=step, until=lambda: world.supervisor.courier.deliver_due())
+    world.run(seconds, step=step, until=lambda: world.supervisor.sender.deliver_due())
 
 
-def paged_and_resolved(ledger, channel, behaviour=None):
-    world = sick(behaviour, {"policy": {"mode": "live"}, "page": [channel]}, ledger=ledger)
+def paged_and_resolved(state_store, channel, behaviour=None):
+    world = sick(behaviour, {"policy": {"mode": "live"}, "page": [channel]}, state_store=state_store)
     play(world, 60)
     world.fault = False
     play(world, 700, step=10)
     return world
 
 
-def test_a_webhook_gets_one_page_and_its_resolve(ledger, receiver, caplog):
-    world = paged_and_resolved(ledger, {"url": receiver.url})
+def test_a_webhook_gets_one_page_and_its_resolve(state_store, receiver, caplog):
+    world = paged_and_resolved(state_store, {"url": receiver.url})
     sent = [(body["kind"], body["id"], body["severity"]) for *_, body in receiver.got]
     assert sent == [("page", world.incidents[0].id, "critical"), ("resolve", world.incidents[0].id, "info")]
     assert [record.levelno for record in caplog.records if "PAGE" in record.message] == [logging.ERROR]
 
 
-def test_pagerduty_resolves_what_it_triggered(ledger, receiver, monkeypatch):
+def test_pagerduty_resolves_what_it_triggered(state_store, receiver, monkeypatch):
     monkeypatch.setitem(pagerduty.PAGERDUTY_API_LOOKUP, "us", receiver.url)
     monkeypatch.setenv("PAGER", "pagerduty://routing@api")
-    paged_and_resolved(ledger, {"url_env": "PAGER"})
+    paged_and_resolved(state_store, {"url_env": "PAGER"})
     trigger, resolve = (body for *_, body in receiver.got)
     assert (trigger["event_action"], trigger["payload"]["severity"]) == ("trigger", "critical")
     assert (resolve["event_action"], resolve["dedup_key"]) == ("resolve", trigger["dedup_key"])
 
 
-def test_a_name_stays_text_in_slack(ledger, receiver, monkeypatch):
+def test_a_name_stays_text_in_slack(state_store, receiver, monkeypatch):
     monkeypatch.setattr(slack.NotifySlack, "webhook_url", receiver.url)
     monkeypatch.setattr(slack.NotifySlack, "request_rate_per_sec", 0)
 
     def behave(world, cures):
         return Ending(tools=[Call(world.fault, target="<!channel>")])
 
-    paged_and_resolved(ledger, {"url": "slack://T1JJ3T3L2/A1BRTD4JD/TIiajkdnlazkcOXrIdevi7FQ"}, behave)
+    paged_and_resolved(state_store, {"url": "slack://T1JJ3T3L2/A1BRTD4JD/TIiajkdnlazkcOXrIdevi7FQ"}, behave)
     page = json.dumps(receiver.got[0][2])
     assert "&lt;!channel&gt;" in page
     assert "<!channel>" not in page
 
 
-def test_a_page_is_retried_across_a_restart_and_its_resolve_waits_for_it(ledger, receiver, caplog):
+def test_a_page_is_retried_across_a_restart_and_its_resolve_waits_for_it(state_store, receiver, caplog):
     receiver.status = 503
-    world = paged_and_resolved(ledger, {"url": f"{receiver.url}/secret-path"})
+    world = paged_and_resolved(state_store, {"url": f"{receiver.url}/secret-path"})
     assert {(body["kind"], headers["Idempotency-Key"]) for _, headers, body in receiver.got} == {
         ("page", receiver.got[0][1]["Idempotency-Key"])
     }
     assert "secret-path" not in caplog.text
     world.restart()
     receiver.status, receiver.got, world.now = 200, [], world.now + 60
-    world.supervisor.courier.start()
-    eventually(lambda: not ledger.outbox())
-    world.supervisor.courier.stop()
+    world.supervisor.sender.start()
+    eventually(lambda: not state_store.outbox())
+    world.supervisor.sender.stop()
     assert [body["kind"] for *_, body in receiver.got] == ["page", "resolve"]
 
 
-def test_a_page_follows_a_corrected_address(ledger, receiver):
-    world = sick(config={"policy": {"mode": "live"}, "page": [{"url": f"{receiver.url}/typo"}]}, ledger=ledger)
+def test_a_page_follows_a_corrected_address(state_store, receiver):
+    world = sick(
+        config={"policy": {"mode": "live"}, "page": [{"url": f"{receiver.url}/typo"}]}, state_store=state_store
+    )
     world.run(60)
     world.restart({"policy": {"mode": "live"}, "page": [{"url": f"{receiver.url}/right"}]})
     play(world, 1)
     assert [(path, body["kind"]) for path, _, body in receiver.got] == [("/right", "page")]
 
 
-def test_the_test_page_reports_each_channel(ledger, receiver):
-    world = sick(config={"page": [{"url": receiver.url}, {"url_env": "NOT_SET"}]}, ledger=ledger)
+def test_the_test_page_reports_each_channel(state_store, receiver):
+    world = sick(config={"page": [{"url": receiver.url}, {"url_env": "NOT_SET"}]}, state_store=state_store)
     delivered, missing = Controls(world.supervisor, "on-call").test_page()
     assert (delivered, [body["kind"] for *_, body in receiver.got]) == (None, ["page", "resolve"])
     assert "NOT_SET is not set" in missing
 
 
 @pytest.fixture
-def unguarded(ledger, receiver, monkeypatch):
+def unguarded(state_store, receiver, monkeypatch):
     """An agent in another language, which a webhook can restart."""
     monkeypatch.setenv("REKNIT_CURE_TOKEN", "cure-token")
-    world = sick(config=agent.live("tool_errors", {"call_webhook": {"url": receiver.url, "for": "3m"}}), ledger=ledger)
+    world = sick(
+        config=agent.live("tool_errors", {"call_webhook": {"url": receiver.url, "for": "3m"}}), state_store=state_store
+    )
     world.guarded, world.pulling = 0, False
     return world
 
@@ -146,13 +150,13 @@ def test_an_action_that_never_arrived_gets_no_credit(unguarded, receiver):
     assert "not been delivered" in unguarded.incidents[0].treatments[0].judgement.reason
 
 
-def test_a_cure_of_ones_own_restarts_a_silent_service(ledger, tmp_path, monkeypatch):
+def test_a_cure_of_ones_own_restarts_a_silent_service(state_store, tmp_path, monkeypatch):
     (tmp_path / "own_cure.py").write_text(
         "calls = []\nclass Restart:\n    def apply(self, call): calls.append(call)\n    def undo(self, call): pass\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     cure = {"call_python": {"handler": "own_cure:Restart", "options": {"unit": "crew"}}}
-    world = sick(agent.sick_tool(0.02), agent.live("telemetry_silence", cure), ledger=ledger)
+    world = sick(agent.sick_tool(0.02), agent.live("telemetry_silence", cure), state_store=state_store)
     world.exporting = False
     play(world, 190, step=5)
     from own_cure import calls

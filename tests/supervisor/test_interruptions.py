@@ -35,15 +35,15 @@ def unheard(world):
     world.pulling = world.exporting = True
 
 
-def cured(ledger, **options):
-    world = sick(ledger=ledger, **options)
+def cured(state_store, **options):
+    world = sick(state_store=state_store, **options)
     assert world.run(300, until=lambda: world.leases)
     return world
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_runs_whose_spans_were_lost_in_an_outage_do_not_count_against_a_cure(ledger, seed):
-    world = cured(ledger, seed=seed)
+def test_runs_whose_spans_were_lost_in_an_outage_do_not_count_against_a_cure(state_store, seed):
+    world = cured(state_store, seed=seed)
     world.run(1)
     with unheard(world):
         world.run(150)
@@ -51,17 +51,17 @@ def test_runs_whose_spans_were_lost_in_an_outage_do_not_count_against_a_cure(led
     assert (judged(world).verdict, world.told("page")) == ("healed", [])
 
 
-def test_a_control_that_could_not_be_stored_is_not_done_later(ledger):
-    world = cured(ledger)
+def test_a_control_that_could_not_be_stored_is_not_done_later(state_store):
+    world = cured(state_store)
     [lease] = world.leases
     with full_disk(), pytest.raises(OperationalError):
         Controls(world.supervisor, "on-call").revert(lease)
     world.run(5)
-    assert (list(world.leases), ledger.actions()) == ([lease], [])
+    assert (list(world.leases), state_store.actions()) == ([lease], [])
 
 
-def test_a_control_that_breaks_halfway_leaves_nothing(ledger):
-    world = cured(ledger)
+def test_a_control_that_breaks_halfway_leaves_nothing(state_store):
+    world = cured(state_store)
     [lease] = world.leases
     with patch.object(Controls, "_record", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
         Controls(world.supervisor, "on-call").revert(lease)
@@ -69,8 +69,8 @@ def test_a_control_that_breaks_halfway_leaves_nothing(ledger):
     assert list(world.leases) == [lease]
 
 
-def test_a_full_disk_is_not_taken_for_silence(ledger):
-    world = World(agent.sick_tool(), {}, ledger=ledger).warm_up()
+def test_a_full_disk_is_not_taken_for_silence(state_store):
+    world = World(agent.sick_tool(), {}, state_store=state_store).warm_up()
 
     def tick():
         with pytest.raises(OperationalError):
@@ -85,9 +85,9 @@ def test_a_full_disk_is_not_taken_for_silence(ledger):
     assert world.incidents == []
 
 
-def test_nor_is_one_that_refuses_telemetry_and_still_has_room_for_an_incident(ledger):
-    world, refusal = World(agent.sick_tool(), {}, ledger=ledger), None
-    world.supervisor = Supervisor(Config(), world.source, ledger, refusal=lambda: refusal, clock=lambda: world.now)
+def test_nor_is_one_that_refuses_telemetry_and_still_has_room_for_an_incident(state_store):
+    world, refusal = World(agent.sick_tool(), {}, state_store=state_store), None
+    world.supervisor = Supervisor(Config(), world.source, state_store, refusal=lambda: refusal, clock=lambda: world.now)
     world.warm_up()
     world.exporting, refusal = False, "The disk is full."
     world.run(300, step=5)
@@ -98,8 +98,8 @@ def test_nor_is_one_that_refuses_telemetry_and_still_has_room_for_an_incident(le
 
 
 @pytest.mark.parametrize("seconds", [40, 420])
-def test_a_supervisor_that_is_suspended_in_the_middle_of_a_turn_sees_no_silence(ledger, seconds):
-    world = World(agent.sick_tool(), IMPATIENT, ledger=ledger)
+def test_a_supervisor_that_is_suspended_in_the_middle_of_a_turn_sees_no_silence(state_store, seconds):
+    world = World(agent.sick_tool(), IMPATIENT, state_store=state_store)
     world.tick = world.supervisor._turn
     world.run(30)
     loop = world.supervisor._loop
@@ -116,8 +116,8 @@ def test_a_supervisor_that_is_suspended_in_the_middle_of_a_turn_sees_no_silence(
     assert world.incidents == []
 
 
-def test_a_service_that_was_scaled_down_while_idle_is_not_silent_after_a_reload(ledger):
-    world = World(agent.sick_tool(), {}, ledger=ledger).warm_up(200)
+def test_a_service_that_was_scaled_down_while_idle_is_not_silent_after_a_reload(state_store):
+    world = World(agent.sick_tool(), {}, state_store=state_store).warm_up(200)
     world.rate = 0
     world.run(600, step=10)
     world.pulling = False  # with no goodbye
@@ -127,15 +127,17 @@ def test_a_service_that_was_scaled_down_while_idle_is_not_silent_after_a_reload(
     assert world.incidents == []
 
 
-def test_an_answer_is_stored_with_its_record_and_its_resolve_or_not_at_all(ledger):
-    approvals = Approvals(World(agent.sick_tool(), ledger=ledger).supervisor, ApprovalStore(ledger._database))
+def test_an_answer_is_stored_with_its_record_and_its_resolve_or_not_at_all(state_store):
+    approvals = Approvals(
+        World(agent.sick_tool(), state_store=state_store).supervisor, ApprovalStore(state_store._database)
+    )
     approvals.ask(Question(id="q", service="shop", tool="refund", explanation="Why.", timeout=600))
     with full_disk(), pytest.raises(OperationalError):
         approvals.decide("q", "approved", "on-call")
     assert approvals.get("q").state == "pending"
     approvals.decide("q", "approved", "on-call")
-    assert [action.action for action in ledger.actions()] == ["approve"]
-    assert [message.kind for _, message in ledger.outbox()] == ["page", "resolve"]
+    assert [action.action for action in state_store.actions()] == ["approve"]
+    assert [message.kind for _, message in state_store.outbox()] == ["page", "resolve"]
 
 
 def test_spending_that_is_passed_on_late_does_not_replace_the_newer():
@@ -144,6 +146,6 @@ def test_spending_that_is_passed_on_late_does_not_replace_the_newer():
     def spent(agent, usd):
         return Pull(agent=agent, service="shop", environment="default", spent={"chat": {"usd": usd}})
 
-    fleet.hear(spent("one", 0.5), now=2.0)
-    fleet.hear(spent("one", 0.25), now=1.0)
+    fleet.record(spent("one", 0.5), now=2.0)
+    fleet.record(spent("one", 0.25), now=1.0)
     assert fleet.spent_elsewhere(spent("two", 0.0)) == {"chat": {"usd": 0.5}}

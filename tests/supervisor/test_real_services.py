@@ -95,8 +95,8 @@ def test_a_page_is_never_resolved_without_a_measured_recovery():
     assert (len(world.told("page")), world.told("resolve")) == (1, [])
 
 
-def test_going_live_applies_what_the_dry_run_proposed(ledger):
-    world = sick(config={"failures": agent.CIRCUIT["failures"]}, ledger=ledger)
+def test_going_live_applies_what_the_dry_run_proposed(state_store):
+    world = sick(config={"failures": agent.CIRCUIT["failures"]}, state_store=state_store)
     opened(world)
     world.restart(agent.CIRCUIT)
     assert judged(world).verdict == "healed"
@@ -138,8 +138,10 @@ def test_a_silence_lets_a_new_normal_be_learned():
     assert [incident.state for incident in world.incidents] == ["closed"]
 
 
-def test_a_name_of_any_length_or_encoding_can_be_stored(ledger):
-    world = World(lambda world, cures: Ending(tools=[Call(True, target="\ud800" + "x" * 100_000)]), {}, ledger=ledger)
+def test_a_name_of_any_length_or_encoding_can_be_stored(state_store):
+    world = World(
+        lambda world, cures: Ending(tools=[Call(True, target="\ud800" + "x" * 100_000)]), {}, state_store=state_store
+    )
     assert len(opened(world).target) == 200
 
 
@@ -149,8 +151,8 @@ def dead(**options):
     return world
 
 
-def test_a_death_is_noticed_across_a_restart(ledger):
-    world = dead(ledger=ledger)
+def test_a_death_is_noticed_across_a_restart(state_store):
+    world = dead(state_store=state_store)
     world.run(70)
     world.restart()
     assert opened(world).failure == "telemetry_silence"

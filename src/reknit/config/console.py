@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from reknit.config.cures import Section
+from reknit.config.section import Section
 
 
 def _bare_name(host: str) -> str:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Final, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from reknit.config.cures import Duration, Section
+from reknit.config.section import Section
+from reknit.config.units import Duration
 
 DEFAULT_USD: Final = 1.0
 

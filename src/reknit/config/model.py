@@ -1,18 +1,20 @@
 """reknit.yaml: every key is optional, and an empty file only observes."""
 
-import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Final, Literal, Self, TypeVar
+from typing import Final, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from reknit.config.console import Console
-from reknit.config.cures import Cure, Duration, Mode, Section, TrimContext, seconds
+from reknit.config.cures import CureEntry, Mode
 from reknit.config.graphs import Graph
 from reknit.config.mistakes import Mistake, Path, near_miss, suggest
 from reknit.config.models import Models
 from reknit.config.modes import TARGET_KINDS, Conditions, custom_measure
+from reknit.config.section import Section
 from reknit.config.signoz import SigNoz
+from reknit.config.units import Age, ByteSize, Duration
+from reknit.cures import cures_applied_by
 from reknit.measures.definitions import BUILT_IN, FAILURES, SILENCE, Measure, low_score, session_over
 from reknit.measures.predicates import FIELDS
 from reknit.protocol import names
@@ -28,22 +30,6 @@ _KEYS: Final = {
     SILENCE: ("after",),
 }
 _OWN_KEYS: Final = ("limit", "signal", "events", "bad", "target")
-_WITHOUT_AN_AGENT: Final = ("call_webhook", "call_python", "page")
-
-Age = Annotated[float, BeforeValidator(seconds, json_schema_input_type=str), Field(ge=3600)]
-
-
-def _bytes(value: object) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([mgt])(i?)b?", str(value).strip().lower())
-    if not found:
-        raise ValueError(f"{value!r} is not a size; write a number and a unit, such as 500MB, 10GB or 8Gi")
-    size = int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "mgt".index(found[2])))
-    if size < 10**7:
-        raise ValueError("a store needs at least 10MB")
-    return size
-
-
-Size = Annotated[int, BeforeValidator(_bytes, json_schema_input_type=str)]
 
 
 class Policy(Section):
@@ -58,7 +44,7 @@ class Policy(Section):
 class Failure(Section):
     enabled: bool = True
     limit: float | None = Field(default=None, gt=0, lt=1)
-    cures: tuple[Cure, ...] = ()
+    cures: tuple[CureEntry, ...] = ()
     over_usd: float | None = Field(default=None, gt=0)  # cost_spike
     session_over_usd: float | None = Field(default=None, gt=0)  # cost_spike
     over_tokens: int | None = Field(default=None, gt=0)  # context_overload
@@ -118,7 +104,7 @@ class Config(Section):
     models: Models = Models()
     console: Console = Console()
     retention: Age = 30 * 86400.0  # of telemetry in the embedded store
-    max_store_size: Size = 10 * 10**9  # near it, the oldest telemetry goes whatever its age
+    max_store_size: ByteSize = 10 * 10**9  # near it, the oldest telemetry goes whatever its age
 
     @model_validator(mode="wrap")
     @classmethod
@@ -193,17 +179,17 @@ def _check_failure(path: Path, name: str, written: Failure, whole: Failure, othe
             raise Mistake((*path, "cures", index), reason)
 
 
-def _cannot_apply(cure: Cure, name: str, failure: Failure) -> str | None:
-    if name == SILENCE and cure.name not in _WITHOUT_AN_AGENT:
-        return f"{cure.name} is applied by the agent, which is silent; use {', '.join(_WITHOUT_AN_AGENT)}"
+def _cannot_apply(entry: CureEntry, name: str, failure: Failure) -> str | None:
+    cure = entry.cure
+    if name == SILENCE and cure.applied_by == "guard":
+        others = ", ".join(cures_applied_by("supervisor", "person"))
+        return f"{cure.name} is applied by the agent, which is silent; use {others}"
     built_in = [measure for measure in BUILT_IN if measure.failure == name]
     kinds = {measure.target_kind for measure in built_in} or {TARGET_KINDS.get(failure.target, "service")}
-    if cure.name == "break_circuit" and "tool" not in kinds:
+    if cure.needs_tool and "tool" not in kinds:
         hint = f"try {' or '.join(built_in[0].usual_cures)}" if built_in else f"set 'target: {names.TOOL}'"
-        return f"break_circuit needs a tool as its target, which {name} does not have; {hint}"
-    if isinstance(cure.options, TrimContext) and cure.options.max_tokens is None and name != "context_overload":
-        return "trim_context needs max_tokens here, since only context_overload has a size to trim to"
-    return None
+        return f"{cure.name} needs a tool as its target, which {name} does not have; {hint}"
+    return cure.unfit_for(entry.options.params(), name)
 
 
 def _measures(failures: dict[str, Failure]) -> tuple[Measure, ...]:

@@ -4,9 +4,10 @@ from typing import Annotated, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from reknit.config.cures import Duration, Section
 from reknit.config.mistakes import Mistake
+from reknit.config.section import Section
 from reknit.config.signoz import Address
+from reknit.config.units import Duration
 
 KEY_VARIABLES: Final = {"groq": "GROQ_API_KEY", "openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from reknit.config.cures import Section
+from reknit.config.section import Section
 from reknit.measures.definitions import Measure, live
 from reknit.measures.predicates import All, Not, Predicate, Test
 from reknit.protocol import names

@@ -5,7 +5,8 @@ from typing import Annotated, Final, Literal
 
 from pydantic import AfterValidator, Field, HttpUrl, ValidationError
 
-from reknit.config.cures import Duration, Section
+from reknit.config.section import Section
+from reknit.config.units import Duration
 
 URL_VARIABLE: Final = "SIGNOZ_URL"
 

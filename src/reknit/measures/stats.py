@@ -12,14 +12,14 @@ _STAKES: Final = (0.2, 0.55, 0.9)
 _RESERVE: Final = 0.1  # of a bet's capital, paid in later so that a change after a bad start can still show
 
 
-def sickness(x: float, limit: float) -> float:
+def fault_step(x: float, limit: float) -> float:
     """A step of the detector's CUSUM. Its exponential has a mean of at most 1 up to a third of the limit."""
     well = limit / 3
     sick = min(2 * limit, (1 + limit) / 2)
     return log(x * sick / well + (1 - x) * (1 - sick) / (1 - well))
 
 
-def wellness(x: float, limit: float) -> float:
+def recovery_step(x: float, limit: float) -> float:
     """A step of the CUSUM for recovery. Its exponential has a mean of at most 1 from the limit upwards."""
     well = limit / 3
     return log(x * well / limit + (1 - x) * (1 - well) / (1 - limit))

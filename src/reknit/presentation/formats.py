@@ -12,7 +12,6 @@ from reknit.common.figures import counted, level
 from reknit.common.figures import dollars as unsigned_dollars
 from reknit.common.time import format_duration, rfc3339
 from reknit.store.incidents import AppliedCure, CureSpec
-from reknit.supervisor.incidents.lifecycle import format_cure
 
 NOTHING: Final = "\N{EN DASH}"
 _FORMS: Final = {"clock": "%H:%M:%S UTC", "moment": "%d %b, %H:%M:%S UTC"}
@@ -73,7 +72,7 @@ def visible(text: str) -> str:
 
 
 def spelt(cure: CureSpec | AppliedCure) -> str:
-    return format_cure(CureSpec(cure=cure.cure, params=cure.params))
+    return cure.description
 
 
 def segment(text: str) -> str:

@@ -33,7 +33,7 @@ from reknit.server.ingest.bodies import BodyLimit
 from reknit.server.ingest.intake import RETRY_AFTER
 from reknit.server.services import Services
 from reknit.store import database
-from reknit.supervisor.cluster.leader_calls import NoLeader
+from reknit.supervisor.errors import NoLeader
 
 # Matched in this order, so the busiest come first.
 ROUTERS: Final = (

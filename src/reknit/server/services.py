@@ -21,7 +21,7 @@ from reknit.supervisor.alerts import Alerts
 class Services:
     tokens: Tokens
     database: Database
-    ledger: StateStore
+    state_store: StateStore
     embedded: EmbeddedEvidence  # where OTLP goes; it stays empty when the evidence is SigNoz
     evidence: Evidence  # where answers come from
     supervisor: Supervisor

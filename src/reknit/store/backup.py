@@ -19,12 +19,12 @@ from sqlalchemy import Connection, MetaData, NullPool, Table, create_engine, ins
 
 from reknit.store import locks, schema
 from reknit.store.database import PAGE_SIZE
-from reknit.store.tables.replicas import errands, jobs, passes, pulls
+from reknit.store.tables.replicas import jobs, leader_calls, passes, pulls
 
 _MAGIC: Final = b"reknit backup 1\n"
 _FRAME: Final = 2**20  # bytes after which a frame ends
 _LONGEST_FRAME: Final = 256 * 2**20  # one row may hold a whole export
-_LEFT_OUT: Final = {schema.VERSION_TABLE, pulls.name, errands.name, passes.name, jobs.name}
+_LEFT_OUT: Final = {schema.VERSION_TABLE, pulls.name, leader_calls.name, passes.name, jobs.name}
 _NOT_ONE: Final = "It is not a file that `reknit backup` wrote."
 _LATER: Final = "A later version of Reknit made it. Restore it with that one."
 
@@ -122,7 +122,7 @@ def _begin_in_empty(connection: Connection) -> None:
         # With no write-ahead log yet, the rows are written once, and need no more room than they take.
         connection.exec_driver_sql(f"PRAGMA page_size = {PAGE_SIZE}")
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-    elif connection.scalar(locks.SEAT_TAKEN):
+    elif connection.scalar(locks.LEAD_TAKEN):
         raise BackupError("A supervisor is using this database. Stop every replica, and restore into an empty one.")
     else:
         connection.execute(locks.BEGIN_WRITE)

@@ -23,7 +23,7 @@ _log = logging.getLogger("reknit.replicas")
 
 
 class LeaderElection:
-    """Holding it is only the right to try: what keeps two leaders' writes apart is the ledger's term."""
+    """One replica's bid to lead. Winning is only the right to try: a fencing token keeps leaders' writes apart."""
 
     def __init__(self, database: Database, timer: Callable[[], float] = time.monotonic) -> None:
         self._database = database
@@ -57,7 +57,7 @@ class LeaderElection:
                 self._session = self._database.session()
                 self._session.execute(locks.LISTEN)
             self._session.execute(locks.EVICT)
-            if self._beat_at is not None or self._session.scalar(locks.TAKE_SEAT):
+            if self._beat_at is not None or self._session.scalar(locks.TAKE_LEAD):
                 won = not self.held
                 self._beat_at = began
                 if won:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from reknit.common.time import Time
+from reknit.cures import Cure, cure_named
 from reknit.protocol.leases import TargetKind
 from reknit.protocol.records import Scope
 
@@ -69,6 +70,16 @@ class CureSpec:
     params: Mapping[str, Any] = field(default_factory=dict)
     seconds: float | None = None  # None scales the lease to the traffic
 
+    @property
+    def kind(self) -> Cure:
+        """The cure's record, with its traits."""
+        return cure_named(self.cure)
+
+    @property
+    def description(self) -> str:
+        """The cure in words."""
+        return self.kind.describe(self.params)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AppliedCure:
@@ -90,6 +101,16 @@ class AppliedCure:
     verdict_at: Time | None = None
     ended_at: Time | None = None
     ended_because: str | None = None
+
+    @property
+    def kind(self) -> Cure:
+        """The cure's record, with its traits."""
+        return cure_named(self.cure)
+
+    @property
+    def description(self) -> str:
+        """The cure in words."""
+        return self.kind.describe(self.params)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -18,8 +18,8 @@ _OURS: Final = f"""
 # Listeners hear of the write when it commits, so that an idle replica need not keep asking.
 BEGIN_WRITE: Final = text(f"SELECT pg_advisory_xact_lock({_SCHEMA}, {_WRITE}), pg_notify('reknit', '')")
 LISTEN: Final = text("LISTEN reknit")
-TAKE_SEAT: Final = text(f"SELECT pg_try_advisory_lock({_SCHEMA}, {_LEAD})")
-SEAT_TAKEN: Final = text(f"SELECT count(*) > 0 FROM pg_locks WHERE {_OURS} AND objid = {_LEAD} AND granted")
+TAKE_LEAD: Final = text(f"SELECT pg_try_advisory_lock({_SCHEMA}, {_LEAD})")
+LEAD_TAKEN: Final = text(f"SELECT count(*) > 0 FROM pg_locks WHERE {_OURS} AND objid = {_LEAD} AND granted")
 # A timeout in the holder's own session would miss one that froze halfway through sending a statement.
 EVICT: Final = text(f"""
     WITH locks AS (SELECT pid, objid, granted FROM pg_locks WHERE {_OURS})

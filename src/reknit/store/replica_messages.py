@@ -5,7 +5,7 @@ import secrets
 from sqlalchemy import delete, insert, select, update
 
 from reknit.store.database import Database
-from reknit.store.tables.replicas import errands, pulls
+from reknit.store.tables.replicas import leader_calls, pulls
 
 
 class ReplicaMessages:
@@ -29,34 +29,34 @@ class ReplicaMessages:
     def ask(self, request: str, now: float) -> str:
         id = secrets.token_hex(8)
         with self._database.write() as db:
-            db.execute(insert(errands).values(id=id, at=now, taken=False, request=request))
+            db.execute(insert(leader_calls).values(id=id, at=now, taken=False, request=request))
         return id
 
     def reply_to(self, id: str) -> str | None:
         with self._database.read() as db:
-            reply: str | None = db.scalar(select(errands.c.reply).where(errands.c.id == id))
+            reply: str | None = db.scalar(select(leader_calls.c.reply).where(leader_calls.c.id == id))
         return reply
 
     def withdraw(self, id: str) -> bool:
         """False if the leader has begun on it."""
         with self._database.write() as db:
-            return bool(db.execute(delete(errands).where(errands.c.id == id, ~errands.c.taken)).rowcount)
+            return bool(db.execute(delete(leader_calls).where(leader_calls.c.id == id, ~leader_calls.c.taken)).rowcount)
 
     def take(self, since: float) -> list[tuple[str, str]]:
         """The requests that are waiting, oldest first, with their ids. None is ever taken twice."""
-        waiting = ~errands.c.taken & (errands.c.at >= since)
+        waiting = ~leader_calls.c.taken & (leader_calls.c.at >= since)
         with self._database.read() as db:
-            if db.scalar(select(errands.c.id).where(waiting).limit(1)) is None:
+            if db.scalar(select(leader_calls.c.id).where(waiting).limit(1)) is None:
                 return []
         with self._database.write() as db:
-            rows = db.execute(update(errands).where(waiting).values(taken=True).returning(errands)).all()
+            rows = db.execute(update(leader_calls).where(waiting).values(taken=True).returning(leader_calls)).all()
         return [(row.id, row.request) for row in sorted(rows, key=lambda row: row.at)]
 
     def answer(self, id: str, reply: str) -> None:
         with self._database.write() as db:
-            db.execute(update(errands).where(errands.c.id == id).values(reply=reply))
+            db.execute(update(leader_calls).where(leader_calls.c.id == id).values(reply=reply))
 
     def discard(self, before: float) -> None:
         with self._database.write() as db:
-            for table in (pulls, errands):
+            for table in (pulls, leader_calls):
                 db.execute(delete(table).where(table.c.at < before))

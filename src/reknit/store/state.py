@@ -14,7 +14,7 @@ from reknit.store.incidents import Action, Incident, Message
 from reknit.store.tables import state as tables
 
 _T = TypeVar("_T")
-_TERM: Final = "term"  # its key in the memory
+_FENCING_TOKEN_KEY: Final = "term"  # its key in the memory
 
 
 class LeadershipLost(Exception):
@@ -49,23 +49,23 @@ def _memory_at(key: str) -> Select[Any]:
 
 
 class StateStore:
-    def __init__(self, database: Database, term: str | None = None) -> None:
+    def __init__(self, database: Database, fencing_token: str | None = None) -> None:
         self._database = database
-        self._term = term
+        self._fencing_token = fencing_token
 
     def lead(self) -> "StateStore":
-        """Begin a term, and give the ledger that commits only while it lasts.
+        """Begin to lead, and give a state store that commits only until another replica does the same.
 
         Writers take turns, so whatever an earlier leader stores is stored before this returns, or never.
         """
-        term = secrets.token_urlsafe()
-        StateStore(self._database).commit(StateChanges(memory={_TERM: term}))
-        return StateStore(self._database, term)
+        fencing_token = secrets.token_urlsafe()
+        StateStore(self._database).commit(StateChanges(memory={_FENCING_TOKEN_KEY: fencing_token}))
+        return StateStore(self._database, fencing_token)
 
     def commit(self, changes: StateChanges) -> None:
         upsert = self._database.upsert
         with self._database.write() as db:
-            if self._term and db.scalar(_memory_at(_TERM)) != as_text(self._term):
+            if self._fencing_token and db.scalar(_memory_at(_FENCING_TOKEN_KEY)) != as_text(self._fencing_token):
                 raise LeadershipLost
             for incident in changes.incidents.values():
                 mutable = {"closed_at": incident.closed_at, "record": as_text(incident)}

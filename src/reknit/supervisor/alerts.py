@@ -68,13 +68,13 @@ class _Paged:
 
 class Alerts(Actor):
     @on_leader
-    def hear(self, alerts: Sequence[Alert]) -> list[Outcome]:
+    def receive(self, alerts: Sequence[Alert]) -> list[Outcome]:
         """When this returns, whatever they led to is stored."""
-        with self._supervisor.acting() as (loop, now):
+        with self._supervisor.leader_transaction() as (loop, now):
             delivery = _Delivery(self._supervisor, loop)
             outcomes = list[Outcome]()
             for alert in alerts:
-                outcomes.append(delivery.hear(alert, now, pages=outcomes.count("paged")))
+                outcomes.append(delivery.receive(alert, now, pages=outcomes.count("paged")))
                 log.info("SigNoz's alert %r: %s", alert.name, outcomes[-1])
             return outcomes
 
@@ -83,12 +83,12 @@ class _Delivery:
     def __init__(self, supervisor: Supervisor, loop: LeaderLoop) -> None:
         self._loop = loop
         self._blind = bool(supervisor.evidence_error)
-        stored = supervisor.ledger.recall(_MEMORY, _Paged)
+        stored = supervisor.state_store.recall(_MEMORY, _Paged)
         self._paged = OrderedDict(sorted(stored.items(), key=lambda item: item[1].at))
         failures = {SILENCE, *(measure.failure for measure in supervisor.config.all_measures())}
         self._failures = {label: failure for failure in failures for label in (slug(failure), failure)}
 
-    def hear(self, alert: Alert, now: float, pages: int) -> Outcome:
+    def receive(self, alert: Alert, now: float, pages: int) -> Outcome:
         if alert.is_test:
             return "test"
         episode = blake2b(alert.episode.encode(errors="replace"), digest_size=8).hexdigest()
@@ -96,7 +96,7 @@ class _Delivery:
         if not alert.firing:
             # SigNoz also resolves an alert when telemetry stops, so this never ends an incident or lifts a cure.
             if paged and paged.open:
-                self._tell("resolve", episode, alert, "SigNoz reports it resolved.")
+                self._notify("resolve", episode, alert, "SigNoz reports it resolved.")
             self._remember(episode, _Paged(now, open=False))
             return "resolved"
         if paged:
@@ -109,42 +109,43 @@ class _Delivery:
         why = "Reknit has no recent runs to measure it by." if failure else "It is none of Reknit's failure modes."
         more = " More alerts came with it, and are not paged one by one." if pages == _MOST_PAGES else ""
         if pages <= _MOST_PAGES:
-            self._tell("page", episode, alert, f"{why} Nothing was done about it.{more}")
+            self._notify("page", episode, alert, f"{why} Nothing was done about it.{more}")
         self._remember(episode, _Paged(now, open=pages <= _MOST_PAGES))
         return "paged"
 
     def _measure(self, failure: str, alert: Alert, now: float) -> Outcome | None:
         """None if there is nothing to measure it by."""
-        watches = [watch for scope, watch in self._loop.watches.items() if _concerns(alert, scope)]
-        if any(_covers(watch, failure, alert, now) for watch in watches):
+        monitors = [monitor for scope, monitor in self._loop.monitors.items() if _concerns(alert, scope)]
+        if any(_covers(monitor, failure, alert, now) for monitor in monitors):
             return "known"
         # The loop tells an idle service from a silent one, which a rule cannot; and an outage has its own page.
-        if self._blind or (failure == SILENCE and watches):
+        if self._blind or (failure == SILENCE and monitors):
             return "unconfirmed"
-        found = [(watch, alarm) for watch in watches for alarm in _latest(watch, failure, alert, now)]
-        confirmed = [(watch, alarm) for watch, alarm in found if alarm.over_limit and alarm.confidence >= _SURE]
-        for watch, alarm in confirmed:
-            watch.on_alarm(alarm, now)
+        found = [(monitor, alarm) for monitor in monitors for alarm in _latest(monitor, failure, alert, now)]
+        confirmed = [(monitor, alarm) for monitor, alarm in found if alarm.over_limit and alarm.confidence >= _SURE]
+        for monitor, alarm in confirmed:
+            monitor.on_alarm(alarm, now)
         return "confirmed" if confirmed else "unconfirmed" if found else None
 
-    def _tell(self, kind: Literal["page", "resolve"], episode: str, alert: Alert, text: str) -> None:
+    def _notify(self, kind: Literal["page", "resolve"], episode: str, alert: Alert, text: str) -> None:
         about = ", ".join(f"{key}={value}" for key, value in alert.labels.items() if key not in _SAID_ELSEWHERE)
         lines = (text, *(part[:_LONGEST_TEXT] for part in (alert.summary, about, alert.url)))
-        grave: Severity = "critical" if alert.labels.get("severity") == "critical" else "warning"
-        self._loop.herald.tell(
+        severity: Severity = "critical" if alert.labels.get("severity") == "critical" else "warning"
+        self._loop.work.outbox.add_notification(
             kind,
             about=f"alert-{episode}",
             key=kind,
             title=f"SigNoz: {alert.name}",
             text="\n".join(filter(None, lines)),
-            severity="info" if kind == "resolve" else grave,
+            severity="info" if kind == "resolve" else severity,
         )
 
     def _remember(self, episode: str, paged: _Paged) -> None:
-        memory = self._loop.herald.changes.memory
-        self._paged[episode] = memory[_MEMORY + episode] = paged
+        self._paged[episode] = paged
+        self._loop.work.remember(_MEMORY + episode, paged)
         if len(self._paged) > _MOST_EPISODES:
-            memory[_MEMORY + self._paged.popitem(last=False)[0]] = None
+            oldest, _ = self._paged.popitem(last=False)
+            self._loop.work.forget(_MEMORY + oldest)
 
 
 def _concerns(alert: Alert, scope: Scope) -> bool:
@@ -153,28 +154,28 @@ def _concerns(alert: Alert, scope: Scope) -> bool:
     return (service, environment) == scope
 
 
-def _names(alert: Alert, watch: ServiceMonitor, failure: str, key: Key) -> bool:
-    measure = watch.traffic.measures.get(key.measure)
+def _names(alert: Alert, monitor: ServiceMonitor, failure: str, key: Key) -> bool:
+    measure = monitor.aggregator.measures.get(key.measure)
     if measure is None or measure.failure != failure:
         return False
     return alert.labels.get(measure.target_key or "", key.target) == key.target
 
 
-def _covers(watch: ServiceMonitor, failure: str, alert: Alert, now: float) -> bool:
+def _covers(monitor: ServiceMonitor, failure: str, alert: Alert, now: float) -> bool:
     """An alert stays firing for minutes after a cure, and its window still holds the fault."""
-    lately = (one for one in watch.closed if (one.closed_at or 0) > now - _STAYS_FIRING)
-    keys = [*watch.cases, *(Key(f"{one.failure}/{one.target_kind}", one.target) for one in lately)]
-    return any(_names(alert, watch, failure, key) for key in keys)
+    lately = (one for one in monitor.closed if (one.closed_at or 0) > now - _STAYS_FIRING)
+    keys = [*monitor.open_incidents, *(Key(f"{one.failure}/{one.target_kind}", one.target) for one in lately)]
+    return any(_names(alert, monitor, failure, key) for key in keys)
 
 
-def _latest(watch: ServiceMonitor, failure: str, alert: Alert, now: float) -> list[Alarm]:
+def _latest(monitor: ServiceMonitor, failure: str, alert: Alert, now: float) -> list[Alarm]:
     """The streams that the alert names, over the latest runs."""
-    runs = [run for run in watch.traffic.recent if (run.finished_at or 0) >= now - _LATELY]
-    keys = {key for run in runs for key in run.tallies if _names(alert, watch, failure, key)}
+    runs = [run for run in monitor.aggregator.recent if (run.finished_at or 0) >= now - _LATELY]
+    keys = {key for run in runs for key in run.tallies if _names(alert, monitor, failure, key)}
     alarms = []
     for key in sorted(keys)[:_MOST_STREAMS]:
         own = tuple(run for run in runs if key in run.tallies)
-        measure = watch.traffic.measures[key.measure]
+        measure = monitor.aggregator.measures[key.measure]
         # The newer half must show it, or a fault that has already passed would be cured.
         newer = own[len(own) // 2 :]
         last = Alarm.over(newer[-20:], key, measure, newer[0].began)

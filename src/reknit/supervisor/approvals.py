@@ -9,10 +9,9 @@ from reknit.protocol.approvals import MEANINGS, Approval, Question, State
 from reknit.protocol.records import Scope
 from reknit.store.approvals import ApprovalStore
 from reknit.store.incidents import Action
-from reknit.supervisor.cluster.leader_calls import UnknownTarget
-from reknit.supervisor.incidents.policy import Refused
-from reknit.supervisor.outbox.writer import OutboxWriter
+from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.replica import Supervisor
+from reknit.supervisor.unit_of_work import UnitOfWork
 
 
 class Approvals:
@@ -33,9 +32,9 @@ class Approvals:
                 asked_at=now,
                 expires_at=now + question.timeout,
             )
-            with self._supervisor.telling(self._store.transaction()) as herald:
+            with self._supervisor.outbox_transaction(self._store.transaction()) as work:
                 self._store.add(approval)
-                _page(herald, approval)
+                _page(work, approval)
         found = self.get(question.id)
         if _call(found) != _call(question):
             raise Refused(f"The approval {question.id} is for another call; each call needs an id of its own")
@@ -87,25 +86,29 @@ class Approvals:
             closed = replace(approval, state=state, decided_at=now, decided_by=by, note=note, result=result)
             return closed if changed else approval
 
-        with self._supervisor.telling(self._store.transaction()) as herald:
+        with self._supervisor.outbox_transaction(self._store.transaction()) as work:
             approval = self._store.change(id, close)
             if changed:
                 text = f"The request about {approval.tool} was {state}" + (f" by {by}." if by else ".")
-                herald.tell("resolve", about=_about(id), key="end", title=_title(approval), text=text, severity="info")
+                work.outbox.add_notification(
+                    "resolve", about=_about(id), key="end", title=_title(approval), text=text, severity="info"
+                )
                 if by is not None:
                     detail = f"{approval.tool} in {approval.service} (approval {id})"
                     verb = "approve" if state == "approved" else "reject"
-                    herald.changes.actions.append(Action(at=now, by=by, action=verb, detail=detail))
+                    work.record(Action(at=now, by=by, action=verb, detail=detail))
         return approval, changed
 
 
-def _page(herald: OutboxWriter, approval: Approval) -> None:
+def _page(work: UnitOfWork, approval: Approval) -> None:
     """Without the arguments, which stay behind the API's tokens."""
     waiting = (
         f"It waits {format_duration(approval.timeout)} for an answer." if approval.timeout else "The run has stopped."
     )
     text = f"{approval.explanation}\n{waiting} See: reknit approvals show {approval.id}"
-    herald.tell("page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning")
+    work.outbox.add_notification(
+        "page", about=_about(approval.id), key="ask", title=_title(approval), text=text, severity="warning"
+    )
 
 
 def _about(id: str) -> str:

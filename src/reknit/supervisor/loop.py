@@ -8,9 +8,9 @@ from reknit.config.model import Config
 from reknit.evidence.protocol import Batch, EvidenceError, Source
 from reknit.protocol import names
 from reknit.protocol.records import Scope
-from reknit.store.state import StateChanges, StateStore
+from reknit.store.state import StateStore
 from reknit.supervisor.cluster.fleet import Fleet
-from reknit.supervisor.cluster.lease_cache import BULLETIN, LeaseSnapshot, leases_of
+from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseSnapshot, leases_of
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
 from reknit.supervisor.detection.silence import RETURN, ReportingRate
@@ -19,9 +19,9 @@ from reknit.supervisor.incidents.open_incident import OpenIncident
 from reknit.supervisor.incidents.policy import HOUR, REVERTED
 from reknit.supervisor.incidents.switches import stored_switches
 from reknit.supervisor.monitor import LEARNED, Learned, ServiceMonitor, memory_key
-from reknit.supervisor.outbox.outage import Outage
-from reknit.supervisor.outbox.writer import OutboxWriter
+from reknit.supervisor.outbox.outage import EvidenceOutage
 from reknit.supervisor.trials.counts import Counts
+from reknit.supervisor.unit_of_work import UnitOfWork
 
 log = logging.getLogger("reknit.supervisor")
 
@@ -32,28 +32,28 @@ _HOUSEKEEPING: Final = 60.0
 
 
 class LeaderLoop:
-    """One term of one leader. It begins with nothing but what the ledger holds, and is not safe across threads."""
+    """The loop of one leader, while it leads. It begins with only what is stored, and is not safe across threads."""
 
     def __init__(
-        self, config: Config, source: Source, ledger: StateStore, fleet: Fleet, about: LeaseSnapshot, now: float
+        self, config: Config, source: Source, state_store: StateStore, fleet: Fleet, about: LeaseSnapshot, now: float
     ):
         self._config = config
         self._source = source
-        self._ledger = ledger
+        self._state_store = state_store
         self._fleet = fleet
-        self.herald = OutboxWriter(config.page)
-        self.switches = stored_switches(ledger)
-        self._outage = Outage(self.herald, ledger)
-        self.watches: dict[Scope, ServiceMonitor] = {}
+        self.work = UnitOfWork(config.page)
+        self.switches = stored_switches(state_store)
+        self._outage = EvidenceOutage(self.work, state_store)
+        self.monitors: dict[Scope, ServiceMonitor] = {}
         self._about = about
-        self._bulletin: LeaseSnapshot | None = None
+        self._snapshot: LeaseSnapshot | None = None
         self._reports_read = -1
         self._last_start = -1
         self._tidied_at = now
-        self._look_back = LookBack(self.herald, ledger, now)
+        self._look_back = LookBack(self.work, state_store, now)
         since = self._resume(now)
-        for watch in self.watches.values():
-            watch.traffic.read_from = since
+        for monitor in self.monitors.values():
+            monitor.aggregator.read_from = since
         self._feed = source.follow(since, (*config.all_measures(), RETURN))
 
     @property
@@ -81,10 +81,10 @@ class LeaderLoop:
         self._look_back.note(batch, now)
         # While the feed is behind, a run that has not arrived may only be further on.
         can_see = batch.trouble is None and not batch.more and not blind
-        for watch in self.watches.values():
+        for monitor in self.monitors.values():
             try:
-                watch.take_in(now)
-                watch.review(self._fleet.presence(watch.scope), now, can_see=can_see)
+                monitor.ingest(now)
+                monitor.review(self._fleet.presence(monitor.scope), now, can_see=can_see)
             except Exception as failure:
                 fault = failure
         if now > self._tidied_at + _HOUSEKEEPING:
@@ -92,66 +92,67 @@ class LeaderLoop:
         return fault
 
     def store(self) -> LeaseSnapshot:
-        """If this fails, the loop knows more than the ledger does, and must not be used again."""
-        changes = self.herald.changes
-        bulletin = self._bulletin
-        if bulletin is None or changes.incidents or bulletin.trouble != self.trouble:
-            incidents = (case.incident for watch in self.watches.values() for case in watch.cases.values())
-            bulletin = replace(self._about, leases=leases_of(incidents), trouble=self.trouble)
-            if bulletin != self._bulletin:
-                changes.memory[BULLETIN] = bulletin
-        if changes:
-            self._ledger.commit(changes)
-            self.herald.changes = StateChanges()
-        self._bulletin = bulletin
-        return bulletin
+        """If this fails, the loop knows more than the state store does, and must not be used again."""
+        snapshot = self._snapshot
+        if snapshot is None or self.work.changes_incidents or snapshot.trouble != self.trouble:
+            incidents = (
+                open_incident.incident
+                for monitor in self.monitors.values()
+                for open_incident in monitor.open_incidents.values()
+            )
+            snapshot = replace(self._about, leases=leases_of(incidents), trouble=self.trouble)
+            if snapshot != self._snapshot:
+                self.work.remember(SNAPSHOT_KEY, snapshot)
+        self.work.commit(self._state_store)
+        self._snapshot = snapshot
+        return snapshot
 
-    def watch(self, scope: Scope, now: float, learned: Learned | None = None) -> ServiceMonitor:
-        if scope not in self.watches:
-            self.watches[scope] = ServiceMonitor(
+    def monitor_for(self, scope: Scope, now: float, learned: Learned | None = None) -> ServiceMonitor:
+        if scope not in self.monitors:
+            self.monitors[scope] = ServiceMonitor(
                 learned or Learned(scope, Baseline(), ReportingRate(now)),
                 self._config.rules(scope),
                 self.switches,
-                self.herald,
+                self.work,
                 self._undelivered,
                 source=self._source,
                 now=now,
             )
-        return self.watches[scope]
+        return self.monitors[scope]
 
     def _undelivered(self, message_id: str) -> bool:
-        unstored = any(message.id == message_id for message in self.herald.changes.messages)
-        return unstored or self._ledger.undelivered(message_id)
+        unstored = any(message.id == message_id for message in self.work.outbox.messages)
+        return unstored or self._state_store.undelivered(message_id)
 
     def _resume(self, now: float) -> float:
         """Take up what was stored, and say from when the evidence must be read."""
         since = now - self._look_back.seconds
-        counts = self._ledger.recall(TRIALS, Counts)
-        for learned in self._ledger.recall(LEARNED, Learned).values():
-            self.watch(learned.scope, now, learned)
-        for incident in self._ledger.closed_since(now - HOUR):
-            self.watch(incident.scope, now).closed.append(incident)
-        for incident in self._ledger.open_incidents():
-            watch = self.watch(incident.scope, now)
-            case = OpenIncident(incident, self.herald, now)
-            for treatment in incident.in_force:
-                watch.course.resume(case, treatment, counts[treatment.id], now)
-                if treatment.expires_at > now:
-                    since = min(since, (counts[treatment.id].resume_from or now) - self._look_back.seconds)
-            protected = incident.target_kind == "tool" and incident.target in watch.rules.protect
-            if case.key.measure in watch.traffic.measures and not (protected and incident.in_force):
-                watch.cases[case.key] = case
+        counts = self._state_store.recall(TRIALS, Counts)
+        for learned in self._state_store.recall(LEARNED, Learned).values():
+            self.monitor_for(learned.scope, now, learned)
+        for incident in self._state_store.closed_since(now - HOUR):
+            self.monitor_for(incident.scope, now).closed.append(incident)
+        for incident in self._state_store.open_incidents():
+            monitor = self.monitor_for(incident.scope, now)
+            open_incident = OpenIncident(incident, self.work, now)
+            for applied in incident.in_force:
+                monitor.lifecycle.resume(open_incident, applied, counts[applied.id], now)
+                if applied.expires_at > now:
+                    since = min(since, (counts[applied.id].resume_from or now) - self._look_back.seconds)
+            protected = incident.target_kind == "tool" and incident.target in monitor.rules.protect
+            if open_incident.key.measure in monitor.aggregator.measures and not (protected and incident.in_force):
+                monitor.open_incidents[open_incident.key] = open_incident
                 continue
-            for treatment in incident.in_force:
-                watch.course.end(case, treatment, REVERTED, f"Reverted {treatment.cure}.", now)
-            case.close("the configuration no longer allows for it", now)
+            for applied in incident.in_force:
+                monitor.lifecycle.end(open_incident, applied, REVERTED, f"Reverted {applied.cure}.", now)
+            open_incident.close("the configuration no longer allows for it", now)
         return since
 
     def _admit_starts(self, now: float) -> None:
         if (reports := self._fleet.reports_of_starts) == self._reports_read:
             return
-        trials = {trial.lease_id: trial for watch in self.watches.values() for trial in watch.trials()}
-        for reported in self._ledger.starts_after(self._last_start):
+        trials = {trial.lease_id: trial for monitor in self.monitors.values() for trial in monitor.trials()}
+        for reported in self._state_store.starts_after(self._last_start):
             self._last_start = reported.seq
             for lease_id in reported.start.holdouts.keys() & trials.keys():
                 trials[lease_id].admit(reported, now)
@@ -162,41 +163,45 @@ class LeaderLoop:
             kind = span.attributes.get(names.KIND)
             if kind == names.HEAL:
                 continue
-            watch = self._watch_within_limit(span.scope, now)
-            if kind == names.SCORE and not (watch and watch.traffic.knows(span.run_id)):
+            monitor = self._monitor_within_limit(span.scope, now)
+            if kind == names.SCORE and not (monitor and monitor.aggregator.knows(span.run_id)):
                 # It may come from another service, such as the one that collects feedback.
-                watch = next((one for one in self.watches.values() if one.traffic.knows(span.run_id)), watch)
-            if watch:
-                watch.traffic.add_span(span, now)
+                monitor = next((one for one in self.monitors.values() if one.aggregator.knows(span.run_id)), monitor)
+            if monitor:
+                monitor.aggregator.add_span(span, now)
         for record in batch.logs:
-            if watch := self._watch_within_limit(record.scope, now):
-                watch.traffic.add_log(record, now)
+            if monitor := self._monitor_within_limit(record.scope, now):
+                monitor.aggregator.add_log(record, now)
 
-    def _watch_within_limit(self, scope: Scope, now: float) -> ServiceMonitor | None:
-        if watch := self.watches.get(scope):
-            return watch
-        if len(self.watches) == MAX_SERVICES - 1:
+    def _monitor_within_limit(self, scope: Scope, now: float) -> ServiceMonitor | None:
+        if monitor := self.monitors.get(scope):
+            return monitor
+        if len(self.monitors) == MAX_SERVICES - 1:
             log.warning("Watching %d services; any more are stored, but not watched", MAX_SERVICES)
-        return self.watch(scope, now) if len(self.watches) < MAX_SERVICES else None
+        return self.monitor_for(scope, now) if len(self.monitors) < MAX_SERVICES else None
 
     def tidy(self, now: float) -> None:
         self._tidied_at = now
         self._make_room(now)
-        for watch in self.watches.values():
-            if watch.unsaved:
-                watch.learned.baseline.forget_unused(now)
-                self.herald.changes.memory[memory_key(watch.scope)] = watch.learned
-                watch.unsaved = False
-        needed = (trial.counts.resume_from or now for watch in self.watches.values() for trial in watch.trials())
+        for monitor in self.monitors.values():
+            if monitor.unsaved:
+                monitor.learned.baseline.forget_unused(now)
+                self.work.remember(memory_key(monitor.scope), monitor.learned)
+                monitor.unsaved = False
+        needed = (trial.counts.resume_from or now for monitor in self.monitors.values() for trial in monitor.trials())
         if self._last_start >= 0:
-            self._ledger.drop_starts(before=min(needed, default=now) - LOOK_BACK)
+            self._state_store.drop_starts(before=min(needed, default=now) - LOOK_BACK)
 
     def _make_room(self, now: float) -> None:
         """Or short-lived environments would in time take every place."""
-        if (excess := len(self.watches) + _ROOM - MAX_SERVICES) <= 0:
+        if (excess := len(self.monitors) + _ROOM - MAX_SERVICES) <= 0:
             return
-        heard = ((watch.learned.pulse.last_heard, scope) for scope, watch in self.watches.items() if not watch.cases)
+        heard = (
+            (monitor.learned.pulse.last_heard, scope)
+            for scope, monitor in self.monitors.items()
+            if not monitor.open_incidents
+        )
         for last_heard, scope in sorted(heard)[:excess]:
             if last_heard < now - _GONE:
-                del self.watches[scope]
-                self.herald.changes.memory[memory_key(scope)] = None
+                del self.monitors[scope]
+                self.work.forget(memory_key(scope))

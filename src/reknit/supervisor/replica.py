@@ -23,15 +23,15 @@ from reknit.store.election import LeaderElection
 from reknit.store.replica_messages import ReplicaMessages
 from reknit.store.state import LeadershipLost, StateStore
 from reknit.supervisor.cluster.fleet import Agent, Fleet
-from reknit.supervisor.cluster.leader_calls import NoLeader, UnknownTarget, serve_leader_calls
-from reknit.supervisor.cluster.lease_cache import BULLETIN, LeaseCache, LeaseSnapshot
+from reknit.supervisor.cluster.leader_calls import serve_leader_calls
+from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseCache, LeaseSnapshot
 from reknit.supervisor.cluster.relay import Relay
-from reknit.supervisor.incidents.policy import Refused
+from reknit.supervisor.errors import NoLeader, Refused, UnknownTarget
 from reknit.supervisor.job import PeriodicJob
 from reknit.supervisor.loop import LeaderLoop
-from reknit.supervisor.outbox.outage import Breakdown
+from reknit.supervisor.outbox.outage import StoreOutage
 from reknit.supervisor.outbox.sender import OutboxSender
-from reknit.supervisor.outbox.writer import OutboxWriter
+from reknit.supervisor.unit_of_work import UnitOfWork
 
 log = logging.getLogger("reknit.supervisor")
 
@@ -49,44 +49,46 @@ class Supervisor:
         self,
         config: Config,
         source: Source,
-        ledger: StateStore,
+        state_store: StateStore,
         *,
-        seat: LeaderElection | None = None,
-        mail: ReplicaMessages | None = None,
+        election: LeaderElection | None = None,
+        replica_messages: ReplicaMessages | None = None,
         refusal: Callable[[], str | None] = lambda: None,
         on_change: Callable[[], None] = lambda: None,
         clock: Clock = time.time,
     ) -> None:
         self.config = config
         self.clock = clock
-        self.ledger = ledger
-        self.mail = mail
+        self.state_store = state_store
+        self.replica_messages = replica_messages
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self._source = source
-        self._seat = seat
+        self._election = election
         self._refusal = refusal
         self.fleet = Fleet()
-        self._board = LeaseCache(on_change)
-        self.courier = OutboxSender(lambda: self.config.page, source, ledger, clock, lambda: self.leading)
-        self._breakdown = Breakdown(lambda: self.config.page)
-        self._relay = Relay(mail, self.fleet) if mail else None
+        self._lease_cache = LeaseCache(on_change)
+        self.sender = OutboxSender(lambda: self.config.page, source, state_store, clock, lambda: self.leading)
+        self._store_outage = StoreOutage(lambda: self.config.page)
+        self._relay = Relay(replica_messages, self.fleet) if replica_messages else None
         self._lock = threading.RLock()
         self._loop: LeaderLoop | None = None
         self._reading = threading.Lock()
         self._read_at = 0.0
         self._turned_at = clock()
         # The seat hears of every write, and so of all news but SigNoz's.
-        self._turning = PeriodicJob("loop", self._turn, TICK, dozes=seat is not None and config.signoz is None)
-        self._linking = PeriodicJob("link to the database", self._exchange, _EXCHANGE, dozes=seat is not None)
-        self._jobs = [
-            self._turning,
-            *[self._linking] * bool(mail),
-            PeriodicJob("watch on the store", self._watch_store, 1.0),
+        self._loop_worker = PeriodicJob("loop", self._turn, TICK, dozes=election is not None and config.signoz is None)
+        self._exchange_worker = PeriodicJob(
+            "link to the database", self._exchange, _EXCHANGE, dozes=election is not None
+        )
+        self._workers = [
+            self._loop_worker,
+            *[self._exchange_worker] * bool(replica_messages),
+            PeriodicJob("watch on the store", self._check_store, 1.0),
         ]
-        if seat:
-            seat.on_news = self._wake
+        if election:
+            election.on_news = self._wake
         with suppress(SQLAlchemyError, NoLeader):  # such as a full disk, which the loop reports while it tries again
-            self._catch_up_with_seat()
+            self._follow_election()
 
     @property
     def leading(self) -> bool:
@@ -95,7 +97,7 @@ class Supervisor:
     @property
     def leader(self) -> str:
         """The name of the replica that led last."""
-        return self._board.bulletin.leader
+        return self._lease_cache.snapshot.leader
 
     @property
     def evidence_error(self) -> str | None:
@@ -105,24 +107,24 @@ class Supervisor:
             (loop.trouble if loop else None)
             or self._own_trouble()
             or self._store_trouble()
-            or self._board.bulletin.trouble
+            or self._lease_cache.snapshot.trouble
         )
 
     def warnings(self) -> list[str]:
         found = self.fleet.wrong_clocks(self.clock())
-        if not self.leading and self._board.bulletin.config not in ("", _digest(self.config)):
+        if not self.leading and self._lease_cache.snapshot.config not in ("", _digest(self.config)):
             found.append(f"The replica {self.name} has another configuration than the leader, {self.leader}.")
         return found
 
     def start(self) -> None:
-        for job in self._jobs:
+        for job in self._workers:
             job.start()
-        self.courier.start()
+        self.sender.start()
 
     def stop(self) -> None:
-        for job in self._jobs:
+        for job in self._workers:
             job.stop()
-        self.courier.stop()
+        self.sender.stop()
         if self._relay:
             with suppress(Exception):
                 self._relay.send(self.clock())
@@ -133,39 +135,39 @@ class Supervisor:
         with self._lock:
             self._step_down()
             self.config = config
-            self._catch_up_with_seat()
+            self._follow_election()
 
     def report(self, pull: Pull) -> None:
         now = self.clock()
         try:
             if pull.starts:
-                self.ledger.add_starts(pull.starts, now)
+                self.state_store.add_starts(pull.starts, now)
         finally:  # the agent is there, whatever the store does
-            self.fleet.hear(pull, now)
+            self.fleet.record(pull, now)
             if self._relay:
                 self._relay.add(pull, now)
-                self._linking.wake()
+                self._exchange_worker.wake()
 
     def may_be_behind(self, pull: Pull) -> bool:
         """An agent that has heard the news from another replica must not be told older news by this one.
 
         Even the leader may be behind: with what it has just stored, or with a successor that it has not heard of.
         """
-        return (self.mail is not None or not self.leading) and pull.revision != self.grant(pull).revision
+        return (self.replica_messages is not None or not self.leading) and pull.revision != self.reply_to(pull).revision
 
-    def read_bulletin(self) -> None:
+    def read_snapshot(self) -> None:
         """Callers that come together share one query."""
         go_first()  # the loop may be waiting for this lock
         asked = time.monotonic()
         with self._reading:
             if self._read_at < asked:
                 began = time.monotonic()
-                self._board.post(self.ledger.remembered(BULLETIN, LeaseSnapshot) or LeaseSnapshot())
+                self._lease_cache.update(self.state_store.remembered(SNAPSHOT_KEY, LeaseSnapshot) or LeaseSnapshot())
                 self._read_at = began
 
-    def grant(self, pull: Pull) -> PullReply:
-        grant = self._board.grant(Scope(pull.service, pull.environment), self.clock())
-        return replace(grant, spent_elsewhere=self.fleet.spent_elsewhere(pull)) if pull.spent else grant
+    def reply_to(self, pull: Pull) -> PullReply:
+        reply = self._lease_cache.reply_to(Scope(pull.service, pull.environment), self.clock())
+        return replace(reply, spent_elsewhere=self.fleet.spent_elsewhere(pull)) if pull.spent else reply
 
     def hold_seconds(self, pull: Pull) -> float:
         """Starts and spend come with pulls, so those are brisk while they matter, as far as the fleet's size allows."""
@@ -182,7 +184,7 @@ class Supervisor:
         Where turns are `regular`, a gap between two means that the process was suspended, or that its clock has jumped.
         """
         with suppress(NoLeader):
-            self._catch_up_with_seat()
+            self._follow_election()
             if (loop := self._loop) is None:
                 return False
             arrived = loop.read()  # outside the lock, since the source may be slow
@@ -205,7 +207,7 @@ class Supervisor:
         return False
 
     @contextmanager
-    def acting(self) -> Iterator[tuple[LeaderLoop, float]]:
+    def leader_transaction(self) -> Iterator[tuple[LeaderLoop, float]]:
         """Change incidents, and store all of the changes or none. Refuse before making any."""
         with self._lock:
             if (loop := self._loop) is None:
@@ -221,54 +223,54 @@ class Supervisor:
             self._store(loop)
 
     @contextmanager
-    def telling(self, within: AbstractContextManager[object] | None = None) -> Iterator[OutboxWriter]:
+    def outbox_transaction(self, within: AbstractContextManager[object] | None = None) -> Iterator[UnitOfWork]:
         """Store messages and actions that change no incident, which any replica may, `within` another's transaction."""
-        herald = OutboxWriter(self.config.page)
+        work = UnitOfWork(self.config.page)
         with within or nullcontext():
-            yield herald
-            self.ledger.commit(herald.changes)
-        self.courier.wake()
+            yield work
+            work.commit(self.state_store)
+        self.sender.wake()
 
     def _store(self, loop: LeaderLoop) -> None:
         """Agents see a lease only once it is stored. What cannot be stored is forgotten, as in a crash."""
-        told = bool(loop.herald.changes.messages)
+        told = bool(loop.work.outbox.messages)
         try:
-            bulletin = loop.store()
+            snapshot = loop.store()
         except Exception as error:
             self._drop_loop()
             if not isinstance(error, LeadershipLost):
                 raise
             log.warning("Another replica has taken over; what this one had not stored is dropped")
             raise NoLeader("Another replica has just taken over, so nothing was done. Try again.") from None
-        if bulletin != self._board.bulletin:
+        if snapshot != self._lease_cache.snapshot:
             with self._reading:  # or an earlier reading could land on top of it
-                self._board.post(bulletin)
+                self._lease_cache.update(snapshot)
         if told:
-            self.courier.wake()
+            self.sender.wake()
 
     def _may_lead(self) -> bool:
-        return self._seat is None or self._seat.held
+        return self._election is None or self._election.held
 
-    def _catch_up_with_seat(self) -> None:
+    def _follow_election(self) -> None:
         with self._lock:
             if self._loop and not self._may_lead():
                 self._drop_loop()
                 log.warning("This replica no longer leads")
             elif self._loop is None and self._may_lead():
                 about = LeaseSnapshot(leader=self.name, config=_digest(self.config))
-                ledger = self.ledger.lead()
+                state_store = self.state_store.lead()
                 self._turned_at = self.clock()
-                self._loop = LeaderLoop(self.config, self._source, ledger, self.fleet, about, self._turned_at)
+                self._loop = LeaderLoop(self.config, self._source, state_store, self.fleet, about, self._turned_at)
                 self._store(self._loop)
-                self.courier.wake()
+                self.sender.wake()
                 self._wake()
-                if self._seat:
+                if self._election:
                     log.info("This replica, %s, leads", self.name)
 
     def _step_down(self) -> None:
         with self._lock:
             try:
-                with suppress(NoLeader), self.acting() as (loop, now):
+                with suppress(NoLeader), self.leader_transaction() as (loop, now):
                     loop.tidy(now)
             except Exception as error:
                 log.warning("What was learned in the last minute could not be stored: %s", type(error).__name__)
@@ -281,37 +283,37 @@ class Supervisor:
             loop.close()
 
     def _wake(self) -> None:
-        self._turning.wake()
-        self._linking.wake()
+        self._loop_worker.wake()
+        self._exchange_worker.wake()
 
     def _turn(self) -> bool:
         return self.tick(regular=True)
 
     def _exchange(self) -> None:
-        assert self.mail and self._relay
+        assert self.replica_messages and self._relay
         if not self.leading:
-            self.read_bulletin()
+            self.read_snapshot()
         self._relay.receive()
         self._relay.send(self.clock())
         if self.leading:
-            serve_leader_calls(self, self.mail)
-            self.courier.wake()  # for what the others have stored
+            serve_leader_calls(self, self.replica_messages)
+            self.sender.wake()  # for what the others have stored
 
-    def _watch_store(self) -> None:
+    def _check_store(self) -> None:
         """On a thread of its own, since a database that hangs holds up the others."""
-        self._breakdown.note(self._store_trouble(), time.monotonic())
+        self._store_outage.note(self._store_trouble(), time.monotonic())
 
     def _own_trouble(self) -> str | None:
-        for job in self._jobs:
+        for job in self._workers:
             if (error := job.error) and not isinstance(error, SQLAlchemyError):
                 return f"The supervisor's {job.name} is failing with {type(error).__name__}; its log has the details."
         return None
 
     def _store_trouble(self) -> str | None:
-        for job in self._jobs:
+        for job in self._workers:
             if isinstance(error := job.error, SQLAlchemyError):
                 return explain(error)
-        return "The database does not answer." if self._linking.busy_for > _HUNG else self._refusal()
+        return "The database does not answer." if self._exchange_worker.busy_for > _HUNG else self._refusal()
 
 
 def _digest(config: Config) -> str:

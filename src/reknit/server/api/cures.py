@@ -9,14 +9,14 @@ import msgspec
 from fastapi import APIRouter, Depends, HTTPException
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from reknit.config.cures import Cure, Duration
+from reknit.config.cures import CureEntry
+from reknit.config.units import Duration
 from reknit.server.api.reports import get_incident
 from reknit.server.auth import VIEWER, Operator
 from reknit.server.services import Running
 from reknit.store.incidents import Action, Incident
-from reknit.supervisor.cluster.leader_calls import UnknownTarget
 from reknit.supervisor.controls import Controls
-from reknit.supervisor.incidents.policy import Refused
+from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.incidents.report import markdown
 from reknit.supervisor.incidents.switches import Silence, stored_switches
 
@@ -55,7 +55,7 @@ class _Body(BaseModel):
 
 
 class Application(_Body):
-    cure: Annotated[str | Cure, Field(union_mode="left_to_right")]  # a name, or a name with its options
+    cure: Annotated[str | CureEntry, Field(union_mode="left_to_right")]  # a name, or a name with its options
     service: str
     environment: str | None = None
     failure: str  # the mode whose measure judges the cure
@@ -91,13 +91,13 @@ Acting = Annotated[Controls, Depends(_controls, scope="function")]
 
 @router.get("/cures", dependencies=[VIEWER])
 def list_cures(services: Running) -> Cures:
-    switches = stored_switches(services.ledger)
+    switches = stored_switches(services.state_store)
     now = services.supervisor.clock()
     return Cures(
         paused_by=switches.paused_by,
         silences=[silence for silence in switches.silences if silence.until > now],
-        incidents=[one for one in services.ledger.open_incidents() if one.in_force or one.proposal],
-        actions=services.ledger.actions(limit=20),
+        incidents=[one for one in services.state_store.open_incidents() if one.in_force or one.proposal],
+        actions=services.state_store.actions(limit=20),
     )
 
 

@@ -40,7 +40,7 @@ class ChatQuestion(BaseModel):
 
 def advisor_of(services: Services) -> Advisor:
     config = services.supervisor.config
-    tools = own_tools(services.evidence, services.ledger)
+    tools = own_tools(services.evidence, services.state_store)
     if config.models.signoz_mcp:
         tools += signoz_tools(config.models.signoz_mcp, config.signoz)
     return Advisor(config.models, Toolbox(tools))
@@ -53,7 +53,7 @@ def get_explanation(
     tokens: Annotated[int, Query(ge=1, description="The least useful facts are dropped to fit.")] = DEFAULT_TOKENS,
 ) -> Explanation:
     """Of an incident, a run or a trace. No model is used."""
-    if found := explain(id, services.evidence, services.ledger):
+    if found := explain(id, services.evidence, services.state_store):
         return found.within(tokens)
     raise HTTPException(404, f"There is no incident, run or trace {label(id)!r}. `reknit runs` lists runs.")
 

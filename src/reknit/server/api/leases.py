@@ -44,14 +44,14 @@ async def pull_leases(request: Request) -> Response:
         supervisor.report(pull)
 
     if supervisor.may_be_behind(pull):
-        await run_in_threadpool(supervisor.read_bulletin)
+        await run_in_threadpool(supervisor.read_snapshot)
 
     changed.attach()
-    grant = supervisor.grant(pull)
+    reply = supervisor.reply_to(pull)
     if pull.wait and not pull.leaving:
         clock = asyncio.get_running_loop().time
         deadline = clock() + supervisor.hold_seconds(pull)
-        while grant.revision == pull.revision and not changed.closed and (left := deadline - clock()) > 0.002:
+        while reply.revision == pull.revision and not changed.closed and (left := deadline - clock()) > 0.002:
             await changed.wait(left)
-            grant = supervisor.grant(pull)
-    return Response(msgspec.json.encode(grant), media_type="application/json")
+            reply = supervisor.reply_to(pull)
+    return Response(msgspec.json.encode(reply), media_type="application/json")

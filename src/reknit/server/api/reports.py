@@ -23,12 +23,12 @@ _MISSING: Final[dict[int | str, dict[str, Any]]] = {404: {"description": "There 
 @router.get("/incidents")
 def list_incidents(services: Running, limit: Limit = 100) -> list[Incident]:
     """The newest first."""
-    return services.ledger.incidents(limit=limit)
+    return services.state_store.incidents(limit=limit)
 
 
 @router.get("/incidents/{id}", responses=_MISSING)
 def get_incident(services: Running, id: str) -> Incident:
-    if incident := services.ledger.incident(label(id)):
+    if incident := services.state_store.incident(label(id)):
         return incident
     raise HTTPException(404, f"There is no incident {label(id)!r}. `reknit incidents` lists them.")
 

@@ -87,7 +87,7 @@ def get_status(services: Running) -> Status:
         warnings.append(f"Telemetry was refused {format_duration(age)} ago: {refusal[1]}")
     agents = supervisor.agents()
     warnings += _unheard(agents, arrivals) if not error else ()
-    incidents = services.ledger.open_incidents()
+    incidents = services.state_store.open_incidents()
     replica = Replica(name=supervisor.name, leading=supervisor.leading, leader=supervisor.leader)
     return Status(
         ready=not problems,

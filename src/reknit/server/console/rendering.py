@@ -21,7 +21,7 @@ from reknit.server.api.cures import refusals
 from reknit.server.console.access import check_source, session_of
 from reknit.server.services import Services
 from reknit.store import database
-from reknit.supervisor.cluster.leader_calls import NoLeader
+from reknit.supervisor.errors import NoLeader
 
 # Scripts come only from here. Plotly writes its own style sheets, and bars are sized by style attributes.
 _HEADERS: Final = {
@@ -79,7 +79,7 @@ def page(request: Request, template: str, **values: Any) -> HTMLResponse:
     """A page in the frame, with the counts that its menu shows."""
     services: Services = request.app.state.services
     waiting = {
-        "incidents": len(services.ledger.open_incidents()),
+        "incidents": len(services.state_store.open_incidents()),
         "approvals": len(list_approvals(approvals_of(services), "pending", 100)),
     }
     return render(request, template, waiting=waiting, now=services.supervisor.clock(), **values)

@@ -67,7 +67,7 @@ def demand(services: Services, trigger: Trigger) -> Demand:
 
 
 def _check_incidents(services: Services, trigger: Trigger) -> None:
-    for incident in services.ledger.open_incidents():
+    for incident in services.state_store.open_incidents():
         if incident.scope != trigger.scope or _is_over(incident):
             continue
         if incident.failure == SILENCE:
@@ -106,7 +106,7 @@ def _is_heard(services: Services, trigger: Trigger, *, since: float, guards: int
     if spans_come:
         return True
     # SigNoz's signals go back only an hour; what the supervisor has learned of a service is kept.
-    if not (signals or services.ledger.recall(memory_key(scope), msgspec.Raw)):
+    if not (signals or services.state_store.recall(memory_key(scope), msgspec.Raw)):
         raise UnknownService(f"Nothing has ever come from {scope}. Check the trigger's service and environment.")
     if trigger.scale_to_zero:
         return False

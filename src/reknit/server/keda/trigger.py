@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Final
 
-from reknit.config.cures import seconds
 from reknit.config.mistakes import suggest
 from reknit.config.model import Config
+from reknit.config.units import seconds
 from reknit.evidence.attributes import label
 from reknit.measures.definitions import Measure, live
 from reknit.measures.predicates import Test

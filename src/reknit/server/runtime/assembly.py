@@ -47,21 +47,23 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
     with ExitStack() as stack:
         stack.callback(database.close)
         embedded = EmbeddedEvidence(database, database.clock)
-        ledger = StateStore(database)
+        state_store = StateStore(database)
         changed = Wakeup()
         signoz = (
             stack.enter_context(closing(_connect(config.signoz, config, database.clock))) if config.signoz else None
         )
-        seat, mail = (LeaderElection(database), ReplicaMessages(database)) if database.shared else (None, None)
-        if seat:
-            seat.start()
-            stack.callback(seat.stop)
+        election, replica_messages = (
+            (LeaderElection(database), ReplicaMessages(database)) if database.shared else (None, None)
+        )
+        if election:
+            election.start()
+            stack.callback(election.stop)
         supervisor = Supervisor(
             config,
             signoz or embedded,
-            ledger,
-            seat=seat,
-            mail=mail,
+            state_store,
+            election=election,
+            replica_messages=replica_messages,
             refusal=database.refusal,
             on_change=changed.notify,
             clock=database.clock,
@@ -69,7 +71,7 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
         services = Services(
             tokens=tokens,
             database=database,
-            ledger=ledger,
+            state_store=state_store,
             embedded=embedded,
             evidence=signoz or embedded,
             supervisor=supervisor,

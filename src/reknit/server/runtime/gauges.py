@@ -19,7 +19,7 @@ def behind(signoz: SigNozEvidence) -> float:
 
 
 def gauges(supervisor: Supervisor, evidence: object) -> list[Gauge]:
-    incidents = supervisor.ledger.open_incidents
+    incidents = supervisor.state_store.open_incidents
     found = [
         Gauge(own_telemetry.OPEN_INCIDENTS, "Incidents that are not closed.", lambda: len(incidents())),
         Gauge(own_telemetry.CURES_IN_FORCE, "Cures in force.", lambda: sum(len(one.in_force) for one in incidents())),

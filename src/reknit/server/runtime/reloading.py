@@ -19,9 +19,9 @@ from reknit.server.runtime.tls import Certificate, TlsError
 from reknit.server.services import Services
 from reknit.store.incidents import Action
 from reknit.store.state import StateChanges
-from reknit.supervisor.cluster.leader_calls import NoLeader
+from reknit.supervisor.errors import NoLeader
 
-_ASKED: Final = "reload"  # a key of the ledger's memory, which changes when every replica is to reload
+_ASKED: Final = "reload"  # a key of the state store, which changes when every replica is to reload
 
 _log = logging.getLogger("reknit.server")
 
@@ -68,7 +68,7 @@ class Reloader:
                     self._certificate.check()
                 if everywhere and services.database.shared:
                     asked = (secrets.token_hex(8), by)
-                    services.ledger.commit(StateChanges(memory={_ASKED: asked}))
+                    services.state_store.commit(StateChanges(memory={_ASKED: asked}))
                     self._asked = asked
                 if self._certificate:
                     self._certificate.load()
@@ -84,7 +84,7 @@ class Reloader:
                 with suppress(SQLAlchemyError, NoLeader):  # it is in force; the loop reports the store, and tries again
                     services.supervisor.reconfigure(new)
                     action = Action(at=services.supervisor.clock(), by=by, action="reload", detail=account)
-                    services.ledger.commit(StateChanges(actions=[action]))
+                    services.state_store.commit(StateChanges(actions=[action]))
             _log.info("A reload by %s %s", by, account)
             self._warn([f"The change to {key} is not in force until a restart." for key in need_restart])
         return Reloaded(
@@ -110,7 +110,7 @@ class Reloader:
         self._warnings = warnings
 
     def _last_asked(self) -> tuple[str, str] | None:
-        return self._services.ledger.remembered(_ASKED, tuple[str, str])
+        return self._services.state_store.remembered(_ASKED, tuple[str, str])
 
 
 def _applicable(old: Config, new: Config) -> tuple[Config, list[str]]:

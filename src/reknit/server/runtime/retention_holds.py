@@ -32,22 +32,22 @@ class RetentionHolds:
     def review(self, now: float) -> None:
         with self._services.database.read() as connection:
             unread = set(connection.scalars(select(incidents.c.id))) - self._closed
-        for incident in filter(None, map(self._services.ledger.incident, unread)):
+        for incident in filter(None, map(self._services.state_store.incident, unread)):
             self._note(incident, now)
 
     def needed_from(self, now: float) -> float:
         """After a restart or a takeover, a trial reads again what it had not finished counting."""
-        ledger = self._services.ledger
-        leases = {treatment.id for incident in ledger.open_incidents() for treatment in incident.in_force}
-        trials = [counts for lease, counts in ledger.recall(TRIALS, Counts).items() if lease in leases]
+        state_store = self._services.state_store
+        leases = {treatment.id for incident in state_store.open_incidents() for treatment in incident.in_force}
+        trials = [counts for lease, counts in state_store.recall(TRIALS, Counts).items() if lease in leases]
         return min([now - RECENT, *((counts.resume_from or now) - LOOK_BACK for counts in trials)])
 
     def secure(self, horizon: float, now: float) -> None:
         """Before what arrived up to `horizon` is deleted."""
-        for incident in self._services.ledger.open_incidents():
+        for incident in self._services.state_store.open_incidents():
             self._note(incident, now)
         for incident_id in [one for one, start in self._charts_from.items() if start - _LATE < horizon]:
-            if (found := self._services.ledger.incident(incident_id)) and self._save_charts(found, horizon, now):
+            if (found := self._services.state_store.incident(incident_id)) and self._save_charts(found, horizon, now):
                 del self._charts_from[incident_id]
 
     def _note(self, incident: Incident, now: float) -> None:

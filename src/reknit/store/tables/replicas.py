@@ -15,7 +15,7 @@ pulls = Table(
 )
 
 # What a replica has asked the leader to do.
-errands = Table(
+leader_calls = Table(
     "errands",
     metadata,
     Column("id", Text, primary_key=True),

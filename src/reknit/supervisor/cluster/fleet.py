@@ -60,7 +60,7 @@ class Fleet:
     def __len__(self) -> int:
         return len(self._agents)
 
-    def hear(self, pull: Pull, now: float) -> None:
+    def record(self, pull: Pull, now: float) -> None:
         """What came by way of another replica may be older than what is known."""
         scope = Scope(pull.service, pull.environment)
         with self._lock:

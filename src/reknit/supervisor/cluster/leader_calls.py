@@ -15,7 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from reknit.store.database import as_text
 from reknit.store.replica_messages import ReplicaMessages
-from reknit.supervisor.incidents.policy import Refused
+from reknit.supervisor.errors import NoLeader, Refused, UnknownTarget
 
 if TYPE_CHECKING:
     from reknit.supervisor.replica import Supervisor
@@ -24,14 +24,6 @@ log = logging.getLogger("reknit.replicas")
 
 LEADER_CALL_TIMEOUT_SECONDS: Final = 12.0  # seconds; a takeover fits in it
 _POLL: Final = 0.05
-
-
-class UnknownTarget(Exception):
-    """The operator named something that does not exist."""
-
-
-class NoLeader(Exception):
-    """No replica could act just now."""
 
 
 _FAILURES: Final = {kind.__name__: kind for kind in (Refused, UnknownTarget, NoLeader)}
@@ -72,10 +64,12 @@ def on_leader(method: Callable[Concatenate[_A, _P], _T]) -> Callable[Concatenate
     @wraps(method)
     def call(actor: _A, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         supervisor = actor._supervisor
-        if supervisor.mail is None or supervisor.leading:
+        if supervisor.replica_messages is None or supervisor.leading:
             return method(actor, *args, **kwargs)
         request = _Request(method.__qualname__, actor._by, *to_jsonable_python([args, kwargs], exclude_none=True))
-        reply = _await(supervisor.mail, supervisor.mail.ask(as_text(request), supervisor.clock()))
+        reply = _await(
+            supervisor.replica_messages, supervisor.replica_messages.ask(as_text(request), supervisor.clock())
+        )
         if reply.failure:
             raise _FAILURES[reply.failure[0]](reply.failure[1])
         result: _T = msgspec.convert(reply.result, get_type_hints(method)["return"])
@@ -84,8 +78,8 @@ def on_leader(method: Callable[Concatenate[_A, _P], _T]) -> Callable[Concatenate
     return call
 
 
-def serve_leader_calls(supervisor: "Supervisor", mail: ReplicaMessages) -> None:
-    for id, text in mail.take(since=supervisor.clock() - LEADER_CALL_TIMEOUT_SECONDS):
+def serve_leader_calls(supervisor: "Supervisor", replica_messages: ReplicaMessages) -> None:
+    for id, text in replica_messages.take(since=supervisor.clock() - LEADER_CALL_TIMEOUT_SECONDS):
         try:
             request = msgspec.json.decode(text, type=_Request)
             kind = next(kind for kind in Actor.__subclasses__() if request.name.startswith(f"{kind.__name__}."))
@@ -97,18 +91,18 @@ def serve_leader_calls(supervisor: "Supervisor", mail: ReplicaMessages) -> None:
         except Exception:
             log.exception("Another replica's request failed")
             reply = _Reply(failure=("NoLeader", "The leading replica failed at this; its log has the details."))
-        mail.answer(id, as_text(reply))
+        replica_messages.answer(id, as_text(reply))
 
 
-def _await(mail: ReplicaMessages, id: str) -> _Reply:
+def _await(replica_messages: ReplicaMessages, id: str) -> _Reply:
     """The leader may act on it whether or not this replica can reach the database, so no error here says it failed."""
     deadline = time.monotonic() + LEADER_CALL_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         time.sleep(_POLL)
         with suppress(SQLAlchemyError):
-            if (reply := mail.reply_to(id)) is not None:
+            if (reply := replica_messages.reply_to(id)) is not None:
                 return msgspec.json.decode(reply, type=_Reply)
     with suppress(SQLAlchemyError):
-        if mail.withdraw(id):
+        if replica_messages.withdraw(id):
             raise NoLeader("No replica is leading, so nothing was done. Try again.")
     raise NoLeader("The leading replica has not answered, and may have done this. See `reknit cures` before you retry.")

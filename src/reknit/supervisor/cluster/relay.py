@@ -16,34 +16,34 @@ _MOST_WAITING: Final = 20_000  # while the database is away
 
 
 @dataclass(frozen=True, slots=True)
-class _Heard:
+class _RelayedPull:
     pull: Pull
     at: float
 
 
 class Relay:
-    def __init__(self, mail: ReplicaMessages, fleet: Fleet) -> None:
-        self._mail = mail
+    def __init__(self, replica_messages: ReplicaMessages, fleet: Fleet) -> None:
+        self._replica_messages = replica_messages
         self._fleet = fleet
-        self._waiting = deque[_Heard](maxlen=_MOST_WAITING)
+        self._waiting = deque[_RelayedPull](maxlen=_MOST_WAITING)
         self._tidied_at = 0.0
 
     def add(self, pull: Pull, now: float) -> None:
-        # The starts are in the ledger already. One is left in, to tell the leader so.
-        self._waiting.append(_Heard(replace(pull, starts=pull.starts[:1]), now))
+        # The starts are in the state store already. One is left in, to tell the leader so.
+        self._waiting.append(_RelayedPull(replace(pull, starts=pull.starts[:1]), now))
 
     def send(self, now: float) -> None:
         if heard := [self._waiting.popleft() for _ in range(len(self._waiting))]:
             try:
-                self._mail.broadcast(as_text(heard), now)
+                self._replica_messages.broadcast(as_text(heard), now)
             except BaseException:
                 self._waiting.extendleft(reversed(heard))
                 raise
         if now > self._tidied_at + _KEPT:
-            self._mail.discard(before=now - _KEPT)
+            self._replica_messages.discard(before=now - _KEPT)
             self._tidied_at = now
 
     def receive(self) -> None:
-        for record in self._mail.broadcasts():
-            for heard in msgspec.json.decode(record, type=list[_Heard]):
-                self._fleet.hear(heard.pull, heard.at)
+        for record in self._replica_messages.broadcasts():
+            for heard in msgspec.json.decode(record, type=list[_RelayedPull]):
+                self._fleet.record(heard.pull, heard.at)

@@ -22,7 +22,7 @@ from reknit.supervisor.detection.baseline import (
     size_series,
     version_series,
 )
-from reknit.supervisor.detection.runs import SUCCESS, EventCount, Key, ObservedRun, closed_circle, without_content
+from reknit.supervisor.detection.runs import SUCCESS, EventCount, Key, ObservedRun, fixed_sessions, without_content
 
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
@@ -70,7 +70,7 @@ class RunAggregator:
         self.recent = deque[ObservedRun](maxlen=_RECENT)  # finished
         self.last_seen = 0.0
         self.read_from = 0.0  # of a run that began before this, the first spans may not have been read
-        self.closed_circle = False  # the same few sessions carry the traffic, so runs must stand in as the units
+        self.fixed_sessions = False  # the same few sessions carry the traffic, so runs must stand in as the units
         self._endings = self._tallies = 0
         compiled = [_Compiled(measure) for measure in measures]
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
@@ -105,14 +105,14 @@ class RunAggregator:
         measure = self.measures[key.measure]
         return measure.threshold or self.baseline.threshold(size_series(measure, key.target), measure)
 
-    def patience(self, run_name: str) -> float:
+    def run_timeout(self, run_name: str) -> float:
         """How long a run may take before it is overdue."""
         healthy = self.baseline.get(duration_series(run_name))
         durations = sorted(run.closing.duration for run in self.recent if run.closing and run.name == run_name)
         lately = durations[int(0.99 * len(durations))] if durations else 0.0
         return max(10.0, 3 * max(lately, healthy.p99), min(1.2 * healthy.most, 1800.0))
 
-    def score_patience(self) -> float:
+    def score_timeout(self) -> float:
         lately = sorted(self._score_delays)
         usual = max(self.baseline.get(SCORE_DELAYS).p99, lately[int(0.95 * len(lately))] if lately else 0.0)
         return min(3600.0, max(1.0, 1.5 * usual))
@@ -251,7 +251,7 @@ class RunAggregator:
         self.recent.append(run)
         self._endings += 1
         if self._endings % 20 == 0:
-            self.closed_circle = closed_circle(self.recent)
+            self.fixed_sessions = fixed_sessions(self.recent)
         learn = self.baseline.add
         learn(duration_series(run.name), closing.duration, now)
         for score in (None, *run.scores):

@@ -7,7 +7,7 @@ from math import exp, log
 from typing import Final
 
 from reknit.measures.definitions import Measure
-from reknit.measures.stats import Mean, confidence_over, sickness
+from reknit.measures.stats import Mean, confidence_over, fault_step
 from reknit.store.incidents import Side
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
 from reknit.supervisor.detection.runs import Key, ObservedRun, side_of
@@ -61,14 +61,14 @@ class _Excursion:
             since = now
             mean = Mean()
         if mean.count:
-            self.score -= sickness(mean.total / mean.count, limit)
+            self.score -= fault_step(mean.total / mean.count, limit)
         mean.add(share)
-        self.score += sickness(mean.total / mean.count, limit)
+        self.score += fault_step(mean.total / mean.count, limit)
         self.units[unit] = since, mean
         if len(self.units) > _MAX_UNITS:
             del self.units[next(iter(self.units))]
 
-    def overtakers(self, key: Key, recent: Iterable[ObservedRun]) -> list[tuple[ObservedRun, float]]:
+    def missed_runs(self, key: Key, recent: Iterable[ObservedRun]) -> list[tuple[ObservedRun, float]]:
         """Runs that began among the bad ones, and were over before the first of those was seen.
 
         When traffic falls, the slow runs of a burst end with few quick ones beside them, and look like a fault.
@@ -100,7 +100,7 @@ class Detector:
         self._seconds = self._seconds * kept + elapsed
         self.threshold = log(2 * max(_FEWEST_A_MONTH, _MONTH * self._observations / self._seconds))
 
-    def observe(self, observation: Observation, traffic: RunAggregator, now: float) -> Alarm | None:
+    def observe(self, observation: Observation, aggregator: RunAggregator, now: float) -> Alarm | None:
         key = observation.key
         excursion = self._excursions.get(key)
         if excursion is None:
@@ -109,11 +109,11 @@ class Detector:
             if len(self._excursions) >= _MAX_EXCURSIONS:
                 del self._excursions[next(iter(self._excursions))]
             excursion = self._excursions[key] = _Excursion(now)
-        measure = traffic.measures[key.measure]
-        by_run = traffic.closed_circle or measure.target_kind == "session"
+        measure = aggregator.measures[key.measure]
+        by_run = aggregator.fixed_sessions or measure.target_kind == "session"
         excursion.add(observation.run, observation.share, measure.limit, by_run, now)
         if excursion.score >= self.threshold:
-            for run, share in excursion.overtakers(key, traffic.recent):
+            for run, share in excursion.missed_runs(key, aggregator.recent):
                 excursion.add(run, share, measure.limit, by_run, now)
         if 0 < excursion.score < self.threshold:
             return None

@@ -7,7 +7,7 @@ from typing import Final
 
 from reknit.evidence.protocol import Batch
 from reknit.store.state import StateStore
-from reknit.supervisor.outbox.writer import OutboxWriter
+from reknit.supervisor.unit_of_work import UnitOfWork
 
 LOOK_BACK: Final = 60.0  # seconds, at most
 _SHORTER: Final = (40.0, 30.0, 20.0)  # the least outlasts a takeover, and a guard's wait to report a run's start
@@ -17,9 +17,9 @@ _KEY: Final = "look back"
 
 
 class LookBack:
-    def __init__(self, herald: OutboxWriter, ledger: StateStore, now: float) -> None:
-        self._herald = herald
-        self.seconds = ledger.remembered(_KEY, float) or LOOK_BACK
+    def __init__(self, work: UnitOfWork, state_store: StateStore, now: float) -> None:
+        self._work = work
+        self.seconds = state_store.remembered(_KEY, float) or LOOK_BACK
         self._since = now
         self._spans = 0
 
@@ -32,4 +32,5 @@ class LookBack:
         self._spans = 0
         seconds = next((one for one in (LOOK_BACK, *_SHORTER) if rate * one <= _MOST_SPANS), _SHORTER[-1])
         if seconds != self.seconds:
-            self.seconds = self._herald.changes.memory[_KEY] = seconds
+            self.seconds = seconds
+            self._work.remember(_KEY, seconds)

@@ -149,7 +149,7 @@ def side_of(runs: Iterable[ObservedRun], key: Key) -> Side:
     return figures.side()
 
 
-def closed_circle(runs: Iterable[ObservedRun]) -> bool:
+def fixed_sessions(runs: Iterable[ObservedRun]) -> bool:
     """Whether hardly any new session is arriving, as with one long conversation or a fixed pool of workers."""
     units = [run.unit for run in runs]
     earlier = set(units[: len(units) // 2])

@@ -44,7 +44,7 @@ class ReportingRate:
         return max(self.first_seen, self.last_span, self.heard_at)
 
 
-class Listener:
+class SilenceDetector:
     def __init__(self, pulse: ReportingRate, now: float) -> None:
         self.pulse = pulse
         # After a long absence of its own, a supervisor cannot know whether it missed a goodbye.

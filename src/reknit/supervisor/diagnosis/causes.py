@@ -83,7 +83,9 @@ class Deferrals:
     def __init__(self) -> None:
         self._waiting: dict[Key, tuple[float, float, int]] = {}  # the first onset, the last alarm, and how many
 
-    def defer(self, alarm: Alarm, treatments: Sequence[AppliedCure], recent: Sequence[ObservedRun], now: float) -> bool:
+    def defer(
+        self, alarm: Alarm, applied_cures: Sequence[AppliedCure], recent: Sequence[ObservedRun], now: float
+    ) -> bool:
         self._waiting = {key: entry for key, entry in self._waiting.items() if entry[1] > now - 6 * _DEFER}
         if alarm.measure.failure not in _OUTCOMES:
             return False
@@ -91,18 +93,18 @@ class Deferrals:
         self._waiting[alarm.key] = since, now, alarms + 1
         bad = alarm.bad_runs
         later = [run for run in recent if (run.finished_at or 0) >= since]
-        for treatment in treatments:
-            if sum(run.lists(names.TREATED, treatment.id) for run in bad) < _MOST * len(bad):
+        for applied in applied_cures:
+            if sum(run.lists(names.TREATED, applied.id) for run in bad) < _MOST * len(bad):
                 continue
-            if treatment.ended_at is not None:  # its runs are still ending
+            if applied.ended_at is not None:  # its runs are still ending
                 return True
-            shares = (run.share(alarm.key) for run in later if not run.lists(names.TREATED, treatment.id))
+            shares = (run.share(alarm.key) for run in later if not run.lists(names.TREATED, applied.id))
             untreated = [share for share in shares if share is not None]
             spared = sum(untreated) < 0.7 * alarm.measure.limit * len(untreated)
-            stricken = len(untreated) >= 5 and sum(untreated) >= alarm.measure.limit * len(untreated)
+            affected = len(untreated) >= 5 and sum(untreated) >= alarm.measure.limit * len(untreated)
             # A trial that is still to give its verdict has a large holdout, and a deadline.
-            until = since + _DEFER if treatment.judgement.verdict else treatment.deadline
-            unknown = not stricken and (alarms < 2 or (treatment.holdout > 0 and now < until))
+            until = since + _DEFER if applied.judgement.verdict else applied.deadline
+            unknown = not affected and (alarms < 2 or (applied.holdout > 0 and now < until))
             if spared or unknown:
                 return True
         return False

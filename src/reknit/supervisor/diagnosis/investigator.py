@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Final
 
+from reknit.cures import cure_named
 from reknit.explain.advisor import Advisor, Investigation, ModelUnavailable
 from reknit.explain.incident import INVESTIGATOR
 from reknit.store.incidents import Incident
@@ -42,7 +43,7 @@ class Investigator:
 
     async def investigate_next(self) -> bool:
         """Of the open incidents that have had none, the newest. False if there is none."""
-        waiting = [one for one in self._supervisor.ledger.open_incidents() if not _investigated(one)]
+        waiting = [one for one in self._supervisor.state_store.open_incidents() if not _investigated(one)]
         if not waiting:
             return False
         incident = max(waiting, key=lambda one: one.opened_at)
@@ -54,16 +55,20 @@ class Investigator:
         except Exception as error:  # noted like any other, or it would be tried for ever, ahead of older incidents
             log.exception("An investigation failed")
             found = f"It failed with {type(error).__name__}."
-        with self._supervisor.acting() as (loop, now):
-            watch = loop.watches.get(incident.scope)
-            case = (
-                next((one for one in watch.cases.values() if one.incident.id == incident.id), None) if watch else None
+        with self._supervisor.leader_transaction() as (loop, now):
+            monitor = loop.monitors.get(incident.scope)
+            open_incident = (
+                next((one for one in monitor.open_incidents.values() if one.incident.id == incident.id), None)
+                if monitor
+                else None
             )
-            if watch and case and isinstance(found, str):
-                case.stage("diagnose", f"The investigator found nothing. {found}", now, by=INVESTIGATOR)
-            elif watch and case and isinstance(found, Investigation):
-                summary = " ".join([*found.notices, _account(found), _put_to_policy(found, case, watch, now)]).strip()
-                case.stage("diagnose", summary, now, {"investigation": found}, INVESTIGATOR)
+            if monitor and open_incident and isinstance(found, str):
+                open_incident.stage("diagnose", f"The investigator found nothing. {found}", now, by=INVESTIGATOR)
+            elif monitor and open_incident and isinstance(found, Investigation):
+                summary = " ".join(
+                    [*found.notices, _account(found), _put_to_policy(found, open_incident, monitor, now)]
+                ).strip()
+                open_incident.stage("diagnose", summary, now, {"investigation": found}, INVESTIGATOR)
         return True
 
     def _cures(self, incident: Incident) -> list[str]:
@@ -74,7 +79,7 @@ class Investigator:
         usual = [
             name for measure in rules.measures if measure.failure == incident.failure for name in measure.usual_cures
         ]
-        return [name for name in dict.fromkeys([*listed, *usual]) if name != "page"]
+        return [name for name in dict.fromkeys([*listed, *usual]) if cure_named(name).applied_by != "person"]
 
     def _run(self) -> None:
         with suppress(asyncio.CancelledError):
@@ -101,25 +106,25 @@ def _account(found: Investigation) -> str:
     return f"A model ({found.model}) thinks, with confidence {found.confidence:.0%}: {cause}.{flagged}"
 
 
-def _put_to_policy(found: Investigation, case: OpenIncident, watch: ServiceMonitor, now: float) -> str:
+def _put_to_policy(found: Investigation, open_incident: OpenIncident, monitor: ServiceMonitor, now: float) -> str:
     """The model has read text that anyone may have written, so the most that it can bring about is a proposal.
 
     Whatever the policy would apply unasked, the loop applies without it.
     """
-    incident = case.incident
-    situation = watch.situation(now)
+    incident = open_incident.incident
+    situation = monitor.situation(now)
     if found.cure is None:
         return ""
     told = f"It recommends {found.cure}"
-    if any(treatment.cure == found.cure for treatment in incident.in_force):
+    if any(applied.cure == found.cure for applied in incident.in_force):
         return f"{told}, which is in force."
     if incident.proposal and incident.proposal.cure == found.cure:
         return f"{told}, which is already proposed."
     doubted = replace(incident, confidence=min(incident.confidence, found.confidence))
-    decision = policy.decide(doubted, watch.course.current_alarm(case), situation, only=found.cure)
-    if decision.remedy is None:
+    decision = policy.decide(doubted, monitor.lifecycle.current_alarm(open_incident), situation, only=found.cure)
+    if decision.spec is None:
         return f"{told}, which the policy refuses: {decision.reason}."
     if incident.state != "escalated" or incident.proposal:
         return f"{told}, which the policy would permit; nothing is changed."
-    case.change(proposal=decision.remedy)  # it stays escalated, so a page that is due still goes out
+    open_incident.change(proposal=decision.spec)  # it stays escalated, so a page that is due still goes out
     return f"{told}, which the policy permits. To approve: reknit cures approve {incident.id}"

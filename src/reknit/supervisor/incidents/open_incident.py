@@ -10,15 +10,16 @@ import msgspec
 
 from reknit.common.time import format_duration
 from reknit.measures.definitions import SILENCE
-from reknit.measures.stats import Cusum, Mean, sickness, wellness
+from reknit.measures.stats import Cusum, Mean, fault_step, recovery_step
 from reknit.protocol import names
 from reknit.protocol.records import Link, Scope
 from reknit.store.incidents import AppliedCure, Incident, Stage, StageName
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key
-from reknit.supervisor.outbox.writer import OutboxWriter, Severity
+from reknit.supervisor.outbox.writer import Severity
 from reknit.supervisor.trials.trial import Trial
 from reknit.supervisor.trials.verdict import RECOVERED
+from reknit.supervisor.unit_of_work import UnitOfWork
 
 PROBATION: Final = 600.0
 _BLIP: Final = 10.0  # a fault that is over this soon after its detection wakes nobody
@@ -29,13 +30,13 @@ _MAX_SYMPTOMS: Final = 30
 
 
 class OpenIncident:
-    def __init__(self, incident: Incident, herald: OutboxWriter, now: float) -> None:
+    def __init__(self, incident: Incident, work: UnitOfWork, now: float) -> None:
         self.incident = incident
-        self.herald = herald
+        self.work = work
         self.key = Key(f"{incident.failure}/{incident.target_kind}", incident.target)
         self.trials: dict[str, Trial] = {}
         self.last_seen = now
-        self.sick_since = now  # when it opened or relapsed
+        self.failing_since = now  # when it opened or relapsed
         self._lasting = Cusum()  # that the fault outlasted a blip
         self._has_lasted = False
         self._recovery = Cusum()
@@ -43,15 +44,15 @@ class OpenIncident:
         self._probation_from = now
 
     @property
-    def sick(self) -> bool:
+    def failing(self) -> bool:
         return self.incident.state not in ("probation", "closed")
 
     def change(self, **fields: Any) -> None:
         self.incident = replace(self.incident, **fields)
-        self.herald.changes.incidents[self.incident.id] = self.incident
+        self.work.save(self.incident)
 
-    def change_treatment(self, treatment: AppliedCure, **fields: Any) -> AppliedCure:
-        changed = replace(treatment, **fields)
+    def change_cure(self, applied: AppliedCure, **fields: Any) -> AppliedCure:
+        changed = replace(applied, **fields)
         self.change(treatments=tuple(changed if one.id == changed.id else one for one in self.incident.treatments))
         return changed
 
@@ -64,16 +65,16 @@ class OpenIncident:
         self.change(stages=stages if len(stages) <= _MAX_STAGES else (*stages[:50], *stages[51:]))
 
     def note_alarm(self, alarm: Alarm, now: float, prefix: str = "", by: str = "reknit") -> None:
-        self.weigh(alarm)
-        self.sick_since = now
+        self.update_figures(alarm)
+        self.failing_since = now
         self._lasting = Cusum()
         self._recovery = Cusum()
         self._has_lasted = now - alarm.onset >= 3 * _BLIP
         evidence = {"before": alarm.before, "limit": self.incident.limit, "run_ids": self.incident.run_ids}
         self.stage("detect", prefix + describe(alarm, self.incident.threshold, now), now, evidence, by)
-        self.herald.span(self.incident, "reknit.detect", now, {}, links(alarm))
+        self.work.outbox.add_span(self.incident, "reknit.detect", now, {}, links(alarm))
 
-    def weigh(self, alarm: Alarm) -> None:
+    def update_figures(self, alarm: Alarm) -> None:
         self.change(
             before=alarm.before,
             confidence=alarm.confidence,
@@ -90,13 +91,13 @@ class OpenIncident:
         """Every unit of the incident's stream, whether or not a cure is in force."""
         incident = self.incident
         self.last_seen = now
-        if not self._has_lasted and now > self.sick_since + _BLIP:
-            self._lasting.add(sickness(share, incident.limit), now)
+        if not self._has_lasted and now > self.failing_since + _BLIP:
+            self._lasting.add(fault_step(share, incident.limit), now)
             self._has_lasted = self._lasting.score >= log(1000)
         if incident.recovered_at is not None:
             self._on_probation.add(share)
         elif not incident.in_force and incident.state != "closed":
-            self._recovery.add(wellness(share, incident.limit), now)
+            self._recovery.add(recovery_step(share, incident.limit), now)
             if self._recovery.score >= RECOVERED:
                 self.stage("verify", "The measure is back under its limit, with no cure in force.", now)
                 self.begin_probation(self._recovery.since, now)
@@ -122,14 +123,14 @@ class OpenIncident:
             return
         self.stage("report", f"Paged: {text}", now)
         self.change(paged_at=now)
-        self.herald.tell_of(self.incident, "page", text, severity)
-        self.herald.span(self.incident, "reknit.page", now, {names.CURE: "page"})
+        self.work.outbox.add_incident_notification(self.incident, "page", text, severity)
+        self.work.outbox.add_span(self.incident, "reknit.page", now, {names.CURE: "page"})
 
     def notify(self, text: str, now: float, *, once: bool = False) -> None:
         if once and any(stage.summary == f"Notice: {text}" for stage in self.incident.stages):
             return
         self.stage("report", f"Notice: {text}", now)
-        self.herald.tell_of(self.incident, "notice", text)
+        self.work.outbox.add_incident_notification(self.incident, "notice", text)
 
     def close(self, why: str, now: float, by: str = "reknit") -> None:
         self.stage("report", f"Closed: {why}.", now, by=by)
@@ -137,9 +138,11 @@ class OpenIncident:
         if self.incident.paged_at is not None:
             # Only a measurement, or a person, resolves a page.
             resolved = self.incident.recovered_at is not None or by != "reknit"
-            self.herald.tell_of(self.incident, "resolve" if resolved else "notice", f"Closed: {why}.")
+            self.work.outbox.add_incident_notification(
+                self.incident, "resolve" if resolved else "notice", f"Closed: {why}."
+            )
 
-    def tend(self, now: float) -> None:
+    def pass_time(self, now: float) -> None:
         """The passage of time, while no cure is in force."""
         incident = self.incident
         if incident.recovered_at is not None:
@@ -151,7 +154,7 @@ class OpenIncident:
                 self._on_probation = Mean()
                 self._probation_from = now
         elif incident.state == "escalated" and incident.paged_at is None and incident.taken_by is None:
-            if self._has_lasted or now > self.last_seen + _UNSEEN or now > self.sick_since + PROBATION:
+            if self._has_lasted or now > self.last_seen + _UNSEEN or now > self.failing_since + PROBATION:
                 verdict = f"{incident.cure}: {incident.verdict}. " if incident.verdict else ""
                 self.page(f"{verdict}No cure is in force: {incident.refusal}.", now)
         elif now > self.last_seen + _IDLE and incident.failure != SILENCE and not incident.in_force:

@@ -7,15 +7,16 @@ from typing import Final
 
 from pydantic import ValidationError
 
-from reknit.config.cures import Cure
+from reknit.config.cures import CureEntry
 from reknit.config.model import Rules
+from reknit.cures import CureRefused
 from reknit.store.incidents import AppliedCure, CureSpec, Incident
 from reknit.supervisor.detection.aggregator import prompt_versions
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.detector import Alarm
-from reknit.supervisor.outbox.deliveries import DeliveryError, check_callable
+from reknit.supervisor.errors import Refused
+from reknit.supervisor.outbox.deliveries import DeliveryError, check_ready
 
-OUTSIDE: Final = ("call_webhook", "call_python")  # run by the supervisor; every other cure is a lease for the guards
 MAX_ATTEMPTS: Final = 2
 HOUR: Final = 3600.0
 
@@ -26,13 +27,9 @@ REVERTED: Final = "reverted"  # it is not tried again for an hour
 CAPPED: Final = "reached the policy's cap"  # nor this, in the same incident
 
 
-class Refused(Exception):
-    """The reason that an action cannot be taken, in words for the person who is told."""
-
-
 @dataclass(frozen=True, slots=True)
 class Decision:
-    remedy: CureSpec | None
+    spec: CureSpec | None
     live: bool  # with a remedy: apply it, rather than propose it
     reason: str
 
@@ -47,8 +44,8 @@ class Situation:
     paused_by: str | None
     now: float
 
-    def treatments(self) -> Iterator[tuple[Incident, AppliedCure]]:
-        return ((incident, treatment) for incident in self.incidents for treatment in incident.treatments)
+    def applied_cures(self) -> Iterator[tuple[Incident, AppliedCure]]:
+        return ((incident, applied) for incident in self.incidents for applied in incident.treatments)
 
 
 def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str | None = None) -> Decision:
@@ -59,7 +56,8 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str 
         return Decision(None, False, f"{incident.taken_by} has taken over")
     if incident.relapses > policy.max_relapses:
         return Decision(None, False, f"the fault has come back {incident.relapses} times")
-    if sum(treatment.by == "reknit" for treatment in incident.treatments) - incident.relapses >= MAX_ATTEMPTS:
+    attempts = sum(applied.by == "reknit" for applied in incident.treatments) - incident.relapses
+    if attempts >= MAX_ATTEMPTS:
         return Decision(None, False, f"{MAX_ATTEMPTS} cures have been tried")
     cures = failure.cures
     if not cures and policy.mode == "dry-run":
@@ -67,28 +65,29 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str 
     proposal = None
     reasons = []
     live_refused = False
-    for cure in cures:
-        if cure.name == "page":
-            reasons.append("the policy says to page")
+    for entry in cures:
+        if entry.cure.applied_by == "person":
+            reasons.append(f"the policy says to {entry.name}")
             break
-        if only not in (None, cure.name):
+        if only not in (None, entry.name):
             continue
+        live = (entry.options.mode or policy.mode) == "live"
         try:
-            remedy = fill_in(cure, incident, alarm, situation.baseline)
-            check_safe(remedy, incident, situation)
-            _check_not_cooling(remedy, incident, situation)
+            spec = fill_in(entry, incident, alarm, situation.baseline)
+            check_safe(spec, incident, situation)
+            _check_not_cooling(spec, incident, situation)
             _check_confident(incident, situation)
-            if (cure.options.mode or policy.mode) == "live":
+            if live:
                 _check_not_paused(situation)
                 used = _check_budget(situation)
                 why = (
-                    f"{cure.name} is listed and live; this is cure {used + 1} of {policy.max_cures_per_hour} this hour"
+                    f"{entry.name} is listed and live; this is cure {used + 1} of {policy.max_cures_per_hour} this hour"
                 )
-                return Decision(remedy, True, why)
-            proposal = proposal or remedy
+                return Decision(spec, True, why)
+            proposal = proposal or spec
         except Refused as refusal:
             reasons.append(str(refusal))
-            live_refused |= (cure.options.mode or policy.mode) == "live"
+            live_refused |= live
     if proposal and not live_refused:
         needs = "the policy is a dry run" if failure.cures else "the policy is a dry run and lists no cure"
         return Decision(proposal, False, "; ".join([*dict.fromkeys(reasons), needs]))
@@ -96,66 +95,65 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str 
     return Decision(None, False, "; ".join(dict.fromkeys(reasons)) or f"{unlisted} for {incident.failure}")
 
 
-def fill_in(cure: Cure, incident: Incident, alarm: Alarm, baseline: Baseline) -> CureSpec:
+@dataclass(frozen=True, slots=True)
+class _PromptHistory:
+    """A service's prompt versions, as a cure asks about them."""
+
+    alarm: Alarm
+    baseline: Baseline
+
+    def versions_in_use(self) -> dict[str, str]:
+        runs = self.alarm.bad_runs or self.alarm.runs
+        in_use = Counter(pair for run in runs for pair in prompt_versions(run))
+        # The commonest comes last, and so is the one that stays.
+        return {name: version for (name, version), _ in reversed(in_use.most_common())}
+
+    def is_healthy_version(self, name: str, version: str) -> bool:
+        return self.baseline.is_healthy_version(name, version)
+
+    def last_healthy_version(self, name: str, version: str) -> str | None:
+        return self.baseline.last_healthy_version(name, version)
+
+
+def fill_in(entry: CureEntry, incident: Incident, alarm: Alarm, baseline: Baseline) -> CureSpec:
     """Work out the options that the configuration left open."""
-    params = cure.options.params()
-    match cure.name:
-        case "page":
-            raise Refused("page is no cure to apply")
-        case "break_circuit" if incident.target_kind != "tool":
-            raise Refused(f"break_circuit needs a tool, and this incident's target is a {incident.target_kind}")
-        case "switch_model" if incident.target_kind == "model" and incident.target not in params["models"]:
-            raise Refused(f"switch_model names no replacement for {incident.target}")
-        case "trim_context" if params["max_tokens"] is None:
-            if incident.failure != "context_overload" or incident.threshold is None:
-                raise Refused("trim_context needs max_tokens, since no size is known to be too large")
-            params["max_tokens"] = int(0.8 * incident.threshold)  # a guard's count of tokens is an estimate
-        case "limit_runs" if incident.failure == "cost_spike" and not any(params.values()):
-            if incident.threshold is None:
-                raise Refused("limit_runs needs max_usd or max_steps")
-            params["max_usd"] = incident.threshold
-        case "roll_back_prompt" if not params["prompts"]:
-            in_use = Counter(pair for run in alarm.bad_runs or alarm.runs for pair in prompt_versions(run))
-            current = {name: version for (name, version), _ in reversed(in_use.most_common())}
-            healthy = {name: baseline.last_healthy_version(name, version) for name, version in current.items()}
-            # A prompt whose version in use has itself measured healthy is suspected last.
-            changed = {name for name, version in current.items() if not baseline.is_healthy_version(name, version)}
-            params["prompts"] = {
-                name: version for name, version in healthy.items() if version and (name in changed or not changed)
-            }
-            if not params["prompts"]:
-                raise Refused("roll_back_prompt finds no other prompt version that measured healthy")
-    return CureSpec(cure=cure.name, params=params, seconds=cure.options.seconds)
+    try:
+        params = entry.cure.fill_in(entry.options.params(), incident, _PromptHistory(alarm, baseline))
+    except CureRefused as refusal:
+        raise Refused(str(refusal)) from refusal
+    return CureSpec(cure=entry.name, params=params, seconds=entry.options.seconds)
 
 
-def check_safe(remedy: CureSpec, incident: Incident, situation: Situation) -> None:
+def check_safe(spec: CureSpec, incident: Incident, situation: Situation) -> None:
     """What holds for an operator's cure too."""
     if incident.target_kind == "tool" and incident.target in situation.rules.protect:
         raise Refused(f"the tool {incident.target} is protected")
     try:
-        check_callable(remedy.cure, remedy.params)
+        check_ready(spec)
     except DeliveryError as error:
-        raise Refused(f"{remedy.cure} cannot run: {error}") from error
-    wanted = _touches(remedy, incident)
-    needed = _relies_on(remedy, incident)
-    for other, treatment in situation.treatments():
-        held = _touches(treatment, other)
-        shared = (wanted | needed) & held or wanted & _relies_on(treatment, other)
-        if treatment.ended_at is None and shared:
-            raise Refused(f"{treatment.cure} (incident {other.id}) already holds {min(shared)}")
+        raise Refused(f"{spec.cure} cannot run: {error}") from error
+    wanted = _touches(spec, incident)
+    needed = spec.kind.relies_on(spec.params, incident)
+    for other, applied in situation.applied_cures():
+        held = _touches(applied, other)
+        shared = (wanted | needed) & held
+        if not shared:
+            shared = wanted & applied.kind.relies_on(applied.params, other)
+        if applied.ended_at is None and shared:
+            raise Refused(f"{applied.cure} (incident {other.id}) already holds {min(shared)}")
 
 
-def is_live(remedy: CureSpec, incident: Incident, situation: Situation) -> bool:
+def is_live(spec: CureSpec, incident: Incident, situation: Situation) -> bool:
     """The configuration may have changed since a cure was first permitted."""
     rules = situation.rules
-    listed = (cure for cure in rules.failures[incident.failure].cures if cure.name == remedy.cure)
+    listed = (cure for cure in rules.failures[incident.failure].cures if cure.name == spec.cure)
     return any((cure.options.mode or rules.policy.mode) == "live" for cure in listed)
 
 
-def check_still_permitted(remedy: CureSpec, incident: Incident, situation: Situation) -> None:
-    if not is_live(remedy, incident, situation):
-        raise Refused(f"{remedy.cure} is no longer listed and live")
-    check_safe(remedy, incident, situation)
+def check_still_permitted(spec: CureSpec, incident: Incident, situation: Situation) -> None:
+    if not is_live(spec, incident, situation):
+        raise Refused(f"{spec.cure} is no longer listed and live")
+    check_safe(spec, incident, situation)
     _check_not_paused(situation)
 
 
@@ -172,52 +170,30 @@ def _check_confident(incident: Incident, situation: Situation) -> None:
 
 def _check_budget(situation: Situation) -> int:
     allowed = situation.rules.policy.max_cures_per_hour
-    used = sum(one.charged and one.started_at > situation.now - HOUR for _, one in situation.treatments())
+    used = sum(one.charged and one.started_at > situation.now - HOUR for _, one in situation.applied_cures())
     if used >= allowed:
         raise Refused(f"the budget of {allowed} cures an hour is used up")
     return used
 
 
-def _check_not_cooling(remedy: CureSpec, incident: Incident, situation: Situation) -> None:
-    for other, treatment in situation.treatments():
-        if treatment.ended_because == CAPPED and other.id == incident.id and treatment.cure == remedy.cure:
-            raise Refused(f"{remedy.cure} {CAPPED}")
-        recent = treatment.ended_because == REVERTED and (treatment.ended_at or 0) > situation.now - HOUR
-        same = (treatment.cure, treatment.params) == (remedy.cure, remedy.params)
-        if recent and same and _touches(remedy, incident) & _touches(treatment, other):
-            raise Refused(f"{remedy.cure} was reverted within the last hour")
+def _check_not_cooling(spec: CureSpec, incident: Incident, situation: Situation) -> None:
+    for other, applied in situation.applied_cures():
+        if applied.ended_because == CAPPED and other.id == incident.id and applied.cure == spec.cure:
+            raise Refused(f"{spec.cure} {CAPPED}")
+        recent = applied.ended_because == REVERTED and (applied.ended_at or 0) > situation.now - HOUR
+        same = (applied.cure, applied.params) == (spec.cure, spec.params)
+        if recent and same and _touches(spec, incident) & _touches(applied, other):
+            raise Refused(f"{spec.cure} was reverted within the last hour")
 
 
 def _touches(cure: CureSpec | AppliedCure, incident: Incident) -> set[str]:
-    """What a cure changes. No two cures in force share any of it."""
-    match cure.cure:
-        case "switch_model":
-            return {f"the model {model}" for model in _switches(cure, incident)}
-        case "set_knob":
-            return {f"the knob {name}" for name in cure.params["values"]}
-        case "roll_back_prompt":
-            return {f"the prompt {name}" for name in cure.params["prompts"]}
-        case "call_webhook" | "call_python":
-            return {f"the action {cure.params.get('url') or cure.params.get('handler')} for {incident.target}"}
-    return {f"{cure.cure} on {incident.target or incident.service}"}
+    return cure.kind.touches(cure.params, incident)
 
 
-def _relies_on(cure: CureSpec | AppliedCure, incident: Incident) -> set[str]:
-    """Two cures may share a backup model, but neither may switch away from it."""
-    return {f"the model {model}" for model in _switches(cure, incident).values()}
-
-
-def _switches(cure: CureSpec | AppliedCure, incident: Incident) -> dict[str, str]:
-    models = cure.params["models"] if cure.cure == "switch_model" else {}
-    return {
-        asked: sent for asked, sent in models.items() if incident.target_kind != "model" or asked == incident.target
-    }
-
-
-def _usual(names: Sequence[str]) -> Iterator[Cure]:
+def _usual(names: Sequence[str]) -> Iterator[CureEntry]:
     """Those of a mode's usual cures that need no options."""
     for name in names:
         try:
-            yield Cure.model_validate(name)
+            yield CureEntry.model_validate(name)
         except ValidationError:
             continue

@@ -3,8 +3,7 @@
 import re
 
 from reknit.common.time import format_duration, rfc3339
-from reknit.store.incidents import AppliedCure, CureSpec, Incident, Side
-from reknit.supervisor.incidents.lifecycle import format_cure
+from reknit.store.incidents import AppliedCure, Incident, Side
 
 _MARKUP = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w)|:(?=//))")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
@@ -34,23 +33,23 @@ def markdown(incident: Incident) -> str:
     if incident.trace_url:
         lines.append(f"- Reknit's own trace: <{incident.trace_url}>")
     if incident.proposal:
-        lines.append(f"- Proposed, and not applied: {_text(format_cure(incident.proposal))}.")
+        lines.append(f"- Proposed, and not applied: {_text(incident.proposal.description)}.")
     if incident.refusal:
         lines.append(f"- Why nothing more was done: {_text(incident.refusal)}.")
-    for treatment in incident.treatments:
-        lines += ["", *_treatment(treatment, incident.before)]
+    for applied in incident.treatments:
+        lines += ["", *_applied_cure(applied, incident.before)]
     lines += ["", "## Timeline", "", "| Time | Stage | By | What |", "|---|---|---|---|"]
     lines += [f"| {rfc3339(one.at)} | {one.name} | {_text(one.by)} | {_text(one.summary)} |" for one in incident.stages]
     return "\n".join(lines) + "\n"
 
 
-def _treatment(treatment: AppliedCure, before: Side) -> list[str]:
-    found = treatment.judgement
-    ended = f"ended {rfc3339(treatment.ended_at)} ({treatment.ended_because})" if treatment.ended_at else "in force"
+def _applied_cure(applied: AppliedCure, before: Side) -> list[str]:
+    found = applied.judgement
+    ended = f"ended {rfc3339(applied.ended_at)} ({applied.ended_because})" if applied.ended_at else "in force"
     lines = [
-        f"## Cure: {_text(format_cure(CureSpec(cure=treatment.cure, params=treatment.params)))}",
+        f"## Cure: {_text(applied.description)}",
         "",
-        f"Applied by {_text(treatment.by)} at {rfc3339(treatment.started_at)}; {ended}.",
+        f"Applied by {_text(applied.by)} at {rfc3339(applied.started_at)}; {ended}.",
         "",
         f"**{found.verdict or 'No verdict yet'}.** {_text(found.reason)}",
         "",

@@ -7,7 +7,7 @@ from reknit.common.time import Time
 from reknit.protocol.records import Scope
 from reknit.store.state import StateStore
 
-SWITCHES: Final = "switches"  # their key in the ledger's memory
+SWITCHES: Final = "switches"  # their key in the state store
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,5 +32,5 @@ class Switches:
         return any(silence.until > now and silence.covers(scope, failure) for silence in self.silences)
 
 
-def stored_switches(ledger: StateStore) -> Switches:
-    return ledger.remembered(SWITCHES, Switches) or Switches()
+def stored_switches(state_store: StateStore) -> Switches:
+    return state_store.remembered(SWITCHES, Switches) or Switches()

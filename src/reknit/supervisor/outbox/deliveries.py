@@ -4,14 +4,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Final, Protocol, runtime_checkable
+from typing import Any, Final, Literal, Protocol, runtime_checkable
 
 import httpx2
 
+from reknit.common.background import Backoff
 from reknit.config.model import Channel
-from reknit.store.incidents import Message
+from reknit.cures import cure_named
+from reknit.store.incidents import CureSpec, Message
 
-MAX_ATTEMPTS: Final = 1500  # about a day
+RETRIES: Final = Backoff(1.0, 60.0)
+MAX_ATTEMPTS: Final = 1700  # about a day
 _TIMEOUT: Final = 10.0
 _NOTIFY_TYPES: Final = {"critical": "failure", "warning": "warning", "info": "info"}
 
@@ -36,32 +39,48 @@ class CureHandler(Protocol):
     def undo(self, call: CureCall) -> None: ...
 
 
-def pause_after(attempts: int) -> float:
-    return min(60.0, 2.0 ** min(attempts, 6))
+class _Resources:
+    """What the supervisor looks up for a cure that it applies itself."""
+
+    def variable(self, name: str) -> str:
+        return _variable(name)
+
+    def handler(self, path: str) -> CureHandler:
+        return _handler(path)
 
 
-def check_callable(cure: str, params: Mapping[str, Any]) -> None:
-    """Raise now what every delivery would."""
-    if cure == "call_webhook":
-        _variable(params["token_env"])
-    elif cure == "call_python":
-        _handler(params["handler"])
+class _CureDelivery(_Resources):
+    """One attempt to apply or undo such a cure."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        self.id: str = message.body["about"]
+        self.action: Literal["apply", "undo"] = "apply" if message.kind == "apply" else "undo"
+        self.incident: Mapping[str, Any] = message.body["incident"]
+
+    def post(self, url: str, payload: Mapping[str, Any], headers: Mapping[str, str]) -> None:
+        _post(url, payload, self._message.id, headers)
+
+    def call_handler(self, path: str, options: Mapping[str, Any]) -> None:
+        handler = self.handler(path)
+        method = handler.apply if self.action == "apply" else handler.undo
+        try:
+            method(CureCall(id=self.id, incident=self.incident, options=options))
+        except Exception as error:
+            raise DeliveryError(f"{path} raised {error!r}") from error
+
+
+def check_ready(spec: CureSpec) -> None:
+    """Raise now the DeliveryError that every delivery of this cure would."""
+    spec.kind.check_ready(spec.params, _Resources())
 
 
 def run_cure(message: Message) -> None:
-    body = message.body
-    params = message.body["params"]
-    if body["cure"] == "call_python":
-        handler = _handler(params["handler"])
-        call = CureCall(id=body["about"], incident=body["incident"], options=params["options"])
-        try:
-            (handler.apply if message.kind == "apply" else handler.undo)(call)
-        except Exception as error:
-            raise DeliveryError(f"{params['handler']} raised {error!r}") from error
-        return
-    url = (message.kind == "undo" and params["undo_url"]) or params["url"]
-    payload = {"id": body["about"], "action": message.kind, "incident": body["incident"]}
-    _post(url, payload, message.id, {"Authorization": f"Bearer {_variable(params['token_env'])}"})
+    """Apply or undo a cure that acts outside the agent."""
+    cure = cure_named(message.body["cure"])
+    if cure.applied_by != "supervisor":  # a later release stored it; doing nothing must not pass for a delivery
+        raise DeliveryError(f"this release cannot apply {cure.name}")
+    cure.deliver(message.body["params"], _CureDelivery(message))
 
 
 def send_page(channel: Channel, message: Message) -> None:

@@ -10,8 +10,9 @@ from typing import Final
 from reknit.config.model import Channel
 from reknit.store.incidents import Message
 from reknit.store.state import StateStore
-from reknit.supervisor.outbox.deliveries import MAX_ATTEMPTS, DeliveryError, pause_after, send_page
-from reknit.supervisor.outbox.writer import OutboxWriter, Severity, Telling
+from reknit.supervisor.outbox.deliveries import MAX_ATTEMPTS, RETRIES, DeliveryError, send_page
+from reknit.supervisor.outbox.writer import NotificationKind, Severity
+from reknit.supervisor.unit_of_work import UnitOfWork
 
 log = logging.getLogger("reknit.page")
 
@@ -20,16 +21,16 @@ _PAGE_AFTER: Final = 30.0
 _RESOLVE_AFTER: Final = 30.0  # so that a source which comes and goes is one outage
 _TITLE: Final = "Reknit cannot read its evidence"
 _BROKEN: Final = "Reknit cannot use its database"
-_MENDED: Final = "The store is working again."
+_RESTORED: Final = "The store is working again."
 
 
-class Outage:
-    def __init__(self, herald: OutboxWriter, ledger: StateStore) -> None:
-        self._herald = herald
+class EvidenceOutage:
+    def __init__(self, work: UnitOfWork, state_store: StateStore) -> None:
+        self._work = work
         self.error: str | None = None
         self._noted_at: float | None = None
         self._failed_at = self._blind = 0.0  # the last error's time; the seconds of errors in this outage
-        self._paged = ledger.remembered(_KEY, str)
+        self._paged = state_store.remembered(_KEY, str)
 
     def note(self, error: str | None, now: float) -> None:
         if error or self._noted_at is None:
@@ -41,16 +42,22 @@ class Outage:
         self.error = error
         self._noted_at = now
         if error and not self._paged and self._blind >= _PAGE_AFTER:
-            self._paged = self._herald.changes.memory[_KEY] = f"outage-{secrets.token_hex(4)}"
+            self._paged = f"outage-{secrets.token_hex(4)}"
+            self._work.remember(_KEY, self._paged)
             text = f"{error}\nNothing is being detected or verified. Agents are untouched, and leases will run out."
-            self._herald.tell("page", about=self._paged, key="page", title=_TITLE, text=text, severity="critical")
+            self._work.outbox.add_notification(
+                "page", about=self._paged, key="page", title=_TITLE, text=text, severity="critical"
+            )
         elif not error and self._paged and now >= self._failed_at + _RESOLVE_AFTER:
             text = "The evidence source is answering again."
-            self._herald.tell("resolve", about=self._paged, key="resolve", title=_TITLE, text=text, severity="info")
-            self._paged = self._herald.changes.memory[_KEY] = None
+            self._work.outbox.add_notification(
+                "resolve", about=self._paged, key="resolve", title=_TITLE, text=text, severity="info"
+            )
+            self._paged = None
+            self._work.forget(_KEY)
 
 
-class Breakdown:
+class StoreOutage:
     """Other messages wait in the store until they are delivered. These cannot, so they go straight out."""
 
     def __init__(self, channels: Callable[[], Sequence[Channel]]) -> None:
@@ -68,21 +75,21 @@ class Breakdown:
                 text = f"{error}\nNo cure can be applied. Agents are untouched, and leases will run out."
                 log.error("PAGE %r", f"{_BROKEN}. {text}")
                 for channel in self._channels():
-                    threading.Thread(target=_tell, args=(channel, text, self._over), daemon=True).start()
+                    threading.Thread(target=_notify, args=(channel, text, self._over), daemon=True).start()
         elif self._since is not None and now >= self._failed_at + _RESOLVE_AFTER:
             if self._over:
-                log.warning("RESOLVE %r", f"{_BROKEN}. {_MENDED}")
+                log.warning("RESOLVE %r", f"{_BROKEN}. {_RESTORED}")
                 self._over.set()
             self._since = self._over = None
 
 
-def _tell(channel: Channel, text: str, over: threading.Event) -> None:
-    _insist(channel, "page", text, "critical")
+def _notify(channel: Channel, text: str, over: threading.Event) -> None:
+    _send_until_delivered(channel, "page", text, "critical")
     over.wait()
-    _insist(channel, "resolve", _MENDED, "info")
+    _send_until_delivered(channel, "resolve", _RESTORED, "info")
 
 
-def _insist(channel: Channel, kind: Telling, text: str, severity: Severity) -> None:
+def _send_until_delivered(channel: Channel, kind: NotificationKind, text: str, severity: Severity) -> None:
     """Whatever cut off the database may have cut off the channel too."""
     # Every replica gives the same id, so that a pager shows one alert.
     body = {"about": "store", "title": _BROKEN, "text": text, "severity": severity}
@@ -94,4 +101,4 @@ def _insist(channel: Channel, kind: Telling, text: str, severity: Severity) -> N
         except DeliveryError as error:
             if (attempts + 1).bit_count() == 1:
                 log.warning("Could not deliver %s %s, and will try again: %s", kind, message.id, error)
-            time.sleep(pause_after(attempts))
+            time.sleep(RETRIES.pause(attempts + 1))

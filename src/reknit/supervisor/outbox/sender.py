@@ -16,7 +16,7 @@ from reknit.protocol.records import Span
 from reknit.store.database import go_first
 from reknit.store.incidents import Message
 from reknit.store.state import StateChanges, StateStore
-from reknit.supervisor.outbox.deliveries import MAX_ATTEMPTS, DeliveryError, pause_after, run_cure, send_page
+from reknit.supervisor.outbox.deliveries import MAX_ATTEMPTS, RETRIES, DeliveryError, run_cure, send_page
 from reknit.supervisor.outbox.writer import LOG, channel_id
 
 log = logging.getLogger("reknit.page")
@@ -32,14 +32,14 @@ class OutboxSender:
         self,
         channels: Callable[[], Sequence[Channel]],
         source: Source,
-        ledger: StateStore,
+        state_store: StateStore,
         clock: Clock,
         leading: Callable[[], bool],
     ) -> None:
         self._channels = channels
         self._leading = leading
         self._source = source
-        self._ledger = ledger
+        self._state_store = state_store
         self._clock = clock
         self._woken = threading.Event()
         self._stopping = False
@@ -63,7 +63,7 @@ class OutboxSender:
     def deliver_due(self, destination: str | None = None) -> None:
         """A message waits for the earlier ones of its episode, so a resolve never overtakes its page."""
         waiting = set()
-        for due, message in self._ledger.outbox():
+        for due, message in self._state_store.outbox():
             episode = _destination(message), message.body["about"]
             if not self._leading():  # asked each time, since a delivery can outlast a term
                 return
@@ -79,7 +79,7 @@ class OutboxSender:
             self._woken.wait(pause)
             self._woken.clear()
             try:
-                waiting = self._ledger.outbox() if self._leading() else []
+                waiting = self._state_store.outbox() if self._leading() else []
             except Exception:
                 log.exception("Could not read the messages that are waiting")
                 pause = _REST
@@ -107,10 +107,10 @@ class OutboxSender:
             if message.attempts < MAX_ATTEMPTS or message.kind == "apply":  # that is withdrawn when its lease ends
                 if (message.attempts + 1).bit_count() == 1:
                     log.warning("Could not deliver %s %s, and will try again: %s", message.kind, message.id, error)
-                self._ledger.postpone(message, self._clock() + pause_after(message.attempts))
+                self._state_store.postpone(message, self._clock() + RETRIES.pause(message.attempts + 1))
                 return False
             log.error("Gave up delivering %s %s: %s", message.kind, message.id, error)
-        self._ledger.commit(StateChanges(withdrawn=[message.id]))
+        self._state_store.commit(StateChanges(withdrawn=[message.id]))
         return True
 
     def _deliver(self, message: Message) -> None:

@@ -10,10 +10,9 @@ from reknit.config.model import Channel
 from reknit.protocol import names
 from reknit.protocol.records import Link, Span
 from reknit.store.incidents import AppliedCure, Incident, Message
-from reknit.store.state import StateChanges
 
 Severity = Literal["critical", "warning", "info"]
-Telling = Literal["page", "notice", "resolve"]
+NotificationKind = Literal["page", "notice", "resolve"]
 
 SUPERVISOR = "reknit"  # the service name on its own spans
 LOG = "log"  # the channel that is always there
@@ -24,19 +23,20 @@ def channel_id(channel: Channel) -> str:
     return _digest(channel.url or channel.url_env or "")
 
 
-def apply_id(treatment: AppliedCure) -> str:
-    return f"{treatment.id}-apply"
+def apply_id(applied: AppliedCure) -> str:
+    return f"{applied.id}-apply"
 
 
 class OutboxWriter:
-    """Adds messages to the changes that are about to be stored, so that none is lost or sent for a change that was."""
+    """Writes the messages that a `UnitOfWork` stores along with the changes that they tell of."""
 
     def __init__(self, channels: Sequence[Channel]) -> None:
         self.channels = channels
-        self.changes = StateChanges()
+        self.messages: list[Message] = []
+        self.withdrawn: list[str] = []  # ids of messages that must no longer be sent
 
-    def tell(
-        self, kind: Telling, *, about: str, key: str, title: str, text: str, severity: Severity, **body: Any
+    def add_notification(
+        self, kind: NotificationKind, *, about: str, key: str, title: str, text: str, severity: Severity, **body: Any
     ) -> None:
         """`about` is the same for all messages of one episode, and `key` tells them apart."""
         body = {"about": about, "title": title, "text": text, "severity": severity, **body}
@@ -44,11 +44,13 @@ class OutboxWriter:
         wanted = [channel for channel in self.channels if kind != "notice" or channel.notices or follows_page]
         for channel in (LOG, *map(channel_id, wanted)):
             message = Message(id=f"{about}-{key}-{channel}", kind=kind, body={**body, "channel": channel})
-            self.changes.messages.append(message)
+            self.messages.append(message)
 
-    def tell_of(self, incident: Incident, kind: Telling, text: str, severity: Severity = "info") -> None:
+    def add_incident_notification(
+        self, incident: Incident, kind: NotificationKind, text: str, severity: Severity = "info"
+    ) -> None:
         link = f" or {incident.trace_url}" if incident.trace_url else ""
-        self.tell(
+        self.add_notification(
             kind,
             about=incident.id,
             key=f"{_stage_id(incident, -1)}-{kind}",
@@ -59,20 +61,20 @@ class OutboxWriter:
             incident=_outline(incident),
         )
 
-    def call(self, action: Literal["apply", "undo"], incident: Incident, treatment: AppliedCure) -> None:
+    def add_cure_call(self, action: Literal["apply", "undo"], incident: Incident, applied: AppliedCure) -> None:
         """Run or undo a cure outside the agent."""
         if action == "undo":
-            self.changes.withdrawn.append(apply_id(treatment))
+            self.withdrawn.append(apply_id(applied))
         body = {
-            "about": treatment.id,
-            "cure": treatment.cure,
-            "params": treatment.params,
+            "about": applied.id,
+            "cure": applied.cure,
+            "params": applied.params,
             "incident": _outline(incident),
         }
-        message = Message(id=f"{treatment.id}-{action}", kind=action, incident_id=incident.id, body=body)
-        self.changes.messages.append(message)
+        message = Message(id=f"{applied.id}-{action}", kind=action, incident_id=incident.id, body=body)
+        self.messages.append(message)
 
-    def span(
+    def add_span(
         self, incident: Incident, name: str, now: float, more: Mapping[str, Any], links: Sequence[Link] = ()
     ) -> None:
         """An incident is one trace, whose root is its first stage."""
@@ -98,7 +100,7 @@ class OutboxWriter:
             links=tuple(links),
         )
         body = {"about": span_id, "span": msgspec.to_builtins(span)}
-        self.changes.messages.append(Message(id=span_id, kind="span", incident_id=incident.id, body=body))
+        self.messages.append(Message(id=span_id, kind="span", incident_id=incident.id, body=body))
 
 
 def _outline(incident: Incident) -> dict[str, Any]:

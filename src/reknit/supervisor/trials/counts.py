@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, wellness
+from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, recovery_step
 from reknit.protocol import names
 from reknit.supervisor.detection.baseline import Baseline, loss_series
 from reknit.supervisor.detection.runs import SUCCESS, EventCount, Figures, Key, ObservedRun
@@ -161,10 +161,10 @@ class Counts:
         acted = any(run.lists(names.ACTED, self.lease_id) for run in unit.runs)
         self.acted += acted
         if unit.held:
-            self.recovery.add(wellness(unserved, self.limit), now)
+            self.recovery.add(recovery_step(unserved, self.limit), now)
         elif self.guarded and not unit.holdout:
             # With no holdout, the sign that the fault has gone is that the cure finds nothing to do.
-            self.recovery.add(wellness(max(unserved, acted), self.limit), now)
+            self.recovery.add(recovery_step(max(unserved, acted), self.limit), now)
 
     def _concerned(self, unit: Unit, key: Key) -> list[ObservedRun]:
         """Runs that the cure cannot have touched would only dilute what it did to the others."""

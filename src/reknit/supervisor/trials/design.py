@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from math import log
 from typing import Final
 
-from reknit.measures.stats import Mean, wellness, wilson
+from reknit.measures.stats import Mean, recovery_step, wilson
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Judgement
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.detector import Alarm
-from reknit.supervisor.detection.runs import SUCCESS, ObservedRun, closed_circle
-from reknit.supervisor.incidents.policy import OUTSIDE
+from reknit.supervisor.detection.runs import SUCCESS, ObservedRun, fixed_sessions
 from reknit.supervisor.trials.counts import Counts, Outcome
 from reknit.supervisor.trials.verdict import PROOF, RECOVERED_ON_TRIAL
 
-_NEVER_HELD_OUT: Final = ("require_approval", "limit_runs", *OUTSIDE)
 _THIN: Final = 3600.0  # traffic is thin if a holdout would need longer than this to show its six bad units
 _SOONEST = 120.0
 _LATEST = 4 * 3600.0  # deadlines
@@ -22,44 +20,47 @@ _LONGEST_WINDOW: Final = 600.0
 _SHORTEST_LEASE: Final = 600.0
 
 
-def prescribe(
-    remedy: CureSpec,
+def design_trial(
+    spec: CureSpec,
     incident: Incident,
     alarm: Alarm,
-    traffic: RunAggregator,
+    aggregator: RunAggregator,
     *,
     holdout: float,
     longest: float,
     lag: float,
     now: float,
 ) -> tuple[AppliedCure, Counts]:
-    runs = [run for run in traffic.recent if alarm.key in run.tallies] or list(alarm.runs)
-    by_run = incident.target_kind == "session" or closed_circle(runs)
+    runs = [run for run in aggregator.recent if alarm.key in run.tallies] or list(alarm.runs)
+    by_run = incident.target_kind == "session" or fixed_sessions(runs)
     # The recent runs may span an idle night, and an alarm's few runs tend to be a burst.
     rate = max(_rate(runs, by_run), _rate(alarm.runs, by_run) / 2, 1e-6)
     share = max(incident.before.share or 0.0, incident.limit)
-    if by_run or remedy.cure in _NEVER_HELD_OUT or _THIN * rate * holdout * share < 6:
+    if by_run or not spec.kind.may_hold_out or _THIN * rate * holdout * share < 6:
         holdout = 0.0
 
     run_names = sorted({run.name for run in (*runs, *alarm.runs)})[:100]
-    usual_score, scored = traffic.baseline.usual_score(run_names) or (None, 1.0)
+    usual_score, scored = aggregator.baseline.usual_score(run_names) or (None, 1.0)
     window = 0.0 if by_run else _session_length(runs)
     if holdout:
-        units = max(8 / share, RECOVERED_ON_TRIAL / wellness(0, incident.limit)) / holdout
+        units = max(8 / share, RECOVERED_ON_TRIAL / recovery_step(0, incident.limit)) / holdout
     else:
         units = log(3 * PROOF) / log(1 + 0.9 * incident.limit / (1 - incident.limit))
     units = max(units, 40 / scored)
     wait = (
-        max(map(traffic.patience, run_names or [""])) + window + lag + (traffic.score_patience() if usual_score else 0)
+        max(map(aggregator.run_timeout, run_names or [""]))
+        + window
+        + lag
+        + (aggregator.score_timeout() if usual_score else 0)
     )
     deadline = min(max(3 * units / rate, _SOONEST), _LATEST) + wait
-    seconds = min(remedy.seconds or max(_SHORTEST_LEASE, 1.5 * deadline), longest)
+    seconds = min(spec.seconds or max(_SHORTEST_LEASE, 1.5 * deadline), longest)
 
-    treatment = AppliedCure(
+    applied = AppliedCure(
         id=secrets.token_hex(8),
         incident_id=incident.id,
-        cure=remedy.cure,
-        params=remedy.params,
+        cure=spec.cure,
+        params=spec.params,
         holdout=holdout,
         started_at=now,
         deadline=now + deadline,
@@ -67,18 +68,17 @@ def prescribe(
         seconds=seconds,
         judgement=Judgement(design="holdout" if holdout else "before_after"),
     )
-    guarded = remedy.cure not in OUTSIDE
+    guarded = spec.kind.applied_by == "guard"
     counts = Counts(
-        lease_id=treatment.id,
+        lease_id=applied.id,
         limit=incident.limit,
         guarded=guarded,
         by_run=by_run,
         late=alarm.measure.target_kind == "score" or alarm.measure.signal == "logs",
-        narrow=remedy.cure in ("break_circuit", "switch_model", "trim_context")
-        and incident.target_kind in ("tool", "model"),
+        narrow=spec.kind.narrow and incident.target_kind in ("tool", "model"),
         run_names=run_names,
         window=window,
-        stops_runs=remedy.cure in ("limit_runs", "require_approval"),
+        stops_runs=spec.kind.stops_runs,
         usual_score=usual_score,
         has_endings=not runs or any(run.closing for run in runs),
         began=now if guarded else None,
@@ -86,7 +86,7 @@ def prescribe(
     )
     scores = dict.fromkeys(name for run in runs for name in run.scores)
     counts.outcomes = {name: _outcome(name, runs, alarm, counts.stops_runs) for name in (SUCCESS, *list(scores)[:10])}
-    return treatment, counts
+    return applied, counts
 
 
 def _rate(runs: Sequence[ObservedRun], by_run: bool) -> float:
@@ -114,12 +114,14 @@ def _outcome(name: str, runs: Sequence[ObservedRun], alarm: Alarm, stops_runs: b
         return 1 - run.scores[name] if name in run.scores else None
 
     well = Mean()
-    sick = Mean()
+    failing = Mean()
     for run in runs:
         if (value := loss(run)) is not None and not run.suffered(alarm.key):
             well.add(value)
     for run in alarm.runs:
         if (value := loss(run)) is not None:
-            sick.add(max(value, name == SUCCESS and stops_runs and run.suffered(alarm.key)))
+            failing.add(max(value, name == SUCCESS and stops_runs and run.suffered(alarm.key)))
     # Without history, the runs that escaped the fault stand in for it. Without those, nothing may be lost.
-    return Outcome(healthy=(well.value or 0.0) if well.count >= 5 else 0.0, before=wilson(sick.total, sick.count)[1])
+    return Outcome(
+        healthy=(well.value or 0.0) if well.count >= 5 else 0.0, before=wilson(failing.total, failing.count)[1]
+    )

@@ -35,11 +35,11 @@ class Coverage:
 class Trial:
     """Units are counted in the order that they started, which cannot depend on how they went."""
 
-    def __init__(self, key: Key, counts: Counts, traffic: RunAggregator, lag: float) -> None:
+    def __init__(self, key: Key, counts: Counts, aggregator: RunAggregator, lag: float) -> None:
         self.lease_id = counts.lease_id
         self.key = key
         self.counts = counts
-        self._traffic = traffic
+        self._aggregator = aggregator
         self._lag = lag
         self._running = deque[Unit]()
         self._scoring = deque[Unit]()
@@ -49,10 +49,10 @@ class Trial:
         self._serial = count()
         self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
         self._treated = deque[float](maxlen=200)
-        self._patience: dict[str, float] = {}
+        self._run_timeouts: dict[str, float] = {}
         self._blind = 0.0  # seconds without evidence, which no run's time includes
         self._score_wait = 0.0
-        self._patience_at = float("-inf")
+        self._timeouts_at = float("-inf")
 
     def admit(self, reported: Reported, now: float) -> None:
         """Take a start that a guard reported."""
@@ -68,7 +68,9 @@ class Trial:
         held = held_out(self.lease_id, start.session or start.run_id, share)
         session = None if counts.by_run or not start.session else label(start.session)
         due = now + self._wait_for(name or "")
-        self._enter(Unit([self._traffic.run(start.run_id)], session, held, share, reported.seq, reported.received, due))
+        self._enter(
+            Unit([self._aggregator.run(start.run_id)], session, held, share, reported.seq, reported.received, due)
+        )
 
     def appeared(self, run: ObservedRun) -> None:
         """An action outside the agent reaches every run, and no guard reports for it: its units come from the spans."""
@@ -102,16 +104,16 @@ class Trial:
 
     def advance(self, now: float) -> None:
         counts = self.counts
-        baseline = self._traffic.baseline
-        if now - self._patience_at >= 5:
-            self._patience = {}
-            self._patience_at = now
-            self._score_wait = self._traffic.score_patience() + self._lag
+        baseline = self._aggregator.baseline
+        if now - self._timeouts_at >= 5:
+            self._run_timeouts = {}
+            self._timeouts_at = now
+            self._score_wait = self._aggregator.score_timeout() + self._lag
         self._admit_seen(now)
         while self._running and self._has_ended(self._running[0], now):
             unit = self._running.popleft()
             self._open_sessions.pop(unit.session or "", None)
-            if any(run.began < self._traffic.read_from for run in unit.runs):
+            if any(run.began < self._aggregator.read_from for run in unit.runs):
                 continue  # a bad call may be among those not read, and the run would pass for a good one
             if unit.seq > counts.ended_seq or not counts.guarded:
                 counts.count_ending(unit, self.key, baseline, now)
@@ -144,15 +146,15 @@ class Trial:
         if not unfinished or not self.counts.has_endings:
             return True
         # A run is overdue only while others are arriving. If none are, the telemetry may be what is missing.
-        if self._traffic.last_seen - self._blind <= unit.due:
+        if self._aggregator.last_seen - self._blind <= unit.due:
             return False
         unit.overdue = unfinished
         return True
 
     def _wait_for(self, run_name: str) -> float:
-        if run_name not in self._patience:
-            self._patience[run_name] = self._traffic.patience(run_name) + self._lag
-        return self._patience[run_name]
+        if run_name not in self._run_timeouts:
+            self._run_timeouts[run_name] = self._aggregator.run_timeout(run_name) + self._lag
+        return self._run_timeouts[run_name]
 
     def _admit_seen(self, now: float) -> None:
         # Waiting out the slowest run is what puts these in the order of their starts.

@@ -23,14 +23,14 @@ _OUTSIDE_GRACE: Final = 60.0  # a restart or a deploy needs time to work
 Finding = tuple[Verdict | None, str]
 
 
-def judge(incident: Incident, treatment: AppliedCure, counts: Counts, coverage: Coverage, now: float) -> Finding:
+def judge(incident: Incident, applied: AppliedCure, counts: Counts, coverage: Coverage, now: float) -> Finding:
     """The verdict that the counts support, or else what is still missing."""
     for name, outcome in counts.outcomes.items():
         if max(outcome.against_holdout.bet.evidence, outcome.against_before.evidence) >= PROOF:
-            return "harmful", _harm(name, outcome, treatment)
+            return "harmful", _harm(name, outcome, applied)
     if counts.began is None:
         return None, "The action has not been delivered."
-    rules = _Rules(incident, treatment, counts, coverage, now)
+    rules = _Rules(incident, applied, counts, coverage, now)
     if rules.cured(counts.served):
         return rules.healed_unless(f"{rules.figures(counts.served)}, under the limit of {counts.limit:.0%}")
     if counts.recovery.score >= RECOVERED_ON_TRIAL:
@@ -38,7 +38,7 @@ def judge(incident: Incident, treatment: AppliedCure, counts: Counts, coverage: 
         return "self_resolved", f"{witness}, so the fault passed by itself."
     if rules.cured(counts.waste) and (counts.treated.share.value or 0) > counts.limit / 2:
         return rules.stopped_waste()
-    return rules.still_sick()
+    return rules.still_failing()
 
 
 def harm_suspected(counts: Counts) -> bool:
@@ -47,7 +47,7 @@ def harm_suspected(counts: Counts) -> bool:
     return any(treated is not None and held is not None and treated - held > 0.1 for treated, held in sides)
 
 
-def judgement(treatment: AppliedCure, counts: Counts, coverage: Coverage, finding: Finding) -> Judgement:
+def judgement(applied: AppliedCure, counts: Counts, coverage: Coverage, finding: Finding) -> Judgement:
     treated = counts.treated.side()
     holdout = counts.holdout.side()
     failures = usd = None
@@ -56,7 +56,7 @@ def judgement(treatment: AppliedCure, counts: Counts, coverage: Coverage, findin
     if treated.cost_usd is not None and holdout.cost_usd is not None:
         usd = (holdout.cost_usd - treated.cost_usd) * counts.treated.cost.count
     notes = []
-    if treatment.judgement.design == "before_after":
+    if applied.judgement.design == "before_after":
         notes.append("Compared before with after: with no holdout, a fault that ended by itself can look cured.")
     if counts.usual_score is None:
         notes.append("Quality not measured: this service reports no scores.")
@@ -67,7 +67,7 @@ def judgement(treatment: AppliedCure, counts: Counts, coverage: Coverage, findin
     return Judgement(
         verdict=finding[0],
         reason=finding[1],
-        design=treatment.judgement.design,
+        design=applied.judgement.design,
         treated=treated,
         holdout=holdout,
         coverage=coverage.share,
@@ -81,22 +81,22 @@ def judgement(treatment: AppliedCure, counts: Counts, coverage: Coverage, findin
 
 class _Rules:
     def __init__(
-        self, incident: Incident, treatment: AppliedCure, counts: Counts, coverage: Coverage, now: float
+        self, incident: Incident, applied: AppliedCure, counts: Counts, coverage: Coverage, now: float
     ) -> None:
         self.incident = incident
-        self.treatment = treatment
+        self.applied = applied
         self.counts = counts
         self.coverage = coverage
         self.now = now
-        self.randomised = treatment.judgement.design == "holdout"
-        self.late = now >= treatment.deadline
+        self.randomised = applied.judgement.design == "holdout"
+        self.late = now >= applied.deadline
 
     def cured(self, measured: Reading) -> bool:
         """Under the limit, and because of the cure."""
         if self.randomised:
             return measured.under.evidence >= SUPPORT and measured.caused.bet.evidence >= PROOF
-        was_sick = (self.incident.before.share or 0) > self.counts.limit
-        return was_sick and measured.under.evidence >= PROOF and (self.counts.acted >= 3 or not self.counts.guarded)
+        was_failing = (self.incident.before.share or 0) > self.counts.limit
+        return was_failing and measured.under.evidence >= PROOF and (self.counts.acted >= 3 or not self.counts.guarded)
 
     def figures(self, measured: Reading) -> str:
         treated = measured.caused.treated
@@ -145,7 +145,7 @@ class _Rules:
         how = "Calls are refused with no fallback" if self.incident.target_kind == "tool" else "Runs are cut short"
         return "contained", f"{how}. That has stopped the waste, but nothing shows that users are served."
 
-    def still_sick(self) -> Finding:
+    def still_failing(self) -> Finding:
         counts = self.counts
         waste = self.counts.waste
         late = self.late
@@ -189,10 +189,10 @@ def _called(outcome: str) -> str:
     return "run success" if outcome == SUCCESS else f"the score {outcome}"
 
 
-def _harm(name: str, outcome: Outcome, treatment: AppliedCure) -> str:
+def _harm(name: str, outcome: Outcome, applied: AppliedCure) -> str:
     sides = outcome.against_holdout
     level = 1 - (sides.treated.value or 0)
     treated = f"The cure made {_called(name)} worse: {level:.0%} in {sides.treated.count} treated units"
-    if treatment.judgement.design == "holdout":
+    if applied.judgement.design == "holdout":
         return f"{treated} against {1 - (sides.holdout.value or 0):.0%} in {sides.holdout.count} held out."
     return f"{treated} against at least {1 - outcome.before:.0%} before it."

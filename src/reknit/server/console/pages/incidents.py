@@ -29,7 +29,7 @@ def list_incidents(
     state: Literal["all", "open"] = "all",
     limit: Annotated[int, Query(ge=1, le=2000)] = 100,
 ) -> Response:
-    found = services.ledger.open_incidents() if state == "open" else reports.list_incidents(services, limit + 1)
+    found = services.state_store.open_incidents() if state == "open" else reports.list_incidents(services, limit + 1)
     found.sort(key=lambda incident: -incident.opened_at)
     return page(
         request,

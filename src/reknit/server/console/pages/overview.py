@@ -55,7 +55,7 @@ def show_overview(
 ) -> Response:
     desk.expect_visit()
     state = status.get_status(services)
-    incidents = sorted(services.ledger.open_incidents(), key=lambda one: (not needs_a_person(one), -one.opened_at))
+    incidents = sorted(services.state_store.open_incidents(), key=lambda one: (not needs_a_person(one), -one.opened_at))
     troubled = {incident.scope for incident in incidents}
     real = (one for one in state.services if one.service != FORKS_SERVICE)
     known = sorted(real, key=lambda one: (Scope(one.service, one.environment) not in troubled, one.service))
@@ -72,7 +72,7 @@ def show_overview(
                 _row(request, services, signals, incidents, spend.get(signals.service))
                 for signals in known[(sheet - 1) * _SERVICES_A_PAGE : sheet * _SERVICES_A_PAGE]
             ]
-    except EvidenceError as error:  # incidents and cures are in the ledger, and matter all the more
+    except EvidenceError as error:  # incidents and cures are in the state store, and matter all the more
         problems = [f"{_UNREADABLE}: {error}"]
         blind = True
     return page(

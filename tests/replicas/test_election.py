@@ -27,17 +27,17 @@ def running():
     with ExitStack() as stack:
 
         def start(database):
-            seat = LeaderElection(database)
-            seat.start()
-            stack.callback(seat.stop)
-            return seat
+            election = LeaderElection(database)
+            election.start()
+            stack.callback(election.stop)
+            return election
 
         yield start
 
 
 def occupied(database):
     with database.read() as connection:
-        return connection.scalar(locks.SEAT_TAKEN)
+        return connection.scalar(locks.LEAD_TAKEN)
 
 
 def test_one_holds_the_seat_and_the_next_has_it_when_that_one_stops(connect, running):
@@ -68,27 +68,27 @@ def test_deployments_in_two_schemas_of_one_database_each_have_a_seat(connect, ru
 
 def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
     now = 0.0
-    seat = LeaderElection(connect(), lambda: now)
-    seat.beat()
-    assert seat.held
+    election = LeaderElection(connect(), lambda: now)
+    election.beat()
+    assert election.held
     now = locks.FROZEN_SESSION_TIMEOUT_SECONDS - 0.5
-    assert not seat.held
-    seat.beat()
-    assert seat.held
+    assert not election.held
+    election.beat()
+    assert election.held
 
 
 def test_a_replica_that_freezes_in_a_write_loses_its_seat_and_its_transaction(connect, running):
     frozen, other = connect(), connect()
-    seat = LeaderElection(frozen)
-    seat.beat()  # and never again
+    election = LeaderElection(frozen)
+    election.beat()  # and never again
     with pytest.raises(OperationalError), frozen.write() as connection:
         connection.exec_driver_sql("INSERT INTO memory VALUES ('half', '1')")
         successor = running(other)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(StateStore(other).commit, StateChanges(memory={"whole": 1})).result()
         eventually(lambda: successor.held)
-    seat.beat()
-    assert not seat.held
+    election.beat()
+    assert not election.held
     assert StateStore(other).recall("", int) == {"whole": 1}
 
 

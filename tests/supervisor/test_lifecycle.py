@@ -232,8 +232,8 @@ def test_leases_run_out_while_the_source_is_down():
 
 
 @pytest.mark.parametrize("every", [0.5, 3, 11])
-def test_restarts_at_every_stage_give_one_incident_and_one_cure(ledger, every):
-    world = World(agent.sick_tool(), agent.CIRCUIT, ledger=ledger).warm_up()
+def test_restarts_at_every_stage_give_one_incident_and_one_cure(state_store, every):
+    world = World(agent.sick_tool(), agent.CIRCUIT, state_store=state_store).warm_up()
     world.endings, world.fault, began = [], True, world.now
     while world.now < began + 44:
         world.run(every)
@@ -245,8 +245,8 @@ def test_restarts_at_every_stage_give_one_incident_and_one_cure(ledger, every):
     assert counted <= sum(start >= treatment.started_at for start, _ in world.endings)
 
 
-def test_learned_sizes_survive_a_restart(ledger):
-    world = World(agent.costly(None), {}, ledger=ledger).warm_up(400)
+def test_learned_sizes_survive_a_restart(state_store):
+    world = World(agent.costly(None), {}, state_store=state_store).warm_up(400)
     world.run(200, step=10)
     world.rate = 0
     world.run(100, step=10)
@@ -255,22 +255,22 @@ def test_learned_sizes_survive_a_restart(ledger):
     assert opened(world, 10).failure == "cost_spike"
 
 
-def test_protecting_a_tool_ends_its_cure_at_the_next_start(ledger):
-    world = sick(ledger=ledger)
+def test_protecting_a_tool_ends_its_cure_at_the_next_start(state_store):
+    world = sick(state_store=state_store)
     judged(world)
     world.restart({**agent.CIRCUIT, "protect": ["search"]})
     world.run(1)
     assert world.leases == {}
 
 
-def test_each_cure_leaves_a_span_linked_to_the_runs_that_caused_it(ledger):
-    world = sick(ledger=ledger)
+def test_each_cure_leaves_a_span_linked_to_the_runs_that_caused_it(state_store):
+    world = sick(state_store=state_store)
     incident = judged(world)
-    world.supervisor.courier.deliver_due()
+    world.supervisor.sender.deliver_due()
     (heal,) = (span for span in world.source.own_spans.values() if span.name == names.HEAL_SPAN)
     assert [link.span_id for link in heal.links] == list(incident.run_ids)
     assert (heal.trace_id, heal.attributes[names.LEASE]) == (incident.trace_id, incident.treatments[0].id)
-    assert ledger.outbox() == []
+    assert state_store.outbox() == []
 
 
 def test_the_report_has_the_counts_and_keeps_names_as_text():
