@@ -1,11 +1,13 @@
 """A simulated supervisor and a simulated model provider, each on a loopback port."""
 
+import base64
 import json
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
+from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -63,6 +65,18 @@ class Server:
         self._http.server_close()
 
 
+def as_protobuf(signal, body):
+    """Protobuf's own parser refuses a field or a type that OTLP does not have. OTLP's ids are hex, not base64."""
+
+    def with_base64_ids(fields):
+        ids = fields.keys() & {"traceId", "spanId", "parentSpanId"}
+        return fields | {key: base64.b64encode(bytes.fromhex(fields[key])).decode() for key in ids}
+
+    kinds = {"traces": ExportTraceServiceRequest, "logs": ExportLogsServiceRequest}
+    request = kinds.get(signal, ExportMetricsServiceRequest)()
+    return ParseDict(json.loads(body, object_hook=with_base64_ids), request).SerializeToString()
+
+
 def values(attributes):
     return {one.key: getattr(one.value, one.value.WhichOneof("value")) for one in attributes}
 
@@ -102,7 +116,8 @@ class Supervisor(Server):
             return self.status, JSON, b"{}"
         if path == "/api/v1/leases/pull":
             return 200, JSON, msgspec.json.encode(self._grant(msgspec.json.decode(body, type=Pull)))
-        self.take(path.rpartition("/")[2], body)
+        signal = path.rpartition("/")[2]
+        self.take(signal, as_protobuf(signal, body) if headers["Content-Type"] == JSON else body)
         return 200, "application/x-protobuf", b""
 
     def take(self, signal, body):

@@ -194,3 +194,35 @@ except reknit.PlanViolation:
     done = python(script)
     assert done.stdout == "refused\n"
     assert "has not been called" in done.stderr
+
+
+def test_without_the_sdks_exporters_a_collector_gets_the_same_as_json(supervisor, collector, monkeypatch):
+    def absent(protocol, signal):
+        raise ImportError
+
+    monkeypatch.setattr("reknit.guard.telemetry.sdk.exporter_class", absent)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Basic%20theirs")
+    reknit.init(service="support")
+    with reknit.run("answer") as run:
+        run.set(ratio=float("inf"), tags=["a", 1], big=2**62, flag=False)
+    [span] = supervisor.flushed()
+    assert [one.raw for one in collector.spans()] == [span.raw]
+    assert (span["ratio"], span["big"], span["flag"]) == (float("inf"), 2**62, False)
+    assert (collector.logs, collector.metrics) == (supervisor.logs, supervisor.metrics)
+    assert collector.tokens == {"Basic theirs"}
+
+
+def test_json_says_what_the_sdks_exporters_say(supervisor, collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    reknit.init(service="support")
+    with pytest.raises(TypeError), reknit.run("answer") as run:
+        run.set(ratio=0.5, tags=["a", "b"], flag=True)
+        reknit.tool(abs)("text")
+    for ours, theirs in zip(supervisor.flushed(), collector.spans(), strict=True):
+        theirs.raw.ClearField("flags")
+        assert ours.raw == theirs.raw
+    for ours, theirs in zip(supervisor.logs, collector.logs, strict=True):
+        theirs.observed_time_unix_nano = ours.observed_time_unix_nano
+        assert ours == theirs
+    assert supervisor.metrics == collector.metrics

@@ -3,31 +3,29 @@
 import logging
 import threading
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, Final
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, TraceFlags
 
 from reknit.config.signoz import SigNoz, SigNozSetupError
 from reknit.evidence.protocol import EvidenceError
-from reknit.guard.telemetry.destinations import collector_exporters
+from reknit.guard.telemetry import collector
+from reknit.guard.telemetry.destinations import SIGNALS
+from reknit.guard.telemetry.sdk import SCOPE, exporter_class
 from reknit.protocol import names
 from reknit.protocol.records import Span
 
-SCOPE: Final = InstrumentationScope("reknit")
 _TIMEOUT: Final = 5.0
-_EXPORTERS: Final = (("traces", "trace", "Span"), ("logs", "log", "Log"), ("metrics", "metric", "Metric"))
 
 
 class Collector:
     """Headers, certificates and compression come from the standard OTEL_EXPORTER_OTLP_* variables."""
 
     def __init__(self, settings: SigNoz) -> None:
-        self._exporters = _exporters(settings.otlp, settings.otlp_protocol) if settings.otlp else collector_exporters()
+        self._exporters = _exporters(settings.otlp, settings.otlp_protocol) if settings.otlp else _from_variables()
         if "traces" not in self._exporters:
             raise SigNozSetupError(
                 "Say where SigNoz's collector is, for the supervisor's own spans: set signoz.otlp in the "
@@ -52,11 +50,15 @@ class Collector:
 def _exporters(url: str, protocol: str | None) -> dict[str, Any]:
     protocol = protocol or ("grpc" if urlsplit(url).port == 4317 else "http")
     exporters = {}
-    for signal, module, kind in _EXPORTERS:
-        package = import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.{module}_exporter")
+    for signal in SIGNALS:
         endpoint = url if protocol == "grpc" else f"{url}/v1/{signal}"
-        exporters[signal] = getattr(package, f"OTLP{kind}Exporter")(endpoint=endpoint, timeout=_TIMEOUT)
+        exporters[signal] = exporter_class(protocol, signal)(endpoint=endpoint, timeout=_TIMEOUT)
     return exporters
+
+
+def _from_variables() -> dict[str, Any]:
+    protocols = {signal: collector.protocol(signal) for signal in SIGNALS}
+    return {signal: exporter_class(protocol, signal)() for signal, protocol in protocols.items() if protocol}
 
 
 def _context(trace_id: str, span_id: str) -> SpanContext:

@@ -3,22 +3,44 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
 from time import time_ns
 from typing import Any, Final
 
 from opentelemetry import trace
-from opentelemetry.context import Context
-from opentelemetry.logs import LogRecord, SeverityNumber
 
 from reknit.common.background import not_from_a_worker
 from reknit.guard.telemetry.spans import LiveSpan, attribute, text
 from reknit.protocol import names
 
+
+class Severity(Enum):
+    """OpenTelemetry's numbers for the levels of a log."""
+
+    DEBUG = 5
+    INFO = 9
+    WARN = 13
+    ERROR = 17
+    FATAL = 21
+
+
+@dataclass(frozen=True, slots=True)
+class LogEntry:
+    """One log record, waiting to be exported."""
+
+    time: int  # nanoseconds
+    severity: Severity
+    body: str
+    attributes: dict[str, Any]
+    span: trace.SpanContext
+
+
 _SEVERITIES: Final = (
-    (logging.CRITICAL, SeverityNumber.FATAL),
-    (logging.ERROR, SeverityNumber.ERROR),
-    (logging.WARNING, SeverityNumber.WARN),
-    (logging.INFO, SeverityNumber.INFO),
+    (logging.CRITICAL, Severity.FATAL),
+    (logging.ERROR, Severity.ERROR),
+    (logging.WARNING, Severity.WARN),
+    (logging.INFO, Severity.INFO),
 )
 _COPIED: Final = (names.RUN_ID, names.RUN_NAME, names.SESSION, names.TREATED, names.HOLDOUT, names.FORK_OF)
 _STANDARD: Final = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
@@ -27,22 +49,17 @@ _listener: Callable[[logging.LogRecord], None] | None = None
 _call_handlers = logging.Logger.callHandlers
 
 
-def record(level: int, body: str, attributes: dict[str, Any], span: trace.Span | None = None) -> LogRecord:
+def record(level: int, body: str, attributes: dict[str, Any], span: trace.Span | None = None) -> LogEntry:
+    """An entry at a level of `logging`, in the given span or else the current one."""
     span = span or trace.get_current_span()
     if isinstance(span, LiveSpan):
         attributes |= {key: span.attributes[key] for key in _COPIED if key in span.attributes}
-    severity = next((number for floor, number in _SEVERITIES if level >= floor), SeverityNumber.DEBUG)
-    return LogRecord(
-        timestamp=getattr(span, "ended", 0) or time_ns(),
-        context=trace.set_span_in_context(trace.NonRecordingSpan(span.get_span_context()), Context()),
-        severity_number=severity,
-        severity_text=severity.name,
-        body=text(body),
-        attributes=attributes,
-    )
+    severity = next((number for floor, number in _SEVERITIES if level >= floor), Severity.DEBUG)
+    return LogEntry(getattr(span, "ended", 0) or time_ns(), severity, text(body), attributes, span.get_span_context())
 
 
-def of_span(span: LiveSpan) -> LogRecord | None:
+def of_span(span: LiveSpan) -> LogEntry | None:
+    """The entry for a span that failed or that ends a run."""
     if span.error is not None:
         return record(logging.ERROR, f"{span.name} failed: {span.error}", {}, span)
     if span.attributes.get(names.RUN_ID) == span.id:
@@ -50,7 +67,8 @@ def of_span(span: LiveSpan) -> LogRecord | None:
     return None
 
 
-def of_application(source: logging.LogRecord) -> LogRecord:
+def of_application(source: logging.LogRecord) -> LogEntry:
+    """The entry for a record of the application's own log."""
     attributes = {key: attribute(value) for key, value in vars(source).items() if key not in _STANDARD}
     attributes["logger.name"] = source.name
     if source.exc_info and source.exc_info[0]:

@@ -1,28 +1,24 @@
 """From a finished span to each destination, under one resource."""
 
+# `describe` uses a thread pool, also after a fork. The pool must register its fork handler before ours, which needs it.
+import concurrent.futures.thread  # noqa: F401
 import logging
-import os
 import time
 from collections import deque
+from functools import partial
 from typing import Any, Final
 
 from opentelemetry import trace
-from opentelemetry.logs import LogRecord
-from opentelemetry.sdk.logs import ReadableLogRecord
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
 
 from reknit.common.background import Worker
-from reknit.guard.telemetry import destinations, logs
-from reknit.guard.telemetry.destinations import Destination, Post
+from reknit.guard.telemetry import destinations, logs, otlp_json, sdk
+from reknit.guard.telemetry.collector import CollectorClient
+from reknit.guard.telemetry.destinations import SIGNALS, Destination, Post, Send
 from reknit.guard.telemetry.metrics import Metrics
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
 
-_SCOPE: Final = InstrumentationScope("reknit")
-_UNSET: Final = Status(StatusCode.UNSET)
 _METRICS_EVERY: Final = 5.0  # seconds
 
 
@@ -46,14 +42,12 @@ class Pipeline:
         self._metrics = Metrics(resource)
         self._metrics_due = 0.0
         batch = 32 if content else 512  # receivers refuse a request of more than a few megabytes
-        self._destinations = [Destination("supervisor", destinations.to_supervisor(post), self._readable, batch)]
-        disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-        exporters = {} if disabled else destinations.collector_exporters()
-        if exporters:
-            self._destinations.append(
-                Destination("collector", destinations.to_collector(exporters), self._readable, batch)
-            )
-        self._collector = getattr(exporters.get("traces"), "_endpoint", "none")
+        to_supervisor = {signal: partial(self._request, post, signal) for signal in SIGNALS}
+        self._destinations = [Destination("supervisor", to_supervisor, batch)]
+        collector = CollectorClient(resource)
+        if collector.signals:
+            self._destinations.append(Destination("collector", collector.signals, batch))
+        self._collector = collector.traces_endpoint or "none"
         self.sorter = Worker("telemetry", self._sort, destinations.INTERVAL / 5)
         self.senders = [destination.worker for destination in self._destinations]
 
@@ -82,7 +76,7 @@ class Pipeline:
 
     def _share(self, span: LiveSpan, processors: Any) -> None:
         """Give the span to the application's own exporters, whose traces would otherwise have holes."""
-        readable = self._readable(span)
+        readable = sdk.readable_span(span, self._resource)
         for processor in getattr(processors, "_span_processors", ()):
             if getattr(getattr(processor, "span_exporter", None), "_endpoint", None) != self._collector:
                 try:
@@ -106,20 +100,5 @@ class Pipeline:
         for destination in self._destinations:
             destination.offer(signal, records)
 
-    def _readable(self, record: LiveSpan | LogRecord) -> Any:
-        if isinstance(record, LogRecord):
-            return ReadableLogRecord(record, self._resource, _SCOPE)
-        return ReadableSpan(
-            record.name,
-            record.get_span_context(),
-            SpanContext(record.trace_id, record.parent_id, False) if record.parent_id else None,
-            self._resource,
-            record.attributes,
-            [Event(name, attributes, at) for name, at, attributes in record.events],
-            [Link(context) for context in record.links],
-            SpanKind.CLIENT if record.attributes.get(names.KIND) == names.MODEL_CALL else SpanKind.INTERNAL,
-            status=_UNSET if record.error is None else Status(StatusCode.ERROR, record.error),
-            start_time=record.started,
-            end_time=record.ended,
-            instrumentation_scope=_SCOPE,
-        )
+    def _request(self, post: Post, signal: str, batch: Any) -> Send:
+        return partial(post, f"/v1/{signal}", otlp_json.encode(signal, self._resource, batch), otlp_json.CONTENT_TYPE)

@@ -17,6 +17,7 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 ATTEMPT: Final = "reknit.attempt"  # 2 on the first repeat of a call that failed
 CLIENT_RETRIES: Final = "reknit.client_retries"  # made by the provider's client, inside one call
+SCOPE_NAME: Final = "reknit"  # of the instrumentation
 _CONTENT_LIMIT: Final = 16_384  # characters of each captured text
 
 _ids = Random()  # our own, since applications seed the shared one

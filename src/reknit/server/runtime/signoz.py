@@ -15,17 +15,15 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTracePartialSuccess,
     ExportTraceServiceResponse,
 )
-from opentelemetry.sdk.logs import ReadableLogRecord
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
 from reknit.evidence.otlp import decoding
 from reknit.evidence.protocol import EvidenceError
-from reknit.evidence.signoz.collector import SCOPE
 from reknit.evidence.signoz.health import Access, Sampling, Visible, check_access
 from reknit.evidence.signoz.source import SigNozEvidence
-from reknit.guard.telemetry import logs
+from reknit.guard.telemetry import logs, sdk
 from reknit.measures import own_telemetry
 from reknit.protocol import names
 from reknit.protocol.records import Scope, Span
@@ -74,7 +72,7 @@ class SigNozReporter(logging.Handler):
         self._visible: list[Visible] = []
         self._checked_at = float("-inf")
         self._export_error: str | None = None
-        self._logs: deque[ReadableLogRecord] = deque(maxlen=_LOGS_KEPT)
+        self._logs: deque[logs.LogEntry] = deque(maxlen=_LOGS_KEPT)
         self._resource = Resource({names.SERVICE: SUPERVISOR, own_telemetry.SUPERVISOR_NAME: evidence.settings.name})
         self._metrics = self._gauges()
         self._stopping = threading.Event()
@@ -97,7 +95,7 @@ class SigNozReporter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(Exception):  # a record that cannot be formatted is for the terminal's handler to report
-            self._logs.append(ReadableLogRecord(logs.of_application(record), self._resource, SCOPE))
+            self._logs.append(logs.of_application(record))
 
     def beat(self) -> None:
         evidence = self._evidence
@@ -117,7 +115,7 @@ class SigNozReporter(logging.Handler):
         try:
             evidence.record([heartbeat])
             if waiting:
-                evidence.collector.send("logs", waiting)
+                evidence.collector.send("logs", [sdk.readable_log(entry, self._resource) for entry in waiting])
                 waiting = []
             evidence.collector.send("metrics", self._metrics.get_metrics_data())
             self._export_error = None

@@ -1,0 +1,139 @@
+"""Spans, logs and metrics as OTLP requests in JSON.
+
+JSON spares the agent protobuf and OpenTelemetry's exporters, whose versions frameworks pin.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import isfinite
+from typing import Any, Final
+
+import msgspec
+from opentelemetry.sdk.metrics.export import Histogram, Metric, MetricsData, Sum
+from opentelemetry.sdk.resources import Resource
+
+from reknit.guard.telemetry.logs import LogEntry
+from reknit.guard.telemetry.spans import SCOPE_NAME, LiveSpan, attribute
+from reknit.protocol import names
+
+CONTENT_TYPE: Final = "application/json"
+
+_SPAN_KIND_INTERNAL: Final = 1
+_SPAN_KIND_CLIENT: Final = 3
+_STATUS_CODE_ERROR: Final = 2
+_NOT_FINITE: Final = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def encode(signal: str, resource: Resource, batch: Any) -> bytes:
+    """The body of a request to `/v1/traces`, `/v1/logs` or `/v1/metrics`."""
+    if signal == "traces":
+        return _request(resource, "Spans", "spans", [_span(span) for span in batch])
+    if signal == "logs":
+        return _request(resource, "Logs", "logRecords", [_log(entry) for entry in batch])
+    return _request(resource, "Metrics", "metrics", _metrics(batch))
+
+
+def _request(resource: Resource, noun: str, key: str, records: Sequence[Any]) -> bytes:
+    described = {name: attribute(value) for name, value in resource.attributes.items()}
+    group = {"scope": {"name": SCOPE_NAME}, key: records}
+    request = {"resource": {"attributes": _attributes(described)}, f"scope{noun}": [group]}
+    return msgspec.json.encode({f"resource{noun}": [request]})
+
+
+def _span(span: LiveSpan) -> dict[str, Any]:
+    is_model_call = span.attributes.get(names.KIND) == names.MODEL_CALL
+    encoded: dict[str, Any] = {
+        "traceId": f"{span.trace_id:032x}",
+        "spanId": span.id,
+        "name": span.name,
+        "kind": _SPAN_KIND_CLIENT if is_model_call else _SPAN_KIND_INTERNAL,
+        "startTimeUnixNano": str(span.started),
+        "endTimeUnixNano": str(span.ended),
+        "attributes": _attributes(span.attributes),
+    }
+    if span.parent_id:
+        encoded["parentSpanId"] = f"{span.parent_id:016x}"
+    if span.error is not None:
+        encoded["status"] = {"code": _STATUS_CODE_ERROR, "message": span.error}
+    if span.events:
+        encoded["events"] = [
+            {"name": name, "timeUnixNano": str(time), "attributes": _attributes(details)}
+            for name, time, details in span.events
+        ]
+    if span.links:
+        encoded["links"] = [_ids(link.trace_id, link.span_id) for link in span.links]
+    return encoded
+
+
+def _log(entry: LogEntry) -> dict[str, Any]:
+    encoded: dict[str, Any] = {
+        "timeUnixNano": str(entry.time),
+        "observedTimeUnixNano": str(entry.time),
+        "severityNumber": entry.severity.value,
+        "severityText": entry.severity.name,
+        "body": {"stringValue": entry.body},
+        "attributes": _attributes(entry.attributes),
+    }
+    if entry.span.is_valid:
+        encoded |= _ids(entry.span.trace_id, entry.span.span_id)
+        encoded["flags"] = int(entry.span.trace_flags)
+    return encoded
+
+
+def _metrics(data: MetricsData) -> list[dict[str, Any]]:
+    groups = [group for resource in data.resource_metrics for group in resource.scope_metrics]
+    return [_metric(metric) for group in groups for metric in group.metrics]
+
+
+def _metric(metric: Metric) -> dict[str, Any]:
+    data = metric.data
+    assert isinstance(data, Histogram | Sum)  # all that `Metrics` makes
+    content: dict[str, Any] = {
+        "aggregationTemporality": data.aggregation_temporality.value,
+        "dataPoints": [_point(point, isinstance(data, Histogram)) for point in data.data_points],
+    }
+    if isinstance(data, Histogram):
+        return {"name": metric.name, "unit": metric.unit, "histogram": content}
+    return {"name": metric.name, "unit": metric.unit, "sum": {**content, "isMonotonic": data.is_monotonic}}
+
+
+def _point(point: Any, of_histogram: bool) -> dict[str, Any]:
+    encoded = {
+        "attributes": _attributes(point.attributes or {}),
+        "startTimeUnixNano": str(point.start_time_unix_nano),
+        "timeUnixNano": str(point.time_unix_nano),
+    }
+    if not of_histogram:
+        return {**encoded, "asInt": str(point.value)}
+    return {
+        **encoded,
+        "count": str(point.count),
+        "sum": point.sum,
+        "min": point.min,
+        "max": point.max,
+        "bucketCounts": [str(count) for count in point.bucket_counts],
+        "explicitBounds": point.explicit_bounds,
+    }
+
+
+def _ids(trace_id: int, span_id: int) -> dict[str, str]:
+    return {"traceId": f"{trace_id:032x}", "spanId": f"{span_id:016x}"}
+
+
+def _attributes(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"key": key, "value": {"stringValue": value} if type(value) is str else _value(value)}
+        for key, value in attributes.items()
+    ]
+
+
+def _value(value: Any) -> dict[str, Any]:
+    if isinstance(value, bool):
+        return {"boolValue": value}
+    if isinstance(value, int):
+        return {"intValue": str(int(value))}
+    if isinstance(value, float):
+        number = float(value)  # NumPy's is a subclass, which msgspec refuses
+        return {"doubleValue": number if isfinite(number) else _NOT_FINITE[str(number)]}
+    if isinstance(value, list | tuple):
+        return {"arrayValue": {"values": [_value(item) for item in value]}}
+    return {"stringValue": str(value)}
