@@ -8,12 +8,13 @@ from pkgutil import resolve_name
 
 import pytest
 
-from reknit import integrations
+from reknit.integrations import auto
 from reknit.protocol import names
 from tests.frameworks.drivers import DRIVERS
 from tests.frameworks.scripted import call, results
 
 ROOT = Path(__file__).parents[2]
+TARGETS = [(patch, target) for patch in auto.patches().values() for target in patch.targets]
 
 # Each that is wrapped, with its leading parameters; then each that is only called.
 WRAPPED = {
@@ -66,9 +67,9 @@ def test_a_seam_is_as_the_guard_expects(guarded, seam):
 
 
 def test_the_installed_versions_are_the_tested_ones(guarded):
-    for integration in integrations.INTEGRATIONS:
-        import_module(integration.module)
-    assert integrations._problems == []
+    for _, target in TARGETS:
+        import_module(target.module)
+    assert auto._problems == []
 
 
 @pytest.mark.parametrize(
@@ -81,14 +82,14 @@ def test_the_installed_versions_are_the_tested_ones(guarded):
     ],
 )
 def test_a_seam_that_has_gone_is_reported_and_nothing_is_half_hooked(guarded, monkeypatch, module, gone, other):
-    (integration,) = [one for one in integrations.INTEGRATIONS if one.module == module and one.distribution]
+    ((patch, target),) = [(patch, one) for patch, one in TARGETS if one.module == module and one.distribution]
     before = dict(vars(kind := resolve_name(f"{module}:{other}")))
-    monkeypatch.setattr(integrations, "_problems", [])
+    monkeypatch.setattr(auto, "_problems", [])
     monkeypatch.delattr(gone)
-    integrations._patch(integration, import_module(module))
+    auto._apply(patch, target, import_module(module))
     guarded.flushed()
     (warning,) = guarded.pulls[-1].warnings or next(pull for pull in guarded.pulls if pull.leaving).warnings
-    assert re.match(rf"{integration.distribution} \d\S+ could not be hooked", warning)
+    assert re.match(rf"{target.distribution} \d\S+ could not be hooked", warning)
     assert dict(vars(kind)) == before
 
 
@@ -98,8 +99,12 @@ def test_a_seam_whose_objects_have_changed_is_reported_and_the_tool_still_runs(g
         return "Found."
 
     model.script([call("search", query="returns")])
-    for adapter in ("langchain.tools", "openai_agents.patches", "pydantic_ai.patches"):
-        monkeypatch.setattr(f"reknit.integrations.{adapter}._Use.__init__", lambda self, *args: self.moved)
+    for kind in (
+        "langchain.tool_patches._BaseToolCall",
+        "openai_agents.patches._FunctionToolCall",
+        "pydantic_ai.patches._ManagedCall",
+    ):
+        monkeypatch.setattr(f"reknit.integrations.{kind}.__init__", lambda self, *args: self.moved)
     for driver in DRIVERS.values():
         assert driver(search).run() == "Done."
         assert results(model.requests[-1]) == ["Found."]

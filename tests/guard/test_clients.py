@@ -14,12 +14,13 @@ import pytest
 
 import reknit
 import reknit.testing
-from reknit import integrations
 from reknit.formats import Usage
 from reknit.formats.chat import CHAT
 from reknit.formats.messages import MESSAGES
 from reknit.formats.prices import listed_price
 from reknit.guard import state
+from reknit.integrations import auto
+from reknit.integrations.patching import Patch, PatchTarget
 from reknit.protocol import names
 from tests.guard.fakes import EVENTS, JSON, chunk, completion, event, reply
 
@@ -258,14 +259,15 @@ def test_an_overflow_that_stays_surfaces(supervisor, provider, ask, allowed, cal
 
 
 def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch):
-    monkeypatch.setattr(integrations, "_problems", [])
+    monkeypatch.setattr(auto, "_problems", [])
     provider.respond = lambda request: reply({"data": [{"embedding": [0.1]}]})
     client.embeddings.create(model="text-embedding-3-small", input="Hi")
     client.responses.create(model="gpt-4o", input="Hi", tools=[{"type": "web_search"}])
     client.responses.connect()  # which opens nothing until it is entered
-    integrations._patch(integrations.Integration("moved", "clients.requests", "openai", ("3",)), ModuleType("moved"))
+    patch = Patch("openai", (), when_off="")
+    auto._apply(patch, PatchTarget("moved", "clients.requests", "openai", ("3",)), ModuleType("moved"))
     monkeypatch.setattr("reknit.integrations.clients.requests.patch", lambda module: None)
-    integrations._patch(integrations.Integration("newer", "clients.requests", "openai", ("0",)), ModuleType("newer"))
+    auto._apply(patch, PatchTarget("newer", "clients.requests", "openai", ("0",)), ModuleType("newer"))
     reknit.shutdown()
     embeddings, hosted, socket, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings
     assert "embeddings are not guarded" in embeddings

@@ -12,7 +12,10 @@ from reknit.protocol import names
 
 
 class Invocation(Block):
+    """One invocation of a framework's agent or graph: a run or, inside one, a step."""
+
     def open(self) -> Run:
+        """Open the block, and name its run on another instrumentor's span of the same invocation."""
         around = trace.get_current_span()
         run = super().open()
         # An instrumentor that wrapped the same method after us has its own span of this invocation around ours.
@@ -23,7 +26,10 @@ class Invocation(Block):
 
 
 class FrameworkStep(AbstractContextManager[None]):
-    """Unlike a block, it raises no stop as it ends: the framework must first save the tools' results."""
+    """One step of a framework inside a run, such as a node or a turn.
+
+    Unlike a block, it raises no stop as it ends: the framework must first save the tools' results.
+    """
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame

@@ -21,6 +21,7 @@ from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import ModelExchange
 from reknit.guard.state import Guard
+from reknit.integrations.clients import CLIENTS
 from reknit.integrations.clients.streams import follow
 
 _BILLED_UNSEEN: Final = ("/completions", "/embeddings", "/images/", "/audio/", "/batches", "/threads/", "/compact")
@@ -152,7 +153,9 @@ def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
     """None if the request is to pass by the guard."""
     guard = active_guard()
     sending = _sending.get()
-    if not guard.on or (sending is not None and sending[0] is options):  # a wrapper above has this very request
+    if not (guard.on and CLIENTS[provider].enabled):
+        return None
+    if sending is not None and sending[0] is options:  # a wrapper above has this very request
         return None
     try:
         if options.method.lower() != "post":

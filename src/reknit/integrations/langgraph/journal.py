@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Final
 
+from reknit.common.coroutines import wait_for
 from reknit.guard.active import active_guard
 from reknit.guard.plans.entries import Write
 from reknit.guard.plans.journal import Journal
@@ -21,18 +22,20 @@ class MethodCaller:
         self.loop = loop
 
     def __call__(self, owner: Any, method: str, *args: Any) -> Any:
+        """Call `method` of `owner`, and wait for its result."""
         if self.loop is None:
             return getattr(owner, method)(*args)
-        return asyncio.run_coroutine_threadsafe(getattr(owner, f"a{method}")(*args), self.loop).result()
+        return wait_for(getattr(owner, f"a{method}")(*args), self.loop)
 
     def on_the_loop(self) -> bool:
+        """Whether this thread is running the graph's event loop."""
         with suppress(RuntimeError):
             return asyncio.get_running_loop() is self.loop
         return False
 
 
 class ThreadStore:
-    """The journal is one empty checkpoint, and its entries are that checkpoint's writes."""
+    """A journal's store in a LangGraph thread: one empty checkpoint, whose writes are the entries."""
 
     name = "langgraph"
 
@@ -56,12 +59,15 @@ class ThreadStore:
 
     @property
     def behind(self) -> bool:
+        """Whether entries are still on their way to the checkpointer."""
         return bool(self._sending)
 
     def load(self) -> list[bytes]:
+        """The entries that were stored before, in order."""
         return self._rows
 
     def append(self, number: int, entry: bytes) -> None:
+        """Store an entry; under `astream`, start to."""
         write = self._config, [(NAMESPACE, entry.decode())], f"{number:09}"
         if self._call.loop is None:
             self._saver.put_writes(*write)
@@ -77,6 +83,7 @@ class ThreadStore:
             self._failed = False
 
     def flush(self) -> None:
+        """Wait until every entry is stored."""
         if self._call.on_the_loop():  # waiting here would block the very loop that stores the entry
             active_guard().warn(
                 "a plain tool called on an async graph's loop runs before it is journalled; make it async"
@@ -88,7 +95,7 @@ class ThreadStore:
                 self._sending.remove(sent)
 
     def close(self) -> None:
-        pass
+        """Do nothing: the checkpointer is the application's."""
 
 
 def _address(thread: str) -> dict[str, Any]:

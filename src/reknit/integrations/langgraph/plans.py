@@ -17,26 +17,29 @@ from reknit.guard.plans.journal import Journal
 from reknit.guard.plans.state import in_thread
 from reknit.guard.runs import open_frame
 from reknit.guard.telemetry.spans import LiveSpan
+from reknit.integrations.langgraph import PATCH
 from reknit.integrations.langgraph.journal import MethodCaller, ThreadStore
 from reknit.protocol import plan_names
 from reknit.protocol.approvals import Question, State
 
-_WORDS: Final[dict[str, State]] = {
+_DECISIONS: Final[dict[str, State]] = {
     **dict.fromkeys(("approve", "approved", "yes", "true"), "approved"),
     **dict.fromkeys(("reject", "rejected", "no", "false"), "rejected"),
 }
 
 
 def patch(module: ModuleType) -> None:
+    """Patch `langgraph.pregel.main`."""
     graph = module.Pregel
-    graph.stream = _planned(graph.stream, _Thread.stream)
-    graph.astream = _planned(graph.astream, _Thread.astream)
+    graph.stream = _planned(graph.stream, _PlannedThread.stream)
+    graph.astream = _planned(graph.astream, _PlannedThread.astream)
 
 
 def _planned(stream: Callable[..., Any], follow: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stream)
     def planned(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        if (thread := _thread(self, config)) is None:
+        thread = _thread(self, config) if PATCH.enabled else None
+        if thread is None:
             return stream(self, input, config, **options)
         return follow(thread, partial(stream, self, **_durably(options)), input)
 
@@ -56,12 +59,13 @@ def _task() -> Mapping[str, Any]:
     from langgraph.config import get_config
 
     with suppress(RuntimeError):
-        if "checkpoint_map" in (configured := get_config().get("configurable") or {}):
+        configured = get_config().get("configurable") or {}
+        if "checkpoint_map" in configured:
             return configured
     return {}
 
 
-def _thread(graph: Any, config: Any) -> "_Thread | None":
+def _thread(graph: Any, config: Any) -> "_PlannedThread | None":
     attempt = attempts.attempt_in(open_frame())
     if attempt is None or not attempt.case.live or attempt.case.plan is None or _task():
         return None
@@ -76,14 +80,16 @@ def _thread(graph: Any, config: Any) -> "_Thread | None":
         if case.host is None and (case.journal.empty or case.thread == str(thread)):
             case.thread = str(thread)
             case.callable_again = False
-            return _Thread(graph, config, attempt)
+            return _PlannedThread(graph, config, attempt)
     active_guard().warn(
         "a plan lives with a LangGraph thread only if its run has no key, one thread, and no write before the graph"
     )
     return None
 
 
-class _Thread:
+class _PlannedThread:
+    """One invocation of a graph on a thread whose checkpointer keeps the plan's journal."""
+
     def __init__(self, graph: Any, config: Any, attempt: attempts.PlanAttempt) -> None:
         self._graph = graph
         self._config = config
@@ -131,7 +137,8 @@ class _Thread:
         case = self._case
         resuming = input is None or isinstance(input, Command)
         assert case.plan is not None and case.thread is not None
-        plan = blake2b(ascii((case.plan.goal, case.plan.steps, case.plan.totals)).encode(), digest_size=8).hexdigest()
+        terms = ascii((case.plan.goal, case.plan.steps, case.plan.totals))
+        plan = blake2b(terms.encode(), digest_size=8).hexdigest()
         case.host = self
         with case.recording():
             case.take_up(ThreadStore(self._graph.checkpointer, case.thread, self._call, plan, resuming=resuming))
@@ -159,7 +166,8 @@ class _Thread:
         else:
             return command
         for id, answer in answers.items():
-            if (decision := _decision(answer)) is None:
+            decision = _decision(answer)
+            if decision is None:
                 raise ValueError(f"answer an approval with True or False, not {answer!r}")
             approvals.answer_here(self._case, waiting[id], decision)
         return replace(command, resume=rest) if rest or command.update or command.goto else None
@@ -206,8 +214,9 @@ class _Thread:
         target = self._state(origin)
         places.add(origin)
         # Never into an earlier turn, nor further than the last rollback went.
-        while _source(target) not in ("input", "fork") and (parent := self._parent(target)) is not None:
-            if _source(parent) == "input":
+        while _source(target) not in ("input", "fork"):
+            parent = self._parent(target)
+            if parent is None or _source(parent) == "input":
                 break
             target = parent
             places.add(_id(target))
@@ -230,7 +239,9 @@ class _Thread:
     def _at(self, checkpoint: str | None) -> dict[str, Any]:
         configured = {key: value for key, value in self._config["configurable"].items() if key != "checkpoint_id"}
         configured["checkpoint_ns"] = ""
-        return {**self._config, "configurable": configured | ({"checkpoint_id": checkpoint} if checkpoint else {})}
+        if checkpoint:
+            configured["checkpoint_id"] = checkpoint
+        return {**self._config, "configurable": configured}
 
     def _state(self, checkpoint: str | None) -> Any:
         return self._call(self._graph, "get_state", self._at(checkpoint))
@@ -253,4 +264,4 @@ def _holds_tool_calls(values: Any) -> bool:
 
 
 def _decision(answer: object) -> State | None:
-    return _WORDS.get(str(answer).strip().lower()) if isinstance(answer, bool | str) else None
+    return _DECISIONS.get(str(answer).strip().lower()) if isinstance(answer, bool | str) else None

@@ -14,7 +14,8 @@ from reknit.guard.budgets import Tally
 from reknit.guard.generators import bracket_async_generator, bracket_generator
 from reknit.guard.runs import Frame, current, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
-from reknit.integrations.langchain.retries import unless_refused
+from reknit.integrations.langgraph import PATCH
+from reknit.integrations.patching import unless_refused
 from reknit.integrations.steps import FrameworkStep, Invocation
 from reknit.protocol import graph_names
 
@@ -22,17 +23,19 @@ _UNNAMED: Final = "LangGraph"
 
 
 def patch(module: ModuleType) -> None:
-    runner, retry, loops = (sys.modules[f"langgraph.pregel.{name}"] for name in ("_runner", "_retry", "_loop"))
+    """Patch `langgraph.pregel.main`, and the modules beside it that run its nodes."""
+    runner = sys.modules["langgraph.pregel._runner"]
+    retry = sys.modules["langgraph.pregel._retry"]
     graph = module.Pregel
-    loop = loops.PregelLoop
+    loop = sys.modules["langgraph.pregel._loop"].PregelLoop
     changes = [  # all found before any is made
         (graph, "stream", _invocation(graph.stream, bracket_generator)),
         (graph, "astream", _invocation(graph.astream, bracket_async_generator)),
         (runner, "run_with_retry", _node(runner.run_with_retry)),
         (runner, "arun_with_retry", _async_node(runner.arun_with_retry)),
-        (retry, "_should_retry_on", unless_refused(retry._should_retry_on)),
-        (loop, "_first", _then(loop._first, _note_start)),
-        (loop, "_suppress_interrupt", _then(loop._suppress_interrupt, _note_end)),
+        (retry, "_should_retry_on", unless_refused(PATCH, retry._should_retry_on)),
+        (loop, "_first", _followed_by(loop._first, _note_start)),
+        (loop, "_suppress_interrupt", _followed_by(loop._suppress_interrupt, _note_end)),
     ]
     for owner, name, wrapper in changes:
         setattr(owner, name, wrapper)
@@ -43,7 +46,9 @@ def _invocation(stream: Callable[..., Any], bracket: Callable[..., Any]) -> Call
 
     @wraps(stream)
     def guarded(self: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        run = bracket(partial(_block, self, config), stream) if active_guard().on else stream
+        if not PATCH.active():
+            return stream(self, input, config, **kwargs)
+        run = bracket(partial(_block, self, config), stream)
         return run(self, input, config, **kwargs)
 
     return guarded
@@ -59,7 +64,9 @@ def _block(graph: Any, config: Any) -> Invocation:
         if name == _UNNAMED and len(graph.nodes) == 1:  # an `entrypoint` names only its node
             name = text(next(iter(graph.nodes)))
         for given in (graph.config or {}, config or {}):
-            thread = given.get("thread_id", (given.get("configurable") or {}).get("thread_id", thread))
+            configured = given.get("configurable") or {}
+            thread = configured.get("thread_id", thread)
+            thread = given.get("thread_id", thread)
     except Exception as error:
         active_guard().fault("reading a graph's configuration", error)
     if outer is None:
@@ -69,11 +76,12 @@ def _block(graph: Any, config: Any) -> Invocation:
     return Invocation(name, agent=outer.span.name if isinstance(outer, _NodeFrame) else outer.agent)
 
 
-def _then(original: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
+def _followed_by(original: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
     @wraps(original)
     def noted(loop: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(loop, *args, **kwargs)
-        if active_guard().on and (frame := open_frame()) is not None:
+        frame = open_frame()
+        if frame is not None and PATCH.active():
             try:
                 note(frame, loop, *args)
             except Exception as error:
@@ -129,7 +137,8 @@ def _async_node(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _step(task: Any) -> AbstractContextManager[None]:
-    if active_guard().on and (outer := open_frame()) is not None:
+    outer = open_frame()
+    if outer is not None and PATCH.active():
         try:
             if task.name != "__start__":
                 return _Node(task, outer)
@@ -163,7 +172,8 @@ class _Node(FrameworkStep):
 
     def __enter__(self) -> None:
         # A graph that catches its errors could otherwise go round thousands of times.
-        if (stop := self.frame.refusal()) is not None and not _calls_in(self._input):
+        stop = self.frame.refusal()
+        if stop is not None and not _calls_in(self._input):
             raise copy(stop)
         super().__enter__()
 
@@ -192,6 +202,8 @@ def _calls_in(given: Any) -> Sequence[Mapping[str, Any]]:
     if not isinstance(given, Sequence) or not given:
         return ()
     last = given[-1]
-    if isinstance(last, dict):
-        return given if last.get("type") == "tool_call" else last.get("tool_calls") or ()
-    return getattr(last, "tool_calls", None) or ()
+    if not isinstance(last, dict):
+        return getattr(last, "tool_calls", None) or ()
+    if last.get("type") == "tool_call":
+        return given
+    return last.get("tool_calls") or ()

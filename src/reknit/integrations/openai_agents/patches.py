@@ -18,18 +18,21 @@ from reknit.guard.errors import ReknitError
 from reknit.guard.gate import ToolCall
 from reknit.guard.runs import Frame, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
-from reknit.integrations import tooling
+from reknit.integrations import tool_calls
+from reknit.integrations.openai_agents import PATCH
 from reknit.integrations.steps import FrameworkStep, Invocation
 
 _UNGUARDED: Final = frozenset({"ApplyPatchTool", "ComputerTool", "CustomTool", "LocalShellTool", "ShellTool"})
 
-_use: ContextVar["_Use | None"] = ContextVar("reknit_agents_use", default=None)
+_current_call: ContextVar["_FunctionToolCall | None"] = ContextVar("reknit_agents_call", default=None)
 
 
 def patch(module: ModuleType) -> None:
+    """Patch `agents.run`, and the modules that run its turns and tools."""
     tools = sys.modules["agents.tool"]
     mcp = sys.modules["agents.mcp.util"].MCPUtil
-    loop, execution = (sys.modules[f"agents.run_internal.{name}"] for name in ("run_loop", "tool_execution"))
+    loop = sys.modules["agents.run_internal.run_loop"]
+    execution = sys.modules["agents.run_internal.tool_execution"]
     invoke = "_invoke_function_tool_with_metadata"
     handle = "maybe_invoke_function_tool_failure_error_function"
     changes = [  # all found before any is made
@@ -50,7 +53,7 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(original)
     async def run(*args: Any, **kwargs: Any) -> Any:
-        if not active_guard().on:
+        if not PATCH.active():
             return await original(*args, **kwargs)
         async with _block(args, kwargs):
             return await original(*args, **kwargs)
@@ -59,13 +62,12 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Invocation:
-    agent = options.get("starting_agent") or (args[1] if len(args) > 1 else None)
+    agent = options.get("starting_agent")
+    if agent is None and len(args) > 1:
+        agent = args[1]
     config = options.get("run_config")
-    session = (
-        getattr(options.get("session"), "session_id", None)
-        or options.get("conversation_id")
-        or (config.get("group_id") if isinstance(config, Mapping) else getattr(config, "group_id", None))
-    )
+    group = config.get("group_id") if isinstance(config, Mapping) else getattr(config, "group_id", None)
+    session = getattr(options.get("session"), "session_id", None) or options.get("conversation_id") or group
     own = text(session) if session and open_frame() is None else None
     return Invocation(text(getattr(agent, "name", None) or "agent"), session=own)
 
@@ -73,12 +75,13 @@ def _block(args: tuple[Any, ...], options: Mapping[str, Any]) -> Invocation:
 def _turn(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     async def turn(*args: Any, **kwargs: Any) -> Any:
-        if not active_guard().on or (outer := open_frame()) is None:
+        outer = open_frame()
+        if outer is None or not PATCH.active():
             return await original(*args, **kwargs)
         try:
-            speaker = (kwargs.get("bindings") or args[1]).public_agent
-            agent = text(speaker.name)
-            for kind in _UNGUARDED.intersection(type(tool).__name__ for tool in speaker.tools):
+            public_agent = (kwargs.get("bindings") or args[1]).public_agent
+            agent = text(public_agent.name)
+            for kind in _UNGUARDED.intersection(type(tool).__name__ for tool in public_agent.tools):
                 active_guard().warn(f"no limit, plan or cure reaches the calls of the Agents SDK's {kind}")
         except Exception as error:
             active_guard().fault("reading whose turn it is", error)
@@ -94,9 +97,11 @@ def _tool(original: Callable[..., Any], result: Callable[..., Any]) -> Callable[
 
     @wraps(original)
     async def invoke(**kwargs: Any) -> Any:
-        use = tooling.read(_Use, partial(original, **kwargs), result)
-        _use.set(use)  # each call has a task of its own
-        return await (original(**kwargs) if use is None else tooling.guarded_async(use))
+        request = tool_calls.read(_FunctionToolCall, partial(original, **kwargs), result) if PATCH.enabled else None
+        _current_call.set(request)  # each call has a task of its own
+        if request is None:
+            return await original(**kwargs)
+        return await tool_calls.guarded_async(request)
 
     return invoke
 
@@ -104,8 +109,9 @@ def _tool(original: Callable[..., Any], result: Callable[..., Any]) -> Callable[
 def _noting_error(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     async def handle(**kwargs: Any) -> Any:
-        if (use := _use.get()) is not None:
-            use.error = kwargs.get("error")
+        request = _current_call.get()
+        if request is not None:
+            request.error = kwargs.get("error")
         return await original(**kwargs)
 
     return handle
@@ -116,23 +122,24 @@ def _noting_result(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(original)
     async def extract(**kwargs: Any) -> Any:
-        if (use := _use.get()) is not None:
-            use.failed = outcomes.is_mcp_error(kwargs.get("result"))
+        request = _current_call.get()
+        if request is not None:
+            request.failed = outcomes.is_mcp_error(kwargs.get("result"))
         return await original(**kwargs)
 
     return extract
 
 
-class _Use(tooling.FrameworkToolCall):
+class _FunctionToolCall(tool_calls.FrameworkToolCall):
     error: BaseException | None = None  # that the SDK turned into a message
     failed = False
 
     def __init__(self, invoke: partial[Any], result: Callable[..., Any]) -> None:
         self._invoke = invoke
         self._result = result
-        self._tool, self._context, self._json = (
-            invoke.keywords[key] for key in ("function_tool", "context", "arguments")
-        )
+        self._tool = invoke.keywords["function_tool"]
+        self._context = invoke.keywords["context"]
+        self._json = invoke.keywords["arguments"]
         self.name = self._tool.name
         self.id = self._context.tool_call_id
         self.agent = getattr(self._context.agent, "name", None)  # a call that resumes is in no turn
@@ -147,27 +154,30 @@ class _Use(tooling.FrameworkToolCall):
         if isinstance(self.error, ReknitError):
             raise self.error
         # A tool's own handler of timeouts leaves no other sign.
-        self.failed |= self._tool.timeout_seconds is not None and time.monotonic() - began >= self._tool.timeout_seconds
+        timeout = self._tool.timeout_seconds
+        if timeout is not None and time.monotonic() - began >= timeout:
+            self.failed = True
         return output
 
     def fallback_arguments(self, fallback: Callable[..., Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         known = self._tool.params_json_schema.get("properties", {})
         arguments = self.arguments
         prepare = getattr(self._tool.on_invoke_tool, "prepare_arguments", None)
-        if prepare is not None and (prepared := prepare(self._json, self.name)) is not None:
+        prepared = None if prepare is None else prepare(self._json, self.name)
+        if prepared is not None:
             arguments = {**dict(zip(known, prepared.args, strict=False)), **prepared.kwargs}
-        return tooling.context_for(fallback, self._context, known), arguments
+        return tool_calls.context_for(fallback, self._context, known), arguments
 
     def output(self, result: Any) -> Any:
         return self._result(result)
 
     def refused(self, error: ReknitError) -> Any:
-        return replace(self.output(tooling.told(error)), is_sdk_generated_error=True)
+        return replace(self.output(tool_calls.refusal_text(error)), is_sdk_generated_error=True)
 
     def end(self, call: ToolCall, output: Any) -> None:
         if self.error is not None:
             call.fail(self.error)
         elif self.failed or output.is_sdk_generated_error:
-            tooling.end_failed(call, output.output)
+            tool_calls.end_failed(call, output.output)
         else:
             call.end(output.output)

@@ -1,34 +1,39 @@
 """Pydantic AI: every way of running an agent opens a prepared run, and every toolset's calls pass one method."""
 
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from reknit.guard import outcomes
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.runs import Frame, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
-from reknit.integrations import tooling
+from reknit.integrations import tool_calls
+from reknit.integrations.patching import require
+from reknit.integrations.pydantic_ai import PATCH
+from reknit.integrations.pydantic_ai.calls import ToolsetCall
 from reknit.integrations.steps import FrameworkStep, Invocation
 
 
 def patch(module: ModuleType) -> None:
+    """Patch `pydantic_ai.agent` and its tool manager."""
     prepared = module._PreparedAgentRun
     manager = sys.modules["pydantic_ai.tool_manager"].ToolManager
-    tooling.require(manager, "_wrap_error_as_failed")
-    failure = sys.modules["pydantic_ai.exceptions"].ToolFailed
-    asking = module.ModelRequestNode
-    acting = module.CallToolsNode
-    asking.run = _node(asking.run)
-    asking.stream = _streamed(asking.stream)
-    acting.stream = _streamed(acting.stream)
-    prepared.open = _run(prepared.open)
-    manager._raw_execute = _tool(manager._raw_execute, failure)
-    outcomes.NOT_FAILURES.update(ApprovalRequired="interrupt", CallDeferred="interrupt")
+    require(manager, "_wrap_error_as_failed")
+    request_node = module.ModelRequestNode
+    tools_node = module.CallToolsNode
+    changes = [  # all found before any is made
+        (request_node, "run", _node(request_node.run)),
+        (request_node, "stream", _streamed(request_node.stream)),
+        (tools_node, "stream", _streamed(tools_node.stream)),
+        (prepared, "open", _run(prepared.open)),
+        (manager, "_raw_execute", _tool(manager._raw_execute)),
+    ]
+    for owner, name, wrapper in changes:
+        setattr(owner, name, wrapper)
 
 
 def _run(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +45,7 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def open(self: Any, *args: Any, **kwargs: Any) -> Any:
         opening = original(self, *args, **kwargs)
-        if not active_guard().on:
+        if not PATCH.active():
             return opening
         try:
             session = self.state.conversation_id if open_frame() is None else None
@@ -76,49 +81,40 @@ def _streamed(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _step(node: Any) -> AbstractContextManager[None]:
     """A node that was streamed is then run as well, only to give its result."""
-    if not active_guard().on or (outer := open_frame()) is None or "_reknit_seen" in vars(node):
+    outer = open_frame()
+    if outer is None or not PATCH.active() or "_reknit_seen" in vars(node):
         return nullcontext()
     node._reknit_seen = True
     return FrameworkStep(Frame(outer.run, LiveSpan(type(node).__name__, {}), outer.agent, outer.tallies, outer.limits))
 
 
-def _tool(original: Callable[..., Any], failure: Callable[[str], Exception]) -> Callable[..., Any]:
+def _tool(original: Callable[..., Any]) -> Callable[..., Any]:
     """Below the agent's own hooks, so that the gate sees the arguments that the tool will get."""
 
     @wraps(original)
     async def execute(self: Any, validated: Any, **kwargs: Any) -> Any:
         invoke = partial(original, self, validated, **kwargs)
-        use = tooling.read(_Use, invoke, failure)
-        return await (invoke() if use is None or use.gives_output else tooling.guarded_async(use))
+        request = tool_calls.read(_ManagedCall, invoke) if PATCH.enabled else None
+        if request is None or request.gives_output:
+            return await invoke()
+        return await tool_calls.guarded_async(request)
 
     return execute
 
 
-class _Use(tooling.FrameworkToolCall):
-    def __init__(self, invoke: partial[Any], failure: Callable[[str], Exception]) -> None:
-        self._invoke = invoke
-        self._failure = failure
-        self._manager, self._validated = invoke.args
-        call = self._validated.call
-        tool = self._validated.tool
-        self.name = call.tool_name
-        self.id = call.tool_call_id
-        self.arguments = self._validated.validated_args
-        self.gives_output = tool.tool_def.kind == "output"
-        while hasattr(tool, "source_tool"):
-            tool = tool.source_tool
-        self.function = getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)
+class _ManagedCall(ToolsetCall):
+    """A call caught in the tool manager, above the place where it turns a failure into a message."""
 
-    def invoke(self) -> Any:
-        return self._invoke()
+    def __init__(self, invoke: partial[Any]) -> None:
+        self._manager, validated = invoke.args
+        self._call = validated.call
+        self._wraps_errors = invoke.keywords.get("wrap_validation_errors", True)
+        super().__init__(invoke, self._call.tool_name, validated.validated_args, validated.ctx, validated.tool)
+        self.id = self._call.tool_call_id
+        self.gives_output = validated.tool.tool_def.kind == "output"
 
-    def fallback_arguments(self, fallback: Callable[..., Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-        known = {*self.arguments, *self._validated.tool.tool_def.parameters_json_schema.get("properties", ())}
-        return tooling.context_for(fallback, self._validated.ctx, known), self.arguments
-
-    def refused(self, error: ReknitError) -> Any:
-        """As a failure, not a retry: the tool's few retries would run out and end the run."""
-        failed = self._failure(tooling.told(error))
-        if self._invoke.keywords.get("wrap_validation_errors", True):
-            raise self._manager._wrap_error_as_failed(self.name, self._validated.call, failed) from error
-        raise failed from error
+    def failure(self, error: ReknitError) -> Exception:
+        failed = super().failure(error)
+        if self._wraps_errors:
+            failed = self._manager._wrap_error_as_failed(self.name, self._call, failed)
+        return failed

@@ -9,9 +9,11 @@ from opentelemetry import context
 
 from reknit.common.background import THREAD_PREFIX
 from reknit.guard.runs import Frame, current, open_frame
+from reknit.integrations.threads import PATCH
 
 
 def patch(module: ModuleType) -> None:
+    """Patch `threading` or `concurrent.futures.thread`."""
     if module.__name__ == "threading":
         module.Thread.start = _start(module.Thread.start)
     else:
@@ -31,7 +33,8 @@ def _within(frame: Frame, spans: context.Context, function: Callable[..., Any], 
 def _start(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def start(self: Any) -> None:
-        if (frame := open_frame()) is not None and not self.name.startswith(THREAD_PREFIX):
+        frame = open_frame()
+        if frame is not None and PATCH.enabled and not self.name.startswith(THREAD_PREFIX):
             _run_within(self, frame)
         original(self)
 
@@ -57,7 +60,8 @@ def _run_within(thread: Any, frame: Frame) -> None:
 def _submit(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def submit(self: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (frame := current.get()) is None:
+        frame = current.get()
+        if frame is None or not PATCH.enabled:
             return original(self, function, *args, **kwargs)
         token = current.set(None)  # a worker that starts now will serve other runs too
         try:

@@ -5,19 +5,20 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from reknit.guard.active import active_guard
 from reknit.guard.runs import open_frame
+from reknit.integrations.opentelemetry import PATCH
 
 
 def patch(module: ModuleType) -> None:
-    """On the SDK's class rather than a provider: an application may have several, and make them at any time."""
-    module.Span.start = _stamping(module.Span.start)
+    """Patch the SDK's span class, rather than a provider: an application may make several, at any time."""
+    module.Span.start = _naming_run(module.Span.start)
 
 
-def _stamping(original: Callable[..., None]) -> Callable[..., None]:
+def _naming_run(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def start(self: Any, *args: Any, **kwargs: Any) -> None:
-        if active_guard().on and (frame := open_frame()) is not None:
+        frame = open_frame()
+        if frame is not None and PATCH.active():
             own = self.attributes
             self.set_attributes({key: value for key, value in frame.run.stamps.items() if key not in own})
         original(self, *args, **kwargs)

@@ -3,61 +3,69 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import is_dataclass
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Final
 
 from reknit.guard.errors import ReknitError
 from reknit.guard.gate import ToolCall
-from reknit.integrations import tooling
+from reknit.integrations import tool_calls
+from reknit.integrations.langchain import PATCH, results
 from reknit.integrations.langgraph.runs import asked_for
+from reknit.integrations.patching import require
 
 # What the latest tool returned, and its status, before LangChain made a message of it.
 _returned: ContextVar[list[Any] | None] = ContextVar("reknit_returned", default=None)
 
 # Which arguments are the model's. LangChain takes as long to work that out as the guard takes for all the rest.
-_kept: dict[tuple[Any, ...], tuple[str, ...]] = {}
+_model_arguments: dict[tuple[Any, ...], tuple[str, ...]] = {}
 _MOST_SHAPES: Final = 512
 
 
 def patch(module: ModuleType) -> None:
+    """Patch `langchain_core.tools.base`."""
     base: Any = module
     tool = base.BaseTool
     format_output = base._format_output
     run = tool.run
     arun = tool.arun
-    tooling.require(tool, "_filter_injected_args", "_injected_args_keys", "_to_args_and_kwargs")
-    tooling.require(base, "_get_runnable_config_param")
+    require(tool, "_filter_injected_args", "_injected_args_keys", "_to_args_and_kwargs")
+    require(base, "_get_runnable_config_param")
+
+    def read(invoke: partial[Any]) -> _BaseToolCall | None:
+        return tool_calls.read(_BaseToolCall, base, invoke) if PATCH.enabled else None
 
     @wraps(run)
     def guarded_run(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         invoke = partial(run, self, tool_input, *args, **kwargs)
-        if (use := tooling.read(_Use, base, invoke)) is None:
+        request = read(invoke)
+        if request is None:
             return invoke()
-        with use:
-            return tooling.guarded(use)
+        with request:
+            return tool_calls.guarded(request)
 
     @wraps(arun)
     async def guarded_arun(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         invoke = partial(arun, self, tool_input, *args, **kwargs)
-        if (use := tooling.read(_Use, base, invoke)) is None:
+        request = read(invoke)
+        if request is None:
             return await invoke()
-        with use:
-            return await tooling.guarded_async(use)
+        with request:
+            return await tool_calls.guarded_async(request)
 
     @wraps(format_output)
-    def noted(content: Any, artifact: Any, tool_call_id: str | None, name: str, status: str) -> Any:
-        if (returned := _returned.get()) is not None:
+    def format_and_record(content: Any, artifact: Any, tool_call_id: str | None, name: str, status: str) -> Any:
+        returned = _returned.get()
+        if returned is not None:
             returned[:] = content, status
         return format_output(content, artifact, tool_call_id, name, status)
 
     tool.run = guarded_run
     tool.arun = guarded_arun
-    base._format_output = noted
+    base._format_output = format_and_record
 
 
-class _Use(tooling.FrameworkToolCall):
+class _BaseToolCall(tool_calls.FrameworkToolCall):
     def __init__(self, base: Any, invoke: partial[Any]) -> None:
         tool, given = invoke.args[:2]
         self._base = base
@@ -73,7 +81,7 @@ class _Use(tooling.FrameworkToolCall):
         else:
             self.arguments = {next(iter(tool.args), "input"): given}
 
-    def __enter__(self) -> "_Use":
+    def __enter__(self) -> "_BaseToolCall":
         self._outer = _returned.get()
         _returned.set(self._returned)
         return self
@@ -95,54 +103,27 @@ class _Use(tooling.FrameworkToolCall):
         return args, kwargs
 
     def output(self, result: Any) -> Any:
-        paired = self._tool.response_format == "content_and_artifact" and type(result) is tuple and len(result) == 2
-        content, artifact = result if paired else (result, None)
+        content, artifact = results.content_and_artifact(self._tool, result)
         return self._base._format_output(content, artifact, self.id, self.name, "success")
 
     def refused(self, error: ReknitError) -> Any:
         if self.id is None and not asked_for(self.name):
             raise error  # the caller is code, which would take the message for a result
-        return self._base._format_output(tooling.told(error), None, self.id, self.name, "error")
+        return self._base._format_output(tool_calls.refusal_text(error), None, self.id, self.name, "error")
 
     def end(self, call: ToolCall, output: Any) -> None:
         result, status = self._returned or (output, None)
-        if not isinstance(result, str):
-            try:
-                call.news = _without_ids(result)
-            except Exception as error:
-                call.guard.fault(f"reading the result of {self.name}", error)
-        if status == "error" or (_is_message(result) and getattr(result, "status", None) == "error"):
-            tooling.end_failed(call, result)
-        else:
-            call.end(result)
+        results.end_call(call, result, status)
 
 
 def _from_model(tool: Any, given: dict[str, Any]) -> Mapping[str, Any]:
     """Without the state and the runtime, which LangGraph injects and which differ at every call."""
     schema = tool.args_schema if isinstance(tool.args_schema, type) else None
     shape = (type(tool), schema, tool._injected_args_keys, *given)
-    if (kept := _kept.get(shape)) is None:
-        if len(_kept) >= _MOST_SHAPES:
-            _kept.clear()
-        kept = _kept[shape] = tuple(tool._filter_injected_args(given))
+    kept = _model_arguments.get(shape)
+    if kept is None:
+        if len(_model_arguments) >= _MOST_SHAPES:
+            _model_arguments.clear()
+        kept = tuple(tool._filter_injected_args(given))
+        _model_arguments[shape] = kept
     return {name: given[name] for name in kept}
-
-
-def _is_message(value: Any) -> bool:
-    return hasattr(value, "tool_call_id") and hasattr(value, "content")
-
-
-def _without_ids(value: Any, depth: int = 3) -> Any:
-    """LangChain gives each message and content block a new id, which would make every result look new."""
-    if _is_message(value):
-        return _without_ids(value.content, depth)
-    if is_dataclass(value) and type(value).__name__ == "Command":
-        command: Any = value
-        return [_without_ids(command.update, depth), repr(command.goto)]
-    if depth and type(value) is list and len(value) <= 32:
-        return [_without_ids(item, depth - 1) for item in value]
-    if depth and type(value) is dict and "messages" in value:
-        return {**value, "messages": _without_ids(value["messages"], depth - 1)}
-    if type(value) is dict and str(value.get("id")).startswith("lc_"):
-        return {**value, "id": None}
-    return value
