@@ -16,7 +16,8 @@ def register(kind: type[C]) -> type[C]:
     """Add a cure's class to `CURES`, which stays in the order of `Cure.position`."""
     if kind.name in _cures:
         raise ValueError(f"there is already a cure named {kind.name}")
-    ordered = sorted([*_cures.values(), kind()], key=lambda cure: cure.position)
+    ordered: list[Cure] = [*_cures.values(), kind()]
+    ordered.sort(key=lambda cure: cure.position)
     _cures.clear()
     _cures.update((cure.name, cure) for cure in ordered)
     return kind

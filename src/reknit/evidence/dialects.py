@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
+from reknit.formats import Usage, mentions_overflow
 from reknit.formats.prices import listed_price
-from reknit.formats.wire import Usage, is_overflow
 from reknit.protocol import names
 from reknit.protocol.records import Attributes, Span
 
@@ -328,6 +328,6 @@ def _blameless(span: Span, kind: str | None) -> str | None:
             return reason
     if kind != _MODEL or any("RateLimit" in text or text == "429" for text in texts):  # "too many tokens" a minute
         return None
-    if any(is_overflow(None, text) for text in texts):
+    if any(mentions_overflow(text) for text in texts):
         return "overflow"
     return "bad_request" if any(map(_BAD_REQUEST.match, texts)) else None

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from reknit.evidence.attributes import ARGUMENTS, RESULT, UNTIMED, amount, label
 from reknit.evidence.dialects import says_it_failed
-from reknit.formats.wire import read_usage
+from reknit.formats import read_any_usage
 from reknit.protocol import names
 from reknit.protocol.records import Span
 
@@ -148,15 +148,13 @@ class _Chat:
 
     def _turn(self, message: Json) -> None:
         attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: message.get("model") or self._model}
-        if isinstance(given := message.get("usage"), dict):
-            anthropic = "cache_read_input_tokens" in given or "cache_creation_input_tokens" in given
-            if usage := read_usage(
-                "chat" if "prompt_tokens" in given else "messages" if anthropic else "responses", _counts(given)
-            ):
-                attributes[names.INPUT_TOKENS] = usage.input
-                attributes[names.OUTPUT_TOKENS] = usage.output
-                attributes[names.CACHE_READ_TOKENS] = usage.cache_read
-                attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
+        given = message.get("usage")
+        usage = read_any_usage(_counts(given)) if isinstance(given, dict) else None
+        if usage:
+            attributes[names.INPUT_TOKENS] = usage.input
+            attributes[names.OUTPUT_TOKENS] = usage.output
+            attributes[names.CACHE_READ_TOKENS] = usage.cache_read
+            attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
         if cost := amount(message.get("cost")):  # recorders write 0 for a price that they do not know
             attributes[names.COST] = cost
         if len(attributes) == 2:  # with nothing to price, it needs no translation
