@@ -5,7 +5,7 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
 import reknit
-from reknit.rewind import Change, Rewind, RewindError, Unknown
+from reknit.rewind import Change, NotFound, Rewind, RewindError
 from reknit.rewind.search import significance
 from testkit import planted
 from tests.rewind.graphs import chain, logging, on
@@ -122,14 +122,14 @@ def test_bad_searches_are_refused(sqlite):
         rewind.search("t", [CAREFUL], trials=1)
     with pytest.raises(RewindError, match="candidates"):
         rewind.search("t", [])
-    with pytest.raises(Unknown, match="log, value, text"):
+    with pytest.raises(NotFound, match="log, value, text"):
         rewind.search("t", [Change(state={"nope": 1})])
-    with pytest.raises(Unknown, match="plan, work, review"):
+    with pytest.raises(NotFound, match="plan, work, review"):
         rewind.search("t", [CAREFUL], nodes=["nope"])
 
 
 def test_the_odds_match_known_values():
-    assert significance.by_luck(5, 5, 0, 5) == pytest.approx(1 / 252)
-    assert significance.by_luck(3, 4, 1, 4) == pytest.approx(17 / 70)  # the lady tasting tea
-    assert significance.by_luck(5, 5, 5, 5) == 1
-    assert [significance.hopeless(*counts) for counts in ((0, 0), (0, 1), (0, 2), (2, 5), (1, 4))] == [0, 0, 1, 0, 1]
+    assert significance.p_value(5, 5, 0, 5) == pytest.approx(1 / 252)
+    assert significance.p_value(3, 4, 1, 4) == pytest.approx(17 / 70)  # the lady tasting tea
+    assert significance.p_value(5, 5, 5, 5) == 1
+    assert [significance.is_futile(*counts) for counts in ((0, 0), (0, 1), (0, 2), (2, 5), (1, 4))] == [0, 0, 1, 0, 1]

@@ -3,7 +3,7 @@ from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send, interrupt
 
-from reknit.rewind import Change, Rewind, RewindError, Unknown
+from reknit.rewind import Change, NotFound, Rewind, RewindError
 from reknit.rewind.records import Difference
 from tests.rewind.graphs import State, chain, ids, logging, on
 
@@ -105,7 +105,7 @@ def test_what_is_unknown_gets_a_list_and_writes_nothing(db, id, before, state, s
     graph = chain(logging(ran := [], "planner", "coder")).compile(db.saver)
     graph.invoke({}, on())
     rows = db.rows()
-    with pytest.raises(Unknown, match=said):
+    with pytest.raises(NotFound, match=said):
         Rewind(graph).fork(id, before, Change(state=state))
     assert db.rows() == rows and len(ran) == 2
 

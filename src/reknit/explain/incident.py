@@ -7,6 +7,7 @@ from typing import Final, Protocol
 
 import msgspec
 
+from reknit.common.figures import percent
 from reknit.common.time import rfc3339
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Evidence, EvidenceError, RunDetail
@@ -69,7 +70,7 @@ def _causes(incident: Incident) -> Iterator[Fact]:
                 yield Fact("cause", 55, f"Less sharply: {other.condition} in {counts}.")
     if incident.symptoms:
         yield Fact("cause", 65, f"Symptoms in the same runs: {', '.join(incident.symptoms)}.")
-    yield Fact("cause", 50, f"Confidence in the diagnosis: {incident.confidence:.0%}.")
+    yield Fact("cause", 50, f"Confidence in the diagnosis: {percent(incident.confidence)}.")
     yield from (Fact("cause", 60, stage.summary) for stage in diagnoses if stage.by == INVESTIGATOR)
 
 

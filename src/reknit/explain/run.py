@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Final
 
-from reknit.common.figures import counted, dollars, elapsed
+from reknit.common.figures import counted, dollars, elapsed, percent
 from reknit.evidence.attributes import REPEAT, UNTIMED, label
 from reknit.evidence.protocol import RunDetail
 from reknit.evidence.totals import CallTotals
@@ -173,7 +173,7 @@ def _time(tree: Tree) -> Iterator[Fact]:
         spans = alike[name]
         own = sum(map(tree.own_time, spans))
         lasted = sum(span.duration for span in spans)
-        told = f"{name} held the run up for {elapsed(seconds)} ({seconds / whole:.0%})"
+        told = f"{name} held the run up for {elapsed(seconds)} ({percent(seconds / whole)})"
         if len(spans) > 1:
             told += f", in {len(spans):,} spans"
         if lasted - own > whole / 100:
@@ -194,7 +194,7 @@ def _cost(tree: Tree) -> Iterator[Fact]:
     costliest = heapq.nlargest(_MOST, steps.items(), key=lambda item: (item[1].priced_usd, item[1].input_tokens))
     for rank, (name, use) in enumerate(costliest):
         if use.input_tokens or use.priced_usd:
-            share = f" ({use.priced_usd / whole:.0%})" if use.priced_usd and len(steps) > 1 else ""
+            share = f" ({percent(use.priced_usd / whole)})" if use.priced_usd and len(steps) > 1 else ""
             usage = f"{counted(use.calls, 'call')}, {use.input_tokens + use.output_tokens:,} tokens"
             cost = cost_text(use.priced_usd, use.unpriced)
             yield Fact("cost", 58 - 5 * rank, f"{name}: {usage}, cost {cost}{share}.")

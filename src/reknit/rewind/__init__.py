@@ -17,7 +17,9 @@ _HOMES: Final = {
     "Graph": "config.graphs",
     "OverHttp": "rewind.over_http",
     "Rewind": "rewind.api",
-    **dict.fromkeys(("GraphChanged", "RewindError", "NotFound"), "rewind.errors"),
+    "GraphChanged": "rewind.errors",
+    "NotFound": "rewind.errors",
+    "RewindError": "rewind.errors",
 }
 
 

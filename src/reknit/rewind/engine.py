@@ -7,23 +7,26 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.pregel import Pregel
 
+from reknit.common.coroutines import LoopThread
 from reknit.rewind.errors import GraphChanged, RewindError, unknown
-from reknit.rewind.event_loop import EventLoopThread
 from reknit.rewind.gates import Function, Gate
-from reknit.rewind.history.checkpoints import Graph, History, Saver, ThreadTurn, saved_at
-from reknit.rewind.history.reliability import Table
-from reknit.rewind.history.telemetry import Target
-from reknit.rewind.history.timeline import Spending, step_of, timeline_of
-from reknit.rewind.history.values import WHOLE
+from reknit.rewind.history.checkpoints import History
+from reknit.rewind.history.reliability import ReliabilityTable
+from reknit.rewind.history.timeline import step_of, timeline_of
+from reknit.rewind.history.usage import VisitUsages
+from reknit.rewind.history.visits import CompiledGraph, Saver, ThreadTurn, saved_at
 from reknit.rewind.names import FORK_OF
 from reknit.rewind.records import Fork, Reliability, Search, Thread, Timeline, TimelineStep
-from reknit.rewind.requests import ForkTask, SearchTask, Terms
+from reknit.rewind.requests import ForkOptions, ForkRequest, SearchRequest, Target
+from reknit.rewind.values import WHOLE
 
 if TYPE_CHECKING:
     from reknit.rewind.fork.replay import Replayer
 
 
 class Engine:
+    """The work behind `Rewind`'s methods, on a graph that is loaded in this process."""
+
     def __init__(
         self,
         graph: Any,
@@ -33,24 +36,26 @@ class Engine:
         failed_if: Function | None,
         context: Any,
         run_async: bool | None,
-        loop: EventLoopThread | None = None,
+        loop: LoopThread | None = None,
     ) -> None:
         if not isinstance(graph, Pregel):
             raise RewindError(f"Rewinding takes a compiled LangGraph graph, not a {type(graph).__name__}.")
         if not isinstance(graph.checkpointer, BaseCheckpointSaver):
             raise RewindError("The graph has no checkpointer. Compile it with one, or say where its checkpoints are.")
-        self._graph: Graph = graph
+        self._graph: CompiledGraph = graph
         self._saver: Saver = graph.checkpointer
-        self._loop = loop or EventLoopThread()
+        self._loop = loop or LoopThread("rewind")
         self._gate = Gate(gate, judge, self._loop)
         self._failed_if = failed_if
         self._context = context
         self._async = _needs_async(graph) if run_async is None else run_async
 
     def close(self) -> None:
-        self._loop.close()
+        """Stop the event loop of the graph's async parts."""
+        self._loop.close(timeout=0)
 
     def threads(self, limit: int) -> list[Thread]:
+        """The latest threads, newest first, without forks."""
         # A saver cannot list threads, but each begins with an input. One in memory lists in no order of time.
         asked = None if isinstance(self._saver, InMemorySaver) else 2 * limit
         while True:
@@ -65,39 +70,45 @@ class Engine:
             asked *= 4
 
     def locate(self, thread: str) -> Target:
+        """A thread by its id. Raises NotFound."""
         saved = self._saver.get_tuple({"configurable": {"thread_id": thread, "checkpoint_ns": ""}})
         if saved is None:
             raise unknown("run, thread or trace", thread, "The latest threads", (one.id for one in self.threads(20)))
         return Target(thread=thread, active_at=saved_at(saved))
 
     def timeline(self, target: Target) -> Timeline:
+        """The target's steps, abridged."""
         history = History(self._graph, self._saver, target)
-        return timeline_of(history, history.turns, Spending(history))
+        return timeline_of(history, history.turns, VisitUsages(history))
 
     def step(self, target: Target, id: str) -> TimelineStep:
+        """One step, unabridged."""
         history = History(self._graph, self._saver, target)
         turn, visit = history.find(id)
-        return step_of(visit, turn, Spending(history), WHOLE)
+        return step_of(visit, turn, VisitUsages(history), WHOLE)
 
-    def fork(self, order: ForkTask) -> Fork:
+    def fork(self, request: ForkRequest) -> Fork:
+        """Run one fork, and save it as a new thread."""
         from reknit.rewind.fork.forking import fork  # late, like all that only forks need: a timeline should open fast
 
-        history = History(self._graph, self._saver, order.target, to_copy=True)
-        turn, visit = history.find(order.before)
-        return fork(self._replayer(history, turn, order.terms), visit, order)
+        history = History(self._graph, self._saver, request.target, to_copy=True)
+        turn, visit = history.find(request.before)
+        return fork(self._replayer(history, turn, request.options), visit, request)
 
-    def search(self, order: SearchTask) -> Search:
+    def search(self, request: SearchRequest) -> Search:
+        """Try the candidates until one is shown to fix the run."""
         from reknit.rewind.search.searcher import Searcher
 
-        history = History(self._graph, self._saver, order.target, to_copy=True)
-        return Searcher(self._replayer(history, history.turns[-1], order.terms), order).run()
+        history = History(self._graph, self._saver, request.target, to_copy=True)
+        return Searcher(self._replayer(history, history.turns[-1], request.options), request).run()
 
     def reliability(self, targets: Sequence[Target], gate: bool) -> Reliability:
+        """Pass rates and costs by node. Threads of another graph are left out, with a note."""
         if gate and not self._gate.exists:
             raise RewindError("The graph has no gate. Give --gate or --gate-command, or set one in the configuration.")
         if gate:
             self._gate.check()
-        table = Table(self._failed_if, self._gate if gate else None)
+        table = ReliabilityTable(self._failed_if, self._gate if gate else None)
         others = 0
         for target in targets:
             try:
@@ -111,15 +122,21 @@ class Engine:
             notes.append("The graph's gate was not asked. `reknit rewind --reliability --gated` puts each run to it.")
         return table.result(notes)
 
-    def _replayer(self, history: History, turn: ThreadTurn, terms: Terms) -> "Replayer":
+    def _replayer(self, history: History, turn: ThreadTurn, options: ForkOptions) -> "Replayer":
         from reknit.rewind.fork.replay import Replayer
 
         return Replayer(
-            history, turn, terms=terms, gate=self._gate, loop=self._loop, context=self._context, run_async=self._async
+            history,
+            turn,
+            options=options,
+            gate=self._gate,
+            loop=self._loop,
+            context=self._context,
+            run_async=self._async,
         )
 
 
-def _needs_async(graph: Graph) -> bool:
+def _needs_async(graph: CompiledGraph) -> bool:
     """Whether `invoke` cannot run it: some node, or some tool of one, has only a coroutine."""
     if type(graph.checkpointer).__name__.startswith("Async"):
         return True

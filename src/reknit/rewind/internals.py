@@ -28,6 +28,8 @@ __all__ = [
 
 
 class GraphTask(NamedTuple):
+    """One of LangGraph's tasks at a checkpoint, with its outcome."""
+
     name: str
     task: str  # its id
     path: tuple[Any, ...]
@@ -37,7 +39,10 @@ class GraphTask(NamedTuple):
 
 
 def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) -> list[GraphTask]:
-    """A checkpoint names its tasks only by hashes, which LangGraph's own planner works out again."""
+    """The tasks that began at a checkpoint.
+
+    A checkpoint names its tasks only by hashes, which LangGraph's own planner works out again.
+    """
     managed = {key: spec for key, spec in graph.channels.items() if key not in channels}
     step = saved.metadata.get("step", -1) + 1
     # Only a node with a trigger that holds something can be due.
@@ -58,9 +63,12 @@ def tasks_at(graph: Any, saved: CheckpointTuple, channels: Mapping[str, Any]) ->
     return tasks
 
 
-def mend_joins(saved: CheckpointTuple, parent: CheckpointTuple, channels: Mapping[str, Any]) -> None:
-    """LangGraph saves in the background a set that it goes on adding to, so a join can list a branch that ended
-    only later. Resumed as it is, the join would run early. `channels` are the parent's."""
+def repair_joins(saved: CheckpointTuple, parent: CheckpointTuple, channels: Mapping[str, Any]) -> None:
+    """Take out of a checkpoint's joins the branches that had not yet arrived.
+
+    LangGraph saves in the background a set that it goes on adding to, so a join can list a branch that ended
+    only later. Resumed as it is, the join would run early. `channels` are the parent's.
+    """
     values = saved.checkpoint["channel_values"]
     seen = saved.checkpoint["versions_seen"]
     for key in [key for key in values if key.startswith("join:") and key in channels]:
@@ -72,5 +80,6 @@ def mend_joins(saved: CheckpointTuple, parent: CheckpointTuple, channels: Mappin
 
 
 def state_keys(graph: Any) -> Sequence[str]:
+    """The keys of a graph's state."""
     keys = graph.stream_channels_asis
     return [keys] if isinstance(keys, str) else keys

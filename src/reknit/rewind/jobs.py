@@ -18,6 +18,8 @@ _NEWEST: Final = jobs.c.started_at.desc()
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
+    """A fork or a search that was started through the API, with its result once it has one."""
+
     id: str
     kind: Literal["fork", "search"]
     graph: str
@@ -32,22 +34,27 @@ class Job:
 
 
 class Jobs:
+    """The latest jobs, in the store."""
+
     def __init__(self, database: Database, clock: Clock) -> None:
         self._database = database
         self.clock = clock
 
     def save(self, job: Job) -> None:
-        outline, record = (msgspec.json.encode(one).decode() for one in (replace(job, fork=None, search=None), job))
+        """Store a job, and delete the oldest past `MOST_KEPT`."""
+        outline = msgspec.json.encode(replace(job, fork=None, search=None)).decode()
+        record = msgspec.json.encode(job).decode()
         with self._database.write() as connection:
             insert_rows(connection, jobs, [(job.id, job.started_at, outline, record)], merging(jobs))
             connection.execute(delete(jobs).where(jobs.c.id.in_(select(jobs.c.id).order_by(_NEWEST).offset(MOST_KEPT))))
 
     def latest(self) -> list[Job]:
-        """The newest first, without their results."""
+        """The jobs, newest first, without their results."""
         with self._database.read() as connection:
             return [self._read(outline) for outline in connection.scalars(select(jobs.c.outline).order_by(_NEWEST))]
 
     def get(self, id: str) -> Job:
+        """A job with its result. Raises NotFound."""
         if id.isalnum():  # as every id is, and as no text is that a database refuses
             with self._database.read() as connection:
                 if record := connection.scalar(select(jobs.c.record).where(jobs.c.id == id)):

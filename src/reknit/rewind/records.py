@@ -7,12 +7,13 @@ from reknit.common.time import Time
 
 StepStatus = Literal["ok", "error", "paused", "pending"]
 RunStatus = Literal["finished", "error", "paused", "unfinished"]
+TrialsFinding = Literal["fix", "helps", "unproven", "fails", "no_effect", "stopped", "control"]
 ForkStatus = Literal["finished", "error", "paused", "stopped"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeUsage:
-    """None is unknown."""
+    """What a step, or several, used. None is unknown."""
 
     model_calls: int | None = None
     input_tokens: int | None = None
@@ -22,6 +23,7 @@ class NodeUsage:
 
     @property
     def tokens(self) -> int | None:
+        """Its tokens in and out together."""
         return None if self.input_tokens is None else self.input_tokens + (self.output_tokens or 0)
 
 
@@ -58,6 +60,8 @@ class TimelineStep:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timeline:
+    """A thread's steps in order, with its final state."""
+
     thread_id: str
     run_id: str | None  # of the latest run, if telemetry has it
     trace_id: str | None
@@ -71,18 +75,31 @@ class Timeline:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Thread:
+    """A thread of the graph's checkpointer."""
+
     id: str
     started_at: Time  # of its latest input
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Change:
-    """What a fork does otherwise. An empty one is an unchanged replay."""
+    """What a fork does otherwise. An empty one is an unchanged replay.
 
-    state: dict[str, Any] = field(default_factory=dict)  # each key is replaced, whatever its reducer
-    model: str | None = None  # in place of every model
-    models: dict[str, str] = field(default_factory=dict)  # or from the one asked for to the one to send
-    prompts: dict[str, str] = field(default_factory=dict)  # versions, by the name given to `reknit.prompt`
+    Args:
+        state: New values for keys of the state. Each is replaced, whatever its reducer.
+        model: The model to send in place of every model.
+        models: From the model that is asked for to the one to send.
+        prompts: Versions, by the name given to `reknit.prompt`.
+        knobs: Values, by the name given to `reknit.knob`.
+
+    Example:
+        Change(model="gpt-4o", prompts={"coder": "v1"})
+    """
+
+    state: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    models: dict[str, str] = field(default_factory=dict)
+    prompts: dict[str, str] = field(default_factory=dict)
     knobs: dict[str, bool | int | float | str] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -95,6 +112,8 @@ class Change:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
+    """The gate's decision on a final state, with the judge's score."""
+
     passed: bool | None  # None when it was stopped or is paused, or finished with no gate to decide
     output: str  # the gate's own, or else why it did not run
     exit_code: int | None = None
@@ -122,6 +141,8 @@ class Pair:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Comparison:
+    """How a fork differs from its run."""
+
     diverges_at: str | None  # the first step whose output or place differs
     pairs: tuple[Pair, ...]
     state: tuple[Difference, ...]  # between the final states
@@ -131,6 +152,8 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fork:
+    """The result of one fork, beside the run that it came from."""
+
     before: str
     change: Change
     status: ForkStatus
@@ -154,7 +177,7 @@ class Trials:
     passed: int
     trials: int
     stopped: int  # of the trials, those that reached no verdict
-    finding: Literal["fix", "helps", "unproven", "fails", "no_effect", "stopped", "control"]
+    finding: TrialsFinding
     chance: float | None  # of doing this much better than the unchanged replay by luck alone
     usage: NodeUsage  # of the mean trial
     output: str  # of the latest trial's verdict
@@ -162,6 +185,8 @@ class Trials:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Search:
+    """The result of a search for a fix."""
+
     thread_id: str
     outcome: Literal["fixed", "improved", "no_fix", "not_reproduced", "blocked"]
     summary: str
@@ -178,6 +203,8 @@ class Search:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeRecord:
+    """One node's figures over many runs."""
+
     node: str
     visits: int
     pass_rate: float  # of its visits, those that neither raised nor reported a failure
@@ -190,6 +217,8 @@ class NodeRecord:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunRecord:
+    """One run's outcome and usage."""
+
     thread_id: str
     run_id: str | None
     started_at: Time
@@ -200,6 +229,8 @@ class RunRecord:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reliability:
+    """A graph's pass rate over its latest runs, by node and by run."""
+
     passed: int
     failed: int
     pass_rate: float | None

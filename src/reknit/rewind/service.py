@@ -31,7 +31,7 @@ class _Reader:
     lock: threading.Lock = field(default_factory=threading.Lock)
     rewind: Rewind | None = None
 
-    def cool(self) -> None:
+    def close(self) -> None:
         with self.lock:
             if self.rewind is not None:
                 self.rewind.close()
@@ -39,7 +39,10 @@ class _Reader:
 
 
 class RewindService:
-    """Its subprocesses end by themselves when the server does."""
+    """Rewinding for the configuration's graphs.
+
+    Its subprocesses end by themselves when the server does.
+    """
 
     def __init__(self, graphs: Callable[[], Mapping[str, Graph]], telemetry: Telemetry, jobs: Jobs) -> None:
         self.graphs = graphs
@@ -47,11 +50,12 @@ class RewindService:
         self._telemetry = telemetry
         self.variables: Mapping[str, str] = {}  # for each subprocess that starts from now on
         self._readers: dict[str, _Reader] = {}
-        self._room = threading.Semaphore(MOST_RUNNING)
+        self._slots = threading.Semaphore(MOST_RUNNING)
         self._last_seen = -inf
 
     def _graph(self, name: str) -> Graph:
-        if name not in (graphs := self.graphs()):
+        graphs = self.graphs()
+        if name not in graphs:
             raise unknown("graph", name, "The configuration has", graphs)
         return graphs[name]
 
@@ -60,12 +64,13 @@ class RewindService:
 
     @contextmanager
     def reader(self, name: str) -> Iterator[Rewind]:
+        """Hold a graph's warm subprocess, starting one if need be."""
         graph = self._graph(name)
         reader = self._readers.setdefault(name, _Reader())
         with reader.lock:
             if reader.rewind is None:
                 reader.rewind = self._open(graph)
-                timer = threading.Timer(_WARM_SECONDS, reader.cool)
+                timer = threading.Timer(_WARM_SECONDS, reader.close)
                 timer.daemon = True
                 timer.start()
             yield reader.rewind
@@ -84,6 +89,7 @@ class RewindService:
     def start(
         self, name: str, kind: Literal["fork", "search"], of: str, by: str, work: Callable[[Rewind], Fork | Search]
     ) -> Job:
+        """Start a fork or a search in the background. Raises Busy if too many are running."""
         graph = self._graph(name)
         now = self.jobs.clock()
         rewind = self._open(graph)
@@ -91,18 +97,18 @@ class RewindService:
         job = Job(
             id=secrets.token_hex(8), kind=kind, graph=name, of=text(of), started_by=by, started_at=now, ends_by=ends_by
         )
-        if not self._room.acquire(blocking=False):
+        if not self._slots.acquire(blocking=False):
             raise Busy(f"{MOST_RUNNING} forks or searches are running already. Try again when one has ended.")
         try:
             self.jobs.save(job)
-            threading.Thread(target=self._do, args=(job, rewind, work), name="rewind", daemon=True).start()
+            threading.Thread(target=self._run_job, args=(job, rewind, work), name="rewind", daemon=True).start()
         except BaseException:
-            self._room.release()
+            self._slots.release()
             raise
         _log.info("%s started a %s of %r in the graph %s", by, kind, of, name)
         return job
 
-    def _do(self, job: Job, rewind: Rewind, work: Callable[[Rewind], Fork | Search]) -> None:
+    def _run_job(self, job: Job, rewind: Rewind, work: Callable[[Rewind], Fork | Search]) -> None:
         try:
             with rewind:
                 found = work(rewind)
@@ -113,7 +119,7 @@ class RewindService:
                 _log.exception("A %s failed", job.kind)
             job = replace(job, state="failed", error=text(error))
         finally:
-            self._room.release()
+            self._slots.release()
         try:
             self.jobs.save(job)
         except UNAVAILABLE as error:

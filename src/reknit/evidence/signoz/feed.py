@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import Final
 
+from reknit.common.background import Backoff, Worker
 from reknit.common.time import Clock, format_duration
 from reknit.evidence.protocol import Batch, EvidenceError
 from reknit.evidence.signoz.arrivals import Arrivals, Record
@@ -35,10 +36,14 @@ class PollingFeed:
         self._changed = threading.Condition()
         self._waiting: deque[Record] = deque()
         self._error: str | None = None
-        self._stopping = threading.Event()
+
         self._complete_at = float("-inf")  # all that SigNoz held at this time has been fetched
-        self._began = self._last_record_at = self.read_at = clock()
-        threading.Thread(target=self._run, name="reknit-signoz", daemon=True).start()
+        self._began = clock()
+        self._last_record_at = self._began
+        self.read_at = self._began
+        backoff = Backoff(every, max(every, _LONGEST_PAUSE))
+        self._worker = Worker("signoz", self._step, every, backoff=backoff, last_step=False, on_failure=self._log_bug)
+        self._worker.start()
 
     @property
     def behind(self) -> float:
@@ -48,7 +53,7 @@ class PollingFeed:
     @property
     def closed(self) -> bool:
         """Whether it has stopped polling."""
-        return self._stopping.is_set()
+        return self._worker.stopping
 
     def read(self) -> Batch:
         """The next page of what has been fetched. Raises EvidenceError once none is left and SigNoz is failing."""
@@ -69,7 +74,7 @@ class PollingFeed:
 
     def close(self) -> None:
         """Stop polling."""
-        self._stopping.set()
+        self._worker.stop()
         with self._changed:
             self._changed.notify_all()
 
@@ -83,34 +88,38 @@ class PollingFeed:
             f"Reknit is {format_duration(self.behind)} behind: SigNoz is slow, or gets more spans than Reknit can read."
         )
 
-    def _run(self) -> None:
-        pause = 0.0
-        while not self._stopping.is_set():
-            began = time.monotonic()
-            try:
-                pause = self._every if self._poll() else 0.0
-                error = self._silence()
-            except Exception as failure:
-                if not (isinstance(failure, EvidenceError) or self._error or self._stopping.is_set()):
-                    _log.exception("Reading from SigNoz failed")
-                error = str(failure) if isinstance(failure, EvidenceError) else f"Reading failed: {failure!r}"
-                pause = max(self._every, min(2 * pause, _LONGEST_PAUSE))
-            with self._changed:
-                self._error = error
-                self._changed.notify_all()
-            self._stopping.wait(began + pause - time.monotonic())
+    def _step(self) -> float:
+        """Poll once, and give the seconds until the next poll."""
+        began = time.monotonic()
+        try:
+            caught_up = self._poll()
+        except Exception as failure:
+            self._set_error(str(failure) if isinstance(failure, EvidenceError) else f"Reading failed: {failure!r}")
+            raise
+        self._set_error(self._silence())
+        return began + self._every - time.monotonic() if caught_up else 0.0
+
+    def _set_error(self, error: str | None) -> None:
+        with self._changed:
+            self._error = error
+            self._changed.notify_all()
+
+    def _log_bug(self, failure: Exception) -> None:
+        """An EvidenceError is SigNoz's trouble, which the reader reports."""
+        if not isinstance(failure, EvidenceError) and not self.closed:
+            _log.error("Reading from SigNoz failed", exc_info=failure)
 
     def _poll(self) -> bool:
         """False while it is still making up for lost time."""
         now = self._clock()
         for records in self._arrivals.poll(now):
             with self._changed:
-                self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING or self._stopping.is_set())
+                self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING or self.closed)
                 self._waiting += records
                 self._changed.notify_all()
             if records:
                 self._last_record_at = self._clock()
-            if self._stopping.is_set():
+            if self.closed:
                 return True
         if self._arrivals.read_until < now:
             return False

@@ -9,7 +9,8 @@ from typing import Any
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import CheckpointTuple, copy_checkpoint
 
-from reknit.rewind.history.checkpoints import History, Saver, Visit, visits_of
+from reknit.rewind.history.checkpoints import History
+from reknit.rewind.history.visits import Saver, Visit, visits_of
 from reknit.rewind.internals import TASKS, DeltaSnapshot, state_keys, task_path_str
 from reknit.rewind.names import FORK_OF, FORKED_AT
 
@@ -36,8 +37,11 @@ class Branch:
         tops = [*earlier, *(other for others in self._beside.values() for other in others)]
         return {one.task for top in tops for one in (top, *visits_of(top.inner))}
 
-    def plant(self, saver: Saver, thread: str, state: Mapping[str, Any]) -> None:
-        """Ancestors come too, with their writes, since a delta channel is rebuilt from them."""
+    def copy_to(self, saver: Saver, thread: str, state: Mapping[str, Any]) -> None:
+        """Write the branch as a new thread, with these keys of the state replaced.
+
+        Ancestors come too, with their writes, since a delta channel is rebuilt from them.
+        """
         starts = {one.point.id: one for one in self._lineage}
         everything = (saved for namespace in self.history.saved.values() for saved in namespace.values())
         chosen = [saved for saved in everything if saved.checkpoint["id"] not in starts and self._precedes(saved)]
@@ -79,8 +83,11 @@ class Branch:
             for key, value in state.items()
             if key in state_keys(point.graph)
         }
-        if (index := self.visit.sent) is not None and isinstance(given := self.visit.input, dict):
-            sends = values[TASKS] = list(point.channels[TASKS].get())
+        index = self.visit.sent
+        given = self.visit.input
+        if index is not None and isinstance(given, dict):
+            sends = list(point.channels[TASKS].get())
+            values[TASKS] = sends
             sends[index] = copy(sends[index])
             sends[index].arg = {key: state.get(key, value) for key, value in given.items()}
         checkpoint["channel_values"].update(values)
@@ -91,6 +98,7 @@ class Branch:
 
 
 def write_thread(saver: Saver, thread: str, checkpoints: Iterable[CheckpointTuple], fork_of: str) -> None:
+    """Save checkpoints and their writes as a thread that is marked as a fork."""
     stored: set[tuple[str, str, object]] = set()
     for saved in sorted(checkpoints, key=lambda saved: saved.checkpoint["id"]):
         namespace = saved.config["configurable"].get("checkpoint_ns", "")

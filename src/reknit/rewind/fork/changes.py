@@ -11,21 +11,26 @@ from langgraph.config import get_config
 from langgraph.graph.message import add_messages
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from reknit.cures.roll_back_prompt import RollBackPrompt
+from reknit.cures.set_knob import SetKnob
+from reknit.cures.switch_model import SwitchModel
 from reknit.guard.runs import current
 from reknit.protocol import graph_names
 from reknit.protocol.leases import Lease
 from reknit.rewind.errors import RewindError, unknown
-from reknit.rewind.history.checkpoints import Visit
+from reknit.rewind.history.visits import Visit
 from reknit.rewind.internals import state_keys
 from reknit.rewind.records import Change
 
 
 def keys_at(visit: Visit) -> list[str]:
+    """The state keys that a fork before this visit may set."""
     sent = visit.input if visit.sent is not None else None
     return list(dict.fromkeys([*state_keys(visit.point.graph), *(sent if isinstance(sent, dict) else ())]))
 
 
 def fitted_state(visit: Visit, state: Mapping[str, Any]) -> dict[str, Any]:
+    """New values for the state, in the graph's own types. Raises RewindError for one that does not fit."""
     for key in state:
         if key not in keys_at(visit):
             raise unknown("state key", key, f"{visit.node} has", keys_at(visit))
@@ -70,17 +75,17 @@ class _Models(dict[str, str]):
         return super().get(asked, self._otherwise)
 
 
-class Leases(Sequence[Lease]):
-    """One for each part of a change, named for it. Given a node, they hold only while that node is running."""
+class ChangeLeases(Sequence[Lease]):
+    """A lease for each part of a change, named for it. Given a node, they hold only while it is running."""
 
     def __init__(self, change: Change, node: str | None) -> None:
         parts: list[tuple[str, str, Mapping[str, Any]]] = []
         if change.model or change.models:
-            parts.append(("the model", "switch_model", {"models": _Models(change)}))
+            parts.append(("the model", SwitchModel.name, {"models": _Models(change)}))
         for name, version in change.prompts.items():
-            parts.append((f"the prompt {name}", "roll_back_prompt", {"prompts": {name: version}}))
+            parts.append((f"the prompt {name}", RollBackPrompt.name, {"prompts": {name: version}}))
         for name, value in change.knobs.items():
-            parts.append((f"the knob {name}", "set_knob", {"values": {name: value}}))
+            parts.append((f"the knob {name}", SetKnob.name, {"values": {name: value}}))
         self.all = [Lease(id=id, cure=cure, params=params, seconds_left=inf) for id, cure, params in parts]
         self.running = True  # the graph is, rather than the gate or the judge
         self._node = node

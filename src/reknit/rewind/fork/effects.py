@@ -1,4 +1,4 @@
-"""Keep a fork from doing again what the run did: its writing tools, and its writes to LangGraph's store."""
+"""Keep a fork from doing again what the run did through its writing tools."""
 
 import threading
 from collections import defaultdict
@@ -8,20 +8,19 @@ from typing import Any, Final
 
 import msgspec
 from langchain_core.messages import AIMessage, ToolMessage
-from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result
-from langgraph.store.memory import InMemoryStore
 
 from reknit.guard.errors import ReknitError
 from reknit.guard.gate import Interceptor, ToolCall
 from reknit.guard.plans.files import recorded_writes
 from reknit.guard.runs import Run
 from reknit.integrations.langgraph.journal import thread_writes
-from reknit.rewind.fork.thread_patches import is_others
-from reknit.rewind.history.checkpoints import History, ThreadTurn
-from reknit.rewind.history.values import AMPLE, plain
+from reknit.rewind.fork.thread_patches import is_other_work
+from reknit.rewind.history.checkpoints import History
+from reknit.rewind.history.visits import ThreadTurn
 from reknit.rewind.records import ForkWrite
+from reknit.rewind.values import AMPLE, plain
 
-UNSEEN: Final = (
+UNGUARDED_WRITES_NOTE: Final = (
     "Reknit holds back only tools: LangChain's, and functions marked @reknit.tool. Whatever a node does by itself "
     "(HTTP, SQL, files, subprocesses) and tools that a provider hosts happen again in a fork."
 )
@@ -31,6 +30,8 @@ Recorded = Mapping[Key, list[tuple[str | None, Any]]]  # each result in order, w
 
 
 class WriteRefused(ReknitError):
+    """A write that a fork may neither make nor answer from the record."""
+
     reason = "fork"
 
 
@@ -39,24 +40,20 @@ def _key(tool: str, arguments: Any) -> Key:
 
 
 def recorded_calls(history: History, turn: ThreadTurn) -> Recorded:
-    """From the run's messages, and from its journal, which also knows tools that code called."""
+    """The results of a turn's tool calls: from its messages, and its journal, which knows calls made by code."""
     in_messages: defaultdict[Key, list[tuple[str | None, Any]]] = defaultdict(list)
     asked: dict[str | None, Key] = {}
-    answered = {
-        one.tool_call_id for one in _messages(turn.points[0].state.values()) if isinstance(one, ToolMessage)
-    }  # in earlier turns
+    earlier_turns = _messages(turn.points[0].state.values())
+    answered = {one.tool_call_id for one in earlier_turns if isinstance(one, ToolMessage)}
     # A subgraph's own steps come first, since its node writes all their messages again.
     for visit in sorted(turn.visits, key=lambda visit: bool(visit.inner)):
         for message in _messages(value for _, value in visit.writes):
             if isinstance(message, AIMessage):
                 for call in message.tool_calls:
-                    if (
-                        not visit.inner
-                        and call["id"] in asked
-                        and asked[call["id"]] != _key(call["name"], call["args"])
-                    ):
+                    key = _key(call["name"], call["args"])
+                    if not visit.inner and asked.get(call["id"], key) != key:
                         answered.discard(call["id"] or "")  # some providers number each reply's calls from 0
-                    asked[call["id"]] = _key(call["name"], call["args"])
+                    asked[call["id"]] = key
             elif isinstance(message, ToolMessage) and message.tool_call_id not in answered:
                 answered.add(message.tool_call_id)
                 result = message.content if message.artifact is None else (message.content, message.artifact)
@@ -75,7 +72,7 @@ def _messages(values: Iterable[Any]) -> Iterator[Any]:
         yield from value if isinstance(value, list) else [value]
 
 
-class Writes(Interceptor):
+class WriteInterceptor(Interceptor):
     """Answers a writing tool from the record, lets it run if it is allowed by name, and otherwise stops the fork."""
 
     def __init__(self, recorded: Recorded, kept: Collection[str], allow: Collection[str]) -> None:
@@ -89,14 +86,18 @@ class Writes(Interceptor):
         }
 
     def note(self, call: ToolCall, handling: Any) -> None:
+        """Record how a writing call was handled."""
         self.seen.append(ForkWrite(tool=call.name, arguments=plain(call.arguments, AMPLE), handling=handling))
 
     def before(self, call: ToolCall) -> None:
+        """Let a call run, give it its recorded result, or stop the fork."""
         if call.options.read_only:
             return
         with self._lock:
             results = self._results.get(_key(call.name, call.arguments))
-            handling: Any = "ran" if call.name in self.allow else "replayed" if results else "refused"
+            handling: Any = "replayed" if results else "refused"
+            if call.name in self.allow:
+                handling = "ran"
             self.note(call, handling)
             if handling == "replayed" and results:
                 call.answer(deepcopy(results.pop(0) if len(results) > 1 else results[0]))
@@ -111,15 +112,16 @@ class Writes(Interceptor):
             )
 
 
-class Strays(Interceptor):
-    """For writing calls outside any run, while a fork shares the process. They may be its work, so none runs."""
+class RunlessWriteBlocker(Interceptor):
+    """Refuses writing calls outside any run while a fork shares the process, as they may be its work."""
 
-    def __init__(self, fork: Run, writes: Writes) -> None:
+    def __init__(self, fork: Run, writes: WriteInterceptor) -> None:
         self._fork = fork
         self._writes = writes
 
     def before(self, call: ToolCall) -> None:
-        if call.options.read_only or call.name in self._writes.allow or is_others():
+        """Refuse a writing call and stop the fork, unless the call is allowed or is other work."""
+        if call.options.read_only or call.name in self._writes.allow or is_other_work():
             return
         # Nor does it get a recorded result, which would be a lie if the call is production's.
         self._writes.note(call, "refused")
@@ -130,24 +132,3 @@ class Strays(Interceptor):
         )
         self._fork.latch(WriteRefused(message))
         raise WriteRefused(message)
-
-
-class Overlay(BaseStore):
-    """Reads the graph's own store, and keeps writes to itself. A search sees the real store alone."""
-
-    def __init__(self, real: BaseStore) -> None:
-        self._real = real
-        self._own = InMemoryStore()
-        self._written: set[tuple[tuple[str, ...], str]] = set()
-
-    def _store_for(self, op: Op) -> BaseStore:
-        if isinstance(op, PutOp):
-            self._written.add((op.namespace, op.key))
-        mine = isinstance(op, PutOp | GetOp) and (op.namespace, op.key) in self._written
-        return self._own if mine else self._real
-
-    def batch(self, ops: Iterable[Op]) -> list[Result]:
-        return [self._store_for(op).batch([op])[0] for op in ops]
-
-    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        return [(await self._store_for(op).abatch([op]))[0] for op in ops]

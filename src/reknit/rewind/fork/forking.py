@@ -3,26 +3,28 @@
 from dataclasses import replace
 
 from reknit.rewind.fork.branching import write_thread
-from reknit.rewind.fork.effects import UNSEEN
+from reknit.rewind.fork.effects import UNGUARDED_WRITES_NOTE
 from reknit.rewind.fork.replay import Replay, Replayer
-from reknit.rewind.history.checkpoints import Visit
 from reknit.rewind.history.compare import compare
-from reknit.rewind.history.routes import passed_by
-from reknit.rewind.history.timeline import Spending, timeline_of
+from reknit.rewind.history.routes import lost_route_notes
+from reknit.rewind.history.timeline import timeline_of
+from reknit.rewind.history.usage import VisitUsages
+from reknit.rewind.history.visits import Visit
 from reknit.rewind.records import Fork
-from reknit.rewind.requests import ForkTask
+from reknit.rewind.requests import ForkRequest
 
 
-def fork(replayer: Replayer, visit: Visit, order: ForkTask) -> Fork:
+def fork(replayer: Replayer, visit: Visit, request: ForkRequest) -> Fork:
+    """Replay from before a visit, compare the result with the run, and save it."""
     history = replayer.history
     turn = replayer.turn
-    attempt = replayer.attempt(visit, order.change, only_node=order.only_node, compare=True)
+    attempt = replayer.attempt(visit, request.change, only_node=request.only_node, compare=True)
     assert attempt.original_verdict is not None
     forked = replayer.history_of(attempt)
-    spent = Spending(history), Spending(forked)
+    spent = VisitUsages(history), VisitUsages(forked)
     result = Fork(
         before=visit.id,
-        change=order.change,
+        change=request.change,
         status=attempt.status,
         reason=attempt.reason,
         verdict=attempt.verdict,
@@ -31,11 +33,16 @@ def fork(replayer: Replayer, visit: Visit, order: ForkTask) -> Fork:
         fork=timeline_of(forked, forked.turns[-1:], spent[1]),
         comparison=compare(turn, forked.turns[-1], attempt.kept, spent),
         writes=attempt.writes,
-        notes=(*attempt.notes, *_notes(attempt, visit), *passed_by(turn, forked.turns[-1], attempt.kept), UNSEEN),
+        notes=(
+            *attempt.notes,
+            *_notes(attempt, visit),
+            *lost_route_notes(turn, forked.turns[-1], attempt.kept),
+            UNGUARDED_WRITES_NOTE,
+        ),
     )
     try:
         saved = [one for namespace in forked.saved.values() for one in namespace.values()]
-        write_thread(history.saver, attempt.thread, saved, order.target.thread)
+        write_thread(history.saver, attempt.thread, saved, request.target.thread)
     except Exception as error:  # such as a read-only replica; what the fork showed still stands
         return replace(result, notes=(f"The fork's thread could not be saved whole: {error}", *result.notes))
     return result

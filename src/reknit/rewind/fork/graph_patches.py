@@ -4,7 +4,7 @@ A graph that a node invokes with a thread of its own uses its own checkpointer a
 overrides `run` need never come to the gate.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import aclosing
 from functools import cache, wraps
 from typing import Any
@@ -12,44 +12,73 @@ from typing import Any
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.pregel import Pregel
-from langgraph.store.base import BaseStore
+from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result
+from langgraph.store.memory import InMemoryStore
 
 from reknit.guard import state
 from reknit.guard.gate import Interceptor, declared
 from reknit.guard.runs import Run, current
-from reknit.rewind.fork.effects import Overlay, WriteRefused
-from reknit.rewind.history.checkpoints import Graph
+from reknit.rewind.fork.effects import WriteRefused
+from reknit.rewind.history.visits import CompiledGraph
 from reknit.rewind.internals import CONFIG_KEY_CHECKPOINTER, ensure_config
 
 
+class StoreOverlay(BaseStore):
+    """A store that reads the graph's own, and keeps writes to itself. A search sees the real store alone."""
+
+    def __init__(self, real: BaseStore) -> None:
+        self._real = real
+        self._own = InMemoryStore()
+        self._written: set[tuple[tuple[str, ...], str]] = set()
+
+    def _store_for(self, op: Op) -> BaseStore:
+        if isinstance(op, PutOp):
+            self._written.add((op.namespace, op.key))
+        mine = isinstance(op, PutOp | GetOp) and (op.namespace, op.key) in self._written
+        return self._own if mine else self._real
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        """Send each operation to the store that holds its key."""
+        return [self._store_for(op).batch([op])[0] for op in ops]
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        """Send each operation to the store that holds its key, from async code."""
+        return [(await self._store_for(op).abatch([op]))[0] for op in ops]
+
+
 class GraphPatches(Interceptor):
-    """An interceptor only so that it travels with the fork's run. `threads` are those that forks began."""
+    """One fork's state for the patches on graphs and tools.
+
+    An interceptor only so that it travels with the fork's run. `threads` are those that forks began.
+    """
 
     def __init__(self, threads: set[str], allow: Collection[str]) -> None:
         self.threads = threads
         self.allow = allow
-        self._overlays: dict[int, Overlay] = {}
-        _watch()
+        self._overlays: dict[int, StoreOverlay] = {}
+        _install()
 
     def overlaid(self, store: BaseStore | None) -> BaseStore | None:
-        if store is None or isinstance(store, Overlay):
+        """The fork's overlay of a store."""
+        if store is None or isinstance(store, StoreOverlay):
             return store
-        return self._overlays.setdefault(id(store), Overlay(store))
+        return self._overlays.setdefault(id(store), StoreOverlay(store))
 
 
 class _Call:
     """Of a graph, in a fork."""
 
-    def __init__(self, run: Run, detours: GraphPatches, graph: Graph, config: Any) -> None:
+    def __init__(self, run: Run, patches: GraphPatches, graph: CompiledGraph, config: Any) -> None:
         self._run = run
-        self._detours = detours
+        self._patches = patches
         self.graph = graph
-        if (store := detours.overlaid(graph.store)) is not graph.store:
+        store = patches.overlaid(graph.store)
+        if store is not graph.store:
             self.graph = graph.copy({"store": store})
         given = ensure_config(graph.config, config)["configurable"]
         self._thread = str(given.get("thread_id"))
         self.place: Any = {"configurable": {"thread_id": self._thread, "checkpoint_ns": ""}}
-        free = CONFIG_KEY_CHECKPOINTER in given or self._thread in detours.threads or graph.name in detours.allow
+        free = CONFIG_KEY_CHECKPOINTER in given or self._thread in patches.threads or graph.name in patches.allow
         self.saver = graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) and not free else None
 
     def admit(self, saved: object) -> None:
@@ -61,7 +90,7 @@ class _Call:
                     "no thread of its own"
                 )
             )
-        self._detours.threads.add(self._thread)
+        self._patches.threads.add(self._thread)
 
 
 def _fork() -> tuple[Run, GraphPatches] | None:
@@ -71,7 +100,7 @@ def _fork() -> tuple[Run, GraphPatches] | None:
 
 
 @cache
-def _watch() -> None:
+def _install() -> None:
     for owner, name, wrap in (
         (Pregel, "stream", _streaming),
         (Pregel, "astream", _streaming_async),
@@ -84,31 +113,33 @@ def _watch() -> None:
         setattr(owner, name, wraps(original)(wrap(original)))
 
 
-def _admitted(graph: Graph, config: Any) -> Graph:
+def _admitted(graph: CompiledGraph, config: Any) -> CompiledGraph:
     if (fork := _fork()) is None:
         return graph
-    if (call := _Call(*fork, graph, config)).saver is not None:
+    call = _Call(*fork, graph, config)
+    if call.saver is not None:
         call.admit(call.saver.get_tuple(call.place))
     return call.graph
 
 
-async def _admitted_async(graph: Graph, config: Any) -> Graph:
+async def _admitted_async(graph: CompiledGraph, config: Any) -> CompiledGraph:
     if (fork := _fork()) is None:
         return graph
-    if (call := _Call(*fork, graph, config)).saver is not None:
+    call = _Call(*fork, graph, config)
+    if call.saver is not None:
         call.admit(await call.saver.aget_tuple(call.place))
     return call.graph
 
 
 def _streaming(original: Callable[..., Any]) -> Callable[..., Any]:
-    def stream(graph: Graph, input: Any, config: Any = None, **options: Any) -> Any:
+    def stream(graph: CompiledGraph, input: Any, config: Any = None, **options: Any) -> Any:
         return original(_admitted(graph, config), input, config, **options)
 
     return stream
 
 
 def _streaming_async(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def in_fork(graph: Graph, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+    async def in_fork(graph: CompiledGraph, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
         async with aclosing(original(await _admitted_async(graph, config), input, config, **options)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -117,14 +148,14 @@ def _streaming_async(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _updating(original: Callable[..., Any]) -> Callable[..., Any]:
-    def update(graph: Graph, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def update(graph: CompiledGraph, config: Any, *args: Any, **kwargs: Any) -> Any:
         return original(_admitted(graph, config), config, *args, **kwargs)
 
     return update
 
 
 def _updating_async(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def update(graph: Graph, config: Any, *args: Any, **kwargs: Any) -> Any:
+    async def update(graph: CompiledGraph, config: Any, *args: Any, **kwargs: Any) -> Any:
         return await original(await _admitted_async(graph, config), config, *args, **kwargs)
 
     return update
@@ -134,9 +165,9 @@ def _invoking(original: Callable[..., Any]) -> Callable[..., Any]:
     def check(tool: BaseTool) -> None:
         if (type(tool).run, type(tool).arun) == (BaseTool.run, BaseTool.arun) or (fork := _fork()) is None:
             return
-        run, detours = fork
+        run, patches = fork
         options = run.guard.settings.tools.get(tool.name) or declared.get(tool.name)
-        if tool.name not in detours.allow and not (options and options.read_only):
+        if tool.name not in patches.allow and not (options and options.read_only):
             raise run.latch(
                 WriteRefused(
                     f"the writing tool {tool.name} was not run: it overrides `run` or `arun`, so it cannot be given a "

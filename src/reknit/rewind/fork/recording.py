@@ -1,4 +1,4 @@
-"""Have the guard on for an attempt, and hear what it sees."""
+"""Have the guard on for an attempt, and capture the spans that it makes."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,12 @@ from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names, records
 from reknit.rewind.errors import RewindError
 
-_one_at_a_time: Final = threading.RLock()  # an attempt listens to the process's one guard
+_one_at_a_time: Final = threading.RLock()  # an attempt captures the spans of the process's default guard
 
 
 @contextmanager
 def own_trace(block: Block) -> Iterator[Run]:
-    """In a trace of its own. The block's stop is already in the attempt's status."""
+    """Open a block's run in a trace of its own. Its stop is not raised, being already in the attempt's status."""
     token = spans.attach(spans.Context())
     run = block.open()
     try:
@@ -38,7 +38,7 @@ def own_trace(block: Block) -> Iterator[Run]:
 
 
 @contextmanager
-def listening() -> Iterator[list[LiveSpan]]:
+def capturing_spans() -> Iterator[list[LiveSpan]]:
     """Gives the spans that end meanwhile.
 
     A process that never started the guard gets one that exports nothing, and keeps it for what forks leave behind.
@@ -47,27 +47,30 @@ def listening() -> Iterator[list[LiveSpan]]:
         guard = guarding.Guard(guarding.Settings()) if guarding.guard is guarding.IDLE else guarding.guard
         if not guard.acts:
             raise RewindError("The guard is what holds a fork's writing tools back, so unset REKNIT_MODE to fork.")
-        heard = list[LiveSpan]()
+        ended = list[LiveSpan]()
         emit = guard.emit
 
-        def overhear(span: LiveSpan) -> None:
-            heard.append(span)
+        def capture(span: LiveSpan) -> None:
+            ended.append(span)
             emit(span)
 
         guarding.guard = guard
-        guard.emit = overhear
+        guard.emit = capture
         try:
             integrations.install()
             if not hasattr(BaseTool.run, "__wrapped__"):
                 raise RewindError("The guard could not hook this version of LangChain's tools, so no fork is safe.")
-            yield heard
+            yield ended
         finally:
             guard.emit = emit
 
 
-def others_writes(heard: Sequence[LiveSpan]) -> list[str]:
-    """A worker that opens a run of its own for a job that was not followed looks just like production."""
-    others = (span.attributes for span in heard if names.FORK_OF not in span.attributes)
+def other_work_notes(ended: Sequence[LiveSpan]) -> list[str]:
+    """A note on the writing tools that other work called during a fork, if any did.
+
+    A worker that opens a run of its own for a job that was not followed looks just like production.
+    """
+    others = (span.attributes for span in ended if names.FORK_OF not in span.attributes)
     called = {
         one[names.TOOL] for one in others if one.get(names.KIND) == names.TOOL_CALL and names.BLAMELESS not in one
     }
@@ -81,10 +84,12 @@ def others_writes(heard: Sequence[LiveSpan]) -> list[str]:
 
 
 def was_sent(span: LiveSpan) -> bool:
+    """Whether the span is of a model call that the guard let through."""
     return span.attributes.get(names.KIND) == names.MODEL_CALL and span.attributes.get(names.BLAMELESS) != "guard"
 
 
 def as_record(span: LiveSpan) -> records.Span:
+    """A finished span of the guard's as a record, with what `measure` reads."""
     return records.Span(
         service="",
         trace_id="",
@@ -93,5 +98,6 @@ def as_record(span: LiveSpan) -> records.Span:
         name=span.name,
         start=span.started / 1e9,
         duration=(span.ended - span.started) / 1e9,
+        error=span.error is not None,
         attributes=span.attributes,
     )

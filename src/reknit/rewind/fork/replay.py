@@ -11,6 +11,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 from opentelemetry.trace import SpanContext
 
+from reknit.common.coroutines import LoopThread
 from reknit.guard.blocks import Block
 from reknit.guard.budgets import Budget
 from reknit.guard.errors import ReknitError
@@ -18,25 +19,27 @@ from reknit.guard.runs import Run
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
 from reknit.rewind.errors import RewindError
-from reknit.rewind.event_loop import EventLoopThread
 from reknit.rewind.fork import recording, thread_patches
 from reknit.rewind.fork.branching import Branch
-from reknit.rewind.fork.changes import Leases, fitted_state
-from reknit.rewind.fork.effects import Strays, Writes, recorded_calls
+from reknit.rewind.fork.changes import ChangeLeases, fitted_state
+from reknit.rewind.fork.effects import RunlessWriteBlocker, WriteInterceptor, recorded_calls
 from reknit.rewind.fork.graph_patches import GraphPatches
 from reknit.rewind.gates import Gate
-from reknit.rewind.history.checkpoints import Graph, History, Saver, ThreadTurn, Visit
+from reknit.rewind.history.checkpoints import History
 from reknit.rewind.history.routes import check_routes
-from reknit.rewind.history.telemetry import NodeSpan, Target, Traced, measure
+from reknit.rewind.history.telemetry import measure
+from reknit.rewind.history.visits import CompiledGraph, Saver, ThreadTurn, Visit
 from reknit.rewind.names import FORK_BEFORE, FORK_OF
 from reknit.rewind.records import Change, ForkStatus, ForkWrite, NodeUsage, Verdict
-from reknit.rewind.requests import Terms
+from reknit.rewind.requests import ForkOptions, NodeSpan, Target, TracedRun
 
 _NOT_CONFIGURATION: Final = ("source", "step", "parents", "run_id", "thread_id")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replay:
+    """The outcome of one attempt, with the checkpointer in memory that holds its thread."""
+
     thread: str
     saver: Saver
     kept: set[str]
@@ -61,9 +64,9 @@ class Replayer:
         history: History,
         turn: ThreadTurn,
         *,
-        terms: Terms,
+        options: ForkOptions,
         gate: Gate,
-        loop: EventLoopThread,
+        loop: LoopThread,
         context: Any,
         run_async: bool,
     ) -> None:
@@ -75,7 +78,7 @@ class Replayer:
         self.traced = history.run_of(turn)
         self.exhausted: str | None = None  # why no more can be tried
         self._recorded = recorded_calls(history, turn)
-        self._terms = terms
+        self._options = options
         self._loop = loop
         self._context = context
         self._async = run_async
@@ -88,30 +91,33 @@ class Replayer:
     def attempt(
         self, visit: Visit, change: Change, *, only_node: bool, whole: bool = False, compare: bool = False
     ) -> Replay:
-        """With `compare`, the judge is asked too, and the original gets a verdict as well."""
+        """Run the graph once from before a visit, with a change.
+
+        With `compare`, the judge is asked too, and the original gets a verdict as well.
+        """
         state = fitted_state(visit, change.state)
         thread = f"fork-{secrets.token_hex(6)}"
         persistent = _keeps_history(visit)
         branch = Branch(self.history, visit, whole=whole or persistent)
         saver = InMemorySaver(serde=self.history.saver.serde)
-        branch.plant(saver, thread, state)
+        branch.copy_to(saver, thread, state)
         own = self.history.graph
-        detours = GraphPatches(self._threads, self._terms.allow)
-        graph = own.copy({"checkpointer": saver, "cache": None, "store": detours.overlaid(own.store)})
+        patches = GraphPatches(self._threads, self._options.allow)
+        graph = own.copy({"checkpointer": saver, "cache": None, "store": patches.overlaid(own.store)})
         self._threads.add(thread)
         kept = branch.kept()
-        leases = Leases(change, visit.node if only_node else None)
-        writes = Writes(self._recorded, kept, self._terms.allow)
+        leases = ChangeLeases(change, visit.node if only_node else None)
+        writes = WriteInterceptor(self._recorded, kept, self._options.allow)
         original = None
         notes = list[str]()
-        with recording.listening() as heard, self._guarded(visit, writes, detours, leases) as run:
+        with recording.capturing_spans() as ended, self._guarded(visit, writes, patches, leases) as run:
             if self.traced:
                 run.span.add_link(SpanContext(int(self.traced.trace_id, 16), int(self.traced.id[-16:], 16), True))
             began = time.perf_counter()
             status, reason, final = self._run(graph, thread, visit, run, addressed=persistent)
             leases.running = False
             usage = NodeUsage(
-                model_calls=sum(recording.was_sent(span) for span in heard if span.trace_id == run.span.trace_id),
+                model_calls=sum(recording.was_sent(span) for span in ended if span.trace_id == run.span.trace_id),
                 input_tokens=run.input_tokens,
                 output_tokens=run.output_tokens,
                 cost_usd=run.tally.usd if run.tally.priced else None,
@@ -124,7 +130,7 @@ class Replayer:
                 run.score("judge", verdict.score)
             if compare:
                 original = self._original(notes)
-        notes += recording.others_writes(heard)
+        notes += recording.other_work_notes(ended)
         return Replay(
             thread=thread,
             saver=saver,
@@ -136,43 +142,46 @@ class Replayer:
             verdict=verdict,
             original_verdict=original,
             usage=usage,
-            measured=measure([recording.as_record(span) for span in heard if span.trace_id == run.span.trace_id]),
+            measured=measure([recording.as_record(span) for span in ended if span.trace_id == run.span.trace_id]),
             writes=tuple(writes.seen),
             idle=tuple(lease.id for lease in leases.all if lease.id not in run.acted),
             notes=tuple(dict.fromkeys(notes)),
         )
 
     def history_of(self, attempt: Replay) -> History:
+        """An attempt's thread, read as a run's is."""
         kept = {task: measured for task, measured in self.history.target.measured.items() if task in attempt.kept}
-        run = Traced(id=attempt.run_id, trace_id=attempt.trace_id, first="", last="~", failed=False)
+        run = TracedRun(id=attempt.run_id, trace_id=attempt.trace_id, first="", last="~", failed=False)
         first = self.history.turns[0].points[0].id
         target = Target(thread=attempt.thread, first=first, runs=(run,), measured=kept | attempt.measured)
         return History(self.history.graph, attempt.saver, target, to_copy=True)
 
     def original_verdict(self, visit: Visit) -> Verdict:
-        """On a fork's terms, since the gate too may call models and tools."""
-        writes = Writes(self._recorded, (), self._terms.allow)
-        detours = GraphPatches(self._threads, self._terms.allow)
-        with recording.listening(), self._guarded(visit, writes, detours, ()):
+        """The gate's verdict on the run itself, under a fork's rules, since a gate may call tools."""
+        writes = WriteInterceptor(self._recorded, (), self._options.allow)
+        patches = GraphPatches(self._threads, self._options.allow)
+        with recording.capturing_spans(), self._guarded(visit, writes, patches, ()):
             return self._original(None)
 
     @contextmanager
-    def _guarded(self, visit: Visit, writes: Writes, detours: GraphPatches, leases: Sequence[Lease]) -> Iterator[Run]:
+    def _guarded(
+        self, visit: Visit, writes: WriteInterceptor, patches: GraphPatches, leases: Sequence[Lease]
+    ) -> Iterator[Run]:
         marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
         name = f"fork of {self.history.graph.get_name()}"
-        block = Block(name, budget=self._budget(), interceptors=[writes, detours], leases=leases, attributes=marks)
+        block = Block(name, budget=self._budget(), interceptors=[writes, patches], leases=leases, attributes=marks)
         with recording.own_trace(block) as run:
-            if self._terms.alone:
+            if self._options.alone:
                 run.guard.adopter = block.frame
             else:
-                thread_patches.follow()
-                run.guard.for_strays = [Strays(run, writes)]
+                thread_patches.install()
+                run.guard.for_strays = [RunlessWriteBlocker(run, writes)]
             try:
                 yield run
             finally:
                 run.guard.for_strays = ()
-                self._usd = self._usd + run.tally.usd
-                self._tokens = self._tokens + run.tally.tokens
+                self._usd += run.tally.usd
+                self._tokens += run.tally.tokens
 
     def _original(self, notes: list[str] | None) -> Verdict:
         turn = self.turn
@@ -193,16 +202,17 @@ class Replayer:
         if notes is None:
             return verdict
         score, trouble = self.gate.score(state)
-        notes += filter(None, [trouble])
+        if trouble:
+            notes.append(trouble)
         return replace(verdict, score=score)
 
     def _seconds_left(self) -> float | None:
-        limit = self._terms.seconds
+        limit = self._options.seconds
         return None if limit is None else max(0.0, limit - (time.monotonic() - self._began))
 
     def _budget(self) -> Budget:
-        usd = self._terms.max_usd
-        tokens = self._terms.max_tokens
+        usd = self._options.max_usd
+        tokens = self._options.max_tokens
         seconds = self._seconds_left()
         if seconds == 0:
             self.exhausted = "it reached its time limit"
@@ -213,13 +223,16 @@ class Replayer:
         )
 
     def _run(
-        self, graph: Graph, thread: str, visit: Visit, run: Run, *, addressed: bool
+        self, graph: CompiledGraph, thread: str, visit: Visit, run: Run, *, addressed: bool
     ) -> tuple[ForkStatus, str | None, Mapping[str, Any]]:
         config = self._config(thread, visit)
-        answers = list(self._terms.answers)
+        answers = list(self._options.answers)
         first = {**config, "configurable": {**config["configurable"], "checkpoint_id": visit.point.id}}
         breaks = graph.interrupt_before_nodes
-        options = {"context": self._context, "interrupt_before": "*" if breaks == "*" else [*breaks, *self._breaks]}
+        invoke_options = {
+            "context": self._context,
+            "interrupt_before": "*" if breaks == "*" else [*breaks, *self._breaks],
+        }
         invoke: Any = graph.ainvoke if self._async else graph.invoke
         given: Command[Any] | None = None
         waiting = f"It waits for an approval before {visit.node}" if visit.point.waited else None
@@ -231,7 +244,7 @@ class Replayer:
                     answer = answers.pop(0)
                     asked = graph.get_state(config).interrupts
                     given = Command(resume={asked[0].id: answer}) if asked else None
-                self._loop.result(invoke(given, first if addressed else config, durability="sync", **options))
+                self._loop.result(invoke(given, first if addressed else config, durability="sync", **invoke_options))
                 addressed = False
                 now = graph.get_state(config)
                 if run.stop is not None:
@@ -243,7 +256,8 @@ class Replayer:
                 if now.interrupts:
                     waiting = f"It asks for an approval again: {str(now.interrupts[0].value)[:300]}"
         except Exception as error:
-            if not isinstance(stop := run.stop, ReknitError) or stop.reason in ("loop", "plan"):
+            stop = run.stop
+            if not isinstance(stop, ReknitError) or stop.reason in ("loop", "plan"):
                 return "error", f"It raised {stop or error!r}", {}
             if stop.reason != "budget":
                 return "stopped", f"It was stopped: {stop}.", {}

@@ -24,7 +24,7 @@ _SUBMITTING: Final = ("apply_async", "_map_async", "imap", "imap_unordered")  # 
 
 
 @dataclass(frozen=True, slots=True)
-class _Handed:
+class _ForkItem:
     """What a fork put in a queue, until it is taken out."""
 
     item: Any
@@ -40,10 +40,11 @@ class _Job(NamedTuple):
 
 
 _job: ContextVar[_Job | None] = ContextVar("reknit_job", default=None)
-_lenders: WeakSet[Queue[Any]] = WeakSet()  # a fork takes from these, so what it puts there is no job but a connection
+# A fork takes from these, so what it puts there is no job but something borrowed, such as a connection.
+_resource_pools: WeakSet[Queue[Any]] = WeakSet()
 
 
-def is_others() -> bool:
+def is_other_work() -> bool:
     """Whether the code under way is known not to be a fork's."""
     if current.get() is not None:
         return _fork() is None
@@ -58,8 +59,11 @@ def _fork() -> Frame | None:
 
 
 @cache
-def follow() -> None:
-    """For the life of the process, since a job may wait in its queue until after the fork has ended."""
+def install() -> None:
+    """Patch queues and thread pools, once.
+
+    For the life of the process, since a job may wait in its queue until after the fork has ended.
+    """
     _follow_queues(Queue)
     for pool, name in ((ThreadPoolExecutor, "submit"), *((ThreadPool, name) for name in _SUBMITTING)):
         setattr(pool, name, _submitting(getattr(pool, name)))
@@ -74,14 +78,17 @@ def _follow_queues(kind: Any) -> None:
 
     def stored(queue: Any, item: Any) -> None:
         frame = _fork()
-        store(queue, _Handed(item, frame) if frame and type(queue)._get is taken and queue not in _lenders else item)
+        store(
+            queue,
+            _ForkItem(item, frame) if frame and type(queue)._get is taken and queue not in _resource_pools else item,
+        )
 
     # A worker from before the first fork may hold on to the old `get`, but comes through here.
     def taken(queue: Any) -> Any:
         _leave(queue)
         item = take(queue)
-        if not isinstance(item, _Handed):
-            if _job.get() is None and queue not in _lenders:
+        if not isinstance(item, _ForkItem):
+            if _job.get() is None and queue not in _resource_pools:
                 _job.set(_Job(queue, None, None))
             return item
         if _fork() is None:
@@ -97,7 +104,7 @@ def _follow_queues(kind: Any) -> None:
     def getting(queue: Any, *args: Any, **kwargs: Any) -> Any:
         _leave(queue)
         if _fork():
-            _lenders.add(queue)
+            _resource_pools.add(queue)
         return get(queue, *args, **kwargs)
 
     def done(queue: Any) -> None:
@@ -121,9 +128,9 @@ def _leave(source: object) -> None:
 def _submitting(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def submit(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function, rest = (args[0], args[1:]) if args else (kwargs.pop("func"), ())
+        function = args[0] if args else kwargs.pop("func")
         fork = _fork()
-        job = _Job(pool, fork, None) if fork or is_others() else None
+        job = _Job(pool, fork, None) if fork or is_other_work() else None
 
         def work(*args: Any, **kwargs: Any) -> Any:
             # Even for a job that is nobody's: it may take a fork's from a queue, which must not stay with the thread.
@@ -135,6 +142,6 @@ def _submitting(original: Callable[..., Any]) -> Callable[..., Any]:
                 current.reset(frame_token)
                 _job.reset(job_token)
 
-        return original(pool, work, *rest, **kwargs)
+        return original(pool, work, *args[1:], **kwargs)
 
     return submit

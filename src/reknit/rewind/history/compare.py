@@ -4,15 +4,16 @@ from collections.abc import Collection, Iterator
 from difflib import SequenceMatcher
 from typing import Any
 
-from reknit.rewind.history.checkpoints import ThreadTurn, Visit
-from reknit.rewind.history.timeline import Spending
-from reknit.rewind.history.values import AMPLE, differences, shown
+from reknit.rewind.history.usage import VisitUsages
+from reknit.rewind.history.visits import ThreadTurn, Visit
 from reknit.rewind.records import Comparison, Pair
+from reknit.rewind.values import AMPLE, differences, shown
 
 
 def compare(
-    original: ThreadTurn, fork: ThreadTurn, kept: Collection[str], spent: tuple[Spending, Spending]
+    original: ThreadTurn, fork: ThreadTurn, kept: Collection[str], spent: tuple[VisitUsages, VisitUsages]
 ) -> Comparison:
+    """Pair a run's steps with its fork's, and find where they first differ."""
     pairs = tuple(_pairs(original.visits, fork.visits, kept))
     around = {visit.id for visit in (*original.visits, *fork.visits) if visit.inner}
     differing = [pair.original or pair.fork for pair in pairs if pair.relation not in ("kept", "same")]

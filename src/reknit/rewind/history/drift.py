@@ -14,12 +14,16 @@ EDGE: Final = "branch:to:"
 
 
 def check_shape(graph: Any, before: CheckpointTuple | None, last: CheckpointTuple, tasks: Iterable[GraphTask]) -> None:
-    """Only what came after `before` counts, since a long thread may have outlived several shapes."""
+    """Raise GraphChanged if the graph lacks something that the run used, or has a new edge.
+
+    Only what came after `before` counts, since a long thread may have outlived several shapes.
+    """
     if changes := list(dict.fromkeys((*_missing(graph, before, last), *_new_edges(graph, tasks)))):
         raise changed(graph, changes)
 
 
 def changed(graph: Any, changes: Sequence[str], advice: str = "") -> GraphChanged:
+    """The error for a graph that has changed, with its present shape."""
     edges = [f"{start} -> {end}" for start, end in sorted(getattr(getattr(graph, "builder", None), "edges", ()))]
     return GraphChanged(
         f"The graph has changed since the run: {'; '.join(changes[:10])}. "

@@ -9,12 +9,15 @@ from statistics import fmean, median
 from reknit.measures.stats import wilson
 from reknit.rewind.errors import RewindError
 from reknit.rewind.gates import Function, Gate
-from reknit.rewind.history.checkpoints import History, ThreadTurn, Visit
-from reknit.rewind.history.timeline import Spending
+from reknit.rewind.history.checkpoints import History
+from reknit.rewind.history.usage import VisitUsages
+from reknit.rewind.history.visits import ThreadTurn, Visit
 from reknit.rewind.records import NodeRecord, NodeUsage, Reliability, RunRecord
 
 
-class Table:
+class ReliabilityTable:
+    """Collects runs and their visits, to give pass rates and costs by node."""
+
     def __init__(self, failed_if: Function | None, gate: Gate | None) -> None:
         self._failed_if = failed_if
         self._gate = gate
@@ -22,12 +25,13 @@ class Table:
         self._runs: list[RunRecord] = []
 
     def add(self, history: History) -> None:
-        spending = Spending(history)
+        """Add each turn of a thread as a run."""
+        usages = VisitUsages(history)
         for turn in history.turns:
             ran = [visit for visit in turn.visits if visit.status in ("ok", "error")]
             failing = [visit for visit in ran if self._fails(visit)]
             for visit in ran:
-                self._visits[visit.node].append((visit not in failing, spending.usage[visit]))
+                self._visits[visit.node].append((visit not in failing, usages.usage[visit]))
             # A node that failed and passed at a later visit has recovered.
             latest = {visit.node: visit.point for visit in ran}
             lasting = [visit for visit in failing if visit.point is latest[visit.node]]
@@ -41,7 +45,7 @@ class Table:
                     started_at=turn.points[0].time,
                     passed=passed,
                     surfaced_at=surfaced.node if surfaced and passed is False else None,
-                    usage=spending.total(turn.points),
+                    usage=usages.total(turn.points),
                 )
             )
 
@@ -61,6 +65,7 @@ class Table:
         return self._gate.decide(turn.state).passed if self._gate else not node_failed
 
     def result(self, notes: Sequence[str]) -> Reliability:
+        """The figures of all that was added."""
         verdicts = Counter(run.passed for run in self._runs)
         surfaced = Counter(run.surfaced_at for run in self._runs if run.passed is False)
         judged = verdicts[True] + verdicts[False]

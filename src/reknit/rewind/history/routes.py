@@ -11,36 +11,40 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, NamedTuple
 
-from reknit.rewind.history.checkpoints import Checkpoint, Graph, ThreadTurn
 from reknit.rewind.history.drift import EDGE, changed
+from reknit.rewind.history.visits import Checkpoint, CompiledGraph, ThreadTurn
 from reknit.rewind.internals import START, TASKS
 
-_STEERING: Final = frozenset({"goto", "Send"})
+_ROUTING_WORDS: Final = frozenset({"goto", "Send"})
 # Their code passes routes on, and chooses none.
-_PLUMBING: Final = ("langgraph", "langchain", "langchain_core", "pydantic", "reknit")
+_FRAMEWORKS: Final = ("langgraph", "langchain", "langchain_core", "pydantic", "reknit")
 _MOST_OBJECTS: Final = 20_000
 
 
 class Route(NamedTuple):
-    graph: Graph
+    """A step from one node to another that the graph does not declare."""
+
+    graph: CompiledGraph
     name: str
     node: str  # with the subgraphs around it
     end: str
 
 
 def check_routes(turn: ThreadTurn) -> None:
+    """Raise GraphChanged if the turn took an edge that the graph has lost."""
     for graph, name, node, end in dict.fromkeys(_undeclared(turn)):
         if name == START:
             raise changed(graph, [f"it no longer starts at {end}"])
-        if not _steers(graph.nodes[name].bound):
+        if not _chooses_routes(graph.nodes[name].bound):
             advice = f" Or, if {name} chooses with Command(goto=...), say so: add_node(..., destinations=({end!r},))."
             raise changed(graph, [f"{node} no longer leads to {end}"], advice)
 
 
-def passed_by(original: ThreadTurn, fork: ThreadTurn, kept: Collection[str]) -> list[str]:
+def lost_route_notes(original: ThreadTurn, fork: ThreadTurn, kept: Collection[str]) -> list[str]:
     """Notes on what `check_routes` cannot settle: a node that chooses its routes may have had an edge as well."""
     ran = {one.node for one in fork.visits if one.task not in kept and one.status == "ok"}
-    before, now = ({(one.node, one.end) for one in _undeclared(turn, kept)} for turn in (original, fork))
+    before = {(one.node, one.end) for one in _undeclared(original, kept)}
+    now = {(one.node, one.end) for one in _undeclared(fork, kept)}
     return [
         f"In the run {node} led to {end}; this time it did not, and the graph has no such edge. "
         f"Unless {node} chose that with Command(goto=...), the graph has changed since the run."
@@ -73,13 +77,13 @@ def _levels(points: list[Checkpoint], within: str) -> Iterator[tuple[Checkpoint,
             yield from _levels(visit.inner, f"{visit.node}/")
 
 
-def _steers(node: object) -> bool:
+def _chooses_routes(node: object) -> bool:
     """Whether any code within the node's reach names `goto` or `Send`."""
     seen = {id(node): node}
     waiting = deque([node])
     while waiting and len(seen) < _MOST_OBJECTS:
         one = waiting.popleft()
-        if isinstance(one, FunctionType) and not _plumbing(one) and _STEERING & set(_words(one.__code__)):
+        if isinstance(one, FunctionType) and not _is_framework_code(one) and _ROUTING_WORDS & set(_words(one.__code__)):
             return True
         for other in _reached(one):
             if id(other) not in seen:
@@ -88,9 +92,9 @@ def _steers(node: object) -> bool:
     return False
 
 
-def _plumbing(function: FunctionType) -> bool:
+def _is_framework_code(function: FunctionType) -> bool:
     module = str(function.__globals__.get("__name__"))  # a wrapper's own, whatever it has copied
-    return module.partition(".")[0] in _PLUMBING
+    return module.partition(".")[0] in _FRAMEWORKS
 
 
 def _words(code: CodeType) -> Iterator[str]:
@@ -109,7 +113,7 @@ def _reached(one: Any) -> Iterator[object]:
         for cell in one.__closure__ or ():
             with suppress(ValueError):  # not yet filled
                 yield cell.cell_contents
-        if not _plumbing(one):
+        if not _is_framework_code(one):
             words = set(_words(one.__code__))
             for value in (one.__globals__[word] for word in words & one.__globals__.keys()):
                 yield from (vars(value).get(word) for word in words) if type(value) is ModuleType else [value]

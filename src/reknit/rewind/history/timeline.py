@@ -1,106 +1,24 @@
 """Visits as steps: what each read, wrote, changed and spent."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage
-
-from reknit.rewind.history.checkpoints import Checkpoint, History, ThreadTurn, Visit, visits_of
-from reknit.rewind.history.telemetry import NodeSpan
-from reknit.rewind.history.values import BRIEF, SizeLimit, differences, plain, shown
+from reknit.rewind.history.checkpoints import History
+from reknit.rewind.history.usage import VisitUsages, started
+from reknit.rewind.history.visits import ThreadTurn, Visit
 from reknit.rewind.internals import MISSING
 from reknit.rewind.names import FORK_OF, FORKED_AT
-from reknit.rewind.records import NodeUsage, Timeline, TimelineStep
+from reknit.rewind.records import Timeline, TimelineStep
+from reknit.rewind.values import BRIEF, SizeLimit, differences, plain, shown
 
 
-class Spending:
-    """Each visit's usage: from its span, or else from its messages and the checkpoints' times."""
-
-    def __init__(self, history: History) -> None:
-        visits = [visit for turn in history.turns for visit in turn.visits]
-        measured = history.target.measured
-        listed = {visit.task for visit in visits}
-        spans: defaultdict[str, list[NodeSpan]] = defaultdict(list)
-        for task, own in measured.items():
-            # A graph that a tool calls has spans but no steps here, so its calls go to the step around it.
-            for _ in measured:
-                if task in listed or task not in measured:
-                    break
-                task = measured[task].within or ""
-            spans[task].append(own)
-        self.measured = measured
-        self.usage: dict[Visit, NodeUsage] = {}
-        self.models: dict[Visit, tuple[str, ...]] = {}
-        self._counted: set[object] = set()
-        for visit in visits:
-            if visit.task in measured:
-                usage = added(one.usage for one in spans[visit.task])
-                self.usage[visit] = replace(usage, seconds=measured[visit.task].usage.seconds)
-                self.models[visit] = tuple(dict.fromkeys(model for one in spans[visit.task] for model in one.models))
-            else:
-                self._read(visit)
-
-    def _read(self, visit: Visit) -> None:
-        replies = []
-        for _, value in () if visit.inner else visit.writes:
-            for one in value if isinstance(value, list) else [value]:
-                # A node may return the whole conversation.
-                if isinstance(one, AIMessage) and one.usage_metadata and (one.id or id(one)) not in self._counted:
-                    self._counted.add(one.id or id(one))
-                    replies.append(one)
-        following = visit.point.next
-        usage = NodeUsage(seconds=max(0.0, following.time - started(visit.point)) if following else None)
-        if counts := [one.usage_metadata for one in replies if one.usage_metadata]:
-            usage = NodeUsage(
-                model_calls=len(counts),
-                input_tokens=sum(count["input_tokens"] for count in counts),
-                output_tokens=sum(count["output_tokens"] for count in counts),
-                seconds=usage.seconds,
-            )
-        elif not visit.writes and not visit.error and following is None:  # it has not run
-            usage = NodeUsage(cost_usd=0.0 if self.measured else None)
-        self.usage[visit] = usage
-        named = (one.response_metadata.get("model_name") or one.response_metadata.get("model") for one in replies)
-        self.models[visit] = tuple(dict.fromkeys(str(name) for name in named if name))
-
-    def total(self, points: Sequence[Checkpoint], without: Container[str] = ()) -> NodeUsage:
-        """`without` holds tasks."""
-        usage = added(self.usage[visit] for visit in visits_of(points) if visit.task not in without)
-        return replace(usage, seconds=self._seconds(points, without))
-
-    def _seconds(self, points: Sequence[Checkpoint], without: Container[str]) -> float:
-        def of(visit: Visit) -> float:
-            if visit.task in without:
-                return 0.0
-            if any(one.task in without for one in visits_of(visit.inner)):
-                return self._seconds(visit.inner, without)
-            return self.usage[visit].seconds or 0.0
-
-        return sum(max(map(of, point.visits), default=0.0) for point in points)  # parallel steps overlap
-
-
-def added(usages: Iterable[NodeUsage]) -> NodeUsage:
-    """Counts are those that are known. A cost is known only if all are."""
-    usages = list(usages)
-
-    def known(name: str) -> Any:
-        found = [value for usage in usages if (value := getattr(usage, name)) is not None]
-        return sum(found) if found else None
-
-    counts = {name: known(name) for name in ("model_calls", "input_tokens", "output_tokens", "seconds")}
-    return NodeUsage(**counts, cost_usd=None if any(one.cost_usd is None for one in usages) else known("cost_usd"))
-
-
-def started(point: Checkpoint) -> float:
-    return float(point.metadata.get(FORKED_AT) or point.time)
-
-
-def step_of(visit: Visit, turn: ThreadTurn, spending: Spending, size: SizeLimit) -> TimelineStep:
+def step_of(visit: Visit, turn: ThreadTurn, usages: VisitUsages, size: SizeLimit) -> TimelineStep:
+    """A visit as a step, with its values cut to a size."""
     output = visit.output
-    span = spending.measured.get(visit.task)
+    given = visit.input
+    is_state = isinstance(given, dict) and visit.sent is None
+    span = usages.measured.get(visit.task)
     return TimelineStep(
         id=visit.id,
         node=visit.node,
@@ -108,15 +26,13 @@ def step_of(visit: Visit, turn: ThreadTurn, spending: Spending, size: SizeLimit)
         turn=turn.number,
         status=visit.status,
         started_at=started(visit.point),
-        input=shown(given, size)
-        if isinstance(given := visit.input, dict) and visit.sent is None
-        else plain(given, size),
+        input=shown(given, size) if is_state else plain(given, size),
         output=shown(output, size),
         changes=differences(visit.point.state, _after(visit, output), size, output),
         error=plain(visit.error, size),
         asks=tuple(plain(ask, size) for ask in visit.asks),
-        models=spending.models[visit],
-        usage=spending.usage[visit],
+        models=usages.models[visit],
+        usage=usages.usage[visit],
         checkpoint_id=visit.point.id,
         span_id=span.span_id if span else None,
     )
@@ -136,10 +52,11 @@ def _after(visit: Visit, output: Mapping[str, Any]) -> Mapping[str, Any]:
     return after
 
 
-def timeline_of(history: History, turns: Sequence[ThreadTurn], spending: Spending) -> Timeline:
+def timeline_of(history: History, turns: Sequence[ThreadTurn], usages: VisitUsages) -> Timeline:
+    """Some turns of a thread as a timeline."""
     points = [point for turn in turns for point in turn.points]
     run = history.run_of(turns[-1])
-    steps = tuple(step_of(visit, turn, spending, BRIEF) for turn in turns for visit in turn.visits)
+    steps = tuple(step_of(visit, turn, usages, BRIEF) for turn in turns for visit in turn.visits)
     notes = []
     if not steps:
         notes.append('The thread holds no steps. A graph run with durability="exit" saves only its end.')
@@ -156,6 +73,6 @@ def timeline_of(history: History, turns: Sequence[ThreadTurn], spending: Spendin
         status=turns[-1].status,
         steps=steps,
         state=shown(turns[-1].state, BRIEF),
-        usage=spending.total(points),
+        usage=usages.total(points),
         notes=tuple(notes),
     )

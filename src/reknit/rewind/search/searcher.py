@@ -6,23 +6,24 @@ Past the faulty step the damage is already in the state, so trials there fail at
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
+from reknit.common.figures import percent
 from reknit.measures.stats import wilson
 from reknit.rewind.errors import RewindError, unknown
 from reknit.rewind.fork.changes import fitted_state, keys_at
-from reknit.rewind.fork.effects import UNSEEN
+from reknit.rewind.fork.effects import UNGUARDED_WRITES_NOTE
 from reknit.rewind.fork.replay import Replayer
-from reknit.rewind.history.checkpoints import Visit
-from reknit.rewind.history.routes import passed_by
-from reknit.rewind.history.timeline import added
-from reknit.rewind.records import Change, NodeUsage, Search, Trials
-from reknit.rewind.requests import SearchTask
+from reknit.rewind.history.routes import lost_route_notes
+from reknit.rewind.history.usage import sum_usages
+from reknit.rewind.history.visits import Visit
+from reknit.rewind.records import Change, NodeUsage, Search, Trials, TrialsFinding
+from reknit.rewind.requests import SearchRequest
 from reknit.rewind.search import significance
 
 _MOST_ROUNDS: Final = 4  # of the trials asked for, while luck could still explain a change's passes
 _MOST_OUTPUT: Final = 4000
 
 
-class _Exhausted(Exception):
+class _CapReached(Exception):
     pass
 
 
@@ -45,27 +46,32 @@ class _Arm:
 
     @property
     def dropped(self) -> bool:
-        return self.idle or significance.hopeless(self.passed, self.trials)
+        return self.idle or significance.is_futile(self.passed, self.trials)
 
     @property
     def fixes(self) -> bool:
-        return self.helps and self.passed == self.trials >= significance.CLEAN
+        return self.helps and self.passed == self.trials >= significance.MIN_FIX_TRIALS
 
     def weigh(self, control: "_Arm") -> None:
         # A control that was stopped says nothing of how often it fails.
-        self.chance = significance.by_luck(self.passed, self.trials, control.passed, control.trials - control.stopped)
-        self.helps = self.chance <= significance.LUCK and self.passed >= significance.RELIABLE * self.trials
+        self.chance = significance.p_value(self.passed, self.trials, control.passed, control.trials - control.stopped)
+        self.helps = self.chance <= significance.MAX_P_VALUE and self.passed >= significance.MIN_PASS_RATE * self.trials
+
+    def _finding(self) -> TrialsFinding:
+        if self.helps:
+            return "fix" if self.fixes else "helps"
+        if self.idle:
+            return "no_effect"
+        if self.change == Change():
+            return "control"
+        if self.stopped == self.trials:
+            return "stopped"
+        return "unproven" if self.passed and not self.dropped else "fails"
 
     def record(self) -> Trials:
-        total = added(self.usages)
+        total = sum_usages(self.usages)
         count = max(self.trials, 1)
-        finding: Any = "unproven" if self.passed and not self.dropped else "fails"
-        if self.helps:
-            finding = "fix" if self.fixes else "helps"
-        elif self.idle or self.change == Change():
-            finding = "no_effect" if self.idle else "control"
-        elif self.stopped == self.trials:
-            finding = "stopped"
+
         return Trials(
             before=self.visit.id,
             change=self.change,
@@ -73,7 +79,7 @@ class _Arm:
             passed=self.passed,
             trials=self.trials,
             stopped=self.stopped,
-            finding=finding,
+            finding=self._finding(),
             chance=self.chance,
             usage=NodeUsage(
                 model_calls=round((total.model_calls or 0) / count),
@@ -87,31 +93,35 @@ class _Arm:
 
 
 class Searcher:
-    def __init__(self, replayer: Replayer, order: SearchTask) -> None:
+    """One search for the change that fixes a run."""
+
+    def __init__(self, replayer: Replayer, request: SearchRequest) -> None:
         self._replayer = replayer
-        self._order = order
+        self._request = request
         self._arms = list[_Arm]()
         self._spent: list[NodeUsage] = []
         self._notes: dict[str, None] = {}
         self._visits = [visit for visit in replayer.turn.visits if visit.status != "pending"]
         if not self._visits:
             raise RewindError("The run holds no step to fork before.")
-        nodes = {replayer.history.find(name)[1].node for name in order.nodes}
+        nodes = {replayer.history.find(name)[1].node for name in request.nodes}
         self._steps = [
             visit
             for visit in self._visits
             if not visit.inner and (not nodes or any(one.node in nodes for one in visit.lineage()))
         ]
-        for change in order.candidates:
+        for change in request.candidates:
             for key in change.state:
-                if (visit := next((one for one in self._steps if key in keys_at(one)), None)) is None:
+                visit = next((one for one in self._steps if key in keys_at(one)), None)
+                if visit is None:
                     raise unknown("state key", key, "The steps have", (k for one in self._steps for k in keys_at(one)))
                 fitted_state(visit, {key: change.state[key]})
 
     def run(self) -> Search:
+        """Reproduce the failure, try the candidates, and report."""
         replay = _Arm(self._visits[0], Change(), whole=True)
         control = None
-        trials = self._order.trials
+        trials = self._request.trials
         original = self._replayer.original_verdict(self._visits[0])
         if original.passed is not False:
             why = "passes the gate" if original.passed else "has no verdict"
@@ -127,16 +137,17 @@ class Searcher:
                     if any(arm.helps for arm in self._arms):
                         break
             cut_short = None
-        except _Exhausted:
+        except _CapReached:
             cut_short = self._replayer.exhausted
         return self._report(replay, control, cut_short)
 
     def _try(self, visit: Visit, control: _Arm) -> None:
-        for change in self._order.candidates:
+        for change in self._request.candidates:
             if not all(key in keys_at(visit) for key in change.state):
                 continue
-            self._arms.append(arm := _Arm(visit, change))
-            for wanted in range(self._order.trials, _MOST_ROUNDS * self._order.trials + 1, self._order.trials):
+            arm = _Arm(visit, change)
+            self._arms.append(arm)
+            for wanted in range(self._request.trials, _MOST_ROUNDS * self._request.trials + 1, self._request.trials):
                 while arm.trials < wanted and not arm.dropped:
                     self._once(arm)
                 if arm.dropped:
@@ -145,10 +156,10 @@ class Searcher:
                     self._arms.append(control)
                 self._fill(control, wanted)
                 arm.weigh(control)
-                while arm.helps and arm.passed == arm.trials < significance.CLEAN:
+                while arm.helps and arm.passed == arm.trials < significance.MIN_FIX_TRIALS:
                     self._once(arm)
                     arm.weigh(control)
-                if arm.helps or (control.passed + control.stopped == control.trials and wanted > self._order.trials):
+                if arm.helps or (control.passed + control.stopped == control.trials and wanted > self._request.trials):
                     break
 
     def _fill(self, arm: _Arm, trials: int) -> None:
@@ -159,11 +170,11 @@ class Searcher:
         attempt = self._replayer.attempt(arm.visit, arm.change, only_node=True, whole=arm.whole)
         self._spent.append(attempt.usage)
         if self._replayer.exhausted:
-            raise _Exhausted
+            raise _CapReached
         self._notes |= dict.fromkeys(attempt.notes)
         if arm.whole and not arm.trials:
             replayed = self._replayer.history_of(attempt).turns[-1]
-            self._notes |= dict.fromkeys(passed_by(self._replayer.turn, replayed, attempt.kept))
+            self._notes |= dict.fromkeys(lost_route_notes(self._replayer.turn, replayed, attempt.kept))
         verdict = attempt.verdict.passed
         if verdict is None and attempt.status == "finished" and not self._replayer.gate.exists:
             verdict = True  # the original raised, and this did not
@@ -176,7 +187,7 @@ class Searcher:
         if arm.trials == 1 and parts and not change.state and verdict is not None:
             arm.idle = len(attempt.idle) == parts
 
-    def _culprit(self, arm: _Arm) -> Visit:
+    def _blamed_visit(self, arm: _Arm) -> Visit:
         """Putting a value right blames the step that wrote it, rather than the one that was about to read it."""
         if replace(arm.change, state={}) == Change():
             earlier = [one for one in self._visits if one.point.id < arm.visit.point.id and not one.inner]
@@ -191,15 +202,15 @@ class Searcher:
         outcome: Any = "no_fix"
         if best and control:
             outcome = "fixed" if best.fixes else "improved"
-            (low, high) = wilson(best.passed, best.trials)
+            low, high = wilson(best.passed, best.trials)
             summary = (
-                f"{self._culprit(best).id} is to blame. With {best.change} before {best.visit.id}, {best.passed} of "
-                f"{best.trials} trials passed (95% interval {low:.0%} to {high:.0%}), "
+                f"{self._blamed_visit(best).id} is to blame. With {best.change} before {best.visit.id}, "
+                f"{best.passed} of {best.trials} trials passed (95% interval {percent(low)} to {percent(high)}), "
                 f"against {control.passed} of {control.trials} unchanged. {again}"
             )
             if not best.fixes:
                 summary += " That helps, but is not shown to be a fix, "
-                summary += f"which passes all of {significance.CLEAN} trials or more."
+                summary += f"which passes all of {significance.MIN_FIX_TRIALS} trials or more."
         elif not failed and (replay.stopped or cut_short):
             outcome = "blocked"
             summary = f"The unchanged replay reached no verdict. {replay.output[-500:]}"
@@ -218,15 +229,15 @@ class Searcher:
             thread_id=self._replayer.history.target.thread,
             outcome=outcome,
             summary=summary.strip() + (f" The search ended early, as {cut_short}." if cut_short else ""),
-            blamed=self._culprit(best).id if best else None,
+            blamed=self._blamed_visit(best).id if best else None,
             suspect=suspect.id if suspect and not best else None,
             cheapest=best.record() if best and best.fixes else None,
             control=control.record() if best and control else None,
             replay=replay.record(),
             tried=tuple(arm.record() for arm in self._arms if arm.trials),
-            usage=added(self._spent),
+            usage=sum_usages(self._spent),
             cut_short=cut_short,
-            notes=(*self._notes, UNSEEN),
+            notes=(*self._notes, UNGUARDED_WRITES_NOTE),
         )
 
 

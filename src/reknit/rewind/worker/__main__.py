@@ -25,6 +25,7 @@ def _read(lines: Iterable[bytes], requests: SimpleQueue[bytes], busy: threading.
 
 
 def main() -> None:
+    """Answer each line of standard input with one of standard output."""
     # The graph's code gets neither pipe: it may print, or ask for input.
     lines = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
@@ -41,10 +42,10 @@ def main() -> None:
     gc.set_threshold(_YOUNG)
     gc.enable()
     with ExitStack() as stack:
-        answerer = RequestHandler(requests.get(), stack)
+        handler = RequestHandler(requests.get(), stack)
         for request in iter(requests.get, b""):
             busy.set()
-            reply = answerer.answer(request)
+            reply = handler.handle(request)
             busy.clear()
             replies.write(reply + b"\n")
             replies.flush()

@@ -34,13 +34,15 @@ class _NoWrites(Interceptor):
 
 
 @contextmanager
-def without_its_work(guard: state.Guard) -> Iterator[None]:
+def refusing_side_effects(guard: state.Guard) -> Iterator[None]:
+    """Stop any graph, run or writing tool that is started in the block, and raise RewindError for it."""
     global _refusals
     state.guard = guard
     guard.for_strays = [_NoWrites()]
     integrations.install()
     _check_work()
-    _refusals = refusals = list[str]()
+    refusals = list[str]()
+    _refusals = refusals
     try:
         yield
     except BaseException:

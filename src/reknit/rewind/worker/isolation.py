@@ -11,9 +11,8 @@ import msgspec
 
 from reknit.config.graphs import Graph
 from reknit.rewind.errors import GraphChanged, NotFound, RewindError
-from reknit.rewind.history.telemetry import Target
 from reknit.rewind.records import Fork, Reliability, Search, Thread, Timeline, TimelineStep
-from reknit.rewind.requests import ForkTask, SearchTask
+from reknit.rewind.requests import ForkRequest, SearchRequest, Target
 from reknit.rewind.worker.process import WorkerProcess
 
 # The engine's methods: the types of their arguments, and of their result.
@@ -22,8 +21,8 @@ CALLS: Final[dict[str, tuple[Any, Any]]] = {
     "locate": (tuple[str], Target),
     "timeline": (tuple[Target], Timeline),
     "step": (tuple[Target, str], TimelineStep),
-    "fork": (tuple[ForkTask], Fork),
-    "search": (tuple[SearchTask], Search),
+    "fork": (tuple[ForkRequest], Fork),
+    "search": (tuple[SearchRequest], Search),
     "reliability": (tuple[list[Target], bool], Reliability),
 }
 _ERRORS: Final = {kind.__name__: kind for kind in (NotFound, GraphChanged)}
@@ -31,14 +30,19 @@ _ADD: Final = 'Add it with: pip install ".[rewind]"'
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reply:
+class WorkerReply:
+    """The subprocess's reply: a result, or an error and the name of its class."""
+
     result: msgspec.Raw
     error: str | None = None
     kind: str = ""
 
 
 def require_extra(*packages: str) -> None:
-    """By package, not by module: any checkpointer alone makes `langgraph` importable."""
+    """Raise RewindError unless LangGraph and these packages are installed.
+
+    By package, not by module: any checkpointer alone makes `langgraph` importable.
+    """
     for package in ("langgraph", *packages):
         try:
             found = version(package)
@@ -48,8 +52,11 @@ def require_extra(*packages: str) -> None:
             raise RewindError(f"Rewinding needs langgraph 1.3 or later, not {found}. {_ADD}")
 
 
-class Isolated:
-    """Has the methods in CALLS. The subprocess starts with the first call, and again after one that ended it."""
+class IsolatedEngine:
+    """An `Engine` in a subprocess.
+
+    Has the methods in CALLS. The subprocess starts with the first call, and again after one that ended it.
+    """
 
     def __init__(self, graph: Graph, variables: Mapping[str, str], started: WorkerProcess | None) -> None:
         self._graph = graph
@@ -68,7 +75,7 @@ class Isolated:
         except (TypeError, UnicodeError) as error:
             raise RewindError(f"Only what JSON can hold goes to a graph in a subprocess: {error}.") from None
         with self._lock:
-            reply = msgspec.json.decode(self._exchange(request), type=Reply)
+            reply = msgspec.json.decode(self._exchange(request), type=WorkerReply)
         if reply.error is not None:
             raise _ERRORS.get(reply.kind, RewindError)(reply.error)
         return msgspec.json.decode(reply.result, type=CALLS[name][1])
@@ -82,5 +89,6 @@ class Isolated:
         return self._process.exchange(request, self._graph.time_limit)
 
     def close(self) -> None:
+        """End the subprocess."""
         if self._process is not None:
             self._process.close()

@@ -22,7 +22,7 @@ _WITHHELD: Final = {  # the supervisor's secrets, which a graph has no use for
 
 
 class WorkerProcess:
-    """It imports LangGraph at once, and waits to be told of a graph."""
+    """The worker's subprocess. It imports LangGraph at once, and waits to be told of a graph."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
@@ -39,10 +39,11 @@ class WorkerProcess:
 
     @property
     def closed(self) -> bool:
+        """Whether it has been ended."""
         return self._log.closed
 
     def exchange(self, request: bytes, seconds: float) -> bytes:
-        """One line in reply. Without one, the process is ended."""
+        """Send a request, and give the line in reply. Without one in time, the process is ended."""
         self.asked = True
         process = self._process
         log = self._log
@@ -69,7 +70,7 @@ class WorkerProcess:
                 self.close(gently=False)
 
     def close(self, *, gently: bool = True) -> None:
-        """Closing its input tells it to send its telemetry and leave."""
+        """End the process: gently by closing its input, which lets it send its telemetry first."""
         if self.closed:
             return
         process = self._process

@@ -10,11 +10,13 @@ from reknit import startup
 from reknit.common import background
 from reknit.guard import state
 from reknit.guard.state import Guard, Settings
-from reknit.rewind.history.telemetry import Target
 from reknit.rewind.names import FORKS_SERVICE
+from reknit.rewind.requests import Target
 
 
-class Reporting:
+class WorkerGuard:
+    """The subprocess's guard, and the export of its forks' telemetry."""
+
     def __init__(self, stack: ExitStack) -> None:
         self.guard = Guard(Settings())
         self._stack = stack
@@ -27,7 +29,7 @@ class Reporting:
         return self.guard
 
     def begin(self, target: Target) -> None:
-        """Before each fork or search. All of them report as the first one's service."""
+        """Start exporting, before each fork or search. All of them report as the first one's service."""
         from reknit.guard.client.connection import Connection  # late: a timeline needs no exporter
         from reknit.guard.telemetry.pipeline import Pipeline, describe
 

@@ -16,6 +16,8 @@ from reknit.rewind.records import Difference
 
 
 class SizeLimit(NamedTuple):
+    """How much of a value is shown."""
+
     characters: int
     items: int
     depth: int
@@ -27,7 +29,7 @@ WHOLE: Final = SizeLimit(sys.maxsize, sys.maxsize // 16, 100)
 
 
 def plain(value: Any, size: SizeLimit = WHOLE, depth: int = 0) -> Any:
-    """Messages lose their ids, which differ in every run. A long list keeps its end."""
+    """A value as JSON. Messages lose their ids, which differ in every run, and a long list keeps its end."""
     if isinstance(value, Enum):
         value = value.value
     if value is None or isinstance(value, bool):
@@ -68,13 +70,14 @@ def _named(value: Any) -> Mapping[Any, Any] | None:
 
 
 def shown(state: Mapping[str, Any], size: SizeLimit = WHOLE) -> dict[str, Any]:
-    """Every key, however many."""
+    """A state as JSON, with every key, however many."""
     return {key: plain(value, size) for key, value in state.items()}
 
 
 def differences(
     before: Mapping[str, Any], after: Mapping[str, Any], size: SizeLimit, keys: Iterable[str] | None = None
 ) -> tuple[Difference, ...]:
+    """How two states differ, key by key."""
     found = []
     for key in {**before, **after} if keys is None else keys:
         old = before.get(key)
