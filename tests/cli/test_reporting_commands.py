@@ -5,12 +5,14 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
+from reknit.client.api import Api
 from reknit.protocol import names
 from reknit.protocol.records import Event, Log
 from reknit.store.incidents import AppliedCure, Incident, Judgement, Side, Stage
 from reknit.store.state import StateChanges
 from testkit.serving import in_process
 from testkit.telemetry import START, guarded_run, logs_request, span
+from tests.console.test_pages import INCIDENT
 
 HOSTILE = "[bold]x[/b] :smile: \x1b[2J\x9b\u202e\n"
 AS_TEXT = r"[bold]x[/b] :smile: \x1b[2J\x9b\u202e\n"
@@ -114,14 +116,16 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
         ),
     )
     server.services.state_store.commit(StateChanges(incidents={"i1": incident}))
-    assert line_with(reknit("incidents"), "i1").endswith(f"shop tool_errors {AS_TEXT} treating break_circuit healed")
+    assert line_with(reknit("incidents"), "i1").endswith(
+        f"shop tool_errors {AS_TEXT} treating break_circuit healed Healed"
+    )
     shown = reknit("incidents", "i1")
     assert f"detect  {AS_TEXT}" in shown
     assert "Done (by ada)" in shown
     assert [line_with(shown, side) for side in ("before", "holdout", "treated")] == [
         "before 20 55% - - - -",
         "holdout 12 50% - - - -",
-        "treated 50 2.0% 0.4% to 10% 0% $0.0020 0.90",
+        "treated 50 2% 0.4% to 10% 0% $0.0020 0.90",
     ]
     (listed,) = json.loads(reknit("incidents", "--json"))
     assert (listed["opened_at"], listed["cured_at"]) == ("2027-01-15T08:00:00.000Z", None)
@@ -130,3 +134,28 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
     server.http.post("/api/v1/leases/pull", json=pull, headers=server.bearer("agent"))
     assert line_with(reknit("status"), "a1").endswith("break_circuit (l1)")
     assert line_with(reknit("cures"), "Lease") == "Lease Incident Service Failure Target Cure Verdict Holdout Left By"
+
+
+def test_json_is_the_document_that_the_api_gives(server):
+    tool, model, own = guarded_run()
+    server.send([replace(tool, events=(Event("retry", START + 0.1234, {"time": 5, "tags": ["a"]}),)), model, own])
+    server.export("logs", logs_request([Log(service="s", time=START, body="hello", trace_id=own.trace_id)]))
+    server.services.state_store.commit(StateChanges(incidents={INCIDENT.id: INCIDENT}))
+    server.http.post("/api/v1/leases/pull", json={"agent": "a1", "service": "shop"}, headers=server.bearer("agent"))
+    reknit("cures", "silence", "tool_errors")
+    for command in (
+        "status",
+        "cures",
+        "incidents",
+        "incidents abc123",
+        "runs",
+        f"runs {own.span_id}",
+        "explain abc123",
+    ):
+        assert json.loads(reknit(*command.split(), "--json")) == server.get(command.replace(" ", "/")), command
+
+
+@pytest.mark.parametrize("reply", [[], {"ready": True}, {"signals": {"logs": "yesterday"}}, {"agents": [5]}, None])
+def test_a_reply_of_another_shape_is_explained(monkeypatch, reply):
+    monkeypatch.setattr(Api, "get", lambda *_: reply)
+    assert "Is it a Reknit supervisor, of this version?" in reknit("status", code=1)

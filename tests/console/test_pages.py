@@ -146,7 +146,7 @@ def test_an_unknown_cost_is_never_shown_as_zero(served, sign_in):
     served.send(runs(1, cost=None, start=time.time()))
     costs = sign_in().get("/costs").text
     assert "unknown" in costs and "1 unpriced" in costs and "$0" not in costs
-    assert [formats.percent(share) for share in (0, 0.001, 0.999, 1)] == ["0%", "<1%", ">99%", "100%"]
+    assert [formats.percent_or_dash(share) for share in (0, 0.001, 0.999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
 
 
 def test_the_waterfall_lists_orphans_and_rings_once():

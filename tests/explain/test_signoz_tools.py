@@ -12,6 +12,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from reknit.explain.mcp import mcp_server
 from reknit.explain.signoz import ALLOWED, signoz_tools
 from reknit.explain.toolbox import Toolbox
+from reknit.replies import ToolDescription, ToolResult
 from testkit.helpers import eventually
 
 TRACE, SPAN = "ab" * 16, "cd" * 8
@@ -63,15 +64,13 @@ def signoz():
     calls = []
 
     async def listing():
-        return [{"name": name, "input_schema": {"type": "object"}} for name in ALLOWED]
+        return [ToolDescription(name=name, description="", input_schema={"type": "object"}) for name in ALLOWED]
 
     async def calling(tool, arguments):
         calls.append((tool, arguments))
-        return (
-            ("no such metric", True)
-            if arguments.get("metricName") == "nope"
-            else (json.dumps(reply(tool, arguments)), False)
-        )
+        if arguments.get("metricName") == "nope":
+            return ToolResult("no such metric", failed=True)
+        return ToolResult(json.dumps(reply(tool, arguments)))
 
     unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
     app = mcp_server(listing, calling).streamable_http_app(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
-from urllib.parse import quote
 
 import typer
 
@@ -28,26 +27,31 @@ Limit = Annotated[int, typer.Option(min=1, metavar="N", help="How many to list, 
 
 
 def plain(text: object) -> str:
-    """Text from telemetry with its control characters spelt out, so that it cannot drive the terminal."""
-    if (words := str(text)).isprintable():
+    """Text from telemetry with its control characters escaped, so that it cannot drive the terminal."""
+    words = str(text)
+    if words.isprintable():
         return words
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in words)
 
 
 def fail(message: object) -> NoReturn:
+    """End the command with a message on standard error, and the status 1."""
     typer.echo("\n".join(map(plain, str(message).split("\n"))), err=True)
     raise typer.Exit(1)
 
 
 def print_json(document: object) -> None:
+    """Print a JSON document, indented."""
     import msgspec
 
     typer.echo(msgspec.json.format(json.dumps(document), indent=2))  # json itself indents slowly
 
 
-def segment(text: str) -> str:
-    """An id as one part of a path."""
-    return quote(text.strip(), safe="", errors="replace").replace(".", "%2E")
+def print_record(record: object) -> None:
+    """Print a record, or a list of them, as the API's JSON."""
+    from reknit.client.codec import to_json
+
+    print_json(to_json(record))
 
 
 @contextmanager

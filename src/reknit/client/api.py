@@ -1,92 +1,164 @@
-"""The supervisor's API, for commands and scripts."""
+"""The supervisor's API as methods, which give the same records that its routes declare."""
 
-import getpass
-import os
-from contextlib import suppress
-from typing import Any
+from typing import Any, Final, TypeVar
 from urllib.parse import quote
 
-import httpx2
 import msgspec
 
-from reknit.protocol.roles import DEFAULT_PORT, Role, file_variable, token_variable
-from reknit.protocol.tokens import USER_HEADER, find_token
-from reknit.protocol.transport import Untrusted, certificate_trouble, http_client
+from reknit.client.codec import from_json
+from reknit.client.connection import ApiConnection, ApiError
+from reknit.evidence.protocol import RunDetail
+from reknit.explain.facts import DEFAULT_TOKENS, Explanation
+from reknit.protocol.approvals import Approval, State
+from reknit.protocol.records import RunSummary
+from reknit.replies import (
+    Answer,
+    CureOverview,
+    IncidentReport,
+    Reloaded,
+    SignInLink,
+    SupervisorStatus,
+    ToolDescription,
+    ToolResult,
+)
+from reknit.store.incidents import Incident
+
+__all__ = ["Api", "ApiError"]
+
+T = TypeVar("T")
+
+_ANSWER_TIMEOUT_SECONDS: Final = 900.0  # the supervisor keeps to its own deadline
 
 
-class ApiError(Exception):
-    """The message says what to do."""
+class Api(ApiConnection):
+    """A client of one supervisor. Each method raises `ApiError`, whose message says what to do.
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
+    Example:
+        with closing(Api("http://127.0.0.1:7318")) as api:
+            for incident in api.incidents(limit=10):
+                print(incident.id, incident.state)
+    """
 
+    def status(self) -> SupervisorStatus:
+        """Whether the supervisor has what it needs, and which agents are connected."""
+        return self._record(SupervisorStatus, self.get(_route("status")))
 
-class Api:
-    """Without a token, it reads with the viewer's (or else the operator's) and acts with the operator's."""
+    def reload(self) -> Reloaded:
+        """Have every replica read its configuration and certificate again."""
+        return self._record(Reloaded, self.post(_route("reload")))
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, timeout: float = 30.0) -> None:
-        self.url = (url or os.environ.get("REKNIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}").strip().rstrip("/")
-        self._token = token
+    def sign_in_link(self, *, as_viewer: bool = False) -> SignInLink:
+        """A link that signs one browser in to the console."""
+        return self._record(SignInLink, self.post(_route("console", "links") + f"?as_viewer={as_viewer}"))
+
+    def incidents(self, *, limit: int = 100) -> list[Incident]:
+        """The latest incidents, the newest first."""
+        return self._record(list[Incident], self.get(_route("incidents"), limit=limit))
+
+    def incident(self, id: str) -> Incident:
+        """One incident."""
+        return self._record(Incident, self.get(_route("incidents", id)))
+
+    def incident_report(self, id: str) -> IncidentReport:
+        """An incident as a Markdown document."""
+        return self._record(IncidentReport, self.get(_route("incidents", id, "report")))
+
+    def runs(self, *, limit: int = 100, service: str | None = None) -> list[RunSummary]:
+        """The latest runs, the newest first."""
+        return self._record(list[RunSummary], self.get(_route("runs"), limit=limit, service=service))
+
+    def run(self, id: str) -> RunDetail:
+        """A run with its spans and logs, by its id or its trace's."""
+        return self._record(RunDetail, self.get(_route("runs", id)))
+
+    def cures(self) -> CureOverview:
+        """The cures in force, with proposals, silences and the latest actions."""
+        return self._record(CureOverview, self.get(_route("cures")))
+
+    def apply_cure(
+        self, cure: object, *, service: str, failure: str, environment: str | None = None, target: str | None = None
+    ) -> Incident:
+        """Apply a cure by hand. `cure` is as in reknit.yaml: a name, or a name with its options."""
+        body = {"cure": cure, "service": service, "environment": environment, "failure": failure, "target": target}
+        return self._record(Incident, self.post(_route("cures"), body))
+
+    def approve_proposal(self, id: str) -> Incident:
+        """Apply the cure that a dry run proposed for an incident."""
+        return self._record(Incident, self.post(_route("incidents", id, "approve")))
+
+    def extend_cure(self, id: str, by: str) -> Incident:
+        """Lengthen a lease, named by its id or its incident's, by a duration such as `30m`."""
+        return self._record(Incident, self.post(_route("cures", id, "extend"), {"by": by}))
+
+    def revert_cure(self, id: str) -> Incident:
+        """End a cure, named by its lease's id or its incident's, and take the incident over."""
+        return self._record(Incident, self.post(_route("cures", id, "revert")))
+
+    def silence(
+        self, failure: str, lasting: str | None, *, service: str | None = None, environment: str | None = None
+    ) -> None:
+        """Open no incident for a failure mode, for a duration such as `2h`. None ends the silence."""
+        body = {"failure": failure, "service": service, "environment": environment, "lasting": lasting}
+        self.post(_route("silences"), body)
+
+    def pause(self) -> None:
+        """Apply no new cure until `resume`."""
+        self.post(_route("pause"))
+
+    def resume(self) -> None:
+        """End a pause."""
+        self.post(_route("resume"))
+
+    def send_test_page(self) -> list[str | None]:
+        """Page every channel, and give each one's error or None."""
+        return self._record(list[str | None], self.post(_route("test-page")))
+
+    def approvals(self, *, state: State | None = None, limit: int = 100) -> list[Approval]:
+        """The latest requests for approval, the newest first."""
+        return self._record(list[Approval], self.get(_route("approvals"), state=state, limit=limit))
+
+    def approval(self, id: str) -> Approval:
+        """One request for approval."""
+        return self._record(Approval, self.get(_route("approvals", id)))
+
+    def approve(self, id: str, *, note: str | None = None) -> Approval:
+        """Allow the call that a run asked about."""
+        return self._record(Approval, self.post(_route("approvals", id, "approve"), {"note": note}))
+
+    def reject(self, id: str, *, note: str | None = None, result: object = msgspec.UNSET) -> Approval:
+        """Refuse the call. For a write that did happen, `result` is what it returned, which may be None."""
+        body: dict[str, object] = {"note": note}
+        if result is not msgspec.UNSET:
+            body["result"] = result
+        return self._record(Approval, self.post(_route("approvals", id, "reject"), body))
+
+    def explain(self, id: str, *, tokens: int = DEFAULT_TOKENS) -> Explanation:
+        """The explanation of an incident, a run or a trace, within a budget of tokens."""
+        return self._record(Explanation, self.get(_route("explain", id), tokens=tokens))
+
+    def ask(self, question: str, history: list[tuple[str, str]] | None = None) -> Answer:
+        """The chat's answer. `history` holds earlier questions with their answers, the oldest first."""
+        turns = [{"question": asked, "answer": answer} for asked, answer in history or ()]
+        body = {"question": question, "history": turns}
+        return self._record(Answer, self.query(_route("ask"), body, timeout=_ANSWER_TIMEOUT_SECONDS))
+
+    def tools(self) -> list[ToolDescription]:
+        """The read-only tools of the chat and of MCP."""
+        return self._record(list[ToolDescription], self.get(_route("tools")))
+
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        """Call one of those tools."""
+        return self._record(ToolResult, self.query(_route("tools", name), arguments))
+
+    def _record(self, shape: type[T], document: Any) -> T:
         try:
-            self._client = http_client(self.url, timeout)
-        except Untrusted as error:
-            raise ApiError(f"{error}.") from None
+            return from_json(document, shape)
+        except ValueError as error:
+            advice = "Is it a Reknit supervisor, of this version?"
+            raise ApiError(f"The reply from {self.url} cannot be read: {error}. {advice}") from None
 
-    def get(self, path: str, **params: str | float | bool | None) -> Any:
-        given = {name: value for name, value in params.items() if value is not None}
-        return self._send("GET", path, ("viewer", "operator"), params=given)
 
-    def post(self, path: str, body: object = None) -> Any:
-        content = msgspec.json.encode({} if body is None else body)
-        return self._send("POST", path, ("operator",), content=content)
-
-    def query(self, path: str, body: object, *, timeout: float = 30.0) -> Any:
-        """A POST that only reads, so a viewer may send it."""
-        return self._send("POST", path, ("viewer", "operator"), content=msgspec.json.encode(body), timeout=timeout)
-
-    def close(self) -> None:
-        self._client.close()
-
-    def _send(self, method: str, path: str, roles: tuple[Role, ...], **request: Any) -> Any:
-        if not self.url.startswith(("http://", "https://")):
-            raise ApiError(f"{self.url!r} is not an address; write it as http://HOST:{DEFAULT_PORT}.")
-        token = self._token or self._find(roles)
-        headers = {"Content-Type": "application/json"}
-        if token:
-            headers["Authorization"] = f"Bearer {token}"
-        with suppress(KeyError, OSError):  # a container's user may have no name
-            headers[USER_HEADER] = quote(getpass.getuser(), errors="replace")
-        try:
-            response = self._client.request(method, self.url + path, headers=headers, **request)
-        except (httpx2.LocalProtocolError, UnicodeError):  # their messages would show the token
-            raise ApiError("The token holds a character that no header can carry.") from None
-        except (httpx2.RequestError, httpx2.InvalidURL) as error:
-            if trouble := certificate_trouble(error):
-                raise ApiError(f"Cannot reach {self.url}: {trouble}.") from None
-            advice = "Start one with `reknit serve`, or set REKNIT_URL to its address."
-            if isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError) and self.url.startswith("http://"):
-                advice = "If it was started with --tls-cert, set REKNIT_URL to its https:// address."
-            raise ApiError(f"No supervisor answers at {self.url} ({error}). {advice}") from None
-        return self._read(response, roles[0])
-
-    def _find(self, roles: tuple[Role, ...]) -> str | None:
-        # Any variable comes before any file, which may be left from another supervisor.
-        named = {role for role in roles if os.environ.get(token_variable(role)) or os.environ.get(file_variable(role))}
-        roles = tuple(sorted(roles, key=lambda role: role not in named))
-        return next(filter(None, (find_token(role, self.url) for role in roles)), None)
-
-    def _read(self, response: httpx2.Response, role: Role) -> Any:
-        status = response.status_code
-        try:
-            document = response.json() if status != 204 else None
-        except ValueError:
-            raise ApiError(f"{self.url} answered {status}, not with JSON. Is it a Reknit supervisor?", status) from None
-        if response.is_success:
-            return document
-        detail = document.get("detail", document) if isinstance(document, dict) else document
-        if isinstance(detail, list):
-            detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in detail)
-        if status in (401, 403):
-            detail = f"{detail} Set {token_variable(role)} to the {role} token of the supervisor at {self.url}."
-        raise ApiError(str(detail), status)
+def _route(*parts: str) -> str:
+    """A route's path. Each part stays one segment, even an id such as `..` or `a/b`."""
+    segments = [quote(part.strip(), safe="", errors="replace").replace(".", "%2E") for part in parts]
+    return "/api/v1/" + "/".join(segments)

@@ -60,6 +60,17 @@ class Signals:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Visible:
+    """A service's runs over the last minutes."""
+
+    service: str
+    environment: str
+    started: int  # by its guards' own count
+    found: int  # in SigNoz
+    skewed: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RunDetail:
     """A run with its spans and logs."""
 

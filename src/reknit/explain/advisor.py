@@ -11,9 +11,10 @@ from msgspec import Meta, Struct, defstruct
 
 from reknit.common.time import rfc3339
 from reknit.config.models import Models
-from reknit.explain.answers import Answer, ChatEvent, ToolUse, cited, unverified
+from reknit.explain.answers import ChatEvent, cited, unverified
 from reknit.explain.facts import tokens
 from reknit.explain.toolbox import NO_EXTRA, Toolbox, ids_in
+from reknit.replies import Answer, ToolUse
 from reknit.store.incidents import Incident
 
 if TYPE_CHECKING:

@@ -6,34 +6,12 @@ from dataclasses import dataclass
 from typing import Final, Literal
 
 from reknit.explain.toolbox import ids_in
+from reknit.replies import Answer, ToolUse
 
 _TIME: Final = re.compile(r"\d{4}-\d\d-\d\d|(?<![\d:])\d\d?:\d\d(?::\d\d)?")
 _ID: Final = re.compile(r"\b(?=[0-9a-f]*[a-f])(?=[0-9a-f]*\d)[0-9a-f]{6,}\b|\b\d{8,}\b", re.IGNORECASE)
 _FIGURE: Final = re.compile(r"(?<![\w.])\$?(\d{1,3}(?:,\d{3})+|\d+)(\.\d+)?(%| ?ms\b)?")
 _LIST_NUMBER: Final = re.compile(r"(?m)^\s*\d+[.)]\s")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ToolUse:
-    """One call that a model made of a tool."""
-
-    name: str
-    arguments: str = "{}"  # JSON, as the model wrote it
-    failed: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Answer:
-    """The answer to a question, with what it rests on."""
-
-    text: str
-    model: str | None = None  # None for the plain summary
-    tools: tuple[ToolUse, ...] = ()
-    cited: tuple[str, ...] = ()  # the ids of traces, runs and incidents in the text, each returned by a tool
-    traces: tuple[str, ...] = ()  # those that the tools' results named
-    unverified: tuple[str, ...] = ()  # figures and ids in the text that no tool returned
-    notices: tuple[str, ...] = ()  # every fallback
-    tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

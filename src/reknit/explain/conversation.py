@@ -17,10 +17,11 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from reknit.config.models import Model, Models
-from reknit.explain.answers import ChatEvent, ToolUse
+from reknit.explain.answers import ChatEvent
 from reknit.explain.facts import tokens
 from reknit.explain.masking import mask
 from reknit.explain.toolbox import Toolbox, schema_of
+from reknit.replies import ToolUse
 
 MAX_CALLS: Final = 6
 _FRAMING: Final = 12  # tokens around a message or a tool's definition

@@ -1,14 +1,17 @@
 """The tools as an MCP server, for either transport."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, Final
 
 from mcp import types
 from mcp.server import Server
 
-Listing = Callable[[], Awaitable[list[dict[str, Any]]]]  # each tool's name, description and input_schema
-Calling = Callable[[str, dict[str, Any]], Awaitable[tuple[str, bool]]]  # the result's text, and whether it failed
+from reknit.replies import ToolDescription, ToolResult
+
+Listing = Callable[[], Awaitable[list[ToolDescription]]]
+Calling = Callable[[str, dict[str, Any]], Awaitable[ToolResult]]
 
 _READ_ONLY: Final = types.ToolAnnotations(read_only_hint=True, destructive_hint=False, open_world_hint=False)
 _INSTRUCTIONS: Final = (
@@ -21,11 +24,13 @@ def mcp_server(listing: Listing, calling: Calling) -> Server[Any]:
     """An MCP server of read-only tools, which `listing` names and `calling` runs."""
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[types.Tool(**tool, annotations=_READ_ONLY) for tool in await listing()])
+        return types.ListToolsResult(
+            tools=[types.Tool(**asdict(tool), annotations=_READ_ONLY) for tool in await listing()]
+        )
 
     async def call_tool(context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
-        text, failed = await calling(params.name, params.arguments or {})
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
+        result = await calling(params.name, params.arguments or {})
+        return types.CallToolResult(content=[types.TextContent(text=result.text)], is_error=result.failed)
 
     return Server(
         "reknit",

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from reknit.evidence.protocol import EvidenceError
 from reknit.explain.facts import DEFAULT_TOKENS, Fact, fit
 from reknit.explain.masking import mask
+from reknit.replies import ToolResult
 
 NO_EXTRA: Final = 'This needs the models extra: in a clone of Reknit, run pip install ".[models]".'
 _NOTE_TOKENS: Final = 20
@@ -47,14 +48,6 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         """The JSON schema of its arguments."""
         return schema_of(self.arguments)
-
-
-@dataclass(frozen=True, slots=True)
-class ToolResult:
-    """What a tool call gave back: masked text, or why it failed."""
-
-    text: str
-    failed: bool = False
 
 
 def schema_of(shape: type[Struct]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from reknit.common.time import format_duration
 from reknit.config.cures import CureEntry
 from reknit.measures.definitions import FAILURES, SILENCE
 from reknit.protocol.records import Scope
+from reknit.replies import Silence
 from reknit.store.incidents import Action, AppliedCure, CureSpec, Incident, Message
 from reknit.supervisor.cluster.leader_calls import Actor, on_leader
 from reknit.supervisor.detection.detector import Alarm
@@ -18,7 +19,7 @@ from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.incidents import policy
 from reknit.supervisor.incidents.open_incident import OpenIncident
 from reknit.supervisor.incidents.policy import REVERTED
-from reknit.supervisor.incidents.switches import SWITCHES, Silence
+from reknit.supervisor.incidents.switches import SWITCHES
 from reknit.supervisor.loop import LeaderLoop
 from reknit.supervisor.monitor import ServiceMonitor
 from reknit.supervisor.outbox.deliveries import DeliveryError, send_page

@@ -18,11 +18,12 @@ from reknit.config.model import Config
 from reknit.evidence.protocol import Source
 from reknit.protocol.leases import Pull, PullReply
 from reknit.protocol.records import Scope
+from reknit.replies import Agent
 from reknit.store.database import explain, go_first
 from reknit.store.election import LeaderElection
 from reknit.store.replica_messages import ReplicaMessages
 from reknit.store.state import LeadershipLost, StateStore
-from reknit.supervisor.cluster.fleet import Agent, Fleet
+from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.cluster.leader_calls import serve_leader_calls
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseCache, LeaseSnapshot
 from reknit.supervisor.cluster.relay import Relay

@@ -1,11 +1,14 @@
 """`reknit approvals`"""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from reknit.cli.common import AsJson, Limit, Url, connected, fail, plain, print_json, segment
+from reknit.cli.common import AsJson, Limit, Url, connected, fail, plain, print_record
+
+if TYPE_CHECKING:
+    from reknit.protocol.approvals import Approval
 
 app = typer.Typer(help="List the runs that wait for a person, and answer them.")
 
@@ -29,9 +32,9 @@ def _list(
             fail(f"Put --url and --json after '{context.invoked_subcommand}'.")
         return
     with connected(url) as api:
-        found = api.get("/api/v1/approvals", state=None if everything else "pending", limit=limit)
+        found = api.approvals(state=None if everything else "pending", limit=limit)
     if as_json:
-        print_json(found)
+        print_record(found)
         return
 
     from reknit.cli.views.screen import Screen, ago
@@ -40,7 +43,10 @@ def _list(
     if not found:
         screen.line("No run has asked." if everything else "No run is waiting. --all lists earlier requests.")
         return
-    rows = ((one["id"], ago(one["asked_at"]), one["service"], _state(one), _outline(one)) for one in found)
+    rows = (
+        (approval.id, ago(approval.asked_at), approval.service, _state(approval), _outline(approval))
+        for approval in found
+    )
     screen.table(("ID", "Asked?", "Service?", "State", "Call"), rows)
     screen.line()
     screen.line("Next: reknit approvals show ID, then approve ID or reject ID")
@@ -50,40 +56,43 @@ def _list(
 def show(id: Id, url: Url = None, as_json: AsJson = False) -> None:
     """The call in full, why it was held, and what each answer does."""
     with connected(url) as api:
-        one = api.get(f"/api/v1/approvals/{segment(id)}")
+        approval = api.approval(id)
     if as_json:
-        print_json(one)
+        print_record(approval)
         return
 
     from reknit.cli.views.screen import Screen, moment, text
 
     screen = Screen()
-    waits = one["state"] == "pending"
-    screen.line(text(one["tool"], "bold"), f" in {one['service']}: {_state(one)}")
+    waits = approval.state == "pending"
+    screen.line(text(approval.tool, "bold"), f" in {approval.service}: {_state(approval)}")
     screen.line()
     facts = {
-        "Why": one["explanation"],
-        "Insight": one["insight"],
-        "Plan": "; ".join(one["steps"]),
-        "Score": one["score"],
-        "Run": one["run_id"],
-        "Asked": moment(one["asked_at"]),
-        "Rejected at": waits and f"{moment(one['expires_at'])}, unless answered",
-        "If approved": waits and one["if_approved"],
-        "If rejected": waits and one["if_rejected"],
-        "If it happened": waits and one["kind"] == "unknown_write" and "Reject it with --result, and the run goes on.",
-        "Note": one["note"],
+        "Why": approval.explanation,
+        "Insight": approval.insight,
+        "Plan": "; ".join(approval.steps),
+        "Score": approval.score,
+        "Run": approval.run_id,
+        "Asked": moment(approval.asked_at),
+        "Rejected at": waits and f"{moment(approval.expires_at)}, unless answered",
+        "If approved": waits and approval.if_approved,
+        "If rejected": waits and approval.if_rejected,
+        "If it happened": waits
+        and approval.kind == "unknown_write"
+        and "Reject it with --result, and the run goes on.",
+        "Note": approval.note,
     }
     screen.notes((name, fact) for name, fact in facts.items() if fact)
     screen.heading("Arguments")
-    for line in json.dumps(one["arguments"], indent=2, ensure_ascii=False).split("\n"):
+    for line in json.dumps(approval.arguments, indent=2, ensure_ascii=False).split("\n"):
         screen.line(line)
 
 
 @app.command()
 def approve(id: Id, note: Note = None, url: Url = None, as_json: AsJson = False) -> None:
     """Allow that one call, with those arguments, once."""
-    _answer(id, "approve", {"note": note}, url, as_json)
+    with connected(url) as api:
+        _show_answer(api.approve(id, note=note), as_json)
 
 
 @app.command()
@@ -93,23 +102,23 @@ def reject(id: Id, note: Note = None, result: Result = None, url: Url = None, as
         found = {} if result is None else {"result": json.loads(result)}
     except ValueError:
         fail("""--result takes JSON, such as '{"booking": "X4J2"}', '"sent"' or null.""")
-    _answer(id, "reject", {"note": note, **found}, url, as_json)
-
-
-def _answer(id: str, verb: str, body: dict[str, Any], url: str | None, as_json: bool) -> None:
     with connected(url) as api:
-        one = api.post(f"/api/v1/approvals/{segment(id)}/{verb}", body)
+        _show_answer(api.reject(id, note=note, **found), as_json)
+
+
+def _show_answer(approval: "Approval", as_json: bool) -> None:
     if as_json:
-        print_json(one)
+        print_record(approval)
     else:
-        typer.echo(plain(f"{one['state'].capitalize()}: {_outline(one)}. {one['if_' + one['state']]}"))
+        effect = approval.if_approved if approval.state == "approved" else approval.if_rejected
+        typer.echo(plain(f"{approval.state.capitalize()}: {_outline(approval)}. {effect}"))
 
 
-def _state(one: dict[str, Any]) -> str:
-    state = f"{one['state']} by {one['decided_by']}" if one["decided_by"] else str(one["state"])
-    return state if one["kind"] == "call" else f"{state} ({one['kind'].replace('_', ' ')})"
+def _state(approval: "Approval") -> str:
+    state = f"{approval.state} by {approval.decided_by}" if approval.decided_by else approval.state
+    return state if approval.kind == "call" else f"{state} ({approval.kind.replace('_', ' ')})"
 
 
-def _outline(one: dict[str, Any]) -> str:
-    listed = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in one["arguments"].items())
-    return f"{one['tool']}({listed if len(listed) <= 60 else listed[:60] + '…'})"
+def _outline(approval: "Approval") -> str:
+    listed = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in approval.arguments.items())
+    return f"{approval.tool}({listed if len(listed) <= 60 else listed[:60] + '…'})"

@@ -1,13 +1,15 @@
 """`reknit ask`"""
 
 import sys
-from typing import Annotated, Any, Final
+from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
 
-from reknit.cli.common import AsJson, Url, connected, fail, print_json
+from reknit.cli.common import AsJson, Url, connected, fail, print_record
 
-_ANSWER_TIMEOUT_SECONDS: Final = 900.0  # the supervisor keeps to its own deadline
+if TYPE_CHECKING:
+    from reknit.replies import Answer
+
 _REMEMBERED: Final = 10  # turns
 
 
@@ -21,17 +23,18 @@ def ask(
         fail('--json needs a question, as in: reknit ask --json "what just happened?"')
     with connected(url) as api:
         if question:
-            answer = api.query("/api/v1/ask", {"question": " ".join(question)}, timeout=_ANSWER_TIMEOUT_SECONDS)
-            (print_json if as_json else _show)(answer)
+            answer = api.ask(" ".join(question))
+            if as_json:
+                print_record(answer)
+            else:
+                _show(answer)
             return
-        history: list[dict[str, str]] = []
+        history: list[tuple[str, str]] = []
         while asked := _next_question():
-            answer = api.query(
-                "/api/v1/ask", {"question": asked, "history": history[-_REMEMBERED:]}, timeout=_ANSWER_TIMEOUT_SECONDS
-            )
+            answer = api.ask(asked, history[-_REMEMBERED:])
             _show(answer)
             typer.echo()
-            history.append({"question": asked, "answer": answer["text"]})
+            history.append((asked, answer.text))
 
 
 def _next_question() -> str | None:
@@ -44,19 +47,19 @@ def _next_question() -> str | None:
             return None if asked.lower() in ("exit", "quit") else asked
 
 
-def _show(answer: dict[str, Any]) -> None:
+def _show(answer: "Answer") -> None:
     from reknit.cli.views.screen import Screen, text
 
     screen = Screen()
-    for notice in answer["notices"]:
+    for notice in answer.notices:
         screen.line(text(notice, "yellow"))
-    for line in answer["text"].splitlines():
+    for line in answer.text.splitlines():
         screen.line(line)
-    if answer["unverified"]:
-        screen.line(text(f"No tool returned these, so check them: {', '.join(answer['unverified'])}", "yellow"))
-    if answer["model"]:
-        tools = [tool["name"] + " (failed)" * tool["failed"] for tool in answer["tools"]]
-        screen.line(text(f"Model: {answer['model']}. Tools: {', '.join(tools) or 'none'}.", "dim"))
-        for title, ids in (("Cited", answer["cited"]), ("Traces", answer["traces"])):
+    if answer.unverified:
+        screen.line(text(f"No tool returned these, so check them: {', '.join(answer.unverified)}", "yellow"))
+    if answer.model:
+        tools = [f"{tool.name} (failed)" if tool.failed else tool.name for tool in answer.tools]
+        screen.line(text(f"Model: {answer.model}. Tools: {', '.join(tools) or 'none'}.", "dim"))
+        for title, ids in (("Cited", answer.cited), ("Traces", answer.traces)):
             if ids:
                 screen.line(text(f"{title}: {', '.join(ids)}", "dim"))

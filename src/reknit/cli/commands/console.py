@@ -14,6 +14,6 @@ def console(
 ) -> None:
     """Print a link that signs one browser in to the console."""
     with connected(url) as api:
-        link = api.post(f"/api/v1/console/links?as_viewer={viewer}")
-        typer.echo(plain(api.url + link["path"]))
-    typer.echo(plain(f"It signs in one {link['role']}, once, within {format_duration(link['seconds'])}."), err=True)
+        link = api.sign_in_link(as_viewer=viewer)
+        typer.echo(plain(api.url + link.path))
+    typer.echo(plain(f"It signs in one {link.role}, once, within {format_duration(link.seconds)}."), err=True)

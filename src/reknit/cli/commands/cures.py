@@ -1,11 +1,14 @@
 """`reknit cures`"""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from reknit.cli.common import AsJson, Url, connected, fail, plain, print_json, segment
+from reknit.cli.common import AsJson, Url, connected, fail, plain, print_json, print_record
+
+if TYPE_CHECKING:
+    from reknit.client.api import Api
+    from reknit.store.incidents import Incident
 
 app = typer.Typer(help="List the cures in force, and steer them. Every action is recorded with your login name.")
 
@@ -21,9 +24,9 @@ def _list(context: typer.Context, url: Url = None, as_json: AsJson = False) -> N
             fail(f"Put --url and --json after '{context.invoked_subcommand}'.")
         return
     with connected(url) as api:
-        found = api.get("/api/v1/cures")
+        found = api.cures()
     if as_json:
-        print_json(found)
+        print_record(found)
         return
 
     from reknit.cli.views.cures import show_cures
@@ -48,14 +51,16 @@ def apply(
         entry = yaml.safe_load(cure)
     except yaml.YAMLError as error:
         fail(f"The cure is not valid YAML: {error}")
-    body = {"cure": entry, "service": service, "environment": environment, "failure": failure, "target": target}
-    _act(url, "/cures", body, as_json)
+    with connected(url) as api:
+        incident = api.apply_cure(entry, service=service, environment=environment, failure=failure, target=target)
+    _show_action(incident, as_json)
 
 
 @app.command()
 def approve(id: Id, url: Url = None, as_json: AsJson = False) -> None:
     """Apply what a dry run proposed."""
-    _act(url, f"/incidents/{segment(id)}/approve", None, as_json)
+    with connected(url) as api:
+        _show_action(api.approve_proposal(id), as_json)
 
 
 @app.command()
@@ -66,13 +71,15 @@ def extend(
     as_json: AsJson = False,
 ) -> None:
     """Make a lease last longer."""
-    _act(url, f"/cures/{segment(id)}/extend", {"by": by}, as_json)
+    with connected(url) as api:
+        _show_action(api.extend_cure(id, by), as_json)
 
 
 @app.command()
 def revert(id: Id, url: Url = None, as_json: AsJson = False) -> None:
     """End a cure now, and take the incident over: Reknit tries nothing else for it."""
-    _act(url, f"/cures/{segment(id)}/revert", None, as_json)
+    with connected(url) as api:
+        _show_action(api.revert_cure(id), as_json)
 
 
 @app.command()
@@ -86,27 +93,33 @@ def silence(
     as_json: AsJson = False,
 ) -> None:
     """Open no incident for a failure mode, for a time."""
-    body = {"failure": failure, "service": service, "environment": environment, "lasting": None if end else lasting}
-    _act(url, "/silences", body, as_json, f"{failure} is {'watched again' if end else f'silenced for {lasting}'}.")
+    outcome = "watched again" if end else f"silenced for {lasting}"
+    with connected(url) as api:
+        api.silence(failure, None if end else lasting, service=service, environment=environment)
+        _confirm(api, as_json, f"{failure} is {outcome}.")
 
 
 @app.command()
 def pause(url: Url = None, as_json: AsJson = False) -> None:
     """Apply no new cure. Faults are paged instead; cures in force run their course."""
-    _act(url, "/pause", None, as_json, "Paused. `reknit cures resume` undoes this.")
+    with connected(url) as api:
+        api.pause()
+        _confirm(api, as_json, "Paused. `reknit cures resume` undoes this.")
 
 
 @app.command()
 def resume(url: Url = None, as_json: AsJson = False) -> None:
     """End a pause."""
-    _act(url, "/resume", None, as_json, "Resumed.")
+    with connected(url) as api:
+        api.resume()
+        _confirm(api, as_json, "Resumed.")
 
 
 @app.command()
 def test_page(url: Url = None, as_json: AsJson = False) -> None:
     """Send a real page to every configured channel, and then resolve it."""
     with connected(url) as api:
-        errors = api.post("/api/v1/test-page")
+        errors = api.send_test_page()
     if as_json:
         print_json({"channels": [{"delivered": error is None, "error": error} for error in errors]})
     elif not errors:
@@ -117,13 +130,18 @@ def test_page(url: Url = None, as_json: AsJson = False) -> None:
     raise typer.Exit(1 if any(errors) or not errors else 0)
 
 
-def _act(url: str | None, path: str, body: Mapping[str, Any] | None, as_json: bool, done: str = "") -> None:
-    with connected(url) as api:
-        incident = api.post(f"/api/v1{path}", body)
-        if as_json:
-            print_json(incident or api.get("/api/v1/cures"))
-        elif incident:
-            last = next(stage for stage in reversed(incident["stages"]) if stage["name"] == "heal")
-            typer.echo(f"{plain(last['summary'])}\nSee: reknit incidents {incident['id']}")
-        else:
-            typer.echo(plain(done))
+def _show_action(incident: "Incident", as_json: bool) -> None:
+    if as_json:
+        print_record(incident)
+        return
+    last = next(stage for stage in reversed(incident.stages) if stage.name == "heal")
+    typer.echo(plain(last.summary))
+    typer.echo(f"See: reknit incidents {incident.id}")
+
+
+def _confirm(api: "Api", as_json: bool, message: str) -> None:
+    """End an action that is about no one incident. Its JSON is that of `reknit cures`."""
+    if as_json:
+        print_record(api.cures())
+    else:
+        typer.echo(plain(message))

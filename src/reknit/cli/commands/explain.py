@@ -1,14 +1,14 @@
 """`reknit explain`"""
 
 from pathlib import Path
-from typing import Annotated, Any, Final
+from typing import Annotated, Final
 
 import typer
 
 from reknit.cli.commands.scan import read_files
-from reknit.cli.common import AsJson, Url, connected, fail, print_json, segment
+from reknit.cli.common import AsJson, Url, connected, fail, print_record
 from reknit.common.figures import counted
-from reknit.explain.facts import DEFAULT_TOKENS
+from reknit.explain.facts import DEFAULT_TOKENS, Explanation
 
 _HEADINGS: Final = {
     "error": "What went wrong",
@@ -37,13 +37,14 @@ def explain(
         found = _from_files(id.strip().lower().removeprefix("0x"), file, tokens)
     else:
         with connected(url) as api:
-            found = api.get(f"/api/v1/explain/{segment(id)}", tokens=tokens)
-    (print_json if as_json else _show)(found)
+            found = api.explain(id, tokens=tokens)
+    if as_json:
+        print_record(found)
+    else:
+        _show(found)
 
 
-def _from_files(prefix: str, files: list[Path], tokens: int) -> Any:
-    import msgspec
-
+def _from_files(prefix: str, files: list[Path], tokens: int) -> Explanation:
     from reknit.evidence.dialects import translate
     from reknit.evidence.protocol import RunDetail
     from reknit.evidence.totals import assemble
@@ -63,18 +64,19 @@ def _from_files(prefix: str, files: list[Path], tokens: int) -> Any:
         fail(f"{counted(len(runs), 'run')} in {', '.join(map(str, files))} match {prefix!r}. `reknit scan` lists them.")
     run, own = runs[0]
     detail = RunDetail(run=run, spans=tuple(own), logs=tuple(log for log in logs if log.trace_id == run.trace_id))
-    return msgspec.to_builtins(explain_run(detail).within(tokens))
+    return explain_run(detail).within(tokens)
 
 
-def _show(found: dict[str, Any]) -> None:
+def _show(found: Explanation) -> None:
     from reknit.cli.views.screen import Screen, text
 
     screen = Screen()
     topic = "summary"
-    for fact in found["facts"]:
-        if fact["topic"] not in (topic, "summary"):
-            screen.heading(_HEADINGS[topic := fact["topic"]])
-        for line in fact["text"].splitlines():
+    for fact in found.facts:
+        if fact.topic not in (topic, "summary"):
+            topic = fact.topic
+            screen.heading(_HEADINGS[topic])
+        for line in fact.text.splitlines():
             screen.line(line)
-    if found["dropped"]:
-        screen.line(text(f"Left out {counted(found['dropped'], 'fact')}; a larger --tokens shows more.", "dim"))
+    if found.dropped:
+        screen.line(text(f"Left out {counted(found.dropped, 'fact')}; a larger --tokens shows more.", "dim"))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli.common import AsJson, Limit, Url, connected, print_json, segment
+from reknit.cli.common import AsJson, Limit, Url, connected, print_record
 
 
 def incidents(
@@ -19,13 +19,16 @@ def incidents(
         raise typer.BadParameter("give one incident's ID, and no --json.", param_hint="--markdown")
     with connected(url) as api:
         if markdown and id:
-            typer.echo(api.get(f"/api/v1/incidents/{segment(id)}/report")["markdown"], nl=False)
+            typer.echo(api.incident_report(id).markdown, nl=False)
             return
-        found = api.get(f"/api/v1/incidents/{segment(id)}") if id else api.get("/api/v1/incidents", limit=limit)
+        found = api.incident(id) if id else api.incidents(limit=limit)
     if as_json:
-        print_json(found)
+        print_record(found)
         return
 
     from reknit.cli.views.incidents import show_incident, show_incidents
 
-    (show_incident if id else show_incidents)(found)
+    if isinstance(found, list):
+        show_incidents(found)
+    else:
+        show_incident(found)

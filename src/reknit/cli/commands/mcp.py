@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reknit.cli.common import Url, connected, fail, segment
+from reknit.cli.common import Url, connected, fail
 
 
 def mcp(url: Url = None) -> None:
@@ -10,6 +10,7 @@ def mcp(url: Url = None) -> None:
     import asyncio
 
     from reknit.client.api import ApiError
+    from reknit.replies import ToolDescription, ToolResult
 
     try:
         from mcp import MCPError, stdio_server, types
@@ -22,18 +23,17 @@ def mcp(url: Url = None) -> None:
 
     with connected(url) as api:
 
-        async def listing() -> list[dict[str, Any]]:
+        async def listing() -> list[ToolDescription]:
             try:
-                return list(await asyncio.to_thread(api.get, "/api/v1/tools"))
+                return await asyncio.to_thread(api.tools)
             except ApiError as error:
                 raise MCPError(types.INTERNAL_ERROR, str(error)) from None
 
-        async def calling(name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        async def calling(name: str, arguments: dict[str, Any]) -> ToolResult:
             try:
-                result = await asyncio.to_thread(api.query, f"/api/v1/tools/{segment(name)}", arguments)
+                return await asyncio.to_thread(api.call_tool, name, arguments)
             except ApiError as error:
-                return str(error), True
-            return result["text"], result["failed"]
+                return ToolResult(str(error), failed=True)
 
         async def serve() -> None:
             server = mcp_server(listing, calling)

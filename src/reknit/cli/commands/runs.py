@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli.common import AsJson, Limit, Url, connected, fail, print_json, segment
+from reknit.cli.common import AsJson, Limit, Url, connected, fail, print_record
 
 
 def runs(
@@ -21,14 +21,19 @@ def runs(
     if audit:
         from reknit.cli.commands.run_audit import audit_run
 
-        audit_run(id or fail("Say which run to audit: reknit runs ID --audit"), url, as_json)
+        if not id:
+            fail("Say which run to audit: reknit runs ID --audit")
+        audit_run(id, url, as_json)
         return
     with connected(url) as api:
-        found = api.get(f"/api/v1/runs/{segment(id)}") if id else api.get("/api/v1/runs", limit=limit, service=service)
+        found = api.run(id) if id else api.runs(limit=limit, service=service)
     if as_json:
-        print_json(found)
+        print_record(found)
         return
 
     from reknit.cli.views.runs import show_run, show_runs
 
-    (show_run if id else show_runs)(found)
+    if isinstance(found, list):
+        show_runs(found)
+    else:
+        show_run(found)

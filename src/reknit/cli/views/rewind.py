@@ -9,9 +9,8 @@ from pydantic import TypeAdapter
 from rich.text import Text
 
 from reknit.cli.common import print_json
-from reknit.cli.views.screen import Screen, ago, percent, short, text
-from reknit.common.figures import dollars, elapsed
-from reknit.common.time import rfc3339
+from reknit.cli.views.screen import Screen, ago, share, short, text
+from reknit.common.figures import dollars, elapsed, percent
 from reknit.rewind.records import (
     Difference,
     Fork,
@@ -49,7 +48,7 @@ def show(found: Timeline | TimelineStep | Fork | Search | Reliability | list[Thr
         case []:
             screen.line("The checkpointer holds no threads. If the graph's own is in memory, give --checkpoints.")
         case _:
-            screen.table(["THREAD", "LATEST INPUT"], [(one.id, ago(rfc3339(one.started_at))) for one in found])
+            screen.table(["THREAD", "LATEST INPUT"], [(one.id, ago(one.started_at)) for one in found])
 
 
 def _timeline(screen: Screen, timeline: Timeline) -> None:
@@ -152,14 +151,14 @@ def _reliability(screen: Screen, table: Reliability) -> None:
     if table.pass_rate is None:
         screen.line("No run has ended yet.")
     else:
-        headline = f"{table.passed} of {judged} runs passed: {percent(table.pass_rate)}"
-        screen.line(text(headline, "bold"), f" (95% interval {low:.0%} to {high:.0%})")
+        headline = f"{table.passed} of {judged} runs passed: {share(table.pass_rate)}"
+        screen.line(text(headline, "bold"), f" (95% interval {percent(low)} to {percent(high)})")
         screen.line()
         rows: list[Sequence[object]] = [
             (
                 node.node,
                 node.visits,
-                percent(node.pass_rate),
+                share(node.pass_rate),
                 text(node.surfaced, "red") if node.surfaced else None,
                 None if node.mean_tokens is None else f"{node.mean_tokens:,.0f}",
                 dollars(node.mean_cost_usd),

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from reknit.cli.views.screen import Screen, percent, short, text
-from reknit.common.figures import counted, dollars, elapsed
+from reknit.cli.views.screen import Screen, short, text
+from reknit.common.figures import counted, dollars, elapsed, percent
 from reknit.explain.scan import LOOP, Scan, ScannedRun, ScanTotals
 
 

@@ -1,7 +1,7 @@
 """Reports for people. Whatever is passed in is shown as text, never read as markup or as escape codes."""
 
+import time
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from functools import cache
 
 from rich.cells import cell_len
@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reknit.cli.common import plain
+from reknit.common.figures import percent
 from reknit.common.time import format_duration
 
 NOTHING = "-"
@@ -18,20 +19,26 @@ _NEW_LINE = Segment.line()
 
 
 def text(value: object, style: str = "") -> Text:
-    return value if isinstance(value, Text) else Text(NOTHING if value is None else plain(value), style)
+    """A value as styled text that cannot drive the terminal."""
+    if isinstance(value, Text):
+        return value
+    return Text(NOTHING if value is None else plain(value), style)
 
 
 class Screen:
+    """Standard output, as lines, headings and tables that fit the terminal."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False)
         if not self._console.is_terminal:
             self._console.width = 10_000  # a pipe gets each row on one line
 
     def line(self, *parts: object) -> None:
+        """Print the parts on one line."""
         self._console.print(Text.assemble(*map(text, parts)), soft_wrap=True)
 
     def lines(self, rows: Iterable[Iterable[tuple[str, str]]]) -> None:
-        """Each of parts with their styles. Over thousands of lines it is many times quicker than `line`."""
+        """Print lines, each of parts with their styles. Over thousands it is many times quicker than `line`."""
         style = cache(lambda name: self._console.get_style(name) if name else None)
         segments: list[Segment] = []
         for row in rows:
@@ -40,6 +47,7 @@ class Screen:
         self._console.print(Segments(segments), crop=False)
 
     def heading(self, title: str) -> None:
+        """Print a title after an empty line."""
         self.line()
         self.line(text(title, "bold"))
 
@@ -87,24 +95,30 @@ class Screen:
 
 
 def short(words: str, width: int) -> str:
+    """Text cut to a width, with an ellipsis."""
     return words if len(words) <= width else words[: width - 1] + "…"
 
 
-def seconds_since(time: str) -> float:
-    return (datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds()
+def ago(at: float | None) -> str | None:
+    """How long ago a time was."""
+    return None if at is None else f"{format_duration(time.time() - at)} ago"
 
 
-def ago(time: str | None) -> str | None:
-    return time and f"{format_duration(max(0.0, seconds_since(time)))} ago"
+def time_left(until: float) -> str:
+    """How long it is until a time."""
+    return format_duration(until - time.time())
 
 
-def clock(time: str) -> str:
-    return datetime.fromisoformat(time).astimezone().strftime("%H:%M:%S")
+def clock(at: float) -> str:
+    """A time of day, in this machine's zone."""
+    return time.strftime("%H:%M:%S", time.localtime(at))
 
 
-def moment(time: str) -> str:
-    return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+def moment(at: float) -> str:
+    """A date and a time, in this machine's zone."""
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
 
 
-def percent(share: float | None) -> str | None:
-    return None if share is None else f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
+def share(value: float | None) -> str | None:
+    """A share as a table's cell, which is empty if the share is unknown."""
+    return None if value is None else percent(value)

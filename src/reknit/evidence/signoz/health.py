@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
+from reknit.evidence.protocol import Visible
 from reknit.evidence.signoz.client import Client, SigNozError
 from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.protocol.records import Scope
@@ -33,17 +34,6 @@ class Access:
     roles: tuple[str, ...] = ()
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Visible:
-    """A service's runs over the last minutes."""
-
-    service: str
-    environment: str
-    started: int  # by its guards' own count
-    found: int  # in SigNoz
-    skewed: bool
 
 
 def check_access(client: Client, public_url: str) -> Access:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Annotated, Any, Final
 
 import msgspec
@@ -11,34 +10,21 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from reknit.config.cures import CureEntry
 from reknit.config.units import Duration
+from reknit.replies import CureOverview, IncidentReport
 from reknit.server.api.reports import get_incident
 from reknit.server.auth import VIEWER, Operator
 from reknit.server.services import Running
-from reknit.store.incidents import Action, Incident
+from reknit.store.incidents import Incident
 from reknit.supervisor.controls import Controls
 from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.incidents.report import markdown
-from reknit.supervisor.incidents.switches import Silence, stored_switches
+from reknit.supervisor.incidents.switches import stored_switches
 
 _REFUSALS: Final[dict[int | str, dict[str, Any]]] = {
     404: {"description": "What it names is not known; the reply lists what is"},
     409: {"description": "Refused, with the reason"},
 }
 router = APIRouter(prefix="/api/v1", tags=["Cures"], responses=_REFUSALS)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Cures:
-    paused_by: str | None
-    silences: list[Silence]
-    incidents: list[Incident]  # those with a cure in force, or a proposal
-    actions: list[Action]  # the latest first
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
-    markdown: str
-    incident: Incident  # the same facts, as data
 
 
 class _Body(BaseModel):
@@ -90,10 +76,10 @@ Acting = Annotated[Controls, Depends(_controls, scope="function")]
 
 
 @router.get("/cures", dependencies=[VIEWER])
-def list_cures(services: Running) -> Cures:
+def list_cures(services: Running) -> CureOverview:
     switches = stored_switches(services.state_store)
     now = services.supervisor.clock()
-    return Cures(
+    return CureOverview(
         paused_by=switches.paused_by,
         silences=[silence for silence in switches.silences if silence.until > now],
         incidents=[one for one in services.state_store.open_incidents() if one.in_force or one.proposal],
@@ -102,9 +88,9 @@ def list_cures(services: Running) -> Cures:
 
 
 @router.get("/incidents/{id}/report", dependencies=[VIEWER])
-def get_report(services: Running, id: str) -> Report:
+def get_report(services: Running, id: str) -> IncidentReport:
     incident = get_incident(services, id)
-    return Report(markdown=markdown(incident), incident=incident)
+    return IncidentReport(markdown=markdown(incident), incident=incident)
 
 
 @router.post("/cures")

@@ -10,12 +10,13 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from reknit.evidence.attributes import label
 from reknit.explain.advisor import Advisor
-from reknit.explain.answers import Answer, ChatEvent
+from reknit.explain.answers import ChatEvent
 from reknit.explain.facts import DEFAULT_TOKENS, Explanation
 from reknit.explain.incident import explain
 from reknit.explain.signoz import signoz_tools
-from reknit.explain.toolbox import Toolbox, ToolResult
+from reknit.explain.toolbox import Toolbox
 from reknit.explain.tools import own_tools
+from reknit.replies import Answer, ToolDescription, ToolResult
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running, Services
 
@@ -87,10 +88,10 @@ def _sent(event: ChatEvent) -> bytes:
 
 
 @router.get("/tools")
-def list_tools(services: Running) -> list[dict[str, Any]]:
+def list_tools(services: Running) -> list[ToolDescription]:
     """The read-only tools of the chat and of MCP."""
     tools = advisor_of(services).toolbox.tools.values()
-    return [{"name": tool.name, "description": tool.description, "input_schema": tool.schema} for tool in tools]
+    return [ToolDescription(name=tool.name, description=tool.description, input_schema=tool.schema) for tool in tools]
 
 
 @router.post("/tools/{name}")

@@ -8,6 +8,7 @@ from fastapi import APIRouter, HTTPException, Response
 from starlette.types import Receive, Scope, Send
 
 from reknit.explain.toolbox import NO_EXTRA
+from reknit.replies import ToolDescription, ToolResult
 from reknit.server.api.explain import call_tool, list_tools
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running, Services
@@ -41,9 +42,8 @@ class _Exchange(Response):
         async with manager.run():
             await manager.handle_request(scope, receive, send)
 
-    async def _list(self) -> list[dict[str, Any]]:
+    async def _list(self) -> list[ToolDescription]:
         return list_tools(self._services)
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        result = await call_tool(self._services, name, arguments)
-        return result.text, result.failed
+    async def _call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        return await call_tool(self._services, name, arguments)

@@ -4,10 +4,11 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
+from reknit.replies import Reloaded
 from reknit.server.auth import VIEWER, Operator
 from reknit.server.ingest.intake import RETRY_AFTER
 from reknit.server.runtime.process import ThisProcess
-from reknit.server.runtime.reloading import Reloaded, ReloadRefused
+from reknit.server.runtime.reloading import ReloadRefused
 from reknit.server.services import Running
 
 router = APIRouter(tags=["Operations"])

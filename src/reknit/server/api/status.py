@@ -2,60 +2,23 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Final
 
 from fastapi import APIRouter
 
-from reknit.common.time import Time, format_duration
-from reknit.config.cures import Mode
+from reknit.common.time import format_duration
 from reknit.evidence.protocol import EvidenceError, Signals
 from reknit.protocol.records import Scope
+from reknit.replies import Agent, CureInForce, ReplicaStatus, SupervisorStatus
 from reknit.server.auth import VIEWER
-from reknit.server.runtime.signoz import SigNozStatus
 from reknit.server.services import Running
-from reknit.supervisor.cluster.fleet import Agent
 
 router = APIRouter(tags=["Status"])
 
 VERSION: Final = version("reknit")
 _REFUSAL_SHOWN: Final = 600.0  # seconds
 _SIGNALS: Final = ("traces", "metrics", "logs")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CureInForce:
-    id: str  # the lease's
-    cure: str
-    incident_id: str
-    service: str
-    environment: str
-    target: str
-    expires_at: Time
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Replica:
-    name: str  # of the one that answered
-    leading: bool
-    leader: str  # the one that led last
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Status:
-    ready: bool  # each of the three signals has arrived, and the evidence can be read
-    version: str
-    mode: Mode  # the top level's; a service or a cure may have its own
-    signals: dict[str, Time | None]  # when each last arrived, from any service
-    problems: list[str]  # what keeps it from being ready, and the fix
-    warnings: list[str]
-    services: list[Signals]
-    agents: list[Agent]
-    leases: list[CureInForce]
-    open_incidents: int
-    signoz: SigNozStatus | None = None  # when it is the evidence source
-    replica: Replica | None = None  # on PostgreSQL
 
 
 @router.get("/healthz")
@@ -65,7 +28,7 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/api/v1/status", dependencies=[VIEWER])
-def get_status(services: Running) -> Status:
+def get_status(services: Running) -> SupervisorStatus:
     supervisor = services.supervisor
     error = supervisor.evidence_error
     try:
@@ -88,8 +51,8 @@ def get_status(services: Running) -> Status:
     agents = supervisor.agents()
     warnings += _unheard(agents, arrivals) if not error else ()
     incidents = services.state_store.open_incidents()
-    replica = Replica(name=supervisor.name, leading=supervisor.leading, leader=supervisor.leader)
-    return Status(
+    replica = ReplicaStatus(name=supervisor.name, leading=supervisor.leading, leader=supervisor.leader)
+    return SupervisorStatus(
         ready=not problems,
         version=VERSION,
         mode=supervisor.config.policy.mode,

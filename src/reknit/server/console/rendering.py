@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from reknit.evidence.protocol import EvidenceError
 from reknit.measures.definitions import SILENCE
 from reknit.presentation import formats
-from reknit.presentation.incident_status import STATES, standing
+from reknit.presentation.incident_status import STATES, incident_status
 from reknit.server.api import faults
 from reknit.server.api.approvals import approvals_of, list_approvals
 from reknit.server.api.cures import refusals
@@ -42,7 +42,7 @@ templates: Final = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(formats.FILTERS, standing=standing)
+templates.filters.update(formats.FILTERS, status=incident_status)
 templates.globals.update(STATES=STATES, SILENCE=SILENCE)
 
 

@@ -5,7 +5,6 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Final
 
 from sqlalchemy.exc import SQLAlchemyError
@@ -15,6 +14,7 @@ from reknit.config.load import ConfigError
 from reknit.config.model import Config
 from reknit.evidence.signoz.filters import Unaskable
 from reknit.evidence.signoz.queries import counts
+from reknit.replies import Reloaded
 from reknit.server.runtime.tls import Certificate, TlsError
 from reknit.server.services import Services
 from reknit.store.incidents import Action
@@ -28,14 +28,6 @@ _log = logging.getLogger("reknit.server")
 
 class ReloadRefused(Exception):
     """Nothing has changed. One line for each mistake."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reloaded:
-    changed: list[str]  # keys whose new values are in force
-    need_restart: list[str]  # keys that keep their old values until then
-    certificate: bool  # whether there is one, which was read again
-    replicas: bool  # whether there may be others, each of which now reads its own file
 
 
 class Reloader:

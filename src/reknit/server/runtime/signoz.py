@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Final
 
 from google.protobuf.message import Message
@@ -20,13 +19,14 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
 from reknit.evidence.otlp import decoding
-from reknit.evidence.protocol import EvidenceError
-from reknit.evidence.signoz.health import Access, Sampling, Visible, check_access
+from reknit.evidence.protocol import EvidenceError, Visible
+from reknit.evidence.signoz.health import Access, Sampling, check_access
 from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.guard.telemetry import logs, sdk
 from reknit.measures import own_telemetry
 from reknit.protocol import names
 from reknit.protocol.records import Scope, Span
+from reknit.replies import SigNozStatus
 from reknit.server.ingest.intake import Intake, Signal
 from reknit.server.runtime.gauges import behind, gauges
 from reknit.supervisor import Supervisor
@@ -42,16 +42,6 @@ _NOT_KEPT: Final = ExportTraceServiceResponse(
 )
 
 _log = logging.getLogger("reknit.signoz")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SigNozStatus:
-    url: str
-    version: str | None
-    account: str | None
-    roles: tuple[str, ...]
-    behind: float  # seconds since SigNoz was last read to its end
-    runs: list[Visible]
 
 
 class Declining(Intake):

@@ -6,29 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
-from reknit.common.time import Time, format_duration
+from reknit.common.time import format_duration
 from reknit.protocol.leases import Pull
 from reknit.protocol.records import Scope
+from reknit.replies import Agent
 
 GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
 _SKEW: Final = 30.0  # seconds; more than a slow request explains
 _MAX_AGENTS: Final = 20_000
 _MAX_SESSIONS: Final = 100_000
 _MAX_SPENDERS: Final = 200  # processes in one session; the oldest are then added together
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Agent:
-    id: str
-    service: str
-    environment: str
-    version: str | None
-    seen_at: Time
-    applied: tuple[str, ...]  # lease ids
-    runs_started: int
-    runs_open: int
-    clock_ahead: float  # seconds; below zero, it is behind
-    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

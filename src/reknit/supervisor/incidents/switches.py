@@ -3,24 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Final
 
-from reknit.common.time import Time
 from reknit.protocol.records import Scope
+from reknit.replies import Silence
 from reknit.store.state import StateStore
 
 SWITCHES: Final = "switches"  # their key in the state store
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Silence:
-    failure: str
-    service: str | None = None  # None is every service
-    environment: str | None = None
-    until: Time
-    by: str
-
-    def covers(self, scope: Scope, failure: str) -> bool:
-        place = self.service in (None, scope.service) and self.environment in (None, scope.environment)
-        return place and failure == self.failure
 
 
 @dataclass(slots=True)

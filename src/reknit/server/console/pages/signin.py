@@ -1,13 +1,14 @@
 """Signing in and out. A link's code is in its fragment, which browsers send to no server and so to no log."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from reknit.protocol.roles import Role
+from reknit.replies import SignInLink
 from reknit.server.auth import Caller, Viewer
 from reknit.server.console.access import Sender, cookie_name, session_of, sessions_of
 from reknit.server.console.rendering import go_to, page_router, render
@@ -16,13 +17,6 @@ from reknit.server.services import Running
 
 api = APIRouter(prefix="/api/v1/console", tags=["Console"])
 router = page_router()
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SignInLink:
-    path: str  # to put after the server's address
-    role: Role
-    seconds: int  # for which it can be used, once
 
 
 def link_path(sessions: ConsoleSessions, caller: Caller) -> str:
