@@ -30,7 +30,7 @@ from reknit.config.signoz import SigNoz
 from reknit.demo.harness.processes import Child, Sandbox
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.client import Client
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.provision.rules import channel, rules
 from testkit.signoz.sources import LIVE, live, simulated
 from testkit.signoz.stand_in import KEY, StandIn, stand_in

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.speed.processes import cpu_seconds, phoenix, scratch, wait_until
 from reknit.evidence.embedded.source import EmbeddedEvidence
 from reknit.evidence.otlp.decoding import Encoding
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test
 from reknit.protocol import names
 from reknit.protocol.records import Scope

@@ -11,7 +11,7 @@ from reknit.demo.research.conditions import Conditions
 from reknit.demo.research.control import Control, FaultSwitches
 from reknit.demo.research.crew import grounded
 from reknit.demo.research.world import World
-from reknit.measures.definitions import FAILURES
+from reknit.measures.modes import FAILURES
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 from reknit.config.load import parse_config
 from reknit.evidence.protocol import EvidenceError, Point
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test, checker
 from reknit.protocol import names
 from reknit.protocol.records import Event, Link, Log, Scope

@@ -7,7 +7,7 @@ import pytest
 from reknit.evidence.dialects import translate
 from reknit.evidence.otlp import decoding
 from reknit.evidence.totals import assemble
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import checker
 from reknit.protocol import names
 from reknit.protocol.records import Event

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import func, select
 
 from reknit.evidence.protocol import HOUR, EvidenceError
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Log, Scope
 from reknit.store.tables import telemetry as tables

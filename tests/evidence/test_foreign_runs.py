@@ -11,7 +11,7 @@ from reknit.evidence.attributes import INSTRUMENTOR
 from reknit.evidence.dialects import translate
 from reknit.evidence.embedded.feed import SETTLE
 from reknit.evidence.totals import assemble
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.store.state import StateStore

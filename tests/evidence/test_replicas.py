@@ -8,7 +8,7 @@ import pytest
 
 from reknit.evidence.embedded.feed import SETTLE
 from reknit.evidence.embedded.source import EmbeddedEvidence
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.store.database import Database

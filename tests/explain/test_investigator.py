@@ -11,7 +11,7 @@ from reknit.config.model import Config
 from reknit.explain.incident import INVESTIGATOR
 from reknit.protocol import names
 from reknit.server.api.explain import advisor_of
-from reknit.supervisor.diagnosis.investigator import Investigator
+from reknit.supervisor.investigator import Investigator
 from testkit.helpers import eventually
 from testkit.serving import in_process
 from testkit.telemetry import guarded_run

@@ -2,7 +2,7 @@
 
 import time
 
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.supervisor.detection import aggregator
 from reknit.supervisor.detection.baseline import BLOCK, Baseline

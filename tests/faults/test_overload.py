@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from reknit.evidence.embedded import feed
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.server.ingest import intake
 from testkit.batches import BATCH, batches
 from testkit.exporting import over_grpc, refusal

@@ -22,7 +22,7 @@ from reknit.evidence.signoz.health import check_access
 from reknit.guard import state
 from reknit.guard.client.leases import pull_leases
 from reknit.guard.plans import entries
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.leases import Pull
 from reknit.protocol.records import Log, RunSummary, Scope, Span

@@ -18,7 +18,7 @@ from reknit.config.load import parse_config
 from reknit.demo.harness.processes import Sandbox
 from reknit.guard import state
 from reknit.guard.runs import count_open
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import checker
 from reknit.protocol import names, plan_names
 from testkit import serving

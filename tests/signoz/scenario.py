@@ -9,7 +9,7 @@ from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.queries import COUNT, query
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test
 from reknit.protocol import names
 from reknit.protocol.records import Event, Log, Scope

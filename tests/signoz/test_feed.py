@@ -14,7 +14,7 @@ from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.fields import SELECTED, TYPES
 from reknit.evidence.signoz.filters import COLUMNS
 from reknit.evidence.signoz.health import Sampling, check_access
-from reknit.measures.definitions import BUILT_IN
+from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test, keys
 from reknit.protocol import names
 from reknit.protocol.records import Scope

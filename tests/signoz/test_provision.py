@@ -4,7 +4,7 @@ import hcl2
 import pytest
 
 from reknit.config.model import Config
-from reknit.measures.definitions import FAILURES
+from reknit.measures.modes import FAILURES
 from reknit.provision.export import files
 from testkit.signoz import openapi
 from testkit.signoz.stand_in import KEY, VIEWER_KEY

@@ -57,7 +57,9 @@ def test_a_lease_goes_only_to_its_own_service_and_environment():
     world = sick()
     opened(world)
     for service, environment, leases in (("support", "default", 1), ("support", "staging", 0), ("other", "default", 0)):
-        assert len(world.supervisor.grant(Pull(agent="a", service=service, environment=environment)).leases) == leases
+        assert (
+            len(world.supervisor.reply_to(Pull(agent="a", service=service, environment=environment)).leases) == leases
+        )
 
 
 def two_tools(world, cures):

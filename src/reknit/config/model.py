@@ -1,9 +1,9 @@
 """reknit.yaml: every key is optional, and an empty file only observes."""
 
-from dataclasses import dataclass, replace
-from typing import Final, Literal, Self, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final, Literal, Self, TypeVar
 
-from pydantic import Field, ModelWrapValidatorHandler, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, create_model, model_validator
 
 from reknit.config.console import Console
 from reknit.config.cures import CureEntry, Mode
@@ -11,24 +11,26 @@ from reknit.config.graphs import Graph
 from reknit.config.mistakes import Mistake, Path, near_miss, suggest
 from reknit.config.models import Models
 from reknit.config.modes import TARGET_KINDS, Conditions, custom_measure
-from reknit.config.section import Section
+from reknit.config.section import Section, fields_for
 from reknit.config.signoz import SigNoz
 from reknit.config.units import Age, ByteSize, Duration
 from reknit.cures import cures_applied_by
-from reknit.measures.definitions import BUILT_IN, FAILURES, SILENCE, Measure, low_score, session_over
+from reknit.measures.definitions import Measure
+from reknit.measures.failure_mode import FailureMode
+from reknit.measures.modes import BUILT_IN, FAILURES, MODES, is_absence
+from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.measures.predicates import FIELDS
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 
-# The keys that a mode takes, besides `enabled` and `cures`.
-_KEYS: Final = {
-    **dict.fromkeys(FAILURES, ("limit",)),
-    "cost_spike": ("limit", "over_usd", "session_over_usd"),
-    "context_overload": ("limit", "over_tokens"),
-    "slow_calls": ("limit", "over_seconds"),
-    "quality_drop": ("limit", "under_score"),
-    SILENCE: ("after",),
-}
+
+def _keys_of(mode: FailureMode) -> tuple[str, ...]:
+    """The keys that a mode takes, besides `enabled` and `cures`."""
+    bound = "after" if is_absence(mode.name) else "limit"
+    return (bound, *(option.name for option in mode.options))
+
+
+_KEYS: Final = {name: _keys_of(mode) for name, mode in MODES.items()}
 _OWN_KEYS: Final = ("limit", "signal", "events", "bad", "target")
 
 
@@ -41,16 +43,26 @@ class Policy(Section):
     max_relapses: int = Field(default=3, ge=0)
 
 
-class Failure(Section):
+class _SharedKeys(Section):
     enabled: bool = True
     limit: float | None = Field(default=None, gt=0, lt=1)
     cures: tuple[CureEntry, ...] = ()
-    over_usd: float | None = Field(default=None, gt=0)  # cost_spike
-    session_over_usd: float | None = Field(default=None, gt=0)  # cost_spike
-    over_tokens: int | None = Field(default=None, gt=0)  # context_overload
-    over_seconds: float | None = Field(default=None, gt=0)  # slow_calls
-    under_score: float | None = Field(default=None, gt=0, le=1)  # quality_drop
-    after: Duration | None = None  # telemetry_silence
+
+
+if TYPE_CHECKING:
+    _BuiltInKeys = _SharedKeys
+else:
+    _BuiltInKeys = create_model(
+        "_BuiltInKeys",
+        __base__=_SharedKeys,
+        **fields_for(option for mode in MODES.values() for option in mode.options),
+    )
+
+
+class Failure(_BuiltInKeys):
+    """One entry of `failures`. It has every mode's keys, of which each mode takes only its own."""
+
+    after: Duration | None = None  # how long an absence may last
     # A mode of the user's own:
     signal: Literal["traces", "logs"] = "traces"
     events: Conditions | None = None
@@ -91,6 +103,11 @@ class Rules:
     protect: frozenset[str]
     failures: dict[str, Failure]  # every mode that is enabled
     measures: tuple[Measure, ...]  # with configured limits and thresholds; causes before symptoms
+
+    @property
+    def silence(self) -> Failure | None:
+        """The settings for a service that stops reporting; None if that mode is turned off."""
+        return self.failures.get(RUNS_REPORTED.failure)
 
 
 class Config(Section):
@@ -161,7 +178,8 @@ def _check_failure(path: Path, name: str, written: Failure, whole: Failure, othe
         hint = f"did you mean {meant!r}?" if meant else f"the built-in ones are {', '.join(FAILURES)}."
         raise Mistake(path, f"unknown failure {name!r}; {hint} A mode of your own needs the key 'bad'")
     allowed = ("enabled", "cures", *_KEYS.get(name, _OWN_KEYS))
-    for key in sorted(written.model_fields_set.difference(allowed)):
+    if misplaced := written.model_fields_set.difference(allowed):
+        key = min(misplaced)
         owner = next((mode for mode, keys in _KEYS.items() if key in keys), "a mode of your own")
         raise Mistake((*path, key), f"{key!r} belongs to {owner}; {name} takes {', '.join(allowed)}")
 
@@ -181,7 +199,7 @@ def _check_failure(path: Path, name: str, written: Failure, whole: Failure, othe
 
 def _cannot_apply(entry: CureEntry, name: str, failure: Failure) -> str | None:
     cure = entry.cure
-    if name == SILENCE and cure.applied_by == "guard":
+    if is_absence(name) and cure.applied_by == "guard":
         others = ", ".join(cures_applied_by("supervisor", "person"))
         return f"{cure.name} is applied by the agent, which is silent; use {others}"
     built_in = [measure for measure in BUILT_IN if measure.failure == name]
@@ -199,18 +217,7 @@ def _measures(failures: dict[str, Failure]) -> tuple[Measure, ...]:
         for name, own in failures.items()
         if name not in FAILURES and own.bad
     ]
-    for measure in BUILT_IN:
-        if (failure := failures.get(measure.failure)) is None:
-            continue
-        threshold = getattr(failure, measure.size.setting) if measure.size else None
-        measure = replace(measure, limit=failure.limit or measure.limit, threshold=threshold)
-        if failure.under_score and measure.target_kind == "score":
-            measure = replace(measure, always_bad=low_score(failure.under_score))
-        if measure.target_kind == "session":
-            # Heavy users are normal, so a session is held only to limits that someone chose.
-            if failure.session_over_usd:
-                measure = replace(measure, always_bad=session_over(failure.session_over_usd), size=None, threshold=None)
-            elif threshold is None:
-                continue
-        measures.append(measure)
+    for name, mode in MODES.items():
+        if name in failures and not is_absence(name):
+            measures += mode.configured(vars(failures[name]))
     return tuple(measures)

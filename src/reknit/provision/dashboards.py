@@ -1,5 +1,6 @@
 """The five dashboards."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Final
@@ -10,7 +11,8 @@ from reknit.evidence.signoz.filters import Filter, both, compiled
 from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, SPANS, Json, metric, order, query, share
 from reknit.guard.telemetry.spans import ATTEMPT
 from reknit.measures import own_telemetry
-from reknit.measures.definitions import BUILT_IN, live
+from reknit.measures.definitions import Topic, live
+from reknit.measures.modes import run_failures
 from reknit.measures.predicates import ERROR, NAME, Not, Predicate, Test
 from reknit.protocol import names
 from reknit.provision.rules import heartbeats
@@ -21,9 +23,6 @@ _WIDTH = 6
 _HEIGHT = 6
 _P95: Final = "p95(duration_nano)"
 _TABLE_ROWS: Final = 20
-_OF_SPENDING: Final = ("cost_spike", "context_overload")
-_OF_CALLS: Final = ("tool_errors", "model_errors", "slow_calls")
-_RUN_FAILURES: Final = next(measure for measure in BUILT_IN if measure.failure == "run_failures")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,18 +34,15 @@ class _Panel:
 
 
 def dashboards(config: Config, settings: SigNoz, owner: str) -> list[Json]:
-    spending = list[_Panel]()
-    calling = list[_Panel]()
-    others = list[_Panel]()
-    homes = dict.fromkeys(_OF_SPENDING, spending) | dict.fromkeys(_OF_CALLS, calling)
+    measured = defaultdict[Topic, list[_Panel]](list)
     for scoped in scoped_measures(config):
-        homes.get(scoped.measure.failure, others).append(_measured(scoped))
+        measured[scoped.measure.topic].append(_measured(scoped))
     made = {
-        "Agent fleet": [*_fleet(), *others],
-        "Token economics": [*_economics(), *spending],
+        "Agent fleet": [*_fleet(), *measured["fleet"]],
+        "Token economics": [*_economics(), *measured["spending"]],
         "Recovery loop": [*_recovery()],
         "Signal integrity": [*_integrity(settings)],
-        "Per-step reliability": [*calling, *_steps()],
+        "Per-step reliability": [*measured["calls"], *_steps()],
     }
     return [_dashboard(title, panels, settings, owner) for title, panels in made.items()]
 
@@ -86,13 +82,13 @@ def _recovery() -> Iterator[_Panel]:
     yield _bars("Pages", stage("reknit.page"), SPANS, names.PATIENT, names.FAILURE)
     for side, key in (("Treated", names.TREATED), ("Held-out", names.HOLDOUT)):
         on_side = compiled(Test(key, "exists"))
-        yield _Panel(f"{side} runs that failed", share(_RUN_FAILURES, on_side, by=[names.SERVICE]), "percent")
+        yield _Panel(f"{side} runs that failed", share(run_failures.MEASURE, on_side, by=[names.SERVICE]), "percent")
 
 
 def _integrity(settings: SigNoz) -> Iterator[_Panel]:
     def of_model_calls(title: str, bad: Predicate) -> _Panel:
         answered = live(Test(names.KIND, "=", names.MODEL_CALL), Test(ERROR, "=", False))
-        measure = replace(_RUN_FAILURES, event=answered, always_bad=bad)
+        measure = replace(run_failures.MEASURE, event=answered, always_bad=bad)
         return _Panel(title, share(measure, by=[names.REQUEST_MODEL]), "percent")
 
     yield _chart("Spans", compiled(Test(names.KIND, "exists")), COUNT, names.SERVICE)
@@ -112,7 +108,9 @@ def _integrity(settings: SigNoz) -> Iterator[_Panel]:
 def _steps() -> Iterator[_Panel]:
     yield _chart("Tool time, 95th percentile", _spans(names.TOOL_CALL), _P95, names.TOOL, unit="ns")
     yield _chart("Model time, 95th percentile", _spans(names.MODEL_CALL), _P95, names.MODEL, unit="ns")
-    steps = replace(_RUN_FAILURES, event=live(Test(names.KIND, "=", names.STEP), Not(Test(names.BLAMELESS, "exists"))))
+    steps = replace(
+        run_failures.MEASURE, event=live(Test(names.KIND, "=", names.STEP), Not(Test(names.BLAMELESS, "exists")))
+    )
     yield _Panel("Agents and graph nodes that failed", share(steps, by=[names.SERVICE, NAME]), "percent")
     yield _bars("Repeated calls", compiled(live(Test(ATTEMPT, ">", 1))), SPANS, NAME)
     diverted = _spans(names.TOOL_CALL, Test(names.SHORT_CIRCUIT, "exists"))

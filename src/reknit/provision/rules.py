@@ -9,7 +9,9 @@ from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
 from reknit.evidence.signoz.filters import Filter, Signal, both, compiled
 from reknit.evidence.signoz.queries import COUNT, SHARE, Json, field, query, share
-from reknit.measures.definitions import BUILT_IN, SILENCE, live
+from reknit.measures.definitions import live
+from reknit.measures.modes import BUILT_IN
+from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.measures.own_telemetry import FAILURE_LABEL, HEARTBEAT, OWNER_LABEL, SUPERVISOR_NAME, slug
 from reknit.measures.predicates import NAME, Test, all_of
 from reknit.protocol import names
@@ -41,13 +43,14 @@ def rules(config: Config, settings: SigNoz, owner: str) -> list[Json]:
     """`owner` labels them, so that one way of provisioning never changes what another made."""
     made = [_share_rule(scoped, settings, owner) for scoped in scoped_measures(config)]
     for service in (None, *config.services):
-        if failure := (config.rules() if service is None else rules_of(config, service)).failures.get(SILENCE):
+        service_rules = config.rules() if service is None else rules_of(config, service)
+        if failure := service_rules.silence:
             made.append(
                 _absence_rule(
-                    _title(settings, SILENCE, service and slug(service)),
+                    _title(settings, RUNS_REPORTED.failure, service and slug(service)),
                     both(_RUNS, service is None or where_is(config, service)),
                     ceil(failure.after / 60) if failure.after else _QUIET_MINUTES,
-                    {OWNER_LABEL: owner, FAILURE_LABEL: SILENCE},
+                    {OWNER_LABEL: owner, FAILURE_LABEL: RUNS_REPORTED.failure},
                     "No run has been reported lately.",
                     [settings.name],
                 )

@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Final
 
 from reknit.config.model import Config, Rules
 from reknit.evidence.signoz.filters import Filter, Signal, both, negated, of_service
 from reknit.measures.definitions import Measure
 from reknit.protocol.records import Scope
-
-# The supervisor learns these thresholds unless they are configured. SigNoz cannot, so it gets a wide backstop.
-BACKSTOPS: Final = {"over_usd": 1.0, "over_tokens": 100_000.0, "over_seconds": 60.0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,4 +42,5 @@ def in_words(measure: Measure) -> str:
 
 
 def _fixed(measure: Measure) -> Measure:
-    return measure.at(measure.threshold or BACKSTOPS[measure.size.setting]) if measure.size else measure
+    """The supervisor learns a threshold unless it is configured. SigNoz cannot, so it gets a wide backstop."""
+    return measure.at(measure.threshold or measure.size.backstop) if measure.size else measure

@@ -5,7 +5,6 @@ so the other replicas end that session.
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,10 +13,11 @@ from typing import Any, Final
 from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.common.background import Worker
 from reknit.store import locks
 from reknit.store.database import Database, explain
 
-_SURE_FOR: Final = locks.FROZEN_SESSION_TIMEOUT_SECONDS - 1  # after a beat: nobody can have taken the seat yet
+_SURE_FOR: Final = locks.FROZEN_SESSION_TIMEOUT_SECONDS - 1  # after a beat: nobody can have taken the lead yet
 
 _log = logging.getLogger("reknit.replicas")
 
@@ -28,11 +28,16 @@ class LeaderElection:
     def __init__(self, database: Database, timer: Callable[[], float] = time.monotonic) -> None:
         self._database = database
         self._timer = timer
-        self.on_news: Callable[[], None] = lambda: None  # the seat has been won, or some replica has written
+        self.on_news: Callable[[], None] = lambda: None  # the lead has been won, or some replica has written
         self._session: Connection | None = None
         self._beat_at: float | None = None  # None while the lock is another's
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="reknit-seat", daemon=True)
+        self._worker = Worker(
+            "election",
+            self._listen_and_beat,
+            locks.BEAT,
+            last_step=False,
+            on_failure=lambda error: _log.error("This replica's bid to lead failed", exc_info=error),
+        )
 
     @property
     def held(self) -> bool:
@@ -41,16 +46,16 @@ class LeaderElection:
 
     def start(self) -> None:
         self.beat()
-        self._thread.start()
+        self._worker.start()
 
     def stop(self) -> None:
         """Another replica takes over at once."""
-        self._stopping.set()
-        self._thread.join(locks.FROZEN_SESSION_TIMEOUT_SECONDS)
+        self._worker.stop()
+        self._worker.join(locks.FROZEN_SESSION_TIMEOUT_SECONDS)
         self._leave()
 
     def beat(self) -> None:
-        """Keep the seat or try for it, clear away a frozen replica, and set the clock."""
+        """Keep the lead or try for it, clear away a frozen replica, and set the clock."""
         began = self._timer()
         try:
             if self._session is None:
@@ -68,11 +73,8 @@ class LeaderElection:
                 _log.warning("This replica has lost its session with the database. %s", explain(error))
             self._leave()
 
-    def _listen(self) -> None:
+    def _listen(self, session: Connection) -> None:
         """Until the next beat."""
-        if (session := self._session) is None:
-            self._stopping.wait(locks.BEAT)
-            return
         with suppress(Exception):  # the driver's own; the beat finds that the session is lost
             driver: Any = session.connection.driver_connection
             for _ in driver.notifies(timeout=locks.BEAT):
@@ -86,8 +88,9 @@ class LeaderElection:
             session.invalidate()  # in the pool it would keep its lock
             session.close()
 
-    def _run(self) -> None:
-        self._listen()
-        while not self._stopping.is_set():
+    def _listen_and_beat(self) -> float | None:
+        if self._session is not None:
+            self._listen(self._session)
+        if not self._worker.stopping:
             self.beat()
-            self._listen()
+        return None if self._session is None else 0.0  # with a session, listening is the pause

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Final, Literal
 
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes import is_absence
+from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.measures.own_telemetry import FAILURE_LABEL, OWNER_LABEL, slug
 from reknit.protocol import names
 from reknit.protocol.records import Scope
-from reknit.supervisor.cluster.leader_calls import Actor, on_leader
+from reknit.supervisor.actor import Actor, on_leader
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.loop import LeaderLoop
@@ -85,7 +86,7 @@ class _Delivery:
         self._blind = bool(supervisor.evidence_error)
         stored = supervisor.state_store.recall(_MEMORY, _Paged)
         self._paged = OrderedDict(sorted(stored.items(), key=lambda item: item[1].at))
-        failures = {SILENCE, *(measure.failure for measure in supervisor.config.all_measures())}
+        failures = {measure.failure for measure in (RUNS_REPORTED, *supervisor.config.all_measures())}
         self._failures = {label: failure for failure in failures for label in (slug(failure), failure)}
 
     def receive(self, alert: Alert, now: float, pages: int) -> Outcome:
@@ -119,7 +120,7 @@ class _Delivery:
         if any(_covers(monitor, failure, alert, now) for monitor in monitors):
             return "known"
         # The loop tells an idle service from a silent one, which a rule cannot; and an outage has its own page.
-        if self._blind or (failure == SILENCE and monitors):
+        if self._blind or (is_absence(failure) and monitors):
             return "unconfirmed"
         found = [(monitor, alarm) for monitor in monitors for alarm in _latest(monitor, failure, alert, now)]
         confirmed = [(monitor, alarm) for monitor, alarm in found if alarm.over_limit and alarm.confidence >= _SURE]

@@ -10,8 +10,8 @@ from reknit.protocol.records import Scope
 from reknit.store.approvals import ApprovalStore
 from reknit.store.incidents import Action
 from reknit.supervisor.errors import Refused, UnknownTarget
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.replica import Supervisor
-from reknit.supervisor.unit_of_work import UnitOfWork
 
 
 class Approvals:

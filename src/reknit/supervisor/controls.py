@@ -8,11 +8,11 @@ from pydantic import ValidationError
 
 from reknit.common.time import format_duration
 from reknit.config.cures import CureEntry
-from reknit.measures.definitions import FAILURES, SILENCE
+from reknit.measures.modes import FAILURES
 from reknit.protocol.records import Scope
 from reknit.replies import Silence
 from reknit.store.incidents import Action, AppliedCure, CureSpec, Incident, Message
-from reknit.supervisor.cluster.leader_calls import Actor, on_leader
+from reknit.supervisor.actor import Actor, on_leader
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.errors import Refused, UnknownTarget
@@ -23,7 +23,7 @@ from reknit.supervisor.incidents.switches import SWITCHES
 from reknit.supervisor.loop import LeaderLoop
 from reknit.supervisor.monitor import ServiceMonitor
 from reknit.supervisor.outbox.deliveries import DeliveryError, send_page
-from reknit.supervisor.unit_of_work import UnitOfWork
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 
 
 class Controls(Actor):
@@ -188,7 +188,7 @@ def _in_force(loop: LeaderLoop, some_id: str) -> tuple[ServiceMonitor, OpenIncid
 def _lately(monitor: ServiceMonitor, key: Key, now: float) -> Alarm:
     """How a stream stands now, for a cure that no alarm prompted. For a silence, the runs before it say nothing."""
     measure = monitor.aggregator.measures[key.measure]
-    runs = tuple(run for run in monitor.aggregator.recent if key in run.tallies and measure.failure != SILENCE)
+    runs = tuple(run for run in monitor.aggregator.recent if key in run.tallies and not measure.is_absence)
     runs = runs[-max(30, int(10 / measure.limit)) :]
     return Alarm.over(runs, key, measure, min((run.finished_at or now for run in runs), default=now))
 

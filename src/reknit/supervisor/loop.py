@@ -6,6 +6,7 @@ from typing import Final
 
 from reknit.config.model import Config
 from reknit.evidence.protocol import Batch, EvidenceError, Source
+from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.store.state import StateStore
@@ -13,15 +14,15 @@ from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseSnapshot, leases_of
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
-from reknit.supervisor.detection.silence import RETURN, ReportingRate
+from reknit.supervisor.detection.silence import ReportingRate
 from reknit.supervisor.incidents.lifecycle import TRIALS
 from reknit.supervisor.incidents.open_incident import OpenIncident
 from reknit.supervisor.incidents.policy import HOUR, REVERTED
 from reknit.supervisor.incidents.switches import stored_switches
 from reknit.supervisor.monitor import LEARNED, Learned, ServiceMonitor, memory_key
 from reknit.supervisor.outbox.outage import EvidenceOutage
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.trials.counts import Counts
-from reknit.supervisor.unit_of_work import UnitOfWork
 
 log = logging.getLogger("reknit.supervisor")
 
@@ -54,7 +55,7 @@ class LeaderLoop:
         since = self._resume(now)
         for monitor in self.monitors.values():
             monitor.aggregator.read_from = since
-        self._feed = source.follow(since, (*config.all_measures(), RETURN))
+        self._feed = source.follow(since, (*config.all_measures(), RUNS_REPORTED))
 
     @property
     def trouble(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import Final
 
 from reknit.config.model import Rules
 from reknit.evidence.protocol import Source
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol.records import Scope
 from reknit.store.incidents import Incident
 from reknit.supervisor.cluster.fleet import Presence
@@ -15,14 +15,14 @@ from reknit.supervisor.detection.baseline import Baseline, size_series
 from reknit.supervisor.detection.detector import Alarm, Detector
 from reknit.supervisor.detection.look_back import LOOK_BACK
 from reknit.supervisor.detection.runs import Key, ObservedRun
-from reknit.supervisor.detection.silence import RETURN, ReportingRate, SilenceDetector
+from reknit.supervisor.detection.silence import ReportingRate, SilenceDetector
 from reknit.supervisor.diagnosis import causes
 from reknit.supervisor.incidents.lifecycle import CureLifecycle
 from reknit.supervisor.incidents.open_incident import OpenIncident, draft
 from reknit.supervisor.incidents.policy import HOUR, Situation
 from reknit.supervisor.incidents.switches import Switches
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.trials.trial import Trial
-from reknit.supervisor.unit_of_work import UnitOfWork
 
 _MAX_OPEN_INCIDENTS: Final = 10  # open at once for one failure mode; further targets are listed on the latest
 
@@ -55,7 +55,8 @@ class ServiceMonitor:
         self._work = work
         self._source = source
         self._created_at = now
-        self.aggregator = RunAggregator((*rules.measures, *[RETURN] * (SILENCE in rules.failures)), learned.baseline)
+        measures = (*rules.measures, RUNS_REPORTED) if rules.silence else rules.measures
+        self.aggregator = RunAggregator(measures, learned.baseline)
         self._detector = Detector(now)
         self._silence_detector = SilenceDetector(learned.pulse, now)
         self.lifecycle = CureLifecycle(self.aggregator, self._detector, self.situation, undelivered, source.lag)
@@ -101,9 +102,7 @@ class ServiceMonitor:
         self.unsaved |= presence.heard_at > self.learned.pulse.heard_at
         if not can_see:
             self._silence_detector.postpone(elapsed)
-        elif (silence := self.rules.failures.get(SILENCE)) and (
-            alarm := self._silence_detector.alarm(presence, silence.after, now)
-        ):
+        elif (silence := self.rules.silence) and (alarm := self._silence_detector.alarm(presence, silence.after, now)):
             self.on_alarm(alarm, now)
         for key, open_incident in list(self.open_incidents.items()):
             if not can_see:

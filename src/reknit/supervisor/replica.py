@@ -13,6 +13,7 @@ from typing import Final
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.common.background import Backoff, Worker
 from reknit.common.time import Clock
 from reknit.config.model import Config
 from reknit.evidence.protocol import Source
@@ -28,11 +29,10 @@ from reknit.supervisor.cluster.leader_calls import serve_leader_calls
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseCache, LeaseSnapshot
 from reknit.supervisor.cluster.relay import Relay
 from reknit.supervisor.errors import NoLeader, Refused, UnknownTarget
-from reknit.supervisor.job import PeriodicJob
 from reknit.supervisor.loop import LeaderLoop
 from reknit.supervisor.outbox.outage import StoreOutage
 from reknit.supervisor.outbox.sender import OutboxSender
-from reknit.supervisor.unit_of_work import UnitOfWork
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 
 log = logging.getLogger("reknit.supervisor")
 
@@ -40,6 +40,7 @@ TICK: Final = 0.1
 _STALLED: Final = 5.0  # seconds between two turns
 _AWAY: Final = 60.0
 _EXCHANGE: Final = 0.2  # seconds between a replica's looks at what the others have left
+_IDLE_PAUSE: Final = 1.0  # the longest between two steps of a worker
 _HUNG: Final = 10.0  # seconds that one such look has taken
 
 
@@ -76,16 +77,14 @@ class Supervisor:
         self._reading = threading.Lock()
         self._read_at = 0.0
         self._turned_at = clock()
-        # The seat hears of every write, and so of all news but SigNoz's.
-        self._loop_worker = PeriodicJob("loop", self._turn, TICK, dozes=election is not None and config.signoz is None)
-        self._exchange_worker = PeriodicJob(
-            "link to the database", self._exchange, _EXCHANGE, dozes=election is not None
-        )
-        self._workers = [
-            self._loop_worker,
-            *[self._exchange_worker] * bool(replica_messages),
-            PeriodicJob("watch on the store", self._check_store, 1.0),
-        ]
+        # The election hears of every write, and so of all news but SigNoz's.
+        hears_writes = election is not None
+        self._loop_worker = _worker("loop", self._turn, TICK, is_woken=hears_writes and config.signoz is None)
+        self._exchange_worker = _worker("link to the database", self._exchange, _EXCHANGE, is_woken=hears_writes)
+        self._workers = [self._loop_worker]
+        if replica_messages:
+            self._workers.append(self._exchange_worker)
+        self._workers.append(_worker("check on the store", self._check_store, _IDLE_PAUSE))
         if election:
             election.on_news = self._wake
         with suppress(SQLAlchemyError, NoLeader):  # such as a full disk, which the loop reports while it tries again
@@ -113,18 +112,20 @@ class Supervisor:
 
     def warnings(self) -> list[str]:
         found = self.fleet.wrong_clocks(self.clock())
+        found += self.fleet.missing_cures(self._cures_needed, self.clock())
         if not self.leading and self._lease_cache.snapshot.config not in ("", _digest(self.config)):
             found.append(f"The replica {self.name} has another configuration than the leader, {self.leader}.")
         return found
 
     def start(self) -> None:
-        for job in self._workers:
-            job.start()
+        for worker in self._workers:
+            worker.start()
         self.sender.start()
 
     def stop(self) -> None:
-        for job in self._workers:
-            job.stop()
+        for worker in self._workers:
+            worker.stop()
+            worker.join()
         self.sender.stop()
         if self._relay:
             with suppress(Exception):
@@ -141,6 +142,9 @@ class Supervisor:
     def report(self, pull: Pull) -> None:
         now = self.clock()
         try:
+            if self.replica_messages and not self._lease_cache.knows_leases_of(pull.starts):
+                self.read_snapshot()
+            pull = self._lease_cache.without_unlisted_cures(pull)
             if pull.starts:
                 self.state_store.add_starts(pull.starts, now)
         finally:  # the agent is there, whatever the store does
@@ -167,7 +171,7 @@ class Supervisor:
                 self._read_at = began
 
     def reply_to(self, pull: Pull) -> PullReply:
-        reply = self._lease_cache.reply_to(Scope(pull.service, pull.environment), self.clock())
+        reply = self._lease_cache.reply_to(pull, self.clock())
         return replace(reply, spent_elsewhere=self.fleet.spent_elsewhere(pull)) if pull.spent else reply
 
     def hold_seconds(self, pull: Pull) -> float:
@@ -249,6 +253,12 @@ class Supervisor:
         if told:
             self.sender.wake()
 
+    def _cures_needed(self, scope: Scope) -> set[str]:
+        """Those that a scope's guards are asked to apply now, or may be under the configuration."""
+        entries = (entry for failure in self.config.rules(scope).failures.values() for entry in failure.cures)
+        listed = {entry.name for entry in entries if entry.cure.applied_by == "guard"}
+        return listed | self._lease_cache.cures_in_force(scope, self.clock())
+
     def _may_lead(self) -> bool:
         return self._election is None or self._election.held
 
@@ -287,8 +297,9 @@ class Supervisor:
         self._loop_worker.wake()
         self._exchange_worker.wake()
 
-    def _turn(self) -> bool:
-        return self.tick(regular=True)
+    def _turn(self) -> float | None:
+        more_is_waiting = self.tick(regular=True)
+        return 0.0 if more_is_waiting else None
 
     def _exchange(self) -> None:
         assert self.replica_messages and self._relay
@@ -297,7 +308,7 @@ class Supervisor:
         self._relay.receive()
         self._relay.send(self.clock())
         if self.leading:
-            serve_leader_calls(self, self.replica_messages)
+            serve_leader_calls(self, self.replica_messages, self.clock())
             self.sender.wake()  # for what the others have stored
 
     def _check_store(self) -> None:
@@ -305,16 +316,36 @@ class Supervisor:
         self._store_outage.note(self._store_trouble(), time.monotonic())
 
     def _own_trouble(self) -> str | None:
-        for job in self._workers:
-            if (error := job.error) and not isinstance(error, SQLAlchemyError):
-                return f"The supervisor's {job.name} is failing with {type(error).__name__}; its log has the details."
+        for worker in self._workers:
+            if (error := worker.error) and not isinstance(error, SQLAlchemyError):
+                return (
+                    f"The supervisor's {worker.name} is failing with {type(error).__name__}; its log has the details."
+                )
         return None
 
     def _store_trouble(self) -> str | None:
-        for job in self._workers:
-            if isinstance(error := job.error, SQLAlchemyError):
+        for worker in self._workers:
+            if isinstance(error := worker.error, SQLAlchemyError):
                 return explain(error)
         return "The database does not answer." if self._exchange_worker.busy_for > _HUNG else self._refusal()
+
+
+def _worker(name: str, step: Callable[[], float | None], interval: float, *, is_woken: bool = False) -> Worker:
+    """One that `is_woken` whenever there is news steps only once a second otherwise."""
+
+    def log_failure(error: Exception) -> None:
+        log.error("The supervisor's %s failed, and will try again", name, exc_info=error)
+
+    return Worker(
+        name,
+        step,
+        _IDLE_PAUSE if is_woken else interval,
+        min_interval=interval,
+        backoff=Backoff(interval, _IDLE_PAUSE),
+        last_step=False,
+        on_start=go_first,
+        on_failure=log_failure,
+    )
 
 
 def _digest(config: Config) -> str:

@@ -10,7 +10,8 @@ from reknit.common.time import Time
 from reknit.config.model import Config
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Point
-from reknit.measures.definitions import SILENCE, Measure, live
+from reknit.measures.definitions import Measure, live
+from reknit.measures.modes import is_absence
 from reknit.measures.predicates import ERROR, Test
 from reknit.protocol import names
 from reknit.protocol.records import Scope
@@ -118,7 +119,7 @@ def treatment_of(incident: Incident, lease: str | None) -> AppliedCure | None:
 
 
 def _measure(config: Config, incident: Incident) -> Measure:
-    if incident.failure == SILENCE:
+    if is_absence(incident.failure):
         return _RUNS
     for measure in config.rules(incident.scope).measures:
         if (measure.failure, measure.target_kind) == (incident.failure, incident.target_kind):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final, Literal
 
 from reknit.evidence.protocol import Point
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes import is_absence
 from reknit.measures.stats import wilson
 from reknit.server.api.series import IncidentSeries
 from reknit.store.incidents import AppliedCure, Incident
@@ -61,7 +61,7 @@ def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeri
             marks.append(Mark("ended", treatment.ended_at, "Cure ended"))
         if treatment.started_at - incident.opened_at < series.step:
             marks[:2] = [Mark("cure", treatment.started_at, "Detected, cure applied")]
-    silence = incident.failure == SILENCE
+    silence = is_absence(incident.failure)
     lines = [_rate(series)] if silence else _shares(treatment, series)
     return Picture(
         start=series.start,

@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from reknit.evidence.protocol import EvidenceError
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes import is_absence
 from reknit.presentation import formats
 from reknit.presentation.incident_status import STATES, incident_status
 from reknit.server.api import faults
@@ -43,7 +43,7 @@ templates: Final = Environment(
     lstrip_blocks=True,
 )
 templates.filters.update(formats.FILTERS, status=incident_status)
-templates.globals.update(STATES=STATES, SILENCE=SILENCE)
+templates.globals.update(STATES=STATES, is_absence=is_absence)
 
 
 class _PageRoute(APIRoute):

@@ -7,8 +7,9 @@ from typing import Final
 import msgspec
 
 from reknit.evidence.protocol import EvidenceError, Point
-from reknit.measures.definitions import SILENCE, Measure
-from reknit.server.keda.trigger import RATES, RUN_RATE, RUNS, RUNS_UNDER_WAY, WASTE, Trigger
+from reknit.measures.definitions import Measure
+from reknit.measures.modes import is_absence, is_waste
+from reknit.server.keda.trigger import RATES, RUN_RATE, RUNS, RUNS_UNDER_WAY, Trigger
 from reknit.server.services import Services
 from reknit.store.incidents import Incident
 from reknit.supervisor.monitor import memory_key
@@ -70,11 +71,11 @@ def _check_incidents(services: Services, trigger: Trigger) -> None:
     for incident in services.state_store.open_incidents():
         if incident.scope != trigger.scope or _is_over(incident):
             continue
-        if incident.failure == SILENCE:
+        if is_absence(incident.failure):
             raise EvidenceError(f"The telemetry of {trigger.scope} has stopped: see incident {incident.id}.")
         # A loop that another fault causes has no incident of its own.
         shown = (incident.failure, *(symptom.partition(" on ")[0] for symptom in incident.symptoms))
-        if waste := next((failure for failure in shown if failure in WASTE), None):
+        if waste := next((failure for failure in shown if is_waste(failure)), None):
             raise Held(
                 f"The workers of {trigger.scope} are held at their number: incident {incident.id} shows a {waste}. "
                 "Scaling resumes once that is healed, has passed, or is silenced."

@@ -9,13 +9,13 @@ from reknit.config.model import Config
 from reknit.config.units import seconds
 from reknit.evidence.attributes import label
 from reknit.measures.definitions import Measure, live
+from reknit.measures.modes import is_waste
 from reknit.measures.predicates import Test
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 
 RUNS_UNDER_WAY: Final = "runs_under_way"
 RUN_RATE: Final = "runs_per_second"
-WASTE: Final = ("runaway_loop", "cost_spike")  # more workers would only spend more
 
 _KEYS: Final = ("service", "environment", "measure", "of", "targetValue", "window", "scaleToZero", "token")
 _KEDAS_KEYS: Final = ("scalerAddress", "enableTLS", "unsafeSsl", "timeout")  # it passes these on too
@@ -78,11 +78,11 @@ def read_trigger(metadata: Mapping[str, str], config: Config) -> Trigger:
 
 
 def _modes(failure: str, of: str, measures: tuple[Measure, ...]) -> tuple[Measure, ...]:
-    if failure in WASTE:
+    if is_waste(failure):
         raise BadTrigger(f"Workers are never scaled on {failure}: more of them would only spend more.")
     modes = tuple(one for one in measures if one.failure == failure)
     if not modes:
-        known = dict.fromkeys((RUNS_UNDER_WAY, *RATES, *(one.failure for one in measures if one.failure not in WASTE)))
+        known = dict.fromkeys((RUNS_UNDER_WAY, *RATES, *(one.failure for one in measures if not one.is_waste)))
         raise BadTrigger(f"The trigger has the unknown measure {failure!r}; {suggest(failure, known)}")
     for mode in modes:
         if mode.size and mode.threshold is None:  # a learned one moves with the very load that it would measure

@@ -27,7 +27,7 @@ from reknit.store.schema import LaterVersion
 from reknit.store.state import StateStore
 from reknit.supervisor import Supervisor
 from reknit.supervisor.alerts import Alerts
-from reknit.supervisor.diagnosis.investigator import Investigator
+from reknit.supervisor.investigator import Investigator
 
 
 class ServeError(Exception):

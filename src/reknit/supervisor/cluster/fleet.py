@@ -1,12 +1,14 @@
 """The agents that are pulling leases, and what their sessions have spent."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
+from reknit.common.figures import counted
 from reknit.common.time import format_duration
+from reknit.cures import cures_applied_by
 from reknit.protocol.leases import Pull
 from reknit.protocol.records import Scope
 from reknit.replies import Agent
@@ -75,6 +77,24 @@ class Fleet:
             for (scope, way), agent in worst.items()
         ]
 
+    def missing_cures(self, needed_by: Callable[[Scope], set[str]], now: float) -> list[str]:
+        """A warning for each version of a service whose guards cannot apply a cure that the service needs."""
+        every_cure = set(cures_applied_by("guard"))
+        groups = Counter(
+            (Scope(agent.service, agent.environment), agent.version, agent.cures)
+            for agent in self.agents(now)
+            if not every_cure.issubset(agent.cures)
+        )
+        warnings = []
+        for (scope, version, cures), count in groups.items():
+            if missing := needed_by(scope).difference(cures):
+                at_version = f" at version {version}" if version else ""
+                warnings.append(
+                    f"{counted(count, 'agent')} of {scope}{at_version} cannot apply {' or '.join(sorted(missing))}, "
+                    "so runs there go without it. Upgrade Reknit there."
+                )
+        return warnings
+
     def presence(self, scope: Scope) -> Presence:
         return self._presence.get(scope) or Presence()
 
@@ -112,6 +132,7 @@ class Fleet:
             version=pull.version,
             seen_at=now,
             applied=pull.applied,
+            cures=pull.cures,
             runs_started=pull.runs_started,
             runs_open=pull.runs_open,
             clock_ahead=0.0 if pull.sent_at is None else round(pull.sent_at - now, 1),

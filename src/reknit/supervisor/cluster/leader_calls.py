@@ -2,23 +2,18 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, Final, ParamSpec, TypeVar, get_type_hints
+from typing import Any, Final
 
 import msgspec
-from pydantic import validate_call
 from pydantic_core import to_jsonable_python
 from sqlalchemy.exc import SQLAlchemyError
 
 from reknit.store.database import as_text
 from reknit.store.replica_messages import ReplicaMessages
 from reknit.supervisor.errors import NoLeader, Refused, UnknownTarget
-
-if TYPE_CHECKING:
-    from reknit.supervisor.replica import Supervisor
 
 log = logging.getLogger("reknit.replicas")
 
@@ -27,14 +22,6 @@ _POLL: Final = 0.05
 
 
 _FAILURES: Final = {kind.__name__: kind for kind in (Refused, UnknownTarget, NoLeader)}
-
-
-class Actor:
-    """Someone on whose behalf incidents are changed."""
-
-    def __init__(self, supervisor: "Supervisor", by: str = "reknit") -> None:
-        self._supervisor = supervisor
-        self._by = by
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,41 +38,29 @@ class _Reply:
     failure: tuple[str, str] | None = None  # the exception's name and text
 
 
-_A = TypeVar("_A", bound=Actor)
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_methods: dict[str, Callable[..., Any]] = {}
+# Takes the leading supervisor, who is asking, and the call's arguments.
+Handler = Callable[[Any, str, list[Any], dict[str, Any]], Any]
+HANDLERS: Final[dict[str, Handler]] = {}  # by the call's name
 
 
-def on_leader(method: Callable[Concatenate[_A, _P], _T]) -> Callable[Concatenate[_A, _P], _T]:
-    """Its arguments and its result cross as JSON, by their annotations."""
-    _methods[method.__qualname__] = method
-
-    @wraps(method)
-    def call(actor: _A, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        supervisor = actor._supervisor
-        if supervisor.replica_messages is None or supervisor.leading:
-            return method(actor, *args, **kwargs)
-        request = _Request(method.__qualname__, actor._by, *to_jsonable_python([args, kwargs], exclude_none=True))
-        reply = _await(
-            supervisor.replica_messages, supervisor.replica_messages.ask(as_text(request), supervisor.clock())
-        )
-        if reply.failure:
-            raise _FAILURES[reply.failure[0]](reply.failure[1])
-        result: _T = msgspec.convert(reply.result, get_type_hints(method)["return"])
-        return result
-
-    return call
+def call_leader(
+    replica_messages: ReplicaMessages, name: str, by: str, args: Sequence[Any], kwargs: Mapping[str, Any], now: float
+) -> Any:
+    """Have the leader make a call, and give its result as JSON or raise its refusal."""
+    request = _Request(name, by, *to_jsonable_python([args, kwargs], exclude_none=True))
+    reply = _await(replica_messages, replica_messages.ask(as_text(request), now))
+    if reply.failure:
+        kind, text = reply.failure
+        raise _FAILURES[kind](text)
+    return reply.result
 
 
-def serve_leader_calls(supervisor: "Supervisor", replica_messages: ReplicaMessages) -> None:
-    for id, text in replica_messages.take(since=supervisor.clock() - LEADER_CALL_TIMEOUT_SECONDS):
+def serve_leader_calls(leader: object, replica_messages: ReplicaMessages, now: float) -> None:
+    """Make the calls that other replicas have left, and answer each."""
+    for id, text in replica_messages.take(since=now - LEADER_CALL_TIMEOUT_SECONDS):
         try:
             request = msgspec.json.decode(text, type=_Request)
-            kind = next(kind for kind in Actor.__subclasses__() if request.name.startswith(f"{kind.__name__}."))
-            actor = kind(supervisor, request.by)
-            method = validate_call(_methods[request.name])
-            reply = _Reply(method(actor, *request.args, **request.kwargs))
+            reply = _Reply(HANDLERS[request.name](leader, request.by, request.args, request.kwargs))
         except (Refused, UnknownTarget, NoLeader) as error:
             reply = _Reply(failure=(type(error).__name__, str(error)))
         except Exception:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Final
 
-from reknit.protocol.leases import Lease, PullReply
+from reknit.protocol.leases import Lease, Pull, PullReply, Start
 from reknit.protocol.records import Scope
 from reknit.store.incidents import Incident
 
@@ -55,6 +55,7 @@ class LeaseCache:
         self._on_change = on_change
         self.snapshot = LeaseSnapshot()
         self._by_scope: dict[Scope, tuple[str, list[ScopedLease]]] = {}
+        self._cures: dict[str, str] = {}  # by lease id
 
     def update(self, snapshot: LeaseSnapshot) -> None:
         before = self.snapshot
@@ -65,12 +66,43 @@ class LeaseCache:
         for scoped in snapshot.leases:
             grouped.setdefault(scoped.scope, []).append(scoped)
         self._by_scope = {scope: (_revision(leases), leases) for scope, leases in grouped.items()}
+        self._cures = {one.lease.id: one.lease.cure for one in snapshot.leases}
         self._on_change()
 
-    def reply_to(self, scope: Scope, now: float) -> PullReply:
-        revision, scoped = self._by_scope.get(scope, ("none", []))
-        leases = (replace(one.lease, seconds_left=one.expires_at - now) for one in scoped if one.expires_at > now)
-        return PullReply(revision=revision, leases=tuple(leases))
+    def reply_to(self, pull: Pull, now: float) -> PullReply:
+        """The leases in force for an agent: those of its scope whose cures it can apply."""
+        revision, in_scope = self._by_scope.get(Scope(pull.service, pull.environment), ("none", []))
+        offered = [one for one in in_scope if one.expires_at > now and one.lease.cure in pull.cures]
+        leases = tuple(replace(one.lease, seconds_left=one.expires_at - now) for one in offered)
+        return PullReply(revision=revision, leases=leases)
+
+    def cures_in_force(self, scope: Scope, now: float) -> set[str]:
+        """The names of the cures that a scope has leases for."""
+        _, in_scope = self._by_scope.get(scope, ("none", []))
+        return {one.lease.cure for one in in_scope if one.expires_at > now}
+
+    def knows_leases_of(self, starts: Iterable[Start]) -> bool:
+        """Whether it holds every lease that these runs began under."""
+        cures = self._cures
+        return all(lease_id in cures for start in starts for lease_id in start.holdouts)
+
+    def without_unlisted_cures(self, pull: Pull) -> Pull:
+        """A pull without its claims to leases whose cures the guard does not list.
+
+        A guard takes any lease for applied, and a replica of an earlier release may have handed it one.
+        """
+        cures = self._cures
+        claimed = set(pull.applied).union(*(start.holdouts for start in pull.starts))
+        unlisted = {lease_id for lease_id in claimed if lease_id in cures and cures[lease_id] not in pull.cures}
+        if not unlisted:
+            return pull
+        starts = []
+        for start in pull.starts:
+            holdouts = {lease_id: share for lease_id, share in start.holdouts.items() if lease_id not in unlisted}
+            if holdouts:
+                starts.append(replace(start, holdouts=holdouts))
+        applied = tuple(lease_id for lease_id in pull.applied if lease_id not in unlisted)
+        return replace(pull, applied=applied, starts=tuple(starts))
 
 
 def _revision(leases: list[ScopedLease]) -> str:

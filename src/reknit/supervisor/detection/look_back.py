@@ -7,7 +7,7 @@ from typing import Final
 
 from reknit.evidence.protocol import Batch
 from reknit.store.state import StateStore
-from reknit.supervisor.unit_of_work import UnitOfWork
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 
 LOOK_BACK: Final = 60.0  # seconds, at most
 _SHORTER: Final = (40.0, 30.0, 20.0)  # the least outlasts a takeover, and a guard's wait to report a run's start

@@ -4,23 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from reknit.measures.definitions import SILENCE, Measure, live
-from reknit.measures.predicates import Test
-from reknit.protocol import names
+from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.store.incidents import Side
 from reknit.supervisor.cluster.fleet import GONE_AFTER, Presence
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
-# Recovery is a rise: every run that arrives is a good event, so the usual tests of a cure serve here too.
-RETURN: Final = Measure(
-    failure=SILENCE,
-    target_kind="service",
-    target_key=None,
-    event=live(Test(names.KIND, "=", names.RUN)),
-    limit=0.5,
-    noun="runs were missing",
-)
 _DEFAULT_WAIT: Final = 180.0
 _STEADY_RUNS: Final = 100  # fewer is a script that someone tried, not a service
 _BRIEF_ABSENCE: Final = 600.0
@@ -101,7 +90,9 @@ class SilenceDetector:
         if now < since + self._blind + (after or max(_DEFAULT_WAIT, 1.5 * usual)):
             return None
         self._raised = True
-        return _Silence(key=Key(RETURN.id, ""), measure=RETURN, onset=self._last_span, runs=(), before=Side(share=1.0))
+        return _Silence(
+            key=Key(RUNS_REPORTED.id, ""), measure=RUNS_REPORTED, onset=self._last_span, runs=(), before=Side(share=1.0)
+        )
 
     def _should_report(self, after: float | None, now: float) -> bool:
         pulse = self.pulse

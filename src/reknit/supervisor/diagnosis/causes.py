@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from reknit.explain.contrast import contrast, traits
-from reknit.measures.definitions import SILENCE, Measure
+from reknit.measures.definitions import Measure
 from reknit.measures.predicates import keys
 from reknit.measures.stats import confidence_over
 from reknit.protocol import names
@@ -14,8 +14,6 @@ from reknit.store.incidents import AppliedCure
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
-_ROOTS: Final = ("tool_errors", "model_errors")  # they come from outside the agent, so nothing in it causes them
-_OUTCOMES: Final = ("run_failures", "quality_drop")
 _MOST: Final = 0.7
 _DEFER: Final = 300.0
 
@@ -42,7 +40,7 @@ def symptoms(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[Obs
 
 
 def _order(measures: Mapping[str, Measure]) -> list[str]:
-    return sorted(measures, key=lambda measure_id: measures[measure_id].failure not in _ROOTS)
+    return sorted(measures, key=lambda measure_id: not measures[measure_id].is_root_cause)
 
 
 def _hit(run: ObservedRun, key: Key, stopping: Collection[Key]) -> bool:
@@ -60,7 +58,7 @@ def _suffered(alarm: Alarm, stopping: Collection[Key] = ()) -> list[Key]:
 def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure], stopping: Collection[Key] = ()) -> bool:
     order = _order(measures)
     bad = effect.bad_runs
-    if not bad or effect.measure.failure in _ROOTS or order.index(cause.measure) >= order.index(effect.key.measure):
+    if not bad or effect.measure.is_root_cause or order.index(cause.measure) >= order.index(effect.key.measure):
         return False
     good = [run for run in effect.runs if run.share(effect.key) == 0]
     among_bad = sum(_hit(run, cause, stopping) for run in bad) / len(bad)
@@ -87,7 +85,7 @@ class Deferrals:
         self, alarm: Alarm, applied_cures: Sequence[AppliedCure], recent: Sequence[ObservedRun], now: float
     ) -> bool:
         self._waiting = {key: entry for key, entry in self._waiting.items() if entry[1] > now - 6 * _DEFER}
-        if alarm.measure.failure not in _OUTCOMES:
+        if not alarm.measure.is_outcome:
             return False
         since, _, alarms = self._waiting.get(alarm.key, (alarm.onset, now, 0))
         self._waiting[alarm.key] = since, now, alarms + 1
@@ -118,7 +116,7 @@ class Account:
 
 
 def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[ObservedRun]) -> Account:
-    if alarm.measure.failure == SILENCE:
+    if alarm.measure.is_absence:
         return Account("The evidence source is answering, and the service neither said goodbye nor is idle.", 1.0, {})
     during = set(alarm.runs)
     bad = []

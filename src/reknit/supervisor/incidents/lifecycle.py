@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Final
 
 from reknit.common.time import format_duration
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes import is_absence
 from reknit.measures.stats import Cusum
 from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, CureSpec, Verdict
@@ -321,7 +321,7 @@ class CureLifecycle:
         waiting = applied.judgement.verdict is None
         if not waiting and open_incident.last_seen < now - applied.seconds / 2:
             return  # no traffic, so nothing says that the fault is still there
-        if not waiting and open_incident.incident.failure == SILENCE and not open_incident.incident.relapses:
+        if not waiting and is_absence(open_incident.incident.failure) and not open_incident.incident.relapses:
             return  # the service is back, and a restart is nothing to keep up
         last_moment = applied.started_at + situation.rules.policy.max_cure_time
         until = min(applied.expires_at + applied.seconds, last_moment)

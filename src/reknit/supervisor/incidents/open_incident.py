@@ -9,17 +9,17 @@ from typing import Any, Final
 import msgspec
 
 from reknit.common.time import format_duration
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes import is_absence
 from reknit.measures.stats import Cusum, Mean, fault_step, recovery_step
 from reknit.protocol import names
 from reknit.protocol.records import Link, Scope
 from reknit.store.incidents import AppliedCure, Incident, Stage, StageName
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.outbox.writer import Severity
 from reknit.supervisor.trials.trial import Trial
 from reknit.supervisor.trials.verdict import RECOVERED
-from reknit.supervisor.unit_of_work import UnitOfWork
 
 PROBATION: Final = 600.0
 _BLIP: Final = 10.0  # a fault that is over this soon after its detection wakes nobody
@@ -157,7 +157,7 @@ class OpenIncident:
             if self._has_lasted or now > self.last_seen + _UNSEEN or now > self.failing_since + PROBATION:
                 verdict = f"{incident.cure}: {incident.verdict}. " if incident.verdict else ""
                 self.page(f"{verdict}No cure is in force: {incident.refusal}.", now)
-        elif now > self.last_seen + _IDLE and incident.failure != SILENCE and not incident.in_force:
+        elif now > self.last_seen + _IDLE and not is_absence(incident.failure) and not incident.in_force:
             self.close(f"no traffic for {format_duration(_IDLE)}; recovery was not measured", now)
 
     def postpone(self, seconds: float) -> None:
@@ -190,12 +190,11 @@ def draft(scope: Scope, alarm: Alarm, threshold: float | None, now: float) -> In
 def describe(alarm: Alarm, threshold: float | None, now: float) -> str:
     measure = alarm.measure
     before = alarm.before
-    if measure.failure == SILENCE:
+    if measure.is_absence:
         return f"No spans have arrived for {format_duration(now - alarm.onset)}."
     size = ""
     if threshold is not None and measure.size:
-        units = {"over_usd": f"${threshold:.3g}", "over_tokens": f"{threshold:,.0f} tokens"}
-        size = f" (over {units.get(measure.size.setting, f'{threshold:.3g} s')})"
+        size = f" (over {measure.size.in_words(threshold)})"
     subject = f"{measure.target_kind.capitalize()} {alarm.key.target}: " if alarm.key.target else ""
     return (
         f"{subject}{before.share or 0:.0%} of {measure.noun}{size} across {before.units} units, "

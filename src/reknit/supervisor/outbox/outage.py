@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from reknit.common.background import worth_logging
 from reknit.config.model import Channel
 from reknit.store.incidents import Message
 from reknit.store.state import StateStore
 from reknit.supervisor.outbox.deliveries import MAX_ATTEMPTS, RETRIES, DeliveryError, send_page
+from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.outbox.writer import NotificationKind, Severity
-from reknit.supervisor.unit_of_work import UnitOfWork
 
 log = logging.getLogger("reknit.page")
 
@@ -99,6 +100,6 @@ def _send_until_delivered(channel: Channel, kind: NotificationKind, text: str, s
             send_page(channel, message)
             return
         except DeliveryError as error:
-            if (attempts + 1).bit_count() == 1:
+            if worth_logging(attempts + 1):
                 log.warning("Could not deliver %s %s, and will try again: %s", kind, message.id, error)
             time.sleep(RETRIES.pause(attempts + 1))

@@ -1,6 +1,7 @@
 """Delivers stored messages, in order and until they arrive."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Final
 import msgspec
 from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.common.background import Backoff, Worker, worth_logging
 from reknit.common.time import Clock
 from reknit.config.model import Channel
 from reknit.evidence.protocol import EvidenceError, Source
@@ -21,6 +23,7 @@ from reknit.supervisor.outbox.writer import LOG, channel_id
 
 log = logging.getLogger("reknit.page")
 
+_POLL: Final = 0.5  # while messages are waiting
 _REST: Final = 5.0  # after the store has failed
 _LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": logging.WARNING}
 
@@ -41,22 +44,27 @@ class OutboxSender:
         self._source = source
         self._state_store = state_store
         self._clock = clock
-        self._woken = threading.Event()
-        self._stopping = False
         self._busy: dict[str, threading.Thread] = {}
-        self._thread = threading.Thread(target=self._run, name="reknit-courier", daemon=True)
+        self._worker = Worker(
+            "outbox",
+            self._dispatch,
+            math.inf,
+            backoff=Backoff(_POLL, _REST),
+            last_step=False,
+            on_start=go_first,
+            on_failure=lambda error: log.error("Could not read the messages that are waiting", exc_info=error),
+        )
 
     def start(self) -> None:
-        self._thread.start()
+        self._worker.start()
 
     def wake(self) -> None:
-        self._woken.set()
+        self._worker.wake()
 
     def stop(self) -> None:
-        """What is not delivered in a moment stays stored for the next start."""
-        self._stopping = True
-        self.wake()
-        self._thread.join()
+        """Stop sending. What is not delivered in a moment stays stored for the next start."""
+        self._worker.stop()
+        self._worker.join()
         for thread in self._busy.values():
             thread.join(1.0)
 
@@ -65,31 +73,21 @@ class OutboxSender:
         waiting = set()
         for due, message in self._state_store.outbox():
             episode = _destination(message), message.body["about"]
-            if not self._leading():  # asked each time, since a delivery can outlast a term
+            if not self._leading():  # asked each time, since a delivery can outlast the lead
                 return
             if destination not in (None, episode[0]):
                 continue
             if episode in waiting or due > self._clock() or not self._try(message):
                 waiting.add(episode)
 
-    def _run(self) -> None:
-        go_first()
-        pause: float | None = 0.0
-        while not self._stopping:
-            self._woken.wait(pause)
-            self._woken.clear()
-            try:
-                waiting = self._state_store.outbox() if self._leading() else []
-            except Exception:
-                log.exception("Could not read the messages that are waiting")
-                pause = _REST
-                continue
-            destinations = {_destination(message) for _, message in waiting}
-            self._busy = {name: thread for name, thread in self._busy.items() if thread.is_alive()}
-            for name in destinations - self._busy.keys():
-                self._busy[name] = threading.Thread(target=self._serve, args=(name,), daemon=True)
-                self._busy[name].start()
-            pause = 0.5 if destinations else None
+    def _dispatch(self) -> float | None:
+        waiting = self._state_store.outbox() if self._leading() else []
+        destinations = {_destination(message) for _, message in waiting}
+        self._busy = {name: thread for name, thread in self._busy.items() if thread.is_alive()}
+        for name in destinations - self._busy.keys():
+            self._busy[name] = threading.Thread(target=self._serve, args=(name,), daemon=True)
+            self._busy[name].start()
+        return _POLL if destinations else None
 
     def _serve(self, destination: str) -> None:
         go_first()
@@ -105,7 +103,7 @@ class OutboxSender:
             # Only our own errors are known to name no address.
             error = failure if isinstance(failure, DeliveryError | EvidenceError) else type(failure).__name__
             if message.attempts < MAX_ATTEMPTS or message.kind == "apply":  # that is withdrawn when its lease ends
-                if (message.attempts + 1).bit_count() == 1:
+                if worth_logging(message.attempts + 1):
                     log.warning("Could not deliver %s %s, and will try again: %s", message.kind, message.id, error)
                 self._state_store.postpone(message, self._clock() + RETRIES.pause(message.attempts + 1))
                 return False

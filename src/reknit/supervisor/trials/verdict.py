@@ -3,7 +3,7 @@
 from math import log
 from typing import Final
 
-from reknit.measures.definitions import SILENCE
+from reknit.measures.modes import is_absence
 from reknit.measures.stats import wilson
 from reknit.store.incidents import AppliedCure, Incident, Judgement, Verdict
 from reknit.supervisor.detection.runs import SUCCESS
@@ -104,7 +104,7 @@ class _Rules:
         if self.randomised:
             other = f"{measured.caused.holdout.value or 0:.0%} of {measured.caused.holdout.count} held out"
         else:
-            other = "silence before" if self.incident.failure == SILENCE else f"{before.share or 0:.0%} before"
+            other = "silence before" if is_absence(self.incident.failure) else f"{before.share or 0:.0%} before"
         return f"{treated.value or 0:.0%} bad in {treated.count} treated units against {other}"
 
     def healed_unless(self, shown: str) -> Finding:
@@ -151,7 +151,7 @@ class _Rules:
         late = self.late
         treated = waste.caused.treated
         if not treated.count:
-            if late and self.incident.failure == SILENCE:
+            if late and is_absence(self.incident.failure):
                 return "failed", "The service is still silent."
             if counts.guarded and not self.coverage.share:
                 return None, "No run has been seen in an agent that holds the lease."

@@ -1,13 +1,14 @@
 """A model looks into each new incident, on a thread of its own. The loop never waits for it."""
 
-import asyncio
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from typing import Final
 
+from reknit.common.background import Backoff, Worker
+from reknit.common.coroutines import LoopThread
 from reknit.cures import cure_named
 from reknit.explain.advisor import Advisor, Investigation, ModelUnavailable
 from reknit.explain.incident import INVESTIGATOR
@@ -28,17 +29,28 @@ class Investigator:
         """`advisor` gives one for the configuration of the moment."""
         self._supervisor = supervisor
         self._advisor = advisor
+        self._loop = LoopThread("investigations")
+        self._submitting = threading.Lock()  # so that none begins once it is stopping
+        self._investigation: Future[bool] | None = None
+        self._worker = Worker(
+            "investigator",
+            self._step,
+            _POLL,
+            backoff=Backoff(_REST, _REST),
+            last_step=False,
+            on_failure=lambda error: log.error("The investigator failed, and will try again", exc_info=error),
+        )
 
     def start(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep_on())
-        self._thread = threading.Thread(target=self._run, name="reknit-investigator", daemon=True)
-        self._thread.start()
+        self._worker.start()
 
     def stop(self) -> None:
-        """An investigation that is cut off is made again after the next start."""
-        self._loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join()
+        """Stop at once. An investigation that is cut off is made again after the next start."""
+        with self._submitting:
+            self._worker.stop()
+            if self._investigation:
+                self._investigation.cancel()
+        self._worker.join()
         self._loop.close()
 
     async def investigate_next(self) -> bool:
@@ -55,45 +67,46 @@ class Investigator:
         except Exception as error:  # noted like any other, or it would be tried for ever, ahead of older incidents
             log.exception("An investigation failed")
             found = f"It failed with {type(error).__name__}."
+        self._record(incident, found)
+        return True
+
+    def _step(self) -> float | None:
+        models = self._supervisor.config.models
+        if not (models.use and models.investigate and self._supervisor.leading):
+            return None
+        with self._submitting:
+            if self._worker.stopping:
+                return None
+            self._investigation = self._loop.submit(self.investigate_next())
+        try:
+            return _REST if self._investigation.result() else None
+        except CancelledError:
+            return None
+
+    def _record(self, incident: Incident, found: Investigation | str) -> None:
+        """`found` is the investigation, or why there is none."""
         with self._supervisor.leader_transaction() as (loop, now):
             monitor = loop.monitors.get(incident.scope)
-            open_incident = (
-                next((one for one in monitor.open_incidents.values() if one.incident.id == incident.id), None)
-                if monitor
-                else None
-            )
-            if monitor and open_incident and isinstance(found, str):
+            if monitor is None:
+                return
+            still_open = {one.incident.id: one for one in monitor.open_incidents.values()}
+            open_incident = still_open.get(incident.id)
+            if open_incident is None:
+                return
+            if isinstance(found, str):
                 open_incident.stage("diagnose", f"The investigator found nothing. {found}", now, by=INVESTIGATOR)
-            elif monitor and open_incident and isinstance(found, Investigation):
-                summary = " ".join(
-                    [*found.notices, _account(found), _put_to_policy(found, open_incident, monitor, now)]
-                ).strip()
-                open_incident.stage("diagnose", summary, now, {"investigation": found}, INVESTIGATOR)
-        return True
+                return
+            sentences = [*found.notices, _account(found), _put_to_policy(found, open_incident, monitor, now)]
+            open_incident.stage("diagnose", " ".join(sentences).strip(), now, {"investigation": found}, INVESTIGATOR)
 
     def _cures(self, incident: Incident) -> list[str]:
         rules = self._supervisor.config.rules(incident.scope)
-        listed = (
-            [cure.name for cure in rules.failures[incident.failure].cures] if incident.failure in rules.failures else []
-        )
-        usual = [
-            name for measure in rules.measures if measure.failure == incident.failure for name in measure.usual_cures
-        ]
-        return [name for name in dict.fromkeys([*listed, *usual]) if cure_named(name).applied_by != "person"]
-
-    def _run(self) -> None:
-        with suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._task)
-
-    async def _keep_on(self) -> None:
-        while True:
-            models = self._supervisor.config.models
-            try:
-                busy = models.use and models.investigate and self._supervisor.leading and await self.investigate_next()
-            except Exception:
-                busy = True
-                log.exception("The investigator failed, and will try again")
-            await asyncio.sleep(_REST if busy else _POLL)
+        failure = rules.failures.get(incident.failure)
+        names = [entry.name for entry in failure.cures] if failure else []
+        for measure in rules.measures:
+            if measure.failure == incident.failure:
+                names += measure.usual_cures
+        return [name for name in dict.fromkeys(names) if cure_named(name).applied_by != "person"]
 
 
 def _investigated(incident: Incident) -> bool:
@@ -101,7 +114,7 @@ def _investigated(incident: Incident) -> bool:
 
 
 def _account(found: Investigation) -> str:
-    flagged = f" No tool returned {', '.join(found.unverified)}." * bool(found.unverified)
+    flagged = f" No tool returned {', '.join(found.unverified)}." if found.unverified else ""
     cause = " ".join(found.cause.split()).rstrip(".")
     return f"A model ({found.model}) thinks, with confidence {found.confidence:.0%}: {cause}.{flagged}"
 
