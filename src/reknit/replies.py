@@ -26,6 +26,7 @@ class Agent:
     applied: tuple[str, ...]  # lease ids
     runs_started: int
     runs_open: int
+    cures: tuple[str, ...] = ()  # those that it can apply
     clock_ahead: float  # seconds; below zero, it is behind
     warnings: tuple[str, ...]
 
