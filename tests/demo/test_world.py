@@ -8,7 +8,7 @@ import pytest
 from reknit.config.model import Config
 from reknit.demo.research import faults, keys
 from reknit.demo.research.conditions import Conditions
-from reknit.demo.research.control import Control, FaultSwitches
+from reknit.demo.research.control import ControlServer, FaultSwitches
 from reknit.demo.research.crew import grounded
 from reknit.demo.research.world import World
 from reknit.measures.modes import FAILURES
@@ -92,10 +92,10 @@ def test_every_fault_is_a_failure_mode_with_a_permitted_cure(real_model):
 
 def test_typed_lines_switch_faults(switches):
     for line in ("tool_errors on", "ON Cost-Spike", "2", "slow calls", "slow_calls off"):
-        keys.obey(line, switches)
+        keys.apply_command(line, switches)
     assert switches.on == {"tool_errors", "cost_spike", "context_overload"}
     with pytest.raises(ValueError, match="Did you mean tool_errors"):
-        keys.obey("tool_eror", switches)
+        keys.apply_command("tool_eror", switches)
 
 
 def post(control, path, body, token):
@@ -103,7 +103,7 @@ def post(control, path, body, token):
 
 
 def test_the_switches_need_their_own_token_and_a_clear_request(switches):
-    with closing(Control(switches, lambda: None)) as control:
+    with closing(ControlServer(switches, lambda: None)) as control:
         assert httpx2.get(f"{control.url}/faults").status_code == 401
         assert post(control, "/faults/tool_errors", {"on": True}, control.cure_token).status_code == 401
         assert post(control, "/faults/tool_errors", {"on": "yes"}, control.token).status_code == 400
@@ -115,7 +115,7 @@ def test_the_switches_need_their_own_token_and_a_clear_request(switches):
 
 def test_the_webhook_restarts_the_crew_once_for_each_cure(switches):
     restarts = []
-    with closing(Control(switches, lambda: restarts.append(True))) as control:
+    with closing(ControlServer(switches, lambda: restarts.append(True))) as control:
         assert post(control, "/restart", {"id": "a", "action": "apply"}, control.token).status_code == 401
         for id, action in (("a", "apply"), ("a", "apply"), ("b", "undo"), ("c", "apply")):
             assert post(control, "/restart", {"id": id, "action": action}, control.cure_token).is_success

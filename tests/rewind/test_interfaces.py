@@ -14,7 +14,7 @@ import reknit
 from reknit.cli import app
 from reknit.config.load import ConfigError, parse_config
 from reknit.config.model import Config
-from reknit.demo.coding.scratch import run_pytest
+from reknit.demo.coding.scratch import run_unittest
 from reknit.protocol import names
 from reknit.rewind import Change, Graph, Rewind, RewindError
 from reknit.rewind.errors import TimeLimit
@@ -138,7 +138,7 @@ def test_a_graph_that_cannot_be_opened_leaves_nothing_behind(settings, said, tmp
     [
         ({}, "rewind --graph a:b", "needs langgraph."),
         ({"langgraph": "1.0.5"}, "rewind --graph a:b", "not 1.0.5"),
-        ({"langgraph": "1.3.0", "langgraph-checkpoint-sqlite": "3.2.0"}, "demo --scenario coding", "needs pytest"),
+        ({"langgraph": "1.3.0"}, "demo --scenario coding", "needs langgraph-checkpoint-sqlite"),
     ],
 )
 def test_what_is_missing_names_the_extra(installed, command, said, monkeypatch):
@@ -320,10 +320,18 @@ def test_only_an_operator_forks_and_only_a_configured_graph(served):
 
 def test_generated_code_gets_no_secrets_and_a_time_limit(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
-    tests = "import os\ndef test_it():\n    assert 'OPENAI_API_KEY' not in os.environ and 'scratch' in os.getcwd()"
-    assert run_pytest("", tests)[0]
-    passed, output = run_pytest("while True: pass", "import solution", seconds=1)
+    tests = (
+        "import os, unittest\nclass It(unittest.TestCase):\n    def test_it(self):\n"
+        "        assert 'OPENAI_API_KEY' not in os.environ and 'scratch' in os.getcwd()"
+    )
+    assert run_unittest("", tests)[0]
+    passed, output = run_unittest("while True: pass", "import solution", seconds=1)
     assert not passed and "within 1 s" in output
+
+
+@pytest.mark.parametrize("code", ["", "raise SystemExit(0)", "import os; os._exit(0)"])
+def test_generated_code_does_not_pass_if_no_test_ran(code):
+    assert not run_unittest(code, "import solution")[0]
 
 
 @pytest.mark.timeout(600)
@@ -338,14 +346,15 @@ def test_the_coding_demo_turns_the_same_test_green():
     }
     assert len(shown["forks"]) == 2
     for fork in shown["forks"]:
-        assert "FAILED test_solution.py::test_at_the_limit" in fork["original_verdict"]["output"]
-        assert "3 passed" in fork["verdict"]["output"] and fork["comparison"]["diverges_at"] == "coder#1"
+        assert "FAIL: test_at_the_limit" in fork["original_verdict"]["output"]
+        assert fork["verdict"]["passed"] and "Ran 3 tests" in fork["verdict"]["output"]
+        assert fork["comparison"]["diverges_at"] == "coder#1"
 
 
 def test_generated_code_ends_with_the_process_that_ran_it(tmp_path):
     note = tmp_path / "pid"
     tests = f"import os, time\nopen({str(note)!r}, 'w').write(str(os.getpid()))\ntime.sleep(120)"
-    code = f"from reknit.demo.coding.scratch import run_pytest; run_pytest('', {tests!r})"
+    code = f"from reknit.demo.coding.scratch import run_unittest; run_unittest('', {tests!r})"
     with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(tmp_path)}) as runner:
         pid = eventually(lambda: note.exists() and note.read_text())
         runner.kill()

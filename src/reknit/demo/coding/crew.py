@@ -13,7 +13,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.runtime import Runtime
 
 import reknit
-from reknit.demo.coding.scratch import run_pytest
+from reknit.demo.coding.scratch import run_unittest
 from reknit.demo.coding.tasks import GUARDRAIL, WEAK, CodingTask, tasks
 
 _WRITE: Final = "Write the Python function, and nothing else."
@@ -21,6 +21,8 @@ CODER_PROMPTS: Final = {"plain": _WRITE, "guardrail": f"{_WRITE} {GUARDRAIL}"}
 
 
 class Work(TypedDict, total=False):
+    """The graph's state."""
+
     task: str
     tests: str  # the coder never sees them
     plan: str
@@ -32,6 +34,8 @@ class Work(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Provider:
+    """The graph's run-time context: where the simulated provider is."""
+
     url: str
 
 
@@ -48,24 +52,29 @@ def _ask(runtime: Runtime[Provider], system: str, user: str) -> str:
 
 @reknit.tool(read_only=True)
 def run_tests(code: str, tests: str) -> tuple[bool, str]:
-    return run_pytest(code, tests)
+    """The tester's tool: whether the code passes its tests, and their output."""
+    return run_unittest(code, tests)
 
 
 def planner(state: Work, runtime: Runtime[Provider]) -> Work:
+    """The node that plans the task."""
     return {"plan": _ask(runtime, "Plan the work in a few numbered steps.", state["task"])}
 
 
 def coder(state: Work, runtime: Runtime[Provider]) -> Work:
+    """The node that writes the code, and whose mistake the demo rewinds."""
     system = reknit.prompt("coder", CODER_PROMPTS, current="plain")
     return {"code": _ask(runtime, system, f"{state['task']}\n{state['plan']}")}
 
 
 def tester(state: Work) -> Work:
+    """The node that runs the task's tests."""
     passed, report = run_tests(state["code"], state["tests"])
     return {"passed": passed, "report": report}
 
 
 def reviewer(state: Work, runtime: Runtime[Provider]) -> Work:
+    """The node that approves or rejects the code."""
     return {"review": _ask(runtime, "Review the code and its test report.", f"{state['code']}\n{state['report']}")}
 
 
@@ -76,19 +85,22 @@ for _edge in ((START, "planner"), ("planner", "coder"), ("coder", "tester"), ("t
 
 
 def gate(state: Work) -> tuple[bool, str]:
-    """It runs the tests itself, rather than take the crew's word."""
-    return run_pytest(state["code"], state["tests"])
+    """Whether the final code passes its tests. It runs them itself, rather than take the crew's word."""
+    return run_unittest(state["code"], state["tests"])
 
 
 def judge(state: Work) -> float:
+    """1 if the reviewer approved, and otherwise 0."""
     return float(state["review"].startswith("APPROVE"))
 
 
 def failed_if(output: Mapping[str, Any]) -> bool:
+    """Whether a node's output reports failed tests."""
     return output.get("passed") is False
 
 
 def main(url: str, file: str) -> None:
+    """Give the crew every task, each in a thread of its own, and print `done`."""
     reknit.init(service="coding-crew")
     with SqliteSaver.from_conn_string(file) as saver, ThreadPoolExecutor(2) as pool:
         crew = builder.compile(checkpointer=saver, name="coding crew")

@@ -1,4 +1,4 @@
-"""The coding demo's stage: a private supervisor, a simulated provider, and two dozen real runs to rewind."""
+"""What the coding demo sets up: a private supervisor, a simulated provider, and two dozen real runs to rewind."""
 
 import time
 from collections.abc import Iterator
@@ -24,13 +24,16 @@ _SEED_SECONDS: Final = 600
 
 @dataclass(frozen=True, slots=True)
 class CodingDemo:
+    """A supervisor that has seen the crew's runs, and a `Rewind` of them."""
+
     sandbox: Sandbox
     rewind: Rewind
 
 
 @contextmanager
-def staged() -> Iterator[CodingDemo]:
-    require_extra("langgraph-checkpoint-sqlite", "pytest")
+def seeded_demo() -> Iterator[CodingDemo]:
+    """Start a supervisor, have the crew do its tasks, and keep both ready to rewind for the block."""
+    require_extra("langgraph-checkpoint-sqlite")
     with closing(JsonServer(tasks.answer)) as provider:
         graph = {
             "graph": f"{_CREW}:builder",
@@ -44,7 +47,7 @@ def staged() -> Iterator[CodingDemo]:
             deadline = time.monotonic() + _SEED_SECONDS
             while "done" not in crew.output().splitlines():
                 if time.monotonic() > deadline:
-                    raise DemoError(f"The crew did not finish within {_SEED_SECONDS} s:\n{crew.last_words()}")
+                    raise DemoError(f"The crew did not finish within {_SEED_SECONDS} s:\n{crew.output_tail()}")
                 try:
                     sandbox.check()
                 except DemoError:

@@ -7,8 +7,8 @@ from typing import Final
 
 import msgspec
 
-from reknit.demo.harness.serving import Reply, Request, completion
-from reknit.demo.research.provider import Chat
+from reknit.demo.harness.chat import ChatRequest, completion
+from reknit.demo.harness.serving import Reply, Request
 
 WEAK: Final = "gpt-4o-mini"
 STRONG: Final = "gpt-4o"
@@ -33,12 +33,14 @@ _RULES: Final = (
 
 @dataclass(frozen=True, slots=True)
 class CodingTask:
+    """A function to write, and the source of the tests that judge it."""
+
     text: str
     tests: str
 
 
 def tasks() -> list[CodingTask]:
-    """Two dozen, of which a third leave the boundary to the reader."""
+    """The two dozen tasks, of which a third leave the boundary to the reader."""
     found = []
     for name, argument, thing, limit in _RULES:
         for wording, (meant, _) in _WORDINGS.items():
@@ -47,25 +49,27 @@ def tasks() -> list[CodingTask]:
                 "at": (limit, "=" in meant),
                 "above": (limit + 1, ">" in meant),
             }
-            tests = f"from solution import {name}\n" + "".join(
-                f"\n\ndef test_{place}_the_limit():\n    assert {name}({value}) is {expected}\n"
-                for place, (value, expected) in cases.items()
-            )
-            found.append(
-                CodingTask(f"Write {name}({argument}), which is true for {thing} {wording.format(limit)}.", tests)
-            )
+            tests = f"import unittest\n\nfrom solution import {name}\n\n\nclass Limit(unittest.TestCase):"
+            for place, (value, expected) in cases.items():
+                tests += f"\n    def test_{place}_the_limit(self):\n"
+                tests += f"        self.assertIs({name}({value}), {expected})\n"
+            text = f"Write {name}({argument}), which is true for {thing} {wording.format(limit)}."
+            found.append(CodingTask(text, tests))
     return found
 
 
 def answer(request: Request) -> Reply:
-    """It reacts to the model and the prompt: unprompted, the weak model leaves out a limit that is only implied."""
-    chat = msgspec.json.decode(request.body, type=Chat)
-    system = chat.said("system")
-    user = chat.said("user")
+    """The simulated provider's reply.
+
+    It reacts to the model and the prompt: unprompted, the weak model leaves out a limit that is only implied.
+    """
+    chat = msgspec.json.decode(request.body, type=ChatRequest)
+    system = chat.text_of("system")
+    user = chat.text_of("user")
     if "Plan" in system:
         content = "1. Compare the argument with the limit.\n2. Return the comparison."
     elif "Review" in system:
-        content = "REJECT: a test fails." if "failed" in user else "APPROVE: the tests pass."
+        content = "REJECT: a test fails." if "failed" in user.lower() else "APPROVE: the tests pass."
     else:
         content = _code(user, careful=chat.model != WEAK or GUARDRAIL in system)
     time.sleep(0.02 if chat.model == WEAK else 0.06)

@@ -19,6 +19,7 @@ PLAN = reknit.Plan(
 
 
 def main(url: str) -> None:
+    """Book one flight with the airline and the model at this address."""
     reknit.init(service="travel")
     airline = httpx2.Client(base_url=url, trust_env=False, timeout=60)
     client = openai.OpenAI(
@@ -42,8 +43,10 @@ def main(url: str) -> None:
 
     @reknit.run("book a flight", plan=PLAN, key=lambda trip: trip)
     def book(trip: str) -> Any:
-        if (flights := reknit.restore()) is None:
-            reknit.checkpoint("flights found", flights := search_flights())
+        flights = reknit.restore()
+        if flights is None:
+            flights = search_flights()
+            reknit.checkpoint("flights found", flights)
         request = f"{PLAN.goal}. Answer with one of these, as JSON:\n{json.dumps(flights)}"
         reply = client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": request}])
         chosen = json.loads(reply.choices[0].message.content or "")

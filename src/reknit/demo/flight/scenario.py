@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.text import Text
 
 from reknit.demo.flight import agent
-from reknit.demo.harness import reviewer
+from reknit.demo.harness.chat import completion
 from reknit.demo.harness.processes import DemoError, Sandbox
-from reknit.demo.harness.serving import JsonServer, Reply, Request, completion, refusal
+from reknit.demo.harness.serving import JsonServer, Reply, Request, error_reply
 from reknit.protocol import plan_names
 
 Json = dict[str, Any]
@@ -48,7 +48,8 @@ class _World:
                 self._say("search", ", ".join(f"{one['flight']} at ${one['price']:,}" for one in _FLIGHTS), "")
                 return 200, _FLIGHTS
             case "/hold":
-                self.holds[hold := f"hold on {body['flight']}"] = body["flight"]
+                hold = f"hold on {body['flight']}"
+                self.holds[hold] = body["flight"]
                 self._say("hold", f"The agent holds a seat on {body['flight']}.", "")
                 return 200, {"hold": hold}
             case "/release":
@@ -61,7 +62,7 @@ class _World:
             case "/done":
                 self.done.set()
                 return 200, {}
-        return refusal(404, "the simulated airline has no such address")
+        return error_reply(404, "the simulated airline has no such address")
 
     def _choose(self, prompt: str, model: str) -> Reply:
         """It prefers comfort, unless its prompt says that this has already been refused."""
@@ -77,26 +78,27 @@ class _World:
 
 
 def play(console: Console, pace: float = PACE) -> Json:
-    turn = threading.Lock()
+    """Run the demo, printing each step, and give what `--json` shows."""
+    printing = threading.Lock()
 
     def say(label: str, line: str, style: str = "") -> None:
-        with turn:
+        with printing:
             console.print(Text.assemble((f"{label:>10}  ", style or "dim"), line), soft_wrap=True)
             time.sleep(pace)
 
     say("starting", "A supervisor and a travel agent. The airline, the model and the reviewer are simulated.")
     world = _World(say)
-    with closing(JsonServer(world.answer)) as server, Sandbox({}) as sandbox, reviewer.operator(sandbox) as person:
+    with closing(JsonServer(world.answer)) as server, Sandbox({}) as sandbox, sandbox.reviewer_client() as person:
         sandbox.start_supervisor()
         say("plan", f"{agent.PLAN.goal}: {'; then '.join(agent.PLAN.in_words)}.")
         sandbox.start_agent("agent", ["reknit.demo.flight.agent", server.url])
-        (asked,) = _until(sandbox, lambda: sandbox.api.get("/api/v1/approvals", state="pending"))
+        (asked,) = _wait_until(sandbox, lambda: sandbox.api.get("/api/v1/approvals", state="pending"))
         say("pause", asked["explanation"], "yellow")
         say("", f"The call has not run. Its score is {asked['score']}, so a person is paged, and the run waits.")
         time.sleep(pace)
         say("reject", f"The reviewer answers: reknit approvals reject {asked['id']} --note 'Too dear.'", "red")
         person.post(f"/approvals/{asked['id']}/reject", json={"note": "Too dear."}).raise_for_status()
-        _until(sandbox, world.done.is_set)
+        _wait_until(sandbox, world.done.is_set)
         detail = sandbox.api.get(f"/api/v1/runs/{asked['run_id']}")
         outcome = {key: sandbox.api.get(f"/api/v1/{key}") for key in ("incidents", "approvals")}
     recovered = any(span["attributes"].get(plan_names.RECOVERED) for span in detail["spans"])
@@ -115,7 +117,7 @@ def play(console: Console, pace: float = PACE) -> Json:
     }
 
 
-def _until(sandbox: Sandbox, condition: Callable[[], Any]) -> Any:
+def _wait_until(sandbox: Sandbox, condition: Callable[[], Any]) -> Any:
     deadline = time.monotonic() + _BOOKING_TIMEOUT_SECONDS
     while not (found := condition()):
         sandbox.check()

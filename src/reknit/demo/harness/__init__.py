@@ -1,1 +1,1 @@
-"""What the demos share: child processes, loopback servers and a simulated reviewer."""
+"""What the demos share: child processes, loopback servers and the chat format."""

@@ -18,6 +18,7 @@ import yaml
 
 from reknit.client.api import Api
 from reknit.protocol.roles import ROLES, token_variable
+from reknit.protocol.tokens import USER_HEADER
 
 _START_SECONDS: Final = 90
 
@@ -27,6 +28,8 @@ class DemoError(Exception):
 
 
 class Child:
+    """A Python module running in a process that ends with this one, with its output in a file."""
+
     def __init__(self, name: str, folder: Path, command: list[str], variables: Mapping[str, str]) -> None:
         self.name = name
         self._log = folder / f"{name}.log"
@@ -45,20 +48,24 @@ class Child:
 
     @property
     def pid(self) -> int:
+        """Its process id."""
         return self._process.pid
 
     def output(self) -> str:
+        """All that it has printed."""
         return self._log.read_text(errors="replace")
 
-    def last_words(self) -> str:
+    def output_tail(self) -> str:
+        """The last lines that it printed, for an error's message."""
         return "\n".join(self.output().splitlines()[-12:])
 
     def check(self) -> None:
+        """Raise DemoError if it has ended."""
         if (code := self._process.poll()) is not None:
-            raise DemoError(f"The {self.name} stopped with status {code}:\n{self.last_words()}")
+            raise DemoError(f"The {self.name} stopped with status {code}:\n{self.output_tail()}")
 
     def kill(self) -> None:
-        """At once, since all that it holds is thrown away."""
+        """End it at once, since all that it holds is thrown away."""
         self._process.kill()
         self._process.communicate()
 
@@ -87,11 +94,12 @@ class Sandbox:
         self._scratch.cleanup()
 
     def start_supervisor(self, *options: str, name: str = "supervisor", port: int | None = None) -> None:
-        """Returns once it answers. After a `kill`, it starts again on the same data."""
+        """Start a supervisor, and wait until it answers. After a `kill`, it has the same data."""
         port = port or self._port
         command = ["reknit", "serve", "--config", "reknit.yaml", "--data-dir", "data", *options]
         command += ["--port", str(port), "--grpc-port", "0"]
-        child = self._children[name] = Child(name, self.folder, command, self._variables)
+        child = Child(name, self.folder, command, self._variables)
+        self._children[name] = child
         deadline = time.monotonic() + _START_SECONDS
         with httpx2.Client(trust_env=False) as client:
             while time.monotonic() < deadline:
@@ -100,23 +108,32 @@ class Sandbox:
                     if client.get(f"http://127.0.0.1:{port}/healthz").is_success:
                         return
                 time.sleep(0.1)
-        raise DemoError(f"The supervisor did not answer within {_START_SECONDS} s:\n{child.last_words()}")
+        raise DemoError(f"The supervisor did not answer within {_START_SECONDS} s:\n{child.output_tail()}")
 
     def start_agent(self, name: str, command: list[str], variables: Mapping[str, str] | None = None) -> Child:
+        """Start a module as an agent that reports to this supervisor."""
         connection = {"REKNIT_URL": self.url, token_variable("agent"): self.tokens["agent"]}
-        child = self._children[name] = Child(name, self.folder, command, {**connection, **(variables or {})})
+        child = Child(name, self.folder, command, {**connection, **(variables or {})})
+        self._children[name] = child
         return child
 
+    def reviewer_client(self) -> httpx2.Client:
+        """An HTTP client of the API with the operator's token, under a name that shows the person to be simulated."""
+        headers = {"Authorization": f"Bearer {self.tokens['operator']}", USER_HEADER: "simulated-reviewer"}
+        return httpx2.Client(base_url=f"{self.url}/api/v1", headers=headers, trust_env=False, verify=False, timeout=30)
+
     def kill(self, name: str) -> None:
+        """End the process that was started under this name."""
         self._children.pop(name).kill()
 
     def check(self) -> None:
+        """Raise DemoError if any process has ended."""
         for child in list(self._children.values()):
             child.check()
 
 
 def free_port() -> int:
-    """Under the range that outgoing connections take, so that it is still free after a restart."""
+    """A free port, under the range that outgoing connections take, so that it is still free after a restart."""
     for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))

@@ -2,8 +2,6 @@
 
 import contextlib
 import threading
-import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from email.message import Message
@@ -19,32 +17,22 @@ Reply = tuple[int, Any]
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """An HTTP request, read whole."""
+
     method: str
     path: str
     headers: Message
     body: bytes
 
 
-def refusal(status: int, message: str) -> Reply:
+def error_reply(status: int, message: str) -> Reply:
+    """An error, in the shape that OpenAI gives one."""
     return status, {"error": {"message": message}}
 
 
-def completion(model: str, message: dict[str, Any], prompt_tokens: int, completion_tokens: int) -> Reply:
-    """A model's answer, in OpenAI's format."""
-    reason = "tool_calls" if "tool_calls" in message else "stop"
-    tokens = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    return 200, {
-        "id": f"simulated-{uuid.uuid4().hex}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model,
-        "system_fingerprint": "simulated",
-        "choices": [{"index": 0, "message": {"role": "assistant", **message}, "finish_reason": reason}],
-        "usage": {**tokens, "total_tokens": prompt_tokens + completion_tokens},
-    }
-
-
 class JsonServer(ThreadingHTTPServer):
+    """A server on a free loopback port, which answers with what a function returns."""
+
     request_queue_size = 256
 
     def __init__(self, answer: Callable[[Request], Reply]) -> None:
@@ -54,6 +42,7 @@ class JsonServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
 
     def close(self) -> None:
+        """Stop serving, and free the port."""
         self.shutdown()
         self.server_close()
 
@@ -82,11 +71,11 @@ class _Handler(BaseHTTPRequestHandler):
         length = self.headers.get("Content-Length", "0")
         if not length.isdecimal() or int(length) > _LARGEST_BODY:
             self.close_connection = True
-            return refusal(413, f"send a Content-Length of at most {_LARGEST_BODY}")
+            return error_reply(413, f"send a Content-Length of at most {_LARGEST_BODY}")
         try:
             return self.server.answer(Request(self.command, self.path, self.headers, self.rfile.read(int(length))))
         except msgspec.DecodeError as error:
-            return refusal(400, str(error))
+            return error_reply(400, str(error))
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

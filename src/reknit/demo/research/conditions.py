@@ -7,6 +7,8 @@ from hashlib import blake2b
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conditions:
+    """The state of the simulated world, which faults change."""
+
     # The search service
     search_errors: float = 0.02  # the share of requests
     flooded_queries: float = 0.0  # the share that match 15 documents
@@ -29,5 +31,5 @@ def station(text: str) -> str | None:
 
 
 def chance(*key: object) -> float:
-    """From 0 to 1, and always the same for one key: the same request gets the same treatment."""
+    """A number from 0 to 1 that is always the same for one key, so that the same request fares the same."""
     return int.from_bytes(blake2b(repr(key).encode(), digest_size=8).digest()) / 2**64

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from reknit.demo.harness.serving import JsonServer, Reply, Request, refusal
+from reknit.demo.harness.serving import JsonServer, Reply, Request, error_reply
 from reknit.demo.research import faults
 from reknit.demo.research.conditions import Conditions
 from reknit.demo.research.faults import Fault
@@ -25,7 +25,7 @@ class FaultSwitches:
         self._lock = threading.Lock()
 
     def set(self, name: str, on: bool | None) -> None:
-        """None flips it. Raises ValueError for an unknown name."""
+        """Switch a fault on or off, or with None flip it. Raises ValueError for an unknown name."""
         name = faults.find(name, self.faults).name
         with self._lock:
             wanted = name not in self.on if on is None else on
@@ -44,7 +44,9 @@ class _CureCall:
     action: Literal["apply", "undo"]
 
 
-class Control:
+class ControlServer:
+    """The HTTP server of the fault switches and of the webhook that restarts the crew."""
+
     def __init__(self, switches: FaultSwitches, restart: Callable[[], None]) -> None:
         self.token = secrets.token_urlsafe()
         self.cure_token = secrets.token_urlsafe()  # the supervisor may restart the crew, but not end a fault
@@ -56,12 +58,13 @@ class Control:
         self.url = self._server.url
 
     def close(self) -> None:
+        """Stop serving."""
         self._server.close()
 
     def _answer(self, request: Request) -> Reply:
         token = self.cure_token if request.path == "/restart" else self.token
         if not hmac.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {token}".encode()):
-            return refusal(401, "send the demo's token as 'Authorization: Bearer ...'")
+            return error_reply(401, "send the demo's token as 'Authorization: Bearer ...'")
         match request.method, request.path.split("/")[1:]:
             case "GET", ["faults"]:
                 return 200, self._listing()
@@ -70,11 +73,11 @@ class Control:
                 try:
                     self._switches.set(name, position.on)
                 except ValueError as error:
-                    return refusal(404, str(error))
+                    return error_reply(404, str(error))
                 return 200, self._listing()
             case "POST", ["restart"]:
                 return self._cure(msgspec.json.decode(request.body, type=_CureCall))
-        return refusal(404, "use GET /faults or POST /faults/NAME")
+        return error_reply(404, "use GET /faults or POST /faults/NAME")
 
     def _listing(self) -> list[dict[str, object]]:
         return [

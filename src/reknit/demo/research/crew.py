@@ -45,6 +45,8 @@ _SEARCH: Final = {
 
 
 class Crew:
+    """An orchestrator, a searcher, a critic and a summarizer, who answer questions about depth surveys."""
+
     def __init__(self, client: openai.OpenAI, services: httpx2.Client, *, model: str | None = None) -> None:
         self._client = client
         self._services = services
@@ -67,9 +69,11 @@ class Crew:
         self._filed: dict[tuple[str, int], str] = {}
 
     def pick_up_release(self) -> None:
+        """Fetch the current prompts' versions, models and collections."""
         self._release: dict[str, dict[str, str]] = self._services.get("/release").raise_for_status().json()
 
     def research(self, station: int) -> None:
+        """Answer and file one question about a station, as one run."""
         question = f"What depth did survey station {station} record?"
         with reknit.run("research", plan=_PLAN) as run:
             plan = self._ask("orchestrator", question)

@@ -10,7 +10,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from reknit.demo.research import figures
+from reknit.demo.research import tables
 from reknit.demo.research.faults import Fault
 from reknit.demo.research.processes import Json
 
@@ -18,6 +18,8 @@ _QUIET_SECONDS: Final = 60  # without the panel, a longer silence looks like a h
 
 
 class Display:
+    """The demo's output."""
+
     def __init__(self, console: Console, faults: Mapping[str, Fault], *, planned: Sequence[str], keys: bool) -> None:
         self._console = console
         self._faults = faults
@@ -28,9 +30,9 @@ class Display:
         self._on: frozenset[str] = frozenset()
         self._switched_on_at: dict[str, float] = {}  # by fault
         self._injected_at: dict[str, float] = {}  # by incident
-        self._stages_told: dict[str, int] = {}
-        self._verdicts_told: dict[str, str] = {}
-        self._last_told = ""
+        self._stages_printed: dict[str, int] = {}
+        self._verdicts_printed: dict[str, str] = {}
+        self._last_failure = ""
         self._said_at = self._began
         self.activity = ""
 
@@ -44,6 +46,7 @@ class Display:
             self._live.stop()
 
     def say(self, label: str, text: str, *, style: str = "cyan", at: float | None = None) -> None:
+        """Print one line, with its time since the start."""
         self._said_at = time.time()
         start = Text.assemble((f"{(at or time.time()) - self._began:5.1f}s ", "dim"), (f"{label:<9}", style), " ")
         if self._live:
@@ -56,13 +59,14 @@ class Display:
             self._console.print(start + Text(text), soft_wrap=True)
 
     def offer(self, text: str) -> None:
-        """Something to copy, so never broken across lines."""
+        """Print something to copy, never broken across lines."""
         self._console.print(Text(f"  {text}", "dim"), soft_wrap=True)
 
     def show_switches(self, on: frozenset[str]) -> None:
+        """Print which faults have gone on or off."""
         for name in sorted(on - self._on):
             self._switched_on_at[name] = time.time()
-            self._last_told = name
+            self._last_failure = name
             self._console.print()
             self.say("fault on", f"{name}: {self._faults[name].story}", style="bold red")
         for name in sorted(self._on - on):
@@ -70,48 +74,50 @@ class Display:
         self._on = on
 
     def show(self, incidents: Sequence[Json], runs: Sequence[Json], finished: int) -> None:
+        """Print the incidents' new stages, and refresh the panel."""
         for incident in incidents:
-            self._tell(incident)
+            self._print_stages(incident)
         if self._live:
             self._live.update(self._panel(incidents, runs, finished), refresh=True)
         elif time.time() - self._said_at > _QUIET_SECONDS:
             self.say("waiting", f"{self.activity}; {finished:,} runs so far", style="dim")
 
     def conclude(self, incidents: Sequence[Json]) -> None:
+        """Print the final table."""
         self._console.print()
         if not incidents:
             self._console.print("No incident was opened.")
             return
-        self._console.print(figures.summary(incidents, self._injected_at))
+        self._console.print(tables.summary(incidents, self._injected_at))
         self._console.print(
             "\nEach share is of bad runs. The holdout went without the cure, at the same time as the runs that had it. "
             "Cured counts from the fault, and judged from the cure.",
             style="dim",
         )
 
-    def _tell(self, incident: Json) -> None:
+    def _print_stages(self, incident: Json) -> None:
         key = incident["id"]
         failure = incident["failure"]
         verdict = incident["verdict"]
-        if key not in self._stages_told and failure in self._on:
+        if key not in self._stages_printed and failure in self._on:
             self._injected_at[key] = self._switched_on_at[failure]
-        for stage in incident["stages"][self._stages_told.get(key, 0) :]:
+        for stage in incident["stages"][self._stages_printed.get(key, 0) :]:
             # The fault in hand needs no naming on every line.
-            about = "" if failure == self._last_told else f"{failure}: "
-            self.say(stage["name"], about + stage["summary"], at=figures.moment(stage["at"]))
-            self._last_told = failure
-        self._stages_told[key] = len(incident["stages"])
-        if verdict and verdict != self._verdicts_told.get(key):
-            self._verdicts_told[key] = verdict
-            self.say("verdict", f"{failure}: {verdict}", style=figures.verdict_style(verdict))
+            about = "" if failure == self._last_failure else f"{failure}: "
+            self.say(stage["name"], about + stage["summary"], at=tables.moment(stage["at"]))
+            self._last_failure = failure
+        self._stages_printed[key] = len(incident["stages"])
+        if verdict and verdict != self._verdicts_printed.get(key):
+            self._verdicts_printed[key] = verdict
+            self.say("verdict", f"{failure}: {verdict}", style=tables.verdict_style(verdict))
 
     def _panel(self, incidents: Sequence[Json], runs: Sequence[Json], finished: int) -> Panel:
         width = min(self._console.width, 100)
-        parts: list[RenderableType] = [figures.traffic(runs, max(10, width - 30))]
+        parts: list[RenderableType] = [tables.traffic(runs, max(10, width - 30))]
         if self._rows:
-            parts += ["", figures.board(self._rows, self._on, incidents, keys=self._keys)]
+            parts += ["", tables.fault_table(self._rows, self._on, incidents, keys=self._keys)]
         if incidents:
-            parts += ["", Text(incidents[-1]["failure"], "bold"), figures.trial(incidents[-1])]
+            parts += ["", Text(incidents[-1]["failure"], "bold"), tables.trial(incidents[-1])]
         hint = " · a number switches a fault · q quits" if self._keys else ""
         return Panel(
             Group(*parts),

@@ -13,8 +13,8 @@ KEYS: Final = "1234567890"
 _POSITIONS: Final = {"on": True, "off": False}
 
 
-def obey(line: str, switches: FaultSwitches) -> None:
-    """`NAME on`, `NAME off`, or a name or a key alone to flip it. Raises ValueError."""
+def apply_command(line: str, switches: FaultSwitches) -> None:
+    """Switch a fault: `NAME on`, `NAME off`, or a name or a key alone to flip it. Raises ValueError."""
     words = line.lower().split()
     position = next((_POSITIONS[word] for word in words if word in _POSITIONS), None)
     by_key = dict(zip(KEYS, switches.faults, strict=False))
@@ -24,13 +24,15 @@ def obey(line: str, switches: FaultSwitches) -> None:
 
 @contextmanager
 def listening(switches: FaultSwitches, complain: Callable[[str], None], stop: Callable[[], None]) -> Iterator[None]:
+    """Take commands from standard input during the block."""
+
     def follow(commands: Iterable[str]) -> None:
         for command in filter(None, map(str.strip, commands)):
             if command.lower() in ("q", "quit"):
                 stop()
                 return
             try:
-                obey(command, switches)
+                apply_command(command, switches)
             except ValueError as error:
                 complain(str(error))
 

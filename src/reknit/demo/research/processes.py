@@ -8,9 +8,9 @@ from typing import Any, Final, Self
 import msgspec
 
 from reknit.demo.harness.processes import Sandbox
-from reknit.demo.harness.reviewer import reviewing
 from reknit.demo.research import faults
-from reknit.demo.research.control import Control, FaultSwitches
+from reknit.demo.research.control import ControlServer, FaultSwitches
+from reknit.demo.research.reviewer import reviewing
 from reknit.demo.research.world import World
 
 SERVICE: Final = "research-crew"
@@ -19,7 +19,10 @@ Json = dict[str, Any]
 
 
 class DemoProcesses:
-    """The world and the controls live in this process; the supervisor and the crew each have their own."""
+    """The running parts of the research demo.
+
+    The world and the controls live in this process; the supervisor and the crew each have their own.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class DemoProcesses:
         with ExitStack() as stack:
             self._world = stack.enter_context(closing(World(abstracts=real_model)))
             self.switches = FaultSwitches(faults.available(real_model=real_model), self._world.set)
-            self.control = stack.enter_context(closing(Control(self.switches, self._restart_crew)))
+            self.control = stack.enter_context(closing(ControlServer(self.switches, self._restart_crew)))
             config = faults.configuration(restart_url=f"{self.control.url}/restart", real_model=real_model)
             self._configure(config)
             variables = {
@@ -68,16 +71,16 @@ class DemoProcesses:
             self.sandbox.check()
 
     def incidents(self) -> list[Json]:
-        """Oldest first."""
+        """The supervisor's incidents, oldest first."""
         return list(reversed(self.sandbox.api.get("/api/v1/incidents")))
 
     def finished_runs(self, limit: int) -> list[Json]:
-        """Those among the latest `limit`, oldest first."""
+        """The finished runs among the latest `limit`, oldest first."""
         runs = self.sandbox.api.get("/api/v1/runs", limit=limit, service=SERVICE)
         return [run for run in reversed(runs) if run["status"] != "running"]
 
     def _start_crew(self) -> None:
-        orders = {
+        settings = {
             "service": SERVICE,
             "world_url": self._world.url,
             "rate": self.rate,
@@ -85,7 +88,7 @@ class DemoProcesses:
             "model": self.model,
         }
         self.crew = self.sandbox.start_agent(
-            "crew", ["reknit.demo.research.worker", msgspec.json.encode(orders).decode()]
+            "crew", ["reknit.demo.research.worker", msgspec.json.encode(settings).decode()]
         )
 
     def _restart_crew(self) -> None:

@@ -5,10 +5,10 @@ import random
 import re
 import time
 import uuid
-from dataclasses import dataclass
 from typing import Any, Final
 
-from reknit.demo.harness.serving import Reply, completion, refusal
+from reknit.demo.harness.chat import ChatRequest, completion
+from reknit.demo.harness.serving import Reply, error_reply
 from reknit.demo.research.conditions import Conditions, chance, station
 
 SLOW_SECONDS: Final = 3.0
@@ -16,35 +16,20 @@ _CHARACTERS_A_TOKEN: Final = 4
 _OBEDIENCE: Final = 0.6  # the share of questions on which a bad instruction takes hold
 
 
-@dataclass(frozen=True, slots=True)
-class ModelTurn:
-    role: str
-    content: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Chat:
-    model: str
-    messages: tuple[ModelTurn, ...]
-    tools: tuple[Any, ...] = ()
-
-    def said(self, *roles: str) -> str:
-        return "\n".join(turn.content or "" for turn in self.messages if turn.role in roles)
-
-
-def complete(chat: Chat, conditions: Conditions) -> Reply:
+def complete(chat: ChatRequest, conditions: Conditions) -> Reply:
+    """The simulated provider's reply, after the time that it would take."""
     if chat.model == conditions.overloaded_model and random.random() < 0.6:
-        return refusal(503, f"{chat.model} is overloaded (simulated)")
+        return error_reply(503, f"{chat.model} is overloaded (simulated)")
     message = _message(chat)
-    prompt_tokens = len(chat.said("system", "user", "assistant", "tool")) // _CHARACTERS_A_TOKEN
+    prompt_tokens = len(chat.text_of("system", "user", "assistant", "tool")) // _CHARACTERS_A_TOKEN
     completion_tokens = len(json.dumps(message)) // _CHARACTERS_A_TOKEN
     time.sleep(SLOW_SECONDS if chat.model == conditions.slow_model else 0.01 + prompt_tokens / 200_000)
     return completion(chat.model, message, prompt_tokens, completion_tokens)
 
 
-def _message(chat: Chat) -> dict[str, Any]:
-    system = chat.said("system").lower()
-    user = chat.said("user")
+def _message(chat: ChatRequest) -> dict[str, Any]:
+    system = chat.text_of("system").lower()
+    user = chat.text_of("user")
     number = station(user)
 
     def obeys(instruction: str) -> bool:

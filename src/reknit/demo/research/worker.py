@@ -14,6 +14,7 @@ import msgspec
 import openai
 
 import reknit
+from reknit.common.background import Worker
 from reknit.demo.research import real_model
 from reknit.demo.research.crew import Crew
 
@@ -22,7 +23,9 @@ _RELEASE_SECONDS: Final = 0.25
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Orders:
+class CrewSettings:
+    """What the crew's process is told when it starts."""
+
     service: str
     world_url: str
     rate: float
@@ -30,13 +33,14 @@ class Orders:
     model: str | None = None
 
 
-def main(orders: Orders) -> None:
-    reknit.init(service=orders.service)
+def main(settings: CrewSettings) -> None:
+    """Start a run for each question, at the settings' rate."""
+    reknit.init(service=settings.service)
     crew = Crew(
-        _client(orders), httpx2.Client(base_url=orders.world_url, trust_env=False, timeout=30), model=orders.model
+        _client(settings), httpx2.Client(base_url=settings.world_url, trust_env=False, timeout=30), model=settings.model
     )
-    # Questions are dropped while every seat is taken, so that a slow model or machine builds no backlog.
-    seats = threading.Semaphore(2 if orders.model_url else 40)
+    # Questions are dropped while every slot is taken, so that a slow model or machine builds no backlog.
+    slots = threading.Semaphore(2 if settings.model_url else 40)
 
     def take_question() -> None:
         try:
@@ -44,28 +48,23 @@ def main(orders: Orders) -> None:
         except Exception as error:
             _log.warning("a question went unanswered: %s", error)
         finally:
-            seats.release()
+            slots.release()
 
-    def follow_releases() -> None:
-        while True:
-            time.sleep(_RELEASE_SECONDS)
-            crew.pick_up_release()
-
-    threading.Thread(target=follow_releases, daemon=True).start()
+    Worker("releases", crew.pick_up_release, _RELEASE_SECONDS, last_step=False).start()
     due = time.monotonic()
     while True:
-        if seats.acquire(blocking=False):
+        if slots.acquire(blocking=False):
             threading.Thread(target=take_question, daemon=True).start()
         now = time.monotonic()
-        due = max(due + 1 / orders.rate, now - 1)  # catch up on at most a second
+        due = max(due + 1 / settings.rate, now - 1)  # catch up on at most a second
         time.sleep(max(0, due - now))
 
 
-def _client(orders: Orders) -> openai.OpenAI:
-    if orders.model_url:
-        return real_model.client(orders.model_url)
+def _client(settings: CrewSettings) -> openai.OpenAI:
+    if settings.model_url:
+        return real_model.client(settings.model_url)
     return openai.OpenAI(
-        base_url=f"{orders.world_url}/v1",
+        base_url=f"{settings.world_url}/v1",
         api_key="simulated",
         max_retries=0,
         default_headers={"X-Gateway-Session": uuid.uuid4().hex},
@@ -74,4 +73,4 @@ def _client(orders: Orders) -> openai.OpenAI:
 
 
 if __name__ == "__main__":
-    main(msgspec.json.decode(sys.argv[1], type=Orders))
+    main(msgspec.json.decode(sys.argv[1], type=CrewSettings))

@@ -22,7 +22,10 @@ _TIMEOUT: Final = 5.0
 
 
 class Collector:
-    """Headers, certificates and compression come from the standard OTEL_EXPORTER_OTLP_* variables."""
+    """The OTLP exporters to SigNoz's collector.
+
+    Headers, certificates and compression come from the standard OTEL_EXPORTER_OTLP_* variables.
+    """
 
     def __init__(self, settings: SigNoz) -> None:
         self._exporters = _exporters(settings.otlp, settings.otlp_protocol) if settings.otlp else _from_variables()
@@ -35,14 +38,17 @@ class Collector:
         logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # they log every retry
 
     def send_spans(self, spans: Sequence[Span]) -> None:
+        """Export the supervisor's spans."""
         self.send("traces", [_readable(span) for span in spans])
 
     def send(self, signal: str, batch: Any) -> None:
+        """Export one batch of a signal. Raises EvidenceError if the collector does not take it."""
         with self._lock:
             if signal in self._exporters and self._exporters[signal].export(batch).name != "SUCCESS":
                 raise EvidenceError(f"SigNoz's collector did not take the supervisor's {signal}.")
 
     def close(self) -> None:
+        """Shut the exporters down."""
         for exporter in self._exporters.values():
             exporter.shutdown()
 

@@ -33,6 +33,7 @@ def outcome(incident: Json) -> Text:
 
 
 def sides(incident: Json) -> dict[str, Json | None]:
+    """The figures before the cure, in its holdout, and with it."""
     judgement = incident["treatments"][-1]["judgement"] if incident["treatments"] else {}
     return {"before": incident["before"], "holdout": judgement.get("holdout"), "after": judgement.get("treated")}
 
@@ -58,7 +59,7 @@ def _sparkline(values: Sequence[float], style: str) -> Text:
     return Text("".join(_HEIGHTS[round(value / top * (len(_HEIGHTS) - 1))] for value in values), style)
 
 
-def board(faults: Mapping[str, Fault], on: frozenset[str], incidents: Sequence[Json], *, keys: bool) -> Table:
+def fault_table(faults: Mapping[str, Fault], on: frozenset[str], incidents: Sequence[Json], *, keys: bool) -> Table:
     """A row for each fault, with how far the supervisor has got with it."""
     latest = {incident["failure"]: incident for incident in incidents}
     stages = get_args(StageName)
@@ -99,6 +100,7 @@ def _share(side: Json | None) -> str:
 
 
 def summary(incidents: Sequence[Json], injected_at: Mapping[str, float]) -> Table:
+    """The final table: a row for each incident."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     table.add_column("Failure and cure", no_wrap=True)
     for heading in ("Before", "Holdout", "After", "Cured", "Judged"):

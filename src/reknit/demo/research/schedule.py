@@ -1,4 +1,4 @@
-"""The order of the demo: a healthy spell, then each fault in turn until its verdict."""
+"""The order of the demo: healthy runs, then each fault in turn until its verdict."""
 
 import threading
 import time
@@ -13,18 +13,20 @@ from reknit.demo.research.processes import DemoProcesses, Json
 _TICK_SECONDS: Final = 0.4
 _HEALTHY_RUNS: Final = 110  # the supervisor learns a service from its first hundred
 _RUNS_FOR_A_VERDICT: Final = 1200  # several times what the slowest fault takes
-_MIN_VERDICT_TIMEOUT_SECONDS: Final = 180.0  # seconds
+_MIN_VERDICT_TIMEOUT_SECONDS: Final = 180.0
 _LONGEST_PAUSE: Final = 300.0  # seconds without a finished run
 
 
-class Stopped(Exception):
+class DemoStopped(Exception):
     """A person asked the demo to stop."""
 
 
-class Director:
-    def __init__(self, rig: DemoProcesses, display: Display, stop: threading.Event) -> None:
+class FaultSchedule:
+    """Switches the faults on in turn, and follows the supervisor's incidents."""
+
+    def __init__(self, processes: DemoProcesses, display: Display, stop: threading.Event) -> None:
         self._stop = stop
-        self._rig = rig
+        self._processes = processes
         self._display = display
         self._seen_runs: set[str] = set()
         self._finished = 0
@@ -34,34 +36,38 @@ class Director:
         self.unjudged: list[str] = []  # the faults that got no verdict
 
     def play(self, faults: Sequence[Fault]) -> None:
+        """Wait for healthy runs, and then inject each fault until it has a verdict."""
         self._warm_up(faults)
         for fault in faults:
             self._inject(fault)
 
     def watch(self) -> None:
+        """Keep the display current until a person stops the demo."""
         self._display.activity = "Watching"
         while True:
             self._tick()
 
     def _warm_up(self, faults: Sequence[Fault]) -> None:
         # A real model's runs are slow or dear, so wait for a hundred only when a size has to be learned.
-        hurry = self._rig.model_url is not None and not any(fault.limits for fault in faults)
-        wanted = 20 if hurry else _HEALTHY_RUNS
+        short = self._processes.model_url is not None and not any(fault.limits for fault in faults)
+        wanted = 20 if short else _HEALTHY_RUNS
         while self._finished < wanted:
             self._display.activity = f"Measuring {wanted} healthy runs"
             self._tick()
             broken = len(self._runs) >= 5 and not any(run["status"] == "ok" for run in self._runs)
-            if (broken and not self._rig.switches.on) or self._stalled():
-                raise DemoError(f"The crew cannot answer questions, before any fault:\n{self._rig.crew.last_words()}")
+            if (broken and not self._processes.switches.on) or self._stalled():
+                raise DemoError(
+                    f"The crew cannot answer questions, before any fault:\n{self._processes.crew.output_tail()}"
+                )
         self._display.say("healthy", f"{self._finished} runs measured before the first fault")
 
     def _inject(self, fault: Fault) -> None:
         """The fault stays on afterwards: whatever improves, the cure did it."""
-        self._rig.switches.set(fault.name, True)
+        self._processes.switches.set(fault.name, True)
         started = time.monotonic()
         runs_before = self._finished
         self._display.activity = f"Waiting for a verdict on {fault.name}"
-        while fault.name in self._rig.switches.on:  # or else a person has switched it off
+        while fault.name in self._processes.switches.on:  # or else a person has switched it off
             self._tick()
             if any(found["failure"] == fault.name and found["verdict"] for found in self.incidents):
                 return
@@ -72,16 +78,16 @@ class Director:
                 return
 
     def _stalled(self) -> bool:
-        return time.monotonic() - self._last_run_at > _LONGEST_PAUSE + 1 / self._rig.rate
+        return time.monotonic() - self._last_run_at > _LONGEST_PAUSE + 1 / self._processes.rate
 
     def _tick(self) -> None:
-        self._display.show_switches(self._rig.switches.on)
+        self._display.show_switches(self._processes.switches.on)
         time.sleep(_TICK_SECONDS)
         if self._stop.is_set():
-            raise Stopped
-        self._rig.check()
-        self.incidents = self._rig.incidents()
-        self._runs = self._rig.finished_runs(max(60, int(self._rig.rate * 2)))
+            raise DemoStopped
+        self._processes.check()
+        self.incidents = self._processes.incidents()
+        self._runs = self._processes.finished_runs(max(60, int(self._processes.rate * 2)))
         latest = {run["id"] for run in self._runs}
         if new := latest - self._seen_runs:
             self._finished += len(new)
