@@ -16,6 +16,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from playwright.sync_api import Browser, expect, sync_playwright
 
 from reknit.client.api import Api
+from reknit.client.codec import to_json
 from reknit.demo.research.processes import DemoProcesses
 from testkit.helpers import eventually, missing
 from tests.console import refunds
@@ -66,7 +67,7 @@ class Stage:
         self.warm_up()
         self.rig.switches.set(failure, True)
         found = eventually(
-            lambda: [one for one in self.rig.incidents() if one["failure"] == failure and one[having]], 180
+            lambda: [one for one in to_json(self.rig.incidents()) if one["failure"] == failure and one[having]], 180
         )
         return found[-1]
 

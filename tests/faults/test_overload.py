@@ -100,7 +100,7 @@ def test_writers_wait_for_a_feed_that_is_far_behind_until_it(ending, monkeypatch
         reader = store.evidence.follow(0, BUILT_IN)
         store.send([one for _ in range(20) for one in guarded_run()])
         assert reader.read().more
-        writer = threading.Thread(target=store.evidence.pace.give_way, daemon=True)
+        writer = threading.Thread(target=store.evidence.backpressure.wait, daemon=True)
         writer.start()
         writer.join(0.1)
         assert writer.is_alive()

@@ -8,7 +8,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.pregel import Pregel
 
 from reknit.common.coroutines import LoopThread
-from reknit.rewind.errors import GraphChanged, RewindError, unknown
+from reknit.rewind.errors import GraphChanged, RewindError, not_found
 from reknit.rewind.gates import Function, Gate
 from reknit.rewind.history.checkpoints import History
 from reknit.rewind.history.reliability import ReliabilityTable
@@ -73,7 +73,7 @@ class Engine:
         """A thread by its id. Raises NotFound."""
         saved = self._saver.get_tuple({"configurable": {"thread_id": thread, "checkpoint_ns": ""}})
         if saved is None:
-            raise unknown("run, thread or trace", thread, "The latest threads", (one.id for one in self.threads(20)))
+            raise not_found("run, thread or trace", thread, "The latest threads", (one.id for one in self.threads(20)))
         return Target(thread=thread, active_at=saved_at(saved))
 
     def timeline(self, target: Target) -> Timeline:

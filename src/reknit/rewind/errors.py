@@ -46,7 +46,7 @@ class Busy(RewindError):
     """The server is running as many forks and searches as it will."""
 
 
-def unknown(what: str, name: str, listed_as: str, known: Iterable[str]) -> NotFound:
+def not_found(what: str, name: str, listed_as: str, known: Iterable[str]) -> NotFound:
     """The error for a name that does not exist, with the nearest name and a list of those that do."""
     known = list(dict.fromkeys(known))
     meant = near_miss(name, known)

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import delete, select
 
 from reknit.common.time import Clock, Time
-from reknit.rewind.errors import unknown
+from reknit.rewind.errors import not_found
 from reknit.rewind.records import Fork, Search
 from reknit.store.database import Database, insert_rows, merging
 from reknit.store.tables.replicas import jobs
@@ -59,7 +59,7 @@ class Jobs:
             with self._database.read() as connection:
                 if record := connection.scalar(select(jobs.c.record).where(jobs.c.id == id)):
                     return self._read(record)
-        raise unknown("job", id, "The latest are", (job.id for job in self.latest()))
+        raise not_found("job", id, "The latest are", (job.id for job in self.latest()))
 
     def _read(self, record: str) -> Job:
         job = msgspec.json.decode(record, type=Job)

@@ -13,7 +13,7 @@ from typing import Final, Literal
 from reknit.config.graphs import Graph
 from reknit.guard.telemetry.spans import text
 from reknit.rewind.api import Rewind
-from reknit.rewind.errors import Busy, RewindError, unknown
+from reknit.rewind.errors import Busy, RewindError, not_found
 from reknit.rewind.history.telemetry import Telemetry
 from reknit.rewind.jobs import Job, Jobs
 from reknit.rewind.records import Fork, Search
@@ -56,7 +56,7 @@ class RewindService:
     def _graph(self, name: str) -> Graph:
         graphs = self.graphs()
         if name not in graphs:
-            raise unknown("graph", name, "The configuration has", graphs)
+            raise not_found("graph", name, "The configuration has", graphs)
         return graphs[name]
 
     def _open(self, graph: Graph) -> Rewind:

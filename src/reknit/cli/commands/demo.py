@@ -66,6 +66,7 @@ def _healing(
 ) -> None:
     from rich.console import Console
 
+    from reknit.client.codec import to_json
     from reknit.demo.research import faults
     from reknit.demo.research import scenario as show
     from reknit.demo.research.processes import DemoProcesses
@@ -85,10 +86,10 @@ def _healing(
         from reknit.demo.research.real_model import only_model
 
         model = only_model(model_url)
-    rig = DemoProcesses(rate=rate or (1 if model_url else 10), model_url=model_url, model=model)
-    result = show.run(rig, chosen, Console(stderr=as_json, highlight=False), watch=watch)
+    processes = DemoProcesses(rate=rate or (1 if model_url else 10), model_url=model_url, model=model)
+    result = show.run(processes, chosen, Console(stderr=as_json, highlight=False), watch=watch)
     if as_json:
-        print_json({"incidents": result.incidents})
+        print_json({"incidents": to_json(result.incidents)})
     if result.unjudged:
         fail(f"No verdict on {', '.join(result.unjudged)}.")
     if result.cut_short:

@@ -117,7 +117,7 @@ def _settings(name: str | None, file: Path | None, given: dict[str, str | None])
 
     from reknit.config.graphs import Graph
     from reknit.config.load import ConfigError, load_config
-    from reknit.rewind.errors import unknown
+    from reknit.rewind.errors import not_found
 
     own: dict[str, Any] = {"graph": name}
     if name is None or not (":" in name or name.endswith(".py")):
@@ -130,7 +130,7 @@ def _settings(name: str | None, file: Path | None, given: dict[str, str | None])
         if name is None and len(graphs) > 1:
             fail(f"Say which graph, with --graph: {', '.join(graphs)}.")
         if name is not None and name not in graphs:
-            raise unknown("graph", name, "The configuration has", graphs)
+            raise not_found("graph", name, "The configuration has", graphs)
         own = graphs[name or next(iter(graphs))].model_dump(exclude_unset=True)
         if "time_limit" in own:
             own["time_limit"] = f"{own['time_limit']:f}s"

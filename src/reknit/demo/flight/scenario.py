@@ -9,17 +9,19 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from rich.console import Console
 from rich.text import Text
 
+from reknit.client.codec import to_json
 from reknit.demo.flight import agent
 from reknit.demo.harness.chat import completion
 from reknit.demo.harness.processes import DemoError, Sandbox
 from reknit.demo.harness.serving import JsonServer, Reply, Request, error_reply
 from reknit.protocol import plan_names
 
+_T = TypeVar("_T")
 Json = dict[str, Any]
 Say = Callable[[str, str, str], None]
 
@@ -92,32 +94,33 @@ def play(console: Console, pace: float = PACE) -> Json:
         sandbox.start_supervisor()
         say("plan", f"{agent.PLAN.goal}: {'; then '.join(agent.PLAN.in_words)}.")
         sandbox.start_agent("agent", ["reknit.demo.flight.agent", server.url])
-        (asked,) = _wait_until(sandbox, lambda: sandbox.api.get("/api/v1/approvals", state="pending"))
-        say("pause", asked["explanation"], "yellow")
-        say("", f"The call has not run. Its score is {asked['score']}, so a person is paged, and the run waits.")
+        (asked,) = _wait_until(sandbox, lambda: sandbox.api.approvals(state="pending"))
+        say("pause", asked.explanation, "yellow")
+        say("", f"The call has not run. Its score is {asked.score}, so a person is paged, and the run waits.")
         time.sleep(pace)
-        say("reject", f"The reviewer answers: reknit approvals reject {asked['id']} --note 'Too dear.'", "red")
-        person.post(f"/approvals/{asked['id']}/reject", json={"note": "Too dear."}).raise_for_status()
+        say("reject", f"The reviewer answers: reknit approvals reject {asked.id} --note 'Too dear.'", "red")
+        person.post(f"/approvals/{asked.id}/reject", json={"note": "Too dear."}).raise_for_status()
         _wait_until(sandbox, world.done.is_set)
-        detail = sandbox.api.get(f"/api/v1/runs/{asked['run_id']}")
-        outcome = {key: sandbox.api.get(f"/api/v1/{key}") for key in ("incidents", "approvals")}
-    recovered = any(span["attributes"].get(plan_names.RECOVERED) for span in detail["spans"])
+        assert asked.run_id is not None  # a plan asks only inside a run
+        detail = sandbox.api.run(asked.run_id)
+        outcome = {"incidents": to_json(sandbox.api.incidents()), "approvals": to_json(sandbox.api.approvals())}
+    recovered = any(span.attributes.get(plan_names.RECOVERED) for span in detail.spans)
     booked = ", ".join(f"{one['flight']} for ${one['price']:,}" for one in world.bookings)
     ending = "recovered within its plan" if recovered else "did not recover"
     say(
         "result",
-        f"Bookings: {len(world.bookings)} ({booked}). The run {ending}; its trace has {len(detail['spans'])} spans.",
+        f"Bookings: {len(world.bookings)} ({booked}). The run {ending}; its trace has {len(detail.spans)} spans.",
     )
     return {
         **outcome,
-        "run": detail["run"],
+        "run": to_json(detail.run),
         "recovered": recovered,
         "bookings": world.bookings,
         "holds": list(world.holds.values()),
     }
 
 
-def _wait_until(sandbox: Sandbox, condition: Callable[[], Any]) -> Any:
+def _wait_until(sandbox: Sandbox, condition: Callable[[], _T]) -> _T:
     deadline = time.monotonic() + _BOOKING_TIMEOUT_SECONDS
     while not (found := condition()):
         sandbox.check()

@@ -10,9 +10,11 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from reknit.common.time import format_duration
 from reknit.demo.research import tables
 from reknit.demo.research.faults import Fault
-from reknit.demo.research.processes import Json
+from reknit.protocol.records import RunSummary
+from reknit.store.incidents import Incident
 
 _QUIET_SECONDS: Final = 60  # without the panel, a longer silence looks like a hang
 
@@ -73,7 +75,7 @@ class Display:
             self.say("fault off", name, style="bold")
         self._on = on
 
-    def show(self, incidents: Sequence[Json], runs: Sequence[Json], finished: int) -> None:
+    def show(self, incidents: Sequence[Incident], runs: Sequence[RunSummary], finished: int) -> None:
         """Print the incidents' new stages, and refresh the panel."""
         for incident in incidents:
             self._print_stages(incident)
@@ -82,7 +84,7 @@ class Display:
         elif time.time() - self._said_at > _QUIET_SECONDS:
             self.say("waiting", f"{self.activity}; {finished:,} runs so far", style="dim")
 
-    def conclude(self, incidents: Sequence[Json]) -> None:
+    def conclude(self, incidents: Sequence[Incident]) -> None:
         """Print the final table."""
         self._console.print()
         if not incidents:
@@ -95,35 +97,35 @@ class Display:
             style="dim",
         )
 
-    def _print_stages(self, incident: Json) -> None:
-        key = incident["id"]
-        failure = incident["failure"]
-        verdict = incident["verdict"]
+    def _print_stages(self, incident: Incident) -> None:
+        key = incident.id
+        failure = incident.failure
+        verdict = incident.verdict
         if key not in self._stages_printed and failure in self._on:
             self._injected_at[key] = self._switched_on_at[failure]
-        for stage in incident["stages"][self._stages_printed.get(key, 0) :]:
+        for stage in incident.stages[self._stages_printed.get(key, 0) :]:
             # The fault in hand needs no naming on every line.
             about = "" if failure == self._last_failure else f"{failure}: "
-            self.say(stage["name"], about + stage["summary"], at=tables.moment(stage["at"]))
+            self.say(stage.name, about + stage.summary, at=stage.at)
             self._last_failure = failure
-        self._stages_printed[key] = len(incident["stages"])
+        self._stages_printed[key] = len(incident.stages)
         if verdict and verdict != self._verdicts_printed.get(key):
             self._verdicts_printed[key] = verdict
-            self.say("verdict", f"{failure}: {verdict}", style=tables.verdict_style(verdict))
+            self.say("verdict", f"{failure}: {verdict}", style=tables.verdict_style(incident))
 
-    def _panel(self, incidents: Sequence[Json], runs: Sequence[Json], finished: int) -> Panel:
+    def _panel(self, incidents: Sequence[Incident], runs: Sequence[RunSummary], finished: int) -> Panel:
         width = min(self._console.width, 100)
         parts: list[RenderableType] = [tables.traffic(runs, max(10, width - 30))]
         if self._rows:
             parts += ["", tables.fault_table(self._rows, self._on, incidents, keys=self._keys)]
         if incidents:
-            parts += ["", Text(incidents[-1]["failure"], "bold"), tables.trial(incidents[-1])]
+            parts += ["", Text(incidents[-1].failure, "bold"), tables.trial(incidents[-1])]
         hint = " · a number switches a fault · q quits" if self._keys else ""
         return Panel(
             Group(*parts),
             title=Text(self.activity, "bold"),
             title_align="left",
-            subtitle=f"{time.time() - self._began:.0f} s · {finished:,} runs{hint}",
+            subtitle=f"{format_duration(time.time() - self._began)} · {finished:,} runs{hint}",
             subtitle_align="right",
             border_style="dim",
             width=width,

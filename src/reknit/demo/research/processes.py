@@ -12,6 +12,8 @@ from reknit.demo.research import faults
 from reknit.demo.research.control import ControlServer, FaultSwitches
 from reknit.demo.research.reviewer import reviewing
 from reknit.demo.research.world import World
+from reknit.protocol.records import RunSummary
+from reknit.store.incidents import Incident
 
 SERVICE: Final = "research-crew"
 
@@ -70,14 +72,14 @@ class DemoProcesses:
         with self._crew_lock:
             self.sandbox.check()
 
-    def incidents(self) -> list[Json]:
+    def incidents(self) -> list[Incident]:
         """The supervisor's incidents, oldest first."""
-        return list(reversed(self.sandbox.api.get("/api/v1/incidents")))
+        return list(reversed(self.sandbox.api.incidents()))
 
-    def finished_runs(self, limit: int) -> list[Json]:
+    def finished_runs(self, limit: int) -> list[RunSummary]:
         """The finished runs among the latest `limit`, oldest first."""
-        runs = self.sandbox.api.get("/api/v1/runs", limit=limit, service=SERVICE)
-        return [run for run in reversed(runs) if run["status"] != "running"]
+        runs = self.sandbox.api.runs(limit=limit, service=SERVICE)
+        return [run for run in reversed(runs) if run.status != "running"]
 
     def _start_crew(self) -> None:
         settings = {

@@ -12,15 +12,16 @@ from reknit.client.api import Api
 from reknit.demo.research import keys
 from reknit.demo.research.display import Display
 from reknit.demo.research.faults import Fault, available
-from reknit.demo.research.processes import DemoProcesses, Json
+from reknit.demo.research.processes import DemoProcesses
 from reknit.demo.research.schedule import DemoStopped, FaultSchedule
+from reknit.store.incidents import Incident
 
 
 @dataclass(frozen=True, slots=True)
 class DemoResult:
     """How a demo ended."""
 
-    incidents: list[Json]
+    incidents: list[Incident]
     unjudged: list[str]  # the faults that got no verdict
     cut_short: bool
 
@@ -57,13 +58,16 @@ def _introduction(processes: DemoProcesses) -> str:
         if processes.model_url
         else "The model provider and the search service are simulated, and so is the spend."
     )
-    pace = f"{'up to ' if processes.model_url else ''}{processes.rate:g} {'run' if processes.rate == 1 else 'runs'} a second"
+    runs = "run" if processes.rate == 1 else "runs"
+    pace = f"{processes.rate:g} {runs} a second"
+    if processes.model_url:
+        pace = f"up to {pace}"
     return f"A supervisor in live mode, and a crew of four agents at {pace}. {world}"
 
 
 def _offer_console(processes: DemoProcesses, display: Display) -> None:
     with closing(Api(processes.sandbox.url, processes.sandbox.tokens["operator"])) as api:
-        path = api.post("/api/v1/console/links")["path"]
+        path = api.sign_in_link().path
     display.say("console", "Watch it in a browser; this link signs you in, once:")
     display.offer(processes.sandbox.url + path)
 

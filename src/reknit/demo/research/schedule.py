@@ -8,7 +8,9 @@ from typing import Final
 from reknit.demo.harness.processes import DemoError
 from reknit.demo.research.display import Display
 from reknit.demo.research.faults import Fault
-from reknit.demo.research.processes import DemoProcesses, Json
+from reknit.demo.research.processes import DemoProcesses
+from reknit.protocol.records import RunSummary
+from reknit.store.incidents import Incident
 
 _TICK_SECONDS: Final = 0.4
 _HEALTHY_RUNS: Final = 110  # the supervisor learns a service from its first hundred
@@ -31,8 +33,8 @@ class FaultSchedule:
         self._seen_runs: set[str] = set()
         self._finished = 0
         self._last_run_at = time.monotonic()
-        self._runs: list[Json] = []
-        self.incidents: list[Json] = []
+        self._runs: list[RunSummary] = []
+        self.incidents: list[Incident] = []
         self.unjudged: list[str] = []  # the faults that got no verdict
 
     def play(self, faults: Sequence[Fault]) -> None:
@@ -54,7 +56,7 @@ class FaultSchedule:
         while self._finished < wanted:
             self._display.activity = f"Measuring {wanted} healthy runs"
             self._tick()
-            broken = len(self._runs) >= 5 and not any(run["status"] == "ok" for run in self._runs)
+            broken = len(self._runs) >= 5 and not any(run.status == "ok" for run in self._runs)
             if (broken and not self._processes.switches.on) or self._stalled():
                 raise DemoError(
                     f"The crew cannot answer questions, before any fault:\n{self._processes.crew.output_tail()}"
@@ -69,7 +71,7 @@ class FaultSchedule:
         self._display.activity = f"Waiting for a verdict on {fault.name}"
         while fault.name in self._processes.switches.on:  # or else a person has switched it off
             self._tick()
-            if any(found["failure"] == fault.name and found["verdict"] for found in self.incidents):
+            if any(found.failure == fault.name and found.verdict for found in self.incidents):
                 return
             overdue = self._finished - runs_before > _RUNS_FOR_A_VERDICT
             if (overdue and time.monotonic() - started > _MIN_VERDICT_TIMEOUT_SECONDS) or self._stalled():
@@ -88,7 +90,7 @@ class FaultSchedule:
         self._processes.check()
         self.incidents = self._processes.incidents()
         self._runs = self._processes.finished_runs(max(60, int(self._processes.rate * 2)))
-        latest = {run["id"] for run in self._runs}
+        latest = {run.id for run in self._runs}
         if new := latest - self._seen_runs:
             self._finished += len(new)
             self._last_run_at = time.monotonic()

@@ -32,8 +32,8 @@ _Row = tuple[int, float, Any]  # its seq, when it was received, and its record
 Reading = Callable[[], AbstractContextManager[Connection]]
 
 
-class Pace:
-    """Backpressure on this process's writers while a feed is behind, so that overload never outruns detection."""
+class Backpressure:
+    """Holds this process's writers back while a feed is behind, so that overload never outruns detection."""
 
     def __init__(self) -> None:
         self._caught_up = threading.Event()
@@ -51,7 +51,7 @@ class Pace:
         elif not pages_left:
             self._caught_up.set()
 
-    def give_way(self) -> None:
+    def wait(self) -> None:
         """Wait briefly if a feed that is still being read is far behind."""
         if time.monotonic() < self._read_at + _ABANDONED:
             self._caught_up.wait(_MAX_WAIT_SECONDS)
@@ -122,11 +122,13 @@ _NEWEST: Final = select(
 class StoreFeed:
     """The `Feed` of the embedded store."""
 
-    def __init__(self, reading: Reading, clock: Clock, since: float, pace: Pace, *, with_logs: bool) -> None:
+    def __init__(
+        self, reading: Reading, clock: Clock, since: float, backpressure: Backpressure, *, with_logs: bool
+    ) -> None:
         self._reading = reading
         self._clock = clock
         self._since = since
-        self._pace = pace
+        self._backpressure = backpressure
         self._cursors = (_AT_ONCE, _SETTLED, _LOGS) if with_logs else (_AT_ONCE, _SETTLED)
         self._positions: dict[_Cursor, _Position] = {}
         self._read_to: object = None  # the tables' ends, when last it had caught up
@@ -149,12 +151,12 @@ class StoreFeed:
         batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
         self._positions = positions
         self._read_to = None if batch.more else ends  # last, so that an error loses nothing
-        self._pace.note(pages_left)
+        self._backpressure.note(pages_left)
         return batch
 
     def close(self) -> None:
         """Stop holding writers back."""
-        self._pace.note(0)
+        self._backpressure.note(0)
 
 
 def _under_its_run(span: Span) -> Span:

@@ -12,7 +12,7 @@ from reknit.common.time import Clock
 from reknit.evidence.attributes import STAND_IN, label
 from reknit.evidence.dialects import translate
 from reknit.evidence.embedded import writer
-from reknit.evidence.embedded.feed import Pace, StoreFeed
+from reknit.evidence.embedded.feed import Backpressure, StoreFeed
 from reknit.evidence.embedded.rows import read_log, read_span, read_totals
 from reknit.evidence.embedded.series import read_series
 from reknit.evidence.embedded.spend import read_spend
@@ -33,7 +33,7 @@ class EmbeddedEvidence:
     def __init__(self, database: Database, clock: Clock = time.time) -> None:
         self._database = database
         self._clock = clock
-        self.pace = Pace()
+        self.backpressure = Backpressure()
 
     def add(
         self, spans: Sequence[Span] = (), logs: Sequence[Log] = (), metrics: Sequence[ResourceMetrics] = ()
@@ -59,7 +59,7 @@ class EmbeddedEvidence:
     def follow(self, since: float, measures: Sequence[Measure]) -> Feed:
         """A feed of all that arrives from `since` on, with logs only if a measure reads them."""
         with_logs = any(measure.signal == "logs" for measure in measures)
-        return StoreFeed(self._reading, self._clock, since, self.pace, with_logs=with_logs)
+        return StoreFeed(self._reading, self._clock, since, self.backpressure, with_logs=with_logs)
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None

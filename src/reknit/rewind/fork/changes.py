@@ -17,7 +17,7 @@ from reknit.cures.switch_model import SwitchModel
 from reknit.guard.runs import current
 from reknit.protocol import graph_names
 from reknit.protocol.leases import Lease
-from reknit.rewind.errors import RewindError, unknown
+from reknit.rewind.errors import RewindError, not_found
 from reknit.rewind.history.visits import Visit
 from reknit.rewind.internals import state_keys
 from reknit.rewind.records import Change
@@ -33,7 +33,7 @@ def fitted_state(visit: Visit, state: Mapping[str, Any]) -> dict[str, Any]:
     """New values for the state, in the graph's own types. Raises RewindError for one that does not fit."""
     for key in state:
         if key not in keys_at(visit):
-            raise unknown("state key", key, f"{visit.node} has", keys_at(visit))
+            raise not_found("state key", key, f"{visit.node} has", keys_at(visit))
     return {key: _fitted(visit, key, value) for key, value in state.items()}
 
 

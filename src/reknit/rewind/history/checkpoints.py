@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.pregel import Pregel
 
 from reknit.rewind import internals
-from reknit.rewind.errors import GraphChanged, RewindError, unknown
+from reknit.rewind.errors import GraphChanged, RewindError, not_found
 from reknit.rewind.history.drift import check_shape
 from reknit.rewind.history.visits import Checkpoint, CompiledGraph, Saver, ThreadTurn, Visit, visits_of
 from reknit.rewind.internals import MISSING, START, state_keys
@@ -130,11 +130,11 @@ class History:
         found = [(turn, visit) for turn, visit in pairs if visit.node == name]
         found = found or [(turn, visit) for turn, visit in pairs if visit.node.endswith(f"/{name}")]
         if len({visit.node for _, visit in found}) != 1:
-            raise unknown("node", name, "The run's nodes are", (visit.node for _, visit in found or pairs))
+            raise not_found("node", name, "The run's nodes are", (visit.node for _, visit in found or pairs))
         for turn, visit in found:
             if not number or visit.number == int(number):
                 return turn, visit
-        raise unknown("visit", wanted, "That node has", (visit.id for _, visit in found))
+        raise not_found("visit", wanted, "That node has", (visit.id for _, visit in found))
 
 
 def _decoding_once(saver: Saver) -> Saver:

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from reknit.common.figures import percent
 from reknit.measures.stats import wilson
-from reknit.rewind.errors import RewindError, unknown
+from reknit.rewind.errors import RewindError, not_found
 from reknit.rewind.fork.changes import fitted_state, keys_at
 from reknit.rewind.fork.effects import UNGUARDED_WRITES_NOTE
 from reknit.rewind.fork.replay import Replayer
@@ -114,7 +114,9 @@ class Searcher:
             for key in change.state:
                 visit = next((one for one in self._steps if key in keys_at(one)), None)
                 if visit is None:
-                    raise unknown("state key", key, "The steps have", (k for one in self._steps for k in keys_at(one)))
+                    raise not_found(
+                        "state key", key, "The steps have", (k for one in self._steps for k in keys_at(one))
+                    )
                 fitted_state(visit, {key: change.state[key]})
 
     def run(self) -> Search:

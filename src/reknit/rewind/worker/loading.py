@@ -14,7 +14,7 @@ from langgraph.pregel import Pregel
 from reknit.common.coroutines import LoopThread
 from reknit.config.graphs import Graph
 from reknit.rewind.engine import Engine
-from reknit.rewind.errors import RewindError, unknown
+from reknit.rewind.errors import RewindError, not_found
 from reknit.rewind.worker.checkpointers import checkpoints_address, open_postgres, open_sqlite
 
 
@@ -57,7 +57,7 @@ def import_named(reference: str) -> Any:
     if where.endswith(".py"):
         file = Path(where).expanduser().resolve()
         if not file.is_file():
-            raise unknown("file", where, f"{file.parent} has", sorted(one.name for one in file.parent.glob("*.py")))
+            raise not_found("file", where, f"{file.parent} has", sorted(one.name for one in file.parent.glob("*.py")))
         # By the name that the application imports it by, which is the one that checkpoints give for its classes.
         root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
         sys.path.insert(0, str(root))
@@ -74,7 +74,7 @@ def import_named(reference: str) -> Any:
             for key, value in vars(module).items()
             if isinstance(value, Pregel | StateGraph) or getattr(value, "__module__", None) == module.__name__
         ]
-        raise unknown("name", name, f"{where} has", own) from None
+        raise not_found("name", name, f"{where} has", own) from None
 
 
 def _function(reference: str | None) -> Any:

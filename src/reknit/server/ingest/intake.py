@@ -138,7 +138,7 @@ class Intake:
             if not (self._small or self._large):
                 return False
         if not self._stopping:
-            self._evidence.pace.give_way()
+            self._evidence.backpressure.wait()
         group: list[tuple[_Job, decoding.Decoded[Any]]] = []
         size = 0
         for job in self._turn():
