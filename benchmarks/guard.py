@@ -127,12 +127,11 @@ def overhead() -> dict[str, float]:
 def memory() -> dict[str, float]:
     """Resident megabytes, at a pace that lets everything be exported."""
     import reknit
-    from reknit.guard import lifecycle
+    from reknit.guard import lifecycle, state
 
     tool = calls("")["tool"][1]
     found = {}
-    assert lifecycle._connected is not None
-    pipeline = lifecycle._connected.pipeline
+    pipeline = lifecycle.connected[state.guard].pipeline
     for session in range(1, 100_001):
         with reknit.run("answer", session=session):
             for _ in range(10):

@@ -1,22 +1,22 @@
 """Reknit makes AI agents heal themselves, and proves by measurement that it worked."""
 
 from reknit.formats.prices import Price
-from reknit.guard.blocks import run
 from reknit.guard.budgets import Budget
 from reknit.guard.errors import BudgetExceeded, CircuitOpen, LoopDetected, PlanViolation, ReknitError
+from reknit.guard.handle import Run
 from reknit.guard.judge import judge
 from reknit.guard.plans.checkpoints import checkpoint, restore, violations
 from reknit.guard.plans.plan import Plan
 from reknit.guard.plans.spec import Step
-from reknit.guard.runs import Run
 from reknit.guard.tools import tool
 from reknit.guard.values import knob, prompt, score
-from reknit.startup import init, shutdown
+from reknit.startup import Guard, flush, init, run, shutdown
 
 __all__ = [
     "Budget",
     "BudgetExceeded",
     "CircuitOpen",
+    "Guard",
     "LoopDetected",
     "Plan",
     "PlanViolation",
@@ -25,6 +25,7 @@ __all__ = [
     "Run",
     "Step",
     "checkpoint",
+    "flush",
     "init",
     "judge",
     "knob",

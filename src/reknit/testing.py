@@ -4,42 +4,45 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
-from typing import Any, Final
+from typing import Any
 
 from reknit import integrations
+from reknit.cures import cure_named, cures_applied_by
 from reknit.guard import state
 from reknit.guard.state import Guard, Mode, Settings
 from reknit.protocol.leases import Lease
 
 __all__ = ["cure", "off"]
 
-# For each cure, the options that it needs and those that it may have.
-_OPTIONS: Final[dict[str, tuple[set[str], set[str]]]] = {
-    "break_circuit": ({"tool"}, set()),
-    "trim_context": ({"max_tokens"}, set()),
-    "set_knob": ({"values"}, set()),
-    "switch_model": ({"models"}, set()),
-    "limit_runs": (set(), {"max_steps", "max_usd"}),
-    "roll_back_prompt": ({"prompts"}, set()),
-    "require_approval": (set(), set()),
-}
-
 
 @contextmanager
 def off() -> Iterator[None]:
-    """Inside, the guard does nothing, even if the code under test calls `reknit.init`."""
+    """Inside, the guard does nothing, even if the code under test calls `reknit.init`. Nor does a `reknit.Guard`.
+
+    Example:
+        with reknit.testing.off():
+            assert agent.answer("Are returns free?")
+    """
     with _standing_in("off", ()):
         yield
 
 
 @contextmanager
 def cure(name: str, /, **options: Any) -> Iterator[None]:
-    """Inside, every run has the cure: `cure("break_circuit", tool="search")`, `cure("set_knob", values={...})`."""
-    if name not in _OPTIONS:
-        raise ValueError(f"there is no cure {name!r}; there are {', '.join(_OPTIONS)}")
-    needed, optional = _OPTIONS[name]
-    if not needed <= options.keys() <= needed | optional:
-        raise TypeError(f"{name} takes {', '.join(sorted(needed | optional)) or 'no options'}")
+    """Inside, every run of every guard has the cure.
+
+    Args:
+        name: A cure that the guard applies.
+        options: The cure's, as in the configuration. `tool` names the tool, for a cure that needs one.
+
+    Example:
+        with reknit.testing.cure("break_circuit", tool="search"):
+            assert search("returns") == search_cache("returns")
+    """
+    known = cures_applied_by("guard")
+    if name not in known:
+        raise ValueError(f"there is no cure {name!r}; there are {', '.join(known)}")
+    cure_named(name).check_lease_options(options)
     outer = state.guard.leases.current() if state.stand_in else ()
     tool = options.pop("tool", "")
     lease = Lease(
@@ -62,10 +65,12 @@ def _standing_in(mode: Mode, leases: tuple[Lease, ...]) -> Iterator[None]:
         guard.leases.replace(leases)
         return guard
 
-    before = state.guard, state.stand_in
+    guard_before = state.guard
+    stand_in_before = state.stand_in
     state.guard = make(state.guard.settings)
     state.stand_in = make
     try:
         yield
     finally:
-        state.guard, state.stand_in = before
+        state.guard = guard_before
+        state.stand_in = stand_in_before

@@ -89,7 +89,7 @@ for place in itertools.count():
 """
 INTERRUPTED = {
     "the flush": "def interrupted(): reknit.shutdown()",
-    "the waking of a worker": "def interrupted(): lifecycle._connected.uplink.sharer.wake()",
+    "the waking of a worker": "def interrupted(): lifecycle.connected[state.guard].poller.sharer.wake()",
     "the guard's lock": "def interrupted():\n  with state.guard.lock:\n    pass",
 }
 

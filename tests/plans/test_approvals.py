@@ -17,7 +17,6 @@ from reknit.cli import app
 from reknit.config.load import parse_config
 from reknit.demo.harness.processes import Sandbox
 from reknit.guard import state
-from reknit.guard.runs import count_open
 from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import checker
 from reknit.protocol import names, plan_names
@@ -51,7 +50,7 @@ def test_an_approved_call_runs_and_is_no_drift(connected, travel, caplog):
     booked = booking(travel, plan(ask=True), 1200)
     asked = connected.asked()
     assert (asked["arguments"]["price"], asked["service"], travel.log) == (1200, "travel", [])
-    eventually(lambda: count_open(state.guard) == 0)
+    eventually(lambda: state.guard.count_open_runs() == 0)
     eventually(lambda: f"reknit approvals show {asked['id']}" in caplog.text)
     assert "book_flight(error=null, price=1200)" in command("approvals").output
     assert GOAL in command("approvals", "show", asked["id"]).output
@@ -292,7 +291,7 @@ def test_a_wait_survives_a_restart_of_the_supervisor(travel, monkeypatch):
         reknit.init(service="travel")
         booked = booking(travel, plan(ask=True), 1200)
         (asked,) = eventually(lambda: sandbox.api.get("/api/v1/approvals"))
-        eventually(lambda: count_open(state.guard) == 0)
+        eventually(lambda: state.guard.count_open_runs() == 0)
         sandbox.kill("supervisor")
         sandbox.start_supervisor()
         assert command("approvals", "approve", asked["id"]).exit_code == 0

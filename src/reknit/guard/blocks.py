@@ -1,4 +1,4 @@
-"""`reknit.run`: the block that opens a run or, inside one, a step."""
+"""The block that opens a run or, inside one, a step."""
 
 import functools
 import inspect
@@ -10,7 +10,11 @@ from time import time_ns
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import UUID
 
-from reknit.guard import outcomes, state
+from opentelemetry import trace
+
+from reknit.common.coroutines import Steps, run_steps, run_steps_async
+from reknit.guard import handle, outcomes, state
+from reknit.guard.active import active_guard
 from reknit.guard.budgets import Budget, Limit, Tally
 from reknit.guard.gate import Interceptor
 from reknit.guard.generators import bracket_async_generator, bracket_generator
@@ -24,11 +28,16 @@ if TYPE_CHECKING:
     from reknit.guard.plans.runner import PlanRunner
 
 F = TypeVar("F", bound=Callable[..., Any])
+B = TypeVar("B", bound="Block")
+Key = str | int | UUID | Callable[..., str | int | UUID]
 
 
 @dataclass(slots=True)
 class Block:
-    """Adapters use it too: as a context manager, or by `open` and `close` where a framework gives two callbacks."""
+    """A run or a step, as `reknit.run` describes it: a context manager, sync or async, and a decorator.
+
+    Where a framework gives two callbacks, use `open` and `close`. A proxy uses `open_detached` and `close`.
+    """
 
     name: str
     session: str | None = None
@@ -41,41 +50,77 @@ class Block:
     attributes: Mapping[str, Any] | None = None  # on every span of the run
     plan: PlanSpec | None = None
     key: object = None  # names the piece of work across processes; a decorator's is a function of the arguments
+    guard: state.Guard | Callable[[], state.Guard] | None = None  # by default, the active one
 
     frame: Frame | None = None
-    _course: "PlanRunner | None" = None
+    _plan_runner: "PlanRunner | None" = None
     _outer: Frame | None = None
     _token: Token[Frame | None] | None = None
 
+    def find_guard(self) -> state.Guard:
+        """The guard that the block opens on."""
+        if callable(self.guard):
+            return self.guard()
+        return self.guard or active_guard()
+
     def open(self) -> Run:
+        """Open the run or the step, and make it the one under way."""
         if self._token is not None:
             raise RuntimeError("this reknit.run(...) is already open; call reknit.run again, or use it as a decorator")
-        if state.guard is state.IDLE and (
-            self._budget(None) or self.session_budget or self.plan or self.key is not None
-        ):
-            state.start_unconnected()
-        guard = state.guard
+        guard = self.find_guard()
         if callable(self.key):
             raise TypeError("a key can be a function only where reknit.run decorates one; here, give the key itself")
         with guard.lock:
             outer = open_frame()
+            left = current.get() or guard.adopter
             if outer is None or outer.run.guard is not guard or self.leases is not None:
-                self.frame = self._new_run(guard, None)
+                frame = self._new_run(guard, left=left)
             elif self.session in (None, outer.run.session) or names.FORK_OF in outer.run.stamps:
-                self.frame = self._new_step(outer)
+                frame = self._new_step(outer)
             else:
-                self.frame = self._new_run(guard, outer)
-            self.frame.run.open_blocks += 1
+                frame = self._new_run(guard, left=left, outer=outer)
+            frame.run.open_blocks += 1
+        self.frame = frame
         if guard.on and (self.plan is not None or self.key is not None):
             from reknit.guard.plans.runner import PlanRunner  # late: it keeps `import reknit` light
 
-            self._course = PlanRunner(self.frame, self.plan, self.key)
-            self.frame.limits += (self._course.attempt(),)
+            self._plan_runner = PlanRunner(frame, self.plan, self.key)
+            frame.limits += (self._plan_runner.attempt(),)
         self.resume()
-        return self.frame.run
+        return frame.run
+
+    def open_detached(self, parent: trace.Span = trace.INVALID_SPAN) -> Frame:
+        """Open a run on `guard` that no context variable knows of. Hand the frame to each of its calls.
+
+        It starts a trace, unless it is given a `parent`. Drive `prepare` before its first call.
+        """
+        if self.guard is None or self.plan is not None or self.key is not None:
+            raise TypeError("a detached run needs a guard, and takes no plan or key")
+        guard = self.find_guard()
+        with guard.lock:
+            frame = self._new_run(guard, parent=parent)
+            frame.run.open_blocks += 1
+        frame.detached = True
+        self.frame = frame
+        return frame
+
+    def prepare(self) -> Steps[None]:
+        """Once it is open, learn what other processes did and spent. If that fails, the block is closed."""
+        assert self.frame is not None
+        run = self.frame.run
+        guard = run.guard
+        try:
+            shares_budget = self.frame.span is run.span and run.session in guard.sessions.shared
+            if shares_budget and guard.hear_of and run.session_tally:
+                yield functools.partial(guard.hear_of, run.session_tally)
+            if self._plan_runner is not None:
+                yield from self._plan_runner.begin()
+        except BaseException as error:
+            self.close(error)
+            raise
 
     def close(self, error: BaseException | None = None) -> None:
-        """Raises the run's stop, if something between the refused call and here swallowed or replaced it."""
+        """End the block. Raises the run's stop, if something since the refused call swallowed or replaced it."""
         assert self.frame is not None
         self.suspend()
         frame = self.frame
@@ -84,8 +129,8 @@ class Block:
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
         if (failure := stop or error) is not None:  # an exception with a length can be false
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
-        if self._course is not None:
-            self._course.finish(failed=failure is not None)
+        if self._plan_runner is not None:
+            self._plan_runner.finish(failed=failure is not None)
         if span is not run.span:
             span.attributes.update(run.stamps)
             span.ended = time_ns()
@@ -96,7 +141,8 @@ class Block:
 
     def resume(self) -> None:
         assert self.frame is not None
-        self._outer, self._token = current.get(), current.set(self.frame)
+        self._outer = current.get()
+        self._token = current.set(self.frame)
         if self.frame.run.guard.on:
             self.frame.span.activate()
 
@@ -111,11 +157,17 @@ class Block:
         budget = self.budget or default
         return budget if self.budget_usd is None else replace(budget or Budget(), usd=self.budget_usd)
 
-    def _new_run(self, guard: state.Guard, outer: Frame | None) -> Frame:
+    def _new_run(
+        self,
+        guard: state.Guard,
+        *,
+        left: Frame | None = None,
+        outer: Frame | None = None,
+        parent: trace.Span | None = None,
+    ) -> Frame:
         agent = self.agent or self.name
         own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
-        span = LiveSpan(self.name, own)
-        left = current.get() or guard.adopter
+        span = LiveSpan(self.name, own, parent)
         run = Run(guard, span, self.name, self.session, leases=self.leases, attributes=self.attributes, left=left)
         run.interceptors = [*self.interceptors, *run.interceptors]
         frame = Frame(run, run.span, agent, (run.tally,), ())
@@ -138,7 +190,8 @@ class Block:
         frame = Frame(run, span, agent, outer.tallies, outer.limits)
         run.interceptors = [*run.interceptors, *self.interceptors]
         if budget := self._budget(None):
-            frame.tallies += (tally := Tally(),)
+            tally = Tally()
+            frame.tallies += (tally,)
             frame.limits += (Limit(budget, tally, f"the step {self.name!r}", run.guard.clock(), inner=True),)
         self._limit_session(frame, self.session_budget)
         return frame
@@ -150,48 +203,26 @@ class Block:
             run.session_tally.budgeted = True
             run.share_session()
 
-    def _unheard(self) -> Callable[[], None] | None:
-        """A wait for what other processes have spent of the session's budget."""
-        assert self.frame is not None
-        run = self.frame.run
-        if run.guard.hear_of and run.session_tally and run.session in run.guard.sessions.shared:
-            return functools.partial(run.guard.hear_of, run.session_tally) if self.frame.span is run.span else None
-        return None
-
-    def __enter__(self) -> Run:
+    def __enter__(self) -> handle.Run:
         run = self.open()
-        try:
-            if wait := self._unheard():
-                wait()
-            if self._course is not None:
-                self._course.begin()
-        except BaseException as error:
-            self.close(error)
-            raise
-        return run
+        if run.session_tally is not None or self._plan_runner is not None:
+            run_steps(self.prepare())
+        return handle.Run(run)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
-    async def __aenter__(self) -> Run:
+    async def __aenter__(self) -> handle.Run:
         run = self.open()
-        try:
-            if wait := self._unheard():
-                from anyio import to_thread  # late: few runs need it
-
-                await to_thread.run_sync(wait)
-            if self._course is not None:
-                await self._course.begin_async()
-        except BaseException as error:
-            self.close(error)
-            raise
-        return run
+        await run_steps_async(self.prepare())
+        return handle.Run(run)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
     def fresh(self) -> Self:
-        return replace(self, frame=None, _course=None, _outer=None, _token=None)
+        """A copy that has not been opened."""
+        return replace(self, frame=None, _plan_runner=None, _outer=None, _token=None)
 
     def _for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         block = self.fresh()
@@ -201,11 +232,11 @@ class Block:
 
     def _try_again(self) -> bool:
         """After the function has ended: whether a rollback is due. Only a new frame may then make calls."""
-        if self._course is None or not self._course.rollback_due:
+        if self._plan_runner is None or not self._plan_runner.rollback_due:
             return False
         assert self.frame is not None
         self.suspend()
-        self.frame = replace(self.frame, limits=(*self.frame.limits[:-1], self._course.attempt()))
+        self.frame = replace(self.frame, limits=(*self.frame.limits[:-1], self._plan_runner.attempt()))
         self.resume()
         return True
 
@@ -213,36 +244,24 @@ class Block:
         """Each call of the function is a run. After a rollback, the function is called again within it."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with (block := self._for_call(args, kwargs)):
-                if (course := block._course) is None:
-                    return function(*args, **kwargs)
-                course.case.callable_again = True
+            block = self._for_call(args, kwargs)
+            with block:
                 while True:
-                    try:
+                    with _Attempt(block) as attempt:
                         result = function(*args, **kwargs)
-                    except Exception:
-                        if not block._try_again():
-                            raise
-                    else:
-                        if not block._try_again():  # a framework may have swallowed the refusal
-                            return result
-                    course.roll_back()
+                    if attempt.rollback is None:
+                        return result
+                    run_steps(attempt.rollback)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            async with (block := self._for_call(args, kwargs)):
-                if (course := block._course) is None:
-                    return await function(*args, **kwargs)
-                course.case.callable_again = True
+            block = self._for_call(args, kwargs)
+            async with block:
                 while True:
-                    try:
+                    with _Attempt(block) as attempt:
                         result = await function(*args, **kwargs)
-                    except Exception:
-                        if not block._try_again():
-                            raise
-                    else:
-                        if not block._try_again():
-                            return result
-                    await course.roll_back_async()
+                    if attempt.rollback is None:
+                        return result
+                    await run_steps_async(attempt.rollback)
 
         if self.key is not None and not callable(self.key):
             raise TypeError("every call would share this key; give a function, as in key=lambda order: order.id")
@@ -256,23 +275,38 @@ class Block:
         return cast(F, functools.wraps(function)(wrapper))
 
 
-def run(
+class _Attempt:
+    """One call of a decorated function. If a rollback is due, it swallows the exception and gives the rollback."""
+
+    rollback: Steps[None] | None = None
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+
+    def __enter__(self) -> Self:
+        if self._block._plan_runner is not None:
+            self._block._plan_runner.case.callable_again = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        runner = self._block._plan_runner
+        # It can be due without an exception too, since a framework may have swallowed the refusal.
+        if runner is not None and isinstance(error, Exception | None) and self._block._try_again():
+            self.rollback = runner.roll_back()
+        return self.rollback is not None
+
+
+def checked_block(
+    kind: type[B],
     name: str,
-    *,
-    session: object = None,
-    budget_usd: float | None = None,
-    budget: Budget | None = None,
-    session_budget: Budget | None = None,
-    plan: PlanSpec | None = None,
-    key: str | int | UUID | Callable[..., str | int | UUID] | None = None,
-) -> Block:
-    """One piece of work, from request to answer: use it with `with`, with `async with` or as a decorator.
-
-    Inside another run it is a step of that run, which names the agent and may have a budget of its own.
-
-    plan: the writes that it may make. Only a decorated function, or a LangGraph thread, can be rolled back.
-    key: names the piece of work, so that a run which takes it up after a crash repeats none of its writes.
-    """
+    session: object,
+    budget_usd: float | None,
+    budget: Budget | None,
+    session_budget: Budget | None,
+    plan: PlanSpec | None,
+    key: Key | None,
+) -> B:
+    """A block from the arguments of `reknit.run`, which are refused here, where they are written, if they are bad."""
     if not isinstance(name, str) or not name:
         raise TypeError('reknit.run needs a name, as in `with reknit.run("answer"):` or `@reknit.run("answer")`')
     if not isinstance(budget, Budget | None) or not isinstance(session_budget, Budget | None):
@@ -285,10 +319,12 @@ def run(
         Budget(usd=budget_usd)  # refuses a bad amount where it is written
     if callable(session):
         raise TypeError("a session is its id; to take it from an argument, open the run inside the function")
-    session_id = None if session is None else text(session) or None
-    if session_budget is not None and session_id is None and not ((outer := open_frame()) and outer.run.session):
-        raise ValueError("a session_budget needs a session")
-    return Block(text(name), session_id, budget, budget_usd, session_budget, plan=plan, key=key)
+    session_id = None if session is None else text(session)
+    if session_budget is not None and not session_id:
+        outer = open_frame()
+        if outer is None or not outer.run.session:
+            raise ValueError("a session_budget needs a session")
+    return kind(text(name), session_id or None, budget, budget_usd, session_budget, plan=plan, key=key)
 
 
 def _checked_key(key: object) -> object:

@@ -5,24 +5,28 @@ from copy import copy
 from time import time_ns
 from typing import Any, NoReturn
 
+from reknit.cures import cure_named
 from reknit.guard import outcomes
 from reknit.guard.budgets import Budget, Limit, Need
 from reknit.guard.errors import BudgetExceeded, ReknitError
 from reknit.guard.reservations import Reservation, crowded
-from reknit.guard.runs import LINGER, Frame, Run, current
+from reknit.guard.runs import Frame, Run, current
 from reknit.guard.state import Guard
 from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
 from reknit.protocol import names
 
 
 class Call:
+    """A call inside a run: the one of `frame`, or else the one under way, or else a run of its own."""
+
     ended = False
     reservation: Reservation | None = None
     _identity: object = None
 
     def __init__(self, guard: Guard, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
         self.guard = guard
-        self.span = span = LiveSpan(name, attributes)
+        span = LiveSpan(name, attributes, frame.span if frame is not None and frame.detached else None)
+        self.span = span
         frame = frame or current.get() or guard.adopter
         with guard.lock:
             if frame is None or frame.run.ended is not None or frame.run.guard is not guard:
@@ -44,7 +48,8 @@ class Call:
         if left is None:
             run.interceptors = guard.for_strays
         frame = Frame(run, self.span, None, (run.tally,), ())
-        if left is not None and left.run.guard is guard and guard.clock() - (left.run.ended or 0) < LINGER:
+        frame.detached = left is not None and left.detached
+        if left is not None and left.run.guard is guard and left.run.binds_calls():
             # A task that outlives its run, as the siblings of a failed `gather` do, is still held to its limits.
             frame.tallies = (run.tally, *left.tallies)
             frame.limits = left.limits
@@ -53,17 +58,23 @@ class Call:
             frame.limits = (Limit(guard.settings.budget, run.tally, "the run", run.began),)
         return frame
 
+    def activate(self) -> None:
+        """Make the call's span the current one, so that the application's own spans nest under it."""
+        if not self.frame.detached:
+            self.span.activate()
+
     def limits(self) -> Sequence[Limit]:
+        """The frame's limits, and those that cures add."""
         run = self.run
-        if not (leases := run.cures("limit_runs")):
-            return self.frame.limits
-        limits = list(self.frame.limits)
-        for lease in leases:
+        limits = self.frame.limits
+        for lease in run.cures():
             try:
-                budget = Budget(steps=lease.params.get("max_steps"), usd=lease.params.get("max_usd"))
-                limits.append(Limit(budget, run.tally, "the run, under limit_runs,", run.began, lease))
+                added = cure_named(lease.cure).run_limits(lease)
+                if added is not None:
+                    budget = Budget(steps=added.steps, usd=added.usd)
+                    limits += (Limit(budget, run.tally, f"the run, under {lease.cure},", run.began, lease),)
             except ValueError as error:
-                self.guard.fault("applying limit_runs", error)
+                self.guard.fault(f"applying {lease.cure}", error)
         return limits
 
     def check_latch(self) -> None:
@@ -77,7 +88,9 @@ class Call:
         with guard.lock:
             now = guard.clock()
             for limit in limits:
-                if (why := limit.shortfall(need, now)) and (refusal := self.over(limit, why)):
+                why = limit.shortfall(need, now)
+                refusal = self.over(limit, why) if why else None
+                if refusal is not None:
                     break
             else:
                 if need is not None:

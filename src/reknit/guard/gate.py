@@ -12,7 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from time import time_ns
 from typing import Any, Final, Self
 
+from reknit.common.coroutines import Steps, run_steps, run_steps_async
+from reknit.cures import cure_named
 from reknit.guard import loops, outcomes, state
+from reknit.guard.active import active_guard
 from reknit.guard.calls import Call
 from reknit.guard.errors import CircuitOpen, LoopDetected, ReknitError
 from reknit.guard.runs import Frame
@@ -25,29 +28,32 @@ RESULT: Final = "gen_ai.tool.call.result"
 LOOP_EVENT: Final = "reknit.loop"
 _WAY_OUT: Final = "Try another way, or answer with what you have."
 
-declared: dict[str, ToolOptions] = {}  # by `@reknit.tool`, for an adapter that meets the same tool
+declared = state.declared
 _DEFAULTS: Final = ToolOptions()
 
 
 class Interceptor:
     """Sees each tool call of one run that the run's limits have admitted."""
 
-    def before(self, call: "ToolCall") -> None:
-        """Refuse by raising (`raise call.run.latch(error)` stops the run), or stand in with `call.answer`."""
+    def before(self, call: "ToolCall") -> Steps[None] | None:
+        """Refuse by raising (`raise call.run.latch(error)` stops the run), or stand in with `call.answer`.
 
-    async def before_async(self, call: "ToolCall") -> None:
-        self.before(call)
+        One that may block is a generator, and yields what blocks, so that it serves async calls too.
+        """
+        return None
 
     def after(self, call: "ToolCall", result: Any, error: BaseException | None) -> None:
         """Told of every call that `before` let through, even one that a later check refused."""
 
 
 class ToolCall(Call):
+    """One call of a tool. Making it raises a ReknitError if a limit or a loop refuses it."""
+
     answered = False
     result: Any = None
     news: Any = None  # what the result says, where it also holds ids that differ at every call
     fallback: Callable[..., Any] | None = None
-    _print: loops.CallFingerprint | None = None
+    _fingerprint: loops.CallFingerprint | None = None
     _ran = False
     _told: tuple[Interceptor, ...] = ()
 
@@ -58,8 +64,8 @@ class ToolCall(Call):
         super().__init__(guard, f"execute_tool {name}", own, frame)
         self.name = name
         self.arguments = arguments
-        self.options = guard.settings.tools.get(name) or options or declared.get(name, _DEFAULTS)
-        self.span.activate()
+        self.options = guard.settings.tools.get(name) or options or guard.tool_options(name) or _DEFAULTS
+        self.activate()
         if guard.settings.capture_content:
             own[ARGUMENTS] = captured(arguments)
         self.check_latch()
@@ -102,11 +108,17 @@ class ToolCall(Call):
 
     def _interceptors(self) -> Sequence[Interceptor]:
         """Plans come first. They travel among the limits, and so reach all that a budget does."""
-        return [limit for limit in self.frame.limits if isinstance(limit, Interceptor)] + [*self.run.interceptors]
+        plans = [limit for limit in self.frame.limits if isinstance(limit, Interceptor)]
+        return [*plans, *self.run.interceptors]
 
-    def _passed(self, interceptor: Interceptor) -> None:
-        self._told += (interceptor,)
-        self.span.started = time_ns()  # a wait for a person's approval must not make the tool look slow
+    def _pass(self, interceptors: Sequence[Interceptor]) -> Steps[None]:
+        with self:
+            for interceptor in interceptors:
+                steps = interceptor.before(self)
+                if steps is not None:
+                    yield from steps
+                self._told += (interceptor,)
+                self.span.started = time_ns()  # a wait for a person's approval must not make the tool look slow
 
     def _failed(self, result: Any) -> bool:
         if self.options.failed_if is not None and self.options.failed_if(result):
@@ -115,13 +127,13 @@ class ToolCall(Call):
 
     def _check_loop(self) -> None:
         run = self.run
-        self._print = loops.identify(self.name, self.arguments, read_only=self.options.read_only)
-        self.follow(self._print)
+        self._fingerprint = loops.identify(self.name, self.arguments, read_only=self.options.read_only)
+        self.follow(self._fingerprint)
         if self.options.poller:
             return
         with self.guard.lock:
             run.loops = run.loops or loops.Loops()
-            action = run.loops.before(self._print)
+            action = run.loops.before(self._fingerprint)
         if action is None or not self._act_on_loop(action):
             return
         if action == "stop":
@@ -131,7 +143,9 @@ class ToolCall(Call):
     def _act_on_loop(self, action: loops.Action) -> bool:
         run = self.run
         change = f"{action}: {self.name} brings nothing new"
-        lease = None if self.guard.settings.stop_loops else next(iter(run.cures("limit_runs")), None)
+        lease = None
+        if not self.guard.settings.stop_loops:
+            lease = next((one for one in run.cures() if cure_named(one.cure).stops_loops), None)
         if not (self.guard.acts and (lease or self.guard.settings.stop_loops)):
             run.would(self.span, action, change)
             return False
@@ -142,8 +156,10 @@ class ToolCall(Call):
 
     def _past_circuit(self) -> Self:
         self._ran = True
-        for lease in () if self.answered else self.run.cures("break_circuit"):
-            if lease.target == self.name:
+        if self.answered:
+            return self
+        for lease in self.run.cures():
+            if cure_named(lease.cure).blocks_tool(self.name, lease):
                 self.fallback = self.options.fallback
                 self.span.attributes[names.SHORT_CIRCUIT] = names.FALLBACK if self.fallback else names.REFUSED
                 change = "its fallback ran instead" if self.fallback else "it has no fallback"
@@ -153,14 +169,20 @@ class ToolCall(Call):
                 break
         return self
 
+    def _said(self, result: Any, error: BaseException | None) -> Any:
+        """What the call told the agent, for comparing it with earlier calls."""
+        if error is not None:
+            return repr(error)
+        return result if self.news is None else self.news
+
     def _finish(self, result: Any, error: BaseException | None) -> None:
         run = self.run
         try:
             counts = self._ran and not self.options.poller and names.BLAMELESS not in self.span.attributes
-            if counts and self._print is not None and run.loops is not None:
-                said = repr(error) if error is not None else result if self.news is None else self.news
+            if counts and self._fingerprint is not None and run.loops is not None:
+                said = self._said(result, error)
                 with self.guard.lock:
-                    action = run.loops.after(self._print, said)
+                    action = run.loops.after(self._fingerprint, said)
                 if action and self._act_on_loop(action):
                     run.note = f"Your last calls, to {self.name} among others, brought nothing new. {_WAY_OUT}"
         except Exception as fault:
@@ -177,25 +199,50 @@ class ToolCall(Call):
 
 
 def begin(
-    name: str, arguments: Mapping[str, Any], options: ToolOptions | None = None, frame: Frame | None = None
+    name: str,
+    arguments: Mapping[str, Any],
+    options: ToolOptions | None = None,
+    frame: Frame | None = None,
+    owner: Guard | None = None,
 ) -> ToolCall | None:
-    """`frame` is for a framework that runs a tool outside the context of its run."""
-    if not state.guard.on:
+    """Put a tool call through the gate. Gives None if the guard is off, and raises a ReknitError to refuse it.
+
+    Args:
+        name: The tool's name.
+        arguments: The call's arguments, by name.
+        options: The tool's own, which the guard's settings override.
+        frame: The run's, for a call that is made outside that run's context.
+        owner: The guard that takes the call if it is in no run; by default, the default guard.
+    """
+    call = _admitted(name, arguments, options, frame, owner)
+    if call is None:
         return None
-    with ToolCall(state.guard, name, arguments, options, frame) as call:
-        for interceptor in call._interceptors():
-            interceptor.before(call)
-            call._passed(interceptor)
+    if interceptors := call._interceptors():
+        run_steps(call._pass(interceptors))
     return call._past_circuit()
 
 
 async def begin_async(
-    name: str, arguments: Mapping[str, Any], options: ToolOptions | None = None, frame: Frame | None = None
+    name: str,
+    arguments: Mapping[str, Any],
+    options: ToolOptions | None = None,
+    frame: Frame | None = None,
+    owner: Guard | None = None,
 ) -> ToolCall | None:
-    if not state.guard.on:
+    """`begin`, without blocking the event loop."""
+    call = _admitted(name, arguments, options, frame, owner)
+    if call is None:
         return None
-    with ToolCall(state.guard, name, arguments, options, frame) as call:
-        for interceptor in call._interceptors():
-            await interceptor.before_async(call)
-            call._passed(interceptor)
+    if interceptors := call._interceptors():
+        await run_steps_async(call._pass(interceptors))
     return call._past_circuit()
+
+
+def _admitted(
+    name: str, arguments: Mapping[str, Any], options: ToolOptions | None, frame: Frame | None, owner: Guard | None
+) -> ToolCall | None:
+    if frame is not None and (frame.detached or frame.run.guard.standalone):
+        guard = frame.run.guard
+    else:
+        guard = active_guard(owner)
+    return ToolCall(guard, name, arguments, options, frame) if guard.on else None

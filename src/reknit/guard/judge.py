@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,12 @@ from typing import Any, Final
 
 from reknit.common import background
 from reknit.common.background import Worker
-from reknit.formats import wire
+from reknit.formats.chat import CHAT
 from reknit.formats.prices import listed_price
-from reknit.guard import grounding, outcomes, state
+from reknit.guard import grounding, handle, outcomes, state
+from reknit.guard.active import active_guard
 from reknit.guard.runs import Run, open_frame
+from reknit.guard.telemetry.flushing import POLL_SECONDS
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol import names
 from reknit.protocol.leases import held_out
@@ -36,15 +39,25 @@ def judge(
     name: str = "groundedness",
     base_url: str | None = None,
     api_key: str | None = None,
-    run: Run | None = None,
+    run: handle.Run | None = None,
 ) -> bool:
     """Have a model score, from 0 to 1, how well the sources support the answer. Says whether this run was picked.
 
     It returns at once. The texts go to the model's endpoint and nowhere else.
 
-    share: of runs that are judged.
-    base_url, api_key: of any OpenAI-compatible endpoint. Without `base_url`, OPENAI_BASE_URL and OPENAI_API_KEY.
-    run: the run to score, if it is not the one under way.
+    Args:
+        answer: The text that the agent gave.
+        sources: What it should rest on: a text, or several texts or documents.
+        model: The judging model.
+        question: What was asked, if that helps to read the answer.
+        share: The share of runs that are judged.
+        name: The score's name.
+        base_url: Any OpenAI-compatible endpoint. Without it, OPENAI_BASE_URL and OPENAI_API_KEY are used.
+        api_key: That endpoint's key.
+        run: The run to score, if it is not the one under way.
+
+    Example:
+        reknit.judge(answer, documents, model="gpt-4o-mini", share=0.1)
     """
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
         raise ValueError(f"share is the share of runs to judge, from 0 to 1, not {share!r}")
@@ -54,15 +67,18 @@ def judge(
         raise TypeError(f"the sources are a text or a list of texts, not a {type(sources).__name__}")
     if base_url is not None and not str(base_url).startswith(("http://", "https://")):
         raise ValueError(f"base_url must be an address such as {_OPENAI}")
-    guard = state.guard
+    if run is not None:
+        judged: Run | None = handle.state_of(run)
+    else:
+        frame = open_frame()
+        judged = frame.run if frame else None
+    guard = judged.guard if judged and judged.guard.standalone else active_guard()
     if not guard.on or state.stand_in is not None:
         return False
-    if run is None and (frame := open_frame()) is not None:
-        run = frame.run
-    if run is None:
+    if judged is None:
         guard.warn("reknit.judge was called outside any run, so nothing was judged; call it inside one, or pass run=")
         return False
-    if not answer or not held_out(f"judge {name}", run.id, share):
+    if not answer or not held_out(f"judge {name}", judged.id, share):
         return False
     given = [sources] if isinstance(sources, str | Mapping) or hasattr(sources, "page_content") else sources
     texts = [str(getattr(source, "page_content", source)) for source in given]
@@ -73,11 +89,12 @@ def judge(
     if base_url is None:  # a key from the environment goes only to the endpoint that it is meant for
         base_url = os.environ.get("OPENAI_BASE_URL") or _OPENAI
         api_key = api_key or os.environ.get("OPENAI_API_KEY")
-    return _bench().offer(_Case(run, text(name), text(model), str(base_url), api_key, answer, texts, asked))
+    request = _Request(judged, text(name), text(model), str(base_url), api_key, answer, texts, asked)
+    return _pool_of(guard).offer(request)
 
 
 @dataclass(frozen=True, slots=True)
-class _Case:
+class _Request:
     run: Run
     name: str
     model: str
@@ -88,42 +105,45 @@ class _Case:
     question: str | None
 
 
-class _Bench:
+class _JudgePool:
     def __init__(self) -> None:
-        self._cases: deque[_Case] = deque()
+        self._requests: deque[_Request] = deque()
         self._client: Any = None
         self._lock = threading.Lock()
         self.workers = [Worker("judge", self._drain, 5.0) for _ in range(_AT_ONCE)]
         for worker in self.workers:
             worker.start()
 
-    def offer(self, case: _Case) -> bool:
-        if len(self._cases) >= BACKLOG:
-            case.run.guard.warn("the judge cannot keep up, so some answers are not judged; lower its share")
+    def offer(self, request: _Request) -> bool:
+        if len(self._requests) >= BACKLOG:
+            request.run.guard.warn("the judge cannot keep up, so some answers are not judged; lower its share")
             return False
-        self._cases.append(case)
+        self._requests.append(request)
         for worker in self.workers:
             worker.wake()
         return True
 
+    def is_busy(self) -> bool:
+        return bool(self._requests) or any(worker.busy_for for worker in self.workers)
+
     def _drain(self) -> None:
         while True:
             try:
-                case = self._cases.popleft()
+                request = self._requests.popleft()
             except IndexError:
                 return
-            run = case.run
-            span = LiveSpan(f"score {case.name}", {**run.stamps, grounding.JUDGE_MODEL: case.model}, run.span)
+            run = request.run
+            span = LiveSpan(f"score {request.name}", {**run.stamps, grounding.JUDGE_MODEL: request.model}, run.span)
             try:
-                _read(case, self._ask(case), span)
+                _read(request, self._ask(request), span)
             except Exception as error:
                 outcomes.record(span, error, content=False)
             if span.error is not None:
-                run.guard.warn(f"the judge {case.model} gave no score ({span.error})")
+                run.guard.warn(f"the judge {request.model} gave no score ({span.error})")
             span.ended = time_ns()
             run.guard.emit(span)
 
-    def _ask(self, case: _Case) -> Any:
+    def _ask(self, request: _Request) -> Any:
         """Not through `openai`: no budget, cure or instrumentor may take this for one of the agent's calls."""
         with self._lock:
             if self._client is None:
@@ -131,35 +151,58 @@ class _Bench:
 
                 self._client = httpx2.Client(timeout=_TIMEOUT)
         whole = partial(text, limit=LONGEST)
-        messages = grounding.messages(whole(case.answer), [*map(whole, case.sources)], whole(case.question or ""))
+        messages = grounding.messages(
+            whole(request.answer), [*map(whole, request.sources)], whole(request.question or "")
+        )
         response = self._client.post(
-            f"{case.url.rstrip('/')}/chat/completions",
-            json={"model": case.model, "messages": messages},
-            headers={"Authorization": f"Bearer {case.key}"} if case.key else {},
+            f"{request.url.rstrip('/')}/chat/completions",
+            json={"model": request.model, "messages": messages},
+            headers={"Authorization": f"Bearer {request.key}"} if request.key else {},
         )
         return response.raise_for_status().json()
 
 
-def _read(case: _Case, reply: Any, span: LiveSpan) -> None:
-    if usage := wire.read_usage("chat", reply.get("usage")):
+def _read(request: _Request, reply: Any, span: LiveSpan) -> None:
+    if usage := CHAT.read_usage(reply.get("usage")):
         span.attributes |= {grounding.JUDGE_INPUT_TOKENS: usage.input, grounding.JUDGE_OUTPUT_TOKENS: usage.output}
-        if price := case.run.guard.settings.prices.get(case.model) or listed_price(case.model, "openai", case.url):
+        if price := request.run.guard.settings.prices.get(request.model) or listed_price(
+            request.model, "openai", request.url
+        ):
             span.attributes[grounding.JUDGE_COST] = price.of(usage)
     if (value := grounding.score_in(reply["choices"][0]["message"]["content"])) is None:
         outcomes.mark_failed(span, "no_grade", "its reply holds no grade")
     else:
-        span.attributes |= {names.KIND: names.SCORE, names.SCORE_NAME: case.name, names.SCORE_VALUE: value}
+        span.attributes |= {names.KIND: names.SCORE, names.SCORE_NAME: request.name, names.SCORE_VALUE: value}
 
 
-_benches: dict[int, _Bench] = {}  # by process, since a forked child has none of its parent's threads
+# By process too, since a forked child has none of its parent's threads.
+_pools: dict[tuple[int, state.Guard], _JudgePool] = {}
 
 
-def _bench() -> _Bench:
-    with state.guard.lock:
-        return _benches.get(os.getpid()) or _benches.setdefault(os.getpid(), _Bench())
+def _pool_of(guard: state.Guard) -> _JudgePool:
+    key = (os.getpid(), guard)
+    with guard.lock:
+        if key not in _pools:
+            _pools[key] = _JudgePool()
+        return _pools[key]
 
 
-def finish() -> None:
-    """Wait a while for the scores that are still to come."""
-    if bench := _benches.pop(os.getpid(), None):
-        background.finish(bench.workers)
+def has_judged(guard: state.Guard) -> bool:
+    """Whether any of the guard's runs has been picked for judging."""
+    return (os.getpid(), guard) in _pools
+
+
+def wait(guard: state.Guard, deadline: float) -> bool:
+    """Wait for the guard's scores that are still to come. False if `time.monotonic` reaches the deadline first."""
+    pool = _pools.get((os.getpid(), guard))
+    while pool is not None and pool.is_busy():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
+
+
+def finish(guards: Iterable[state.Guard]) -> None:
+    """Wait a while for the scores that these guards have still to get."""
+    pools = [_pools.pop((os.getpid(), guard), None) for guard in guards]
+    background.finish(worker for pool in pools if pool for worker in pool.workers)

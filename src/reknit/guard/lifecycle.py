@@ -1,109 +1,133 @@
-"""Connect the guard, carry it into forked workers, and flush it at exit."""
+"""Connect guards to the supervisor, carry them into forked workers, and flush them at exit."""
 
 import atexit
 import os
-import threading
+import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from uuid import uuid4
 
 from reknit.common import background
-from reknit.guard import judge, state, termination
+from reknit.cures import cures_applied_by
+from reknit.guard import judge, termination
+from reknit.guard.active import active_guard
 from reknit.guard.client.approvals import ApprovalsClient
 from reknit.guard.client.connection import Connection
 from reknit.guard.client.leases import pull_leases
 from reknit.guard.client.poller import LeasePoller
+from reknit.guard.options import ExportOptions
 from reknit.guard.runs import current
 from reknit.guard.state import Guard
-from reknit.guard.telemetry import logs
 from reknit.guard.telemetry.pipeline import Pipeline, describe
 from reknit.protocol import names
 from reknit.protocol.leases import Pull
 from reknit.protocol.records import Scope
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Origin:
-    url: str
-    service: str | None
-    version: str | None
-    environment: str | None
-    log_level: int | None
-    content: bool
-
-
 @dataclass(frozen=True, slots=True)
-class _Connected:
-    guard: Guard
-    origin: Origin
+class Connected:
+    """What runs in the background for a guard that reports to a supervisor."""
+
+    export: ExportOptions
     pipeline: Pipeline
-    uplink: LeasePoller
+    poller: LeasePoller
 
 
-_connected: _Connected | None = None
+connected: dict[Guard, Connected] = {}
 
 
-def connect(guard: Guard, origin: Origin, *, wait: bool = True) -> None:
-    global _connected
+def connect(guard: Guard, export: ExportOptions, *, wait: bool = True) -> None:
+    """Start a guard's export and its pulls. With `wait`, wait briefly for its first leases."""
     agent = str(uuid4())
-    resource = describe(origin.service, origin.version, origin.environment, agent)
+    resource = describe(export.service, export.version, export.environment, agent)
     found = resource.attributes
     identity = Pull(
         agent=agent,
         service=str(found[names.SERVICE]),
         environment=str(found[names.ENVIRONMENT]),
         version=str(found[names.VERSION]) if names.VERSION in found else None,
+        cures=cures_applied_by("guard"),
     )
-    connection = Connection(origin.url)
-    pipeline = Pipeline(resource, connection.post, log_level=origin.log_level, content=origin.content)
-    uplink = LeasePoller(guard, identity, partial(pull_leases, connection))
+    connection = Connection(export.url)
+    pipeline = Pipeline(
+        resource,
+        connection.post,
+        log_level=export.log_level,
+        content=export.content,
+        owns_logs=lambda: active_guard(guard) is guard,
+    )
+    poller = LeasePoller(guard, identity, partial(pull_leases, connection))
     guard.emit = pipeline.emit
     guard.log = pipeline.log
-    guard.hear_of = uplink.hear_of
+    guard.hear_of = poller.hear_of
     guard.desk = ApprovalsClient(connection, Scope(identity.service, identity.environment))
-    _connected = _Connected(guard, origin, pipeline, uplink)
+    connected[guard] = Connected(export, pipeline, poller)
     pipeline.start()
-    uplink.start(wait=wait)
+    poller.start(wait=wait)
     # Last in, first out: we flush before an application's provider, made earlier, shuts down.
-    atexit.unregister(disconnect)
-    atexit.register(disconnect)
-    termination.flush_first(disconnect)
+    atexit.unregister(disconnect_all)
+    atexit.register(disconnect_all)
+    termination.flush_first(disconnect_all)
 
 
-def connected_as(origin: Origin) -> bool:
-    return _connected is not None and _connected.origin == origin
+def is_connected_as(guard: Guard, export: ExportOptions) -> bool:
+    """Whether the guard already reports in just this way."""
+    found = connected.get(guard)
+    return found is not None and found.export == export
 
 
-def disconnect() -> None:
-    global _connected
+def flush(guards: Collection[Guard], timeout: float) -> bool:
+    """Send what these guards have waiting. False if any of it is still waiting after `timeout` seconds."""
+    deadline = time.monotonic() + timeout
+    sent = []
+    for guard in guards:
+        parts = connected.get(guard)
+        if parts is None:
+            continue
+        sent += [parts.pipeline.flush(deadline), parts.poller.flush(deadline)]
+    for guard in guards:  # last, so that a slow judge holds back nothing else
+        parts = connected.get(guard)
+        if parts is not None and judge.has_judged(guard):
+            sent += [judge.wait(guard, deadline), parts.pipeline.flush(deadline)]
+    return all(sent)
+
+
+def disconnect(guards: Iterable[Guard]) -> None:
+    """Send what these guards have waiting, all at once, and stop their threads. Their limits still hold."""
     with termination.flushing():
-        connected = _connected
-        _connected = None
-        if connected is None:
-            return
-        for end in list(connected.guard.streams.values()):
-            end()
-        judge.finish()
-        logs.listen(None)
-        connected.guard.hear_of = None
-        connected.uplink.stop_pulling()
-        background.finish([connected.pipeline.sorter])
-        background.finish([*connected.pipeline.senders, connected.uplink.sharer])
+        leaving = {guard: connected.pop(guard) for guard in list(guards) if guard in connected}
+        for guard in leaving:
+            for end in list(guard.streams.values()):
+                end()
+        judge.finish(leaving)
+        for guard, parts in leaving.items():
+            guard.hear_of = None
+            parts.pipeline.stop_listening()
+            parts.poller.stop_pulling()
+        background.finish([parts.pipeline.sorter for parts in leaving.values()])
+        senders = [sender for parts in leaving.values() for sender in parts.pipeline.senders]
+        background.finish([*senders, *(parts.poller.sharer for parts in leaving.values())])
 
 
-def _after_fork() -> None:
-    """The child has none of the parent's threads, and must send neither its backlog nor on its sockets."""
-    guard = _connected.guard if _connected else state.guard
-    guard.lock = threading.RLock()
-    if _connected is None:
-        return
-    current.set(None)
-    guard.starts.clear()
-    guard.streams.clear()
-    guard.sessions.disown()
-    guard.runs_started = 0
-    connect(guard, _connected.origin, wait=False)
+def disconnect_all() -> None:
+    """Disconnect every guard, as the process ends."""
+    disconnect(connected)
+
+
+def _reconnect_in_child() -> None:
+    """A forked child has none of the parent's threads, and must send neither its backlog nor on its sockets."""
+    frame = current.get()
+    if frame is not None and frame.run.guard in connected:
+        current.set(None)
+    for guard, inherited in list(connected.items()):
+        inherited.pipeline.stop_listening()
+        guard.starts.clear()
+        guard.streams.clear()
+        guard.sessions.disown()
+        guard.runs_started = 0
+        connect(guard, inherited.export, wait=False)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_reconnect_in_child)

@@ -1,6 +1,5 @@
 """One run: its sides under each lease, its totals and its latched stop."""
 
-import os
 from collections.abc import Iterator, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,10 +24,16 @@ LINGER: Final = 60.0  # seconds for which a run's limits still bind the tasks an
 
 
 class Run:
-    """What `reknit.run` gives: `id`, `score`, `fail` and `set` are public, and the rest is the guard's."""
+    """The guard's record of one run. Users get a `reknit.Run`, which shows a little of it."""
 
     # Class-level defaults keep a run, which every call outside one also makes, cheap.
-    model_calls = tool_calls = input_tokens = output_tokens = open_calls = open_blocks = waits = 0
+    model_calls = 0
+    tool_calls = 0
+    input_tokens = 0
+    output_tokens = 0
+    open_calls = 0
+    open_blocks = 0
+    waits = 0  # for a person
     largest_prompt: int | None = None
     largest_model: str | None = None
     overflowed = False
@@ -58,10 +63,10 @@ class Run:
 
         `left` is the frame of another run that the code is still in.
         """
-        if leases is None and left is not None and (original := left.run.stamps.get(names.FORK_OF)):
+        if leases is None and left is not None and left.run.stamps.get(names.FORK_OF):
             # What a fork leaves behind is still a replay, however late: its writes must not get out.
             leases = ()
-            attributes = {**(attributes or {}), names.FORK_OF: original}
+            attributes = {**(attributes or {}), names.FORK_OF: left.run.stamps[names.FORK_OF]}
             self.interceptors = left.run.interceptors
         self.guard = guard
         self.span = span
@@ -86,7 +91,7 @@ class Run:
         with guard.lock:  # so that starts are in the order that runs began
             guard.runs_started += reported
             if reported and name is not None:
-                under_way[self] = None
+                guard.open_runs[self] = None
             if leases is None and guard.acts and (held := guard.leases.current()):
                 holdouts = {lease.id: lease.holdout for lease in self._take_sides(held)}
                 if holdouts and reported:
@@ -101,29 +106,29 @@ class Run:
         """Count the run as failed, though it raises nothing. The reason is exported."""
         self.failure = text(reason)
 
-    def set(self, **attributes: Any) -> None:
-        """Put attributes of your own on the run's span. They are exported."""
-        self.span.set_attributes(attributes)
+    def binds_calls(self) -> bool:
+        """Whether its limits hold for the code that it started: while it is open, and for `LINGER` afterwards."""
+        return self.ended is None or self.guard.clock() - self.ended < LINGER
 
-    def cures(self, cure: str) -> Sequence[Lease]:
-        """The leases of one kind that this run is treated with now."""
+    def cures(self) -> Sequence[Lease]:
+        """The leases that this run is treated with now."""
         if self._own_leases is not None:
-            treated = self._own_leases
-        else:
-            held = self.guard.leases.current() if self.guard.acts else ()
-            if held is not self._seen:
-                with self.guard.lock:
-                    self._take_sides(held)
-            treated = self._cures
-        return [lease for lease in treated if lease.cure == cure] if treated else ()
+            return self._own_leases
+        held = self.guard.leases.current() if self.guard.acts else ()
+        if held is not self._seen:
+            with self.guard.lock:
+                self._take_sides(held)
+        return self._cures
 
     def _take_sides(self, held: Sequence[Lease]) -> list[Lease]:
         covering = [lease for lease in held if lease.covers(self.name, self.session)]
         for lease in covering:
             if lease.id not in self._sides:
-                treated = self._sides[lease.id] = not held_out(lease.id, self.session or self.id, lease.holdout)
+                treated = not held_out(lease.id, self.session or self.id, lease.holdout)
+                self._sides[lease.id] = treated
                 key = names.TREATED if treated else names.HOLDOUT
-                self.stamps = {**self.stamps, key: ",".join(id for id, side in self._sides.items() if side is treated)}
+                same_side = [id for id, side in self._sides.items() if side is treated]
+                self.stamps = {**self.stamps, key: ",".join(same_side)}
         self._cures = [lease for lease in covering if self._sides[lease.id]]
         self._seen = held
         return covering
@@ -166,7 +171,7 @@ class Run:
             if self.open_blocks:
                 return
             self.ended = guard.clock()
-            under_way.pop(self, None)
+            guard.open_runs.pop(self, None)
             if self.session_tally is not None:
                 self.session_tally.seconds += self.ended - self.began
                 self.session_tally.runs -= 1
@@ -215,6 +220,7 @@ class Frame:
     agent: str | None
     tallies: tuple[Tally, ...]
     limits: tuple[Limit, ...]
+    detached: bool = False  # its calls are handed it, and neither read nor set a context variable
 
     def refusal(self) -> ReknitError | None:
         if self.run.stop is not None:
@@ -224,14 +230,6 @@ class Frame:
                 return limit.refusal
         return None
 
-
-def count_open(guard: Guard) -> int:
-    return sum(run.guard is guard and not run.waits for run in list(under_way))
-
-
-under_way: dict[Run, None] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=under_way.clear)
 
 current: ContextVar[Frame | None] = ContextVar("reknit_frame", default=None)
 

@@ -1,12 +1,14 @@
-"""The guard of this process: its settings, and all that outlives a run."""
+"""A guard's settings, and all that it keeps from one run to the next."""
 
 import logging
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal
+from weakref import WeakValueDictionary
 
 from reknit.common.time import Clock
 from reknit.formats.prices import Price
@@ -18,7 +20,7 @@ from reknit.protocol.leases import Start
 if TYPE_CHECKING:
     from reknit.guard.client.approvals import ApprovalsClient
     from reknit.guard.gate import Interceptor
-    from reknit.guard.runs import Frame
+    from reknit.guard.runs import Frame, Run
 
 Mode = Literal["enforce", "observe", "off"]
 
@@ -28,6 +30,8 @@ _log = logging.getLogger("reknit")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolOptions:
+    """What the application has said of a tool; `reknit.tool` explains each option."""
+
     read_only: bool = False
     fallback: Callable[..., Any] | None = None
     failed_if: Callable[[Any], object] | None = None
@@ -42,6 +46,8 @@ class ToolOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
+    """What a guard enforces and records; `reknit.init` explains each option."""
+
     mode: Mode = "enforce"
     stop_loops: bool = False
     trim_on_overflow: bool = False
@@ -52,14 +58,23 @@ class Settings:
     prices: Mapping[str, Price] = field(default_factory=dict)
 
 
+declared: dict[str, ToolOptions] = {}  # by `@reknit.tool`, for an adapter that meets the same tool
+
+
 class Guard:
-    """Without a connection it enforces all the same, and its telemetry goes nowhere."""
+    """One guard's leases, sessions and warnings, and the ways out for its telemetry.
+
+    Without a connection it enforces all the same, and its telemetry goes nowhere.
+    """
 
     def __init__(self, settings: Settings, clock: Clock = time.monotonic) -> None:
         self.settings = settings
         self.clock = clock
         self.on = settings.mode != "off"
         self.acts = settings.mode == "enforce"
+        self.standalone = False  # a `reknit.Guard` holds it, so its runs stay its own whatever the default guard is
+        self.declared: dict[str, ToolOptions] = {}  # by its own `tool` decorator
+        self.open_runs: dict[Run, None] = {}
         self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
         self.leases = HeldLeases(clock)
         self.sessions = SessionTallies(self._forgot_session)
@@ -68,12 +83,28 @@ class Guard:
         self.density: dict[str, float] = {}  # by model: its count of a prompt's tokens over our estimate, if above 1
         self.warnings: dict[str, None] = {}
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
-        self.emit: Callable[[LiveSpan], None] = lambda span: None
-        self.log: Callable[[int, str], None] = lambda level, message: None
+        self.emit: Callable[[LiveSpan], None] = _discard
+        self.log: Callable[[int, str], None] = _discard
         self.adopter: Frame | None = None  # a fork with the process to itself takes the calls made outside any run
         self.for_strays: Sequence[Interceptor] = ()  # while a fork shares the process: for calls outside any run
         self.desk: ApprovalsClient | None = None  # the way to a person
         self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
+        _guards[id(self)] = self
+
+    def disconnect(self) -> None:
+        """Drop its leases and its ways to the supervisor, so that nothing piles up for threads that have ended."""
+        self.leases.replace(())
+        self.emit = _discard
+        self.log = _discard
+        self.desk = None
+
+    def tool_options(self, name: str) -> ToolOptions | None:
+        """The options that the settings or a decorator give the tool of this name."""
+        return self.settings.tools.get(name) or self.declared.get(name) or declared.get(name)
+
+    def count_open_runs(self) -> int:
+        """How many runs are under way, apart from any that wait for a person."""
+        return sum(not run.waits for run in list(self.open_runs))
 
     def warn(self, message: str) -> None:
         """Say once what the guard cannot do, here and in `reknit status`."""
@@ -83,7 +114,7 @@ class Guard:
             self.log(logging.WARNING, message)
 
     def fault(self, doing: str, error: Exception) -> None:
-        """A fault of ours never fails the user's call."""
+        """Report a fault of ours, which never fails the user's call."""
         _log.debug("The guard failed while %s", doing, exc_info=error)
         self.warn(f"{type(error).__name__} while {doing}; the call went on without that")
 
@@ -91,7 +122,29 @@ class Guard:
         self.warn(f"only the latest {MOST_SESSIONS:,} sessions are remembered; an older one's budget starts afresh")
 
 
-IDLE: Final = Guard(Settings(mode="off"))  # until `reknit.init`
-guard = IDLE
-stand_in: Callable[[Settings], Guard] | None = None  # set by `reknit.testing`, so that `init` connects nothing
-start_unconnected: Callable[[], None]  # set by `reknit.startup`, which may import the integrations
+def _discard(*telemetry: object) -> None:
+    pass
+
+
+_guards: WeakValueDictionary[int, Guard] = WeakValueDictionary()
+
+
+def all_guards() -> list[Guard]:
+    """Every guard in the process. It takes no lock, so a signal's handler may call it."""
+    found = [reference() for reference in _guards.valuerefs()]
+    return [guard for guard in found if guard is not None]
+
+
+def _reset_in_child() -> None:
+    """A forked child has none of the threads that held a lock or had a run open."""
+    for one in all_guards():
+        one.lock = threading.RLock()
+        one.open_runs.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_in_child)
+
+IDLE: Final = Guard(Settings(mode="off"))
+guard = IDLE  # the default guard, which `reknit.init` replaces
+stand_in: Callable[[Settings], Guard] | None = None  # in a test or a replay: gives each new guard, unconnected

@@ -21,13 +21,13 @@ _FLUSH_TIMEOUT_SECONDS: Final = 5.0  # seconds; Docker kills after ten
 _REMIND_AFTER: Final = 0.5
 
 
-class _Here(threading.local):
+class _ThisThread(threading.local):
     flushing = False
     terminated = False  # while it was flushing
     held_back = False  # SIGTERM, while it forks
 
 
-_here = _Here()
+_this_thread = _ThisThread()
 _one_flush = threading.RLock()
 _flush: Callable[[], None] | None = None
 _wakeup: int | None = None  # the pipe to which Python reports this worker's signals
@@ -36,7 +36,10 @@ _exit = os._exit
 
 
 def flush_first(flush: Callable[[], None]) -> None:
-    """An application's own handler is left alone, and the process still ends as it would have."""
+    """Have `flush` called before SIGTERM or `os._exit` ends the process.
+
+    An application's own handler is left alone, and the process still ends as it would have.
+    """
     global _flush, _raise_signal, _exit
     if _flush is None:
         _exit = os._exit
@@ -56,13 +59,13 @@ def flush_first(flush: Callable[[], None]) -> None:
 @contextmanager
 def flushing() -> Iterator[None]:
     """One flush at a time. A SIGTERM that interrupts it takes effect when it is done."""
-    _here.flushing = True
+    _this_thread.flushing = True
     try:
         with _one_flush:
             yield
     finally:
-        _here.flushing = False
-        if _here.terminated:
+        _this_thread.flushing = False
+        if _this_thread.terminated:
             _raise_signal(signal.SIGTERM)
 
 
@@ -74,8 +77,8 @@ def _terminated(number: int, frame: object) -> None:
     if signal.getsignal(number) is not _terminated:  # a later handler is calling the one that it replaced
         return
     signal.signal(number, signal.SIG_DFL)  # so that a second signal ends the wait
-    if _here.flushing:
-        _here.terminated = True
+    if _this_thread.flushing:
+        _this_thread.terminated = True
         _start("exit", _terminate_later)
     else:
         _raise_after_flush(number)
@@ -103,14 +106,15 @@ def _exit_after_flush(status: int) -> NoReturn:
         _exit(status)
 
 
-def _flush_aside(patience: float) -> None:
+def _flush_aside(timeout: float) -> None:
     """In another thread, so that the wait has an end. This one never resumes, so it gives up its locks."""
     assert _flush is not None
-    for lock in (state.guard.lock, _one_flush):
+    locks = [guard.lock for guard in state.all_guards()]
+    for lock in (*locks, _one_flush):
         with suppress(RuntimeError):
             while True:
                 lock.release()
-    _start("exit", _flush).join(patience)
+    _start("exit", _flush).join(timeout)
 
 
 def _start(name: str, work: Callable[[], None]) -> threading.Thread:
@@ -149,12 +153,12 @@ def _watch_worker() -> None:
 def _before_fork() -> None:
     """A new child forgets the signals that it has caught so far, so SIGTERM waits until it is ready."""
     if signal.getsignal(signal.SIGTERM) is _terminated:
-        _here.held_back = signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        _this_thread.held_back = signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def _let_through() -> None:
-    if _here.held_back:
-        _here.held_back = False
+    if _this_thread.held_back:
+        _this_thread.held_back = False
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 

@@ -4,11 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
-from reknit.guard import gate
+from reknit.guard import gate, state
 from reknit.guard.adapted import passed
-from reknit.guard.state import ToolOptions
+from reknit.guard.state import Guard, ToolOptions
 from reknit.guard.telemetry.spans import text
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,28 +29,49 @@ def tool(
 def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Trace a tool, and let limits and cures reach it.
 
-    read_only: it changes nothing; a tool counts as writing unless marked.
-    fallback: called with the same arguments while the tool's circuit is open.
-    failed_if: given the result, says whether the call failed though it raised nothing.
-    compensate: undoes a call in a rollback. It gets the arguments that it names, and the result.
-    poller: repeating it is how it is used, and never a loop.
+    Args:
+        function: The tool, where the decorator is used without options. It may be async.
+        name: Its name, in place of the function's.
+        read_only: It changes nothing. A tool counts as writing unless marked.
+        fallback: Called with the same arguments while the tool's circuit is open.
+        failed_if: Given the result, says whether the call failed though it raised nothing.
+        compensate: Undoes a call in a rollback. It gets the arguments that it names, and the result.
+        poller: Repeating it is how it is used, and never a loop.
+
+    Example:
+        @reknit.tool(read_only=True, fallback=search_cache)
+        def search(query: str) -> list[str]: ...
     """
-    chosen = ToolOptions(**options)
-    return functools.partial(_guard, name=name, options=chosen) if function is None else _guard(function, name, chosen)
+    return decorate(function, name, ToolOptions(**options), state.declared, None)
 
 
-def _guard(function: F, name: str | None, options: ToolOptions) -> F:
+def decorate(
+    function: Callable[..., Any] | None,
+    name: str | None,
+    options: ToolOptions,
+    declared: dict[str, ToolOptions],
+    owner: Callable[[], Guard] | None,
+) -> Any:
+    """The guarded function or, without one, a decorator that gives it.
+
+    Its options are noted in `declared`. `owner` gives the guard that takes its calls outside any run.
+    """
+    if function is None:
+        return functools.partial(decorate, name=name, options=options, declared=declared, owner=owner)
     if not callable(function):
         raise TypeError('@reknit.tool goes on a function; to name the tool, write @reknit.tool(name="...")')
-    label = text(name or getattr(getattr(function, "func", function), "__name__", type(function).__name__))
-    waits = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-    if inspect.iscoroutinefunction(options.fallback) and not waits:
+    inner = getattr(function, "func", function)  # a partial has no name of its own
+    label = text(name or getattr(inner, "__name__", type(function).__name__))
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+    if inspect.iscoroutinefunction(options.fallback) and not is_async:
         raise TypeError(f"{label} is not async, so its fallback cannot be")
-    gate.declared[label] = options
+    declared[label] = options
     named = _namer(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        guarded = None if passed(label) else gate.begin(label, named(args, kwargs), options)
+        if passed(label):
+            return function(*args, **kwargs)
+        guarded = gate.begin(label, named(args, kwargs), options, None, owner() if owner else None)
         if guarded is None:
             return function(*args, **kwargs)
         with guarded:
@@ -59,7 +80,9 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
         return result
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        guarded = None if passed(label) else await gate.begin_async(label, named(args, kwargs), options)
+        if passed(label):
+            return await function(*args, **kwargs)
+        guarded = await gate.begin_async(label, named(args, kwargs), options, None, owner() if owner else None)
         if guarded is None:
             return await function(*args, **kwargs)
         with guarded:
@@ -69,9 +92,9 @@ def _guard(function: F, name: str | None, options: ToolOptions) -> F:
         guarded.end(result)
         return result
 
-    wrapper = functools.wraps(function)(call_async if waits else call)
+    wrapper = functools.wraps(function)(call_async if is_async else call)
     vars(wrapper)["reknit_tool"] = label, options  # for an adapter whose framework names the tool differently
-    return cast(F, wrapper)
+    return wrapper
 
 
 def _namer(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:

@@ -4,13 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 from typing import Final
 
 from reknit.common.background import Worker
 from reknit.guard.budgets import Tally
-from reknit.guard.runs import count_open
 from reknit.guard.state import Guard
+from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.protocol.leases import Pull, PullReply, Start
 
 _MOST_STARTS: Final = 5000  # in one pull
@@ -30,6 +29,7 @@ class LeasePoller:
         self._tried = threading.Event()
         self._heard = threading.Condition()
         self._slow = False
+        self._flushes = FlushRequests()
         self._puller = Worker("leases", self._pull, 0.05)
         # A thread of its own, since the puller spends most of its time in a held request.
         self.sharer = Worker("sessions", self._share, _SHARE_EVERY)
@@ -42,6 +42,10 @@ class LeasePoller:
 
     def stop_pulling(self) -> None:
         self._puller.stop()
+
+    def flush(self, deadline: float) -> bool:
+        """Report the starts and the spending that wait. False if the supervisor has not taken them in time."""
+        return not self._puller.failing and self._flushes.wait(self.sharer, deadline)
 
     def hear_of(self, tally: Tally) -> None:
         """Wait for a session's totals elsewhere, unless the supervisor is known to be away or slow."""
@@ -60,7 +64,7 @@ class LeasePoller:
             revision=self._revision,
             applied=applied,
             runs_started=guard.runs_started,
-            runs_open=count_open(guard),
+            runs_open=guard.count_open_runs(),
             warnings=tuple(guard.warnings),
             sent_at=time.time(),
         )
@@ -77,15 +81,20 @@ class LeasePoller:
         starts = self._take_starts(_MOST_STARTS)
         try:
             wait = self._tried.is_set() and len(starts) < _MOST_STARTS
-            grant = self._send(replace(self._report(), starts=starts, wait=wait))
+            reply = self._send(replace(self._report(), starts=starts, wait=wait))
             with self._guard.lock:
                 self._starts = self._starts[len(starts) :]
-            self._revision = grant.revision
-            self._guard.leases.replace(grant.leases)
+            self._revision = reply.revision
+            if not self._puller.stopping:
+                self._guard.leases.replace(reply.leases)
         finally:
             self._tried.set()
 
     def _share(self) -> None:
+        with self._flushes.serving() as flushing:
+            self._share_spending(flushing=flushing)
+
+    def _share_spending(self, *, flushing: bool) -> None:
         guard = self._guard
         leaving = self.sharer.stopping
         with guard.lock:
@@ -94,19 +103,20 @@ class LeasePoller:
             for session, (tally, used) in list(shared.items()):
                 if used < since and tally.heard > used and not tally.runs:
                     del shared[session]
-            due = dict(islice(sorted(shared.items(), key=lambda item: item[1][0].heard), _MOST_SESSIONS))
+            stalest_first = sorted(shared.items(), key=lambda item: item[1][0].heard)
+            due = dict(stalest_first[:_MOST_SESSIONS])
             spent = {session: tally.totals() for session, (tally, _) in due.items()}
-        if not (spent or leaving):
+        if not (spent or leaving or flushing):
             return
         pull = replace(self._report(), spent=spent, wait=False)
-        if leaving:
-            pull = replace(pull, starts=self._take_starts(2 * _MOST_STARTS), leaving=True)
+        if leaving or flushing:
+            pull = replace(pull, starts=self._take_starts(2 * _MOST_STARTS), leaving=leaving)
         asked = guard.clock()
         with self.sharer.waiting():
-            grant = self._send(pull)
+            reply = self._send(pull)
         with self._heard:
             for session, (tally, _) in due.items():
-                tally.elsewhere = grant.spent_elsewhere.get(session, tally.elsewhere)
+                tally.elsewhere = reply.spent_elsewhere.get(session, tally.elsewhere)
                 tally.heard = asked
             self._slow = guard.clock() - asked > _BRIEFLY
             self._heard.notify_all()

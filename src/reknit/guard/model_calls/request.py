@@ -1,6 +1,6 @@
 """A model call's request on its way out, and the changes that cures make to it."""
 
-from reknit.cures import CURES, cure_named
+from reknit.cures import cure_named
 from reknit.formats import WireRequest
 from reknit.formats.prices import Price, listed_price
 from reknit.formats.trimming import trim
@@ -31,7 +31,7 @@ class OutgoingRequest:
         """Make the changes that the run's leases call for. A retry after an overflow is also cut to `trim_to`."""
         for kind in self.format.hosted_tools(self.wire.body):
             self.guard.warn(f"{kind} runs at the provider, so no limit, plan or cure reaches its calls")
-        treated = [lease for name in CURES for lease in self._run.cures(name)]
+        treated = self._run.cures()
         leases = [lease for lease in treated if lease.target_kind != "model" or lease.target == self.asked]
         for lease in leases:
             cure_named(lease.cure).change_prompt(self, lease)

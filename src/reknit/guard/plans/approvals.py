@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from reknit.common.background import Unreachable
+from reknit.cures import cure_named
 from reknit.guard.errors import PlanViolation
 from reknit.guard.plans.entries import Answered, Asked, Became, Write
 from reknit.guard.plans.spec import PlanSpec
@@ -17,6 +18,7 @@ from reknit.guard.plans.state import PlanState
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol import plan_names
 from reknit.protocol.approvals import Kind, Question, State
+from reknit.protocol.leases import Lease
 
 if TYPE_CHECKING:
     from reknit.guard.client.approvals import ApprovalsClient
@@ -27,7 +29,15 @@ _DECIDED: Final = ("approved", "rejected")
 
 
 def asks(case: PlanState) -> bool:
-    return case.live and bool((case.plan and case.plan.ask) or case.run.cures("require_approval"))
+    """Whether the run puts a doubtful call to a person, as its plan or a cure may ask."""
+    if not case.live:
+        return False
+    return (case.plan is not None and case.plan.ask) or asking_lease(case) is not None
+
+
+def asking_lease(case: PlanState) -> Lease | None:
+    """The lease, if there is one, under which the run puts its violations to a person."""
+    return next((lease for lease in case.run.cures() if cure_named(lease.cure).asks_person), None)
 
 
 def question(case: PlanState, kind: Kind, tool: str, arguments: dict[str, Any], why: str, **more: Any) -> Question:
@@ -65,7 +75,8 @@ def consult(
     fresh = asked is None or answer is not None
     if asked is None or fresh:
         put = new()
-        case.note(asked := Asked(subject, put, time.time() + put.timeout))
+        asked = Asked(subject, put, time.time() + put.timeout)
+        case.note(asked)
     span = LiveSpan(
         plan_names.APPROVAL, {plan_names.APPROVAL_ID: asked.question.id, plan_names.APPROVAL_STATE: "pending"}
     )

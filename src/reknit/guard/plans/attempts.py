@@ -7,13 +7,14 @@ from typing import Any, Final, NamedTuple, cast
 
 import msgspec
 
+from reknit.common.coroutines import Steps
 from reknit.guard.budgets import Budget, Limit, Need, Tally
 from reknit.guard.errors import ReknitError
 from reknit.guard.gate import Interceptor, ToolCall
 from reknit.guard.plans import approvals, entries, rollback, rules
 from reknit.guard.plans.entries import Became, Began, Dealt, Outcome, Write
 from reknit.guard.plans.rules import Action, Assessment
-from reknit.guard.plans.state import PlanState, in_thread
+from reknit.guard.plans.state import PlanState
 from reknit.guard.plans.violations import Violation, left_open
 from reknit.guard.runs import Frame
 from reknit.guard.telemetry.spans import LiveSpan
@@ -45,25 +46,19 @@ class PlanAttempt(Limit, Interceptor):
     def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> None:
         return None
 
-    def before(self, call: ToolCall) -> None:
-        violation = self._check(call)
-        while violation is not None:
-            violation = self._conclude(violation, violation.deliberate())
-        if (store := self.case.journal.store) is not None and store.behind:
-            with self._unless_stored(call):
-                store.flush()
-
-    async def before_async(self, call: ToolCall) -> None:
+    def before(self, call: ToolCall) -> Steps[None]:
+        """Check the call against the plan, and record durably that it begins."""
         violation = self._check(call)
         while violation is not None:
             try:
-                action = await in_thread(violation.deliberate)
+                action = yield violation.deliberate
             finally:
-                violation.cancelled.set()
+                violation.cancelled.set()  # an async caller may have left it running in its thread
             violation = self._conclude(violation, action)
-        if (store := self.case.journal.store) is not None and store.behind:
+        store = self.case.journal.store
+        if store is not None and store.behind:
             with self._unless_stored(call):
-                await in_thread(store.flush)
+                yield store.flush
 
     def after(self, call: ToolCall, result: Any, error: BaseException | None) -> None:
         if (id := self._open.pop(call, None)) is None:
@@ -198,5 +193,7 @@ def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcom
 
 
 def attempt_in(frame: Frame | None) -> PlanAttempt | None:
-    """The innermost."""
-    return next((limit for limit in reversed(frame.limits) if isinstance(limit, PlanAttempt)), None) if frame else None
+    """The innermost attempt at a plan that binds the frame."""
+    if frame is None:
+        return None
+    return next((limit for limit in reversed(frame.limits) if isinstance(limit, PlanAttempt)), None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
-from reknit.guard import state as guard_state
+from reknit.guard.active import active_guard
 from reknit.guard.runs import open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol import plan_names
@@ -20,14 +20,21 @@ LARGEST: Final = 64 * 2**20  # bytes
 def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | None:
     """Save the run's state to disk, and give the checkpoint's id. A rollback keeps the writes made before it.
 
-    state: anything that JSON can hold, dataclasses and pydantic models included.
-    safe: False for a state that may already hold a bad decision. A rollback passes it by; a restart does not.
+    Args:
+        label: What has been done so far, for people.
+        state: Anything that JSON can hold, dataclasses and pydantic models included.
+        safe: False for a state that may already hold a bad decision. A rollback passes it by; a restart does not.
+
+    Example:
+        reknit.checkpoint("searched", {"flights": flights})
     """
     if not isinstance(label, str) or not label:
         raise TypeError('a checkpoint needs a label, as in reknit.checkpoint("searched", {"flights": flights})')
-    if (case := _case("checkpoint")) is None:
+    if (case := _required("checkpoint")) is None:
         return None
-    if (frame := open_frame()) and (refusal := frame.refusal()):
+    frame = open_frame()
+    refusal = frame.refusal() if frame else None
+    if refusal is not None:
         raise copy(refusal)  # a state reached by way of a refused call is no place to come back to
     from reknit.guard.plans import entries
 
@@ -55,22 +62,32 @@ def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | Non
 def restore(kind: Any = Any) -> Any:
     """The state to carry on from, after a rollback or a restart under the same key; None if there is no checkpoint.
 
-    kind: the type to read it as, such as a dataclass or a pydantic model; by default, plain JSON data.
+    Args:
+        kind: The type to read it as, such as a dataclass or a pydantic model; by default, plain JSON data.
+
+    Example:
+        state = reknit.restore() or {"flights": search("LHR", "JFK")}
     """
-    if (case := _case("restore")) is None:
+    if (case := _required("restore")) is None:
         return None
     with case.lock:
         if not case.journal.checkpoints:
             return None
-        case.journal.skip_to(saved := case.journal.checkpoints[-1])
+        saved = case.journal.checkpoints[-1]
+        case.journal.skip_to(saved)
     if saved.run_id != case.run.id and not case.rolled_back_here:
         case.emit_checkpoint(LiveSpan(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
     return msgspec.json.decode(saved.state, type=kind, dec_hook=_as_model)
 
 
 def violations() -> list[str]:
-    """Why this run has been rolled back so far, oldest first. Its model calls are told the same without your help."""
-    return list(case.journal.lessons) if (case := _current()) else []
+    """Why this run has been rolled back so far, oldest first. Its model calls are told the same without your help.
+
+    Example:
+        limit = 300 if reknit.violations() else 400
+    """
+    case = _current()
+    return list(case.journal.lessons) if case else []
 
 
 def _as_model(model: Any, value: Any) -> Any:
@@ -80,13 +97,14 @@ def _as_model(model: Any, value: Any) -> Any:
 def _current() -> "PlanState | None":
     from reknit.guard.plans.attempts import attempt_in  # late, as are the others: it keeps `import reknit` light
 
-    return attempt.case if (attempt := attempt_in(open_frame())) else None
+    attempt = attempt_in(open_frame())
+    return attempt.case if attempt else None
 
 
-def _case(doing: str) -> "PlanState | None":
+def _required(doing: str) -> "PlanState | None":
     if (case := _current()) is not None:
         return case
-    if guard_state.guard.on:
+    if active_guard().on:
         raise RuntimeError(f"reknit.{doing} works inside a reknit.run that has a plan or a key")
     return None
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, TypeVar
 
-from reknit.guard import gate, state
+from reknit.guard.active import active_guard
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.runs import open_frame
 
@@ -27,9 +27,11 @@ The tools that change something:
 
 
 def write(kind: type[P], task: str, client: Any, model: str, tools: Iterable[Tool], options: Mapping[str, Any]) -> P:
+    """Have a model write a plan, and write it again if the first cannot be used."""
     planning = _Planning(task, client, model, tools)
-    while (plan := planning.read(kind, planning.send(), options)) is None:
-        pass
+    plan = None
+    while plan is None:
+        plan = planning.read(kind, planning.send(), options)
     return plan
 
 
@@ -39,8 +41,9 @@ async def write_async(
     if hasattr(client, "__enter__"):  # known before the call, which would block the loop and be paid for
         raise TypeError("with a client that is not async, use `reknit.Plan.write(...)`")
     planning = _Planning(task, client, model, tools)
-    while (plan := planning.read(kind, await planning.send(), options)) is None:
-        pass
+    plan = None
+    while plan is None:
+        plan = planning.read(kind, await planning.send(), options)
     return plan
 
 
@@ -51,7 +54,11 @@ class _Planning:
         self._client = client
         self._model = model
         self._tries = 0
-        self._writes = {tool["name"]: tool for tool in map(_described, tools) if not _reads_only(tool["name"])}
+        self._writes = {}
+        for tool in tools:
+            described = _described(tool)
+            if not _reads_only(tool, described["name"]):
+                self._writes[described["name"]] = described
         if not self._writes:
             raise ValueError("no tool here writes, so there is nothing to plan; use reknit.Plan(goal, steps=[])")
         self._system = _INSTRUCTIONS + "\n".join(json.dumps(tool) for tool in self._writes.values())
@@ -125,8 +132,10 @@ def _schema(tools: list[str]) -> dict[str, Any]:
     return record(goal=words, steps=list_of(step), totals=list_of(record(argument=words, at_most={"type": "number"})))
 
 
-def _reads_only(name: str) -> bool:
-    options = state.guard.settings.tools.get(name) or gate.declared.get(name)
+def _reads_only(tool: Tool, name: str) -> bool:
+    options = active_guard().tool_options(name)
+    if options is None and hasattr(tool, "reknit_tool"):  # another guard's decorator declared it
+        _, options = tool.reknit_tool
     return options is not None and options.read_only
 
 

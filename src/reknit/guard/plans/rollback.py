@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any, Final
 
-from reknit.guard import gate, outcomes
+from reknit.common.coroutines import wait_for
+from reknit.guard import outcomes
 from reknit.guard.plans import approvals
 from reknit.guard.plans.entries import Became, Outcome, RolledBack, Write
 from reknit.guard.plans.state import PlanState
@@ -13,15 +14,13 @@ from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names, plan_names
 from reknit.protocol.approvals import Kind
 
-Waiter = Callable[[Awaitable[Any]], Any]  # runs an async compensation to its end
-
 STRAGGLERS: Final = 30.0  # seconds for which a rollback waits for calls that are still under way
 
 # A compensation may itself be a tool, and is in no plan.
 compensating: ContextVar[bool] = ContextVar("reknit_compensating", default=False)
 
 
-def roll_back(case: PlanState, wait_for: Waiter) -> None:
+def roll_back(case: PlanState) -> None:
     """Every stage is journalled first, so after a crash it carries on where it was. Raises if it is blocked."""
     journal = case.journal
     host = case.host
@@ -40,7 +39,7 @@ def roll_back(case: PlanState, wait_for: Waiter) -> None:
         _clear_the_way(case, call)
     for call in reversed(calls):
         if call.state == "succeeded":
-            _compensate(case, call, wait_for)
+            _compensate(case, call)
         if call.state == "undoing":
             why = f"The compensation of {call.tool} failed or was cut short, so the write may still stand."
             _ask(case, "unknown_compensation", call, why, "undone")
@@ -74,7 +73,8 @@ def _cause(case: PlanState) -> str:
 
 
 def _ask(case: PlanState, kind: Kind, call: Write, why: str, if_approved: Outcome) -> None:
-    answer = approvals.about_write(case, kind, call, why := f"{_cause(case)} {why}")
+    why = f"{_cause(case)} {why}"
+    answer = approvals.about_write(case, kind, call, why)
     if answer is None or answer.state != "approved":
         raise case.stop(f"{why} The rollback is blocked, as no person has allowed it.")
     case.note(Became(call.began.id, if_approved))
@@ -83,7 +83,7 @@ def _ask(case: PlanState, kind: Kind, call: Write, why: str, if_approved: Outcom
 def _compensation(case: PlanState, call: Write) -> Callable[[], Any] | None:
     if original := case.originals.get(call.began.id):
         options, arguments, result = original
-    elif call.recorded and (found := case.run.guard.settings.tools.get(call.tool) or gate.declared.get(call.tool)):
+    elif call.recorded and (found := case.run.guard.tool_options(call.tool)):
         options = found
         arguments = call.arguments
         result = call.result
@@ -112,7 +112,7 @@ def _call(compensate: Callable[..., Any], arguments: Mapping[str, Any], result: 
     return compensate(*args, **kwargs)
 
 
-def _compensate(case: PlanState, call: Write, wait_for: Waiter) -> None:
+def _compensate(case: PlanState, call: Write) -> None:
     compensation = _compensation(case, call)
     assert compensation is not None
     if case.closed.is_set():
@@ -124,7 +124,7 @@ def _compensate(case: PlanState, call: Write, wait_for: Waiter) -> None:
     span.activate()
     try:
         if inspect.isawaitable(result := compensation()):
-            wait_for(result)
+            wait_for(_awaited(result))
     except Exception as error:
         outcomes.record(span, error, content=case.run.guard.settings.capture_content)
         return
@@ -141,19 +141,3 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
         return await awaitable
     finally:
         compensating.reset(token)
-
-
-def on_a_new_loop(awaitable: Awaitable[Any]) -> Any:
-    """For a run that is not async. In another thread, since this one may be running a loop."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(copy_context().run, asyncio.run, _awaited(awaitable)).result()
-
-
-def on_the_runs_loop(awaitable: Awaitable[Any]) -> Any:
-    """From `in_thread`."""
-    from anyio import from_thread
-
-    return from_thread.run(_awaited, awaitable)

@@ -1,12 +1,13 @@
-"""The course of a run that has a plan or a key: taken up, tried, rolled back, tried again, and stamped."""
+"""The life of a run that has a plan or a key: taken up, tried, rolled back, tried again, and stamped."""
 
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
+from reknit.common.coroutines import Steps
 from reknit.guard.plans import approvals, entries, rollback
 from reknit.guard.plans.attempts import PlanAttempt
 from reknit.guard.plans.spec import PlanSpec
-from reknit.guard.plans.state import PlanState, in_thread
+from reknit.guard.plans.state import PlanState
 from reknit.guard.runs import Frame
 from reknit.guard.telemetry.spans import text
 from reknit.protocol import names, plan_names
@@ -24,39 +25,34 @@ class PlanRunner:
     def attempt(self) -> PlanAttempt:
         return PlanAttempt(self.case)
 
-    def begin(self) -> None:
+    def begin(self) -> Steps[None]:
+        """Open the journal of a run that has a key, and take up what it holds."""
         if self.case.resumable:
-            _open_journal(self.case, rollback.on_a_new_loop)
-
-    async def begin_async(self) -> None:
-        if self.case.resumable:
-            await in_thread(partial(_open_journal, self.case, rollback.on_the_runs_loop))
+            yield partial(_open_journal, self.case)
 
     @property
     def rollback_due(self) -> bool:
         """A thread's graph does its own."""
         return self.case.rollback_due and self.case.thread is None
 
-    def roll_back(self) -> None:
-        rollback.roll_back(self.case, rollback.on_a_new_loop)
-
-    async def roll_back_async(self) -> None:
-        await in_thread(partial(rollback.roll_back, self.case, rollback.on_the_runs_loop))
+    def roll_back(self) -> Steps[None]:
+        """Undo the writes made since the last safe checkpoint."""
+        yield partial(rollback.roll_back, self.case)
 
     def finish(self, *, failed: bool) -> None:
         _finish(self.case, failed)
 
 
-def take_up(case: PlanState, wait_for: rollback.Waiter) -> None:
+def take_up(case: PlanState) -> None:
     """Before any new work: what an earlier process left unknown goes to a person, and its rollback is finished."""
     for call in case.journal.calls:
         if call.state == "unknown":
             approvals.settle(case, call)
     if case.journal.rolling_back is not None:
-        rollback.roll_back(case, wait_for)
+        rollback.roll_back(case)
 
 
-def _open_journal(case: PlanState, wait_for: rollback.Waiter) -> None:
+def _open_journal(case: PlanState) -> None:
     from reknit.guard.plans.files import InUse, LocalStore  # late: most runs keep no file
 
     assert case.key is not None
@@ -75,7 +71,7 @@ def _open_journal(case: PlanState, wait_for: rollback.Waiter) -> None:
     finally:
         if case.closed.is_set() or case.journal.store is not store:
             store.close()
-    take_up(case, wait_for)
+    take_up(case)
 
 
 def _finish(case: PlanState, failed: bool) -> None:

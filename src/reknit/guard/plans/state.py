@@ -1,7 +1,7 @@
 """What the parts that hold one run to its plan share: its journal, its lock, and its spans."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from time import time_ns
 from typing import Any, Final, Protocol
@@ -46,7 +46,8 @@ class PlanState:
         self.journal = Journal(self.spent)
         self.host: Host | None = None
         self.thread: str | None = None  # the framework's, with which its journal lives
-        self.callable_again = self.rolled_back_here = False
+        self.callable_again = False  # its work is a function, which a rollback can call again
+        self.rolled_back_here = False
         self.paused = False  # by its host, until a person answers
         self.claimed: set[str] = set()  # the undecided violations that a live call is waiting on
         self.closed = threading.Event()
@@ -125,10 +126,3 @@ class PlanState:
             }
         )
         self.emit(span)
-
-
-async def in_thread(work: Callable[[], Any]) -> Any:
-    """In a thread of its own, so that runs which wait for people do not use up the application's pool."""
-    from anyio import CapacityLimiter, to_thread  # late: few runs need it
-
-    return await to_thread.run_sync(work, abandon_on_cancel=True, limiter=CapacityLimiter(1))

@@ -62,7 +62,8 @@ class Violation:
         case = self.case
         run = self.case.run
         call = self.call
-        violated = self.violated = self._scored()
+        violated = self._scored()
+        self.violated = violated
         action = self._respond(violated, can_ask=approvals.asks(case))
         ending = ""
         if not run.guard.acts:
@@ -70,9 +71,9 @@ class Violation:
             action = "continue"
         elif action == "ask":
             answer = approvals.consult(case, violated.id, lambda: self._question(violated), self.cancelled)
-            if answer is not None and not self.plan.ask:
-                for lease in run.cures("require_approval")[:1]:
-                    run.cured(call.span, lease.cure, f"asked a person about {call.name}: {answer.state}", lease)
+            lease = None if self.plan.ask else approvals.asking_lease(case)
+            if answer is not None and lease is not None:
+                run.cured(call.span, lease.cure, f"asked a person about {call.name}: {answer.state}", lease)
             if answer is not None and answer.state == "approved":
                 self.approved = violated.id
                 return "continue"
@@ -81,7 +82,8 @@ class Violation:
         assert action != "ask"
         if not self.cancelled.is_set():
             case.note(Dealt(violated.id, action, self.where[1]))
-        self.refusal = error = PlanViolation(self.sentence + ending)
+        error = PlanViolation(self.sentence + ending)
+        self.refusal = error
         error.run_id = run.id
         error.tool = call.name
         error.step = self.assessment.step

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from reknit.common.background import Unreachable, Worker
+from reknit.guard.telemetry.flushing import FlushRequests
 
 SIGNALS: Final = ("traces", "logs", "metrics")
 INTERVAL: Final = 0.25  # seconds; the supervisor can be no quicker than its evidence
@@ -31,6 +32,7 @@ class Destination:
         self._unsent: dict[str, Send] = {}
         self._batch = batch
         self._overflowed = False
+        self._flushes = FlushRequests()
 
     def offer(self, signal: str, records: Sequence[Any]) -> None:
         """Queue records, if this receiver takes their signal."""
@@ -41,15 +43,20 @@ class Destination:
             _log.warning("Reknit is dropping telemetry: it comes faster than the %s takes it.", self._name)
         queue.extend(records)
 
+    def flush(self, deadline: float) -> bool:
+        """Send what is queued. False if the receiver has not taken it in time."""
+        return self._flushes.wait(self.worker, deadline)
+
     def _send_all(self) -> None:
-        failure = None
-        for signal in self.queues:
-            try:
-                self._send(signal)
-            except Unreachable as error:  # a collector may take one signal and refuse another
-                failure = error
-        if failure:
-            raise failure
+        with self._flushes.serving():
+            failure = None
+            for signal in self.queues:
+                try:
+                    self._send(signal)
+                except Unreachable as error:  # a collector may take one signal and refuse another
+                    failure = error
+            if failure:
+                raise failure
 
     def _send(self, signal: str) -> None:
         queue = self.queues[signal]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from time import time_ns
 from typing import Any, Final
 
@@ -45,8 +46,8 @@ _SEVERITIES: Final = (
 _COPIED: Final = (names.RUN_ID, names.RUN_NAME, names.SESSION, names.TREATED, names.HOLDOUT, names.FORK_OF)
 _STANDARD: Final = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
-_listener: Callable[[logging.LogRecord], None] | None = None
-_call_handlers = logging.Logger.callHandlers
+Listener = Callable[[logging.LogRecord], None]
+_listeners: dict[Listener, None] = {}
 
 
 def record(level: int, body: str, attributes: dict[str, Any], span: trace.Span | None = None) -> LogEntry:
@@ -76,18 +77,27 @@ def of_application(source: logging.LogRecord) -> LogEntry:
     return record(source.levelno, source.getMessage(), attributes)
 
 
-def listen(listener: Callable[[logging.LogRecord], None] | None) -> None:
-    """Hear the application's records. A handler on the root logger would disable `logging.basicConfig`."""
-    global _listener, _call_handlers
-    _listener = listener
-    if listener and not hasattr(listen, "patched"):
-        vars(listen)["patched"] = True
-        _call_handlers = logging.Logger.callHandlers
-        logging.Logger.callHandlers = _overhear  # type: ignore[method-assign]
+def add_listener(listener: Listener) -> None:
+    """Have a function hear each record that the application logs."""
+    _patch_logging()
+    _listeners[listener] = None
 
 
-def _overhear(self: logging.Logger, record: logging.LogRecord) -> None:
-    if _listener and not_from_a_worker(record):
-        with suppress(Exception):  # a record that cannot be formatted is for its handlers to report
-            _listener(record)
-    _call_handlers(self, record)
+def remove_listener(listener: Listener) -> None:
+    """Stop a function from hearing them, if it does."""
+    _listeners.pop(listener, None)
+
+
+@cache
+def _patch_logging() -> None:
+    """A handler on the root logger would disable `logging.basicConfig`."""
+    call_handlers = logging.Logger.callHandlers
+
+    def overhear(self: logging.Logger, record: logging.LogRecord) -> None:
+        if not_from_a_worker(record):
+            for listener in list(_listeners):
+                with suppress(Exception):  # a record that cannot be formatted is for its handlers to report
+                    listener(record)
+        call_handlers(self, record)
+
+    logging.Logger.callHandlers = overhear  # type: ignore[method-assign]

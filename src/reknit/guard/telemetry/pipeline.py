@@ -5,6 +5,7 @@ import concurrent.futures.thread  # noqa: F401
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
@@ -15,6 +16,7 @@ from reknit.common.background import Worker
 from reknit.guard.telemetry import destinations, logs, otlp_json, sdk
 from reknit.guard.telemetry.collector import CollectorClient
 from reknit.guard.telemetry.destinations import SIGNALS, Destination, Post, Send
+from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.guard.telemetry.metrics import Metrics
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
@@ -35,7 +37,27 @@ def describe(service: str | None, version: str | None, environment: str | None, 
 
 
 class Pipeline:
-    def __init__(self, resource: Resource, post: Post, *, log_level: int | None, content: bool) -> None:
+    """One guard's export: it sorts finished spans into traces, logs and metrics, and queues them for each receiver.
+
+    Args:
+        resource: Whose telemetry it is.
+        post: Sends a request to the supervisor.
+        log_level: The level from which the application's records are exported; None for none.
+        content: Whether spans carry prompts and results, and so are large.
+        owns_logs: Says whether a record that is being logged in this context is this guard's.
+    """
+
+    def __init__(
+        self,
+        resource: Resource,
+        post: Post,
+        *,
+        log_level: int | None,
+        content: bool,
+        owns_logs: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._owns_logs = owns_logs
+        self._flushes = FlushRequests()
         self._resource = resource
         self._log_level = log_level
         self._finished: deque[LiveSpan] = deque(maxlen=2 * destinations.BACKLOG)
@@ -52,10 +74,22 @@ class Pipeline:
         self.senders = [destination.worker for destination in self._destinations]
 
     def start(self) -> None:
-        logs.listen(None if self._log_level is None else self._overhear)
+        """Start its threads, and listen to the application's log if that was asked for."""
+        if self._log_level is not None:
+            logs.add_listener(self._overhear)
         self.log(logging.INFO, "Reknit's guard started")
         for worker in (self.sorter, *self.senders):
             worker.start()
+
+    def stop_listening(self) -> None:
+        """Take no more of the application's log."""
+        logs.remove_listener(self._overhear)
+
+    def flush(self, deadline: float) -> bool:
+        """Send all that has finished. False if a receiver has not taken it in time."""
+        taken = [self._flushes.wait(self.sorter, deadline)]
+        taken += [destination.flush(deadline) for destination in self._destinations]
+        return all(taken)
 
     def emit(self, span: LiveSpan) -> None:
         self._finished.append(span)
@@ -71,7 +105,7 @@ class Pipeline:
         return len(self._finished) + max(len(one.queues.get("traces", ())) for one in self._destinations)
 
     def _overhear(self, record: logging.LogRecord) -> None:
-        if record.levelno >= (self._log_level or 0) and record.name != "reknit":
+        if record.levelno >= (self._log_level or 0) and record.name != "reknit" and self._owns_logs():
             self._offer("logs", [logs.of_application(record)])
 
     def _share(self, span: LiveSpan, processors: Any) -> None:
@@ -86,15 +120,16 @@ class Pipeline:
 
     def _sort(self) -> None:
         last = self.sorter.stopping
-        spans = [self._finished.popleft() for _ in range(len(self._finished))]
-        self._offer("traces", spans)
-        self._offer("logs", [record for span in spans if (record := logs.of_span(span))])
-        for span in spans:
-            self._metrics.add(span)
-        if last or time.monotonic() >= self._metrics_due:
-            self._metrics_due = time.monotonic() + _METRICS_EVERY
-            if data := self._metrics.collect():
-                self._offer("metrics", [data])
+        with self._flushes.serving() as flushing:
+            spans = [self._finished.popleft() for _ in range(len(self._finished))]
+            self._offer("traces", spans)
+            self._offer("logs", [record for span in spans if (record := logs.of_span(span))])
+            for span in spans:
+                self._metrics.add(span)
+            if last or flushing or time.monotonic() >= self._metrics_due:
+                self._metrics_due = time.monotonic() + _METRICS_EVERY
+                if data := self._metrics.collect():
+                    self._offer("metrics", [data])
 
     def _offer(self, signal: str, records: list[Any]) -> None:
         for destination in self._destinations:

@@ -9,12 +9,12 @@ from hashlib import blake2b
 from types import ModuleType
 from typing import Any, Final
 
+from reknit.common.coroutines import in_thread
 from reknit.common.time import rfc3339
 from reknit.guard.active import active_guard
 from reknit.guard.plans import approvals, attempts, entries, rollback, runner
 from reknit.guard.plans.entries import Saved, Write
 from reknit.guard.plans.journal import Journal
-from reknit.guard.plans.state import in_thread
 from reknit.guard.runs import open_frame
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.integrations.langgraph import PATCH
@@ -100,7 +100,7 @@ class _PlannedThread:
 
     def stream(self, start: Callable[..., Iterator[Any]], input: Any) -> Iterator[Any]:
         try:
-            input = self._enter(input, rollback.on_a_new_loop)
+            input = self._enter(input)
             while True:
                 try:
                     yield from start(input, self._config)
@@ -109,14 +109,14 @@ class _PlannedThread:
                         raise
                 if not self._case.rollback_due:
                     return
-                input = self._roll_back(rollback.on_a_new_loop)
+                input = self._roll_back()
         finally:
             self._leave()
 
     async def astream(self, start: Callable[..., Any], input: Any) -> AsyncIterator[Any]:
         self._call = MethodCaller(asyncio.get_running_loop())
         try:
-            input = await in_thread(partial(self._enter, input, rollback.on_the_runs_loop))
+            input = await in_thread(partial(self._enter, input))
             while True:
                 try:
                     async with aclosing(start(input, self._config)) as chunks:
@@ -127,11 +127,11 @@ class _PlannedThread:
                         raise
                 if not self._case.rollback_due:
                     return
-                input = await in_thread(partial(self._roll_back, rollback.on_the_runs_loop))
+                input = await in_thread(self._roll_back)
         finally:
             await in_thread(self._leave)
 
-    def _enter(self, input: Any, wait_for: rollback.Waiter) -> Any:
+    def _enter(self, input: Any) -> Any:
         from langgraph.types import Command
 
         case = self._case
@@ -142,7 +142,7 @@ class _PlannedThread:
         case.host = self
         with case.recording():
             case.take_up(ThreadStore(self._graph.checkpointer, case.thread, self._call, plan, resuming=resuming))
-        runner.take_up(case, wait_for)
+        runner.take_up(case)
         if not resuming:
             for asked in approvals.open_questions(case):
                 approvals.answer_here(case, asked, "withdrawn")
@@ -172,10 +172,10 @@ class _PlannedThread:
             approvals.answer_here(self._case, waiting[id], decision)
         return replace(command, resume=rest) if rest or command.update or command.goto else None
 
-    def _roll_back(self, wait_for: rollback.Waiter) -> Any:
+    def _roll_back(self) -> Any:
         """Gives the input with which the graph goes on."""
         self._attempt.refusal = None  # the graph has ended its tasks
-        rollback.roll_back(self._case, wait_for)
+        rollback.roll_back(self._case)
         return None
 
     def _leave(self) -> None:

@@ -1,0 +1,51 @@
+"""`reknit.Run`: what the code inside a run can do with it."""
+
+from typing import Any
+
+from reknit.guard import runs
+
+
+class Run:
+    """One piece of work, as `reknit.run` gives it. It is not made directly.
+
+    Example:
+        with reknit.run("answer") as run:
+            run.set(customer_tier="gold")
+            run.score("answered", 1)
+    """
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: runs.Run) -> None:
+        self._state = state
+
+    @property
+    def id(self) -> str:
+        """The run's id, for `reknit.score` and `reknit runs ID`."""
+        return self._state.id
+
+    def score(self, name: str, value: float) -> None:
+        """Record how good the outcome was, from 0 to 1."""
+        self._state.score(name, value)
+
+    def fail(self, reason: str) -> None:
+        """Count the run as failed, though it raises nothing. The reason is exported."""
+        self._state.fail(reason)
+
+    def set(self, **attributes: Any) -> None:
+        """Put attributes of your own on the run's span. They are exported."""
+        self._state.span.set_attributes(attributes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other._state is self._state
+
+    def __hash__(self) -> int:
+        return hash(self._state)
+
+    def __repr__(self) -> str:
+        return f"<reknit.Run {self._state.name!r} {self.id}>"
+
+
+def state_of(run: Run) -> runs.Run:
+    """The guard's own record of a run."""
+    return run._state
