@@ -6,9 +6,9 @@ An agent's runs are expected to count, and a fork's do not: the supervisor would
 from contextlib import ExitStack
 from uuid import uuid4
 
-from reknit import startup
 from reknit.common import background
 from reknit.guard import state
+from reknit.guard.options import supervisor_url
 from reknit.guard.state import Guard, Settings
 from reknit.rewind.names import FORKS_SERVICE
 from reknit.rewind.requests import Target
@@ -37,7 +37,7 @@ class WorkerGuard:
         if self._started:
             return
         resource = describe(target.service or FORKS_SERVICE, None, target.environment, str(uuid4()))
-        post = Connection(startup._url()).post
+        post = Connection(supervisor_url()).post
         pipeline = Pipeline(resource, post, log_level=None, content=guard.settings.capture_content)
         guard.emit = pipeline.emit
         self._started = True
