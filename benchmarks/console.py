@@ -3,7 +3,7 @@
     python -m benchmarks.console [--spans 1000000] [--hours 1]
 
 The telemetry is made up: runs of five spans in four services, four runs to a session, spread over the last hours, and
-one run of 5,000 spans. Half of it falls under an incident's cure, so that the picture has to count a side of each.
+one run of 5,000 spans. Half of it falls under an incident's cure, so that the chart has to count a side of each.
 Rewind is left out: it reads checkpoints, not spans. Processor time, the server's mean, needs Linux.
 """
 

@@ -110,9 +110,15 @@ def test_an_incident_is_watched_to_its_verdict(stage):
         expect(page.locator("#story")).to_contain_text(verdict.replace("_", " ").capitalize())
         expect(page.locator("#stages li")).to_contain_text(["Detect", "Diagnose", "Decide", "Heal", "Verify", "Report"])
         for label in ("Limit 30%", "cure applied", "Verdict", "Treated", "Holdout"):
-            expect(page.locator("#picture")).to_contain_text(label, ignore_case=True)
-        last = page.evaluate("Object.fromEntries(picture.data.filter(t => t.name).map(t => [t.name, t.y.at(-1)]))")
-        assert last["Treated"] < 0.3 and last["Treated"] < last["Holdout"]
+            expect(page.locator("#chart")).to_contain_text(label, ignore_case=True)
+        ends = page.evaluate(
+            "['.treated .curve', '.limit line', '.holdout .curve'].map(one => document.querySelector(`#chart ${one}`))"
+            ".map(line => line.getPointAtLength(line.getTotalLength()).y)"
+        )
+        assert ends[0] > max(ends[1:])  # lower on the screen
+        size = page.locator("#chart").bounding_box()
+        page.locator("#chart").hover(position={"x": size["width"] - 70, "y": 150})
+        expect(page.locator("#chart .tooltip")).to_contain_text(re.compile(r"Treated: [\d.]+% \(\d+ of \d+\)"))
         accessible(page)
 
         page.get_by_role("link", name="Whole incident").click()

@@ -14,7 +14,7 @@ from reknit.presentation import formats
 from reknit.protocol import names, plan_names
 from reknit.protocol.records import Event
 from reknit.server.api.series import IncidentSeries
-from reknit.server.console import forms, picture, waterfall
+from reknit.server.console import chart, forms, waterfall
 from reknit.store.incidents import AppliedCure, Incident, Judgement
 from reknit.store.state import StateChanges
 from testkit.telemetry import START, guarded_run, span
@@ -83,13 +83,13 @@ def test_bad_addresses_get_a_page_that_says_why(sign_in):
         assert (reply.status_code, words in reply.text, "<main" in reply.text) == (status, True, True), path
 
 
-def test_the_picture_keeps_treated_and_holdout_apart(served, sign_in):
+def test_the_chart_keeps_treated_and_holdout_apart(served, sign_in):
     served.send(runs(6, start=CURED - 0.2, tool_fails=True))
     served.send(runs(8, start=CURED + 0.2, stamp={names.TREATED: "other,lease1"}))
     served.send(runs(4, start=CURED + 0.2, tool_fails=True, stamp={names.HOLDOUT: "lease1", names.TREATED: "other"}))
     store(served, INCIDENT)
     page = sign_in().get("/incidents/abc123").text
-    drawn = json.loads(html.unescape(re.search(r'data-picture="(.*?)"', page)[1]))
+    drawn = json.loads(html.unescape(re.search(r'data-chart="(.*?)"', page)[1]))
     found = [(line["side"], [(dot["bad"], dot["events"]) for dot in line["dots"]]) for line in drawn["lines"]]
     assert found == [("all", [(6, 6)]), ("holdout", [(4, 4)]), ("treated", [(0, 8)])]
     assert drawn["limit"] == 0.3
@@ -103,19 +103,19 @@ def series(points, **fields):
 
 def test_a_line_pools_only_as_many_steps_as_it_needs():
     measured = series([(0, 20, 20), (1, 20, 0), (2, 20, 0), (3, 40, 10)])
-    assert [dot.value for dot in picture.pooled(measured.points, measured)] == [1, 0.5, 0, 0.25]
+    assert [dot.value for dot in chart.pooled(measured.points, measured)] == [1, 0.5, 0, 0.25]
 
 
 def test_a_silence_is_drawn_as_zero_and_not_as_a_gap():
     silent = replace(INCIDENT, failure="telemetry_silence")
-    drawn = picture.draw(silent, None, series([(0, 2, 0), (3, 1, 0)]))
+    drawn = chart.draw(silent, None, series([(0, 2, 0), (3, 1, 0)]))
     assert (drawn.limit, [dot.value for dot in drawn.lines[0].dots]) == (None, [120, 0, 0, 60])
 
 
-def test_traffic_that_the_cure_does_not_reach_stays_in_the_picture():
+def test_traffic_that_the_cure_does_not_reach_stays_in_the_chart():
     treated = [Point(time=1, events=10, bad=0)]
     partial = replace(LEASE, started_at=1, judgement=Judgement(design="holdout", coverage=0.25))
-    drawn = picture.draw(INCIDENT, partial, series([(1, 40, 30)], treated=treated))
+    drawn = chart.draw(INCIDENT, partial, series([(1, 40, 30)], treated=treated))
     assert [(line.side, line.dots[0].value) for line in drawn.lines] == [("all", 0.75), ("treated", 0)]
 
 

@@ -23,11 +23,11 @@ from reknit.server.services import Services
 from reknit.store import database
 from reknit.supervisor.errors import NoLeader
 
-# Scripts come only from here. Plotly writes its own style sheets, and bars are sized by style attributes.
+# Scripts come only from here. Bars are sized by style attributes.
 _HEADERS: Final = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",

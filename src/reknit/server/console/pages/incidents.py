@@ -8,7 +8,7 @@ from fastapi.responses import PlainTextResponse
 
 from reknit.evidence.protocol import EvidenceError
 from reknit.server.api import cures, reports, series
-from reknit.server.console import picture
+from reknit.server.console import chart
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.recent import recent
 from reknit.server.console.rendering import go_to, page, page_router
@@ -54,7 +54,7 @@ def show_incident(
     unmeasured = None
     try:
         measured = recent(request, ("series", id, lease, view), lambda: series.get_series(services, id, lease, view))
-        drawn = picture.draw(incident, treatment, measured)
+        drawn = chart.draw(incident, treatment, measured)
         noun = measured.noun
     except (EvidenceError, HTTPException) as error:  # the record, and the way to revert, must still be there
         unmeasured = error.detail if isinstance(error, HTTPException) else str(error)
@@ -64,9 +64,9 @@ def show_incident(
         incident=incident,
         treatment=treatment,
         stages={name: [stage for stage in incident.stages if stage.name == name] for name in _STAGES},
-        picture=drawn,
-        picture_json=msgspec.json.encode(drawn).decode(),
-        pool=picture.POOL,
+        chart=drawn,
+        chart_json=msgspec.json.encode(drawn).decode(),
+        pool=chart.POOL,
         noun=noun,
         unmeasured=unmeasured,
         view=view,

@@ -4,10 +4,13 @@ import re
 import time
 from dataclasses import replace
 
+from typer.testing import CliRunner
+
+from reknit.cli import app
 from reknit.config.model import Config
 from reknit.evidence.protocol import EvidenceError, Point
 from reknit.server.api import faults, status
-from reknit.server.console import picture, recent
+from reknit.server.console import chart, recent
 from reknit.store.incidents import Judgement, Side, Stage
 from testkit.serving import in_process
 from tests.console.test_pages import CURED, INCIDENT, LEASE, runs, series, store
@@ -26,8 +29,18 @@ def down(*arguments, **options):
     raise EvidenceError("SigNoz does not answer")
 
 
-def test_a_success_is_shown_only_while_it_stands(served, sign_in):
+def in_the_terminal(url, *arguments):
+    command = ["incidents", *arguments, "--url", url]
+    return (
+        CliRunner()
+        .invoke(app, command, env={"FORCE_COLOR": "1", "NO_COLOR": None, "TERM": "xterm", "COLUMNS": "200"})
+        .stdout
+    )
+
+
+def test_the_console_and_the_command_show_a_success_only_while_it_holds(served, sign_in):
     http = sign_in()
+    colours = {"good": "\x1b[32m", "warn": "\x1b[33m", "bad": "\x1b[31m"}
     for changes, tone, badge, headline in [
         ({}, "good", "Healed", "in hand"),
         ({"treatments": (NO_HOLDOUT,)}, "good", "Healed, no holdout", "in hand"),
@@ -53,6 +66,9 @@ def test_a_success_is_shown_only_while_it_stands(served, sign_in):
         page = http.get("/incidents/abc123").text
         for text in (page, http.get("/incidents").text):
             assert re.search(r'class="badge (\w+)">.*?</svg>(.*?)<', text).groups() == (tone, badge), changes
+        for text in (in_the_terminal(served.url), in_the_terminal(served.url, "abc123")):
+            assert f"{colours[tone]}{badge}\x1b[0m" in text, changes
+            assert (colours["good"] in text) == (tone == "good"), changes
         assert ("<strong>Healed." in page) == (tone == "good"), changes
         assert ("#i-good" in part(r'id="stages"(.*?)</ol>', page)) == (tone == "good"), changes
         assert ("no holdout" in part(r'id="story"(.*?)</dl>', page)) == ("no holdout" in badge), changes
@@ -111,9 +127,9 @@ def test_a_silence_has_no_share_of_bad_events(served, sign_in, monkeypatch):
     assert "50%" not in http.get("/incidents/abc123").text
 
 
-def test_traffic_stays_in_the_picture_when_no_agent_holds_the_lease_any_more():
+def test_traffic_stays_in_the_chart_when_no_agent_holds_the_lease_any_more():
     dropped = replace(LEASE, started_at=1, judgement=Judgement(design="holdout", coverage=0.0))
-    drawn = picture.draw(INCIDENT, dropped, series([(1, 40, 30)], treated=[Point(time=1, events=10, bad=0)]))
+    drawn = chart.draw(INCIDENT, dropped, series([(1, 40, 30)], treated=[Point(time=1, events=10, bad=0)]))
     assert drawn.sides == ["all", "treated"]
 
 
@@ -141,7 +157,7 @@ def test_a_mode_of_ones_own_is_drawn(tmp_path):
         served.send(runs(5, start=CURED - 1, tool_fails=True))
         store(served, replace(INCIDENT, failure="broken_search", target_kind=measure.target_kind, target=""))
         served.http.post("/sign-in", data={"token": served.tokens["viewer"]})
-        assert "data-picture" in served.http.get("/incidents/abc123").text
+        assert "data-chart" in served.http.get("/incidents/abc123").text
 
 
 def test_an_empty_overview_on_signoz_does_not_send_exporters_here(served, sign_in, monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
 
+from reknit.common.figures import number, percent
 from reknit.evidence.protocol import Point
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import wilson
@@ -16,57 +17,70 @@ _COVERED: Final = 0.95
 
 
 @dataclass(frozen=True, slots=True)
-class Dot:
+class ChartDot:
+    """A line's value at one time, with its 95% interval."""
+
     time: float
     value: float
     low: float
     high: float
     bad: int
     events: int
+    text: str  # for the tooltip
 
 
 @dataclass(frozen=True, slots=True)
 class ChartLine:
+    """The measure over time, for all traffic or for one side of a trial."""
+
     side: Literal["all", "treated", "holdout"]
-    dots: list[Dot]
+    dots: list[ChartDot]
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class ChartMark:
+    """A labelled moment, such as when the cure was applied."""
+
     kind: Literal["detected", "cure", "verdict", "ended"]
     time: float
-    text: str  # our own words, never telemetry's: the chart reads tags in its labels
+    text: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Picture:
+class Chart:
+    """All that static/chart.js draws."""
+
     start: float
     end: float
     limit: float | None  # None when the lines are runs a minute
+    limit_text: str
     lines: list[ChartLine]
-    marks: list[Mark]
+    marks: list[ChartMark]
 
     @property
     def sides(self) -> list[str]:
+        """The sides that have a line."""
         return list(dict.fromkeys(line.side for line in self.lines))
 
 
-def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeries) -> Picture:
-    marks = [Mark("detected", incident.opened_at, "Detected")]
+def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeries) -> Chart:
+    """The chart of an incident's series, around one of its cures."""
+    marks = [ChartMark("detected", incident.opened_at, "Detected")]
     if treatment:
-        marks.append(Mark("cure", treatment.started_at, "Cure applied"))
+        marks.append(ChartMark("cure", treatment.started_at, "Cure applied"))
         if treatment.verdict_at and (verdict := treatment.judgement.verdict):
-            marks.append(Mark("verdict", treatment.verdict_at, f"Verdict: {verdict.replace('_', ' ')}"))
+            marks.append(ChartMark("verdict", treatment.verdict_at, f"Verdict: {verdict.replace('_', ' ')}"))
         if treatment.ended_at:
-            marks.append(Mark("ended", treatment.ended_at, "Cure ended"))
+            marks.append(ChartMark("ended", treatment.ended_at, "Cure ended"))
         if treatment.started_at - incident.opened_at < series.step:
-            marks[:2] = [Mark("cure", treatment.started_at, "Detected, cure applied")]
+            marks[:2] = [ChartMark("cure", treatment.started_at, "Detected, cure applied")]
     silence = is_absence(incident.failure)
     lines = [_rate(series)] if silence else _shares(treatment, series)
-    return Picture(
+    return Chart(
         start=series.start,
         end=series.end,
         limit=None if silence else incident.limit,
+        limit_text=f"Limit {percent(incident.limit)}",
         lines=[line for line in lines if line.dots],
         marks=[mark for mark in marks if series.start <= mark.time <= series.end],
     )
@@ -88,22 +102,24 @@ def _shares(treatment: AppliedCure | None, series: IncidentSeries) -> list[Chart
     ]
 
 
-def pooled(points: Sequence[Point], series: IncidentSeries) -> list[Dot]:
+def pooled(points: Sequence[Point], series: IncidentSeries) -> list[ChartDot]:
     """At the end of each step, the share over as many of the latest steps as hold POOL events."""
     dots = []
     first = 0
     events = 0
     bad = 0
     for point in points:
-        events = events + point.events
-        bad = bad + point.bad
+        events += point.events
+        bad += point.bad
         while events - points[first].events >= POOL:
-            events = events - points[first].events
-            bad = bad - points[first].bad
-            first = first + 1
+            events -= points[first].events
+            bad -= points[first].bad
+            first += 1
         if events >= _FEWEST or point is points[-1]:
             low, high = wilson(bad, events)
-            dots.append(Dot(min(point.time + series.step, series.end), bad / events, low, high, bad, events))
+            time = min(point.time + series.step, series.end)
+            text = f"{percent(bad / events)} ({number(bad)} of {number(events)})"
+            dots.append(ChartDot(time, bad / events, low, high, bad, events, text))
     return dots
 
 
@@ -111,7 +127,9 @@ def _rate(series: IncidentSeries) -> ChartLine:
     """A step with no point had no runs, which is the very thing to show. The last step is not over yet."""
     runs = {round((point.time - series.start) / series.step): point.events for point in series.points}
     dots = []
-    for number in range(int((series.end - series.start) / series.step)):
-        rate = 60 * runs.get(number, 0) / series.step
-        dots.append(Dot(series.start + (number + 1) * series.step, rate, rate, rate, 0, runs.get(number, 0)))
+    for index in range(int((series.end - series.start) / series.step)):
+        count = runs.get(index, 0)
+        rate = 60 * count / series.step
+        time = series.start + (index + 1) * series.step
+        dots.append(ChartDot(time, rate, rate, rate, 0, count, f"{number(rate)} a minute"))
     return ChartLine("all", dots)
