@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import time_ns
 from typing import TYPE_CHECKING, Any, Final
 
@@ -220,7 +220,8 @@ class Frame:
     agent: str | None
     tallies: tuple[Tally, ...]
     limits: tuple[Limit, ...]
-    detached: bool = False  # its calls are handed it, and neither read nor set a context variable
+    # Its calls are handed it, and neither read nor set a context variable.
+    detached: bool = field(default=False, kw_only=True)
 
     def refusal(self) -> ReknitError | None:
         if self.run.stop is not None:
