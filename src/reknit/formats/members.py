@@ -4,17 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def member(value: Any, key: str) -> Any:
-    """A member of a JSON object, or of the model that a client parsed it into; None if there is none."""
-    if value is None:
-        return None
+def members_of(value: Any) -> Mapping[str, Any]:
+    """The members of a JSON object, or of the model that a client parsed it into. Anything else has none."""
     if isinstance(value, dict):
-        return value.get(key)
-    members = getattr(value, "__dict__", {})
-    if key in members:
-        return members[key]
+        return value
+    declared: Mapping[str, Any] = getattr(value, "__dict__", {})
     extra = getattr(value, "__pydantic_extra__", None)
-    return extra.get(key) if extra else None
+    return {**extra, **declared} if extra else declared
 
 
 def plain(value: Any) -> Any:

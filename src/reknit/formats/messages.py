@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 from reknit.formats.base import Body
-from reknit.formats.members import member, plain, without
+from reknit.formats.members import members_of, plain, without
 from reknit.formats.registry import register
 from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap
 from reknit.formats.streams import StreamReader
@@ -47,14 +47,15 @@ class MessagesFormat(RoleContentFormat):
 
     def read_usage(self, counts: Any) -> Usage | None:
         """The usage, whose input tokens leave out the cached ones."""
-        uncached = count(counts, "input_tokens")
-        output = count(counts, "output_tokens")
+        members = members_of(counts)
+        uncached = count(members.get("input_tokens"))
+        output = count(members.get("output_tokens"))
         if uncached is None or output is None:
             return None
-        read = count(counts, "cache_read_input_tokens") or 0
-        written = count(counts, "cache_creation_input_tokens") or 0
-        hour = count(member(counts, "cache_creation"), "ephemeral_1h_input_tokens") or 0
-        searches = count(member(counts, "server_tool_use"), "web_search_requests") or 0
+        read = count(members.get("cache_read_input_tokens")) or 0
+        written = count(members.get("cache_creation_input_tokens")) or 0
+        hour = count(members_of(members.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
+        searches = count(members_of(members.get("server_tool_use")).get("web_search_requests")) or 0
         return Usage(uncached + read + written, output, read, written, hour, searches)
 
     def stream_reader(self) -> StreamReader:

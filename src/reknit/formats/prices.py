@@ -61,6 +61,12 @@ class Price:
             + usage.output * self.output
         ) / 1e6 + usage.searches * self.search
 
+    def of_uncached(self, input: int, output: int) -> float:
+        """The cost of a call that uses no cache and no search, in dollars."""
+        if self.tiers:
+            return self.of(Usage(input, output))
+        return (input * self.input + output * self.output) / 1e6
+
 
 @lru_cache(maxsize=1024)
 def listed_price(model: str, provider: str | None = None, url: str | None = None) -> Price | None:

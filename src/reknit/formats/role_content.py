@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 from reknit.formats.base import Body, Speaker, WireFormat, WireRequest, WireResponse
-from reknit.formats.members import member, plain, without
+from reknit.formats.members import members_of, plain, without
 from reknit.formats.streams import ServerSentEvents, StreamReader
 from reknit.formats.usage import Usage, count
 
@@ -47,7 +47,7 @@ class RoleContentFormat(WireFormat):
         tools = body.get("tools")
         if not isinstance(tools, list | tuple):
             return []
-        kinds = [member(tool, "type") for tool in tools]
+        kinds = [members_of(tool).get("type") for tool in tools]
         return [kind for kind in kinds if isinstance(kind, str) and kind.startswith(_HOSTED_TOOLS)]
 
     def is_media(self, part: dict[str, Any]) -> bool:
@@ -133,22 +133,19 @@ class RoleContentFormat(WireFormat):
 
     def read_response(self, response: Any) -> WireResponse:
         """The response's `usage`, `model` and `error`, and the member that `answer_key` names."""
-        return WireResponse(
-            self.read_usage(member(response, "usage")),
-            member(response, "model"),
-            member(response, self.answer_key),
-            member(response, "error"),
-        )
+        members = members_of(response)
+        usage = self.read_usage(members.get("usage"))
+        return WireResponse(usage, members.get("model"), members.get(self.answer_key), members.get("error"))
 
     def error_message(self, error: Any) -> str:
         """The error's `message` and `code`, whether or not it is wrapped in an `error`."""
-        error = member(error, "error") or error
-        return f"{member(error, 'message') or error} {member(error, 'code')}"
+        error = members_of(error).get("error") or error
+        members = members_of(error)
+        return f"{members.get('message') or error} {members.get('code')}"
 
     def error_status(self, error: Any) -> int | None:
         """The error's `status_code`."""
-        status: int | None = member(error, "status_code")
-        return status
+        return members_of(error).get("status_code")
 
 
 class JsonEventReader(StreamReader):
@@ -208,14 +205,19 @@ def positive_cap(cap: Any) -> int | None:
 
 def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key: str) -> Usage | None:
     """A usage object of either of OpenAI's formats, which differ only in these keys."""
-    input = count(counts, input_key)
-    output = count(counts, output_key)
+    members = members_of(counts)
+    input = count(members.get(input_key))
+    output = count(members.get(output_key))
     if input is None or output is None:
         return None
     # Some providers count reasoning beside the output rather than in it, which only the total shows.
-    output = max(output, (count(counts, "total_tokens") or 0) - input)
-    details = member(counts, details_key)
-    return Usage(input, output, count(details, "cached_tokens") or 0, count(details, "cache_write_tokens") or 0)
+    output = max(output, (count(members.get("total_tokens")) or 0) - input)
+    if members.get(details_key) is None:
+        return Usage(input, output)
+    details = members_of(members[details_key])
+    read = count(details.get("cached_tokens")) or 0
+    written = count(details.get("cache_write_tokens")) or 0
+    return Usage(input, output, read, written)
 
 
 def _from_user(text: str) -> dict[str, str]:

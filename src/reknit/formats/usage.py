@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from reknit.formats.members import member
-
 
 class Usage(NamedTuple):
     """A call's tokens, counted the same way for every provider."""
@@ -17,7 +15,6 @@ class Usage(NamedTuple):
     estimated: bool = False
 
 
-def count(counts: Any, key: str) -> int | None:
+def count(value: Any) -> int | None:
     """One of a provider's counts. None if it is absent or absurd: a negative one would switch a budget off."""
-    value = member(counts, key)
     return int(value) if type(value) in (int, float) and 0 <= value < 1e12 else None

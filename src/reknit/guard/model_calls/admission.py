@@ -26,8 +26,8 @@ _LONGEST_PAUSE_SECONDS: Final = 0.2
 class PendingModelCall(Call):
     """A model call up to the moment when it is sent. Making one raises a ReknitError if it is refused.
 
-    With no `frame`, it joins the run of the current context, and its span becomes the current one. With a `frame`,
-    it neither takes its place from the context nor changes that, so calls of many runs can share a thread.
+    With no `frame`, it joins the run of the current context. With a detached one, it neither reads nor changes
+    the context, so calls of many runs can share a thread.
     """
 
     _need: Need | None = None
@@ -45,12 +45,7 @@ class PendingModelCall(Call):
         }
         super().__init__(guard, f"chat {asked}", attributes, frame)
         self.request = OutgoingRequest(endpoint, wire, asked, self.run, self.span)
-        if frame is None:
-            self.span.activate()
-        elif frame is self.frame:
-            self.span.trace_id = frame.span.trace_id
-            self.span.parent_id = frame.span.span_id
-            self.span.flags = frame.span.flags
+        self.activate()
         self.check_latch()
         self.follow(asked)
         try:

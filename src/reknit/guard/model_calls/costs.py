@@ -22,8 +22,8 @@ def need_of(request: OutgoingRequest) -> Need:
     cap = request.format.output_cap(body)
     output = cap or UNCAPPED_OUTPUT
     price = request.price(request.model)
-    least_usd = price.of(Usage(prompt, 1)) if price else None
-    most_usd = price.of(Usage(prompt, output)) if price else None
+    least_usd = price.of_uncached(prompt, 1) if price else None
+    most_usd = price.of_uncached(prompt, output) if price else None
     return Need(request.model, prompt + 1, prompt + output, least_usd, most_usd, cap is not None)
 
 

@@ -31,8 +31,7 @@ class OutgoingRequest:
         """Make the changes that the run's leases call for. A retry after an overflow is also cut to `trim_to`."""
         for kind in self.format.hosted_tools(self.wire.body):
             self.guard.warn(f"{kind} runs at the provider, so no limit, plan or cure reaches its calls")
-        treated = self._run.cures()
-        leases = [lease for lease in treated if lease.target_kind != "model" or lease.target == self.asked]
+        leases = [lease for lease in self._run.cures() if lease.target_kind != "model" or lease.target == self.asked]
         for lease in leases:
             cure_named(lease.cure).change_prompt(self, lease)
         if trim_to is not None:

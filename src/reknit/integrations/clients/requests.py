@@ -161,15 +161,15 @@ def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
         if options.method.lower() != "post":
             return None
         path = options.url.partition("?")[0]
-        format = format_for(path)
+        endpoint = _endpoint(client, provider, path)
         body = options.json_data
-        if format is None or not isinstance(body, dict):
+        if endpoint is None or not isinstance(body, dict):
             _warn_if_billed(guard, provider, path)
             return None
         if options.extra_json:  # which overrides the body, model included
             merged = {**body, **options.extra_json}
             body = {key: value for key, value in merged.items() if type(value).__name__ != "Omit"}
-        return _Attempts(guard, Endpoint(format, provider, _address(client)), WireRequest(path, body), options)
+        return _Attempts(guard, endpoint, WireRequest(path, body), options)
     except Exception as error:
         guard.fault(f"reading a request of {provider}", error)
         return None
@@ -182,11 +182,15 @@ def _warn_if_billed(guard: Guard, provider: str, path: str) -> None:
             return
 
 
-def _address(client: Any) -> str:
-    """The client's base address. It is kept on the client, since writing a URL out takes microseconds."""
+def _endpoint(client: Any, provider: str, path: str) -> Endpoint | None:
+    """None if the path is no model call's. The latest is kept on the client, since writing a URL out is slow."""
     url = client.base_url
-    known = client.__dict__.get("_reknit_address")
-    if known is None or known[0] is not url:
-        known = (url, str(url))
-        client._reknit_address = known
-    return str(known[1])
+    latest: tuple[object, str, Endpoint] | None = client.__dict__.get("_reknit_endpoint")
+    if latest is not None and latest[0] is url and latest[1] == path:
+        return latest[2]
+    format = format_for(path)
+    if format is None:
+        return None
+    endpoint = Endpoint(format, provider, str(url))
+    client._reknit_endpoint = (url, path, endpoint)
+    return endpoint
