@@ -7,7 +7,7 @@ def main() -> None:
     """Run the command or, where only the guard is installed, say what to install."""
     try:
         import reknit.cli
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if error.name != "reknit.cli":
             raise
         sys.exit(str(error))
