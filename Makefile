@@ -3,13 +3,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt
 NODE_TESTS := tests/evidence/node
 
-.PHONY: demo test lint plain-install
+.PHONY: demo test lint installs
 
 demo: .venv/demo-installed
 	$(BIN)/reknit demo
 
 test: .venv/test-installed $(if $(shell command -v npm),$(NODE_TESTS)/node_modules)
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup $(TEST_OPTIONS)
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .
@@ -17,13 +17,9 @@ lint: .venv/test-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A wheel with no extras, outside the checkout, must run the demo.
-plain-install: $(BIN)/uv
-	folder=$$(mktemp -d) && trap 'rm -rf $$folder' EXIT && \
-	$(BIN)/uv build --quiet --wheel --out-dir $$folder && \
-	$(PYTHON) -m venv --without-pip $$folder/venv && \
-	$(INSTALL) --python $$folder/venv $$folder/*.whl && \
-	cd $$folder && venv/bin/reknit demo --fault tool_errors --rate 20
+# Both distributions, installed outside the checkout: from wheels, from git, and with their lowest versions.
+installs: .venv/test-installed
+	$(BIN)/pytest -n 2 packaging/checks
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -15,8 +15,20 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 GUARD = ROOT / "packaging/guard"
 FRAMEWORKS = ["crewai", "google-adk", "strands-agents", "semantic-kernel", "llama-index", "arize-phoenix-otel"]
-# The suites that need none of the frameworks, whose own bounds would hide ours.
-AT_LOWEST = (HERE / "at_lowest.txt").read_text().split()
+# Tests that between them use each dependency, and need no framework, whose own bounds would hide ours.
+AT_LOWEST = [
+    "tests/cli",
+    "tests/config",
+    "tests/store",
+    "tests/stored/test_format_1.py::test_a_backup_restores",
+    "tests/server/test_api.py",
+    "tests/server/test_otlp_over_grpc.py",
+    "tests/operations/test_tls.py",
+    "tests/supervisor/test_delivery.py",
+    "tests/evidence/test_decoding.py",
+    "tests/guard/test_processes.py::test_a_collector_can_speak_grpc",
+    "tests/plans/test_rollback.py",
+]
 
 
 def uv(*arguments, **options):
@@ -68,6 +80,11 @@ def assert_guards(programs, folder, monkeypatch):
         assert [found["service"] for found in served.get("runs")] == ["installed"] * 3
 
 
+def assert_demo_heals(programs, folder):
+    done = run(folder, programs / "reknit", "demo", "--fault", "tool_errors", "--rate", "20")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_guard_is_small(guard):
     packages = json.loads(uv("pip", "list", "--python", guard.parent, "--format", "json"))
     files = [path for path in guard.parent.glob("lib/*/site-packages/**/*") if path.suffix != ".pyc"]
@@ -115,9 +132,7 @@ def test_the_whole_package_installs_from_a_git_url(tmp_path):
 
 
 def test_the_whole_package_runs_the_demo_from_a_wheel(tmp_path):
-    programs = install(tmp_path, "--constraint", ROOT / "constraints.txt", wheel(ROOT, tmp_path))
-    done = run(tmp_path, programs / "reknit", "demo", "--fault", "tool_errors", "--rate", "20")
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert_demo_heals(install(tmp_path, "--constraint", ROOT / "constraints.txt", wheel(ROOT, tmp_path)), tmp_path)
 
 
 @pytest.mark.timeout(900)
@@ -125,10 +140,11 @@ def test_the_whole_package_works_with_its_lowest_versions(tmp_path):
     programs = install(tmp_path, "--resolution", "lowest-direct", "--compile-bytecode", "--editable", ROOT)
     lowest = tmp_path / "lowest.txt"
     lowest.write_text(uv("pip", "freeze", "--python", programs.parent, "--exclude-editable"))
-    checks = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "trustme", "jsonschema", "lark"]
+    checks = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "trustme", "psycopg[binary]"]
     uv("pip", "install", "--python", programs.parent, "--constraint", lowest, *checks)
     done = run(ROOT, programs / "pytest", "-q", "-n", "2", "--dist", "loadgroup", *AT_LOWEST)
     assert done.returncode == 0, done.stdout[-10_000:]
+    assert_demo_heals(programs, tmp_path)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
