@@ -23,7 +23,7 @@ from tests.console import refunds
 from tests.explain.scripted import scripted
 
 HERE = Path(__file__).parent
-PATIENCE = 120_000  # milliseconds
+TIMEOUT_MILLISECONDS = 120_000
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 ORDERS = {"order-1041": 40, "order-1042": 85, "order-1043": -1, "order-1044": 60, "order-1045": 240}
 
@@ -47,7 +47,7 @@ class Stage:
         """Signed in, unless the role is None. An error in the browser, or a request to another site, fails the test."""
         options = {"viewport": {"width": 1440, "height": 900}, **options}
         with closing(self.browser.new_context(base_url=self.url, **options)) as context:
-            context.set_default_timeout(PATIENCE)
+            context.set_default_timeout(TIMEOUT_MILLISECONDS)
             page, problems = context.new_page(), []
             page.on("console", lambda message: message.type == "error" and problems.append(message.text))
             page.on("pageerror", lambda error: problems.append(str(error)))
@@ -108,7 +108,7 @@ def staged(folder):
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
         missing("Chromium is not installed")
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT_MILLISECONDS)
     with SqliteSaver.from_conn_string(str(folder / "checkpoints.db")) as saver:
         for thread, paid in ORDERS.items():
             with suppress(ValueError):

@@ -13,8 +13,8 @@ from reknit.evidence.protocol import EvidenceError, Point, RunDetail
 from reknit.presentation import formats
 from reknit.protocol import names, plan_names
 from reknit.protocol.records import Event
-from reknit.server.api.series import IncidentSeries
 from reknit.server.console import chart, forms, waterfall
+from reknit.server.saved_series import IncidentSeries
 from reknit.store.incidents import AppliedCure, Incident, Judgement
 from reknit.store.state import StateChanges
 from testkit.telemetry import START, guarded_run, span

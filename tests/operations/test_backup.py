@@ -21,7 +21,7 @@ from testkit.helpers import eventually
 from testkit.serving import in_process
 from testkit.telemetry import START, guarded_run, metrics_request, traces_request
 from tests.operations.processes import reknit
-from tests.server.test_housekeeping import incident
+from tests.server.test_retention import incident
 
 
 def opened(folder):

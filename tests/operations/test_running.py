@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy.exc import OperationalError
 
-from reknit.cli.logs import LogOutput
+from reknit.cli.logs import LogFormatter
 from reknit.store.database import Database
 from reknit.store.state import StateStore
 from testkit.helpers import eventually
@@ -172,7 +172,7 @@ def test_no_secret_that_an_error_quotes_reaches_the_log_and_no_text_forges_a_lin
     except ValueError:
         record = logging.LogRecord("reknit", logging.ERROR, "", 1, "one\ntwo\x1b %s", (secrets,), sys.exc_info())
     for style in ("text", "json"):
-        log = LogOutput(style)
+        log = LogFormatter(style)
         log.hide(lambda: ["a-chosen-token"])
         line = log.format(record)
         assert line.count("***") == 8 and "\x1b" not in line and "\ntwo" not in line

@@ -154,7 +154,7 @@ def test_what_is_missing_names_the_extra(installed, command, said, monkeypatch):
 
 def test_the_server_and_the_commands_load_no_langgraph():
     code = "import sys; sys.modules.update(langgraph=None, langchain_core=None); import reknit.server.app, "
-    subprocess.run([sys.executable, "-c", code + "reknit.cli.commands.rewind_demo"], check=True)
+    subprocess.run([sys.executable, "-c", code + "reknit.cli.views.coding_demo"], check=True)
 
 
 def test_the_command_starts_its_subprocess_before_it_loads_anything_slow():

@@ -12,7 +12,7 @@ from reknit.config.model import Config
 from reknit.demo.harness.processes import Sandbox
 from reknit.measures import own_telemetry
 from reknit.protocol import names
-from reknit.server.runtime import signoz as attendant
+from reknit.server.runtime import signoz as signoz_reporter
 from reknit.server.runtime.assembly import ServeError
 from reknit.supervisor.outbox import outage
 from testkit.helpers import eventually
@@ -63,7 +63,7 @@ def test_it_does_not_start_with_a_mode_that_signoz_cannot_be_asked_about(signoz,
 def test_an_outage_gives_one_page_and_the_loop_resumes_by_itself(signoz, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(outage, "_PAGE_AFTER", 0.3)
     monkeypatch.setattr(outage, "_RESOLVE_AFTER", 0.3)
-    monkeypatch.setattr(attendant, "BEAT", 0.2)
+    monkeypatch.setattr(signoz_reporter, "BEAT", 0.2)
     signoz.down = True
     with in_process(tmp_path, config(signoz)) as served:
         eventually(lambda: "PAGE" in caplog.text)

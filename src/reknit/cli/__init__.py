@@ -59,6 +59,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the `reknit` command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # telemetry may hold what the terminal's encoding lacks
     app(prog_name="reknit")

@@ -19,7 +19,9 @@ _SECRET_SHAPE: Final = re.compile(r"(?<=://)[^\s/@]+(?=@)|\brk_[a-z]+_[\w-]{20,}
 _SHORTEST: Final = 10  # hiding a word such as "postgres" wherever it stands would only give it away
 
 
-class LogOutput(logging.Formatter):
+class LogFormatter(logging.Formatter):
+    """The log's lines, as text or JSON, with secrets hidden."""
+
     def __init__(self, style: LogFormat) -> None:
         super().__init__()
         self._json = style == "json"
@@ -27,7 +29,7 @@ class LogOutput(logging.Formatter):
         self._secrets: list[Callable[[], Iterable[str]]] = [lambda: in_variables]
 
     def install(self) -> None:
-        """Warnings and uncaught exceptions come this way too, so that every line has the one format."""
+        """Send the log, warnings and uncaught exceptions to standard error, all in this format."""
         handler = logging.StreamHandler()
         handler.setFormatter(self)
         logging.basicConfig(level=logging.WARNING, handlers=[handler])
@@ -40,10 +42,11 @@ class LogOutput(logging.Formatter):
         threading.excepthook = lambda failure: log.critical("A thread has failed", exc_info=failure.exc_value)
 
     def hide(self, secrets: Callable[[], Iterable[str]]) -> None:
-        """Nothing of ours logs a secret. This is for what a library's error may quote."""
+        """Hide these secrets too. Nothing of ours logs one, but a library's error may quote it."""
         self._secrets.append(secrets)
 
     def format(self, record: logging.LogRecord) -> str:
+        """A record as one entry of the log."""
         message = self._hidden(record.getMessage())
         record.msg = message
         record.args = None  # for later handlers too

@@ -68,7 +68,7 @@ def _time_converter(shape: Any, convert_time: _Convert) -> _Convert | None:
 def _record_converter(shape: Any, convert_time: _Convert) -> _Convert | None:
     converters = {}
     for field in fields(shape):
-        if convert := _time_converter(field.type, convert_time):
+        if convert := _time_converter(field.type, convert_time):  # type: ignore[arg-type]
             converters[field.name] = convert
 
     def convert_record(document: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from reknit.server.api import (
     plans,
     reports,
     rewind,
-    search,
     series,
     status,
     webhooks,
@@ -46,7 +45,6 @@ ROUTERS: Final = (
     rewind.router,
     webhooks.router,
     series.router,
-    search.router,
     faults.router,
     explain.router,
     mcp.router,
@@ -57,16 +55,19 @@ ROUTERS: Final = (
 _log = logging.getLogger("reknit.server")
 
 
-class Refusal(BaseModel):
+class ErrorReply(BaseModel):
+    """Why a request was refused."""
+
     detail: str | list[dict[str, Any]]
 
 
 def create_app(services: Services) -> FastAPI:
+    """The HTTP application: the API, OTLP and the console."""
     app = FastAPIOffline(
         title="Reknit",
         version=status.VERSION,
         description="Send a token as `Authorization: Bearer <token>`. Times are RFC 3339.",
-        responses={422: {"model": Refusal, "description": "The request is not valid"}},
+        responses={422: {"model": ErrorReply, "description": "The request is not valid"}},
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},  # or the page would send the schema's address to swagger.io
         # A receiver that traced itself would feed on its own output.

@@ -19,6 +19,8 @@ SECURITY: Final[list[dict[str, list[str]]]] = [{"token": []}]  # the same, for a
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Who sent a request."""
+
     role: Role
     name: str  # as the caller gave it, or else the role; only the token is checked
     token: str = ""  # its fingerprint, so that what rests on a token ends with it

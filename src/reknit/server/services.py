@@ -19,6 +19,8 @@ from reknit.supervisor.alerts import Alerts
 
 @dataclass(slots=True, kw_only=True)
 class Services:
+    """A running supervisor's parts."""
+
     tokens: Tokens
     database: Database
     state_store: StateStore
@@ -33,6 +35,7 @@ class Services:
 
 
 async def services_of(request: Request) -> Services:
+    """The services of the application that took a request."""
     services: Services = request.app.state.services
     return services
 

@@ -40,7 +40,7 @@ def demo(
         raise typer.BadParameter(f"{scenario} takes {takes}.", param_hint="--scenario")
     try:
         if scenario == "coding":
-            from reknit.cli.commands.rewind_demo import coding_demo
+            from reknit.cli.views.coding_demo import coding_demo
 
             coding_demo(watch=watch, as_json=as_json)
         elif scenario == "flight":

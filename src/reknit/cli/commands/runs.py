@@ -19,7 +19,7 @@ def runs(
 ) -> None:
     """List runs with their calls, tokens and cost, or show one with its spans and logs."""
     if audit:
-        from reknit.cli.commands.run_audit import audit_run
+        from reknit.cli.audit import audit_run
 
         if not id:
             fail("Say which run to audit: reknit runs ID --audit")

@@ -43,7 +43,7 @@ def scan(
         for run in document["runs"]:
             run["started_at"] = rfc3339(run["started_at"])
             if not run.pop("timed"):
-                run["started_at"] = run["duration"] = None
+                run.update(started_at=None, duration=None)
         # Python indents slowly, and this may be tens of megabytes.
         typer.echo(json.dumps(document))
     else:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from reknit.cli.common import DatabaseUrl, DataDir, fail
-from reknit.cli.logs import LogFormat, LogOutput
+from reknit.cli.logs import LogFormat, LogFormatter
 from reknit.protocol.roles import DEFAULT_PORT
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def serve(
         _log.critical("%s", reason)
         raise typer.Exit(1)
 
-    log = LogOutput(log_format)
+    log = LogFormatter(log_format)
     log.install()
     if tls_key and not tls_cert:
         stop("--tls-key needs --tls-cert.")

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from reknit.cli.common import print_json
 from reknit.cli.views.screen import Screen, ago, share, short, text
-from reknit.common.figures import dollars, elapsed, percent
+from reknit.common.figures import dollars, elapsed, number, percent
 from reknit.rewind.records import (
     Difference,
     Fork,
@@ -29,6 +29,7 @@ _RELATIONS: Final = {"only_original": "not in the fork", "only_fork": "new", "di
 
 
 def show(found: Timeline | TimelineStep | Fork | Search | Reliability | list[Thread], *, as_json: bool = False) -> None:
+    """Print any result of a rewind, for people or as JSON."""
     if as_json:
         kind = list[Thread] if isinstance(found, list) else type(found)
         print_json(TypeAdapter[Any](kind).dump_python(found, mode="json"))
@@ -59,7 +60,7 @@ def _timeline(screen: Screen, timeline: Timeline) -> None:
     screen.table(
         ["STEP", "STATUS", "MODEL?", ">TOKENS", ">COST", ">TIME", "CHANGED"],
         [
-            (step.id, _state(step.status), ", ".join(step.models) or None, *_figures(step.usage), _gist(step))
+            (step.id, _state(step.status), ", ".join(step.models) or None, *_figures(step.usage), _change_summary(step))
             for step in timeline.steps
         ],
     )
@@ -73,7 +74,7 @@ def _step(screen: Screen, step: TimelineStep) -> None:
     for title, value in (("Input", step.input), ("Output", step.output), ("Asked", step.asks), ("Error", step.error)):
         if value or title == "Input":
             screen.heading(title)
-            _block(screen, _spelt(value))
+            _block(screen, _as_text(value))
     screen.heading("Change in state")
     _differences(screen, step.changes)
 
@@ -122,10 +123,13 @@ def _totals(original: NodeUsage, fork: NodeUsage) -> list[tuple[str | None, ...]
     def row(label: str, name: str, said: Callable[[Any], str]) -> tuple[str | None, ...]:
         old = getattr(original, name)
         new = getattr(fork, name)
-        change = None if old is None or new is None else f"{'-' if new < old else '+'}{said(abs(new - old))}"
+        change = None
+        if old is not None and new is not None:
+            sign = "-" if new < old else "+"
+            change = sign + said(abs(new - old))
         return label, *("unknown" if value is None else said(value) for value in (old, new)), change
 
-    return [row("tokens", "tokens", "{:,}".format), row("cost", "cost_usd", dollars), row("time", "seconds", elapsed)]
+    return [row("tokens", "tokens", number), row("cost", "cost_usd", dollars), row("time", "seconds", elapsed)]
 
 
 def _search(screen: Screen, search: Search) -> None:
@@ -147,7 +151,7 @@ def _search(screen: Screen, search: Search) -> None:
 
 def _reliability(screen: Screen, table: Reliability) -> None:
     judged = table.passed + table.failed
-    (low, high) = table.interval
+    low, high = table.interval
     if table.pass_rate is None:
         screen.line("No run has ended yet.")
     else:
@@ -160,7 +164,7 @@ def _reliability(screen: Screen, table: Reliability) -> None:
                 node.visits,
                 share(node.pass_rate),
                 text(node.surfaced, "red") if node.surfaced else None,
-                None if node.mean_tokens is None else f"{node.mean_tokens:,.0f}",
+                None if node.mean_tokens is None else number(node.mean_tokens),
                 dollars(node.mean_cost_usd),
                 *(None if seconds is None else elapsed(seconds) for seconds in (node.median_seconds, node.p95_seconds)),
             )
@@ -180,8 +184,8 @@ def _differences(screen: Screen, differences: Sequence[Difference]) -> None:
         screen.line("  none")
     for one in differences:
         screen.line(f"  {one.key} ", text(f"({one.kind})", "dim"))
-        before = _spelt(one.before).splitlines() if one.kind in ("changed", "removed") else []
-        after = _spelt(one.after).splitlines() if one.kind != "removed" else []
+        before = _as_text(one.before).splitlines() if one.kind in ("changed", "removed") else []
+        after = _as_text(one.after).splitlines() if one.kind != "removed" else []
         lines = [line for line in list(unified_diff(before, after, n=1, lineterm=""))[2:] if not line.startswith("@@")]
         for line in lines[:40]:
             screen.line("    ", text(line, {"+": "green", "-": "red"}.get(line[:1], "dim")))
@@ -200,7 +204,7 @@ def _remarks(screen: Screen, notes: Iterable[str]) -> None:
         screen.line(text(note, "dim"))
 
 
-def _spelt(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 
@@ -209,7 +213,7 @@ def _short(value: Any, width: int = 70) -> str:
     return short(words, width)
 
 
-def _gist(step: TimelineStep) -> str | None:
+def _change_summary(step: TimelineStep) -> str | None:
     if step.status in ("error", "paused") and (said := step.error or next(iter(step.asks), None)):
         return _short(said)
     width = max(70 // max(len(step.changes), 1), 20)
@@ -228,7 +232,9 @@ def _figures(usage: NodeUsage) -> tuple[str | None, str | None, str | None]:
 def _spent(usage: NodeUsage) -> str:
     tokens = "tokens unknown" if usage.tokens is None else f"{usage.tokens:,} tokens"
     cost = "cost unknown" if usage.cost_usd is None else dollars(usage.cost_usd)
-    return ", ".join((tokens, cost, *(() if usage.seconds is None else [elapsed(usage.seconds)])))
+    if usage.seconds is None:
+        return f"{tokens}, {cost}"
+    return f"{tokens}, {cost}, {elapsed(usage.seconds)}"
 
 
 def _state(word: str) -> Text:

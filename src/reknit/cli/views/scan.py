@@ -8,6 +8,7 @@ from reknit.explain.scan import LOOP, Scan, ScannedRun, ScanTotals
 
 
 def show_scan(found: Scan, limit: int) -> None:
+    """Print a scan, with at most `limit` rows in each table."""
     screen = Screen()
     total = found.total
     runs = found.runs
@@ -21,7 +22,7 @@ def show_scan(found: Scan, limit: int) -> None:
     screen.line(
         text(counted(len(runs), "run"), "bold"),
         f" in {counted(sum(run.spans for run in runs), 'span')}",
-        f", {failed:,} failed" * bool(failed),
+        f", {failed:,} failed" if failed else "",
         f": {_use(total)}.",
     )
     section(
@@ -92,7 +93,11 @@ def _interest(run: ScannedRun) -> tuple[bool, bool, bool, float, int]:
 
 
 def _row(run: ScannedRun) -> Sequence[object]:
-    status = "looped" if run.status == "ok" and _loops(run) else "partial" if run.status == "running" else run.status
+    status: str = run.status
+    if run.status == "running":
+        status = "partial"
+    elif run.status == "ok" and _loops(run):
+        status = "looped"
     tokens = run.input_tokens + run.output_tokens
     time = elapsed(run.duration) if run.timed else None
     name = short(run.name, 30)
@@ -116,6 +121,7 @@ def _loop(run: ScannedRun) -> Sequence[object]:
 
 def _use(use: ScanTotals) -> str:
     calls = f"{counted(use.model_calls, 'model call')}, {counted(use.tool_calls, 'tool call')}"
-    if not (tokens := use.input_tokens + use.output_tokens) and not use.priced_usd:
-        return calls + " (no usage was recorded)" * bool(use.model_calls)
+    tokens = use.input_tokens + use.output_tokens
+    if not tokens and not use.priced_usd:
+        return f"{calls} (no usage was recorded)" if use.model_calls else calls
     return f"{calls}, {tokens:,} tokens, cost {use.cost}"

@@ -31,31 +31,38 @@ _ERRORS: Final[dict[int | str, dict[str, Any]]] = {
 router = APIRouter(prefix="/api/v1/approvals", tags=["Approvals"], responses=_ERRORS)
 
 
-class Remark(BaseModel):
+class NoteRequest(BaseModel):
+    """A note to keep with an answer."""
+
     model_config = ConfigDict(extra="forbid")
     note: Annotated[str | None, Field(max_length=2000)] = None  # a rejection's goes to the agent when it replans
 
 
-class Rejection(Remark):
+class RejectRequest(NoteRequest):
+    """A rejection's note, and the result of a write that did happen."""
+
     # For a write of unknown outcome that did happen: what the tool would have returned. With it, the run can go on.
     result: JsonValue = None
 
 
-class Claim(BaseModel):
+class ClaimRequest(BaseModel):
+    """An agent's claim to make an approved call."""
+
     model_config = ConfigDict(extra="forbid")
     claim: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # new for each call, and the same when a request is retried
 
 
 def approvals_of(services: Services) -> Approvals:
+    """The supervisor's approvals."""
     return Approvals(services.supervisor, ApprovalStore(services.database))
 
 
-def _desk(services: Running) -> Iterator[Approvals]:
+def _approval_service(services: Running) -> Iterator[Approvals]:
     with refusals():
         yield approvals_of(services)
 
 
-Desk = Annotated[Approvals, Depends(_desk, scope="function")]
+ApprovalService = Annotated[Approvals, Depends(_approval_service, scope="function")]
 _waiting: dict[str, set[Wakeup]] = {}  # by approval
 
 
@@ -66,31 +73,34 @@ def _announce(approval: Approval) -> Approval:
 
 
 @router.get("", dependencies=[VIEWER])
-def list_approvals(desk: Desk, state: State | None = None, limit: Limit = 100) -> list[Approval]:
-    """The newest first."""
-    return desk.latest(limit, state)
+def list_approvals(service: ApprovalService, state: State | None = None, limit: Limit = 100) -> list[Approval]:
+    """Requests for approval, the newest first."""
+    return service.latest(limit, state)
 
 
 @router.get("/{id}", dependencies=[VIEWER])
-def get_approval(desk: Desk, id: str) -> Approval:
-    return desk.get(label(id))
+def get_approval(service: ApprovalService, id: str) -> Approval:
+    """One request for approval."""
+    return service.get(label(id))
 
 
 @router.post("/{id}/approve")
-def approve(desk: Desk, caller: Operator, id: str, body: Remark | None = None) -> Approval:
-    return _announce(desk.decide(label(id), "approved", caller.name, body.note if body else None))
+def approve(service: ApprovalService, caller: Operator, id: str, body: NoteRequest | None = None) -> Approval:
+    """Allow the call, once."""
+    return _announce(service.decide(label(id), "approved", caller.name, body.note if body else None))
 
 
 @router.post("/{id}/reject")
-def reject(desk: Desk, caller: Operator, id: str, body: Rejection | None = None) -> Approval:
-    body = body or Rejection()
+def reject(service: ApprovalService, caller: Operator, id: str, body: RejectRequest | None = None) -> Approval:
+    """Refuse the call."""
+    body = body or RejectRequest()
     result = msgspec.json.encode(body.result).decode() if "result" in body.model_fields_set else None
-    return _announce(desk.decide(label(id), "rejected", caller.name, body.note, result))
+    return _announce(service.decide(label(id), "rejected", caller.name, body.note, result))
 
 
 @router.post("", dependencies=[AGENT])
 async def ask(
-    services: Running, desk: Desk, question: Question, wait: Annotated[float, Query(ge=0, le=30)] = 0
+    services: Running, service: ApprovalService, question: Question, wait: Annotated[float, Query(ge=0, le=30)] = 0
 ) -> Approval:
     """Send the same question again until it is no longer pending; the reply is held up to `wait` seconds for that."""
     _check(question)
@@ -99,16 +109,19 @@ async def ask(
     wakeup.attach()
     waiting.add(wakeup)
     try:
-        approval = await run_in_threadpool(desk.ask, question)
+        approval = await run_in_threadpool(service.ask, question)
         if approval.state != "pending" or not wait:
             return approval
         clock = asyncio.get_running_loop().time
         deadline = clock() + wait
         # It looks again each second too, for a timeout or for an answer that another replica took.
-        while approval.state == "pending" and not services.leases_changed.closed and (left := deadline - clock()) > 0:
+        while approval.state == "pending" and not services.leases_changed.closed:
+            left = deadline - clock()
+            if left <= 0:
+                break
             if not wakeup.closed:
                 await wakeup.wait(min(left, 1.0))
-            approval = await run_in_threadpool(desk.get, question.id)
+            approval = await run_in_threadpool(service.get, question.id)
         return approval
     finally:
         waiting.discard(wakeup)
@@ -117,15 +130,15 @@ async def ask(
 
 
 @router.post("/{id}/use", dependencies=[AGENT])
-def use(desk: Desk, id: str, body: Claim) -> Approval:
-    """Just before making the approved call. Only the first claim succeeds."""
-    return desk.use(label(id), body.claim)
+def use(service: ApprovalService, id: str, body: ClaimRequest) -> Approval:
+    """Claim an approved call, just before making it. Only the first claim succeeds."""
+    return service.use(label(id), body.claim)
 
 
 @router.post("/{id}/withdraw", dependencies=[AGENT])
-def withdraw(desk: Desk, id: str, body: Remark | None = None) -> Approval:
-    """The run no longer waits."""
-    return _announce(desk.withdraw(label(id), body.note if body else None))
+def withdraw(service: ApprovalService, id: str, body: NoteRequest | None = None) -> Approval:
+    """Withdraw a request, because its run no longer waits."""
+    return _announce(service.withdraw(label(id), body.note if body else None))
 
 
 def _check(question: Question) -> None:
@@ -134,9 +147,9 @@ def _check(question: Question) -> None:
     if not 0 <= question.timeout <= LONGEST_WAIT:
         raise HTTPException(422, "The timeout is in seconds, up to 30 days.")
     try:
-        size = len(encoded := msgspec.json.encode(question))
+        encoded = msgspec.json.encode(question)
         pydantic_core.from_json(encoded)  # refuses nesting past 200, a little short of what a reply can hold
     except (ValueError, RecursionError, OverflowError):
         raise HTTPException(422, "The question holds text or nesting that cannot be stored.") from None
-    if size > MAX_QUESTION:
+    if len(encoded) > MAX_QUESTION:
         raise HTTPException(413, f"A question may take {MAX_QUESTION // 1024} KiB: no person could review more.")

@@ -1,4 +1,4 @@
-"""Cures in force, an incident's report, and what an operator can do."""
+"""Cures in force, and what an operator can do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from reknit.config.cures import CureEntry
 from reknit.config.units import Duration
-from reknit.replies import CureOverview, IncidentReport
-from reknit.server.api.reports import get_incident
+from reknit.replies import CureOverview
 from reknit.server.auth import VIEWER, Operator
 from reknit.server.services import Running
 from reknit.store.incidents import Incident
 from reknit.supervisor.controls import Controls
 from reknit.supervisor.errors import Refused, UnknownTarget
-from reknit.supervisor.incidents.report import markdown
 from reknit.supervisor.incidents.switches import stored_switches
 
 _REFUSALS: Final[dict[int | str, dict[str, Any]]] = {
@@ -40,7 +38,9 @@ class _Body(BaseModel):
         return value
 
 
-class Application(_Body):
+class ApplyCureRequest(_Body):
+    """A cure to apply by hand, and where."""
+
     cure: Annotated[str | CureEntry, Field(union_mode="left_to_right")]  # a name, or a name with its options
     service: str
     environment: str | None = None
@@ -48,11 +48,15 @@ class Application(_Body):
     target: str | None = None
 
 
-class Extension(_Body):
+class ExtendCureRequest(_Body):
+    """How much longer a lease is to last."""
+
     by: Duration
 
 
-class Silencing(_Body):
+class SilenceRequest(_Body):
+    """A failure mode to silence, where and for how long."""
+
     failure: str
     service: str | None = None
     environment: str | None = None
@@ -61,6 +65,7 @@ class Silencing(_Body):
 
 @contextmanager
 def refusals() -> Iterator[None]:
+    """Turn the supervisor's refusals into HTTP errors."""
     try:
         yield
     except (Refused, UnknownTarget) as error:
@@ -77,6 +82,7 @@ Acting = Annotated[Controls, Depends(_controls, scope="function")]
 
 @router.get("/cures", dependencies=[VIEWER])
 def list_cures(services: Running) -> CureOverview:
+    """The cures in force or proposed, with silences and the latest actions."""
     switches = stored_switches(services.state_store)
     now = services.supervisor.clock()
     return CureOverview(
@@ -87,15 +93,9 @@ def list_cures(services: Running) -> CureOverview:
     )
 
 
-@router.get("/incidents/{id}/report", dependencies=[VIEWER])
-def get_report(services: Running, id: str) -> IncidentReport:
-    incident = get_incident(services, id)
-    return IncidentReport(markdown=markdown(incident), incident=incident)
-
-
 @router.post("/cures")
-def apply_cure(controls: Acting, body: Application) -> Incident:
-    """It is verified like any other."""
+def apply_cure(controls: Acting, body: ApplyCureRequest) -> Incident:
+    """Apply a cure by hand. It is verified like any other."""
     return controls.apply(
         body.cure, service=body.service, environment=body.environment, failure=body.failure, target=body.target
     )
@@ -103,23 +103,25 @@ def apply_cure(controls: Acting, body: Application) -> Incident:
 
 @router.post("/incidents/{id}/approve")
 def approve_proposal(controls: Acting, id: str) -> Incident:
+    """Apply the cure that a dry run proposed."""
     return controls.approve(id)
 
 
 @router.post("/cures/{id}/extend")
-def extend_cure(controls: Acting, id: str, body: Extension) -> Incident:
-    """By the lease's id, or the incident's."""
+def extend_cure(controls: Acting, id: str, body: ExtendCureRequest) -> Incident:
+    """Lengthen a lease, named by its id or its incident's."""
     return controls.extend(id, body.by)
 
 
 @router.post("/cures/{id}/revert")
 def revert_cure(controls: Acting, id: str) -> Incident:
-    """By the lease's id, or the incident's."""
+    """End a cure, named by its lease's id or its incident's."""
     return controls.revert(id)
 
 
 @router.post("/silences", status_code=204)
-def silence_mode(controls: Acting, body: Silencing) -> None:
+def silence_mode(controls: Acting, body: SilenceRequest) -> None:
+    """Open no incident for a failure mode, for a time."""
     controls.silence(body.failure, body.lasting or 0.0, service=body.service, environment=body.environment)
 
 
@@ -131,6 +133,7 @@ def pause(controls: Acting) -> None:
 
 @router.post("/resume", status_code=204)
 def resume(controls: Acting) -> None:
+    """End a pause."""
     controls.pause(False)
 
 

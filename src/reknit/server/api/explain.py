@@ -26,20 +26,26 @@ _EVENT: Final = TypeAdapter(ChatEvent)
 
 
 class ChatTurn(BaseModel):
+    """An earlier question, with its answer."""
+
     question: str = Field(max_length=2000)
     answer: str = Field(max_length=20_000)
 
 
 class ChatQuestion(BaseModel):
+    """A question for the chat."""
+
     question: str = Field(max_length=2000, pattern=r"\S")
     history: list[ChatTurn] = Field(default=[], max_length=100, description="Earlier turns, oldest first.")
 
     @property
     def turns(self) -> list[tuple[str, str]]:
+        """The history, as pairs of a question and its answer."""
         return [(turn.question, turn.answer) for turn in self.history]
 
 
 def advisor_of(services: Services) -> Advisor:
+    """An advisor with the configured models, and tools that read this supervisor."""
     config = services.supervisor.config
     tools = own_tools(services.evidence, services.state_store)
     if config.models.signoz_mcp:
@@ -53,7 +59,7 @@ def get_explanation(
     id: str,
     tokens: Annotated[int, Query(ge=1, description="The least useful facts are dropped to fit.")] = DEFAULT_TOKENS,
 ) -> Explanation:
-    """Of an incident, a run or a trace. No model is used."""
+    """The explanation of an incident, a run or a trace. No model is used."""
     if found := explain(id, services.evidence, services.state_store):
         return found.within(tokens)
     raise HTTPException(404, f"There is no incident, run or trace {label(id)!r}. `reknit runs` lists runs.")
@@ -61,7 +67,7 @@ def get_explanation(
 
 @router.post("/ask")
 async def ask(services: Running, asked: ChatQuestion) -> Answer:
-    """Without a model, or if none answers, the plain summary of recent incidents, with a notice."""
+    """The chat's answer. If no model answers, it is the plain summary of recent incidents, with a notice."""
     return await advisor_of(services).ask(asked.question, asked.turns)
 
 
@@ -96,4 +102,5 @@ def list_tools(services: Running) -> list[ToolDescription]:
 
 @router.post("/tools/{name}")
 async def call_tool(services: Running, name: str, arguments: Annotated[dict[str, Any], Body()]) -> ToolResult:
+    """Call one of the read-only tools."""
     return await advisor_of(services).toolbox.call(name, arguments)

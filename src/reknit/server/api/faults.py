@@ -20,31 +20,38 @@ router = APIRouter(prefix="/api/v1/demo/faults", include_in_schema=False)
 
 @dataclass(frozen=True, slots=True)
 class FaultSwitch:
+    """One of the demo's faults, and whether it is on."""
+
     name: str
     story: str
     cure: str
     on: bool
 
 
-class Position(BaseModel):
+class SwitchRequest(BaseModel):
+    """Whether a fault is to be on."""
+
     on: bool
 
 
 def in_demo() -> bool:
+    """Whether the demo started this supervisor."""
     return bool(os.environ.get(URL_VARIABLE))
 
 
 @router.get("", dependencies=[VIEWER])
 def list_faults() -> list[FaultSwitch]:
+    """The demo's faults."""
     return _ask("GET", "/faults")
 
 
 @router.post("/{name}", dependencies=[OPERATOR])
-def switch_fault(name: str, body: Position) -> list[FaultSwitch]:
+def switch_fault(name: str, body: SwitchRequest) -> list[FaultSwitch]:
+    """Turn a fault on or off."""
     return _ask("POST", f"/faults/{quote(name, safe='')}", body)
 
 
-def _ask(method: str, path: str, body: Position | None = None) -> list[FaultSwitch]:
+def _ask(method: str, path: str, body: SwitchRequest | None = None) -> list[FaultSwitch]:
     if not in_demo():
         raise HTTPException(404, "Only the demo has faults to switch. Start it with `reknit demo --watch`.")
     try:

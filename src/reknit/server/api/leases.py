@@ -51,7 +51,10 @@ async def pull_leases(request: Request) -> Response:
     if pull.wait and not pull.leaving:
         clock = asyncio.get_running_loop().time
         deadline = clock() + supervisor.hold_seconds(pull)
-        while reply.revision == pull.revision and not changed.closed and (left := deadline - clock()) > 0.002:
+        while reply.revision == pull.revision and not changed.closed:
+            left = deadline - clock()
+            if left <= 0.002:
+                break
             await changed.wait(left)
             reply = supervisor.reply_to(pull)
     return Response(msgspec.json.encode(reply), media_type="application/json")

@@ -14,12 +14,18 @@ from reknit.server.services import Running
 router = APIRouter(tags=["Operations"])
 
 
+@router.get("/healthz")
+async def health() -> dict[str, str]:
+    """Answers while the process serves. Needs no token."""
+    return {"status": "ok"}
+
+
 @router.get("/readyz", responses={503: {"description": "It is shutting down, or its database does not answer"}})
 async def readiness(process: ThisProcess) -> dict[str, str]:
     """Whether to send this supervisor traffic. Needs no token."""
     if process.stopping():
         problem = "The supervisor is shutting down."
-    elif not await process.pulse.beats():
+    elif not await process.database_probe.answers():
         problem = "The database does not answer."
     else:
         return {"status": "ready"}
@@ -31,7 +37,7 @@ async def get_metrics(services: Running, process: ThisProcess) -> PlainTextRespo
     """The supervisor's own metrics, in Prometheus's text format."""
     from reknit.server.runtime.metrics import exposition
 
-    text = await run_in_threadpool(exposition, services, process, await process.pulse.beats())
+    text = await run_in_threadpool(exposition, services, process, await process.database_probe.answers())
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 

@@ -35,7 +35,7 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Used(_Body):
+class PlanProgress(_Body):
     """How much of its plan a run has used. Take it from `next` in the last reply, unchanged."""
 
     used: dict[str, Count] = {}
@@ -44,17 +44,21 @@ class Used(_Body):
     violations: Count = 0
 
 
-class Check(_Body):
+class CheckRequest(_Body):
+    """A tool call to judge against a plan."""
+
     plan: dict[str, Any]  # as in a plan's YAML file
     tool: str
     arguments: dict[str, Any] = {}
     read_only: bool = False
     can_roll_back: bool = False
-    progress: Used | None = None  # null for a run's first call
+    progress: PlanProgress | None = None  # null for a run's first call
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CheckResult:
+    """What to do about a call, and why."""
+
     action: Action
     score: float
     step: str | None
@@ -65,6 +69,8 @@ class CheckResult:
 
 
 class ViolationQuery(_Body):
+    """A run that has left its plan, and asks what the supervisor knows."""
+
     run_id: str
     trace_id: str
     spans_services: bool = False
@@ -72,13 +78,13 @@ class ViolationQuery(_Body):
 
 
 @router.post("/check")
-def check_call(body: Check) -> CheckResult:
+def check_call(body: CheckRequest) -> CheckResult:
     """Judge a call before it is made. Nothing is kept: the caller carries the run's progress."""
     try:
         plan = PlanSpec.from_data(body.plan)
     except ValueError as error:
         raise HTTPException(422, f"The plan cannot be used: {error}") from None
-    failed = Progress(**(body.progress or Used()).model_dump())
+    failed = Progress(**(body.progress or PlanProgress()).model_dump())
     step, adds, broken = plan_rules.assess(plan, failed, body.tool, body.arguments, body.read_only)
     score = plan_rules.score(broken, failed.violations)
     failed.violations += bool(broken)

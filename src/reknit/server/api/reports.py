@@ -1,36 +1,50 @@
 """Incidents, runs and spend, for viewers."""
 
 from datetime import datetime
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import AwareDatetime
 
 from reknit.evidence.attributes import label
+from reknit.evidence.embedded.search import search_store
 from reknit.evidence.protocol import Dimension, RunDetail, Spend
+from reknit.evidence.search import RunPage, RunQuery, search_among
 from reknit.protocol.records import RunSummary, Span
+from reknit.replies import IncidentReport
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running
 from reknit.store.incidents import Incident
+from reknit.supervisor.incidents.report import markdown
 
 router = APIRouter(prefix="/api/v1", tags=["Reports"], dependencies=[VIEWER])
 
 MAX_LIMIT: Final = 100_000
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
+RunStatus = Literal["ok", "failed", "stopped", "running"]
+_LATEST: Final = 200  # runs that are fetched from a source other than the embedded store
 _MISSING: Final[dict[int | str, dict[str, Any]]] = {404: {"description": "There is none with this id"}}
 
 
 @router.get("/incidents")
 def list_incidents(services: Running, limit: Limit = 100) -> list[Incident]:
-    """The newest first."""
+    """Incidents, the newest first."""
     return services.state_store.incidents(limit=limit)
 
 
 @router.get("/incidents/{id}", responses=_MISSING)
 def get_incident(services: Running, id: str) -> Incident:
+    """One incident."""
     if incident := services.state_store.incident(label(id)):
         return incident
     raise HTTPException(404, f"There is no incident {label(id)!r}. `reknit incidents` lists them.")
+
+
+@router.get("/incidents/{id}/report", responses=_MISSING)
+def get_report(services: Running, id: str) -> IncidentReport:
+    """An incident as a Markdown document."""
+    incident = get_incident(services, id)
+    return IncidentReport(markdown=markdown(incident), incident=incident)
 
 
 @router.get("/incidents/{id}/spans", responses=_MISSING)
@@ -41,16 +55,37 @@ def list_incident_spans(services: Running, id: str) -> list[Span]:
 
 @router.get("/runs")
 def list_runs(services: Running, limit: Limit = 100, service: str | None = None) -> list[RunSummary]:
-    """The newest first."""
+    """Runs, the newest first."""
     return services.evidence.runs(limit=limit, service=service)
 
 
 @router.get("/runs/{id}", responses=_MISSING)
 def get_run(services: Running, id: str) -> RunDetail:
-    """By the run's id, or its trace's."""
+    """A run with its spans and logs, by its id or its trace's."""
     if run := services.evidence.run(id) or services.evidence.run(id.lower()):
         return run
     raise HTTPException(404, f"There is no run {label(id)!r}. `reknit runs` lists them.")
+
+
+@router.get("/search")
+def search_runs(
+    services: Running,
+    q: Annotated[str, Query(max_length=200, description="Part of a name, service or session, or an id.")] = "",
+    service: str | None = None,
+    status: RunStatus | None = None,
+    before: Annotated[float | None, Query(allow_inf_nan=False, description="From the previous reply.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+) -> RunPage:
+    """Runs, the newest first."""
+    wanted = RunQuery(text=q.strip(), service=service, status=status, before=before, limit=limit)
+    if services.evidence is services.embedded:
+        with services.database.read() as connection:
+            return search_store(connection, wanted)
+    latest = services.evidence.runs(limit=_LATEST, service=service)
+    found = search_among(latest, wanted, complete=len(latest) < _LATEST)
+    if wanted.text and not found.runs and (older := services.evidence.run(wanted.text.lower())):
+        return search_among([older.run], wanted, complete=True)
+    return found
 
 
 @router.get("/spend")
@@ -61,5 +96,5 @@ def list_spend(
     service: str | None = None,
     limit: Limit = 100,
 ) -> list[Spend]:
-    """The costliest first."""
+    """Spend by service, model, run name or session, the costliest first."""
     return services.evidence.spend(by, since=datetime.timestamp(since) if since else 0, service=service, limit=limit)

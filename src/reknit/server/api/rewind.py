@@ -35,6 +35,8 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GraphSummary:
+    """A configured graph, with its limits."""
+
     name: str
     has_gate: bool
     has_judge: bool
@@ -44,7 +46,7 @@ class GraphSummary:
     time_limit: float  # seconds
 
 
-class _Order(BaseModel):
+class _JobRequest(BaseModel):
     """It names no code and no cap: the graph, the gate and the limits come from the configuration alone."""
 
     model_config = ConfigDict(extra="forbid")
@@ -63,13 +65,17 @@ class _Order(BaseModel):
         return given
 
 
-class ForkRequest(_Order):
+class ForkRequest(_JobRequest):
+    """A fork to make: where, and with what change."""
+
     before: str  # `node` or `node#visit`
     change: Change = Change()
     only_node: bool = False
 
 
-class SearchRequest(_Order):
+class SearchRequest(_JobRequest):
+    """A search for a fix among some changes."""
+
     candidates: tuple[Change, ...] = Field(min_length=1, max_length=MOST_CANDIDATES)
     trials: int = Field(default=5, ge=2, le=MOST_TRIALS)
     nodes: tuple[str, ...] = ()
@@ -83,24 +89,25 @@ def _refusals() -> Iterator[None]:
         raise HTTPException(_STATUSES.get(type(error), 409), str(error)) from None
 
 
-async def _desk(request: Request, services: Running, process: ThisProcess) -> RewindService:
+async def _rewind_service(request: Request, services: Running, process: ThisProcess) -> RewindService:
     state = request.app.state
-    if not hasattr(state, "desk"):
+    if not hasattr(state, "rewind"):
         jobs = Jobs(services.database, lambda: services.supervisor.clock())
-        state.desk = RewindService(lambda: services.supervisor.config.graphs, services.evidence, jobs)
-    desk: RewindService = state.desk
-    if desk.graphs():
+        state.rewind = RewindService(lambda: services.supervisor.config.graphs, services.evidence, jobs)
+    service: RewindService = state.rewind
+    if service.graphs():
         # A fork reports to the socket that this request came in on, never to an address that a header names.
         url = await process.plain_url(request.scope["server"])
-        desk.variables = {"REKNIT_URL": url, token_variable("agent"): services.tokens["agent"]}  # tokens rotate
-    return desk
+        service.variables = {"REKNIT_URL": url, token_variable("agent"): services.tokens["agent"]}  # tokens rotate
+    return service
 
 
-AtDesk = Annotated[RewindService, Depends(_desk)]
+Rewinding = Annotated[RewindService, Depends(_rewind_service)]
 
 
 @router.get("/graphs")
-def list_graphs(desk: AtDesk) -> list[GraphSummary]:
+def list_graphs(service: Rewinding) -> list[GraphSummary]:
+    """The graphs in the configuration."""
     return [
         GraphSummary(
             name=name,
@@ -111,68 +118,72 @@ def list_graphs(desk: AtDesk) -> list[GraphSummary]:
             max_tokens=graph.max_tokens,
             time_limit=graph.time_limit,
         )
-        for name, graph in desk.graphs().items()
+        for name, graph in service.graphs().items()
     ]
 
 
 @router.get("/graphs/{graph}/threads")
-def list_threads(desk: AtDesk, graph: str, limit: Limit = 100) -> list[Thread]:
-    """The newest first, without forks."""
-    with _refusals(), desk.reader(graph) as rewind:
+def list_threads(service: Rewinding, graph: str, limit: Limit = 100) -> list[Thread]:
+    """A graph's threads, the newest first, without forks."""
+    with _refusals(), service.reader(graph) as rewind:
         return rewind.threads(limit=limit)
 
 
 @router.get("/graphs/{graph}/timeline")
-def get_timeline(desk: AtDesk, graph: str, id: Id) -> Timeline:
-    with _refusals(), desk.reader(graph) as rewind:
+def get_timeline(service: Rewinding, graph: str, id: Id) -> Timeline:
+    """A thread's steps."""
+    with _refusals(), service.reader(graph) as rewind:
         return rewind.timeline(id)
 
 
 @router.get("/graphs/{graph}/step")
-def get_step(desk: AtDesk, graph: str, id: Id, step: Annotated[str, Query(description="`node#visit`")]) -> TimelineStep:
+def get_step(
+    service: Rewinding, graph: str, id: Id, step: Annotated[str, Query(description="`node#visit`")]
+) -> TimelineStep:
     """One step, unabridged."""
-    with _refusals(), desk.reader(graph) as rewind:
+    with _refusals(), service.reader(graph) as rewind:
         return rewind.step(id, step)
 
 
 @router.get("/graphs/{graph}/reliability")
-def get_reliability(desk: AtDesk, graph: str, limit: Limit = 100) -> Reliability:
-    """Across the latest threads. It runs no gate, since a viewer may ask."""
-    with _refusals(), desk.reader(graph) as rewind:
+def get_reliability(service: Rewinding, graph: str, limit: Limit = 100) -> Reliability:
+    """The reliability table of the latest threads. It runs no gate, since a viewer may ask."""
+    with _refusals(), service.reader(graph) as rewind:
         return rewind.reliability(limit=limit)
 
 
 @router.post("/graphs/{graph}/forks", status_code=202)
-def start_fork(desk: AtDesk, caller: Operator, graph: str, body: ForkRequest) -> Job:
-    """Follow it at `/jobs/{id}`, where bad input shows as the state `failed`."""
+def start_fork(service: Rewinding, caller: Operator, graph: str, body: ForkRequest) -> Job:
+    """Start a fork. Follow it at `/jobs/{id}`, where bad input shows as the state `failed`."""
 
     def fork(rewind: Rewind) -> Fork:
         terms: dict[str, Any] = {"only_node": body.only_node, "allow": body.allow, "answers": body.answers}
         return rewind.fork(body.id, body.before, body.change, **terms)
 
     with _refusals():
-        return desk.start(graph, "fork", body.id, caller.name, fork)
+        return service.start(graph, "fork", body.id, caller.name, fork)
 
 
 @router.post("/graphs/{graph}/searches", status_code=202)
-def start_search(desk: AtDesk, caller: Operator, graph: str, body: SearchRequest) -> Job:
-    """Follow it at `/jobs/{id}`."""
+def start_search(service: Rewinding, caller: Operator, graph: str, body: SearchRequest) -> Job:
+    """Start a search. Follow it at `/jobs/{id}`."""
 
     def search(rewind: Rewind) -> Search:
         terms: dict[str, Any] = {"nodes": body.nodes, "allow": body.allow, "answers": body.answers}
         return rewind.search(body.id, body.candidates, trials=body.trials, **terms)
 
     with _refusals():
-        return desk.start(graph, "search", body.id, caller.name, search)
+        return service.start(graph, "search", body.id, caller.name, search)
 
 
 @router.get("/jobs")
-def list_jobs(desk: AtDesk) -> list[Job]:
+def list_jobs(service: Rewinding) -> list[Job]:
     """The latest forks and searches, without their results."""
-    return desk.jobs.latest()
+    return service.jobs.latest()
 
 
 @router.get("/jobs/{id}")
-def get_job(desk: AtDesk, id: str) -> Job:
+def get_job(service: Rewinding, id: str) -> Job:
+    """A fork or a search, with its result once it has one."""
     with _refusals():
-        return desk.jobs.get(id)
+        return service.jobs.get(id)

@@ -1,12 +1,10 @@
 """Measures over time: an incident's, on each side of its cure, and a service's traffic."""
 
-from dataclasses import dataclass
 from math import ceil
 from typing import Annotated, Final, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 
-from reknit.common.time import Time
 from reknit.config.model import Config
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Point
@@ -15,9 +13,10 @@ from reknit.measures.modes import is_absence
 from reknit.measures.predicates import ERROR, Test
 from reknit.protocol import names
 from reknit.protocol.records import Scope
-from reknit.server.api import charts
+from reknit.server import saved_series
 from reknit.server.api.reports import get_incident
 from reknit.server.auth import VIEWER
+from reknit.server.saved_series import IncidentSeries, Series
 from reknit.server.services import Running
 from reknit.store.incidents import AppliedCure, Incident
 
@@ -39,24 +38,6 @@ _FINEST_OUTSIDE: Final = 5  # SigNoz counts no finer, and a rate is read from th
 _POINTS: Final = 90
 _TRAFFIC_POINTS: Final = 30
 _MARGIN: Final = 20.0  # the fewest seconds shown afterwards; half as many come before
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Series:
-    start: Time
-    end: Time
-    step: float
-    points: list[Point]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class IncidentSeries(Series):
-    """`points` are of all traffic. For a silence, their events are runs."""
-
-    noun: str  # what the bad events are
-    lease: str | None
-    treated: list[Point]
-    holdout: list[Point]
 
 
 @router.get("/traffic")
@@ -108,10 +89,11 @@ def get_series(services: Running, id: str, lease: str | None = None, view: View 
         treated=side(names.TREATED),
         holdout=side(names.HOLDOUT),
     )
-    return charts.completed(services.database, incident.id, view, stored)
+    return saved_series.completed(services.database, incident.id, view, stored)
 
 
 def treatment_of(incident: Incident, lease: str | None) -> AppliedCure | None:
+    """The incident's cure with this lease, or else its latest."""
     found = [one for one in incident.treatments if lease in (None, one.id)]
     if lease is not None and not found:
         raise HTTPException(404, f"Incident {incident.id} has no lease {label(lease)!r}.")
@@ -128,6 +110,7 @@ def _measure(config: Config, incident: Incident) -> Measure:
 
 
 def window(incident: Incident, treatment: AppliedCure | None, view: View, now: float) -> tuple[float, float]:
+    """The start and the end of an incident's chart."""
     first = incident.onset
     last = incident.closed_at or now
     if view == "trial" and treatment:

@@ -21,14 +21,9 @@ _REFUSAL_SHOWN: Final = 600.0  # seconds
 _SIGNALS: Final = ("traces", "metrics", "logs")
 
 
-@router.get("/healthz")
-async def health() -> dict[str, str]:
-    """Answers while the process serves. Needs no token."""
-    return {"status": "ok"}
-
-
 @router.get("/api/v1/status", dependencies=[VIEWER])
 def get_status(services: Running) -> SupervisorStatus:
+    """Whether the supervisor has what it needs, and what to fix if not."""
     supervisor = services.supervisor
     error = supervisor.evidence_error
     try:

@@ -31,7 +31,7 @@ class _Delivery(msgspec.Struct):
 
 
 @router.post("/webhooks/signoz", openapi_extra={"security": SECURITY})
-async def hear_alerts(request: Request, services: Running) -> dict[str, list[Outcome]]:
+async def receive_alerts(request: Request, services: Running) -> dict[str, list[Outcome]]:
     """Takes the webhook token as a bearer token, or as the password of basic authentication.
 
     Says what each alert led to. An alert is a hint: Reknit measures for itself before it acts.

@@ -14,7 +14,9 @@ PARTS = (overview, incidents, runs, approvals, rewind, costs, ask, demo, signin,
 
 
 def mount(app: FastAPI, services: Services) -> None:
-    settings = app.state.console = services.supervisor.config.console
+    """Add the console to the application: its pages only if it is enabled."""
+    settings = services.supervisor.config.console
+    app.state.console = settings
     app.state.sessions = ConsoleSessions(
         ConsoleSessionStore(services.database), services.tokens, services.supervisor.clock
     )

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Form, HTTPException, Request
 
 from reknit.server.auth import Caller
-from reknit.server.console.sessions import ConsoleSessions, Session
+from reknit.server.console.sessions import ConsoleSession, ConsoleSessions
 
 
 def cookie_name(request: Request) -> str:
@@ -18,15 +18,17 @@ def cookie_name(request: Request) -> str:
 
 
 def sessions_of(request: Request) -> ConsoleSessions:
+    """The application's sessions."""
     sessions: ConsoleSessions = request.app.state.sessions
     return sessions
 
 
-def session_of(request: Request) -> Session | None:
+def session_of(request: Request) -> ConsoleSession | None:
+    """The session of the request's cookie, if it has one."""
     if not hasattr(request.state, "session"):
         request.state.session = None  # for the page that reports it, if the store fails
         request.state.session = sessions_of(request).cookies.find(request.cookies.get(cookie_name(request), ""))
-    session: Session | None = request.state.session
+    session: ConsoleSession | None = request.state.session
     return session
 
 
@@ -59,22 +61,22 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def _reader(request: Request) -> Session:
+def _reader(request: Request) -> ConsoleSession:
     if session := session_of(request):
         return session
     raise HTTPException(401, "Sign in first.")
 
 
-Reader = Annotated[Session, Depends(_reader)]
+Reader = Annotated[ConsoleSession, Depends(_reader)]
 
 
-async def _sender(session: Reader, csrf: Annotated[str, Form()] = "") -> Session:
+async def _sender(session: Reader, csrf: Annotated[str, Form()] = "") -> ConsoleSession:
     if not compare_digest(csrf.encode(errors="replace"), session.csrf.encode()):
         raise HTTPException(403, "This form is not from your session. Reload the page, and try again.")
     return session
 
 
-Sender = Annotated[Session, Depends(_sender)]
+Sender = Annotated[ConsoleSession, Depends(_sender)]
 
 
 async def _actor(session: Sender) -> Caller:

@@ -8,7 +8,7 @@ from reknit.common.figures import number, percent
 from reknit.evidence.protocol import Point
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import wilson
-from reknit.server.api.series import IncidentSeries
+from reknit.server.saved_series import IncidentSeries
 from reknit.store.incidents import AppliedCure, Incident
 
 POOL: Final = 30  # a holdout has a few events a step, whose share alone would jump between none and all

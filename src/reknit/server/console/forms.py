@@ -11,6 +11,7 @@ _Body = TypeVar("_Body", bound=BaseModel)
 
 
 def checked(kind: type[_Body], fields: Mapping[str, Any]) -> _Body:
+    """A form's fields as a request body, or else a 422 that names the first mistake."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -19,7 +20,7 @@ def checked(kind: type[_Body], fields: Mapping[str, Any]) -> _Body:
 
 
 def settings(field: str, text: str) -> dict[str, str]:
-    """From lines of name=value."""
+    """Names and values, from lines of name=value."""
     found = {}
     for line in filter(str.strip, text.split("\n")):
         name, equals, given = map(str.strip, line.partition("="))

@@ -22,7 +22,9 @@ def recent(request: Request, key: Hashable, read: Callable[[], _Answer]) -> _Ans
     for old, (at, _) in kept.copy().items():
         if not at <= now < at + KEPT_SECONDS:
             kept.pop(old, None)
-    if (found := kept.get(key)) is None:
+    found = kept.get(key)
+    if found is None:
         answer = read()
-        found = kept[key] = services.supervisor.clock(), answer
+        found = (services.supervisor.clock(), answer)
+        kept[key] = found
     return cast(_Answer, found[1])

@@ -72,6 +72,7 @@ class _PageRoute(APIRoute):
 
 
 def page_router() -> APIRouter:
+    """A router whose routes get the console's checks, headers and error pages."""
     return APIRouter(route_class=_PageRoute)
 
 
@@ -86,6 +87,8 @@ def page(request: Request, template: str, **values: Any) -> HTMLResponse:
 
 
 def render(request: Request, template: str, *, code: int = 200, **values: Any) -> HTMLResponse:
+    """A template as a response."""
+
     def here(**changes: object) -> str:
         """This page's link, with other parameters."""
         query = urlencode({key: value for key, value in {**request.query_params, **changes}.items() if value})
@@ -103,6 +106,7 @@ def render(request: Request, template: str, *, code: int = 200, **values: Any) -
 
 
 def go_to(*path: str) -> RedirectResponse:
+    """A redirect to the page with these path segments."""
     return RedirectResponse("/" + "/".join(quote(part, safe="") for part in path), 303)
 
 

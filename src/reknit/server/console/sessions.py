@@ -18,16 +18,19 @@ _MOST: Final = 5000  # for each role, so that viewers cannot crowd an operator o
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
+class ConsoleSession:
+    """A signed-in person, and the token that their forms must carry."""
+
     caller: Caller
     csrf: str
 
     @property
     def can_act(self) -> bool:
+        """Whether they are an operator."""
         return self.caller.role == "operator"
 
 
-class Passes:
+class SessionSecrets:
     """Random secrets, each of which stands for a person for a time."""
 
     def __init__(self, kind: str, seconds: float, store: ConsoleSessionStore, tokens: Tokens, clock: Clock) -> None:
@@ -38,19 +41,21 @@ class Passes:
         self._clock = clock
 
     def issue(self, caller: Caller) -> str:
+        """A new secret for this caller."""
         secret = secrets.token_urlsafe(24)
-        record = msgspec.json.encode(Session(caller, secrets.token_urlsafe(24))).decode()
+        record = msgspec.json.encode(ConsoleSession(caller, secrets.token_urlsafe(24))).decode()
         expires_at = self._clock() + self._seconds
         self._store.add(self._digest(secret), f"{self._kind} {caller.role}", record, expires_at=expires_at, most=_MOST)
         return secret
 
-    def find(self, secret: str) -> Session | None:
+    def find(self, secret: str) -> ConsoleSession | None:
+        """The session of a secret, while both it and its token are valid."""
         record = secret and self._store.find(self._digest(secret), self._clock())
-        session = msgspec.json.decode(record, type=Session) if record else None
+        session = msgspec.json.decode(record, type=ConsoleSession) if record else None
         return session if session and self._tokens.knows(session.caller.token) else None
 
-    def take(self, secret: str) -> Session | None:
-        """The secret is then worth nothing."""
+    def take(self, secret: str) -> ConsoleSession | None:
+        """The session of a secret, which is then worth nothing."""
         session = self.find(secret)
         return session if session and self._store.remove(self._digest(secret)) else None
 
@@ -60,6 +65,8 @@ class Passes:
 
 
 class ConsoleSessions:
+    """The secrets of sign-in links and of cookies."""
+
     def __init__(self, store: ConsoleSessionStore, tokens: Tokens, clock: Clock) -> None:
-        self.links = Passes("link", LINK_SECONDS, store, tokens, clock)
-        self.cookies = Passes("cookie", SESSION_SECONDS, store, tokens, clock)
+        self.links = SessionSecrets("link", LINK_SECONDS, store, tokens, clock)
+        self.cookies = SessionSecrets("cookie", SESSION_SECONDS, store, tokens, clock)

@@ -17,7 +17,9 @@ _GUARD: Final = "reknit."  # begins the name of each of its events
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Row:
+class WaterfallRow:
+    """One span, placed on the run's time."""
+
     span: Span
     depth: int
     children: int
@@ -31,15 +33,18 @@ class Row:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Waterfall:
+    """A run's tree of spans, and the time that it covers."""
+
     start: float
     seconds: float
     tree: Tree
     logs: Counter[str | None]
 
-    def row(self, depth: int, span: Span) -> Row:
+    def row(self, depth: int, span: Span) -> WaterfallRow:
+        """The row of a span."""
         found = span.attributes
         counts = span.kind == names.MODEL_CALL and REPEAT not in found and names.INPUT_TOKENS in found
-        return Row(
+        return WaterfallRow(
             span=span,
             depth=depth,
             children=len(self.tree.under(span)),
@@ -53,6 +58,7 @@ class Waterfall:
 
 
 def lay_out(detail: RunDetail) -> Waterfall:
+    """A run's waterfall."""
     timed = [span for span in detail.spans if span.kind != names.SCORE] or detail.spans  # a score may come days later
     start = min((span.start for span in timed), default=detail.run.started_at)
     seconds = max(map(end, timed), default=start) - start
@@ -61,6 +67,7 @@ def lay_out(detail: RunDetail) -> Waterfall:
 
 
 def is_notable(span: Span) -> bool:
+    """Whether a span failed, or the guard did something in it."""
     return any(tone in ("bad", "warn", "accent") for tone, _ in _notes(span, 0))
 
 

@@ -19,6 +19,7 @@ class BodyLimit:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request on, with its body limited."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         limit = MAX_BODY if scope["path"].startswith("/v1/") else MAX_API_BODY
@@ -38,6 +39,7 @@ class BodyLimit:
 
 
 async def read_body(request: Request, reserve: Callable[[int], None] = lambda size: None) -> bytes:
+    """A request's body. `reserve` is given the size of each piece as it comes."""
     pieces = []
     try:
         async for piece in request.stream():

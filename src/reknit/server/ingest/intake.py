@@ -66,6 +66,8 @@ class _Job:
 
 
 class Intake:
+    """A bounded queue of OTLP requests, and the threads that decode and store them."""
+
     def __init__(self, evidence: EmbeddedEvidence, max_waiting: int = MAX_WAITING) -> None:
         self.last_refusal: tuple[float, str] | None = None
         self.refusals = 0
@@ -80,11 +82,12 @@ class Intake:
         self._threads = [threading.Thread(target=self._work, name="intake", daemon=True) for _ in range(_THREADS)]
 
     def start(self) -> None:
+        """Start the threads."""
         for thread in self._threads:
             thread.start()
 
     def stop(self) -> None:
-        """Store what is queued first."""
+        """Store what is queued, and end the threads."""
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
@@ -116,7 +119,7 @@ class Intake:
             self.waiting -= held
 
     async def store(self, signal: Signal, body: bytes, encoding: decoding.Encoding, compression: str) -> Message:
-        """OTLP's response, once the request is on disk. Raises `Malformed` or `Unavailable`."""
+        """OTLP's response, once the request is on disk. Raises `Malformed` or `IntakeUnavailable`."""
         job = _Job(signal, body, encoding, compression)
         with self._changed:
             if self._stopping:
@@ -141,7 +144,7 @@ class Intake:
             self._evidence.backpressure.wait()
         group: list[tuple[_Job, decoding.Decoded[Any]]] = []
         size = 0
-        for job in self._turn():
+        for job in self._next_jobs():
             try:
                 body = _unpack(job.body, job.compression)
                 size += len(body) + 2**10
@@ -156,7 +159,7 @@ class Intake:
         self._commit(group)
         return True
 
-    def _turn(self) -> Iterator[_Job]:
+    def _next_jobs(self) -> Iterator[_Job]:
         """One large request goes ahead of the small ones, so that bulk senders and guards never starve each other."""
         large = self._waiting_in(self._large)
         small = self._waiting_in(self._small)
@@ -198,6 +201,7 @@ class Intake:
 
 
 async def in_time(body: Awaitable[_T]) -> _T:
+    """A body, or `IntakeUnavailable` if it takes too long to arrive."""
     try:
         async with asyncio.timeout(BODY_SECONDS):
             return await body

@@ -10,12 +10,15 @@ _SERVICE: Final = "/externalscaler.ExternalScaler/"
 
 
 class Scaler(grpc.GenericRpcHandler):
+    """The gRPC service that KEDA calls."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        """The handler of a call, or None if it is another service's."""
         if not handler_call_details.method.startswith(_SERVICE):
             return None
-        from reknit.server.keda.calls import Calls
+        from reknit.server.keda.calls import ScalerMethods
 
-        return Calls(self._services).handler(handler_call_details.method.removeprefix(_SERVICE))
+        return ScalerMethods(self._services).handler(handler_call_details.method.removeprefix(_SERVICE))

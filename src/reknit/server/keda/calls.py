@@ -14,7 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from reknit.evidence.protocol import EvidenceError
 from reknit.protocol.roles import listed_tokens
 from reknit.server.keda import messages
-from reknit.server.keda.demand import Demand, Held, UnknownService, demand
+from reknit.server.keda.demand import Demand, ScalingHeld, UnknownService, demand
 from reknit.server.keda.trigger import BadTrigger, Trigger, read_trigger
 from reknit.server.services import Services
 from reknit.store.database import explain
@@ -37,12 +37,14 @@ _CODES: Final[dict[type[Exception], grpc.StatusCode]] = {
     DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
     BadTrigger: grpc.StatusCode.INVALID_ARGUMENT,
     UnknownService: grpc.StatusCode.NOT_FOUND,
-    Held: grpc.StatusCode.FAILED_PRECONDITION,
+    ScalingHeld: grpc.StatusCode.FAILED_PRECONDITION,
     EvidenceError: grpc.StatusCode.UNAVAILABLE,
 }
 
 
-class Calls:
+class ScalerMethods:
+    """The scaler's methods."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
 
@@ -71,15 +73,18 @@ class Calls:
         sent = None
         async with _as_status(context):
             while True:
-                if (answer := await self._is_active(body)) != sent:
-                    await context.write(sent := answer)
+                answer = await self._is_active(body)
+                if answer != sent:
+                    await context.write(answer)
+                    sent = answer
                 await asyncio.sleep(PUSH_EVERY)
 
     def _trigger(self, ref: Any) -> Trigger:
         # KEDA sends no header and passes on nothing from a TriggerAuthentication, so the token is in the metadata.
         # For a key that ends in FromEnv, it sends the value of that variable in the workers' pod.
         metadata = {pair.key.removesuffix("FromEnv"): pair.value.strip() for pair in ref.metadata}
-        if not (tokens := listed_tokens(metadata.get("token", ""))):
+        tokens = listed_tokens(metadata.get("token", ""))
+        if not tokens:
             raise _NoToken(
                 "No token was sent. Set the trigger's tokenFromEnv to a variable of the workers' pod "
                 "that holds the viewer token; KEDA leaves the key out if it cannot read that variable."

@@ -18,7 +18,7 @@ _STEP: Final = 5  # SigNoz counts in these, from the epoch
 _MOST_OPEN: Final = 10**6  # in one process, whatever it claims
 
 
-class Held(Exception):
+class ScalingHeld(Exception):
     """Scaling would feed an incident.
 
     KEDA does not say how many workers there are, so any figure, even an earlier one, might be above them or far below.
@@ -32,12 +32,14 @@ class UnknownService(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Demand:
+    """How much work a service has."""
+
     value: float  # of all the workers together
     active: bool  # there is work, whatever the measure says
 
 
 def demand(services: Services, trigger: Trigger) -> Demand:
-    """Raises Held, Unknown or EvidenceError rather than give a figure that cannot be trusted."""
+    """The service's demand. It raises rather than give a figure that cannot be trusted."""
     supervisor = services.supervisor
     scope = trigger.scope
     _check_incidents(services, trigger)
@@ -76,7 +78,7 @@ def _check_incidents(services: Services, trigger: Trigger) -> None:
         # A loop that another fault causes has no incident of its own.
         shown = (incident.failure, *(symptom.partition(" on ")[0] for symptom in incident.symptoms))
         if waste := next((failure for failure in shown if is_waste(failure)), None):
-            raise Held(
+            raise ScalingHeld(
                 f"The workers of {trigger.scope} are held at their number: incident {incident.id} shows a {waste}. "
                 "Scaling resumes once that is healed, has passed, or is silenced."
             )

@@ -44,6 +44,8 @@ class BadTrigger(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trigger:
+    """What a service's workers are scaled on."""
+
     scope: Scope
     measure: str
     modes: tuple[Measure, ...]  # if the measure is a failure mode: those whose bad events are counted
@@ -54,7 +56,10 @@ class Trigger:
 
 
 def read_trigger(metadata: Mapping[str, str], config: Config) -> Trigger:
-    for key in sorted(metadata.keys() - {*_KEYS, *_KEDAS_KEYS}):
+    """A trigger from its metadata, or `BadTrigger`."""
+    unknown = metadata.keys() - {*_KEYS, *_KEDAS_KEYS}
+    if unknown:
+        key = min(unknown)
         raise BadTrigger(f"The trigger has the unknown key {label(key)!r}; {suggest(label(key), _KEYS)}")
     if not metadata.get("service"):
         raise BadTrigger("The trigger needs the key 'service': the name that the workers give to reknit.init().")
@@ -64,7 +69,8 @@ def read_trigger(metadata: Mapping[str, str], config: Config) -> Trigger:
     is_load = measure == RUNS_UNDER_WAY or measure in RATES
     if is_load and of:
         raise BadTrigger(f"'of' names the target of a failure mode, and {measure} is of the whole service.")
-    if (to_zero := metadata.get("scaleToZero", "false").lower()) not in ("true", "false"):
+    to_zero = metadata.get("scaleToZero", "false").lower()
+    if to_zero not in ("true", "false"):
         raise BadTrigger('scaleToZero is "true" or "false".')
     return Trigger(
         scope=scope,
@@ -94,7 +100,8 @@ def _modes(failure: str, of: str, measures: tuple[Measure, ...]) -> tuple[Measur
 
 def _target(text: str) -> float:
     try:
-        if _LEAST_TARGET <= (target := float(text)) <= _MOST_TARGET:
+        target = float(text)
+        if _LEAST_TARGET <= target <= _MOST_TARGET:
             return target
     except ValueError:
         pass
@@ -103,7 +110,8 @@ def _target(text: str) -> float:
 
 def _window(text: str) -> float:
     try:
-        if _SHORTEST <= (window := seconds(label(text))) <= _LONGEST:
+        window = seconds(label(text))
+        if _SHORTEST <= window <= _LONGEST:
             return window
     except ValueError:
         pass

@@ -1,6 +1,5 @@
 """Puts a supervisor's parts together, and takes them apart."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -16,8 +15,8 @@ from reknit.evidence.signoz.queries import counts
 from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.server.api.explain import advisor_of
 from reknit.server.ingest.intake import Intake
-from reknit.server.runtime.retention import run_retention
-from reknit.server.runtime.signoz import BEAT, Declining, SigNozReporter
+from reknit.server.runtime.retention import Retention
+from reknit.server.runtime.signoz import BEAT, DiscardingIntake, SigNozReporter
 from reknit.server.runtime.wakeup import Wakeup
 from reknit.server.services import Services
 from reknit.store.database import Database
@@ -49,12 +48,10 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
         embedded = EmbeddedEvidence(database, database.clock)
         state_store = StateStore(database)
         changed = Wakeup()
-        signoz = (
-            stack.enter_context(closing(_connect(config.signoz, config, database.clock))) if config.signoz else None
-        )
-        election, replica_messages = (
-            (LeaderElection(database), ReplicaMessages(database)) if database.shared else (None, None)
-        )
+        signoz = None
+        if config.signoz:
+            signoz = stack.enter_context(closing(_connect(config.signoz, config, database.clock)))
+        election = LeaderElection(database) if database.shared else None
         if election:
             election.start()
             stack.callback(election.stop)
@@ -63,7 +60,7 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
             signoz or embedded,
             state_store,
             election=election,
-            replica_messages=replica_messages,
+            replica_messages=ReplicaMessages(database) if database.shared else None,
             refusal=database.refusal,
             on_change=changed.notify,
             clock=database.clock,
@@ -76,7 +73,7 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
             evidence=signoz or embedded,
             supervisor=supervisor,
             alerts=Alerts(supervisor),
-            intake=Declining(embedded) if signoz else Intake(embedded),
+            intake=DiscardingIntake(embedded) if signoz else Intake(embedded),
             leases_changed=changed,
             signoz=SigNozReporter(signoz, supervisor) if signoz else None,
         )
@@ -86,11 +83,9 @@ def open_services(config: Config, database_url: str, tokens: Tokens) -> Iterator
         if services.signoz:
             services.signoz.start()
             stack.callback(services.signoz.stop)
-        stop = threading.Event()
-        housekeeper = threading.Thread(target=run_retention, args=(services, stop), name="housekeeping", daemon=True)
-        housekeeper.start()
-        stack.callback(housekeeper.join)
-        stack.callback(stop.set)
+        retention = Retention(services)
+        retention.start()
+        stack.callback(retention.stop)
         yield services
 
 

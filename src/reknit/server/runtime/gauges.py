@@ -9,16 +9,20 @@ from reknit.supervisor import Supervisor
 
 
 class Gauge(NamedTuple):
+    """A metric, and how to read it."""
+
     name: str
     meaning: str
     read: Callable[[], float]
 
 
 def behind(signoz: SigNozEvidence) -> float:
+    """The seconds since SigNoz was last read to its end."""
     return max((feed.behind for feed in signoz.feeds), default=0.0)
 
 
 def gauges(supervisor: Supervisor, evidence: object) -> list[Gauge]:
+    """The supervisor's gauges."""
     incidents = supervisor.state_store.open_incidents
     found = [
         Gauge(own_telemetry.OPEN_INCIDENTS, "Incidents that are not closed.", lambda: len(incidents())),

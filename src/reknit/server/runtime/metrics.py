@@ -21,6 +21,7 @@ from reknit.store.tables.state import outbox
 
 
 def exposition(services: Services, process: ServerProcess, database_up: bool) -> bytes:
+    """Every metric, in Prometheus's text format."""
     registry = CollectorRegistry()
     registry.register(_Collector(services, process, database_up))
     ProcessCollector(registry=registry)

@@ -16,7 +16,7 @@ from reknit.server.runtime.reloading import Reloader
 from reknit.store.database import Database
 from reknit.store.tables.state import memory
 
-_PROBE_TIMEOUT_SECONDS: Final = 2.0  # seconds
+_PROBE_TIMEOUT_SECONDS: Final = 2.0
 
 
 class DatabaseProbe:
@@ -24,10 +24,11 @@ class DatabaseProbe:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._thread = ThreadPoolExecutor(1, "reknit-pulse")
+        self._thread = ThreadPoolExecutor(1, "reknit-database-probe")
         self._asking: asyncio.Future[bool] | None = None
 
-    async def beats(self) -> bool:
+    async def answers(self) -> bool:
+        """Whether a query is answered within the timeout."""
         if self._asking is None or self._asking.done():
             self._asking = asyncio.wrap_future(self._thread.submit(self._ask))
         done, _ = await asyncio.wait([self._asking], timeout=_PROBE_TIMEOUT_SECONDS)
@@ -44,15 +45,17 @@ class DatabaseProbe:
 
 @dataclass(slots=True, kw_only=True)
 class ServerProcess:
+    """The parts of the serving process that routes use."""
+
     reloader: Reloader
-    pulse: DatabaseProbe
+    database_probe: DatabaseProbe
     stopping: Callable[[], bool]
     # Given the address that a request came in on, one that a child process can reach with no certificate.
     plain_url: Callable[[tuple[str, int]], Awaitable[str]]
     responses: Counter[tuple[str, int]] = field(default_factory=Counter)  # by route and status
 
 
-class Counting:
+class ResponseCounter:
     """Counts responses by their route's pattern, never its path, so that callers cannot add to the labels."""
 
     def __init__(self, app: ASGIApp, responses: Counter[tuple[str, int]]) -> None:
@@ -60,6 +63,8 @@ class Counting:
         self._responses = responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request on, and count its response."""
+
         def counted(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 self._responses[getattr(scope.get("route"), "path", "other"), message["status"]] += 1

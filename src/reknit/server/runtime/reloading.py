@@ -31,6 +31,8 @@ class ReloadRefused(Exception):
 
 
 class Reloader:
+    """Puts a changed configuration and certificate in force."""
+
     def __init__(
         self,
         services: Services,
@@ -87,8 +89,10 @@ class Reloader:
         )
 
     def follow_others(self) -> None:
+        """Reload, if another replica was asked to since the last look."""
         with self._lock:
-            if (asked := self._last_asked()) and asked != self._asked:
+            asked = self._last_asked()
+            if asked and asked != self._asked:
                 self._asked = asked
                 self.reload(asked[1])
 
@@ -118,6 +122,6 @@ def _applicable(old: Config, new: Config) -> tuple[Config, list[str]]:
 
 
 def _differs(old: Config, new: Config, key: str) -> bool:
-    if key == "services":  # what a service leaves out it inherits, so spelling out a default is a change
+    if key == "services":  # what a service leaves out it inherits, so writing out a default is a change
         return len({config.model_dump_json(include={key}, exclude_unset=True) for config in (old, new)}) > 1
     return bool(getattr(old, key) != getattr(new, key))

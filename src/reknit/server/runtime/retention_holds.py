@@ -9,7 +9,8 @@ import msgspec
 from fastapi import HTTPException
 from sqlalchemy import select
 
-from reknit.server.api import charts, series
+from reknit.server import saved_series
+from reknit.server.api import series
 from reknit.server.services import Services
 from reknit.store.incidents import Incident
 from reknit.store.tables.state import incidents
@@ -23,6 +24,8 @@ _ID: Final = re.compile(r"\b(?:[0-9a-f]{16}){1,2}\b")
 
 
 class RetentionHolds:
+    """The telemetry that retention must keep, or save a chart of first."""
+
     def __init__(self, services: Services) -> None:
         self.cited: set[str] = set()  # ids of runs and traces
         self._services = services
@@ -30,6 +33,7 @@ class RetentionHolds:
         self._charts_from: dict[str, float] = {}  # of the incidents whose charts are not saved for good
 
     def review(self, now: float) -> None:
+        """Note what each incident cites, and which of its charts are still to be saved."""
         with self._services.database.read() as connection:
             unread = set(connection.scalars(select(incidents.c.id))) - self._closed
         for incident in filter(None, map(self._services.state_store.incident, unread)):
@@ -42,12 +46,13 @@ class RetentionHolds:
         trials = [counts for lease, counts in state_store.recall(TRIALS, Counts).items() if lease in leases]
         return min([now - RECENT, *((counts.resume_from or now) - LOOK_BACK for counts in trials)])
 
-    def secure(self, horizon: float, now: float) -> None:
-        """Before what arrived up to `horizon` is deleted."""
+    def preserve(self, horizon: float, now: float) -> None:
+        """Save what incidents need, before what arrived up to `horizon` is deleted."""
         for incident in self._services.state_store.open_incidents():
             self._note(incident, now)
         for incident_id in [one for one, start in self._charts_from.items() if start - _LATE < horizon]:
-            if (found := self._services.state_store.incident(incident_id)) and self._save_charts(found, horizon, now):
+            found = self._services.state_store.incident(incident_id)
+            if found and self._save_charts(found, horizon, now):
                 del self._charts_from[incident_id]
 
     def _note(self, incident: Incident, now: float) -> None:
@@ -64,7 +69,7 @@ class RetentionHolds:
         """True once none of them can change again."""
         database = self._services.database
         final = incident.state == "closed"
-        saved = charts.saved_at(database, incident.id)
+        saved = saved_series.saved_at(database, incident.id)
         for lease, view, start, end in _charts(incident, now):
             at = saved.get((lease, view))
             if at is not None and at >= end + _LATE:
@@ -74,7 +79,7 @@ class RetentionHolds:
                 at = now
                 with suppress(HTTPException):  # its mode is no longer configured, so it has no chart
                     drawn = series.get_series(self._services, incident.id, lease, view)
-                    charts.save(database, incident.id, view, drawn, now)
+                    saved_series.save(database, incident.id, view, drawn, now)
             final = final and at >= end + _LATE
         return final
 

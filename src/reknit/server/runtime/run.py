@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Final
 import uvicorn
 from sqlalchemy.exc import SQLAlchemyError
 
+from reknit.common.background import Worker
 from reknit.config.load import load_config
 from reknit.config.model import Config
 from reknit.config.storage import Storage
@@ -25,7 +25,7 @@ from reknit.server import console, keda
 from reknit.server.app import create_app
 from reknit.server.ingest.otlp_grpc import grpc_server
 from reknit.server.runtime.assembly import ServeError, open_services
-from reknit.server.runtime.process import Counting, DatabaseProbe, ServerProcess
+from reknit.server.runtime.process import DatabaseProbe, ResponseCounter, ServerProcess
 from reknit.server.runtime.reloading import Reloader, ReloadRefused
 from reknit.server.runtime.tls import Certificate
 from reknit.server.services import Services
@@ -39,6 +39,8 @@ _log = logging.getLogger("reknit.server")
 
 @dataclass(frozen=True, slots=True)
 class Addresses:
+    """Where a server listens."""
+
     url: str
     grpc: str | None
     console: str | None = None  # a link that signs in, once
@@ -46,6 +48,8 @@ class Addresses:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServeOptions:
+    """How a server reloads, encrypts and drains."""
+
     read_config: Callable[[], Config] = load_config
     certificate: Certificate | None = None
     drain: int = 0  # seconds between ceasing to be ready and ceasing to listen
@@ -61,6 +65,7 @@ def serve(
     ready: Callable[[Addresses], None],
     options: ServeOptions,
 ) -> None:
+    """Run a supervisor until a signal ends it. `ready` is called once it listens."""
     with storage.owned(), _listen(host, port) as listener, open_services(config, storage.url, tokens) as services:
         server = Server(services, listener, grpc_port, ready, options)
         _tune_process()
@@ -89,16 +94,17 @@ class Server(uvicorn.Server):
         self._certificate = options.certificate
         set_console = partial(setattr, self._app.state, "console")
         self._reloader = Reloader(services, options.read_config, options.certificate, set_console)
-        process = self._app.state.process = ServerProcess(
+        process = ServerProcess(
             reloader=self._reloader,
-            pulse=DatabaseProbe(services.database),
+            database_probe=DatabaseProbe(services.database),
             stopping=lambda: self.should_exit,
             plain_url=self._plain_url,
         )
+        self._app.state.process = process
         context = options.certificate.context if options.certificate else None
         super().__init__(
             uvicorn.Config(
-                Counting(self._app, process.responses),
+                ResponseCounter(self._app, process.responses),
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -118,13 +124,20 @@ class Server(uvicorn.Server):
         self._grpc_port = self._port - 1 if grpc_port is None else grpc_port
         self._plain: asyncio.Server | None = None
         self._reload_asked = False
-        self._stopped = threading.Event()
-        self._reloading = threading.Thread(target=self._keep_reloading, name="reknit-reload", daemon=True)
+        self._reloading = Worker(
+            "reload",
+            self._reload_if_asked,
+            _FOLLOW_EVERY,
+            last_step=False,
+            on_failure=lambda error: _log.error("The reload failed", exc_info=error),
+        )
 
     def ask_to_reload(self) -> None:
+        """Have the configuration read again soon. A signal's handler may call this."""
         self._reload_asked = True  # all that a signal's handler may safely do
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Start the gRPC and HTTP listeners."""
         self._grpc = grpc_server(self._services)
         self._grpc.add_generic_rpc_handlers([keda.Scaler(self._services)])
         wanted = _address(self._host, self._grpc_port)
@@ -146,15 +159,17 @@ class Server(uvicorn.Server):
         self._ready(Addresses(url, grpc_address, console.sign_in_link(self._app, url)))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        async def the_rest() -> None:
+        """Drain, and stop the listeners."""
+
+        async def stop_the_rest() -> None:
             # Not sooner: an agent whose pull is not held asks again at once, and could come back here.
             await asyncio.sleep(self.config.timeout_lame_duck)
             self._services.leases_changed.close()
             await self._grpc.stop(_GRACE)
 
         _log.info("The supervisor is shutting down")
-        self._stopped.set()
-        rest = asyncio.create_task(the_rest())
+        self._reloading.stop()
+        rest = asyncio.create_task(stop_the_rest())
         await super().shutdown(sockets)
         if self.force_exit:
             rest.cancel()
@@ -163,18 +178,14 @@ class Server(uvicorn.Server):
             await rest
         await asyncio.to_thread(self._reloading.join, _GRACE)
 
-    def _keep_reloading(self) -> None:
-        while not self._stopped.wait(_FOLLOW_EVERY):
-            try:
-                with suppress(ReloadRefused):  # it is in the log, and in the status
-                    if self._reload_asked:
-                        self._reload_asked = False
-                        self._reloader.reload("SIGHUP")
-                    elif self._services.database.shared:
-                        with suppress(SQLAlchemyError):  # the loop reports it
-                            self._reloader.follow_others()
-            except Exception:
-                _log.exception("The reload failed")
+    def _reload_if_asked(self) -> None:
+        with suppress(ReloadRefused):  # it is in the log, and in the status
+            if self._reload_asked:
+                self._reload_asked = False
+                self._reloader.reload("SIGHUP")
+            elif self._services.database.shared:
+                with suppress(SQLAlchemyError):  # the loop reports it
+                    self._reloader.follow_others()
 
     async def _plain_url(self, reached: tuple[str, int]) -> str:
         """The certificate names the supervisor as others know it, so under TLS a port on loopback is opened."""

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
+from reknit.common.background import Backoff, Worker
 from reknit.evidence.otlp import decoding
 from reknit.evidence.protocol import EvidenceError, Visible
 from reknit.evidence.signoz.health import Access, Sampling, check_access
@@ -44,14 +44,17 @@ _NOT_KEPT: Final = ExportTraceServiceResponse(
 _log = logging.getLogger("reknit.signoz")
 
 
-class Declining(Intake):
+class DiscardingIntake(Intake):
     """Guards also send their telemetry to the supervisor. It is in SigNoz, so this copy is acknowledged and dropped."""
 
     async def store(self, signal: Signal, body: bytes, encoding: decoding.Encoding, compression: str) -> Message:
+        """Acknowledge a request, with a note that it was not kept."""
         return _NOT_KEPT
 
 
 class SigNozReporter(logging.Handler):
+    """Sends the supervisor's heartbeat, logs and metrics to SigNoz, and checks on it."""
+
     def __init__(self, evidence: SigNozEvidence, supervisor: Supervisor) -> None:
         super().__init__(logging.INFO)
         self._evidence = evidence
@@ -65,29 +68,31 @@ class SigNozReporter(logging.Handler):
         self._logs: deque[logs.LogEntry] = deque(maxlen=_LOGS_KEPT)
         self._resource = Resource({names.SERVICE: SUPERVISOR, own_telemetry.SUPERVISOR_NAME: evidence.settings.name})
         self._metrics = self._gauges()
-        self._stopping = threading.Event()
         # Apart, so that a slow query never delays a heartbeat.
-        self._threads = [
-            threading.Thread(target=self._repeat, args=(job,), name="reknit-attendant", daemon=True)
-            for job in (self.beat, self.check)
-        ]
+        self._heartbeats = self._repeating("heartbeat", self.send_heartbeat)
+        self._checks = self._repeating("signoz-check", self.check)
 
     def start(self) -> None:
+        """Start collecting the log, sending and checking."""
         logging.getLogger("reknit").addHandler(self)
         _log.info("The supervisor is reading SigNoz at %s", self._evidence.client.url)
-        for thread in self._threads:
-            thread.start()
+        self._heartbeats.start()
+        self._checks.start()
 
     def stop(self) -> None:
-        self._stopping.set()
+        """Stop, waiting briefly for a heartbeat that is under way."""
+        self._heartbeats.stop()
+        self._checks.stop()
         logging.getLogger("reknit").removeHandler(self)
-        self._threads[0].join(1.0)
+        self._heartbeats.join(1.0)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Keep a log record for the next heartbeat."""
         with suppress(Exception):  # a record that cannot be formatted is for the terminal's handler to report
             self._logs.append(logs.of_application(record))
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
+        """Send a heartbeat with the logs and metrics, if this replica leads and its loop is reading."""
         evidence = self._evidence
         now = self._evidence.clock()
         if not self._supervisor.leading or any(feed.read_at < now - _STUCK for feed in evidence.feeds):
@@ -114,6 +119,7 @@ class SigNozReporter(logging.Handler):
             self._logs.extendleft(reversed(waiting))
 
     def check(self) -> None:
+        """Check SigNoz's key and version, and whether it shows every run."""
         evidence = self._evidence
         fleet = self._supervisor.fleet
         now = self._evidence.clock()
@@ -162,11 +168,10 @@ class SigNozReporter(logging.Handler):
         meter.create_observable_gauge(own_telemetry.RUNS_VISIBLE, [visible])
         return reader
 
-    def _repeat(self, job: Callable[[], None]) -> None:
-        while not self._stopping.is_set():
-            try:
-                job()
-            except Exception:
-                if not self._stopping.is_set():
-                    _log.exception("Attending to SigNoz failed, and will be tried again")
-            self._stopping.wait(BEAT)
+    def _repeating(self, name: str, step: Callable[[], None]) -> Worker:
+        backoff = Backoff(BEAT, BEAT)  # a longer pause would look like a supervisor that has gone
+        return Worker(name, step, BEAT, backoff=backoff, last_step=False, on_failure=self._log_failure)
+
+    def _log_failure(self, error: Exception) -> None:
+        if not self._heartbeats.stopping:
+            _log.error("Reporting to SigNoz failed, and will be tried again", exc_info=error)

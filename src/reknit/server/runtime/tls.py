@@ -12,6 +12,8 @@ class TlsError(Exception):
 
 
 class Certificate:
+    """A certificate chain and its key, read from files."""
+
     def __init__(self, chain: Path, key: Path) -> None:
         self._chain = chain
         self._key = key
@@ -27,6 +29,7 @@ class Certificate:
         self._for_grpc = grpc.ssl_server_certificate_configuration([self._load_into(self.context)])
 
     def credentials(self) -> grpc.ServerCredentials:
+        """Credentials for gRPC, which follow each `load`."""
         return grpc.dynamic_ssl_server_credentials(self._for_grpc, lambda: self._for_grpc)
 
     def _load_into(self, context: ssl.SSLContext) -> tuple[bytes, bytes]:

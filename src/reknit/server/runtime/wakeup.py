@@ -5,6 +5,8 @@ from contextlib import suppress
 
 
 class Wakeup:
+    """A notice that any thread can give to the coroutines that wait for it."""
+
     def __init__(self) -> None:
         self.closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -15,6 +17,7 @@ class Wakeup:
         self._loop = asyncio.get_running_loop()
 
     def notify(self) -> None:
+        """Wake all that wait."""
         if self._loop is not None:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._wake_all)

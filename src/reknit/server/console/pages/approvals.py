@@ -20,14 +20,16 @@ router = page_router()
 
 @router.get("/approvals")
 def list_approvals(request: Request, services: Running, _: Reader) -> Response:
-    desk = approvals.approvals_of(services)
-    pending = approvals.list_approvals(desk, "pending")
-    settled = [one for one in approvals.list_approvals(desk, None, 50 + len(pending)) if one.state != "pending"]
+    """The page of pending and recent requests."""
+    service = approvals.approvals_of(services)
+    pending = approvals.list_approvals(service, "pending")
+    settled = [one for one in approvals.list_approvals(service, None, 50 + len(pending)) if one.state != "pending"]
     return page(request, "approvals.html", pending=pending, settled=settled)
 
 
 @router.get("/approvals/{id}")
 def show_approval(request: Request, services: Running, _: Reader, id: str) -> Response:
+    """The page of one request."""
     approval = approvals.get_approval(approvals.approvals_of(services), id)
     return page(request, "approval.html", approval=approval, checks=_checks(services, approval)[-20:], names=plan_names)
 
@@ -49,12 +51,13 @@ def decide(
     note: Annotated[str, Form(max_length=2000)] = "",
     result: Annotated[str, Form(max_length=100_000)] = "",
 ) -> Response:
-    desk = approvals.approvals_of(services)
+    """Approve or reject a request."""
+    service = approvals.approvals_of(services)
     remark: dict[str, Any] = {"note": note.strip() or None}
     if answer == "approve":
         if result.strip():
             raise HTTPException(422, "A result says that the write happened, and approving says that it did not.")
-        return go_to("approvals", approvals.approve(desk, caller, id, approvals.Remark(**remark)).id)
+        return go_to("approvals", approvals.approve(service, caller, id, approvals.NoteRequest(**remark)).id)
     if result.strip():
         remark["result"] = forms.value(result.strip())
-    return go_to("approvals", approvals.reject(desk, caller, id, forms.checked(approvals.Rejection, remark)).id)
+    return go_to("approvals", approvals.reject(service, caller, id, forms.checked(approvals.RejectRequest, remark)).id)

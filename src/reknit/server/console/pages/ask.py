@@ -17,7 +17,7 @@ router = page_router()
 def show_chat(
     request: Request, services: Running, _: Reader, q: Annotated[str, Query(max_length=2000)] = ""
 ) -> Response:
-    """A link fills the question in, and never sends it: that would spend tokens."""
+    """The chat's page. A link fills the question in, and never sends it: that would spend tokens."""
     return page(request, "ask.html", q=q, models=[model.name for model in services.supervisor.config.models.use])
 
 
@@ -25,13 +25,14 @@ def show_chat(
 async def ask(
     services: Running, _: Sender, question: Annotated[str, Form()], history: Annotated[str, Form()] = "[]"
 ) -> Response:
+    """Stream the chat's answer."""
     asked = forms.checked(explain.ChatQuestion, {"question": question, "history": forms.value(history)})
     return await explain.ask_streaming(services, asked)
 
 
 @router.get("/open/{id}")
 def open_cited(services: Running, _: Reader, id: str) -> Response:
-    """An answer cites ids, and does not say of what."""
+    """Go to the incident or run with this id, since an answer does not say which it cites."""
     try:
         return go_to("incidents", reports.get_incident(services, id).id)
     except HTTPException:

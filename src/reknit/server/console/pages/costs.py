@@ -27,6 +27,7 @@ def show_costs(
     period: Literal["1h", "24h", "7d", "30d"] = "24h",
     service: str = "",
 ) -> Response:
+    """The page of spend over a period."""
     start = (services.supervisor.clock() // 3600 - _HOURS[period]) * 3600  # spend is kept by the hour
     since = datetime.fromtimestamp(start, UTC)
 

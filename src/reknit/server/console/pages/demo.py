@@ -14,11 +14,13 @@ router = page_router()
 
 @router.get("/faults")
 def show_faults(request: Request, services: Running, _: Reader) -> Response:
+    """The page of the demo's faults."""
     latest = {incident.failure: incident for incident in reversed(reports.list_incidents(services))}
     return page(request, "faults.html", faults=faults.list_faults(), latest=latest)
 
 
 @router.post("/faults/{name}")
 def switch_fault(_: Actor, name: str, on: Annotated[bool, Form()]) -> Response:
-    faults.switch_fault(name, faults.Position(on=on))
+    """Turn a fault on or off."""
+    faults.switch_fault(name, faults.SwitchRequest(on=on))
     return go_to("faults")

@@ -29,6 +29,7 @@ def list_incidents(
     state: Literal["all", "open"] = "all",
     limit: Annotated[int, Query(ge=1, le=2000)] = 100,
 ) -> Response:
+    """The page that lists incidents."""
     found = services.state_store.open_incidents() if state == "open" else reports.list_incidents(services, limit + 1)
     found.sort(key=lambda incident: -incident.opened_at)
     return page(
@@ -46,6 +47,7 @@ def list_incidents(
 def show_incident(
     request: Request, services: Running, _: Reader, id: str, lease: str | None = None, view: series.View = "trial"
 ) -> Response:
+    """The page of one incident, with its chart."""
     incident = reports.get_incident(services, id)
     treatment = series.treatment_of(incident, lease)
     lease = treatment.id if treatment else None
@@ -76,14 +78,17 @@ def show_incident(
 
 @router.get("/incidents/{id}/report")
 def show_report(services: Running, _: Reader, id: str) -> Response:
-    return PlainTextResponse(cures.get_report(services, id).markdown)
+    """An incident's report, as plain text."""
+    return PlainTextResponse(reports.get_report(services, id).markdown)
 
 
 @router.post("/incidents/{id}/approve")
 def approve(services: Running, caller: Actor, id: str) -> Response:
+    """Apply a proposed cure."""
     return go_to("incidents", cures.approve_proposal(Controls(services.supervisor, caller.name), id).id)
 
 
 @router.post("/cures/{id}/revert")
 def revert(services: Running, caller: Actor, id: str) -> Response:
+    """End a cure, and take its incident over."""
     return go_to("incidents", cures.revert_cure(Controls(services.supervisor, caller.name), id).id)

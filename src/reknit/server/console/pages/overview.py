@@ -29,6 +29,8 @@ _UNREADABLE: Final = "The evidence cannot be read"  # as the status words it
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServiceRow:
+    """One service in the overview's table."""
+
     scope: Scope
     signals: Signals
     mode: Mode
@@ -38,10 +40,12 @@ class ServiceRow:
 
     @property
     def runs(self) -> int:
+        """The runs in its bars."""
         return sum(runs for runs, _ in self.bars)
 
     @property
     def failed(self) -> int:
+        """Those of them that failed."""
         return sum(failed for _, failed in self.bars)
 
 
@@ -50,10 +54,11 @@ def show_overview(
     request: Request,
     services: Running,
     _: Reader,
-    desk: rewind.AtDesk,
-    sheet: Annotated[int, Query(alias="page", ge=1)] = 1,
+    rewind_service: rewind.Rewinding,
+    page_number: Annotated[int, Query(alias="page", ge=1)] = 1,
 ) -> Response:
-    desk.expect_visit()
+    """The first page."""
+    rewind_service.expect_visit()
     state = status.get_status(services)
     incidents = sorted(services.state_store.open_incidents(), key=lambda one: (not needs_a_person(one), -one.opened_at))
     troubled = {incident.scope for incident in incidents}
@@ -70,7 +75,7 @@ def show_overview(
             spend = {one.name: one for one in spent}
             rows = [
                 _row(request, services, signals, incidents, spend.get(signals.service))
-                for signals in known[(sheet - 1) * _SERVICES_A_PAGE : sheet * _SERVICES_A_PAGE]
+                for signals in known[(page_number - 1) * _SERVICES_A_PAGE : page_number * _SERVICES_A_PAGE]
             ]
     except EvidenceError as error:  # incidents and cures are in the state store, and matter all the more
         problems = [f"{_UNREADABLE}: {error}"]
@@ -88,8 +93,8 @@ def show_overview(
         rows=rows,
         spend=list(spend.values()),
         minutes=_MINUTES,
-        sheet=sheet,
-        sheets=ceil(len(known) / _SERVICES_A_PAGE),
+        page_number=page_number,
+        page_count=ceil(len(known) / _SERVICES_A_PAGE),
         address=str(request.base_url).rstrip("/"),
     )
 
@@ -114,5 +119,6 @@ def _row(
 
 @router.post("/pause")
 def pause(services: Running, caller: Actor, paused: Annotated[bool, Form()]) -> Response:
-    (cures.pause if paused else cures.resume)(Controls(services.supervisor, caller.name))
+    """Pause or resume new cures."""
+    Controls(services.supervisor, caller.name).pause(paused)
     return go_to()

@@ -6,7 +6,7 @@ from typing import Annotated, Final, Literal
 from fastapi import HTTPException, Query, Request, Response
 
 from reknit.protocol import graph_names, names
-from reknit.server.api import reports, search
+from reknit.server.api import reports
 from reknit.server.console import waterfall
 from reknit.server.console.access import Reader
 from reknit.server.console.recent import recent
@@ -28,14 +28,15 @@ def list_runs(
     _: Reader,
     q: Text = "",
     service: str = "",
-    status: search.RunStatus | Literal[""] = "",
+    status: reports.RunStatus | Literal[""] = "",
     before: Annotated[float | None, Query(allow_inf_nan=False)] = None,
 ) -> Response:
+    """The page that lists and searches runs."""
     wanted = q, service or None, status or None, before
     return page(
         request,
         "runs.html",
-        found=recent(request, ("runs", wanted), lambda: search.search_runs(services, *wanted)),
+        found=recent(request, ("runs", wanted), lambda: reports.search_runs(services, *wanted)),
         services=sorted({one.service for one in services.evidence.signals()} | {service} - {""}),
         q=q,
         service=service,
@@ -53,8 +54,9 @@ def show_run(
     span: str | None = None,
     q: Text = "",
     only: Literal["", "notable"] = "",
-    sheet: Annotated[int | None, Query(alias="page", ge=1)] = None,
+    page_number: Annotated[int | None, Query(alias="page", ge=1)] = None,
 ) -> Response:
+    """The page of one run, with its waterfall."""
     detail = reports.get_run(services, id)
     layout = waterfall.lay_out(detail)
     chosen = next((one for one in layout.tree.outline if span in (None, one[1].span_id)), None)
@@ -66,8 +68,10 @@ def show_run(
         if q.strip().lower() in f"{one.name} {one.message} {one.span_id}".lower()
         and (not only or waterfall.is_notable(one))
     ]
-    sheet = sheet or 1 + next((index for index, one in enumerate(listed) if one[1].span_id == span), 0) // _ROWS_A_PAGE
-    first = (sheet - 1) * _ROWS_A_PAGE
+    if page_number is None:
+        position = next((index for index, (_, one) in enumerate(listed) if one.span_id == span), 0)
+        page_number = 1 + position // _ROWS_A_PAGE
+    first = (page_number - 1) * _ROWS_A_PAGE
     own = next((one.attributes for one in detail.spans if one.closes_run), {})
     return page(
         request,
@@ -86,6 +90,6 @@ def show_run(
         checkpointed=any(graph_names.THREAD in one.attributes for one in detail.spans),
         q=q,
         only=only,
-        sheet=sheet,
-        sheets=ceil(len(listed) / _ROWS_A_PAGE),
+        page_number=page_number,
+        page_count=ceil(len(listed) / _ROWS_A_PAGE),
     )

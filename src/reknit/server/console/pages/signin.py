@@ -20,6 +20,7 @@ router = page_router()
 
 
 def link_path(sessions: ConsoleSessions, caller: Caller) -> str:
+    """The path of a new link that signs this caller in."""
     return f"/sign-in#{sessions.links.issue(caller)}"
 
 
@@ -34,6 +35,7 @@ def make_link(request: Request, caller: Viewer, as_viewer: bool = False) -> Sign
 
 @router.get("/sign-in")
 def show_form(request: Request, next: str = "/") -> Response:
+    """The sign-in page."""
     return render(request, "sign_in.html", next=next, problem=None)
 
 
@@ -46,18 +48,20 @@ def sign_in(
     name: Annotated[str, Form(max_length=64)] = "",
     next: Annotated[str, Form()] = "/",
 ) -> Response:
+    """Begin a session, from a link's code or a token."""
     sessions = sessions_of(request)
     current = session_of(request)
-    onward = RedirectResponse(next if re.fullmatch(r"/(\w[\w./%?&=+*~-]*)?", next, re.ASCII) else "/", 303)
+    is_own_page = re.fullmatch(r"/(\w[\w./%?&=+*~-]*)?", next, re.ASCII)
+    onward = RedirectResponse(next if is_own_page else "/", 303)
     if code:
-        if (link := sessions.links.take(code)) is None:
+        link = sessions.links.take(code)
+        if link is None:
             problem = "That link has been used, or has run out. Ask for another, or give a token."
             return onward if current else render(request, "sign_in.html", code=403, next=next, problem=problem)
         caller = link.caller
     elif (role := services.tokens.role_of(token.strip())) in ("viewer", "operator"):
-        caller = Caller(
-            role, "".join(filter(str.isprintable, name)).strip() or role, services.tokens.fingerprint(token.strip())
-        )
+        name = "".join(filter(str.isprintable, name)).strip()
+        caller = Caller(role, name or role, services.tokens.fingerprint(token.strip()))
     else:
         problem = "That is not this supervisor's viewer or operator token."
         return render(request, "sign_in.html", code=403, next=next, problem=problem)
@@ -75,6 +79,7 @@ def sign_in(
 
 @router.post("/sign-out")
 def sign_out(request: Request, _: Sender) -> Response:
+    """End the session."""
     sessions_of(request).cookies.take(request.cookies[cookie_name(request)])
     response = go_to("sign-in")
     response.delete_cookie(cookie_name(request))

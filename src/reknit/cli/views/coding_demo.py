@@ -18,13 +18,16 @@ from reknit.rewind.records import Fork, Reliability, Timeline
 
 
 @dataclass(frozen=True, slots=True)
-class Shown:
+class CodingDemoResult:
+    """What the coding demo showed, as `--json` prints it."""
+
     reliability: Reliability
     timeline: Timeline
     forks: list[Fork]
 
 
 def coding_demo(*, watch: bool, as_json: bool) -> None:
+    """Run the coding demo, and print each step of it."""
     typer.echo(
         "A planner, a coder, a tester and a reviewer take 24 small tasks. The models are simulated; "
         "the graph, its checkpoints and the tests are real.\nThe tasks run first, each with its tests...",
@@ -34,7 +37,7 @@ def coding_demo(*, watch: bool, as_json: bool) -> None:
         with seeded_demo() as demo:
             shown = _tell(demo, quietly=as_json)
             if as_json:
-                print_json(TypeAdapter(Shown).dump_python(shown, mode="json"))
+                print_json(TypeAdapter(CodingDemoResult).dump_python(shown, mode="json"))
             if watch:
                 _stay(demo, shown.timeline.thread_id, err=as_json)
     except (DemoError, RewindError) as error:
@@ -43,7 +46,7 @@ def coding_demo(*, watch: bool, as_json: bool) -> None:
         fail("A fork did not pass.")
 
 
-def _tell(demo: CodingDemo, *, quietly: bool) -> Shown:
+def _tell(demo: CodingDemo, *, quietly: bool) -> CodingDemoResult:
     def tell(heading: str, found: Reliability | Timeline | Fork) -> None:
         if not quietly:
             Screen().heading(f"== {heading} ==")
@@ -51,7 +54,8 @@ def _tell(demo: CodingDemo, *, quietly: bool) -> Shown:
 
     table = demo.rewind.reliability()
     tell("How reliable the crew is", table)
-    if (thread := min((run.thread_id for run in table.runs if run.passed is False), default=None)) is None:
+    thread = min((run.thread_id for run in table.runs if run.passed is False), default=None)
+    if thread is None:
         raise DemoError("No run failed, so there is nothing to rewind.")
     timeline = demo.rewind.timeline(thread)
     tell(f"One that failed: {timeline.state['task']}", timeline)
@@ -59,7 +63,7 @@ def _tell(demo: CodingDemo, *, quietly: bool) -> Shown:
     for name, change in FIXES.items():
         forks.append(demo.rewind.fork(thread, "coder", change, only_node=True))
         tell(f"What if the coder had {name}?", forks[-1])
-    return Shown(table, timeline, forks)
+    return CodingDemoResult(table, timeline, forks)
 
 
 def _stay(demo: CodingDemo, thread: str, *, err: bool) -> None:
