@@ -40,7 +40,7 @@ class Stage:
 
     def link(self, role):
         with closing(Api(self.url, self.rig.sandbox.tokens[role])) as api:
-            return self.url + api.post("/api/v1/console/links")["path"]
+            return self.url + api.sign_in_link().path
 
     @contextmanager
     def page(self, role="operator", **options):

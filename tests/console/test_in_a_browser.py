@@ -149,7 +149,7 @@ def test_runs_arrive_live_and_can_be_held_searched_and_opened_by_keyboard(stage)
         page.get_by_role("button", name="Live").click()
         expect(page.get_by_role("button", name="Paused")).to_be_visible()
         accessible(page)
-        wanted = stage.rig.finished_runs(100)[0]["id"]
+        wanted = stage.rig.finished_runs(100)[0].id
         page.keyboard.press("/")
         page.keyboard.type(f"{wanted}\n")
         page.wait_for_url(re.compile(wanted))

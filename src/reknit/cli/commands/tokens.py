@@ -22,10 +22,10 @@ def rotate(
     ] = "24h",
 ) -> None:
     """Make a new token. Run it on the supervisor's machine; nothing needs a restart."""
-    from reknit.config import cures, tokens
+    from reknit.config import tokens, units
 
     try:
-        seconds = 0.0 if overlap.strip() == "0" else cures.seconds(overlap)
+        seconds = 0.0 if overlap.strip() == "0" else units.seconds(overlap)
     except ValueError as error:
         fail(f"--overlap: {error}.")
     if seconds > _LONGEST:

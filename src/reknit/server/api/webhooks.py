@@ -43,7 +43,7 @@ async def receive_alerts(request: Request, services: Running) -> dict[str, list[
         raise HTTPException(400, f"The body is not an Alertmanager message: {error}") from None
     if len(delivery.alerts) > MAX_ALERTS:
         raise HTTPException(413, f"A delivery may hold {MAX_ALERTS:,} alerts; set max_alerts on the channel.")
-    return {"outcomes": await run_in_threadpool(services.alerts.hear, [_read(alert) for alert in delivery.alerts])}
+    return {"outcomes": await run_in_threadpool(services.alerts.receive, [_read(alert) for alert in delivery.alerts])}
 
 
 def _as_bearer(authorization: str) -> str:
