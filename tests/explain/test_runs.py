@@ -92,7 +92,7 @@ def test_any_budget_is_met_with_whole_facts(budget):
     assert budget < 110 or "The error began in tool fetch" in fitted.text
 
 
-def test_deep_chains_rings_and_orphans_are_survived():
+def test_deep_chains_cycles_and_orphans_are_survived():
     chain = [span("root", error=True)]
     for _ in range(3000):
         chain.append(span("deep", parent=chain[-1], error=True))

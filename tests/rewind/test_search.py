@@ -128,7 +128,7 @@ def test_bad_searches_are_refused(sqlite):
         rewind.search("t", [CAREFUL], nodes=["nope"])
 
 
-def test_the_odds_match_known_values():
+def test_significance_matches_known_values():
     assert significance.p_value(5, 5, 0, 5) == pytest.approx(1 / 252)
     assert significance.p_value(3, 4, 1, 4) == pytest.approx(17 / 70)  # the lady tasting tea
     assert significance.p_value(5, 5, 5, 5) == 1

@@ -16,6 +16,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from reknit.common.time import format_duration
 from reknit.config.models import Model, Models
 from reknit.explain.answers import ChatEvent
 from reknit.explain.facts import tokens
@@ -256,7 +257,7 @@ def _connect(model: Model) -> Client:
 
 def _why(error: Exception, timeout: float) -> str:
     if isinstance(error, TimeoutError):
-        return f"it took over {timeout:.0f} s"
+        return f"it took over {format_duration(timeout)}"
     if isinstance(error, ModelHTTPError):
         return mask(f"its server answered {error.status_code} ({error.body})")[:200]
     return mask(str(error) or type(error).__name__)[:200].rstrip(".")

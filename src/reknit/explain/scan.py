@@ -10,10 +10,11 @@ from reknit.evidence.dialects import translate
 from reknit.evidence.totals import CallTotals, assemble
 from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
 from reknit.explain.facts import cost_text
+from reknit.measures.modes import context_overload, model_errors, plan_drift, runaway_loop, tool_errors
 from reknit.protocol import names
 from reknit.protocol.records import Log, RunSummary, Span
 
-LOOP: Final = "runaway_loop"
+LOOP: Final = runaway_loop.MODE.name
 
 # All that totals and findings read. Prompts are let go as they are read, so a file need not fit in memory.
 _KEPT: Final = frozenset(
@@ -159,13 +160,15 @@ def _findings(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span
     for call in (call for call in calls if call.error):
         blameless = call.attributes.get(names.BLAMELESS)
         if blameless == "overflow":
-            yield Finding(failure="context_overload", action="trim", target=_target(call), detail=call.message)
+            yield Finding(failure=context_overload.MODE.name, action="trim", target=_target(call), detail=call.message)
         elif not blameless and call.kind == names.TOOL_CALL:
-            yield Finding(failure="tool_errors", step=steps[call.span_id], target=_target(call), detail=call.message)
+            yield Finding(
+                failure=tool_errors.MODE.name, step=steps[call.span_id], target=_target(call), detail=call.message
+            )
         elif not blameless:
-            yield Finding(failure="model_errors", target=_target(call), detail=call.message)
+            yield Finding(failure=model_errors.MODE.name, target=_target(call), detail=call.message)
     if any(span.attributes.get(names.RUN_DRIFTED) is True for span in spans):
-        yield Finding(failure="plan_drift")
+        yield Finding(failure=plan_drift.MODE.name)
 
 
 def _avoided(findings: Sequence[Finding], calls: Sequence[Span], tools: Sequence[Span]) -> list[Span]:

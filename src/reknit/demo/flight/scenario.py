@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.text import Text
 
 from reknit.client.codec import to_json
+from reknit.common.time import format_duration
 from reknit.demo.flight import agent
 from reknit.demo.harness.chat import completion
 from reknit.demo.harness.processes import DemoError, Sandbox
@@ -125,6 +126,6 @@ def _wait_until(sandbox: Sandbox, condition: Callable[[], _T]) -> _T:
     while not (found := condition()):
         sandbox.check()
         if time.monotonic() > deadline:
-            raise DemoError(f"The agent made no progress in {_BOOKING_TIMEOUT_SECONDS:.0f} s.")
+            raise DemoError(f"The agent made no progress in {format_duration(_BOOKING_TIMEOUT_SECONDS)}.")
         time.sleep(0.1)
     return found

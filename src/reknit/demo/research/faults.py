@@ -13,6 +13,18 @@ from reknit.cures.set_knob import SetKnob
 from reknit.cures.switch_model import SwitchModel
 from reknit.demo.research.conditions import Conditions
 from reknit.demo.research.provider import SLOW_SECONDS
+from reknit.measures.modes import (
+    context_overload,
+    cost_spike,
+    model_errors,
+    plan_drift,
+    quality_drop,
+    run_failures,
+    runaway_loop,
+    slow_calls,
+    telemetry_silence,
+    tool_errors,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,7 +45,7 @@ FAULTS: Final = {
     fault.name: fault
     for fault in (
         Fault(
-            name="tool_errors",
+            name=tool_errors.MODE.name,
             story="the search tool fails half the time",
             conditions={"search_errors": 0.5},
             cure=BreakCircuit.name,
@@ -41,7 +53,7 @@ FAULTS: Final = {
             real_model=True,
         ),
         Fault(
-            name="context_overload",
+            name=context_overload.MODE.name,
             story="a fifth of runs retrieve 15 documents instead of 1 to 8",
             conditions={"flooded_queries": 0.2},
             cure=SetKnob.name,
@@ -51,7 +63,7 @@ FAULTS: Final = {
             real_model=True,
         ),
         Fault(
-            name="cost_spike",
+            name=cost_spike.MODE.name,
             story="a release moves the summarizer to a far dearer model",
             conditions={"summarizer_model": "gpt-4-turbo"},
             cure=SwitchModel.name,
@@ -60,21 +72,21 @@ FAULTS: Final = {
             default=True,
         ),
         Fault(
-            name="model_errors",
+            name=model_errors.MODE.name,
             story="the orchestrator's model answers 503 to three calls in five",
             conditions={"overloaded_model": "gpt-4.1-mini"},
             cure=SwitchModel.name,
             options={"models": {"gpt-4.1-mini": "gpt-5-mini"}},
         ),
         Fault(
-            name="runaway_loop",
+            name=runaway_loop.MODE.name,
             story="a new prompt makes the searcher repeat the same search",
             conditions={"searcher_prompt": "v2"},
             cure=RollBackPrompt.name,
             options={"prompts": {"searcher": "v1"}},
         ),
         Fault(
-            name="slow_calls",
+            name=slow_calls.MODE.name,
             story=f"the searcher's model takes {SLOW_SECONDS:g} seconds a call",
             conditions={"slow_model": "gpt-4.1-nano"},
             cure=SwitchModel.name,
@@ -82,28 +94,28 @@ FAULTS: Final = {
             limits={"over_seconds": 2},
         ),
         Fault(
-            name="quality_drop",
+            name=quality_drop.MODE.name,
             story="a new prompt makes the summarizer leave the figure out of its answers",
             conditions={"summarizer_prompt": "v2"},
             cure=RollBackPrompt.name,
             options={"prompts": {"summarizer": "v1"}},
         ),
         Fault(
-            name="run_failures",
+            name=run_failures.MODE.name,
             story="a new prompt makes the orchestrator refuse good questions",
             conditions={"orchestrator_prompt": "v2"},
             cure=RollBackPrompt.name,
             options={"prompts": {"orchestrator": "v1"}},
         ),
         Fault(
-            name="plan_drift",
+            name=plan_drift.MODE.name,
             story="a release files half the answers outside the plan; a simulated reviewer is on call",
             conditions={"odd_collection": "soundings"},
             cure=RequireApproval.name,
             real_model=True,
         ),
         Fault(
-            name="telemetry_silence",
+            name=telemetry_silence.MODE.name,
             story="the crew's gateway session hangs, and every run with it",
             conditions={"gateway_stuck": True},
             cure=CallWebhook.name,

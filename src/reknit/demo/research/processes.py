@@ -12,6 +12,7 @@ from reknit.demo.research import faults
 from reknit.demo.research.control import ControlServer, FaultSwitches
 from reknit.demo.research.reviewer import reviewing
 from reknit.demo.research.world import World
+from reknit.measures.modes import plan_drift
 from reknit.protocol.records import RunSummary
 from reknit.store.incidents import Incident
 
@@ -56,7 +57,7 @@ class DemoProcesses:
             }
             self.sandbox = stack.enter_context(Sandbox(config, variables))
             self.sandbox.start_supervisor()
-            stack.enter_context(reviewing(self.sandbox, lambda: "plan_drift" in self.switches.on))
+            stack.enter_context(reviewing(self.sandbox, lambda: plan_drift.MODE.name in self.switches.on))
             self._start_crew()
             self._running = True
             self._stack = stack.pop_all()
