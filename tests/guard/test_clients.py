@@ -164,7 +164,7 @@ def test_a_stream_cut_short_is_charged_an_estimate(guarded, provider, ask, how):
     elif how != "left open at exit":
         del stream
         gc.collect()
-    assert (run.tally.held_usd > 0) is (how == "left open at exit")
+    assert (run._state.tally.held_usd > 0) is (how == "left open at exit")
     call, whole = guarded.flushed()
     release.set()
     assert (call[names.ESTIMATED], call[names.BLAMELESS], call.failed) == (True, "cancelled", False)
