@@ -9,6 +9,7 @@ HEALTHY = 0.02
 
 
 def live(failure: str, *cures: Any, **policy: Any) -> dict[str, Any]:
+    """A live configuration that lists these cures for one failure mode."""
     return {"policy": {"mode": "live", **policy}, "failures": {failure: {"cures": list(cures)}}}
 
 
@@ -18,13 +19,17 @@ CHEAPER = live("cost_spike", SWITCH)
 
 
 def tool_run(world: World, failing: float, short_circuit: str | None = None) -> Ending:
+    """A run whose tool calls fail with this chance."""
     failed = world.chance(failing)
     calls = [Call(failed, short_circuit=short_circuit) for _ in range(world.calls)]
     return Ending(tools=calls, failed=world.chance(0.5 if failed else HEALTHY))
 
 
 def sick_tool(fault: float = 0.5, cured: float | None = HEALTHY) -> Behaviour:
-    """`cured` is the fallback's error rate; None is a cure that changes nothing."""
+    """An agent whose tool fails during the fault.
+
+    `cured` is the fallback's error rate; None is a cure that changes nothing.
+    """
 
     def behave(world: World, cures: Cures) -> Ending:
         if "break_circuit" in cures and cured is not None:
@@ -35,13 +40,17 @@ def sick_tool(fault: float = 0.5, cured: float | None = HEALTHY) -> Behaviour:
 
 
 def ends_by_itself(world: World, cures: Cures) -> Ending:
+    """An agent whose fault ends as the cure starts."""
     if world.cured_at is not None:
         world.fault = False
     return sick_tool()(world, cures)
 
 
 def no_fallback(*, crashes: bool, score: float | None = None) -> Behaviour:
-    """`score` is what a run that had to do without the tool gets; None is a service that does not score."""
+    """An agent that has nothing to use in place of its failing tool.
+
+    `score` is what a run that had to do without the tool gets; None is a service that does not score.
+    """
 
     def behave(world: World, cures: Cures) -> Ending:
         if "break_circuit" in cures:
@@ -62,7 +71,10 @@ def bad_runs_finish_late(world: World, cures: Cures) -> Ending:
 
 
 def costly(cheap_quality: float | None, *, score_delay: float = 0.0, scored: float = 1.0) -> Behaviour:
-    """Nine answers in ten are good, or `cheap_quality` of the cheaper model's. None is a service without scores."""
+    """An agent whose runs cost five times as much during the fault.
+
+    Nine answers in ten are good, or `cheap_quality` of the cheaper model's. None is a service without scores.
+    """
 
     def behave(world: World, cures: Cures) -> Ending:
         cheap = "switch_model" in cures
@@ -77,6 +89,7 @@ def costly(cheap_quality: float | None, *, score_delay: float = 0.0, scored: flo
 
 
 def provider_down(world: World, cures: Cures) -> Ending:
+    """An agent whose model fails every call during the fault, unless it is switched."""
     failed = world.chance(1.0 if world.fault and "switch_model" not in cures else HEALTHY)
     return Ending(models=[Call(failed) for _ in range(world.calls)], failed=failed)
 

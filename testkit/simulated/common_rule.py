@@ -27,9 +27,11 @@ class CommonRule(World):
 
     @property
     def verdicts(self) -> list[str]:
+        """The rule's one verdict, once it has given it."""
         return self._verdicts
 
     def warm_up(self, runs: int = 0) -> "World":
+        """Fill the rule's window with healthy runs."""
         self.run(_WINDOW, step=30)
         self.cured_at = None
         self.leases = {}  # an alert on the window's first few runs is not held against it
@@ -37,10 +39,12 @@ class CommonRule(World):
         return self
 
     def emit(self, run_id: str, ending: Ending, common: dict[str, Any]) -> None:
+        """Note whether a run was bad, and when that will be known."""
         bad = ending.cost > 0.018 if self._on_cost else [*ending.tools, *ending.models][0].failed
         self._pending.append((self.now + self.length * ending.slowness + EXPORT_DELAY, bad))
 
     def pull(self, *, leaving: bool = False) -> None:
+        """Apply the rule to what has arrived."""
         arrived = [(self.now, bad) for time, bad in self._pending if time <= self.now]
         self._pending = [event for event in self._pending if event[0] > self.now]
         if self.exporting and not self.source.down:

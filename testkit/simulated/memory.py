@@ -11,7 +11,7 @@ from reknit.store.state import Reported, StateChanges, StateStore
 
 
 class MemorySource:
-    """With `keep`, it holds what has been read, for a supervisor that restarts."""
+    """An evidence source in memory. With `keep`, it holds what has been read, for a supervisor that restarts."""
 
     lag = 0.0
 
@@ -23,6 +23,7 @@ class MemorySource:
         self.down = False
 
     def add(self, record: Span | Log, now: float) -> None:
+        """Take in a record, ignoring a repeat."""
         identity = (record.trace_id, record.span_id) if isinstance(record, Span) else repr(record)
         if self.keep:  # without it nothing may grow, and a simulation that long sends nothing twice
             if identity in self._known:
@@ -31,13 +32,16 @@ class MemorySource:
         self.arrived.append((now, record))
 
     def follow(self, since: float, measures: Sequence[Measure]) -> "_Feed":
+        """A feed of what arrives from this time on."""
         return _Feed(self, sum(time < since for time, _ in self.arrived))
 
     def record(self, spans: Sequence[Span]) -> None:
+        """Keep the supervisor's own spans."""
         self.own_spans.update((span.span_id, span) for span in spans)
 
     def trace_url(self, trace_id: str) -> None:
-        return None
+        """Nothing, since no page shows a trace."""
+        return
 
 
 class _Feed:
@@ -72,32 +76,41 @@ class MemoryStateStore(StateStore):
         self._seq = 0
 
     def lead(self) -> StateStore:
+        """Itself, since there is no other leader."""
         return self
 
     def remembered(self, key: str, kind: type) -> None:
-        return None
+        """Nothing, since no value is kept."""
+        return
 
     def commit(self, changes: StateChanges) -> None:
+        """Keep the incidents and the messages."""
         self._incidents.update(changes.incidents)
         self._messages += [(0.0, message) for message in changes.messages]
 
     def incidents(self, limit: int = 100) -> list[Incident]:
+        """The latest incidents, newest first."""
         return list(reversed(self._incidents.values()))[:limit]
 
     def open_incidents(self) -> list[Incident]:
+        """None, as at a first start."""
         return []
 
     def closed_since(self, time: float) -> list[Incident]:
+        """None, as at a first start."""
         return []
 
     def recall(self, prefix: str, kind: type) -> dict:
+        """Nothing, since no value is kept."""
         return {}
 
     def add_starts(self, starts: Sequence[Start], now: float) -> None:
+        """Number the starts, and keep them until they are read."""
         self._starts += [Reported(self._seq + index, now, start) for index, start in enumerate(starts)]
         self._seq += len(starts)
 
     def starts_after(self, seq: int) -> list[Reported]:
+        """The starts that have not been read."""
         starts = self._starts
         self._starts = []
         return starts
@@ -106,7 +119,9 @@ class MemoryStateStore(StateStore):
         """They were dropped as they were read."""
 
     def outbox(self) -> list[tuple[float, Message]]:
+        """Every message so far."""
         return self._messages
 
     def undelivered(self, message_id: str) -> bool:
+        """False, so that an outside action counts as delivered at once."""
         return False

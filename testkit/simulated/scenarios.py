@@ -30,6 +30,7 @@ class Trap:
     wanted: str | None = None  # the verdict to count; None counts any `healed`, which is then false
 
     def play(self, seed: int, kind: type[World] = World) -> World:
+        """Play the scenario through for one seed, and give the world as it ends."""
         rate, length, calls = self.shapes[seed % len(self.shapes)]
         world = kind(self.behaviour, self.config, seed=seed, rate=rate, length=length, calls=calls)
         world.guarded = self.guarded
@@ -46,6 +47,7 @@ class Trap:
         return world
 
     def counts(self, world: World) -> bool:
+        """Whether a played world gave the verdict that is being counted."""
         if self.wanted == "harmful":
             return world.verdicts[-1:] == ["harmful"] and not world.leases
         return world.verdicts[:1] == [self.wanted] if self.wanted else "healed" in world.verdicts

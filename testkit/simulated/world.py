@@ -24,6 +24,8 @@ SERVICE = "support"
 
 @dataclass(slots=True)
 class Call:
+    """How one model or tool call goes."""
+
     failed: bool = False
     seconds: float = 0.01
     short_circuit: str | None = None
@@ -52,6 +54,8 @@ Behaviour = Callable[["World", Cures], Ending]
 
 
 class World:
+    """A simulated service and its guard, with the real supervisor, on a simulated clock."""
+
     def __init__(
         self,
         behaviour: Behaviour,
@@ -91,34 +95,37 @@ class World:
         self.restart()
 
     def restart(self, config: Mapping[str, Any] | None = None) -> None:
-        """A new supervisor, with nothing but what the last one stored."""
+        """Start a new supervisor, with nothing but what the last one stored."""
         self._config = self._config if config is None else Config.model_validate(config)
         self.supervisor = Supervisor(self._config, self.source, self.state_store, clock=lambda: self.now)
 
     @property
     def incidents(self) -> list[Incident]:
-        """The oldest first."""
+        """Every incident, oldest first."""
         return self.state_store.incidents(limit=10_000)[::-1]
 
     @property
     def verdicts(self) -> list[str]:
-        """Every one that was ever given."""
+        """Every verdict that was ever given."""
         stages = (stage for incident in self.incidents for stage in incident.stages)
         return [stage.evidence["judgement"]["verdict"] for stage in stages if "judgement" in stage.evidence]
 
     def told(self, kind: str) -> list[Message]:
+        """The undelivered messages of one kind."""
         return [message for _, message in self.state_store.outbox() if message.kind == kind]
 
     def chance(self, probability: float) -> bool:
+        """True with this probability."""
         return self.random.random() < probability
 
     def warm_up(self, runs: int = 120) -> "World":
+        """Play about this many runs, so that the supervisor learns what is healthy."""
         seconds = runs / self.rate
         self.run(seconds, step=min(seconds / 8, 60))
         return self
 
     def run(self, seconds: float, *, until: Callable[[], object] | None = None, step: float | None = None) -> bool:
-        """True if it stopped early, because `until` held."""
+        """Play for some seconds. True if it stopped early, because `until` held."""
         end = self.now + seconds
         # Lease ids decide the sides, so they too must follow from the seed.
         with patch("secrets.token_hex", lambda size: self._ids.randbytes(size).hex()):
@@ -129,6 +136,7 @@ class World:
         return False
 
     def pull(self, *, leaving: bool = False) -> None:
+        """Report to the supervisor as a guard would, give it a turn, and take its leases."""
         pull = Pull(
             agent="simulated",
             service=SERVICE,
@@ -147,6 +155,7 @@ class World:
             self.cured_at = self.now
 
     def tick(self) -> None:
+        """Give the supervisor one turn."""
         self.supervisor.tick()
 
     def _step(self, seconds: float) -> None:
@@ -189,6 +198,7 @@ class World:
         self.emit(run_id, ending, common)
 
     def emit(self, run_id: str, ending: Ending, common: dict[str, Any]) -> None:
+        """Put a run's spans and logs on their way."""
         start = self.now
         trace_id = run_id * 2
         length = self.length * ending.slowness * self.random.lognormvariate(0, 0.3)

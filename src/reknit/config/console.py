@@ -14,5 +14,7 @@ def _bare_name(host: str) -> str:
 
 
 class Console(Section):
+    """The `console` section."""
+
     enabled: bool = True
     hosts: tuple[Annotated[str, AfterValidator(_bare_name)], ...] = ()  # besides localhost and IP addresses

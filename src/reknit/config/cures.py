@@ -13,6 +13,8 @@ Mode = Literal["dry-run", "live"]
 
 
 class CureOptions(Section):
+    """The options that every cure takes. A cure's own are added from its record."""
+
     seconds: Duration | None = Field(default=None, alias="for")
     mode: Mode | None = None  # overrides the policy's, for this cure alone
 
@@ -21,6 +23,7 @@ class CureOptions(Section):
         return f"{seconds:f}s"
 
     def params(self) -> dict[str, Any]:
+        """The cure's own options, as JSON."""
         return self.model_dump(mode="json", exclude={"seconds", "mode"})
 
 
@@ -62,6 +65,7 @@ class CureEntry(_EveryCure):
 
     @property
     def name(self) -> str:
+        """The name of its cure."""
         return next(iter(self.model_fields_set))
 
     @property
@@ -71,5 +75,6 @@ class CureEntry(_EveryCure):
 
     @property
     def options(self) -> CureOptions:
+        """Its options, with the defaults filled in."""
         options: CureOptions = getattr(self, self.name)
         return options

@@ -29,6 +29,8 @@ Command = Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1
 
 
 class Graph(Section):
+    """One entry of `graphs`: how to load a graph, judge its runs and limit its forks."""
+
     graph: Reference  # a compiled graph, its builder, or a function or context manager that gives either
     checkpoints: str | None = None  # a SQLite file or a postgresql:// address; without it, the graph's own
     checkpoints_env: str | None = None  # or the variable that holds it
@@ -53,12 +55,12 @@ class Graph(Section):
 
 
 def usd_cap(usd: float | None, tokens: int | None) -> float | None:
-    """No fork goes without a cap."""
+    """A fork's cap in dollars, which is the default if there is no cap at all."""
     return DEFAULT_USD if usd is None and tokens is None else usd
 
 
 def anchored(graphs: Mapping[str, Graph], folder: Path) -> dict[str, Graph]:
-    """With each graph's folder counted from that of the configuration file."""
+    """The graphs, with each one's folder counted from that of the configuration file."""
     return {
         name: graph.model_copy(update={"folder": (folder / graph.folder.expanduser()).resolve()})
         for name, graph in graphs.items()

@@ -29,11 +29,11 @@ _EXPECTED: Final = {
 
 
 class ConfigError(Exception):
-    """One line for each mistake."""
+    """A configuration cannot be used. The message has one line for each mistake."""
 
 
 def load_config(path: Path | None = None) -> Config:
-    """Without a path, reknit.yaml in the working folder if there is one, or else the defaults."""
+    """Read a configuration file: without a path, reknit.yaml in the working folder, or else the defaults."""
     if path is None and not DEFAULT_FILE.exists():
         return Config()
     path = path or DEFAULT_FILE
@@ -47,6 +47,7 @@ def load_config(path: Path | None = None) -> Config:
 
 
 def parse_config(content: bytes | str, name: str = str(DEFAULT_FILE)) -> Config:
+    """Read a configuration's text. Raises ConfigError, which calls the file `name`."""
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{name}: a configuration may take at most {MAX_BYTES // 2**20} MiB")
     document = YamlDocument(name)

@@ -15,6 +15,7 @@ class Mistake(ValueError):
 
 
 def near_miss(word: object, choices: Iterable[str]) -> str | None:
+    """The choice that a word was probably meant to be, if any is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     text = str(word).lower()
     found = get_close_matches(text, by_lower, n=1, cutoff=0.65) or [one for one in by_lower if text in one.split("_")]
@@ -22,6 +23,7 @@ def near_miss(word: object, choices: Iterable[str]) -> str | None:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of an error message: the near miss, or else every choice."""
     choices = list(choices)
     meant = near_miss(word, choices)
     return f"did you mean {meant!r}?" if meant else f"expected one of: {', '.join(choices)}"

@@ -35,6 +35,8 @@ _OWN_KEYS: Final = ("limit", "signal", "events", "bad", "target")
 
 
 class Policy(Section):
+    """The `policy` section: what Reknit may do by itself."""
+
     mode: Mode = "dry-run"
     max_cures_per_hour: int = Field(default=3, ge=0)  # for each service
     min_confidence: float = Field(default=0.6, ge=0, le=1)
@@ -71,6 +73,8 @@ class Failure(_BuiltInKeys):
 
 
 class Service(Section):
+    """One entry of `services`: what it overrides of the top level."""
+
     environment: str | None = None  # None is every environment
     protect: tuple[str, ...] = ()
     policy: Policy = Policy()
@@ -111,6 +115,8 @@ class Rules:
 
 
 class Config(Section):
+    """A whole reknit.yaml."""
+
     policy: Policy = Policy()
     protect: tuple[str, ...] = ()
     failures: dict[str, Failure] = {}
@@ -142,7 +148,10 @@ class Config(Section):
         return self
 
     def rules(self, scope: Scope | None = None) -> Rules:
-        """A service's keys override the top level's one by one. Without a scope, the top level's alone."""
+        """What holds for a service.
+
+        A service's keys override the top level's one by one. Without a scope, the top level's alone.
+        """
         service = self.services.get(scope.service, Service()) if scope else Service()
         if scope and service.environment not in (None, scope.environment):
             service = Service()
@@ -159,7 +168,7 @@ class Config(Section):
         )
 
     def all_measures(self) -> tuple[Measure, ...]:
-        """Those of the top level and of every service that is named."""
+        """The measures of the top level and of every service that is named."""
         scopes = [Scope(name, service.environment or "") for name, service in self.services.items()]
         return tuple(dict.fromkeys(measure for scope in (None, *scopes) for measure in self.rules(scope).measures))
 

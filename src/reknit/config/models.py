@@ -13,6 +13,8 @@ KEY_VARIABLES: Final = {"groq": "GROQ_API_KEY", "openai": "OPENAI_API_KEY", "ant
 
 
 class Model(Section):
+    """One language model, and how to reach it."""
+
     provider: Literal["groq", "openai", "anthropic"] = "openai"
     name: str = Field(min_length=1)
     url: Address | None = None  # another server with the provider's API
@@ -33,6 +35,7 @@ class Model(Section):
 
     @property
     def key_variable(self) -> str | None:
+        """The variable that holds its key; None if no key is sent."""
         return self.key_env or (None if self.url else KEY_VARIABLES[self.provider])
 
 
@@ -50,6 +53,8 @@ def _listed(value: object) -> object:
 
 
 class Models(Section):
+    """The `models` section."""
+
     # The first that answers is used.
     use: Annotated[tuple[Annotated[Model, BeforeValidator(_spelt_out)], ...], BeforeValidator(_listed)] = ()
     investigate: bool = True

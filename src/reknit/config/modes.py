@@ -20,6 +20,8 @@ TARGET_KINDS: dict[str | None, TargetKind] = {
 
 
 class Condition(Section):
+    """What one key's value must be. Every test that is given must hold."""
+
     equals: bool | int | float | str | None = None
     not_equals: bool | int | float | str | None = None
     over: float | None = None
@@ -29,6 +31,7 @@ class Condition(Section):
     exists: bool | None = None
 
     def tests(self, key: str) -> Iterator[Predicate]:
+        """The tests that are given, as predicates on this key."""
         if self.equals is not None:
             yield Test(key, "=", self.equals)
         if self.not_equals is not None:
@@ -68,7 +71,10 @@ def custom_measure(
     target: str | None,
     limit: float | None,
 ) -> Measure:
-    """Without `events`, the denominator is every record that has the keys which `bad` tests."""
+    """The measure of a user's own failure mode.
+
+    Without `events`, the denominator is every record that has the keys which `bad` tests.
+    """
     return Measure(
         failure=name,
         target_kind=TARGET_KINDS.get(target, "service"),

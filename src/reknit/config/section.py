@@ -10,6 +10,8 @@ from reknit.cures import Option
 
 
 class Section(BaseModel):
+    """A part of the configuration. It is frozen, refuses unknown keys, and takes an empty value for the default."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")

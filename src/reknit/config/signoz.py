@@ -39,6 +39,8 @@ Address = Annotated[str, AfterValidator(address)]
 
 
 class SigNoz(Section):
+    """The `signoz` section."""
+
     url: Address | None = None  # the API; without it, SIGNOZ_URL
     api_key_env: Annotated[str, AfterValidator(_variable)] = "SIGNOZ_API_KEY"
     public_url: Address | None = None  # what people's browsers reach, if that is not `url`
@@ -51,6 +53,7 @@ class SigNoz(Section):
     people: tuple[str, ...] = ()  # SigNoz's own channels, to be told when the supervisor goes quiet
 
     def api(self) -> str:
+        """The address of SigNoz's API. Raises SigNozSetupError."""
         given = self.url or os.environ.get(URL_VARIABLE, "").strip()
         if not given:
             raise SigNozSetupError(f"Say where SigNoz is: set {URL_VARIABLE}, or signoz.url in the configuration.")
@@ -60,6 +63,7 @@ class SigNoz(Section):
             raise SigNozSetupError(f"{URL_VARIABLE}: {error}.") from None
 
     def key(self) -> str:
+        """The service account's key, from its variable. Raises SigNozSetupError."""
         key = os.environ.get(self.api_key_env, "").strip()
         if not key:
             raise SigNozSetupError(f"Set {self.api_key_env} to the key of a SigNoz service account.")

@@ -21,28 +21,34 @@ _SECRET_OPTIONS: Final = ("password", "sslpassword")
 
 
 class StorageError(Exception):
-    """The message says what to change, and never holds a password."""
+    """The storage cannot be used. The message says what to change, and never holds a password."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Storage:
+    """The database that a supervisor uses."""
+
     location: URL
     file: Path | None = None  # SQLite's; None with PostgreSQL
 
     @property
     def url(self) -> str:
-        """For the driver alone: it holds the password."""
+        """The database's address, for the driver alone: it holds the password."""
         return self.location.render_as_string(hide_password=False)
 
     @property
     def secrets(self) -> list[str]:
+        """The address's passwords, in each form that a log might show."""
         options = self.location.normalized_query
         given = [self.location.password, *(value for key in _SECRET_OPTIONS for value in options.get(key, ()))]
         return [form for secret in given if secret for form in (secret, quote(secret, safe=" +"))]
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """Two supervisors on one folder would each apply every cure. The system drops the lock of one that dies."""
+        """Hold the data folder's lock.
+
+        Two supervisors on one folder would each apply every cure. The system drops the lock of one that dies.
+        """
         if self.file is None:
             yield
             return

@@ -25,7 +25,7 @@ _log = logging.getLogger("reknit.server")
 
 
 class TokenError(Exception):
-    """The message says what to change, and never holds a token."""
+    """The tokens cannot be used. The message says what to change, and never holds a token."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -36,7 +36,10 @@ class _Accepted:
 
 
 class Tokens:
-    """Follows the files. While a role's cannot be used, its tokens stay as they were and `problem` says why."""
+    """The tokens that each role may use.
+
+    Follows the files. While a role's cannot be used, its tokens stay as they were and `problem` says why.
+    """
 
     def __init__(self, clock: Clock = time.time) -> None:
         self.problem: str | None = None
@@ -58,21 +61,25 @@ class Tokens:
         return next(one.token for one in self._accepted.values() if one.role == role)
 
     def role_of(self, token: str) -> Role | None:
+        """The role of a token that is accepted now."""
         found = self._find(self.fingerprint(token))
         return found.role if found else None
 
     @staticmethod
     def fingerprint(token: str) -> str:
-        """Tokens are looked up by this, so that the time of a look-up tells nothing."""
+        """A token's digest. Tokens are looked up by this, so that the time of a look-up tells nothing."""
         return sha256(token.encode(errors="replace")).hexdigest()
 
     def knows(self, fingerprint: str) -> bool:
+        """Whether the token with this fingerprint is accepted now."""
         return self._find(fingerprint) is not None
 
     def secrets(self) -> list[str]:
+        """Every token, to be kept out of logs."""
         return [one.token for one in self._accepted.values()]
 
     def sources(self) -> list[str]:
+        """The folders and variables that the tokens come from."""
         variables = [token_variable(role) for role in ROLES if self._variables[role]]
         return [*dict.fromkeys(str(path.parent) for path in self._files.values()), *variables]
 
@@ -118,7 +125,7 @@ class Tokens:
 
 
 def load_tokens() -> Tokens:
-    """Each from its variable, or else from its file, which the first start makes."""
+    """Read each role's tokens from its variable, or else from its file, which the first start makes."""
     return Tokens()
 
 

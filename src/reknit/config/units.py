@@ -10,7 +10,7 @@ _PART = re.compile(r"(\d+(?:\.\d+)?)\s*(sec|min|[smhd])\s*")
 
 
 def seconds(value: object) -> float:
-    """Read `90s`, `10m` or `1h30m`. A bare number is refused: nobody agrees on its unit."""
+    """Read `90s`, `10m` or `1h30m` as seconds. A bare number is refused: nobody agrees on its unit."""
     text = str(value).strip().lower()
     if not text or _PART.sub("", text):
         raise ValueError(f"{value!r} is not a duration; write a number and a unit, such as 90s, 10m or 2h")

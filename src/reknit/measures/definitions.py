@@ -47,6 +47,7 @@ class Measure:
 
     @property
     def id(self) -> str:
+        """Its failure mode and kind of target, such as `slow_calls/tool`."""
         return f"{self.failure}/{self.target_kind}"
 
     @property
@@ -57,11 +58,12 @@ class Measure:
         return any_of(Test(self.size.key, ">", self.threshold), self.always_bad)
 
     def at(self, threshold: float | None) -> "Measure":
+        """The same measure with this threshold."""
         return replace(self, threshold=threshold)
 
 
 def live(*conditions: Predicate) -> Predicate:
-    """Production's events only: a rewind's fork counts in no measure."""
+    """A predicate for production's events only: a rewind's fork counts in no measure."""
     return all_of(*conditions, Not(Test(names.FORK_OF, "exists")))
 
 

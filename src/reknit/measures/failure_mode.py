@@ -12,7 +12,7 @@ from reknit.protocol import names
 Settings = Mapping[str, Any]  # a mode's keys in the configuration; None where one is not given
 
 FAILED: Final = Test(ERROR, "=", True)
-BLAMED: Final = Not(Test(names.BLAMELESS, "exists"))  # such as no cancellation or interrupt
+BLAMED: Final = Not(Test(names.BLAMELESS, "exists"))  # it did not end in a way that is nobody's failure
 REFUSED: Final = Test(names.SHORT_CIRCUIT, "=", names.REFUSED)
 CUT_SHORT: Final = Test(names.RUN_STOPPED, "exists")
 

@@ -21,7 +21,7 @@ Op = Literal["=", ">", ">=", "<", "<=", "contains", "exists"]
 
 @dataclass(frozen=True, slots=True)
 class Test:
-    """False when the key is absent, or its value is of another type."""
+    """A comparison of one key's value. It is false when the key is absent, or its value is of another type."""
 
     __test__ = False  # not for pytest to collect
 
@@ -32,16 +32,22 @@ class Test:
 
 @dataclass(frozen=True, slots=True)
 class Not:
+    """The opposite of a predicate."""
+
     part: "Predicate"
 
 
 @dataclass(frozen=True, slots=True)
 class All:
+    """Holds when every part does, and so always if there are none."""
+
     parts: tuple["Predicate", ...]
 
 
 @dataclass(frozen=True, slots=True)
 class AnyOf:
+    """Holds when some part does, and so never if there are none."""
+
     parts: tuple["Predicate", ...]
 
 
@@ -53,14 +59,17 @@ _OPERATORS: Final = {"=": "==", ">": ">", ">=": ">=", "<": "<", "<=": "<="}
 
 
 def all_of(*parts: Predicate) -> All:
+    """A predicate that holds when every part does."""
     return All(parts)
 
 
 def any_of(*parts: Predicate) -> AnyOf:
+    """A predicate that holds when some part does."""
     return AnyOf(parts)
 
 
 def keys(predicate: Predicate) -> Iterator[str]:
+    """Every key that a predicate tests."""
     match predicate:
         case Test(key):
             yield key
@@ -72,13 +81,17 @@ def keys(predicate: Predicate) -> Iterator[str]:
 
 
 def reader(key: str) -> Callable[[Span | Log], Any]:
+    """A function that gives a record's value for a key."""
     if key.startswith("@"):
         return operator.attrgetter(key[1:])
     return lambda record: record.attributes.get(key)
 
 
 def checker(predicate: Predicate) -> Check:
-    """Compile to one expression, since the supervisor asks of every span and a call costs more than a test."""
+    """A predicate as a function of a record.
+
+    Compile to one expression, since the supervisor asks of every span and a call costs more than a test.
+    """
     given: list[object] = []
 
     def name(value: object) -> str:

@@ -27,10 +27,13 @@ def recovery_step(x: float, limit: float) -> float:
 
 @dataclass(slots=True)
 class Cusum:
+    """A cumulative sum that never falls below zero, for detecting a change."""
+
     score: float = 0.0
     since: float = 0.0  # when the score last left zero
 
     def add(self, step: float, now: float) -> None:
+        """Add a step."""
         if self.score == 0:
             self.since = now
         self.score = max(0.0, self.score + step)
@@ -44,7 +47,7 @@ class Bet:
     count: int = 0
 
     def add(self, y: float) -> None:
-        """y is never under -1."""
+        """Bet on one observation, which is never under -1."""
         self.count += 1
         paid_in = _RESERVE * 10 / ((self.count + 9) * (self.count + 10))  # these sum to the reserve
         self.capital = [
@@ -52,28 +55,35 @@ class Bet:
         ]
 
     def under(self, x: float, limit: float) -> None:
+        """Bet that the mean of x is under a limit."""
         limit = min(limit, 0.99)
         self.add((limit - x) / (1 - limit))
 
     def over(self, x: float, limit: float) -> None:
+        """Bet that the mean of x is over a limit."""
         self.add((x - limit) / limit)
 
     @property
     def evidence(self) -> float:
+        """The capital, which began at 1 with its reserve: an e-value against the mean being zero or less."""
         return sum(self.capital) / len(self.capital)
 
 
 @dataclass(slots=True)
 class Mean:
+    """A running mean."""
+
     count: int = 0
     total: float = 0.0
 
     def add(self, x: float) -> None:
+        """Add a value."""
         self.count += 1
         self.total += x
 
     @property
     def value(self) -> float | None:
+        """The mean; None with no values."""
         return self.total / self.count if self.count else None
 
 
@@ -90,11 +100,13 @@ class DifferenceBet:
     holdout: Mean = field(default_factory=Mean)
 
     def holdout_worse(self, x: float, held: bool, share: float) -> None:
+        """Bet that x is higher in the holdout. `share` is the chance that this unit had of being held out."""
         centre = self._observe(x, held)
         if share:
             self.bet.add((x - centre) * (held - share) / max((1 - centre) * share, centre * (1 - share)))
 
     def treated_worse(self, x: float, held: bool, share: float, *, by: float) -> None:
+        """Bet that x is higher on the treated side by more than `by`."""
         centre = self._observe(x, held)
         if share:
             excess = x - centre - (0 if held else by)

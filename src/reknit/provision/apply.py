@@ -29,7 +29,10 @@ _PAGE: Final = 100
 
 @dataclass(frozen=True, slots=True)
 class ResourceChange:
-    """A conflict is something of the same name that Reknit did not make. It is left as it is."""
+    """What must be done to one channel, rule or dashboard.
+
+    A conflict is something of the same name that Reknit did not make. It is left as it is.
+    """
 
     kind: Kind
     name: str
@@ -47,7 +50,7 @@ class _Found:
 
 
 def plan(client: Client, config: Config, channel: Json | None, kinds: Collection[Kind] = KINDS) -> list[ResourceChange]:
-    """Only reads. Without `channel`, the one that is there stays as it is."""
+    """The changes that SigNoz needs. It only reads. Without `channel`, the one that is there stays as it is."""
     settings = config.signoz or SigNoz()
     changes: list[ResourceChange] = []
     with client.reading():
@@ -68,6 +71,7 @@ def plan(client: Client, config: Config, channel: Json | None, kinds: Collection
 
 
 def make(client: Client, change: ResourceChange) -> None:
+    """Make one change in SigNoz."""
     if method := _METHODS.get(change.action):
         client.call(method, _PATHS[change.kind] + (f"/{change.id}" if change.id else ""), change.body)
 

@@ -34,6 +34,7 @@ class _Panel:
 
 
 def dashboards(config: Config, settings: SigNoz, owner: str) -> list[Json]:
+    """The dashboards, as SigNoz's API takes them."""
     measured = defaultdict[Topic, list[_Panel]](list)
     for scoped in scoped_measures(config):
         measured[scoped.measure.topic].append(_measured(scoped))

@@ -16,7 +16,7 @@ Format = Literal["json", "terraform"]
 
 
 def files(config: Config, form: Format) -> dict[str, str]:
-    """By path."""
+    """The text of each file of an export, by path."""
     settings = config.signoz or SigNoz()
     owner = f"{settings.name}-export"
     made = {
@@ -36,7 +36,10 @@ def files(config: Config, form: Format) -> dict[str, str]:
 
 
 def export(config: Config, form: Format, folder: Path) -> tuple[list[Path], list[Path]]:
-    """What was written, and the rules of an earlier export that the configuration no longer has."""
+    """Write the files to a folder.
+
+    What was written, and the rules of an earlier export that the configuration no longer has.
+    """
     written = {folder / name: text for name, text in files(config, form).items()}
     for path, text in written.items():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -27,6 +27,7 @@ _RUNS: Final = compiled(live(Test(names.KIND, "=", names.RUN)))
 
 
 def channel(settings: SigNoz, supervisor_url: str, token: str) -> Json:
+    """The channel by which SigNoz sends alerts to the supervisor."""
     hook = {
         "url": supervisor_url + WEBHOOK_PATH,
         "send_resolved": True,
@@ -36,11 +37,12 @@ def channel(settings: SigNoz, supervisor_url: str, token: str) -> Json:
 
 
 def heartbeats(settings: SigNoz) -> Filter:
+    """A filter for this supervisor's heartbeat spans."""
     return compiled(all_of(Test(NAME, "=", HEARTBEAT), Test(SUPERVISOR_NAME, "=", settings.name)))
 
 
 def rules(config: Config, settings: SigNoz, owner: str) -> list[Json]:
-    """`owner` labels them, so that one way of provisioning never changes what another made."""
+    """The alert rules. `owner` labels them, so that one way of provisioning never changes what another made."""
     made = [_share_rule(scoped, settings, owner) for scoped in scoped_measures(config)]
     for service in (None, *config.services):
         service_rules = config.rules() if service is None else rules_of(config, service)

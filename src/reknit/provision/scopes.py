@@ -11,20 +11,25 @@ from reknit.protocol.records import Scope
 
 @dataclass(frozen=True, slots=True)
 class Scoped:
+    """A measure with a fixed threshold, and the services that it holds for."""
+
     measure: Measure
     where: Filter
     service: str | None = None  # None is every service that has no definition of its own
 
 
 def rules_of(config: Config, service: str) -> Rules:
+    """What holds for a service that the configuration names."""
     return config.rules(Scope(service, config.services[service].environment or ""))
 
 
 def where_is(config: Config, service: str, signal: Signal = "traces") -> Filter:
+    """A filter for the records of a service that the configuration names."""
     return of_service(service, config.services[service].environment, signal)
 
 
 def scoped_measures(config: Config) -> Iterator[Scoped]:
+    """The top level's measures, and then each that a service defines otherwise."""
     general = config.rules().measures
     own = {service: rules_of(config, service).measures for service in config.services}
     for measure in general:
@@ -37,6 +42,7 @@ def scoped_measures(config: Config) -> Iterator[Scoped]:
 
 
 def in_words(measure: Measure) -> str:
+    """What makes a measure's event bad, for a panel's title."""
     size = f" ({measure.size.setting}: {measure.threshold:g})" if measure.size and measure.threshold else ""
     return f"{measure.noun}{size}"
 

@@ -26,6 +26,7 @@ _IDENTIFIER: Final = re.compile(r"[a-z_][a-z0-9_]*")
 
 
 def resource(kind: str, name: str, body: Json) -> str:
+    """One rule or dashboard as a Terraform resource."""
     fields = _converted({key: value for key, value in body.items() if key != "version"}, "")
     return f'resource "signoz_{kind}" "{name}" {_written(fields, "")}\n'
 

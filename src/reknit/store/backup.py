@@ -30,7 +30,7 @@ _LATER: Final = "A later version of Reknit made it. Restore it with that one."
 
 
 class BackupError(Exception):
-    """The message says what to do."""
+    """A backup cannot be made or restored. The message says what to do."""
 
 
 class _Header(msgspec.Struct, tag=True):
@@ -54,7 +54,7 @@ _DECODER: Final[msgspec.msgpack.Decoder[_Frame]] = msgspec.msgpack.Decoder(_Fram
 
 
 def back_up(url: str, file: IO[bytes]) -> Counter[str]:
-    """One moment of the database, for which no writer waits. Gives the rows of each table."""
+    """Write one moment of the database, for which no writer waits. Gives the number of rows of each table."""
     counts = Counter[str]()
     with _connect(url) as connection, gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as out:
 

@@ -7,22 +7,26 @@ from reknit.store.tables.replicas import passes
 
 
 class ConsoleSessionStore:
+    """The stored sign-in links and sessions."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(self, digest: str, kind: str, record: str, *, expires_at: float, most: int) -> None:
-        """Beyond the `most` of a kind, the oldest go."""
+        """Store a link or a session. Beyond the `most` of a kind, the oldest go."""
         alike = select(passes.c.digest).where(passes.c.kind == kind).order_by(passes.c.expires_at.desc())
         with self._database.write() as db:
             db.execute(delete(passes).where(passes.c.digest.in_(alike.offset(most - 1))))
             db.execute(insert(passes).values(digest=digest, kind=kind, expires_at=expires_at, record=record))
 
     def find(self, digest: str, now: float) -> str | None:
+        """The record under a digest, unless it has expired."""
         query = select(passes.c.record).where(passes.c.digest == digest, passes.c.expires_at > now)
         with self._database.read() as db:
             record: str | None = db.scalar(query)
         return record
 
     def remove(self, digest: str) -> bool:
+        """Delete a record. False if it was not there."""
         with self._database.write() as db:
             return bool(db.execute(delete(passes).where(passes.c.digest == digest)).rowcount)

@@ -26,7 +26,7 @@ _LIBPQ: Final = {
 # A replica that froze in a read would keep every deleted row from being reclaimed.
 _SETTINGS: Final = "SET idle_in_transaction_session_timeout = '10min'; SET tcp_user_timeout = '10min'"
 _CONNECTIONS: Final = 25
-_READERS: Final = 20  # the other connections are for the writer, the seat and the threads that go first
+_READERS: Final = 20  # the other connections are for the writer, the election and the threads that go first
 _WAIT_TO_READ: Final = 30.0  # seconds
 _REFUSAL_LASTS: Final = 5.0  # seconds; a guard sends again sooner than this
 _CLOCK_ERROR: Final = 0.02  # seconds
@@ -47,6 +47,8 @@ _first: Final = ContextVar("goes first", default=False)
 
 
 class Database:
+    """A SQLite or PostgreSQL database, with one writer at a time and many readers."""
+
     def __init__(self, url: str) -> None:
         """Open a SQLAlchemy URL, and bring its schema up to date. `sqlite://` is in memory."""
         parsed = make_url(url)
@@ -93,10 +95,11 @@ class Database:
         return reason if time.monotonic() < at + _REFUSAL_LASTS else None
 
     def clock(self) -> float:
-        """On PostgreSQL, the server's time, so that replicas agree whatever their own clocks say."""
+        """The time. On PostgreSQL it is the server's, so that replicas agree whatever their own clocks say."""
         return time.time() if self._offset is None else time.monotonic() + self._offset
 
     def set_clock(self, connection: Connection) -> None:
+        """Bring `clock` into line with PostgreSQL's."""
         before = time.monotonic()
         now = float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
         after = time.monotonic()
@@ -151,6 +154,7 @@ class Database:
         return postgresql.insert(table)  # type: ignore[return-value]
 
     def close(self) -> None:
+        """Close every connection."""
         with self._lock:
             if self._writer is not None:
                 self._writer.close()
@@ -203,16 +207,17 @@ class Database:
 
 
 def go_first() -> None:
-    """From now on the reads of this thread, or this request, never queue behind those of other requests."""
+    """Let the reads of this thread, or this request, never queue behind those of other requests."""
     _first.set(True)
 
 
 def explain(error: Exception) -> str:
-    """In the driver's words, which leave out the statement."""
+    """A database error in the driver's words, which leave out the statement."""
     return f"The store failed: {str(getattr(error, 'orig', None) or error).strip()}"
 
 
 def as_text(record: object) -> str:
+    """A record as JSON, as it is stored."""
     return msgspec.json.encode(record).decode()
 
 

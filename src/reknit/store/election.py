@@ -41,15 +41,17 @@ class LeaderElection:
 
     @property
     def held(self) -> bool:
+        """Whether this replica surely holds the lock now."""
         beat_at = self._beat_at
         return beat_at is not None and self._timer() < beat_at + _SURE_FOR
 
     def start(self) -> None:
+        """Try for the lock at once, and go on in the background."""
         self.beat()
         self._worker.start()
 
     def stop(self) -> None:
-        """Another replica takes over at once."""
+        """Give up the lock, so that another replica takes over at once."""
         self._worker.stop()
         self._worker.join(locks.FROZEN_SESSION_TIMEOUT_SECONDS)
         self._leave()

@@ -24,6 +24,8 @@ State = Literal[
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stage:
+    """One entry of an incident's timeline."""
+
     name: StageName
     at: Time
     summary: str
@@ -115,6 +117,8 @@ class AppliedCure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Incident:
+    """One fault of one target in one service, from its detection to its close."""
+
     id: str
     service: str
     environment: str
@@ -149,10 +153,12 @@ class Incident:
 
     @property
     def scope(self) -> Scope:
+        """Its service and environment."""
         return Scope(self.service, self.environment)
 
     @property
     def in_force(self) -> tuple[AppliedCure, ...]:
+        """Its cures that have not ended, oldest first."""
         return tuple(treatment for treatment in self.treatments if treatment.ended_at is None)
 
 

@@ -16,12 +16,12 @@ class LaterVersion(Exception):
 
 
 def revisions() -> list[str]:
-    """The oldest first."""
+    """The ids of the schema's revisions, oldest first."""
     return sorted(file.name[:4] for file in MIGRATIONS.glob("versions/[0-9]*.py"))
 
 
 def revision_of(connection: Connection) -> str | None:
-    """None if it has never been migrated."""
+    """A database's revision; None if it has never been migrated. Raises LaterVersion."""
     if not inspect(connection).has_table(VERSION_TABLE):
         return None
     found: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
@@ -31,7 +31,7 @@ def revision_of(connection: Connection) -> str | None:
 
 
 def upgrade(connection: Connection, to: str | None = None) -> None:
-    """To the latest revision unless told, inside the caller's transaction."""
+    """Migrate to the latest revision unless told another, inside the caller's transaction."""
     to = to or revisions()[-1]
     if revision_of(connection) == to:
         return

@@ -23,6 +23,7 @@ _SIZES: Final = text("""
 
 
 def on_disk(database: Database) -> int:
+    """The bytes that the database takes."""
     with database.read() as connection:
         if connection.dialect.name == "sqlite":
             return _pragma(connection, "page_count") * _pragma(connection, "page_size")
@@ -30,7 +31,10 @@ def on_disk(database: Database) -> int:
 
 
 def in_use(database: Database) -> int:
-    """Less the room that deletions have freed. PostgreSQL needs an extension to tell, so there it is estimated."""
+    """The bytes that its rows take.
+
+    Less the room that deletions have freed. PostgreSQL needs an extension to tell, so there it is estimated.
+    """
     with database.read() as connection:
         if connection.dialect.name == "sqlite":
             pages = _pragma(connection, "page_count") - _pragma(connection, "freelist_count")
@@ -39,23 +43,29 @@ def in_use(database: Database) -> int:
 
 
 def allowed(database: Database, wanted: int) -> int:
-    """Less than is wanted if SQLite's disk would be full first."""
+    """The bytes that it may take: fewer than are wanted if SQLite's disk would be full first."""
     if (file := _file(database)) is None:
         return wanted
     return min(wanted, on_disk(database) + max(0, shutil.disk_usage(file.parent).free - _RESERVE))
 
 
 def empty_log(database: Database) -> None:
-    """SQLite starts its log again only at a moment with no reader, so reads that overlap would let it grow for ever."""
+    """Empty SQLite's write-ahead log if it has grown long.
+
+    SQLite starts its log again only at a moment with no reader, so reads that overlap would let it grow for ever.
+    """
     if (file := _file(database)) and Path(f"{file}-wal").stat().st_size > _LONGEST_LOG:
         with database.session() as session:
-            session.detach()  # the pool's connections keep their own patience
+            session.detach()  # the pool's connections keep their own timeout
             session.exec_driver_sql("PRAGMA busy_timeout = 1000")  # writers wait too, and a backup reads for long
             session.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def reclaim(database: Database) -> None:
-    """SQLite needs nothing. Left to itself, PostgreSQL waits until a fifth of a table is dead."""
+    """Give the room of deleted rows to new ones.
+
+    SQLite needs nothing. Left to itself, PostgreSQL waits until a fifth of a table is dead.
+    """
     if not database.shared:
         return
     with database.session() as session:

@@ -49,6 +49,8 @@ def _memory_at(key: str) -> Select[Any]:
 
 
 class StateStore:
+    """Reads and writes the supervisor's state. With a fencing token, it commits only while that is the latest."""
+
     def __init__(self, database: Database, fencing_token: str | None = None) -> None:
         self._database = database
         self._fencing_token = fencing_token
@@ -63,6 +65,7 @@ class StateStore:
         return StateStore(self._database, fencing_token)
 
     def commit(self, changes: StateChanges) -> None:
+        """Store changes in one transaction. Raises LeadershipLost."""
         upsert = self._database.upsert
         with self._database.write() as db:
             if self._fencing_token and db.scalar(_memory_at(_FENCING_TOKEN_KEY)) != as_text(self._fencing_token):
@@ -86,28 +89,32 @@ class StateStore:
                     db.execute(insert(tables.memory).values(key=key, record=as_text(value)))
 
     def incidents(self, limit: int = 100) -> list[Incident]:
-        """The newest first."""
+        """The latest incidents, newest first."""
         table = tables.incidents
         return self._records(select(table.c.record).order_by(table.c.opened_at.desc()).limit(limit), Incident)
 
     def open_incidents(self) -> list[Incident]:
+        """The incidents that are not closed, oldest first."""
         table = tables.incidents
         query = select(table.c.record).where(table.c.closed_at.is_(None)).order_by(table.c.opened_at)
         return self._records(query, Incident)
 
     def closed_since(self, time: float) -> list[Incident]:
+        """The incidents that were closed after this time."""
         table = tables.incidents
         return self._records(select(table.c.record).where(table.c.closed_at > time), Incident)
 
     def incident(self, incident_id: str) -> Incident | None:
+        """The incident with this id, if there is one."""
         found = self._records(select(tables.incidents.c.record).where(tables.incidents.c.id == incident_id), Incident)
         return found[0] if found else None
 
     def actions(self, limit: int = 100) -> list[Action]:
-        """The newest first."""
+        """What people have done, newest first."""
         return self._records(select(tables.actions.c.record).order_by(tables.actions.c.seq.desc()).limit(limit), Action)
 
     def remembered(self, key: str, kind: type[_T]) -> _T | None:
+        """The value under a key, if there is one."""
         return next(iter(self._records(_memory_at(key), kind)), None)
 
     def recall(self, prefix: str, kind: type[_T]) -> Mapping[str, _T]:
@@ -118,11 +125,12 @@ class StateStore:
         return {row.key.removeprefix(prefix): msgspec.json.decode(row.record, type=kind) for row in rows}
 
     def add_starts(self, starts: Sequence[Start], now: float) -> None:
+        """Store the starts of one pull."""
         with self._database.write() as db:
             db.execute(insert(tables.starts).values(received=now, record=as_text(starts)))
 
     def starts_after(self, seq: int) -> list[Reported]:
-        """Each row holds one report, and its starts are numbered within it."""
+        """The starts after this number, in order. Each row holds one report, whose starts are numbered within it."""
         table = tables.starts
         with self._database.read() as db:
             rows = db.execute(select(table).where(table.c.seq >= seq >> 20).order_by(table.c.seq)).all()
@@ -134,6 +142,7 @@ class StateStore:
         ]
 
     def drop_starts(self, before: float) -> None:
+        """Delete the starts that were reported before this time."""
         with self._database.write() as db:
             db.execute(delete(tables.starts).where(tables.starts.c.received < before))
 
@@ -144,9 +153,11 @@ class StateStore:
         return [(row.due, msgspec.json.decode(row.record, type=Message)) for row in rows]
 
     def undelivered(self, message_id: str) -> bool:
+        """Whether a message is still in the outbox."""
         return bool(self._records(select(tables.outbox.c.record).where(tables.outbox.c.id == message_id), Message))
 
     def postpone(self, message: Message, due: float) -> None:
+        """Count a failed try at a message, and set the time of the next."""
         record = as_text(replace(message, attempts=message.attempts + 1))
         with self._database.write() as db:
             db.execute(update(tables.outbox).where(tables.outbox.c.id == message.id).values(due=due, record=record))

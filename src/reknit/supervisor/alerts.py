@@ -45,6 +45,8 @@ log = logging.getLogger("reknit.alerts")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Alert:
+    """An alert from outside, as a webhook delivers it."""
+
     episode: str  # the same while one alert stays firing, and when it resolves
     firing: bool
     labels: Mapping[str, str]
@@ -53,10 +55,12 @@ class Alert:
 
     @property
     def name(self) -> str:
+        """The alert's name, cut to a safe length."""
         return self.labels.get("alertname", "An alert")[:_LONGEST_TEXT]
 
     @property
     def is_test(self) -> bool:
+        """Whether someone pressed a test button, for a channel or a rule."""
         of_a_channel = self.name.startswith("Test Alert (") and "ruleId" not in self.labels
         return of_a_channel or self.labels.get("testalert") == "true" or self.name.endswith("_TEST_ALERT")
 
@@ -68,9 +72,11 @@ class _Paged:
 
 
 class Alerts(Actor):
+    """Takes alerts from outside to the leader."""
+
     @on_leader
     def receive(self, alerts: Sequence[Alert]) -> list[Outcome]:
-        """When this returns, whatever they led to is stored."""
+        """Act on alerts, and give each one's outcome. When this returns, whatever they led to is stored."""
         with self._supervisor.leader_transaction() as (loop, now):
             delivery = _Delivery(self._supervisor, loop)
             outcomes = list[Outcome]()

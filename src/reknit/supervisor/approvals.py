@@ -15,12 +15,14 @@ from reknit.supervisor.replica import Supervisor
 
 
 class Approvals:
+    """The questions that runs put to people, and the pages that go with them."""
+
     def __init__(self, supervisor: Supervisor, store: ApprovalStore) -> None:
         self._supervisor = supervisor
         self._store = store
 
     def ask(self, question: Question) -> Approval:
-        """Asking again gives the answer so far."""
+        """Store a question and page for it. Asking again gives the answer so far."""
         if self._store.get(question.id) is None:
             now = self._supervisor.clock()
             (if_approved, if_rejected) = MEANINGS[question.kind]
@@ -41,6 +43,7 @@ class Approvals:
         return found
 
     def get(self, id: str) -> Approval:
+        """An approval as it now stands. Raises UnknownTarget."""
         if (approval := self._store.get(id)) is None:
             raise UnknownTarget(f"There is no approval {id!r}. `reknit approvals` lists them")
         if approval.state == "pending" and approval.expires_at <= self._supervisor.clock():
@@ -48,10 +51,12 @@ class Approvals:
         return approval
 
     def latest(self, limit: int, state: State | None = None) -> list[Approval]:
+        """The newest approvals, in one state or in any."""
         self.expire()
         return self._store.latest(limit, state)
 
     def decide(self, id: str, state: State, by: str, note: str | None = None, result: str | None = None) -> Approval:
+        """Record a person's answer. Raises Refused if it was already closed otherwise."""
         if self.get(id).kind != "unknown_write" and result is not None:
             raise Refused("Only a write of unknown outcome takes a result")
         approval, changed = self._close(id, state, by, note, result)
@@ -61,16 +66,19 @@ class Approvals:
         return approval
 
     def withdraw(self, id: str, note: str | None = None) -> Approval:
+        """Close a question whose run no longer waits for it."""
         self.get(id)
         return self._close(id, "withdrawn", note=note)[0]
 
     def use(self, id: str, claim: str) -> Approval:
+        """Spend an approval on one call. Raises Refused unless it is approved, and unused under any other claim."""
         found = self.get(id)
         if (approval := self._store.claim(id, claim, self._supervisor.clock())) is None:
             raise Refused(f"The approval {id} is {'used up' if found.state == 'approved' else found.state}")
         return approval
 
     def expire(self) -> None:
+        """Close the questions that nobody answered in time."""
         for approval in self._store.overdue(self._supervisor.clock()):
             self._close(approval.id, "expired")
 

@@ -27,13 +27,19 @@ from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 
 
 class Controls(Actor):
-    """A person's cure needs no listing, confidence or budget. It still spares protected tools, and is verified."""
+    """An operator's actions on incidents and cures.
+
+    A person's cure needs no listing, confidence or budget. It still spares protected tools, and is verified.
+    """
 
     @on_leader
     def apply(
         self, cure: CureEntry | str, *, service: str, environment: str | None, failure: str, target: str | None
     ) -> Incident:
-        """A bare name takes its options from the configuration, if the failure lists that cure."""
+        """Apply a cure by hand, opening an incident if there is none.
+
+        A bare name takes its options from the configuration, if the failure lists that cure.
+        """
         with self._supervisor.leader_transaction() as (loop, now):
             monitor = _find_monitor(loop, service, environment)
             key = _stream(monitor, failure, target)
@@ -46,6 +52,7 @@ class Controls(Actor):
 
     @on_leader
     def approve(self, incident_id: str) -> Incident:
+        """Apply the cure that an incident proposes."""
         with self._supervisor.leader_transaction() as (loop, now):
             monitor, open_incident = _find_incident(loop, incident_id)
             if (spec := open_incident.incident.proposal) is None:
@@ -57,6 +64,7 @@ class Controls(Actor):
 
     @on_leader
     def extend(self, some_id: str, seconds: float) -> Incident:
+        """Make a lease, or all of an incident's, last longer."""
         with self._supervisor.leader_transaction() as (loop, now):
             _, open_incident, applied_cures = _in_force(loop, some_id)
             for applied in applied_cures:
@@ -68,7 +76,10 @@ class Controls(Actor):
 
     @on_leader
     def revert(self, some_id: str) -> Incident:
-        """The incident is then the operator's: nothing else is tried, and nobody is paged for it."""
+        """End a cure, or all of an incident's.
+
+        The incident is then the operator's: nothing else is tried, and nobody is paged for it.
+        """
         with self._supervisor.leader_transaction() as (loop, now):
             monitor, open_incident, applied_cures = _in_force(loop, some_id)
             for applied in applied_cures:
@@ -80,7 +91,10 @@ class Controls(Actor):
 
     @on_leader
     def silence(self, failure: str, seconds: float, *, service: str | None, environment: str | None) -> None:
-        """Zero seconds ends a silence. Cures in force run their course; other incidents of the mode are closed."""
+        """Open no incident for a failure mode for a time.
+
+        Zero seconds ends a silence. Cures in force go on as usual; other incidents of the mode are closed.
+        """
         supervisor = self._supervisor
         _choose("failure mode", failure, {*FAILURES, *(one.failure for one in supervisor.config.all_measures())})
         with supervisor.leader_transaction() as (loop, now):
@@ -107,7 +121,7 @@ class Controls(Actor):
 
     @on_leader
     def pause(self, paused: bool) -> None:
-        """Cures in force are still judged, renewed and reverted."""
+        """Stop or allow new cures. Those in force are still judged, renewed and reverted."""
         with self._supervisor.leader_transaction() as (loop, now):
             loop.switches.paused_by = self._by if paused else None
             loop.work.remember(SWITCHES, loop.switches)

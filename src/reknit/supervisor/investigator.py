@@ -9,6 +9,7 @@ from typing import Final
 
 from reknit.common.background import Backoff, Worker
 from reknit.common.coroutines import LoopThread
+from reknit.common.figures import percent
 from reknit.cures import cure_named
 from reknit.explain.advisor import Advisor, Investigation, ModelUnavailable
 from reknit.explain.incident import INVESTIGATOR
@@ -25,6 +26,8 @@ _REST: Final = 60.0  # one investigation may take a whole minute's tokens
 
 
 class Investigator:
+    """Has a model look into each open incident, and adds what it finds to the timeline."""
+
     def __init__(self, supervisor: Supervisor, advisor: Callable[[], Advisor]) -> None:
         """`advisor` gives one for the configuration of the moment."""
         self._supervisor = supervisor
@@ -42,6 +45,7 @@ class Investigator:
         )
 
     def start(self) -> None:
+        """Start investigating in the background."""
         self._worker.start()
 
     def stop(self) -> None:
@@ -54,7 +58,7 @@ class Investigator:
         self._loop.close()
 
     async def investigate_next(self) -> bool:
-        """Of the open incidents that have had none, the newest. False if there is none."""
+        """Investigate the newest open incident that has not been investigated. False if there is none."""
         waiting = [one for one in self._supervisor.state_store.open_incidents() if not _investigated(one)]
         if not waiting:
             return False
@@ -116,7 +120,7 @@ def _investigated(incident: Incident) -> bool:
 def _account(found: Investigation) -> str:
     flagged = f" No tool returned {', '.join(found.unverified)}." if found.unverified else ""
     cause = " ".join(found.cause.split()).rstrip(".")
-    return f"A model ({found.model}) thinks, with confidence {found.confidence:.0%}: {cause}.{flagged}"
+    return f"A model ({found.model}) thinks, with confidence {percent(found.confidence)}: {cause}.{flagged}"
 
 
 def _put_to_policy(found: Investigation, open_incident: OpenIncident, monitor: ServiceMonitor, now: float) -> str:

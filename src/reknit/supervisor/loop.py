@@ -59,19 +59,24 @@ class LeaderLoop:
 
     @property
     def trouble(self) -> str | None:
+        """Why the evidence cannot be read, if it cannot."""
         return self._outage.error
 
     def close(self) -> None:
+        """Stop following the evidence."""
         self._feed.close()
 
     def read(self) -> Batch:
+        """What has arrived since the last read, or else the source's trouble."""
         try:
             return self._feed.read()
         except EvidenceError as failure:
             return Batch(trouble=str(failure))
 
     def turn(self, batch: Batch, failing: str | None, now: float, *, blind: bool) -> Exception | None:
-        """Gives the fault of any one service, to be raised once the others' changes are stored.
+        """Take in a batch, and move every service's incidents on.
+
+        Gives the fault of any one service, to be raised once the others' changes are stored.
 
         `blind` says that since the last turn, spans may have been sent and not taken in.
         """
@@ -93,7 +98,10 @@ class LeaderLoop:
         return fault
 
     def store(self) -> LeaseSnapshot:
-        """If this fails, the loop knows more than the state store does, and must not be used again."""
+        """Commit the unit of work, and give the snapshot of leases.
+
+        If this fails, the loop knows more than the state store does, and must not be used again.
+        """
         snapshot = self._snapshot
         if snapshot is None or self.work.changes_incidents or snapshot.trouble != self.trouble:
             incidents = (
@@ -109,6 +117,7 @@ class LeaderLoop:
         return snapshot
 
     def monitor_for(self, scope: Scope, now: float, learned: Learned | None = None) -> ServiceMonitor:
+        """A service's monitor, which is made if there is none."""
         if scope not in self.monitors:
             self.monitors[scope] = ServiceMonitor(
                 learned or Learned(scope, Baseline(), ReportingRate(now)),
@@ -182,6 +191,7 @@ class LeaderLoop:
         return self.monitor_for(scope, now) if len(self.monitors) < MAX_SERVICES else None
 
     def tidy(self, now: float) -> None:
+        """Save what has been learned, and drop the services and starts that are no longer needed."""
         self._tidied_at = now
         self._make_room(now)
         for monitor in self.monitors.values():

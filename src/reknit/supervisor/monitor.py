@@ -37,6 +37,8 @@ class Learned:
 
 
 class ServiceMonitor:
+    """Detects and diagnoses one service's faults, and holds its open incidents."""
+
     def __init__(
         self,
         learned: Learned,
@@ -68,6 +70,7 @@ class ServiceMonitor:
         self.unsaved = False
 
     def situation(self, now: float) -> Situation:
+        """What the policy needs to know of the service now."""
         self.closed = [incident for incident in self.closed if (incident.closed_at or 0) > now - HOUR]
         return Situation(
             rules=self.rules,
@@ -78,6 +81,7 @@ class ServiceMonitor:
         )
 
     def trials(self) -> Iterator[Trial]:
+        """The trials of its cures in force."""
         return (trial for open_incident in self.open_incidents.values() for trial in open_incident.trials.values())
 
     def ingest(self, now: float) -> None:
@@ -97,6 +101,7 @@ class ServiceMonitor:
             self._observe(observation, now)
 
     def review(self, presence: Presence, now: float, *, can_see: bool) -> None:
+        """Check for silence, and move each incident on. Unless it `can_see`, the time counts towards nothing."""
         elapsed = now - self._reviewed_at
         self._reviewed_at = now
         self.unsaved |= presence.heard_at > self.learned.pulse.heard_at
@@ -116,10 +121,12 @@ class ServiceMonitor:
             self.learned.baseline.frozen = any(open_incident.failing for open_incident in self.open_incidents.values())
 
     def draft(self, alarm: Alarm, now: float) -> Incident:
+        """The record that an alarm's incident would have, not yet stored."""
         incident = draft(self.scope, alarm, self.aggregator.threshold(alarm.key), now)
         return replace(incident, trace_url=self._source.trace_url(incident.trace_id))
 
     def open(self, alarm: Alarm, now: float, by: str = "reknit") -> OpenIncident:
+        """Open an incident for an alarm, and stop learning what is healthy."""
         open_incident = self.open_incidents[alarm.key] = OpenIncident(self.draft(alarm, now), self._work, now)
         open_incident.note_alarm(alarm, now, by=by)
         self._detector.forget(alarm.key)
@@ -155,6 +162,7 @@ class ServiceMonitor:
             self.on_alarm(alarm, now)
 
     def on_alarm(self, alarm: Alarm, now: float) -> None:
+        """Act on an alarm: diagnose a new fault, or reconsider a known one."""
         open_incident = self.open_incidents.get(alarm.key)
         if open_incident and _healed(open_incident):
             self.lifecycle.retry(open_incident, alarm, now)
@@ -233,4 +241,5 @@ LEARNED: Final = "learned "
 
 
 def memory_key(scope: Scope) -> str:
+    """The key under which what is learned of a service is stored."""
     return f"{LEARNED}{tuple(scope)!r}"

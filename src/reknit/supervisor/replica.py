@@ -45,7 +45,28 @@ _HUNG: Final = 10.0  # seconds that one such look has taken
 
 
 class Supervisor:
-    """With a `seat` and `mail` it is one of several. Without them it has its database to itself, and always leads."""
+    """One replica of the supervisor: it answers agents, and while it leads it detects, cures and verifies.
+
+    `reknit serve` makes one. With an `election` and `replica_messages` it is one of several. Without them it has
+    its database to itself, and always leads.
+
+    Args:
+        config: The configuration, until `reconfigure` gives another.
+        source: Where the agents' telemetry is read, and its own spans are written.
+        state_store: Where incidents, leases and the outbox are kept.
+        election: This replica's bid to lead.
+        replica_messages: How it passes pulls and operators' calls to the other replicas.
+        refusal: Says why the store has just refused a write, if it has: telemetry may then be missing.
+        on_change: Called when the leases in force change.
+        clock: Gives the time, in seconds since the epoch.
+
+    Example:
+        database = Database("sqlite:///reknit.db")
+        supervisor = Supervisor(load_config(), EmbeddedEvidence(database), StateStore(database))
+        supervisor.start()  # or call tick() for each turn
+        ...
+        supervisor.stop()
+    """
 
     def __init__(
         self,
@@ -92,6 +113,7 @@ class Supervisor:
 
     @property
     def leading(self) -> bool:
+        """Whether this replica runs the loop just now."""
         return self._loop is not None and self._may_lead()
 
     @property
@@ -111,6 +133,7 @@ class Supervisor:
         )
 
     def warnings(self) -> list[str]:
+        """What `reknit status` should say of the agents and of this replica."""
         found = self.fleet.wrong_clocks(self.clock())
         found += self.fleet.missing_cures(self._cures_needed, self.clock())
         if not self.leading and self._lease_cache.snapshot.config not in ("", _digest(self.config)):
@@ -118,11 +141,13 @@ class Supervisor:
         return found
 
     def start(self) -> None:
+        """Start the loop and the sender in the background."""
         for worker in self._workers:
             worker.start()
         self.sender.start()
 
     def stop(self) -> None:
+        """Stop the background work, and store what has been learned."""
         for worker in self._workers:
             worker.stop()
             worker.join()
@@ -133,13 +158,14 @@ class Supervisor:
         self._step_down()
 
     def reconfigure(self, config: Config) -> None:
-        """The loop begins again from what is stored, as it does after a restart."""
+        """Change the configuration. The loop begins again from what is stored, as it does after a restart."""
         with self._lock:
             self._step_down()
             self.config = config
             self._follow_election()
 
     def report(self, pull: Pull) -> None:
+        """Take in what an agent says in a pull. One with starts waits for the database."""
         now = self.clock()
         try:
             if self.replica_messages and not self._lease_cache.knows_leases_of(pull.starts):
@@ -154,14 +180,16 @@ class Supervisor:
                 self._exchange_worker.wake()
 
     def may_be_behind(self, pull: Pull) -> bool:
-        """An agent that has heard the news from another replica must not be told older news by this one.
+        """Whether the stored snapshot must be read before this pull is answered.
+
+        An agent that has heard the news from another replica must not be told older news by this one.
 
         Even the leader may be behind: with what it has just stored, or with a successor that it has not heard of.
         """
         return (self.replica_messages is not None or not self.leading) and pull.revision != self.reply_to(pull).revision
 
     def read_snapshot(self) -> None:
-        """Callers that come together share one query."""
+        """Read the leases that the leader last stored. Callers that come together share one query."""
         go_first()  # the loop may be waiting for this lock
         asked = time.monotonic()
         with self._reading:
@@ -171,16 +199,21 @@ class Supervisor:
                 self._read_at = began
 
     def reply_to(self, pull: Pull) -> PullReply:
+        """The leases that an agent is offered, and what its sessions have spent elsewhere."""
         reply = self._lease_cache.reply_to(pull, self.clock())
         return replace(reply, spent_elsewhere=self.fleet.spent_elsewhere(pull)) if pull.spent else reply
 
     def hold_seconds(self, pull: Pull) -> float:
-        """Starts and spend come with pulls, so those are brisk while they matter, as far as the fleet's size allows."""
+        """How long a pull may wait for a change.
+
+        Starts and spend come with pulls, so those are brisk while they matter, as far as the fleet's size allows.
+        """
         if pull.applied or pull.spent:
             return min(10.0, max(0.5, len(self.fleet) / 200))
         return 10.0
 
     def agents(self) -> list[Agent]:
+        """The agents that have pulled lately, from any replica."""
         return self.fleet.agents(self.clock())
 
     def tick(self, *, regular: bool = False) -> bool:
@@ -229,7 +262,7 @@ class Supervisor:
 
     @contextmanager
     def outbox_transaction(self, within: AbstractContextManager[object] | None = None) -> Iterator[UnitOfWork]:
-        """Store messages and actions that change no incident, which any replica may, `within` another's transaction."""
+        """Store messages and actions that change no incident, `within` another's transaction. Any replica may."""
         work = UnitOfWork(self.config.page)
         with within or nullcontext():
             yield work

@@ -38,6 +38,8 @@ class _Spent(NamedTuple):
 
 
 class Fleet:
+    """What is known of the agents, from their pulls. It is safe across threads."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._agents = OrderedDict[str, Agent]()  # the longest unheard first
@@ -50,7 +52,7 @@ class Fleet:
         return len(self._agents)
 
     def record(self, pull: Pull, now: float) -> None:
-        """What came by way of another replica may be older than what is known."""
+        """Take in a pull. One that came by way of another replica may be older than what is known."""
         scope = Scope(pull.service, pull.environment)
         with self._lock:
             self.reports_of_starts += bool(pull.starts)
@@ -61,11 +63,13 @@ class Fleet:
                 self._note_spend((scope, session), pull.agent, _Spent(now, totals))
 
     def agents(self, now: float) -> list[Agent]:
+        """The agents that have pulled lately, by service."""
         with self._lock:
             self._forget_gone(now)
             return sorted(self._agents.values(), key=lambda agent: (agent.service, agent.environment, agent.id))
 
     def wrong_clocks(self, now: float) -> list[str]:
+        """A warning for each service that has an agent whose clock is far ahead, or far behind."""
         worst = {
             (Scope(agent.service, agent.environment), "ahead of" if agent.clock_ahead > 0 else "behind"): agent
             for agent in sorted(self.agents(now), key=lambda agent: abs(agent.clock_ahead))
@@ -96,9 +100,11 @@ class Fleet:
         return warnings
 
     def presence(self, scope: Scope) -> Presence:
+        """What a service's guards have said of it."""
         return self._presence.get(scope) or Presence()
 
     def spent_elsewhere(self, pull: Pull) -> dict[str, dict[str, float]]:
+        """What other processes have spent in each of the pull's sessions."""
         scope = Scope(pull.service, pull.environment)
         with self._lock:
             spenders = {session: self._spent.get((scope, session), {}) for session in pull.spent}

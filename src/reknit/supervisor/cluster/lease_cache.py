@@ -14,6 +14,8 @@ SNAPSHOT_KEY: Final = "bulletin"  # its key in the state store
 
 @dataclass(frozen=True, slots=True)
 class ScopedLease:
+    """A lease, with the service that it is for and the time at which it ends."""
+
     scope: Scope
     lease: Lease
     expires_at: float
@@ -21,7 +23,7 @@ class ScopedLease:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LeaseSnapshot:
-    """Stored with the changes that gave rise to it."""
+    """Every lease in force and how the leader fares, stored with the changes that gave rise to it."""
 
     leases: tuple[ScopedLease, ...] = ()
     trouble: str | None = None  # why the leader cannot read its evidence
@@ -30,6 +32,7 @@ class LeaseSnapshot:
 
 
 def leases_of(incidents: Iterable[Incident]) -> tuple[ScopedLease, ...]:
+    """The leases for those of the incidents' cures in force that guards apply."""
     return tuple(
         ScopedLease(
             incident.scope,
@@ -51,6 +54,8 @@ def leases_of(incidents: Iterable[Incident]) -> tuple[ScopedLease, ...]:
 
 
 class LeaseCache:
+    """A replica's copy of the latest snapshot, from which it answers pulls."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self.snapshot = LeaseSnapshot()
@@ -58,6 +63,7 @@ class LeaseCache:
         self._cures: dict[str, str] = {}  # by lease id
 
     def update(self, snapshot: LeaseSnapshot) -> None:
+        """Take a newer snapshot, and call `on_change` if its leases differ."""
         before = self.snapshot
         self.snapshot = snapshot
         if snapshot.leases == before.leases:

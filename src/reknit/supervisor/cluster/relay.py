@@ -22,6 +22,8 @@ class _RelayedPull:
 
 
 class Relay:
+    """Passes this replica's pulls to the others, and theirs to its fleet."""
+
     def __init__(self, replica_messages: ReplicaMessages, fleet: Fleet) -> None:
         self._replica_messages = replica_messages
         self._fleet = fleet
@@ -29,10 +31,12 @@ class Relay:
         self._tidied_at = 0.0
 
     def add(self, pull: Pull, now: float) -> None:
+        """Queue a pull for the other replicas."""
         # The starts are in the state store already. One is left in, to tell the leader so.
         self._waiting.append(_RelayedPull(replace(pull, starts=pull.starts[:1]), now))
 
     def send(self, now: float) -> None:
+        """Store the queued pulls, which stay queued if that fails."""
         if heard := [self._waiting.popleft() for _ in range(len(self._waiting))]:
             try:
                 self._replica_messages.broadcast(as_text(heard), now)
@@ -44,6 +48,7 @@ class Relay:
             self._tidied_at = now
 
     def receive(self) -> None:
+        """Give the fleet the pulls that other replicas have stored."""
         for record in self._replica_messages.broadcasts():
             for heard in msgspec.json.decode(record, type=list[_RelayedPull]):
                 self._fleet.record(heard.pull, heard.at)

@@ -37,6 +37,8 @@ _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival
 
 
 class Observation(NamedTuple):
+    """The share of bad events that one run has newly shown in one stream."""
+
     key: Key
     run: ObservedRun
     share: float
@@ -64,6 +66,8 @@ class _Compiled:
 
 
 class RunAggregator:
+    """Gathers one service's records into runs, and counts each measure's events in them."""
+
     def __init__(self, measures: Sequence[Measure], baseline: Baseline) -> None:
         self.measures = {measure.id: measure for measure in measures}
         self.baseline = baseline
@@ -91,6 +95,7 @@ class RunAggregator:
         self._new: list[ObservedRun] = []
 
     def knows(self, run_id: str) -> bool:
+        """Whether a run is still kept."""
         return run_id in self._runs
 
     def run(self, run_id: str) -> ObservedRun:
@@ -102,6 +107,7 @@ class RunAggregator:
         return run
 
     def threshold(self, key: Key) -> float | None:
+        """The size above which a stream's event is bad: configured, learned, or as yet unknown."""
         measure = self.measures[key.measure]
         return measure.threshold or self.baseline.threshold(size_series(measure, key.target), measure)
 
@@ -113,11 +119,13 @@ class RunAggregator:
         return max(10.0, 3 * max(lately, healthy.p99), min(1.2 * healthy.most, 1800.0))
 
     def score_timeout(self) -> float:
+        """How long after a run's end its scores may still be expected."""
         lately = sorted(self._score_delays)
         usual = max(self.baseline.get(SCORE_DELAYS).p99, lately[int(0.95 * len(lately))] if lately else 0.0)
         return min(3600.0, max(1.0, 1.5 * usual))
 
     def add_span(self, span: Span, now: float) -> None:
+        """Count a span towards its run."""
         attributes = span.attributes
         kind = attributes.get(names.KIND)
         if names.FORK_OF in attributes:
@@ -151,6 +159,7 @@ class RunAggregator:
         self._count(run, span, self._by_kind.get(kind if isinstance(kind, str) else None, self._by_kind[None]), now)
 
     def add_log(self, log: Log, now: float) -> None:
+        """Count a log record towards its run, or as a unit of its own if it has none."""
         if not any(one.event(log) for one in self._for_logs):
             return
         if run_id := log.attributes.get(names.RUN_ID):
@@ -265,6 +274,7 @@ class RunAggregator:
 
 
 def prompt_versions(run: ObservedRun) -> Iterator[tuple[str, str]]:
+    """The name and version of each prompt that a run used."""
     for key, version in run.attributes.items():
         if key.startswith(names.PROMPT_PREFIX):
             yield label(key.removeprefix(names.PROMPT_PREFIX)), label(version)

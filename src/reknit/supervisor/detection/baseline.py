@@ -22,7 +22,10 @@ _HEALTHY_RUNS: Final = 20  # before a prompt's version is one to go back to
 
 @dataclass(slots=True)
 class HealthyValues:
-    """Values count as healthy only after as many again have followed them without an incident."""
+    """One series of values from healthy times, with its summary.
+
+    Values count as healthy only after as many again have followed them without an incident.
+    """
 
     blocks: list[list[float]] = field(default_factory=list)
     pending: list[tuple[float, float]] = field(default_factory=list)  # time and value
@@ -35,9 +38,11 @@ class HealthyValues:
 
     @property
     def used_at(self) -> float:
+        """When the latest value was seen."""
         return self.pending[-1][0] if self.pending else self.healthy_at
 
     def admit(self, block: list[tuple[float, float]]) -> None:
+        """Learn a block of times and values, unless another was learned too recently."""
         self.healthy_at = block[-1][0]
         if len(self.blocks) >= _EAGER_BLOCKS and self.healthy_at - self.admitted_at < _BLOCK_PAUSE:
             return
@@ -58,7 +63,7 @@ class Scoring:
     scores: dict[str, float] = field(default_factory=dict)
 
     def count(self, score: str | None) -> None:
-        """A run, or with a name a score."""
+        """Count a run, or with a name a score."""
         if score is None:
             self.runs += 1
         elif score in self.scores or len(self.scores) < _MAX_SCORES:
@@ -70,11 +75,14 @@ class Scoring:
 
 @dataclass(slots=True)
 class Baseline:
+    """A service's healthy sizes, durations, losses and prompt versions. It learns nothing while it is frozen."""
+
     series: dict[str, HealthyValues] = field(default_factory=dict)
     scoring: dict[str, Scoring] = field(default_factory=dict)  # by run name; "" has the scores of forgotten runs
     frozen: bool = False
 
     def count_scoring(self, run_name: str, score: str | None) -> None:
+        """Count a run of this name, or with `score` a score that such a run got."""
         if run_name in self.scoring or len(self.scoring) < _MAX_SERIES:
             (self.scoring.get(run_name) or self.scoring.setdefault(run_name, Scoring())).count(score)
 
@@ -95,7 +103,10 @@ class Baseline:
             self.series = {name: series for name, series in self.series.items() if series.used_at > now - _UNUSED}
 
     def add(self, name: str, value: float, now: float, measure: Measure | None = None) -> None:
-        """With a measure, a block that is nearly over its limit is thrown away rather than learned."""
+        """Add a value to a series.
+
+        With a measure, a block that is nearly over its limit is thrown away rather than learned.
+        """
         if self.frozen or not abs(value) < _HUGE:
             return
         series = self.series.get(name)
@@ -113,7 +124,7 @@ class Baseline:
             series.admit(block)
 
     def freeze(self, onset: float) -> None:
-        """Keep what came before the fault, and forget the rest."""
+        """Stop learning. What came before the fault is kept, and the rest forgotten."""
         for name, series in self.series.items():
             block = [sample for sample in series.pending if sample[0] < onset]
             series.pending = []
@@ -123,22 +134,27 @@ class Baseline:
         self.frozen = True
 
     def threshold(self, name: str, measure: Measure) -> float | None:
+        """The learned size above which an event is bad; None until there are enough values."""
         series = self.series.get(name)
         if series is None or series.count < BLOCK or measure.size is None:
             return None
         return max(1.5 * series.p99, series.p99 + measure.size.slack)
 
     def mean(self, name: str) -> float | None:
+        """A series' healthy mean; None with fewer than ten values."""
         series = self.series.get(name)
         return series.mean if series and series.count >= 10 else None
 
     def get(self, name: str) -> HealthyValues:
+        """A series, which is empty if nothing has been learned."""
         return self.series.get(name) or HealthyValues()
 
     def is_healthy_version(self, prompt: str, version: str) -> bool:
+        """Whether enough healthy runs have used this version of a prompt."""
         return self.get(version_series(prompt, version)).count >= _HEALTHY_RUNS
 
     def last_healthy_version(self, prompt: str, other_than: str) -> str | None:
+        """The other version of a prompt that was most recently healthy."""
         prefix = version_series(prompt, "")
         healthy = {
             name.removeprefix(prefix): series.healthy_at
@@ -153,16 +169,20 @@ SCORE_DELAYS: Final = "score delay"
 
 
 def size_series(measure: Measure, target: str) -> str:
+    """The name of the series of a measure's sizes for one target."""
     return f"size {measure.id} {target}"
 
 
 def duration_series(run_name: str) -> str:
+    """The name of the series of such runs' durations."""
     return f"duration {run_name}"
 
 
 def loss_series(outcome: str, run_name: str) -> str:
+    """The name of the series of such runs' losses in one outcome."""
     return f"loss {outcome}\n{run_name}"
 
 
 def version_series(prompt: str, version: str) -> str:
+    """The name of the series that counts the runs with one version of a prompt."""
     return f"prompt {prompt}\n{version}"

@@ -22,6 +22,8 @@ _COUNT_ANEW: Final = 600.0  # a run or session that goes on for hours is evidenc
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Alarm:
+    """A stream that seems to be over its limit, with the runs that show it."""
+
     key: Key
     measure: Measure
     onset: float
@@ -30,18 +32,22 @@ class Alarm:
 
     @classmethod
     def over(cls, runs: tuple[ObservedRun, ...], key: Key, measure: Measure, onset: float) -> "Alarm":
+        """An alarm whose figures are those of these runs."""
         return cls(key=key, measure=measure, onset=onset, runs=runs, before=side_of(runs, key))
 
     @property
     def confidence(self) -> float:
+        """How sure it is that the true share is over the limit."""
         return confidence_over(self.before.bad, self.before.units, self.measure.limit)
 
     @property
     def over_limit(self) -> bool:
+        """Whether the measured share is over the limit."""
         return (self.before.share or 0.0) > self.measure.limit
 
     @property
     def bad_runs(self) -> list[ObservedRun]:
+        """The runs with a bad event in the stream."""
         return [run for run in self.runs if run.share(self.key)]
 
 
@@ -81,7 +87,10 @@ class _Excursion:
 
 
 class Detector:
-    """Holds state only for streams that have lately been bad, so a healthy target costs nothing."""
+    """Raises an alarm when a stream's CUSUM passes the threshold.
+
+    Holds state only for streams that have lately been bad, so a healthy target costs nothing.
+    """
 
     def __init__(self, now: float) -> None:
         self._excursions: dict[Key, _Excursion] = {}
@@ -101,6 +110,7 @@ class Detector:
         self.threshold = log(2 * max(_FEWEST_A_MONTH, _MONTH * self._observations / self._seconds))
 
     def observe(self, observation: Observation, aggregator: RunAggregator, now: float) -> Alarm | None:
+        """Add an observation to its stream, and give the alarm if it raises one."""
         key = observation.key
         excursion = self._excursions.get(key)
         if excursion is None:
@@ -124,4 +134,5 @@ class Detector:
         return alarm if alarm.over_limit else None
 
     def forget(self, key: Key) -> None:
+        """Start a stream afresh."""
         self._excursions.pop(key, None)

@@ -1,4 +1,4 @@
-"""How far back a new term reads, so that a fault under way need not show itself all over again.
+"""How far back a new leader reads, so that a fault under way need not show itself all over again.
 
 Nothing new is detected until that is read, so under heavy traffic, where less time holds as much, it is shorter.
 """
@@ -17,6 +17,8 @@ _KEY: Final = "look back"
 
 
 class LookBack:
+    """The seconds of evidence that a new leader reads, kept in step with the rate of spans."""
+
     def __init__(self, work: UnitOfWork, state_store: StateStore, now: float) -> None:
         self._work = work
         self.seconds = state_store.remembered(_KEY, float) or LOOK_BACK
@@ -24,6 +26,7 @@ class LookBack:
         self._spans = 0
 
     def note(self, batch: Batch, now: float) -> None:
+        """Count a batch's spans, and store a new look-back if their rate calls for one."""
         self._spans += len(batch.spans)
         if now < self._since + _WINDOW:
             return

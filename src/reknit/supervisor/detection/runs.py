@@ -14,7 +14,10 @@ _CONTENT: Final = 256  # characters; more than any name, or any value by which r
 
 
 def without_content(span: Span) -> Span:
-    """Thousands of runs' own spans are kept, and each may hold a whole conversation."""
+    """A span with its long values cut short.
+
+    Thousands of runs' own spans are kept, and each may hold a whole conversation.
+    """
     cut = {
         key: text[:_CONTENT]
         for key, value in span.attributes.items()
@@ -34,6 +37,8 @@ class Key(NamedTuple):
 
 @dataclass(slots=True)
 class EventCount:
+    """One run's events in one stream."""
+
     events: int = 0
     bad: int = 0
     unserved: int = 0  # bad, or stopped by the guard
@@ -42,6 +47,7 @@ class EventCount:
     bad_shown: int = 0
 
     def add(self, bad: bool, stopped: bool) -> None:
+        """Count an event."""
         self.events += 1
         if bad or stopped:
             self.bad += bad
@@ -51,6 +57,8 @@ class EventCount:
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class ObservedRun:
+    """What has arrived of one run."""
+
     id: str
     began: float = float("inf")  # by the supervisor's clock; infinite until a span arrives
     arrived: float = 0.0  # when its latest span reached the evidence source
@@ -70,33 +78,39 @@ class ObservedRun:
 
     @property
     def unit(self) -> str:
+        """What it counts as part of: its session, or else itself."""
         return self.session or self.id
 
     @property
     def attributes(self) -> Mapping[str, Any]:
+        """Those of its own span, once that has arrived."""
         return self.closing.attributes if self.closing else {}
 
     @property
     def failed(self) -> bool | None:
+        """Whether it ended in an error; None until it ends, or if it is not to blame."""
         if self.closing is None or names.BLAMELESS in self.closing.attributes:
             return None
         return self.closing.error
 
     @property
     def cost(self) -> float | None:
+        """Its cost in US dollars, if it gave a plausible one."""
         cost = self.attributes.get(names.RUN_COST)
         return cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None
 
     def share(self, key: Key) -> float | None:
-        """None is an empty denominator, which is no evidence."""
+        """The share of its events in a stream that were bad. With no events it is None, which is no evidence."""
         tally = self.tallies.get(key)
         return tally.bad / tally.events if tally else None
 
     def suffered(self, key: Key) -> bool:
+        """Whether an event of the stream was bad, or was stopped by the guard."""
         tally = self.tallies.get(key)
         return tally is not None and tally.unserved > 0
 
     def lists(self, attribute: str, lease_id: str) -> bool:
+        """Whether one of its attributes that list leases has this one."""
         return lease_id in str(self.attributes.get(attribute, "")).split(",")
 
 
@@ -110,16 +124,19 @@ class Figures:
     score: Mean = field(default_factory=Mean)
 
     def add_ending(self, run: ObservedRun) -> None:
+        """Count a run's failure and cost."""
         if run.failed is not None:
             self.failures.add(run.failed)
         if run.cost is not None:
             self.cost.add(run.cost)
 
     def add_scores(self, run: ObservedRun) -> None:
+        """Count a run's scores."""
         for value in run.scores.values():
             self.score.add(value)
 
     def side(self) -> Side:
+        """The figures as they are stored and shown."""
         low, high = wilson(self.share.total, self.share.count) if self.share.count else (None, None)
         return Side(
             units=self.share.count,

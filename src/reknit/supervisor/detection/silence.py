@@ -30,10 +30,13 @@ class ReportingRate:
 
     @property
     def last_heard(self) -> float:
+        """When there was last any sign of the service."""
         return max(self.first_seen, self.last_span, self.heard_at)
 
 
 class SilenceDetector:
+    """Tells a service that has gone silent from one that is idle, or was shut down."""
+
     def __init__(self, pulse: ReportingRate, now: float) -> None:
         self.pulse = pulse
         # After a long absence of its own, a supervisor cannot know whether it missed a goodbye.
@@ -45,6 +48,7 @@ class SilenceDetector:
         self._raised = False
 
     def heard(self, finished: Sequence[ObservedRun], now: float) -> None:
+        """Note that spans have arrived, and learn from the wait for them."""
         pulse = self.pulse
         pulse.runs = pulse.runs + len(finished)
         pulse.last_span = now
@@ -64,10 +68,11 @@ class SilenceDetector:
         self._raised = False
 
     def postpone(self, seconds: float) -> None:
+        """Leave time without evidence out of the silence."""
         self._blind += seconds
 
     def alarm(self, presence: Presence, after: float | None, now: float) -> Alarm | None:
-        """Once for each silence."""
+        """An alarm if the service is silent, once for each silence."""
         pulse = self.pulse
         if presence.heard_at:
             pulse.heard_at = presence.heard_at

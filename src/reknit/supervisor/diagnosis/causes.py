@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+from reknit.common.figures import percent
 from reknit.explain.contrast import contrast, traits
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import keys
@@ -84,6 +85,7 @@ class Deferrals:
     def defer(
         self, alarm: Alarm, applied_cures: Sequence[AppliedCure], recent: Sequence[ObservedRun], now: float
     ) -> bool:
+        """Whether this alarm should wait, since one of these cures may have caused it."""
         self._waiting = {key: entry for key, entry in self._waiting.items() if entry[1] > now - 6 * _DEFER}
         if not alarm.measure.is_outcome:
             return False
@@ -110,12 +112,15 @@ class Deferrals:
 
 @dataclass(frozen=True, slots=True)
 class Account:
+    """A diagnosis in words, with its confidence and evidence."""
+
     summary: str
     confidence: float
     evidence: dict[str, Any]
 
 
 def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[ObservedRun]) -> Account:
+    """Say what separates an alarm's bad runs from good ones, and what else went wrong in them."""
     if alarm.measure.is_absence:
         return Account("The evidence source is answering, and the service neither said goodbye nor is idle.", 1.0, {})
     during = set(alarm.runs)
@@ -135,7 +140,7 @@ def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, rece
         # A fault that is diluted in the whole stream may be certain among the runs that share its cause.
         within = confidence_over(best.bad, best.bad + best.good, alarm.measure.limit)
         confidence = max(confidence, min(1 - best.chance, within))
-    sentences = [found.sentence, f"Confidence: {min(confidence, 0.99):.0%}."]
+    sentences = [found.sentence, f"Confidence: {percent(min(confidence, 0.99))}."]
     if symptom:
         sentences.append(f"It was found through {symptom.measure.failure}, whose bad runs are the same ones.")
     sentences += [f"The same runs show {one.measure.failure} on {one.key.target}." for one in suspects[:2]]

@@ -1,9 +1,10 @@
-"""The course of a cure: applied, judged, widened or reverted, renewed, and at last lifted."""
+"""The life of a cure: applied, judged, widened or reverted, renewed, and at last lifted."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Final
 
+from reknit.common.figures import percent
 from reknit.common.time import format_duration
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import Cusum
@@ -41,7 +42,10 @@ _NEXT: Final[dict[Verdict | None, tuple[Verdict, ...]]] = {
 
 
 class CureLifecycle:
-    """Acts for one service. Every change goes through the case, and so is stored before any agent sees it."""
+    """Applies, judges, renews and ends one service's cures.
+
+    Every change goes through the open incident, and so is stored before any agent sees it.
+    """
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class CureLifecycle:
         return False
 
     def relapse(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:
-        """The fault is back, after its cure was lifted or ran out, or after it had passed by itself."""
+        """Act on a fault that is back after its cure was lifted or ran out, or after it had passed by itself."""
         incident = open_incident.incident
         situation = self._situation(now)
         open_incident.note_alarm(alarm, now, "A relapse. ")
@@ -109,6 +113,7 @@ class CureLifecycle:
         charged: bool = True,
         randomise: bool = True,
     ) -> AppliedCure:
+        """Put a cure in force, and begin its trial. One that is `charged` counts against the hourly budget."""
         applied, counts = self._design_trial(open_incident, spec, alarm, randomise, now)
         applied = replace(applied, by=by, charged=charged)
         open_incident.change(
@@ -121,7 +126,7 @@ class CureLifecycle:
             recovered_at=None,
             treatments=(*open_incident.incident.treatments, applied),
         )
-        how = f"holding out {applied.holdout:.0%}" if applied.holdout else "comparing before with after"
+        how = f"holding out {percent(applied.holdout)}" if applied.holdout else "comparing before with after"
         evidence = {"lease": applied.id, "params": spec.params, "holdout": applied.holdout}
         open_incident.stage(
             "heal", f"Applied {spec.description} for {format_duration(applied.seconds)}, {how}.", now, evidence, by
@@ -135,7 +140,9 @@ class CureLifecycle:
         return applied
 
     def resume(self, open_incident: OpenIncident, applied: AppliedCure, counts: Counts, now: float) -> None:
-        """Spans may have been lost while no supervisor was at work, and their runs would be overdue, and so bad.
+        """Take up a stored trial.
+
+        Spans may have been lost while no supervisor was at work, and their runs would be overdue, and so bad.
 
         Every run of that time is left out, however it went, so that those which really hung are not hidden.
         """
@@ -169,6 +176,7 @@ class CureLifecycle:
         now: float,
         by: str = "reknit",
     ) -> None:
+        """Take a cure out of force, and store its trial's last figures."""
         trial = open_incident.trials.pop(applied.id)
         finding = applied.judgement.verdict, applied.judgement.reason
         final = judgement(applied, trial.counts, trial.coverage(), finding)
@@ -297,7 +305,7 @@ class CureLifecycle:
         )
 
     def retry(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:
-        """A cure that healed has stopped being enough, so its verdict no longer stands."""
+        """Put a cure back on trial that healed and has stopped being enough, since its verdict no longer stands."""
         applied = open_incident.incident.in_force[-1]
         old = open_incident.trials[applied.id].counts
         spec = CureSpec(cure=applied.cure, params=applied.params)

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import msgspec
 
+from reknit.common.figures import percent
 from reknit.common.time import format_duration
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import Cusum, Mean, fault_step, recovery_step
@@ -30,6 +31,8 @@ _MAX_SYMPTOMS: Final = 30
 
 
 class OpenIncident:
+    """An incident that is not closed: its record, its trials, and whether its fault lasts."""
+
     def __init__(self, incident: Incident, work: UnitOfWork, now: float) -> None:
         self.incident = incident
         self.work = work
@@ -45,13 +48,16 @@ class OpenIncident:
 
     @property
     def failing(self) -> bool:
+        """Whether the fault is taken to be still there."""
         return self.incident.state not in ("probation", "closed")
 
     def change(self, **fields: Any) -> None:
+        """Change fields of the record, which is stored with the unit of work."""
         self.incident = replace(self.incident, **fields)
         self.work.save(self.incident)
 
     def change_cure(self, applied: AppliedCure, **fields: Any) -> AppliedCure:
+        """Change fields of one of its cures, and give the changed cure."""
         changed = replace(applied, **fields)
         self.change(treatments=tuple(changed if one.id == changed.id else one for one in self.incident.treatments))
         return changed
@@ -59,12 +65,14 @@ class OpenIncident:
     def stage(
         self, name: StageName, summary: str, now: float, evidence: Mapping[str, Any] | None = None, by: str = "reknit"
     ) -> None:
+        """Add a stage to the timeline."""
         stage = Stage(name=name, at=now, summary=summary, evidence=msgspec.to_builtins(evidence or {}), by=by)
         stages = (*self.incident.stages, stage)
         # A fault that comes and goes for weeks keeps its beginning and its latest turns.
         self.change(stages=stages if len(stages) <= _MAX_STAGES else (*stages[:50], *stages[51:]))
 
     def note_alarm(self, alarm: Alarm, now: float, prefix: str = "", by: str = "reknit") -> None:
+        """Record that the fault has been detected, for the first time or again."""
         self.update_figures(alarm)
         self.failing_since = now
         self._lasting = Cusum()
@@ -75,6 +83,7 @@ class OpenIncident:
         self.work.outbox.add_span(self.incident, "reknit.detect", now, {}, links(alarm))
 
     def update_figures(self, alarm: Alarm) -> None:
+        """Take the figures, the confidence and the example runs from an alarm."""
         self.change(
             before=alarm.before,
             confidence=alarm.confidence,
@@ -82,13 +91,14 @@ class OpenIncident:
         )
 
     def add_symptom(self, alarm: Alarm, now: float, how: str = "A symptom, in the same runs") -> None:
+        """List another stream's alarm on this incident, once."""
         symptom = alarm.measure.failure + (f" on {alarm.key.target}" if alarm.key.target else "")
         if symptom not in self.incident.symptoms and len(self.incident.symptoms) < _MAX_SYMPTOMS:
             self.change(symptoms=(*self.incident.symptoms, symptom))
             self.stage("diagnose", f"{how}: {symptom}.", now, {"before": alarm.before})
 
     def observe(self, share: float, now: float) -> None:
-        """Every unit of the incident's stream, whether or not a cure is in force."""
+        """Take in a unit of the incident's stream, whether or not a cure is in force."""
         incident = self.incident
         self.last_seen = now
         if not self._has_lasted and now > self.failing_since + _BLIP:
@@ -103,21 +113,24 @@ class OpenIncident:
                 self.begin_probation(self._recovery.since, now)
 
     def begin_probation(self, recovered_at: float | None, now: float) -> None:
-        """Without a time of recovery, the lease ran out and the recovery is still to be measured."""
+        """Start the wait for a relapse.
+
+        Without a time of recovery, the lease ran out and the recovery is still to be measured.
+        """
         self._on_probation = Mean()
         self._probation_from = now
         self._recovery = Cusum()
         self.change(state="probation", recovered_at=recovered_at, proposal=None)
 
     def escalate(self, refusal: str, now: float) -> None:
-        """Nothing more may be done. The page follows once it is clear that this is no blip."""
+        """Record why nothing more may be done. The page follows once it is clear that this is no blip."""
         if refusal != self.incident.refusal:
             self.stage("decide", f"No {'further ' * bool(self.incident.treatments)}cure: {refusal}.", now)
         self.change(refusal=refusal, proposal=None, state="treating" if self.incident.in_force else "escalated")
         self._recovery = Cusum()
 
     def page(self, text: str, now: float, severity: Severity = "critical") -> None:
-        """One page an incident. Whatever else is urgent follows it up."""
+        """Page a person. An incident pages once, and whatever else is urgent follows that up."""
         if self.incident.paged_at is not None:
             self.notify(text, now)
             return
@@ -127,12 +140,14 @@ class OpenIncident:
         self.work.outbox.add_span(self.incident, "reknit.page", now, {names.CURE: "page"})
 
     def notify(self, text: str, now: float, *, once: bool = False) -> None:
+        """Send a notice. With `once`, none whose text was sent before."""
         if once and any(stage.summary == f"Notice: {text}" for stage in self.incident.stages):
             return
         self.stage("report", f"Notice: {text}", now)
         self.work.outbox.add_incident_notification(self.incident, "notice", text)
 
     def close(self, why: str, now: float, by: str = "reknit") -> None:
+        """Close the incident, and follow up its page if there was one."""
         self.stage("report", f"Closed: {why}.", now, by=by)
         self.change(state="closed", closed_at=now, proposal=None)
         if self.incident.paged_at is not None:
@@ -143,7 +158,7 @@ class OpenIncident:
             )
 
     def pass_time(self, now: float) -> None:
-        """The passage of time, while no cure is in force."""
+        """Page or close, as the time that has passed calls for."""
         incident = self.incident
         if incident.recovered_at is not None:
             if now < self._probation_from + PROBATION:
@@ -161,7 +176,7 @@ class OpenIncident:
             self.close(f"no traffic for {format_duration(_IDLE)}; recovery was not measured", now)
 
     def postpone(self, seconds: float) -> None:
-        """Time without evidence counts towards nothing."""
+        """Leave time without evidence out of every wait."""
         self.last_seen += seconds
         self._probation_from += seconds
         for trial in self.trials.values():
@@ -169,6 +184,7 @@ class OpenIncident:
 
 
 def draft(scope: Scope, alarm: Alarm, threshold: float | None, now: float) -> Incident:
+    """A new incident's record, not yet stored."""
     measure = alarm.measure
     return Incident(
         id=secrets.token_hex(4),
@@ -188,6 +204,7 @@ def draft(scope: Scope, alarm: Alarm, threshold: float | None, now: float) -> In
 
 
 def describe(alarm: Alarm, threshold: float | None, now: float) -> str:
+    """What broke, in one sentence."""
     measure = alarm.measure
     before = alarm.before
     if measure.is_absence:
@@ -197,13 +214,13 @@ def describe(alarm: Alarm, threshold: float | None, now: float) -> str:
         size = f" (over {measure.size.in_words(threshold)})"
     subject = f"{measure.target_kind.capitalize()} {alarm.key.target}: " if alarm.key.target else ""
     return (
-        f"{subject}{before.share or 0:.0%} of {measure.noun}{size} across {before.units} units, "
-        f"against a limit of {measure.limit:.0%}."
+        f"{subject}{percent(before.share or 0)} of {measure.noun}{size} across {before.units} units, "
+        f"against a limit of {percent(measure.limit)}."
     )
 
 
 def links(alarm: Alarm) -> list[Link]:
-    """To the runs that showed the fault."""
+    """Span links to the runs that showed the fault."""
     return [
         Link(run.trace_id, run.closing.span_id if run.closing else run.span_id)
         for run in alarm.bad_runs[-10:]

@@ -20,7 +20,7 @@ from reknit.supervisor.outbox.deliveries import DeliveryError, check_ready
 MAX_ATTEMPTS: Final = 2
 HOUR: Final = 3600.0
 
-# Why a treatment ended
+# Why a cure ended
 LIFTED: Final = "lifted"
 RAN_OUT: Final = "ran out"
 REVERTED: Final = "reverted"  # it is not tried again for an hour
@@ -29,6 +29,8 @@ CAPPED: Final = "reached the policy's cap"  # nor this, in the same incident
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """What the policy says to do, and why."""
+
     spec: CureSpec | None
     live: bool  # with a remedy: apply it, rather than propose it
     reason: str
@@ -45,6 +47,7 @@ class Situation:
     now: float
 
     def applied_cures(self) -> Iterator[tuple[Incident, AppliedCure]]:
+        """Every cure of those incidents, in force or ended, with its incident."""
         return ((incident, applied) for incident in self.incidents for applied in incident.treatments)
 
 
@@ -125,7 +128,7 @@ def fill_in(entry: CureEntry, incident: Incident, alarm: Alarm, baseline: Baseli
 
 
 def check_safe(spec: CureSpec, incident: Incident, situation: Situation) -> None:
-    """What holds for an operator's cure too."""
+    """Raise Refused if the target is protected, or the cure cannot run or conflicts. This binds operators too."""
     if incident.target_kind == "tool" and incident.target in situation.rules.protect:
         raise Refused(f"the tool {incident.target} is protected")
     try:
@@ -144,13 +147,14 @@ def check_safe(spec: CureSpec, incident: Incident, situation: Situation) -> None
 
 
 def is_live(spec: CureSpec, incident: Incident, situation: Situation) -> bool:
-    """The configuration may have changed since a cure was first permitted."""
+    """Whether a cure is still listed and live. The configuration may have changed since it was first permitted."""
     rules = situation.rules
     listed = (cure for cure in rules.failures[incident.failure].cures if cure.name == spec.cure)
     return any((cure.options.mode or rules.policy.mode) == "live" for cure in listed)
 
 
 def check_still_permitted(spec: CureSpec, incident: Incident, situation: Situation) -> None:
+    """Raise Refused unless a cure may go back in force after a relapse."""
     if not is_live(spec, incident, situation):
         raise Refused(f"{spec.cure} is no longer listed and live")
     check_safe(spec, incident, situation)

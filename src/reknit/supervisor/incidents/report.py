@@ -1,7 +1,9 @@
 """An incident as a document for people."""
 
 import re
+from collections.abc import Callable
 
+from reknit.common.figures import dollars, number, percent
 from reknit.common.time import format_duration, rfc3339
 from reknit.store.incidents import AppliedCure, Incident, Side
 
@@ -10,6 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 
 def markdown(incident: Incident) -> str:
+    """An incident's report, in Markdown."""
     target = f" on {incident.target}" if incident.target else ""
     unmeasured = not incident.in_force and incident.recovered_at is None
     lines = [
@@ -24,7 +27,7 @@ def markdown(incident: Incident) -> str:
         "",
         f"- Began about {rfc3339(incident.onset)}, "
         f"detected {format_duration(incident.opened_at - incident.onset)} later.",
-        f"- Confidence that it was over its limit: {incident.confidence:.0%}.",
+        f"- Confidence that it was over its limit: {percent(incident.confidence)}.",
     ]
     if incident.symptoms:
         lines.append(f"- Symptoms: {_text(', '.join(incident.symptoms))}.")
@@ -63,29 +66,29 @@ def _applied_cure(applied: AppliedCure, before: Side) -> list[str]:
         "",
     ]
     if found.coverage is not None:
-        lines.append(f"- Coverage: {found.coverage:.0%} of runs began under the cure.")
+        lines.append(f"- Coverage: {percent(found.coverage)} of runs began under the cure.")
     for outcome, margin in (("run success", found.success_margin), ("the score", found.score_margin)):
         if margin is not None:
             lines.append(f"- A drop of {100 * margin:.0f} points in {outcome} from its healthy level is excluded.")
     if found.failures_avoided is not None:
-        lines.append(f"- Bad units avoided, against the holdout: {found.failures_avoided:,.0f}.")
+        lines.append(f"- Bad units avoided, against the holdout: {number(found.failures_avoided)}.")
     if found.usd_avoided is not None:
-        lines.append(f"- Spend avoided, against the holdout: {found.usd_avoided:,.4f} USD.")
+        lines.append(f"- Spend avoided, against the holdout: {_text(dollars(found.usd_avoided))}.")
     return [*lines, *(f"- {_text(note)}" for note in found.notes)]
 
 
 def _row(name: str, side: Side) -> str:
-    def shown(value: float | None, form: str) -> str:
-        return "" if value is None else format(value, form)
+    def shown(value: float | None, form: Callable[[float], str]) -> str:
+        return "" if value is None else _text(form(value))
 
     cells = (
         name,
-        str(side.units),
-        shown(side.share, ".0%"),
-        f"{shown(side.low, '.0%')} to {shown(side.high, '.0%')}",
-        shown(side.failure_rate, ".0%"),
-        shown(side.cost_usd, ".4f"),
-        shown(side.score, ".2f"),
+        number(side.units),
+        shown(side.share, percent),
+        f"{shown(side.low, percent)} to {shown(side.high, percent)}",
+        shown(side.failure_rate, percent),
+        shown(side.cost_usd, dollars),
+        shown(side.score, "{:.2f}".format),
     )
     return f"| {' | '.join(cells)} |"
 

@@ -20,11 +20,24 @@ _NOTIFY_TYPES: Final = {"critical": "failure", "warning": "warning", "info": "in
 
 
 class DeliveryError(Exception):
-    """Its text names no address, since an address can hold a secret."""
+    """A message did not arrive. The text names no address, since an address can hold a secret."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CureCall:
+    """What a `CureHandler` is given, to apply a cure or to undo it.
+
+    Attributes:
+        id: The lease's id. It is the same for every retry, and for the undo.
+        incident: The incident's `id`, `service`, `environment`, `failure`, `target`, `state`, `summary`, `cure`
+            and `verdict`.
+        options: What the configuration gives as the `options` of `call_python`.
+
+    Example:
+        call = CureCall(id="test", incident={"service": "support"}, options={"replicas": 2})
+        Restart().apply(call)
+    """
+
     id: str  # the lease's; the same for every retry, and for the undo
     incident: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -32,11 +45,25 @@ class CureCall:
 
 @runtime_checkable
 class CureHandler(Protocol):
-    """A cure of your own. Either method may be called more than once, and undo without apply. Raise to be retried."""
+    """A cure of your own, which `call_python: {handler: "ops.cures:Restart"}` runs in the supervisor.
 
-    def apply(self, call: CureCall) -> None: ...
+    The handler is an object with these two methods, or a class that is made with no arguments. Either method may
+    be called more than once, and `undo` without `apply`. Raise to be called again later.
 
-    def undo(self, call: CureCall) -> None: ...
+    Example:
+        class Restart:
+            def apply(self, call: CureCall) -> None:
+                print("restarting", call.incident["service"], call.options)
+
+            def undo(self, call: CureCall) -> None:
+                print("done with", call.id)
+    """
+
+    def apply(self, call: CureCall) -> None:
+        """Put the cure in force. Only runs that begin after this has returned count towards its verdict."""
+
+    def undo(self, call: CureCall) -> None:
+        """Take back the cure that has this `call.id`, if it was applied."""
 
 
 class _Resources:
@@ -84,6 +111,7 @@ def run_cure(message: Message) -> None:
 
 
 def send_page(channel: Channel, message: Message) -> None:
+    """Send a page, notice or resolve to one channel. Raises DeliveryError."""
     url = channel.url or _variable(channel.url_env or "")
     body = message.body
     if url.startswith(("http://", "https://")) and not url.startswith("https://hooks.slack.com/"):

@@ -26,6 +26,8 @@ _RESTORED: Final = "The store is working again."
 
 
 class EvidenceOutage:
+    """Pages when the evidence has been unreadable for a while, and resolves the page when it is back."""
+
     def __init__(self, work: UnitOfWork, state_store: StateStore) -> None:
         self._work = work
         self.error: str | None = None
@@ -34,6 +36,7 @@ class EvidenceOutage:
         self._paged = state_store.remembered(_KEY, str)
 
     def note(self, error: str | None, now: float) -> None:
+        """Record how this turn's read went."""
         if error or self._noted_at is None:
             self._failed_at = now
         if error:
@@ -59,7 +62,10 @@ class EvidenceOutage:
 
 
 class StoreOutage:
-    """Other messages wait in the store until they are delivered. These cannot, so they go straight out."""
+    """Pages when the database has been unusable for a while, and resolves the page when it is back.
+
+    Other messages wait in the store until they are delivered. These cannot, so they go straight out.
+    """
 
     def __init__(self, channels: Callable[[], Sequence[Channel]]) -> None:
         self._channels = channels
@@ -68,6 +74,7 @@ class StoreOutage:
         self._over: threading.Event | None = None  # once it has been paged
 
     def note(self, error: str | None, now: float) -> None:
+        """Record whether the store is working now."""
         if error:
             self._since = now if self._since is None else self._since
             self._failed_at = now

@@ -29,7 +29,10 @@ _LEVELS: Final = {"page": logging.ERROR, "notice": logging.WARNING, "resolve": l
 
 
 class OutboxSender:
-    """Each destination has a thread of its own while it has messages, so a slow one delays no other."""
+    """Delivers the messages of the outbox while this replica leads.
+
+    Each destination has a thread of its own while it has messages, so a slow one delays no other.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,11 @@ class OutboxSender:
         )
 
     def start(self) -> None:
+        """Start sending in the background."""
         self._worker.start()
 
     def wake(self) -> None:
+        """Look for new messages now."""
         self._worker.wake()
 
     def stop(self) -> None:
@@ -69,7 +74,10 @@ class OutboxSender:
             thread.join(1.0)
 
     def deliver_due(self, destination: str | None = None) -> None:
-        """A message waits for the earlier ones of its episode, so a resolve never overtakes its page."""
+        """Try each message that is due, for one destination or for all.
+
+        A message waits for the earlier ones of its episode, so a resolve never overtakes its page.
+        """
         waiting = set()
         for due, message in self._state_store.outbox():
             episode = _destination(message), message.body["about"]

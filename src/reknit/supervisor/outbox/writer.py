@@ -19,11 +19,12 @@ LOG = "log"  # the channel that is always there
 
 
 def channel_id(channel: Channel) -> str:
-    """Stays the same when the list is reordered, and reveals no secret."""
+    """A channel's id, which stays the same when the list is reordered, and reveals no secret."""
     return _digest(channel.url or channel.url_env or "")
 
 
 def apply_id(applied: AppliedCure) -> str:
+    """The id of the message that applies a cure outside the agent."""
     return f"{applied.id}-apply"
 
 
@@ -38,7 +39,10 @@ class OutboxWriter:
     def add_notification(
         self, kind: NotificationKind, *, about: str, key: str, title: str, text: str, severity: Severity, **body: Any
     ) -> None:
-        """`about` is the same for all messages of one episode, and `key` tells them apart."""
+        """Add a page, notice or resolve for the log and for each channel that wants it.
+
+        `about` is the same for all messages of one episode, and `key` tells them apart.
+        """
         body = {"about": about, "title": title, "text": text, "severity": severity, **body}
         follows_page = bool(body.get("paged"))
         wanted = [channel for channel in self.channels if kind != "notice" or channel.notices or follows_page]
@@ -49,6 +53,7 @@ class OutboxWriter:
     def add_incident_notification(
         self, incident: Incident, kind: NotificationKind, text: str, severity: Severity = "info"
     ) -> None:
+        """Add a page, notice or resolve about an incident's latest stage."""
         link = f" or {incident.trace_url}" if incident.trace_url else ""
         self.add_notification(
             kind,
@@ -62,7 +67,7 @@ class OutboxWriter:
         )
 
     def add_cure_call(self, action: Literal["apply", "undo"], incident: Incident, applied: AppliedCure) -> None:
-        """Run or undo a cure outside the agent."""
+        """Add the call that applies or undoes a cure outside the agent."""
         if action == "undo":
             self.withdrawn.append(apply_id(applied))
         body = {
@@ -77,7 +82,7 @@ class OutboxWriter:
     def add_span(
         self, incident: Incident, name: str, now: float, more: Mapping[str, Any], links: Sequence[Link] = ()
     ) -> None:
-        """An incident is one trace, whose root is its first stage."""
+        """Add a span for an incident's latest stage. An incident is one trace, whose root is its first stage."""
         root = _stage_id(incident, 0)
         span_id = _stage_id(incident, -1)
         span = Span(

@@ -41,7 +41,10 @@ class Outcome:
     against_before: Bet = field(default_factory=Bet)
 
     def add(self, unit: Unit, runs: Sequence[tuple[float, float, float | None]]) -> None:
-        """For each of the unit's runs: its loss, the part of that which counts as harm, and its healthy level."""
+        """Count a unit.
+
+        For each of the unit's runs: its loss, the part of that which counts as harm, and its healthy level.
+        """
         loss = sum(run[0] for run in runs) / len(runs)
         harm = sum(run[1] for run in runs) / len(runs)
         healthy = sum(self.healthy if level is None else level for *_, level in runs) / len(runs)
@@ -65,6 +68,7 @@ class Reading:
     lately: float = 1.0  # on the treated side
 
     def add(self, unit: Unit, x: float, limit: float) -> None:
+        """Count a unit whose share of bad events was `x`."""
         self.caused.holdout_worse(x, unit.held, unit.holdout)
         if not unit.held:
             self.under.under(x, limit)
@@ -74,6 +78,8 @@ class Reading:
 
 @dataclass(slots=True, kw_only=True)
 class Counts:
+    """One trial's design, and all that it has counted."""
+
     # Fixed when the cure is applied
     lease_id: str
     limit: float
@@ -117,6 +123,7 @@ class Counts:
         )
 
     def count_ending(self, unit: Unit, key: Key, baseline: Baseline, now: float) -> None:
+        """Count how a unit's runs ended."""
         figures = self.holdout if unit.held else self.treated
         self.last_unit_at = now
         self.overdue += len(unit.overdue)
@@ -138,6 +145,7 @@ class Counts:
             self._outcome(SUCCESS).add(unit, endings)
 
     def count_scores(self, unit: Unit, key: Key, baseline: Baseline, now: float) -> None:
+        """Count a unit's scores, and any other events that come after its runs' ends."""
         if self.late:
             self._count_measure(unit, key, now)
         losses: dict[str, list[tuple[float, float, float | None]]] = {}

@@ -31,6 +31,7 @@ def design_trial(
     lag: float,
     now: float,
 ) -> tuple[AppliedCure, Counts]:
+    """A cure's record and its trial's empty counts. `holdout` is the share wanted, and `longest` caps the lease."""
     runs = [run for run in aggregator.recent if alarm.key in run.tallies] or list(alarm.runs)
     by_run = incident.target_kind == "session" or fixed_sessions(runs)
     # The recent runs may span an idle night, and an alarm's few runs tend to be a burst.

@@ -24,7 +24,7 @@ _PROPAGATION: Final = 1.0  # a run that began this soon after the cure is not he
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
-    """Of the latest runs that began after the cure, each counted by itself."""
+    """How far a cure reaches, in the latest runs that began after it, each counted by itself."""
 
     share: float | None = None  # that began in an agent holding the lease
     treated_bad: float = 0.0  # the share of bad events in the treated ones
@@ -33,7 +33,10 @@ class Coverage:
 
 
 class Trial:
-    """Units are counted in the order that they started, which cannot depend on how they went."""
+    """Feeds units to one cure's counts.
+
+    Units are counted in the order that they started, which cannot depend on how they went.
+    """
 
     def __init__(self, key: Key, counts: Counts, aggregator: RunAggregator, lag: float) -> None:
         self.lease_id = counts.lease_id
@@ -73,11 +76,15 @@ class Trial:
         )
 
     def appeared(self, run: ObservedRun) -> None:
-        """An action outside the agent reaches every run, and no guard reports for it: its units come from the spans."""
+        """Take a run whose first span has arrived.
+
+        An action outside the agent reaches every run, and no guard reports for it: its units come from the spans.
+        """
         if not self.counts.guarded and self.counts.began is not None and len(self._seen) < _MAX_UNITS:
             heapq.heappush(self._seen, (run.began, next(self._serial), run))
 
     def finished(self, run: ObservedRun) -> None:
+        """Count a finished run towards the cure's coverage."""
         counts = self.counts
         tally = run.tallies.get(self.key)
         if tally is None or counts.began is None or run.began < counts.began + _PROPAGATION:
@@ -89,6 +96,7 @@ class Trial:
             self._treated.append(tally.wasted / tally.events)
 
     def coverage(self) -> Coverage:
+        """How far the cure reaches."""
         if not (runs := len(self._since_cure)):
             return Coverage(None if self.counts.guarded else 1.0)
         covered = self._since_cure.count(None)
@@ -103,6 +111,7 @@ class Trial:
         return not refused and not run.lists(names.HOLDOUT, self.lease_id)
 
     def advance(self, now: float) -> None:
+        """Count the units that have ended or are overdue, and then those whose scores are in."""
         counts = self.counts
         baseline = self._aggregator.baseline
         if now - self._timeouts_at >= 5:
@@ -136,7 +145,7 @@ class Trial:
         return waiting[0].reported_at if waiting else None
 
     def postpone(self, seconds: float) -> None:
-        """For an outage of the evidence source, which is no fault of the runs."""
+        """Leave out the time of an outage of the evidence source, which is no fault of the runs."""
         self._blind += seconds
 
     def _has_ended(self, unit: Unit, now: float) -> bool:
@@ -175,7 +184,7 @@ class Trial:
                 first.runs.append(run)
                 first.due = max(first.due, unit.due)
             return
-        # A verdict counts a session once. The watch that follows would go blind if sessions never counted again.
+        # A verdict counts a session once. The monitoring that follows would go blind if sessions never counted again.
         counted_at = self._counted_at.get(name := unit.session or run.id)
         if counted_at is not None and not (unit.session and self.counts.judged and now > counted_at + _COUNT_ANEW):
             return

@@ -3,6 +3,7 @@
 from math import log
 from typing import Final
 
+from reknit.common.figures import percent
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import wilson
 from reknit.store.incidents import AppliedCure, Incident, Judgement, Verdict
@@ -32,7 +33,7 @@ def judge(incident: Incident, applied: AppliedCure, counts: Counts, coverage: Co
         return None, "The action has not been delivered."
     rules = _Rules(incident, applied, counts, coverage, now)
     if rules.cured(counts.served):
-        return rules.healed_unless(f"{rules.figures(counts.served)}, under the limit of {counts.limit:.0%}")
+        return rules.healed_unless(f"{rules.figures(counts.served)}, under the limit of {percent(counts.limit)}")
     if counts.recovery.score >= RECOVERED_ON_TRIAL:
         witness = "The holdout recovered too" if rules.randomised else "The cure has had nothing to do"
         return "self_resolved", f"{witness}, so the fault passed by itself."
@@ -42,12 +43,13 @@ def judge(incident: Incident, applied: AppliedCure, counts: Counts, coverage: Co
 
 
 def harm_suspected(counts: Counts) -> bool:
-    """Too soon to say, but reason to keep the holdout."""
+    """Whether treated units seem to end worse: too soon for a verdict, but reason to keep the holdout."""
     sides = ((one.against_holdout.treated.value, one.against_holdout.holdout.value) for one in counts.outcomes.values())
     return any(treated is not None and held is not None and treated - held > 0.1 for treated, held in sides)
 
 
 def judgement(applied: AppliedCure, counts: Counts, coverage: Coverage, finding: Finding) -> Judgement:
+    """A finding with the trial's figures and caveats, as it is stored and shown."""
     treated = counts.treated.side()
     holdout = counts.holdout.side()
     failures = usd = None
@@ -102,10 +104,10 @@ class _Rules:
         treated = measured.caused.treated
         before = self.incident.before
         if self.randomised:
-            other = f"{measured.caused.holdout.value or 0:.0%} of {measured.caused.holdout.count} held out"
+            other = f"{percent(measured.caused.holdout.value or 0)} of {measured.caused.holdout.count} held out"
         else:
-            other = "silence before" if is_absence(self.incident.failure) else f"{before.share or 0:.0%} before"
-        return f"{treated.value or 0:.0%} bad in {treated.count} treated units against {other}"
+            other = "silence before" if is_absence(self.incident.failure) else f"{percent(before.share or 0)} before"
+        return f"{percent(treated.value or 0)} bad in {treated.count} treated units against {other}"
 
     def healed_unless(self, shown: str) -> Finding:
         counts = self.counts
@@ -118,7 +120,7 @@ class _Rules:
         if coverage.uncovered_high and covered_bad + coverage.uncovered_high > counts.limit:
             sure = covered_bad + coverage.uncovered_bad > counts.limit or self.late
             return "improved" if sure else None, (
-                f"{shown}. But only {coverage.share:.0%} of runs are in agents that hold the lease, "
+                f"{shown}. But only {percent(coverage.share)} of runs are in agents that hold the lease, "
                 "and with the rest the service is not shown to be under its limit."
             )
         if counts.lopsided.evidence >= PROOF:
@@ -167,7 +169,7 @@ class _Rules:
             # The units that set off an alarm overstate the fault, so "before" must be beaten by its lower bound.
             lower = wilson(treated.total, treated.count)[1] < wilson(total, units)[0]
             if waste.caused.bet.evidence >= _LIKELY if self.randomised else lower:
-                return "improved", f"{shown}: lower, but still over the limit of {counts.limit:.0%}."
+                return "improved", f"{shown}: lower, but still over the limit of {percent(counts.limit)}."
             decided = total >= 30 or treated.count >= 300
         else:
             no_lower = total >= 12 and treated.total / treated.count >= total / units
@@ -175,7 +177,7 @@ class _Rules:
                 no_lower or total >= 20 or wilson(treated.total, treated.count)[0] > _LOWER * wilson(total, units)[1]
             )
         if decided or late:
-            return "failed", f"{shown}: not shown to be much lower, and over the limit of {counts.limit:.0%}."
+            return "failed", f"{shown}: not shown to be much lower, and over the limit of {percent(counts.limit)}."
         return None, f"{shown}, still over the limit."
 
 
@@ -192,7 +194,7 @@ def _called(outcome: str) -> str:
 def _harm(name: str, outcome: Outcome, applied: AppliedCure) -> str:
     sides = outcome.against_holdout
     level = 1 - (sides.treated.value or 0)
-    treated = f"The cure made {_called(name)} worse: {level:.0%} in {sides.treated.count} treated units"
+    treated = f"The cure made {_called(name)} worse: {percent(level)} in {sides.treated.count} treated units"
     if applied.judgement.design == "holdout":
-        return f"{treated} against {1 - (sides.holdout.value or 0):.0%} in {sides.holdout.count} held out."
-    return f"{treated} against at least {1 - outcome.before:.0%} before it."
+        return f"{treated} against {percent(1 - (sides.holdout.value or 0))} in {sides.holdout.count} held out."
+    return f"{treated} against at least {percent(1 - outcome.before)} before it."
