@@ -56,7 +56,8 @@ def no_fallback(*, crashes: bool, score: float | None = None) -> Behaviour:
         if "break_circuit" in cures:
             return Ending(tools=[Call(True, short_circuit=names.REFUSED)], failed=crashes, score=score)
         ending = sick_tool()(world, cures)
-        ending.score = None if score is None else 0.2 if ending.tools[0].failed else 0.9
+        if score is not None:
+            ending.score = 0.2 if ending.tools[0].failed else 0.9
         return ending
 
     return behave

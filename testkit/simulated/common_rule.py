@@ -18,7 +18,8 @@ class CommonRule(World):
         ((failure, settings),) = config["failures"].items()
         self._on_cost = failure == "cost_spike"
         self._limit = 0.2 if self._on_cost else 0.3
-        self._cure = cure if isinstance(cure := settings["cures"][0], str) else next(iter(cure))
+        cure = settings["cures"][0]
+        self._cure = cure if isinstance(cure, str) else next(iter(cure))
         self._pending: list[tuple[float, bool]] = []
         self._window = deque[tuple[float, bool]]()
         self._bad = 0

@@ -53,6 +53,12 @@ Cures = Mapping[str, Lease]  # those that a run is treated with, by name
 Behaviour = Callable[["World", Cures], Ending]
 
 
+def _usual_step(rate: float) -> float:
+    if rate < 0.1:
+        return 5.0
+    return 1.0 if rate < 2 else 0.25
+
+
 class World:
     """A simulated service and its guard, with the real supervisor, on a simulated clock."""
 
@@ -74,7 +80,7 @@ class World:
         self.random = random.Random(seed)
         self._ids = random.Random(-seed - 1)
         self.now = EPOCH
-        self.step = 5.0 if rate < 0.1 else 1.0 if rate < 2 else 0.25  # between the supervisor's turns
+        self.step = _usual_step(rate)  # between the supervisor's turns
         self.fault = False
         self.guarded = 1.0  # the share of runs whose agent has the guard
         self.hung = 0  # runs that the guard says are under way

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from reknit.config.failures import Failure
 from reknit.config.load import parse_config
-from reknit.config.model import Config, Failure
+from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
 from reknit.cures import CURES
 from reknit.measures import modes

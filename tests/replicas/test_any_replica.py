@@ -165,7 +165,7 @@ def test_a_replica_says_when_its_configuration_is_not_the_one_in_force(pair):
 
 def test_with_no_leader_a_control_is_refused_and_never_done_later(pair, monkeypatch):
     leader, other = pair
-    monkeypatch.setattr(leader_calls, "PATIENCE", 0.3)
+    monkeypatch.setattr(leader_calls, "LEADER_CALL_TIMEOUT_SECONDS", 0.3)
     with monkeypatch.context() as patch:
         patch.setattr(leader.services.supervisor, "_may_lead", lambda: False)
         reply = post(other, "pause")

@@ -40,7 +40,7 @@ def occupied(database):
         return connection.scalar(locks.LEAD_TAKEN)
 
 
-def test_one_holds_the_seat_and_the_next_has_it_when_that_one_stops(connect, running):
+def test_one_holds_the_lead_and_the_next_has_it_when_that_one_stops(connect, running):
     database = connect()
     assert not occupied(database)
     first, second = running(database), running(connect())
@@ -59,14 +59,14 @@ def test_a_replica_hears_of_the_others_writes_without_asking(connect, running):
     assert news.wait(60)
 
 
-def test_deployments_in_two_schemas_of_one_database_each_have_a_seat(connect, running, postgres_url):
+def test_deployments_in_two_schemas_of_one_database_each_have_a_lead(connect, running, postgres_url):
     with connect().write() as connection:
         connection.exec_driver_sql("CREATE SCHEMA staging")
     other = make_url(postgres_url).update_query_dict({"options": "-csearch_path=staging"}).render_as_string()
     assert running(connect()).held and running(connect(other)).held
 
 
-def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
+def test_a_holder_doubts_its_lead_before_anyone_can_have_taken_it(connect):
     now = 0.0
     election = LeaderElection(connect(), lambda: now)
     election.beat()
@@ -77,7 +77,7 @@ def test_a_holder_doubts_its_seat_before_anyone_can_have_taken_it(connect):
     assert election.held
 
 
-def test_a_replica_that_freezes_in_a_write_loses_its_seat_and_its_transaction(connect, running):
+def test_a_replica_that_freezes_in_a_write_loses_its_lead_and_its_transaction(connect, running):
     frozen, other = connect(), connect()
     election = LeaderElection(frozen)
     election.beat()  # and never again

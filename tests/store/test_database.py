@@ -5,7 +5,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
-from reknit.store.database import Database, insert_rows, merging
+from reknit.store.bulk import insert_rows, merging
+from reknit.store.database import Database
 from reknit.store.tables import approvals, charts, replicas, state, telemetry
 from reknit.store.tables.metadata import metadata
 

@@ -34,7 +34,7 @@ def test_a_run_whose_first_calls_it_has_not_read_is_not_counted_as_a_good_one(st
     world.restart()
     [trial] = world.supervisor._loop.monitors[Scope("support")].trials()
     before = trial.counts.done_seq
-    # Its start is reported late, and only its last, good call is within what the new term reads.
+    # Its start is reported late, and only its last, good call is within what the new leader reads.
     good, _, run = guarded_run(service="support", start=world.now - began_ago, duration=began_ago)
     for span in (replace(good, start=world.now - 1), run):
         world.source.add(span, world.now)

@@ -119,7 +119,8 @@ class Tokens:
         for one in found:
             if not re.fullmatch("[!-~]+", one.token):
                 raise TokenError(f"The token in {source} must be printable ASCII without spaces, to fit a header.")
-            if (other := accepted.setdefault(self.fingerprint(one.token), one).role) != role:
+            other = accepted.setdefault(self.fingerprint(one.token), one).role
+            if other != role:
                 raise TokenError(f"The {role} token in {source} is also the {other} token. Give each role its own.")
         self._accepted = accepted
 
@@ -140,13 +141,14 @@ def rotate(role: Role, overlap: float, now: float) -> Path:
         )
     if not path.exists():
         raise TokenError(f"There is no {path}. Run this where `reknit serve` runs, as the same user.")
-    old = _in_files(role, path)
-    until = [
-        (one.token, datetime.fromtimestamp(end, UTC)) for one in old if (end := min(one.until, now + overlap)) > now
-    ]
+    retiring = ""
+    for old in _in_files(role, path):
+        end = min(old.until, now + overlap)
+        if end > now:
+            retiring += f"{old.token} {datetime.fromtimestamp(end, UTC).isoformat()}\n"
     with _using(role, path):
         # In this order, so that there is no moment at which the old token is in neither file.
-        _replace(_retiring_file(path), "".join(f"{token} {end.isoformat()}\n" for token, end in until), path)
+        _replace(_retiring_file(path), retiring, path)
         _replace(path, _new(role), path)
     return path
 
@@ -159,7 +161,8 @@ def _retiring_file(path: Path) -> Path:
 def _in_files(role: Role, path: Path) -> list[_Accepted]:
     with _using(role, path):
         found = [_Accepted(role, token) for token in listed_tokens(path.read_text(encoding="utf-8-sig"))]
-    with _using(role, retiring := _retiring_file(path)), suppress(FileNotFoundError):
+    retiring = _retiring_file(path)
+    with _using(role, retiring), suppress(FileNotFoundError):
         for line in listed_tokens(retiring.read_text(encoding="utf-8-sig")):
             token, _, until = line.partition(" ")
             found.append(_Accepted(role, token, datetime.fromisoformat(until).timestamp()))

@@ -9,7 +9,8 @@ from sqlalchemy import delete, select
 from reknit.common.time import Clock, Time
 from reknit.rewind.errors import not_found
 from reknit.rewind.records import Fork, Search
-from reknit.store.database import Database, insert_rows, merging
+from reknit.store.bulk import insert_rows, merging
+from reknit.store.database import Database
 from reknit.store.tables.replicas import jobs
 
 MOST_KEPT: Final = 100

@@ -10,7 +10,8 @@ from sqlalchemy import select
 
 from reknit.common.time import Time
 from reknit.evidence.protocol import Point
-from reknit.store.database import Database, insert_rows, merging
+from reknit.store.bulk import insert_rows, merging
+from reknit.store.database import Database
 from reknit.store.tables.charts import charts
 
 

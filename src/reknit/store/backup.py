@@ -19,12 +19,12 @@ from sqlalchemy import Connection, MetaData, NullPool, Table, create_engine, ins
 
 from reknit.store import locks, schema
 from reknit.store.database import PAGE_SIZE
-from reknit.store.tables.replicas import jobs, leader_calls, passes, pulls
+from reknit.store.tables.replicas import console_sessions, jobs, leader_calls, pulls
 
 _MAGIC: Final = b"reknit backup 1\n"
 _FRAME: Final = 2**20  # bytes after which a frame ends
 _LONGEST_FRAME: Final = 256 * 2**20  # one row may hold a whole export
-_LEFT_OUT: Final = {schema.VERSION_TABLE, pulls.name, leader_calls.name, passes.name, jobs.name}
+_LEFT_OUT: Final = {schema.VERSION_TABLE, pulls.name, leader_calls.name, console_sessions.name, jobs.name}
 _NOT_ONE: Final = "It is not a file that `reknit backup` wrote."
 _LATER: Final = "A later version of Reknit made it. Restore it with that one."
 
@@ -73,7 +73,8 @@ def back_up(url: str, file: IO[bytes]) -> Counter[str]:
             rows: list[list[Any]] = []
             size = 0
             for row in connection.execute(select(table).execution_options(yield_per=256)):
-                rows.append(values := list(row))
+                values = list(row)
+                rows.append(values)
                 size += sum(len(value) if isinstance(value, str | bytes) else 8 for value in values)
                 counts[name] += 1
                 if size > _FRAME:
@@ -169,7 +170,8 @@ def _tables(connection: Connection, revision: str) -> dict[str, Table]:
     with _connect("sqlite://") as blank:
         schema.upgrade(blank, revision)
         names = set(inspect(blank).get_table_names()) - _LEFT_OUT
-    (found := MetaData()).reflect(connection, only=sorted(names))
+    found = MetaData()
+    found.reflect(connection, only=sorted(names))
     return {str(table.name): table for table in found.sorted_tables}
 
 

@@ -3,7 +3,7 @@
 from sqlalchemy import delete, insert, select
 
 from reknit.store.database import Database
-from reknit.store.tables.replicas import passes
+from reknit.store.tables.replicas import console_sessions
 
 
 class ConsoleSessionStore:
@@ -14,14 +14,20 @@ class ConsoleSessionStore:
 
     def add(self, digest: str, kind: str, record: str, *, expires_at: float, most: int) -> None:
         """Store a link or a session. Beyond the `most` of a kind, the oldest go."""
-        alike = select(passes.c.digest).where(passes.c.kind == kind).order_by(passes.c.expires_at.desc())
+        alike = (
+            select(console_sessions.c.digest)
+            .where(console_sessions.c.kind == kind)
+            .order_by(console_sessions.c.expires_at.desc())
+        )
         with self._database.write() as db:
-            db.execute(delete(passes).where(passes.c.digest.in_(alike.offset(most - 1))))
-            db.execute(insert(passes).values(digest=digest, kind=kind, expires_at=expires_at, record=record))
+            db.execute(delete(console_sessions).where(console_sessions.c.digest.in_(alike.offset(most - 1))))
+            db.execute(insert(console_sessions).values(digest=digest, kind=kind, expires_at=expires_at, record=record))
 
     def find(self, digest: str, now: float) -> str | None:
         """The record under a digest, unless it has expired."""
-        query = select(passes.c.record).where(passes.c.digest == digest, passes.c.expires_at > now)
+        query = select(console_sessions.c.record).where(
+            console_sessions.c.digest == digest, console_sessions.c.expires_at > now
+        )
         with self._database.read() as db:
             record: str | None = db.scalar(query)
         return record
@@ -29,4 +35,4 @@ class ConsoleSessionStore:
     def remove(self, digest: str) -> bool:
         """Delete a record. False if it was not there."""
         with self._database.write() as db:
-            return bool(db.execute(delete(passes).where(passes.c.digest == digest)).rowcount)
+            return bool(db.execute(delete(console_sessions).where(console_sessions.c.digest == digest)).rowcount)

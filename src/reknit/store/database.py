@@ -2,11 +2,10 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib import import_module
-from itertools import chain
 from typing import Any, Final
 
 import msgspec
@@ -42,7 +41,6 @@ _PRAGMAS: Final = (
 _WRITER_CACHE_KIB: Final = 32_000  # ids are random, so inserts land all over their indexes
 # The database is down, full, read-only or too busy, so the same request may work later.
 UNAVAILABLE: Final = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
-_CHUNK: Final = 512  # rows in one statement
 _first: Final = ContextVar("goes first", default=False)
 
 
@@ -219,30 +217,6 @@ def explain(error: Exception) -> str:
 def as_text(record: object) -> str:
     """A record as JSON, as it is stored."""
     return msgspec.json.encode(record).decode()
-
-
-def insert_rows(connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:
-    """Insert rows that hold every column but `seq`, in the table's order.
-
-    Many rows go in one statement: executemany() gives up the interpreter's lock for each row, and has to wait for it
-    again whenever another thread is busy.
-    """
-    columns = [f'"{column.name}"' for column in table.columns if column.name != "seq"]
-    marks = f"({','.join(['?' if connection.dialect.paramstyle == 'qmark' else '%s'] * len(columns))})"
-    done = 0
-    while left := len(rows) - done:
-        size = min(_CHUNK, 1 << left.bit_length() - 1)  # powers of two, so that few statements are ever prepared
-        statement = f"INSERT INTO {table.name} ({','.join(columns)}) VALUES {','.join([marks] * size)} {on_conflict}"
-        connection.exec_driver_sql(statement, tuple(chain.from_iterable(rows[done : done + size])))
-        done += size
-
-
-def merging(table: Table, *, add: bool = False) -> str:
-    """The `on_conflict` clause by which a row replaces, or is added to, the one with its primary key."""
-    keys = ",".join(f'"{column.name}"' for column in table.primary_key)
-    others = (f'"{column.name}"' for column in table.columns if not column.primary_key)
-    changes = (f"{name} = excluded.{name}" + (f" + {table.name}.{name}" if add else "") for name in others)
-    return f"ON CONFLICT ({keys}) DO UPDATE SET {','.join(changes)}"
 
 
 def _configure_postgresql(connection: Any, _: object) -> None:

@@ -132,7 +132,9 @@ class _Delivery:
         confirmed = [(monitor, alarm) for monitor, alarm in found if alarm.over_limit and alarm.confidence >= _SURE]
         for monitor, alarm in confirmed:
             monitor.on_alarm(alarm, now)
-        return "confirmed" if confirmed else "unconfirmed" if found else None
+        if confirmed:
+            return "confirmed"
+        return "unconfirmed" if found else None
 
     def _notify(self, kind: Literal["page", "resolve"], episode: str, alert: Alert, text: str) -> None:
         about = ", ".join(f"{key}={value}" for key, value in alert.labels.items() if key not in _SAID_ELSEWHERE)

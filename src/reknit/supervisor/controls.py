@@ -111,13 +111,8 @@ class Controls(Actor):
             loop.work.remember(SWITCHES, switches)
             how_long = f"for {format_duration(seconds)}" if seconds else "no longer"
             self._record(loop.work, "silence", f"Silenced {failure} in {service or 'every service'} {how_long}.", now)
-            for monitor in loop.monitors.values() if seconds else ():
-                for open_incident in monitor.open_incidents.values():
-                    if (
-                        silence.covers(monitor.scope, open_incident.incident.failure)
-                        and not open_incident.incident.in_force
-                    ):
-                        open_incident.close("its failure mode was silenced", now, self._by)
+            if seconds:
+                self._close_silenced(loop, silence, now)
 
     @on_leader
     def pause(self, paused: bool) -> None:
@@ -148,6 +143,13 @@ class Controls(Actor):
             detail = f"Sent a test page to {len(errors)} channels."
             self._record(work, "test-page", detail, self._supervisor.clock())
         return errors
+
+    def _close_silenced(self, loop: LeaderLoop, silence: Silence, now: float) -> None:
+        for monitor in loop.monitors.values():
+            for open_incident in monitor.open_incidents.values():
+                incident = open_incident.incident
+                if silence.covers(monitor.scope, incident.failure) and not incident.in_force:
+                    open_incident.close("its failure mode was silenced", now, self._by)
 
     def _apply(
         self,

@@ -205,10 +205,11 @@ class LeaderLoop:
 
     def _make_room(self, now: float) -> None:
         """Or short-lived environments would in time take every place."""
-        if (excess := len(self.monitors) + _ROOM - MAX_SERVICES) <= 0:
+        excess = len(self.monitors) + _ROOM - MAX_SERVICES
+        if excess <= 0:
             return
         heard = (
-            (monitor.learned.pulse.last_heard, scope)
+            (monitor.learned.reporting.last_heard, scope)
             for scope, monitor in self.monitors.items()
             if not monitor.open_incidents
         )

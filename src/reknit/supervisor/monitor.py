@@ -1,8 +1,10 @@
 """Everything that the supervisor holds for one service in one environment."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Final
+
+import msgspec
 
 from reknit.config.model import Rules
 from reknit.evidence.protocol import Source
@@ -24,16 +26,16 @@ from reknit.supervisor.incidents.switches import Switches
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.trials.trial import Trial
 
+LEARNED: Final = "learned "  # the prefix of its keys in the state store
 _MAX_OPEN_INCIDENTS: Final = 10  # open at once for one failure mode; further targets are listed on the latest
 
 
-@dataclass(slots=True)
-class Learned:
+class Learned(msgspec.Struct):
     """What is kept of a service across restarts."""
 
     scope: Scope
     baseline: Baseline
-    pulse: ReportingRate
+    reporting: ReportingRate = msgspec.field(name="pulse")  # its name in stored records
 
 
 class ServiceMonitor:
@@ -60,7 +62,7 @@ class ServiceMonitor:
         measures = (*rules.measures, RUNS_REPORTED) if rules.silence else rules.measures
         self.aggregator = RunAggregator(measures, learned.baseline)
         self._detector = Detector(now)
-        self._silence_detector = SilenceDetector(learned.pulse, now)
+        self._silence_detector = SilenceDetector(learned.reporting, now)
         self.lifecycle = CureLifecycle(self.aggregator, self._detector, self.situation, undelivered, source.lag)
         self.open_incidents: dict[Key, OpenIncident] = {}
         self.closed: list[Incident] = []  # lately: the budget and the cooling-off still count them
@@ -104,11 +106,13 @@ class ServiceMonitor:
         """Check for silence, and move each incident on. Unless it `can_see`, the time counts towards nothing."""
         elapsed = now - self._reviewed_at
         self._reviewed_at = now
-        self.unsaved |= presence.heard_at > self.learned.pulse.heard_at
+        self.unsaved |= presence.heard_at > self.learned.reporting.heard_at
         if not can_see:
             self._silence_detector.postpone(elapsed)
-        elif (silence := self.rules.silence) and (alarm := self._silence_detector.alarm(presence, silence.after, now)):
-            self.on_alarm(alarm, now)
+        elif silence := self.rules.silence:
+            alarm = self._silence_detector.alarm(presence, silence.after, now)
+            if alarm:
+                self.on_alarm(alarm, now)
         for key, open_incident in list(self.open_incidents.items()):
             if not can_see:
                 open_incident.postpone(elapsed)
@@ -127,7 +131,8 @@ class ServiceMonitor:
 
     def open(self, alarm: Alarm, now: float, by: str = "reknit") -> OpenIncident:
         """Open an incident for an alarm, and stop learning what is healthy."""
-        open_incident = self.open_incidents[alarm.key] = OpenIncident(self.draft(alarm, now), self._work, now)
+        open_incident = OpenIncident(self.draft(alarm, now), self._work, now)
+        self.open_incidents[alarm.key] = open_incident
         open_incident.note_alarm(alarm, now, by=by)
         self._detector.forget(alarm.key)
         self._freeze(alarm)
@@ -152,11 +157,12 @@ class ServiceMonitor:
             return  # read again after a restart, for a trial's sake
         if open_incident:
             open_incident.observe(share, now)
-            for trial in open_incident.trials.values() if (run.finished_at or now) < now else ():
-                trial.finished(run)  # the event came after the run's end, as a score does
-            if open_incident.trials and not (
-                _healed(open_incident) and all(one.should_be_well(run) for one in open_incident.trials.values())
-            ):
+            trials = open_incident.trials.values()
+            if (run.finished_at or now) < now:  # the event came after the run's end, as a score does
+                for trial in trials:
+                    trial.finished(run)
+            should_be_well = _healed(open_incident) and all(trial.should_be_well(run) for trial in trials)
+            if trials and not should_be_well:
                 return
         if alarm := self._detector.observe(observation, self.aggregator, now):
             self.on_alarm(alarm, now)
@@ -187,8 +193,9 @@ class ServiceMonitor:
         stopping = {trial.key for trial in self.trials() if trial.counts.stops_runs}
         for cause in causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping):
             known = self.open_incidents.get(cause.key)
-            curable = bool(known.trials) if known else bool(self.rules.failures[cause.measure.failure].cures)
-            if known and known.incident.state == "proposed":
+            if known and known.incident.state != "proposed":
+                curable = bool(known.trials)
+            else:
                 curable = bool(self.rules.failures[cause.measure.failure].cures)
             if (own_cure and not curable) or self._switches.silenced(self.scope, cause.measure.failure, now):
                 suspects.append(cause)  # nothing will be done about the cause, so the symptom gets its own cure
@@ -210,34 +217,24 @@ class ServiceMonitor:
         if open_incident := self.open_incidents.get(alarm.key):
             self._freeze(alarm)
             self.lifecycle.relapse(open_incident, alarm, now)
-        elif (
-            len(
-                alike := [
-                    one for key, one in self.open_incidents.items() if key.measure == alarm.key.measure and one.failing
-                ]
-            )
-            >= _MAX_OPEN_INCIDENTS
-        ):
+            return
+        alike = [one for key, one in self.open_incidents.items() if key.measure == alarm.key.measure and one.failing]
+        if len(alike) >= _MAX_OPEN_INCIDENTS:
             alike[-1].add_symptom(alarm, now, "Also, with no incident of its own")
-        else:
-            open_incident = self.open(alarm, now)
-            aggregator = self.aggregator
-            account = causes.account(alarm, suspects, symptom, self._since_last_cure())
-            open_incident.change(confidence=account.confidence)
-            open_incident.stage("diagnose", account.summary, now, account.evidence)
-            for one in (
-                *([symptom] if symptom else []),
-                *causes.symptoms(alarm, aggregator.measures, aggregator.recent),
-            ):
-                open_incident.add_symptom(one, now)
-            self.lifecycle.decide(open_incident, alarm, now)
+            return
+        open_incident = self.open(alarm, now)
+        account = causes.account(alarm, suspects, symptom, self._since_last_cure())
+        open_incident.change(confidence=account.confidence)
+        open_incident.stage("diagnose", account.summary, now, account.evidence)
+        if symptom:
+            open_incident.add_symptom(symptom, now)
+        for other in causes.symptoms(alarm, self.aggregator.measures, self.aggregator.recent):
+            open_incident.add_symptom(other, now)
+        self.lifecycle.decide(open_incident, alarm, now)
 
 
 def _healed(open_incident: OpenIncident) -> bool:
     return bool(open_incident.trials) and open_incident.incident.in_force[-1].judgement.verdict == "healed"
-
-
-LEARNED: Final = "learned "
 
 
 def memory_key(scope: Scope) -> str:

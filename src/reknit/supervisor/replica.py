@@ -230,7 +230,7 @@ class Supervisor:
                 if loop is not self._loop:
                     return True
                 now = self.clock()
-                gap = abs(now - self._turned_at) * regular
+                gap = abs(now - self._turned_at) if regular else 0.0
                 self._turned_at = now
                 if gap > _AWAY:
                     # After a step back it would see nothing until the clock had made that up.
@@ -350,7 +350,8 @@ class Supervisor:
 
     def _own_trouble(self) -> str | None:
         for worker in self._workers:
-            if (error := worker.error) and not isinstance(error, SQLAlchemyError):
+            error = worker.error
+            if error and not isinstance(error, SQLAlchemyError):
                 return (
                     f"The supervisor's {worker.name} is failing with {type(error).__name__}; its log has the details."
                 )
@@ -360,7 +361,9 @@ class Supervisor:
         for worker in self._workers:
             if isinstance(error := worker.error, SQLAlchemyError):
                 return explain(error)
-        return "The database does not answer." if self._exchange_worker.busy_for > _HUNG else self._refusal()
+        if self._exchange_worker.busy_for > _HUNG:
+            return "The database does not answer."
+        return self._refusal()
 
 
 def _worker(name: str, step: Callable[[], float | None], interval: float, *, is_woken: bool = False) -> Worker:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Select, func, select
 
 from reknit.evidence.protocol import HOUR, Dimension, Spend
 from reknit.evidence.totals import CallTotals, RunTotals
-from reknit.store.database import insert_rows, merging
+from reknit.store.bulk import insert_rows, merging
 from reknit.store.tables.telemetry import spend
 
 _ADD: Final = merging(spend, add=True)

@@ -16,7 +16,7 @@ from reknit.evidence.repeats import MAX_OVERLAP, call_kind
 from reknit.evidence.totals import RunTotals, fold, needs_totals, run_of
 from reknit.protocol import names
 from reknit.protocol.records import Log, Scope, Span
-from reknit.store.database import insert_rows, merging
+from reknit.store.bulk import insert_rows, merging
 from reknit.store.tables import telemetry as tables
 
 _CHUNK_SIZE: Final = 2048  # spans at a time, which keeps each query within the databases' limits on parameters

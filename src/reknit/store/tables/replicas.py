@@ -14,7 +14,7 @@ pulls = Table(
     Column("record", Text, nullable=False),
 )
 
-# What a replica has asked the leader to do.
+# What a replica has asked the leader to do. Its name in the database is that of revision 0001.
 leader_calls = Table(
     "errands",
     metadata,
@@ -25,8 +25,8 @@ leader_calls = Table(
     Column("reply", Text),
 )
 
-# The console's sign-in links and sessions.
-passes = Table(
+# The console's sign-in links and sessions. Its name in the database is that of revision 0001.
+console_sessions = Table(
     "passes",
     metadata,
     Column("digest", Text, primary_key=True),

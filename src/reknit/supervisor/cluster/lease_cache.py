@@ -68,11 +68,11 @@ class LeaseCache:
         self.snapshot = snapshot
         if snapshot.leases == before.leases:
             return
+        self._cures = {one.lease.id: one.lease.cure for one in snapshot.leases}
         grouped: dict[Scope, list[ScopedLease]] = {}
         for scoped in snapshot.leases:
             grouped.setdefault(scoped.scope, []).append(scoped)
         self._by_scope = {scope: (_revision(leases), leases) for scope, leases in grouped.items()}
-        self._cures = {one.lease.id: one.lease.cure for one in snapshot.leases}
         self._on_change()
 
     def reply_to(self, pull: Pull, now: float) -> PullReply:

@@ -75,7 +75,8 @@ class RunAggregator:
         self.last_seen = 0.0
         self.read_from = 0.0  # of a run that began before this, the first spans may not have been read
         self.fixed_sessions = False  # the same few sessions carry the traffic, so runs must stand in as the units
-        self._endings = self._tallies = 0
+        self._endings = 0
+        self._tallies = 0
         compiled = [_Compiled(measure) for measure in measures]
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
         for_spans = [one for one in compiled if one.measure.signal == "traces"]
@@ -102,7 +103,8 @@ class RunAggregator:
         """The record for a run, whether or not any of it has arrived."""
         run = self._open.get(run_id) or self._runs.get(run_id)  # the first is only the quicker
         if run is None:
-            run = self._runs[run_id] = ObservedRun(label(run_id))
+            run = ObservedRun(label(run_id))
+            self._runs[run_id] = run
             _keep(self._open, run.id, run)
         return run
 
@@ -142,7 +144,8 @@ class RunAggregator:
                 self._new.append(run)
                 if self._for_logs:
                     _keep(self._run_of_trace, span.trace_id, run)
-            if (began := span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration) < run.began:
+            began = span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration
+            if began < run.began:
                 run.began = began
             run.calls += kind in _CALLS
             if kind == names.MODEL_CALL and len(run.models) < _MAX_MODELS:
@@ -178,13 +181,15 @@ class RunAggregator:
         finished = []
         while self._early_scores and self._early_scores[0][0] < now - _NEXT_LOOK:
             run = self._early_scores.popleft()[1]
-            for name in run.scores if run.began == inf else ():  # not early, but later than its run was kept
+            if run.began != inf:
+                continue
+            for name in run.scores:  # not early, but later than its run was kept
                 self.baseline.count_scoring("", name)
         for run in self._touched:
             if run.finished_at is not None or _complete(run):
                 ready.append(run)
                 continue
-            due = now + (_SETTLE if run.closing else _NEXT_LOOK if run.shown else _FIRST_LOOK)
+            due = now + _wait_to_look(run)
             if run.due is None or due < run.due:
                 run.due = due
                 heapq.heappush(self._due, (due, next(self._serial), run))
@@ -222,14 +227,17 @@ class RunAggregator:
             if not one.event(record) or (target := one.target(record)) is None:
                 continue
             key, series = one.stream(str(target))
-            if (tally := tallies.get(key)) is None:
+            tally = tallies.get(key)
+            if tally is None:
                 if len(tallies) >= _MAX_STREAMS and one.kind != names.RUN:
                     continue
-                tally = tallies[key] = EventCount()
+                tally = EventCount()
+                tallies[key] = tally
                 self._tallies += 1
             if one.size:
                 bad = one.bad_over(baseline.threshold(series, one.measure))(record)
-                if isinstance(size := one.size(record), (int, float)):
+                size = one.size(record)
+                if isinstance(size, (int, float)):
                     baseline.add(series, size, now, one.measure)
             else:
                 bad = one.bad(record)
@@ -290,11 +298,17 @@ def _any_bad(run: ObservedRun) -> bool:
     return any(tally.bad for tally in run.tallies.values())
 
 
+def _wait_to_look(run: ObservedRun) -> float:
+    if run.closing:
+        return _SETTLE
+    return _NEXT_LOOK if run.shown else _FIRST_LOOK
+
+
 def _complete(run: ObservedRun) -> bool:
     if run.closing is None:
         return False
-    models = (get := run.closing.attributes.get)(names.RUN_MODEL_CALLS)
-    tools = get(names.RUN_TOOL_CALLS)
+    models = run.closing.attributes.get(names.RUN_MODEL_CALLS)
+    tools = run.closing.attributes.get(names.RUN_TOOL_CALLS)
     return run.calls >= (models if isinstance(models, int) else 0) + (tools if isinstance(tools, int) else 0)
 
 

@@ -83,8 +83,11 @@ class Baseline:
 
     def count_scoring(self, run_name: str, score: str | None) -> None:
         """Count a run of this name, or with `score` a score that such a run got."""
-        if run_name in self.scoring or len(self.scoring) < _MAX_SERIES:
-            (self.scoring.get(run_name) or self.scoring.setdefault(run_name, Scoring())).count(score)
+        if run_name not in self.scoring:
+            if len(self.scoring) >= _MAX_SERIES:
+                return
+            self.scoring[run_name] = Scoring()
+        self.scoring[run_name].count(score)
 
     def usual_score(self, run_names: Collection[str]) -> tuple[str, float] | None:
         """The score that runs of these names get most, and the share of them that get it."""
@@ -113,7 +116,8 @@ class Baseline:
         if series is None:
             if len(self.series) >= _MAX_SERIES:
                 return
-            series = self.series[name] = HealthyValues()
+            series = HealthyValues()
+            self.series[name] = series
         series.pending.append((now, float(value)))
         if len(series.pending) < (2 * BLOCK if series.blocks else BLOCK):
             return

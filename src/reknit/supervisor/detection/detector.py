@@ -118,7 +118,8 @@ class Detector:
                 return None
             if len(self._excursions) >= _MAX_EXCURSIONS:
                 del self._excursions[next(iter(self._excursions))]
-            excursion = self._excursions[key] = _Excursion(now)
+            excursion = _Excursion(now)
+            self._excursions[key] = excursion
         measure = aggregator.measures[key.measure]
         by_run = aggregator.fixed_sessions or measure.target_kind == "session"
         excursion.add(observation.run, observation.share, measure.limit, by_run, now)

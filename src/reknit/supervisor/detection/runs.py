@@ -18,11 +18,12 @@ def without_content(span: Span) -> Span:
 
     Thousands of runs' own spans are kept, and each may hold a whole conversation.
     """
-    cut = {
-        key: text[:_CONTENT]
-        for key, value in span.attributes.items()
-        if isinstance(value, (str, list, dict)) and len(text := str(value)) > _CONTENT and not key.startswith("reknit.")
-    }
+    cut = {}
+    for key, value in span.attributes.items():
+        if isinstance(value, (str, list, dict)):
+            text = str(value)
+            if len(text) > _CONTENT and not key.startswith("reknit."):
+                cut[key] = text[:_CONTENT]
     if not (cut or span.events or span.message):
         return span
     return replace(span, attributes={**span.attributes, **cut}, events=(), message=span.message[:_CONTENT])

@@ -37,10 +37,10 @@ class ReportingRate:
 class SilenceDetector:
     """Tells a service that has gone silent from one that is idle, or was shut down."""
 
-    def __init__(self, pulse: ReportingRate, now: float) -> None:
-        self.pulse = pulse
+    def __init__(self, reporting: ReportingRate, now: float) -> None:
+        self.reporting = reporting
         # After a long absence of its own, a supervisor cannot know whether it missed a goodbye.
-        pulse.left_cleanly |= 0 < pulse.heard_at < now - _BRIEF_ABSENCE
+        reporting.left_cleanly |= 0 < reporting.heard_at < now - _BRIEF_ABSENCE
         self._last_span = now
         self._blind = 0.0  # seconds since then without evidence
         self._owed_since: float | None = None
@@ -49,9 +49,9 @@ class SilenceDetector:
 
     def heard(self, finished: Sequence[ObservedRun], now: float) -> None:
         """Note that spans have arrived, and learn from the wait for them."""
-        pulse = self.pulse
-        pulse.runs = pulse.runs + len(finished)
-        pulse.last_span = now
+        reporting = self.reporting
+        reporting.runs += len(finished)
+        reporting.last_span = now
         wait = now - (self._busy_since or self._owed_since or now) - self._blind
         if self._raised:
             # It was no fault if a run simply took that long, and ended well.
@@ -59,8 +59,8 @@ class SilenceDetector:
                 wait, max((run.closing.duration for run in finished if run.closing and not run.failed), default=0)
             )
         else:
-            pulse.longest_pause = max(pulse.longest_pause, now - self._last_span - self._blind)
-        pulse.longest_wait = max(pulse.longest_wait, wait)
+            reporting.longest_pause = max(reporting.longest_pause, now - self._last_span - self._blind)
+        reporting.longest_wait = max(reporting.longest_wait, wait)
         self._last_span = now
         self._blind = 0.0
         self._owed_since = None
@@ -73,23 +73,23 @@ class SilenceDetector:
 
     def alarm(self, presence: Presence, after: float | None, now: float) -> Alarm | None:
         """An alarm if the service is silent, once for each silence."""
-        pulse = self.pulse
+        reporting = self.reporting
         if presence.heard_at:
-            pulse.heard_at = presence.heard_at
-            pulse.left_cleanly = presence.left_cleanly
+            reporting.heard_at = presence.heard_at
+            reporting.left_cleanly = presence.left_cleanly
         if self._owed_since is None and presence.started_after > self._last_span:
             self._owed_since = presence.started_by
         busy = presence.busy_at > max(self._last_span, now - GONE_AFTER)
         self._busy_since = (self._busy_since or presence.busy_at) if busy else None
-        if self._raised or pulse.left_cleanly:
+        if self._raised or reporting.left_cleanly:
             return None
         # Either runs are starting and no spans come, or every worker has hung and none can start.
         if working := [since for since in (self._owed_since, self._busy_since) if since]:
             since = min(working)
-            usual = pulse.longest_wait
+            usual = reporting.longest_wait
         elif self._should_report(after, now):
             since = self._last_span
-            usual = pulse.longest_pause
+            usual = reporting.longest_pause
         else:
             return None
         if now < since + self._blind + (after or max(_DEFAULT_WAIT, 1.5 * usual)):
@@ -100,14 +100,14 @@ class SilenceDetector:
         )
 
     def _should_report(self, after: float | None, now: float) -> bool:
-        pulse = self.pulse
-        steady = pulse.runs >= _STEADY_RUNS
-        if not pulse.heard_at:
+        reporting = self.reporting
+        steady = reporting.runs >= _STEADY_RUNS
+        if not reporting.heard_at:
             # With no guard to say that it is idle, it takes a whole day's rhythm, or the user's word.
-            return bool(after) or (steady and self._last_span > pulse.first_seen + _DAY)
-        vanished = pulse.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
+            return bool(after) or (steady and self._last_span > reporting.first_seen + _DAY)
+        vanished = reporting.heard_at < now - min(GONE_AFTER, max(after or GONE_AFTER, 12))
         # One that had long been idle when its guards went was scaled down.
-        return vanished and (bool(after) or (steady and pulse.last_span > pulse.heard_at - _DEFAULT_WAIT))
+        return vanished and (bool(after) or (steady and reporting.last_span > reporting.heard_at - _DEFAULT_WAIT))
 
 
 class _Silence(Alarm):

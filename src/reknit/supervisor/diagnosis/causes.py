@@ -136,7 +136,8 @@ def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, rece
             bad.append(traits(run.closing, run.models if run.models_at_error is None else run.models_at_error))
     found = contrast(bad, good, ignore=set(keys(alarm.measure.bad)))
     confidence = alarm.confidence
-    for best in found.separators[:1]:
+    if found.separators:
+        best = found.separators[0]
         # A fault that is diluted in the whole stream may be certain among the runs that share its cause.
         within = confidence_over(best.bad, best.bad + best.good, alarm.measure.limit)
         confidence = max(confidence, min(1 - best.chance, within))

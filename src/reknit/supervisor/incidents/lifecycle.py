@@ -146,7 +146,8 @@ class CureLifecycle:
 
         Every run of that time is left out, however it went, so that those which really hung are not hidden.
         """
-        if (absence := now - max(counts.saved_at, applied.started_at)) > _ABSENCE:
+        absence = now - max(counts.saved_at, applied.started_at)
+        if absence > _ABSENCE:
             counts.saved_at = now
             counts.void_until = now + _BACKLOG
             open_incident.work.remember(TRIALS + applied.id, counts)
@@ -291,7 +292,7 @@ class CureLifecycle:
         self, open_incident: OpenIncident, spec: CureSpec, alarm: Alarm, randomise: bool, now: float
     ) -> tuple[AppliedCure, Counts]:
         rules = self._situation(now).rules.policy
-        holdout = rules.holdout * randomise
+        holdout = rules.holdout if randomise else 0.0
         longest = rules.max_cure_time
         return design_trial(
             spec,

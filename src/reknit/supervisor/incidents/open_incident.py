@@ -125,7 +125,8 @@ class OpenIncident:
     def escalate(self, refusal: str, now: float) -> None:
         """Record why nothing more may be done. The page follows once it is clear that this is no blip."""
         if refusal != self.incident.refusal:
-            self.stage("decide", f"No {'further ' * bool(self.incident.treatments)}cure: {refusal}.", now)
+            nothing = "No further cure" if self.incident.treatments else "No cure"
+            self.stage("decide", f"{nothing}: {refusal}.", now)
         self.change(refusal=refusal, proposal=None, state="treating" if self.incident.in_force else "escalated")
         self._recovery = Cusum()
 

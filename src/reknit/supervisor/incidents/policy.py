@@ -32,7 +32,7 @@ class Decision:
     """What the policy says to do, and why."""
 
     spec: CureSpec | None
-    live: bool  # with a remedy: apply it, rather than propose it
+    live: bool  # with a spec: apply it, rather than propose it
     reason: str
 
 

@@ -19,7 +19,10 @@ def markdown(incident: Incident) -> str:
         f"# Incident {incident.id}: {_text(f'{incident.failure}{target} in {incident.scope}')}",
         "",
         f"**Verdict: {incident.verdict or 'none'}.** State: {incident.state}.",
-        *(["", "No cure is in force, and no recovery has been measured."] if unmeasured else []),
+    ]
+    if unmeasured:
+        lines += ["", "No cure is in force, and no recovery has been measured."]
+    lines += [
         "",
         "## What happened",
         "",

@@ -32,7 +32,8 @@ class EvidenceOutage:
         self._work = work
         self.error: str | None = None
         self._noted_at: float | None = None
-        self._failed_at = self._blind = 0.0  # the last error's time; the seconds of errors in this outage
+        self._failed_at = 0.0  # the last error's time
+        self._blind = 0.0  # the seconds of errors in this outage
         self._paged = state_store.remembered(_KEY, str)
 
     def note(self, error: str | None, now: float) -> None:
@@ -76,7 +77,8 @@ class StoreOutage:
     def note(self, error: str | None, now: float) -> None:
         """Record whether the store is working now."""
         if error:
-            self._since = now if self._since is None else self._since
+            if self._since is None:
+                self._since = now
             self._failed_at = now
             if self._over is None and now >= self._since + _PAGE_AFTER:
                 self._over = threading.Event()
@@ -88,7 +90,8 @@ class StoreOutage:
             if self._over:
                 log.warning("RESOLVE %r", f"{_BROKEN}. {_RESTORED}")
                 self._over.set()
-            self._since = self._over = None
+            self._since = None
+            self._over = None
 
 
 def _notify(channel: Channel, text: str, over: threading.Event) -> None:

@@ -101,7 +101,7 @@ class Counts:
     holdout: Figures = field(default_factory=Figures)
     recovery: Cusum = field(default_factory=Cusum)  # of the fault itself, apart from the cure
     lopsided: Bet = field(default_factory=Bet)  # that fewer treated units start than the split assigns
-    judged: bool = False  # it has had a verdict, and is now only watched
+    judged: bool = False  # it has had a verdict, and is now only monitored
     worked_around: bool = False  # it was healed with calls refused, on the word of the scores
     acted: int = 0
     overdue: int = 0
@@ -137,7 +137,8 @@ class Counts:
                 figures.failures.add(1)
             else:
                 figures.add_ending(run)
-            if (failed := run in unit.overdue or run.failed) is not None:
+            failed = run in unit.overdue or run.failed
+            if failed is not None:
                 # A run that was going to be bad anyway is not harmed by being stopped.
                 harm = failed or (self.stops_runs and run.suffered(key))
                 endings.append((failed, harm, baseline.mean(loss_series(SUCCESS, run.name))))
@@ -179,4 +180,6 @@ class Counts:
         return [run for run in unit.runs if not self.narrow or key in run.tallies or run in unit.overdue]
 
     def _outcome(self, name: str) -> Outcome:
-        return self.outcomes.get(name) or self.outcomes.setdefault(name, Outcome())
+        if name not in self.outcomes:
+            self.outcomes[name] = Outcome()
+        return self.outcomes[name]

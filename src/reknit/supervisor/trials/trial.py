@@ -61,7 +61,8 @@ class Trial:
         """Take a start that a guard reported."""
         start = reported.start
         counts = self.counts
-        if reported.seq <= counts.done_seq or (share := start.holdouts.get(self.lease_id)) is None:
+        share = start.holdouts.get(self.lease_id)
+        if share is None or reported.seq <= counts.done_seq:
             return
         if reported.received < counts.void_until:
             return
@@ -97,7 +98,8 @@ class Trial:
 
     def coverage(self) -> Coverage:
         """How far the cure reaches."""
-        if not (runs := len(self._since_cure)):
+        runs = len(self._since_cure)
+        if not runs:
             return Coverage(None if self.counts.guarded else 1.0)
         covered = self._since_cure.count(None)
         bad = sum(filter(None, self._since_cure))
@@ -185,7 +187,8 @@ class Trial:
                 first.due = max(first.due, unit.due)
             return
         # A verdict counts a session once. The monitoring that follows would go blind if sessions never counted again.
-        counted_at = self._counted_at.get(name := unit.session or run.id)
+        name = unit.session or run.id
+        counted_at = self._counted_at.get(name)
         if counted_at is not None and not (unit.session and self.counts.judged and now > counted_at + _COUNT_ANEW):
             return
         if len(self._running) + len(self._scoring) >= _MAX_UNITS:

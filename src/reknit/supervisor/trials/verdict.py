@@ -16,7 +16,7 @@ PROOF: Final = 400  # for what a verdict claims about the cure
 _LIKELY: Final = 100  # for `improved` and `failed`, which claim no success
 SUPPORT: Final = 20  # for what must hold besides
 RECOVERED_ON_TRIAL: Final = log(100)
-RECOVERED: Final = log(1000)  # this is watched for hours, so it takes more
+RECOVERED: Final = log(1000)  # this is monitored for hours, so it takes more
 
 _LOWER: Final = 0.7  # `improved` is at least 30% lower
 _OUTSIDE_GRACE: Final = 60.0  # a restart or a deploy needs time to work
@@ -52,7 +52,8 @@ def judgement(applied: AppliedCure, counts: Counts, coverage: Coverage, finding:
     """A finding with the trial's figures and caveats, as it is stored and shown."""
     treated = counts.treated.side()
     holdout = counts.holdout.side()
-    failures = usd = None
+    failures = None
+    usd = None
     if treated.share is not None and holdout.share is not None:
         failures = (holdout.share - treated.share) * treated.units
     if treated.cost_usd is not None and holdout.cost_usd is not None:
@@ -125,7 +126,9 @@ class _Rules:
             )
         if counts.lopsided.evidence >= PROOF:
             return None, f"{shown}, but far fewer treated units are starting than the split assigns."
-        needed = [SUCCESS] * counts.has_endings + ([counts.usual_score] if counts.usual_score else [])
+        needed = [SUCCESS] if counts.has_endings else []
+        if counts.usual_score:
+            needed.append(counts.usual_score)
         for name in dict.fromkeys([*needed, *counts.outcomes]):
             outcome = counts.outcomes.get(name)
             dropped = outcome is not None and outcome.drop.count >= 5 and (outcome.drop.value or 0) >= MARGINS[-1]
@@ -168,7 +171,8 @@ class _Rules:
         if units and treated.total / treated.count <= _LOWER * total / units:
             # The units that set off an alarm overstate the fault, so "before" must be beaten by its lower bound.
             lower = wilson(treated.total, treated.count)[1] < wilson(total, units)[0]
-            if waste.caused.bet.evidence >= _LIKELY if self.randomised else lower:
+            improved = waste.caused.bet.evidence >= _LIKELY if self.randomised else lower
+            if improved:
                 return "improved", f"{shown}: lower, but still over the limit of {percent(counts.limit)}."
             decided = total >= 30 or treated.count >= 300
         else:
