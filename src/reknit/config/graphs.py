@@ -29,20 +29,42 @@ Command = Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1
 
 
 class Graph(Section):
-    """One entry of `graphs`: how to load a graph, judge its runs and limit its forks."""
+    """Where a LangGraph graph, its checkpoints and its gate are: an entry of `graphs` in the configuration.
 
-    graph: Reference  # a compiled graph, its builder, or a function or context manager that gives either
-    checkpoints: str | None = None  # a SQLite file or a postgresql:// address; without it, the graph's own
-    checkpoints_env: str | None = None  # or the variable that holds it
-    folder: Path = Path()  # where it runs, and where the paths here start
-    gate: Reference | None = None  # a function of the final state
-    gate_command: Command | None = None  # run without a shell; REKNIT_STATE names a JSON file of the final state
-    judge: Reference | None = None  # a function from the final state to a score, from 0 to 1
-    failed_if: Reference | None = None  # a function that says whether a node's output reports a failure
-    allow: tuple[str, ...] = ()  # writing tools that really run in a fork
-    context: dict[str, Any] | None = None  # LangGraph's runtime context, which no checkpoint holds
-    run_async: bool | None = None  # without it, only if a node or the checkpointer is async
-    max_usd: float | None = Field(default=None, ge=0)  # for one fork or one search; with no cap at all, DEFAULT_USD
+    A reference is `module:name` or `file.py:name`.
+
+    Args:
+        graph: A reference to a compiled graph, its builder, or a function or context manager that gives either.
+        checkpoints: A SQLite file or a postgresql:// address. Without it, the graph's own checkpointer is used.
+        checkpoints_env: The variable that holds that address, in its place.
+        folder: Where the graph runs, and where the paths here start.
+        gate: A reference to a function that says whether a final state is right.
+        gate_command: A command in its place, run without a shell. `REKNIT_STATE` names a JSON file of the state.
+        judge: A reference to a function from the final state to a score, from 0 to 1.
+        failed_if: A reference to a function that says whether a node's output reports a failure.
+        allow: Writing tools that really run in a fork.
+        context: LangGraph's run-time context, which no checkpoint holds.
+        run_async: Whether to run it with `ainvoke`. By default, only if a node or the checkpointer is async.
+        max_usd: The most that one fork or one search may spend. With no cap at all, it is `DEFAULT_USD`.
+        max_tokens: The most tokens that one fork or one search may use.
+        time_limit: How long one call may take before the subprocess is ended.
+
+    Example:
+        Rewind.isolated(Graph(graph="app.py:graph", checkpoints="runs.db", gate="app.py:is_right"))
+    """
+
+    graph: Reference
+    checkpoints: str | None = None
+    checkpoints_env: str | None = None
+    folder: Path = Path()
+    gate: Reference | None = None
+    gate_command: Command | None = None
+    judge: Reference | None = None
+    failed_if: Reference | None = None
+    allow: tuple[str, ...] = ()
+    context: dict[str, Any] | None = None
+    run_async: bool | None = None
+    max_usd: float | None = Field(default=None, ge=0)
     max_tokens: int | None = Field(default=None, ge=0)
     time_limit: Duration = 600.0
 

@@ -11,7 +11,7 @@ from reknit.evidence.protocol import EvidenceError
 from reknit.rewind.errors import NotFound, RewindError
 from reknit.rewind.history.telemetry import Telemetry, target_of_run, with_telemetry
 from reknit.rewind.records import Change, Fork, Reliability, Search, Thread, Timeline, TimelineStep
-from reknit.rewind.requests import ForkOptions, ForkRequest, SearchRequest, Target
+from reknit.rewind.requests import ForkOptions, ForkSpec, SearchSpec, Target
 from reknit.rewind.worker.isolation import IsolatedEngine, require_extra
 from reknit.rewind.worker.process import WorkerProcess
 
@@ -148,7 +148,7 @@ class Rewind:
         options = self._options_with(allow, answers, max_usd, max_tokens)
         change = change or Change()
         return self._engine.fork(
-            ForkRequest(target=self._find(id), before=before, change=change, only_node=only_node, options=options)
+            ForkSpec(target=self._find(id), before=before, change=change, only_node=only_node, options=options)
         )
 
     def search(
@@ -184,7 +184,7 @@ class Rewind:
             raise RewindError(f"A search takes from 2 to {MOST_TRIALS} trials, since one pass may be luck.")
         options = self._options_with(allow, answers, max_usd, max_tokens)
         return self._engine.search(
-            SearchRequest(target=self._find(id), candidates=changes, trials=trials, nodes=tuple(nodes), options=options)
+            SearchSpec(target=self._find(id), candidates=changes, trials=trials, nodes=tuple(nodes), options=options)
         )
 
     def reliability(self, *, limit: int = 100, gate: bool = False) -> Reliability:

@@ -17,7 +17,7 @@ from reknit.rewind.history.usage import VisitUsages
 from reknit.rewind.history.visits import CompiledGraph, Saver, ThreadTurn, saved_at
 from reknit.rewind.names import FORK_OF
 from reknit.rewind.records import Fork, Reliability, Search, Thread, Timeline, TimelineStep
-from reknit.rewind.requests import ForkOptions, ForkRequest, SearchRequest, Target
+from reknit.rewind.requests import ForkOptions, ForkSpec, SearchSpec, Target
 from reknit.rewind.values import WHOLE
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Engine:
         turn, visit = history.find(id)
         return step_of(visit, turn, VisitUsages(history), WHOLE)
 
-    def fork(self, request: ForkRequest) -> Fork:
+    def fork(self, request: ForkSpec) -> Fork:
         """Run one fork, and save it as a new thread."""
         from reknit.rewind.fork.forking import fork  # late, like all that only forks need: a timeline should open fast
 
@@ -95,7 +95,7 @@ class Engine:
         turn, visit = history.find(request.before)
         return fork(self._replayer(history, turn, request.options), visit, request)
 
-    def search(self, request: SearchRequest) -> Search:
+    def search(self, request: SearchSpec) -> Search:
         """Try the candidates until one is shown to fix the run."""
         from reknit.rewind.search.searcher import Searcher
 

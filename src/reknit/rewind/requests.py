@@ -54,7 +54,7 @@ class ForkOptions:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ForkRequest:
+class ForkSpec:
     """A request for one fork."""
 
     target: Target
@@ -65,7 +65,7 @@ class ForkRequest:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class SearchRequest:
+class SearchSpec:
     """A request for a search."""
 
     target: Target

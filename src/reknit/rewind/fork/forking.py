@@ -11,10 +11,10 @@ from reknit.rewind.history.timeline import timeline_of
 from reknit.rewind.history.usage import VisitUsages
 from reknit.rewind.history.visits import Visit
 from reknit.rewind.records import Fork
-from reknit.rewind.requests import ForkRequest
+from reknit.rewind.requests import ForkSpec
 
 
-def fork(replayer: Replayer, visit: Visit, request: ForkRequest) -> Fork:
+def fork(replayer: Replayer, visit: Visit, request: ForkSpec) -> Fork:
     """Replay from before a visit, compare the result with the run, and save it."""
     history = replayer.history
     turn = replayer.turn

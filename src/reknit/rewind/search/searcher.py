@@ -16,7 +16,7 @@ from reknit.rewind.history.routes import lost_route_notes
 from reknit.rewind.history.usage import sum_usages
 from reknit.rewind.history.visits import Visit
 from reknit.rewind.records import Change, NodeUsage, Search, Trials, TrialsFinding
-from reknit.rewind.requests import SearchRequest
+from reknit.rewind.requests import SearchSpec
 from reknit.rewind.search import significance
 
 _MOST_ROUNDS: Final = 4  # of the trials asked for, while luck could still explain a change's passes
@@ -95,7 +95,7 @@ class _Arm:
 class Searcher:
     """One search for the change that fixes a run."""
 
-    def __init__(self, replayer: Replayer, request: SearchRequest) -> None:
+    def __init__(self, replayer: Replayer, request: SearchSpec) -> None:
         self._replayer = replayer
         self._request = request
         self._arms = list[_Arm]()

@@ -12,7 +12,7 @@ import msgspec
 from reknit.config.graphs import Graph
 from reknit.rewind.errors import GraphChanged, NotFound, RewindError
 from reknit.rewind.records import Fork, Reliability, Search, Thread, Timeline, TimelineStep
-from reknit.rewind.requests import ForkRequest, SearchRequest, Target
+from reknit.rewind.requests import ForkSpec, SearchSpec, Target
 from reknit.rewind.worker.process import WorkerProcess
 
 # The engine's methods: the types of their arguments, and of their result.
@@ -21,8 +21,8 @@ CALLS: Final[dict[str, tuple[Any, Any]]] = {
     "locate": (tuple[str], Target),
     "timeline": (tuple[Target], Timeline),
     "step": (tuple[Target, str], TimelineStep),
-    "fork": (tuple[ForkRequest], Fork),
-    "search": (tuple[SearchRequest], Search),
+    "fork": (tuple[ForkSpec], Fork),
+    "search": (tuple[SearchSpec], Search),
     "reliability": (tuple[list[Target], bool], Reliability),
 }
 _ERRORS: Final = {kind.__name__: kind for kind in (NotFound, GraphChanged)}
