@@ -1,5 +1,6 @@
 """The `reknit` command. Each module holds one command, and imports what is slow to load only when it runs."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -60,6 +61,9 @@ def _options(
 
 def main() -> None:
     """Run the `reknit` command."""
+    # Most of a command's time goes on imports, whose objects the collector would walk again and again, and at exit.
+    gc.freeze()
+    gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # telemetry may hold what the terminal's encoding lacks
     app(prog_name="reknit")
