@@ -181,8 +181,8 @@ def test_no_secret_that_an_error_quotes_reaches_the_log_and_no_text_forges_a_lin
 
 LATER_HANDLER = """
 import logging, sys
-from reknit.cli.logs import Log
-Log("text").install()
+from reknit.cli.logs import LogFormatter
+LogFormatter("text").install()
 logging.getLogger("reknit").addHandler(logging.StreamHandler(sys.stdout))
 logging.getLogger("reknit.page").warning("It raised %r", ValueError("key-of-the-shop"))
 """

@@ -97,7 +97,7 @@ def test_a_route_learns_who_the_operator_is(tmp_path, monkeypatch):
 def test_a_pull_is_held_until_its_own_leases_change(server, monkeypatch):
     supervisor, changed = server.services.supervisor, server.services.leases_changed
     grants, asked = [PullReply(revision="1")], []
-    monkeypatch.setattr(supervisor, "grant", lambda pull: asked.append(pull) or grants[-1])
+    monkeypatch.setattr(supervisor, "reply_to", lambda pull: asked.append(pull) or grants[-1])
     monkeypatch.setattr(supervisor, "hold_seconds", lambda pull: 600)
     assert pull(server, revision="stale").json()["revision"] == "1"
     assert pull(server, revision="1", wait=False).json()["revision"] == "1"
