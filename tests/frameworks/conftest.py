@@ -3,7 +3,8 @@ import ssl
 import agents
 import pytest
 
-from tests.frameworks.drivers import DRIVERS
+from reknit import integrations
+from tests.frameworks.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.scripted import Model
 from tests.guard.conftest import guarded, python, supervisor  # noqa: F401
 
@@ -29,6 +30,22 @@ def model(monkeypatch):
     server.close()
 
 
-@pytest.fixture(params=DRIVERS)
-def framework(request, model):
-    return DRIVERS[request.param]
+@pytest.fixture
+def switch_off(monkeypatch):
+    """Switches patches off, in a guard that has started and in those that will."""
+
+    def switch(*names):
+        monkeypatch.setenv("REKNIT_DISABLE_PATCHES", ",".join(names))
+        integrations.install(disabled=frozenset(names))
+
+    yield switch
+    integrations.install(disabled=frozenset())
+
+
+@pytest.fixture(params=DRIVERS | ADAPTERS)
+def framework(request, model, switch_off):
+    """Each framework under its patches, and under its explicit adapter with those patches off."""
+    driver = (DRIVERS | ADAPTERS)[request.param]
+    if driver.patches_off:
+        switch_off(*driver.patches_off)
+    return driver

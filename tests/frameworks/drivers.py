@@ -7,6 +7,8 @@ import asyncio
 
 import openai
 
+import reknit
+
 WAYS = ("sync", "async", "stream")
 QUESTION = {"messages": [{"role": "user", "content": "Help."}]}
 
@@ -19,8 +21,12 @@ def chat(model="gpt-4o"):
 
 
 class Driver:
-    def __init__(self, *tools):
+    patches_off = ()
+    has_mcp = True
+
+    def __init__(self, *tools, guard=None):
         self.tools = tools
+        self.guard = guard  # for an explicit adapter
 
     def run(self, way="sync"):
         """The agent's answer."""
@@ -28,10 +34,10 @@ class Driver:
 
 
 class LangChain(Driver):
-    def agent(self, tools=None):
+    def agent(self, tools=None, **options):
         from langchain.agents import create_agent
 
-        return create_agent(chat(), tools or self.tools, name="clerk")
+        return create_agent(chat(), tools or self.tools, name="clerk", **options)
 
     def sync(self):
         return self.agent().invoke(QUESTION)["messages"][-1].text
@@ -106,4 +112,56 @@ class PydanticAi(Driver):
         return (await self.agent(toolsets=[MCPToolset(url)]).run("Help.")).output
 
 
+class OwnRun:
+    """For an adapter whose framework has no hook around an invocation: its user opens the run."""
+
+    def opened(self):
+        return (self.guard or reknit).run("clerk")
+
+    def sync(self):
+        with self.opened():
+            return super().sync()
+
+    async def wait(self):
+        async with self.opened():
+            return await super().wait()
+
+    async def stream(self):
+        async with self.opened():
+            return await super().stream()
+
+    async def with_mcp(self, url):
+        async with self.opened():
+            return await super().with_mcp(url)
+
+
+class LangChainMiddleware(OwnRun, LangChain):
+    patches_off = ("langchain", "langgraph")
+
+    def agent(self, tools=None):
+        from reknit.integrations.langchain.middleware import GuardMiddleware
+
+        return super().agent(tools, middleware=[GuardMiddleware(self.guard)])
+
+
+class AgentsSdkGuardedTools(OwnRun, AgentsSdk):
+    patches_off = ("openai-agents",)
+    has_mcp = False
+
+    def agent(self):
+        from reknit.integrations.openai_agents.tools import guard_tool
+
+        return AgentsSdk(*(guard_tool(one, self.guard) for one in self.tools)).agent()
+
+
+class PydanticAiCapability(PydanticAi):
+    patches_off = ("pydantic-ai",)
+
+    def agent(self, **options):
+        from reknit.integrations.pydantic_ai.capability import GuardCapability
+
+        return super().agent(capabilities=[GuardCapability(self.guard)], **options)
+
+
 DRIVERS = {"langchain": LangChain, "agents-sdk": AgentsSdk, "pydantic-ai": PydanticAi}
+ADAPTERS = {"middleware": LangChainMiddleware, "guard-tool": AgentsSdkGuardedTools, "capability": PydanticAiCapability}

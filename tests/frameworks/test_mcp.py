@@ -12,8 +12,12 @@ from mcp.types import CallToolResult, TextContent
 import reknit
 from reknit.protocol import names
 from testkit.helpers import eventually
+from tests.frameworks.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.scripted import call, results
 from tests.guard.fakes import lease
+
+WITH_MCP = [name for name, driver in (DRIVERS | ADAPTERS).items() if driver.has_mcp]
+pytestmark = pytest.mark.parametrize("framework", WITH_MCP, indirect=True)
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,10 @@ from typing import Any
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.runs import Frame, open_frame
+from reknit.guard.state import Guard
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.integrations import tool_calls
+from reknit.integrations.adapters import ExplicitAdapter, invocation
 from reknit.integrations.patching import require
 from reknit.integrations.pydantic_ai import PATCH
 from reknit.integrations.pydantic_ai.calls import ToolsetCall
@@ -45,16 +47,26 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def open(self: Any, *args: Any, **kwargs: Any) -> Any:
         opening = original(self, *args, **kwargs)
-        if not PATCH.active():
+        if not PATCH.enabled:
             return opening
         try:
-            session = self.state.conversation_id if open_frame() is None else None
-            return guarded(Invocation(text(self.agent_name), session=text(session) if session else None), opening)
+            guard = _chosen_guard(self.run_capability)
+            if not (guard or active_guard()).on:
+                return opening
+            session = text(self.state.conversation_id) if self.state.conversation_id else None
+            return guarded(invocation(guard, text(self.agent_name), session), opening)
         except Exception as error:
             active_guard().fault("opening a run of Pydantic AI", error)
             return opening
 
     return open
+
+
+def _chosen_guard(capability: Any) -> Guard | None:
+    """The guard that the agent's `GuardCapability` names, if it has one."""
+    leaves: list[object] = []
+    capability.apply(leaves.append)
+    return next((leaf.guard for leaf in leaves if isinstance(leaf, ExplicitAdapter)), None)
 
 
 def _node(original: Callable[..., Any]) -> Callable[..., Any]:
