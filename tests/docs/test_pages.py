@@ -19,6 +19,7 @@ import pytest
 import trustme
 
 import reknit
+from reknit import integrations
 from reknit.guard import gate
 from testkit import files
 from testkit.helpers import eventually
@@ -114,10 +115,14 @@ def framework(reader, world):
         agents.set_trace_processors([])  # its own tracing would leave this machine
     world.model.script([call("lookup_order", order_id="A17")])
     printed = world.fixture("capsys")
-    reader.finish()
-    assert printed.readouterr().out.endswith("Done.\n")
-    assert results(world.model.requests[-1]) == ["Order A17 ships tomorrow."]
-    assert [(run["name"], run["session"], run["tool_calls"]) for run in world.runs()] == [("clerk", "chat-17", 1)]
+    reader.stack.callback(integrations.install, disabled=frozenset())
+    for _ in ("with the patches", "with the explicit adapter"):
+        reader.python()
+        assert printed.readouterr().out.endswith("Done.\n")
+        assert results(world.model.requests[-1]) == ["Order A17 ships tomorrow."]
+    reknit.shutdown()
+    eventually(lambda: len(world.listed("runs")) == 2)
+    assert [(run["name"], run["session"], run["tool_calls"]) for run in world.runs()] == [("clerk", "chat-17", 1)] * 2
 
 
 @scenario("docs/cures.md")
