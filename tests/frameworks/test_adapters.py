@@ -67,7 +67,7 @@ def test_a_plan_holds_under_an_adapter(guarded, model, switch_off, adapter, patc
         return "Paid."
 
     model.script([call("pay", amount=1)], [call("pay", amount=2)])
-    plan = reknit.Plan("Pay once.", steps=[reknit.Step("pay", times=1)])
+    plan = reknit.Plan(goal="Pay once.", steps=[reknit.Step("pay", times=1)])
     with pytest.raises(reknit.PlanViolation), reknit.run("bill", plan=plan):
         adapter(pay).run()
     assert paid == [1]
@@ -151,6 +151,12 @@ def test_a_guarded_tool_gets_its_context_which_is_no_argument(supervisor, model,
     model.script([call("search", query="!")])
     ADAPTERS["guard-tool"](search).run()
     assert results(model.requests[-1]) == ["search!"]
+
+
+@pytest.mark.parametrize("make", [GuardMiddleware, GuardCapability, lambda guard: guard_tool(search, guard)])
+def test_only_a_guard_is_taken_for_one(make):
+    with pytest.raises(TypeError, match="not a Budget"):
+        make(reknit.Budget(usd=1))
 
 
 def test_guard_tool_goes_under_function_tool():

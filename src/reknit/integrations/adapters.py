@@ -2,11 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from reknit.guard import state
 from reknit.guard.active import active_guard
 from reknit.guard.errors import BudgetExceeded
 from reknit.guard.runs import open_frame
-from reknit.guard.state import Guard
 from reknit.integrations.steps import Invocation
+from reknit.startup import Guard
 
 
 class ExplicitAdapter:
@@ -15,11 +16,23 @@ class ExplicitAdapter:
     guard: Guard | None = None  # None for the active one
 
 
+def checked_guard(guard: Guard | None) -> Guard | None:
+    """An adapter's `guard` argument, refused where it is written if it is something else."""
+    if not isinstance(guard, Guard | None):
+        raise TypeError(f"guard is a reknit.Guard, or None for the active one, not a {type(guard).__name__}")
+    return guard
+
+
+def state_of(guard: Guard | None) -> state.Guard:
+    """The state of the guard that an adapter serves."""
+    return active_guard() if guard is None else guard._state()
+
+
 def invocation(guard: Guard | None, name: str, session: str | None) -> Invocation:
     """The block of an agent's invocation. The session is used only if it opens a run, rather than a step."""
     outer = open_frame()
-    is_step = outer is not None and outer.run.guard is (guard or active_guard())
-    return Invocation(name, session=None if is_step else session, guard=guard)
+    is_step = outer is not None and (guard is None or outer.run.guard is state_of(guard))
+    return Invocation(name, session=None if is_step else session, guard=None if guard is None else guard._state)
 
 
 def within_run(guard: Guard | None, adapter: str) -> AbstractContextManager[object]:
@@ -27,7 +40,7 @@ def within_run(guard: Guard | None, adapter: str) -> AbstractContextManager[obje
 
     Outside a run, every call would get a whole budget to itself. So if one is declared, the call is refused.
     """
-    chosen = guard or active_guard()
+    chosen = state_of(guard)
     outer = open_frame()
     if not chosen.on or (outer is not None and outer.run.guard is chosen):
         return nullcontext()
@@ -38,4 +51,4 @@ def within_run(guard: Guard | None, adapter: str) -> AbstractContextManager[obje
     declared = chosen.settings.budget or chosen.settings.session_budget or (outer is not None and outer.limits)
     if declared and chosen.acts:
         raise BudgetExceeded(problem)
-    return nullcontext() if guard is None else Invocation(adapter, guard=guard)
+    return nullcontext() if guard is None else invocation(guard, adapter, None)

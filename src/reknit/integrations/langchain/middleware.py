@@ -15,10 +15,10 @@ from langgraph.types import Command
 from reknit.guard.errors import ReknitError
 from reknit.guard.gate import ToolCall
 from reknit.guard.runs import open_frame
-from reknit.guard.state import Guard
 from reknit.integrations import tool_calls
-from reknit.integrations.adapters import within_run
+from reknit.integrations.adapters import checked_guard, within_run
 from reknit.integrations.langchain import PATCH, results
+from reknit.startup import Guard
 
 
 class GuardMiddleware(AgentMiddleware[Any, Any]):
@@ -27,15 +27,17 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
     List it last, so that it sees each attempt of the other middleware, with the arguments that the tool will get.
     No middleware wraps a whole invocation, so with the `langgraph` patch off, open the run yourself.
 
-    guard: the guard that it serves; by default the active one.
+    Args:
+        guard: The guard that it serves; by default the active one.
 
+    Example:
         agent = create_agent("openai:gpt-4o", [lookup_order], middleware=[GuardMiddleware()])
         with reknit.run("clerk", budget_usd=0.50):
             agent.invoke({"messages": "Where is order A17?"})
     """
 
     def __init__(self, guard: Guard | None = None) -> None:
-        self._guard = guard
+        self._guard = checked_guard(guard)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
         """Call the model, unless the run has been stopped."""

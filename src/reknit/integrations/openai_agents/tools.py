@@ -7,10 +7,10 @@ from typing import Any, TypeVar, cast
 
 from agents import RunContextWrapper
 
-from reknit.guard.state import Guard
 from reknit.integrations import tool_calls
-from reknit.integrations.adapters import within_run
+from reknit.integrations.adapters import checked_guard, within_run
 from reknit.integrations.openai_agents import PATCH
+from reknit.startup import Guard
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,15 +20,18 @@ def guard_tool(function: F, guard: Guard | None = None) -> F:
 
     A refusal becomes the tool's result. With the `openai-agents` patch off, open the run yourself.
 
-    function: the tool's function, plain or async.
-    guard: the guard that it serves; by default the active one.
+    Args:
+        function: The tool's function, plain or async.
+        guard: The guard that it serves; by default the active one.
 
+    Example:
         agent = Agent("clerk", tools=[function_tool(guard_tool(lookup_order))])
         with reknit.run("clerk", budget_usd=0.50):
             Runner.run_sync(agent, "Where is order A17?")
     """
     if not inspect.isroutine(function):
         raise TypeError("guard_tool takes a function, as in function_tool(guard_tool(lookup_order))")
+    checked_guard(guard)
     signature = inspect.signature(function)
 
     def read(invoke: partial[Any]) -> _FunctionCall | None:

@@ -9,26 +9,30 @@ from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
-from reknit.guard.active import active_guard
 from reknit.guard.runs import open_frame
-from reknit.guard.state import Guard
 from reknit.guard.telemetry.spans import text
 from reknit.integrations import tool_calls
-from reknit.integrations.adapters import ExplicitAdapter, invocation
+from reknit.integrations.adapters import ExplicitAdapter, checked_guard, invocation, state_of
 from reknit.integrations.pydantic_ai import PATCH
 from reknit.integrations.pydantic_ai.calls import ToolsetCall
+from reknit.startup import Guard
 
 
 @dataclass
 class GuardCapability(AbstractCapability[Any], ExplicitAdapter):
     """A Pydantic AI capability that makes each invocation a run and guards its tools, with no patch of Pydantic AI.
 
-    guard: the guard that it serves; by default the active one.
+    Args:
+        guard: The guard that it serves; by default the active one.
 
+    Example:
         agent = Agent("openai:gpt-4o", name="clerk", tools=[lookup_order], capabilities=[GuardCapability()])
     """
 
     guard: Guard | None = None
+
+    def __post_init__(self) -> None:
+        checked_guard(self.guard)
 
     @classmethod
     def get_serialization_name(cls) -> str | None:
@@ -45,7 +49,7 @@ class GuardCapability(AbstractCapability[Any], ExplicitAdapter):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         """Open the run, unless the patch has."""
-        if PATCH.in_force() or not (self.guard or active_guard()).on:
+        if PATCH.in_force() or not state_of(self.guard).on:
             return await handler()
         name = text(getattr(ctx.agent, "name", None) or "agent")
         session = text(ctx.conversation_id) if ctx.conversation_id else None

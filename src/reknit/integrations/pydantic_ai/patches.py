@@ -10,14 +10,14 @@ from typing import Any
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.runs import Frame, open_frame
-from reknit.guard.state import Guard
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.integrations import tool_calls
-from reknit.integrations.adapters import ExplicitAdapter, invocation
+from reknit.integrations.adapters import ExplicitAdapter, invocation, state_of
 from reknit.integrations.patching import require
 from reknit.integrations.pydantic_ai import PATCH
 from reknit.integrations.pydantic_ai.calls import ToolsetCall
 from reknit.integrations.steps import FrameworkStep, Invocation
+from reknit.startup import Guard
 
 
 def patch(module: ModuleType) -> None:
@@ -51,7 +51,7 @@ def _run(original: Callable[..., Any]) -> Callable[..., Any]:
             return opening
         try:
             guard = _chosen_guard(self.run_capability)
-            if not (guard or active_guard()).on:
+            if not state_of(guard).on:
                 return opening
             session = text(self.state.conversation_id) if self.state.conversation_id else None
             return guarded(invocation(guard, text(self.agent_name), session), opening)
