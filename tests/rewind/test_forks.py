@@ -251,6 +251,15 @@ def test_a_guard_that_only_observes_cannot_fork(supervisor, crew, monkeypatch):
         Rewind(crew).fork("t", "b")
 
 
+def test_no_fork_is_made_while_a_patch_is_off(supervisor, crew):
+    reknit.init(service="support", disable_patches=["langchain"])
+    try:
+        with pytest.raises(RewindError, match="switch on langchain"):
+            Rewind(crew).fork("t", "b")
+    finally:
+        reknit.init(service="support")
+
+
 def test_async_nodes_the_configuration_and_the_cache(sqlite):
     ran = []
 

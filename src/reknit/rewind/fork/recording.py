@@ -58,6 +58,9 @@ def capturing_spans() -> Iterator[list[LiveSpan]]:
         guard.emit = capture
         try:
             integrations.install()
+            off = [name for name in integrations.switched_off() if name != "opentelemetry"]
+            if off:
+                raise RewindError(f"Patches hold a fork's writing tools back, so switch on {', '.join(off)} to fork.")
             if not hasattr(BaseTool.run, "__wrapped__"):
                 raise RewindError("The guard could not hook this version of LangChain's tools, so no fork is safe.")
             yield ended

@@ -39,7 +39,7 @@ def refusing_side_effects(guard: state.Guard) -> Iterator[None]:
     global _refusals
     state.guard = guard
     guard.for_strays = [_NoWrites()]
-    integrations.install()
+    integrations.install(disabled=frozenset())  # whatever the environment says: they hold the import's writes back
     _check_work()
     refusals = list[str]()
     _refusals = refusals
