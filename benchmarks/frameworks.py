@@ -83,10 +83,10 @@ def cases() -> dict[str, tuple[Callable[[], object], int]]:
 def main() -> None:
     agents.set_tracing_disabled(True)
     integrations.install()
-    guard = state.Guard(state.Settings(stop_loops=True, budget=reknit.Budget(usd=1e6, steps=10**6)))
+    guard = state.GuardState(state.Settings(stop_loops=True, budget=reknit.Budget(usd=1e6, steps=10**6)))
     print("A turn is a model call and a tool call.\n\n| Median CPU | Without the guard | Added |\n|---|---|---|")
     for label, (work, rounds) in cases().items():
-        times: dict[state.Guard, list[float]] = {state.IDLE: [], guard: []}
+        times: dict[state.GuardState, list[float]] = {state.IDLE: [], guard: []}
         for _ in range(rounds):
             for state.guard, taken in times.items():
                 with reknit.run("answer"):

@@ -76,7 +76,7 @@ def main() -> None:
         print("| Recorded runs, replayed | Stopped |\n|---|---|")
         for name, (count, total) in replay(Path(shared)).items():
             print(f"| {name} | {count} of {total} ({count / total:.1%}) |")
-    state.guard = state.Guard(state.Settings())  # its spans are made, and go nowhere
+    state.guard = state.GuardState(state.Settings())  # its spans are made, and go nowhere
     with tempfile.TemporaryDirectory() as folder:
         os.environ["REKNIT_HOME"] = folder
         print("\n| Work | Median |\n|---|---|")

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import reknit
-from reknit.guard import gate, state
+from reknit.guard import state
+from reknit.guard.tool_calls import gate
 
 Row = dict[str, Any]
 READS = ("get_", "read_", "search_", "list_", "check_")  # as the data's own baselines tell reads from writes
@@ -58,7 +59,7 @@ def replay(shared: Path) -> dict[str, tuple[int, int]]:
         ],
     }
     before = state.guard
-    state.guard = state.Guard(state.Settings())
+    state.guard = state.GuardState(state.Settings())
     try:
         return {
             name: (sum(stopped(plans[row["task_key"]], row["record"]["messages"]) for row in group), len(group))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reknit.guard.loops import replay
+from reknit.guard.limits.loops import replay
 
 Calls = list[tuple[str, dict[str, Any], Any]]
 Rule = Callable[[Calls], dict[str, int]]  # the first call at which it takes each action

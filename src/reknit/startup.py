@@ -11,11 +11,11 @@ from typing import Any, Final, Self, TypeVar, overload
 from reknit.formats.prices import Price
 from reknit.guard import options, state
 from reknit.guard.blocks import Block, Key, checked_block
-from reknit.guard.budgets import Budget
+from reknit.guard.limits.budgets import Budget
 from reknit.guard.options import ExportOptions, read_record
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.state import Settings, ToolOptions
-from reknit.guard.tools import decorate
+from reknit.guard.tool_calls.decorator import decorate
 from reknit.guard.values import record_score
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,7 +69,7 @@ def init(
         return
     if settings.mode == "off":
         shutdown()
-        state.guard = state.Guard(settings)
+        state.guard = state.GuardState(settings)
         return
     from reknit.guard import lifecycle
 
@@ -79,7 +79,7 @@ def init(
         integrations.install(state.guard, disabled=disabled)
         return
     shutdown()
-    state.guard = state.Guard(settings)
+    state.guard = state.GuardState(settings)
     _start(state.guard, export, disabled)
 
 
@@ -179,9 +179,9 @@ class Guard:
     ) -> None:
         settings = _settings(stop_loops, trim_on_overflow, capture_content, budget, session_budget, tools, prices)
         log_level = options.read_log_level(logs)
-        self._own = state.Guard(settings)
+        self._own = state.GuardState(settings)
         self._own.standalone = True
-        self._replacement: tuple[object, state.Guard] | None = None  # a stand-in, and the guard that it gave
+        self._replacement: tuple[object, state.GuardState] | None = None  # a stand-in, and the guard that it gave
         self._is_shut_down = False
         if self._own.on and state.stand_in is None:
             url = options.supervisor_url()
@@ -247,7 +247,7 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.shutdown()
 
-    def _state(self) -> state.Guard:
+    def _state(self) -> state.GuardState:
         """Its own state or, in a test or a replay, the one that stands in for it."""
         stand_in = state.stand_in
         if stand_in is None:
@@ -268,7 +268,7 @@ class _DefaultBlock(Block):
 
     __slots__ = ()
 
-    def find_guard(self) -> state.Guard:
+    def find_guard(self) -> state.GuardState:
         guard = super().find_guard()
         if guard is not state.IDLE:
             return guard
@@ -284,14 +284,14 @@ def _start_unconnected() -> None:
 
     with state.IDLE.lock:
         if state.guard is state.IDLE:
-            guard = state.Guard(Settings(mode=options.read_mode()))
+            guard = state.GuardState(Settings(mode=options.read_mode()))
             if guard.on:
                 integrations.install(guard)
                 guard.warn("reknit.init() has not been called, so limits hold but nothing is reported or cured")
             state.guard = guard
 
 
-def _start(guard: state.Guard, export: ExportOptions, disabled_patches: frozenset[str] | None) -> None:
+def _start(guard: state.GuardState, export: ExportOptions, disabled_patches: frozenset[str] | None) -> None:
     from reknit import integrations
     from reknit.guard import lifecycle
 
@@ -301,7 +301,7 @@ def _start(guard: state.Guard, export: ExportOptions, disabled_patches: frozense
     lifecycle.connect(guard, export)
 
 
-def _flush(guards: list[state.Guard], timeout: float) -> bool:
+def _flush(guards: list[state.GuardState], timeout: float) -> bool:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
         raise ValueError(f"timeout is a number of seconds, zero or more, not {timeout!r}")
     lifecycle = _loaded_lifecycle()

@@ -9,7 +9,7 @@ from typing import Any
 from reknit import integrations
 from reknit.cures import cure_named, cures_applied_by
 from reknit.guard import state
-from reknit.guard.state import Guard, Mode, Settings
+from reknit.guard.state import GuardState, Mode, Settings
 from reknit.protocol.leases import Lease
 
 __all__ = ["cure", "off"]
@@ -60,8 +60,8 @@ def cure(name: str, /, **options: Any) -> Iterator[None]:
 
 @contextmanager
 def _standing_in(mode: Mode, leases: tuple[Lease, ...]) -> Iterator[None]:
-    def make(settings: Settings) -> Guard:
-        guard = Guard(replace(settings, mode=mode))
+    def make(settings: Settings) -> GuardState:
+        guard = GuardState(replace(settings, mode=mode))
         guard.leases.replace(leases)
         return guard
 

@@ -20,7 +20,7 @@ import trustme
 
 import reknit
 from reknit import integrations
-from reknit.guard import gate
+from reknit.guard.state import declared
 from testkit import files
 from testkit.helpers import eventually
 from testkit.serving import in_process
@@ -58,7 +58,7 @@ class World:
 @pytest.mark.parametrize("page", PAGES)
 def test_the_page_can_be_followed(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    with closing(Model()) as model, mock.patch.dict(gate.declared), ExitStack() as stack:
+    with closing(Model()) as model, mock.patch.dict(declared), ExitStack() as stack:
         for name, value in {
             "OPENAI_BASE_URL": model.url,
             "OPENAI_API_KEY": "none",

@@ -11,7 +11,7 @@ from reknit.cli import app
 from reknit.evidence.attributes import ARGUMENTS, INSTRUMENTOR, RESULT
 from reknit.evidence.files import Reader, Unreadable, framing
 from reknit.explain.scan import scan
-from reknit.guard.loops import replay
+from reknit.guard.limits.loops import replay
 from reknit.protocol import names
 from reknit.protocol.records import Event
 from testkit.files import WRITERS, agent_run, console, messages, otlp_json, tool_call

@@ -20,7 +20,7 @@ from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.health import check_access
 from reknit.guard import state
-from reknit.guard.client.leases import pull_leases
+from reknit.guard.client.poller import pull_leases
 from reknit.guard.plans import entries
 from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names

@@ -8,7 +8,8 @@ import pytest
 
 import reknit
 from reknit import Budget, BudgetExceeded
-from reknit.guard import budgets, state
+from reknit.guard import state
+from reknit.guard.limits import budgets
 from reknit.protocol import names
 from testkit.helpers import eventually
 from tests.guard.fakes import completion, lease, reply
@@ -163,7 +164,7 @@ def test_a_steps_budget_stops_only_that_step(guarded):
 
 def test_time_is_limited_for_a_run_and_summed_for_a_session(guarded):
     now = [0.0]
-    state.guard.clock, state.guard.hear_of = lambda: now[0], None
+    state.guard.clock, state.guard.fetch_spend = lambda: now[0], None
     with pytest.raises(BudgetExceeded, match="the run has used its 10"), reknit.run("a", budget=Budget(seconds=10)):
         work(1)
         now[0] += 10

@@ -6,9 +6,10 @@ import pytest
 import reknit
 import reknit.testing
 from reknit.formats.chat import CHAT
-from reknit.guard import gate, state
+from reknit.guard import state
 from reknit.guard.blocks import Block
 from reknit.guard.held_leases import HeldLeases
+from reknit.guard.tool_calls import gate
 from reknit.protocol import names
 from reknit.protocol.leases import held_out
 from testkit.helpers import eventually

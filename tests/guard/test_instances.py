@@ -12,8 +12,9 @@ import pytest
 import reknit
 import reknit.testing
 from reknit.cures import cures_applied_by
-from reknit.guard import gate, state
+from reknit.guard import state
 from reknit.guard.blocks import Block
+from reknit.guard.tool_calls import gate
 from reknit.protocol import names
 from reknit.protocol.leases import UNLISTED_CURES, Lease, Pull
 from testkit.helpers import eventually
@@ -194,7 +195,7 @@ def test_a_fork_and_an_exit_handle_every_guard(python, supervisor):
 
 def test_a_detached_run_neither_reads_nor_sets_the_context(guarded):
     spans = []
-    guard = state.Guard(state.Settings(budget=reknit.Budget(steps=1)))
+    guard = state.GuardState(state.Settings(budget=reknit.Budget(steps=1)))
     guard.emit = spans.append
     with reknit.run("unrelated"):
         before = dict(copy_context())

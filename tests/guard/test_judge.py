@@ -5,7 +5,7 @@ import pytest
 
 import reknit
 import reknit.testing
-from reknit.guard import grounding, judge
+from reknit.guard.judging import grounding, judge
 from reknit.protocol import names
 from tests.guard.fakes import Provider, completion, lease, reply
 

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 import reknit
-from reknit.guard.loops import replay
+from reknit.guard.limits.loops import replay
 from reknit.protocol import names
 from testkit.recorded_runs import measure, recorded_runs, reknit_rule
 from tests.guard.fakes import completion, lease, reply

@@ -1,4 +1,4 @@
-"""A call that lacks room only because of other calls' reservations."""
+"""A call that lacks room only because of other calls' budgets."""
 
 import asyncio
 import threading
@@ -9,7 +9,8 @@ import pytest
 
 import reknit
 from reknit import Budget, BudgetExceeded
-from reknit.guard import reservations, state
+from reknit.guard import state
+from reknit.guard.limits import budgets
 from reknit.guard.model_calls.admission import WAITED
 from reknit.protocol import names
 from testkit.helpers import eventually
@@ -110,7 +111,7 @@ def test_a_budget_of_seconds_ends_the_wait(guarded, provider, release, ask):
 
 
 def test_a_caller_does_not_wait_for_ever_for_its_own_stream(guarded, release, ask, monkeypatch):
-    monkeypatch.setattr(reservations, "UNREAD", 0.05)
+    monkeypatch.setattr(budgets, "UNREAD", 0.05)
     with reknit.run("answer", budget_usd=ROOM_FOR_ONE):
         stream = ask(stream=True)
         for _ in range(2):  # unread, then half read
@@ -124,7 +125,7 @@ def test_a_caller_does_not_wait_for_ever_for_its_own_stream(guarded, release, as
 
 
 def test_nor_for_streams_that_are_read_only_once_all_are_open(guarded, provider, release, monkeypatch):
-    monkeypatch.setattr(reservations, "UNREAD", 0.05)
+    monkeypatch.setattr(budgets, "UNREAD", 0.05)
 
     async def work(ask, run):
         stream, refusal = await asyncio.gather(ask(stream=True), ask(stream=True), return_exceptions=True)

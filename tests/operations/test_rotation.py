@@ -6,7 +6,7 @@ import pytest
 
 from reknit.config.tokens import TokenError, Tokens, load_tokens, rotate
 from reknit.guard.client.connection import Connection
-from reknit.guard.client.leases import pull_leases
+from reknit.guard.client.poller import pull_leases
 from reknit.protocol.leases import Pull
 from reknit.protocol.roles import token_file
 from reknit.protocol.tokens import find_token

@@ -12,7 +12,7 @@ def spans(monkeypatch):
     """A guard with no supervisor, and the spans that it emits."""
     from reknit import integrations
 
-    guard, emitted = state.Guard(state.Settings()), []
+    guard, emitted = state.GuardState(state.Settings()), []
     guard.emit = emitted.append
     monkeypatch.setattr(state, "guard", guard)
     integrations.install()

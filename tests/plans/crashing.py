@@ -15,7 +15,7 @@ from reknit.guard.client.approvals import ApprovalsClient
 from reknit.guard.client.connection import Connection
 from reknit.guard.plans import runner  # noqa: F401 (loaded once, not in every fork)
 from reknit.guard.plans.files import LocalStore
-from reknit.guard.state import Guard, Settings
+from reknit.guard.state import GuardState, Settings
 from reknit.protocol.records import Scope
 
 PLAN = reknit.Plan(
@@ -87,7 +87,7 @@ def agent(world, fatal, kind):
                 result = graph.invoke(Command(resume=False), config)
 
     LocalStore.append, ThreadStore.append = perilous(LocalStore.append), perilous(ThreadStore.append)
-    reknit.guard.state.guard.desk = ApprovalsClient(connection, Scope(world.stem))
+    reknit.guard.state.guard.approvals_client = ApprovalsClient(connection, Scope(world.stem))
     (plain if kind == "plain" else in_langgraph)(world.stem)
 
 
@@ -114,7 +114,7 @@ if __name__ == "__main__":
         from langgraph.graph import StateGraph
         from langgraph.types import Command
     # All of `reknit.init` but its telemetry, and once, as it takes longer than the run.
-    reknit.guard.state.guard, connection = Guard(Settings()), Connection(os.environ["REKNIT_URL"])
+    reknit.guard.state.guard, connection = GuardState(Settings()), Connection(os.environ["REKNIT_URL"])
     integrations.install()
     endings = {}
     for fatal in itertools.count():

@@ -186,7 +186,7 @@ def test_an_async_run_waits_off_its_loop_and_withdraws_when_cancelled(connected)
 
 
 def test_violations_in_another_service_of_the_trace_raise_the_score(connected, travel, monkeypatch):
-    monkeypatch.setattr("reknit.guard.client.approvals._BRIEFLY", 30)
+    monkeypatch.setattr("reknit.guard.client.approvals._SHORT_TIMEOUT_SECONDS", 30)
     caller = trace.NonRecordingSpan(trace.SpanContext(0xABC123, 0xDEF, True, trace.TraceFlags(1)))
 
     def violation():
@@ -252,7 +252,7 @@ def test_the_investigator_enriches_an_explanation_when_it_can(travel, tmp_path, 
     config = parse_config(f"models: {{use: [{{name: small, url: 'http://127.0.0.1:{free_port()}/v1'}}]}}")
     with serving.in_process(tmp_path, config) as server:
         monkeypatch.setenv("REKNIT_URL", server.url)
-        monkeypatch.setattr("reknit.guard.client.approvals._BRIEFLY", 30)
+        monkeypatch.setattr("reknit.guard.client.approvals._SHORT_TIMEOUT_SECONDS", 30)
         reknit.init(service="travel")
         with pytest.raises(PlanViolation) as caught:
             booking(travel, plan(), 1200).result(60)

@@ -194,7 +194,7 @@ def test_a_steps_plan_ends_with_the_step(spans, travel):
 
 
 def test_observing_reports_and_refuses_nothing(monkeypatch, travel):
-    monkeypatch.setattr(state, "guard", state.Guard(state.Settings(mode="observe")))
+    monkeypatch.setattr(state, "guard", state.GuardState(state.Settings(mode="observe")))
     with reknit.run("book", plan=plan(ask=True)) as run:
         travel.book(1200)
     assert (travel.log, run.span.attributes[names.RUN_DRIFTED]) == (["book 1200"], True)

@@ -10,7 +10,7 @@ import typer
 
 from reknit.cli.common import connected, fail, plain, print_json
 from reknit.client.api import ApiError
-from reknit.guard.plans.entries import Saved
+from reknit.guard.plans.entries import CheckpointSaved
 from reknit.guard.plans.files import recorded_checkpoints
 from reknit.protocol import plan_names
 from reknit.protocol.records import Attributes, Span
@@ -59,7 +59,7 @@ def _reported(id: str, url: str | None) -> tuple[str, tuple[Span, ...]]:
     return detail.run.id, detail.spans
 
 
-def _local(run_id: str) -> tuple[list[Saved], list[str | None]]:
+def _local(run_id: str) -> tuple[list[CheckpointSaved], list[str | None]]:
     try:
         return recorded_checkpoints(run_id)
     except (sqlite3.Error, msgspec.DecodeError, OSError) as error:
@@ -70,7 +70,7 @@ def _is_local(span: Attributes) -> bool:
     return span.get(plan_names.CHECKPOINT_STORE) == "local"
 
 
-def _of_checkpoints(made: list[Saved], spans: list[Attributes]) -> Iterator[_Difference]:
+def _of_checkpoints(made: list[CheckpointSaved], spans: list[Attributes]) -> Iterator[_Difference]:
     reported = {span.get(plan_names.CHECKPOINT_ID): span for span in spans if _is_local(span)}
     for saved in made:
         span = reported.pop(saved.id, None)

@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 from reknit.evidence.dialects import TOOL_ARGUMENTS, TOOL_RESULTS, found_in
-from reknit.guard.loops import Action, replay
+from reknit.guard.limits.loops import Action, replay
 from reknit.protocol import names
 from reknit.protocol.records import Span
 

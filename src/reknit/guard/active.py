@@ -2,10 +2,10 @@
 
 from reknit.guard import state
 from reknit.guard.runs import current, open_frame
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 
 
-def active_guard(outside: Guard | None = None) -> Guard:
+def active_guard(outside: GuardState | None = None) -> GuardState:
     """The guard that a call made here belongs to: that of the run which it is in.
 
     Outside any run it belongs to `outside`, or else to the default guard.

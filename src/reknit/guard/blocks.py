@@ -15,12 +15,12 @@ from opentelemetry import trace
 from reknit.common.coroutines import Steps, run_steps, run_steps_async
 from reknit.guard import handle, outcomes, state
 from reknit.guard.active import active_guard
-from reknit.guard.budgets import Budget, Limit, Tally
-from reknit.guard.gate import Interceptor
 from reknit.guard.generators import bracket_async_generator, bracket_generator
+from reknit.guard.limits.budgets import Budget, Limit, Tally
 from reknit.guard.plans.spec import PlanSpec
-from reknit.guard.runs import Frame, Run, current, open_frame
+from reknit.guard.runs import Frame, RunState, current, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.guard.tool_calls.gate import Interceptor
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
 
@@ -50,20 +50,20 @@ class Block:
     attributes: Mapping[str, Any] | None = None  # on every span of the run
     plan: PlanSpec | None = None
     key: object = None  # names the piece of work across processes; a decorator's is a function of the arguments
-    guard: state.Guard | Callable[[], state.Guard] | None = None  # by default, the active one
+    guard: state.GuardState | Callable[[], state.GuardState] | None = None  # by default, the active one
 
     frame: Frame | None = None
     _plan_runner: "PlanRunner | None" = None
     _outer: Frame | None = None
     _token: Token[Frame | None] | None = None
 
-    def find_guard(self) -> state.Guard:
+    def find_guard(self) -> state.GuardState:
         """The guard that the block opens on."""
         if callable(self.guard):
             return self.guard()
         return self.guard or active_guard()
 
-    def open(self) -> Run:
+    def open(self) -> RunState:
         """Open the run or the step, and make it the one under way."""
         if self._token is not None:
             raise RuntimeError("this reknit.run(...) is already open; call reknit.run again, or use it as a decorator")
@@ -72,7 +72,7 @@ class Block:
             raise TypeError("a key can be a function only where reknit.run decorates one; here, give the key itself")
         with guard.lock:
             outer = open_frame()
-            left = current.get() or guard.adopter
+            left = current.get() or guard.default_frame
             if outer is None or outer.run.guard is not guard or self.leases is not None:
                 frame = self._new_run(guard, left=left)
             elif self.session in (None, outer.run.session) or names.FORK_OF in outer.run.stamps:
@@ -111,8 +111,8 @@ class Block:
         guard = run.guard
         try:
             shares_budget = self.frame.span is run.span and run.session in guard.sessions.shared
-            if shares_budget and guard.hear_of and run.session_tally:
-                yield functools.partial(guard.hear_of, run.session_tally)
+            if shares_budget and guard.fetch_spend and run.session_tally:
+                yield functools.partial(guard.fetch_spend, run.session_tally)
             if self._plan_runner is not None:
                 yield from self._plan_runner.begin()
         except BaseException as error:
@@ -159,7 +159,7 @@ class Block:
 
     def _new_run(
         self,
-        guard: state.Guard,
+        guard: state.GuardState,
         *,
         left: Frame | None = None,
         outer: Frame | None = None,
@@ -168,7 +168,7 @@ class Block:
         agent = self.agent or self.name
         own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
         span = LiveSpan(self.name, own, parent)
-        run = Run(guard, span, self.name, self.session, leases=self.leases, attributes=self.attributes, left=left)
+        run = RunState(guard, span, self.name, self.session, leases=self.leases, attributes=self.attributes, left=left)
         run.interceptors = [*self.interceptors, *run.interceptors]
         frame = Frame(run, run.span, agent, (run.tally,), ())
         if outer is not None:  # another session's run inside a run still spends the outer one's money
@@ -285,7 +285,7 @@ class _Attempt:
 
     def __enter__(self) -> Self:
         if self._block._plan_runner is not None:
-            self._block._plan_runner.case.callable_again = True
+            self._block._plan_runner.plan_state.callable_again = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:

@@ -7,11 +7,10 @@ from typing import Any, NoReturn
 
 from reknit.cures import cure_named
 from reknit.guard import outcomes
-from reknit.guard.budgets import Budget, Limit, Need
 from reknit.guard.errors import BudgetExceeded, ReknitError
-from reknit.guard.reservations import Reservation, crowded
-from reknit.guard.runs import Frame, Run, current
-from reknit.guard.state import Guard
+from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, limit_without_room
+from reknit.guard.runs import Frame, RunState, current
+from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
 from reknit.protocol import names
 
@@ -23,11 +22,11 @@ class Call:
     reservation: Reservation | None = None
     _identity: object = None
 
-    def __init__(self, guard: Guard, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
+    def __init__(self, guard: GuardState, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
         self.guard = guard
         span = LiveSpan(name, attributes, frame.span if frame is not None and frame.detached else None)
         self.span = span
-        frame = frame or current.get() or guard.adopter
+        frame = frame or current.get() or guard.default_frame
         with guard.lock:
             if frame is None or frame.run.ended is not None or frame.run.guard is not guard:
                 frame = self._own_run(frame)
@@ -44,9 +43,9 @@ class Call:
     def _own_run(self, left: Frame | None) -> Frame:
         """A call outside any run is a run of its own."""
         guard = self.guard
-        run = Run(guard, self.span, None, None, left=left)
+        run = RunState(guard, self.span, None, None, left=left)
         if left is None:
-            run.interceptors = guard.for_strays
+            run.interceptors = guard.runless_interceptors
         frame = Frame(run, self.span, None, (run.tally,), ())
         frame.detached = left is not None and left.detached
         if left is not None and left.run.guard is guard and left.run.binds_calls():
@@ -94,7 +93,7 @@ class Call:
                     break
             else:
                 if need is not None:
-                    if guard.acts and crowded(limits, need, now):
+                    if guard.acts and limit_without_room(limits, need, now):
                         return False
                     self.reservation = Reservation(need, self.frame.tallies, now)
                 for tally in self.frame.tallies:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol
 
 
-class Bracket(Protocol):
+class SuspendableBlock(Protocol):
     def __enter__(self) -> object: ...
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
     async def __aenter__(self) -> object: ...
@@ -13,7 +13,7 @@ class Bracket(Protocol):
     def resume(self) -> None: ...
 
 
-def bracket_generator(make: Callable[[], Bracket], function: Callable[..., Any]) -> Callable[..., Any]:
+def bracket_generator(make: Callable[[], SuspendableBlock], function: Callable[..., Any]) -> Callable[..., Any]:
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         block = make()
         with block:
@@ -37,7 +37,7 @@ def bracket_generator(make: Callable[[], Bracket], function: Callable[..., Any])
     return generate
 
 
-def bracket_async_generator(make: Callable[[], Bracket], function: Callable[..., Any]) -> Callable[..., Any]:
+def bracket_async_generator(make: Callable[[], SuspendableBlock], function: Callable[..., Any]) -> Callable[..., Any]:
     async def generate(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         block = make()
         async with block:

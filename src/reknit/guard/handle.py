@@ -16,7 +16,7 @@ class Run:
 
     __slots__ = ("_state",)
 
-    def __init__(self, state: runs.Run) -> None:
+    def __init__(self, state: runs.RunState) -> None:
         self._state = state
 
     @property
@@ -46,6 +46,6 @@ class Run:
         return f"<reknit.Run {self._state.name!r} {self.id}>"
 
 
-def state_of(run: Run) -> runs.Run:
+def state_of(run: Run) -> runs.RunState:
     """The guard's own record of a run."""
     return run._state

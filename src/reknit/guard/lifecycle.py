@@ -10,15 +10,15 @@ from uuid import uuid4
 
 from reknit.common import background
 from reknit.cures import cures_applied_by
-from reknit.guard import judge, termination
+from reknit.guard import termination
 from reknit.guard.active import active_guard
 from reknit.guard.client.approvals import ApprovalsClient
 from reknit.guard.client.connection import Connection
-from reknit.guard.client.leases import pull_leases
-from reknit.guard.client.poller import LeasePoller
+from reknit.guard.client.poller import LeasePoller, pull_leases
+from reknit.guard.judging import judge
 from reknit.guard.options import ExportOptions
 from reknit.guard.runs import current
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 from reknit.guard.telemetry.pipeline import Pipeline, describe
 from reknit.protocol import names
 from reknit.protocol.leases import Pull
@@ -34,10 +34,10 @@ class Connected:
     poller: LeasePoller
 
 
-connected: dict[Guard, Connected] = {}
+connected: dict[GuardState, Connected] = {}
 
 
-def connect(guard: Guard, export: ExportOptions, *, wait: bool = True) -> None:
+def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> None:
     """Start a guard's export and its pulls. With `wait`, wait briefly for its first leases."""
     agent = str(uuid4())
     resource = describe(export.service, export.version, export.environment, agent)
@@ -60,8 +60,8 @@ def connect(guard: Guard, export: ExportOptions, *, wait: bool = True) -> None:
     poller = LeasePoller(guard, identity, partial(pull_leases, connection))
     guard.emit = pipeline.emit
     guard.log = pipeline.log
-    guard.hear_of = poller.hear_of
-    guard.desk = ApprovalsClient(connection, Scope(identity.service, identity.environment))
+    guard.fetch_spend = poller.fetch_spend
+    guard.approvals_client = ApprovalsClient(connection, Scope(identity.service, identity.environment))
     connected[guard] = Connected(export, pipeline, poller)
     pipeline.start()
     poller.start(wait=wait)
@@ -71,13 +71,13 @@ def connect(guard: Guard, export: ExportOptions, *, wait: bool = True) -> None:
     termination.flush_first(disconnect_all)
 
 
-def is_connected_as(guard: Guard, export: ExportOptions) -> bool:
+def is_connected_as(guard: GuardState, export: ExportOptions) -> bool:
     """Whether the guard already reports in just this way."""
     found = connected.get(guard)
     return found is not None and found.export == export
 
 
-def flush(guards: Collection[Guard], timeout: float) -> bool:
+def flush(guards: Collection[GuardState], timeout: float) -> bool:
     """Send what these guards have waiting. False if any of it is still waiting after `timeout` seconds."""
     deadline = time.monotonic() + timeout
     sent = []
@@ -93,7 +93,7 @@ def flush(guards: Collection[Guard], timeout: float) -> bool:
     return all(sent)
 
 
-def disconnect(guards: Iterable[Guard]) -> None:
+def disconnect(guards: Iterable[GuardState]) -> None:
     """Send what these guards have waiting, all at once, and stop their threads. Their limits still hold."""
     with termination.flushing():
         leaving = {guard: connected.pop(guard) for guard in list(guards) if guard in connected}
@@ -102,7 +102,7 @@ def disconnect(guards: Iterable[Guard]) -> None:
                 end()
         judge.finish(leaving)
         for guard, parts in leaving.items():
-            guard.hear_of = None
+            guard.fetch_spend = None
             parts.pipeline.stop_listening()
             parts.poller.stop_pulling()
         background.finish([parts.pipeline.sorter for parts in leaving.values()])

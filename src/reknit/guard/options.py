@@ -9,7 +9,7 @@ from typing import TypeVar, cast, get_args
 from urllib.parse import urlsplit
 
 from reknit.formats.prices import Price
-from reknit.guard.budgets import Budget
+from reknit.guard.limits.budgets import Budget
 from reknit.guard.state import Mode, ToolOptions
 from reknit.protocol.roles import DEFAULT_PORT
 

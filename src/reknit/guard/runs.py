@@ -8,22 +8,22 @@ from time import time_ns
 from typing import TYPE_CHECKING, Any, Final
 
 from reknit.guard import state
-from reknit.guard.budgets import Limit, Tally
 from reknit.guard.errors import ReknitError
-from reknit.guard.loops import Loops
+from reknit.guard.limits.budgets import Limit, Tally
+from reknit.guard.limits.loops import Loops
 from reknit.guard.outcomes import ACTION, WOULD_EVENT, mark_failed
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import LiveSpan, attribute, text
 from reknit.protocol import names
 from reknit.protocol.leases import Lease, Start, held_out
 
 if TYPE_CHECKING:
-    from reknit.guard.gate import Interceptor
+    from reknit.guard.tool_calls.gate import Interceptor
 
-LINGER: Final = 60.0  # seconds for which a run's limits still bind the tasks and threads that it left behind
+LINGER_SECONDS: Final = 60.0  # seconds for which a run's limits still bind the tasks and threads that it left behind
 
 
-class Run:
+class RunState:
     """The guard's record of one run. Users get a `reknit.Run`, which shows a little of it."""
 
     # Class-level defaults keep a run, which every call outside one also makes, cheap.
@@ -50,7 +50,7 @@ class Run:
 
     def __init__(
         self,
-        guard: Guard,
+        guard: GuardState,
         span: LiveSpan,
         name: str | None,
         session: str | None,
@@ -108,7 +108,7 @@ class Run:
 
     def binds_calls(self) -> bool:
         """Whether its limits hold for the code that it started: while it is open, and for `LINGER` afterwards."""
-        return self.ended is None or self.guard.clock() - self.ended < LINGER
+        return self.ended is None or self.guard.clock() - self.ended < LINGER_SECONDS
 
     def cures(self) -> Sequence[Lease]:
         """The leases that this run is treated with now."""
@@ -215,7 +215,7 @@ class Run:
 class Frame:
     """Where in a run the code is: whose turn it is, and what its calls are charged to."""
 
-    run: Run
+    run: RunState
     span: LiveSpan
     agent: str | None
     tallies: tuple[Tally, ...]
@@ -237,11 +237,11 @@ current: ContextVar[Frame | None] = ContextVar("reknit_frame", default=None)
 
 def open_frame() -> Frame | None:
     """The frame of the run under way here."""
-    frame = current.get() or state.guard.adopter
+    frame = current.get() or state.guard.default_frame
     return frame if frame is not None and frame.run.ended is None else None
 
 
-def emit_score(guard: Guard, stamps: Mapping[str, Any], name: str, value: float, parent: LiveSpan | None) -> None:
+def emit_score(guard: GuardState, stamps: Mapping[str, Any], name: str, value: float, parent: LiveSpan | None) -> None:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not 0 <= value <= 1:
         raise ValueError(f"the score {name!r} must be a number from 0 to 1, not {value!r}")
     if guard.on:

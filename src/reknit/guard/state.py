@@ -12,15 +12,15 @@ from weakref import WeakValueDictionary
 
 from reknit.common.time import Clock
 from reknit.formats.prices import Price
-from reknit.guard.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
 from reknit.guard.held_leases import HeldLeases
+from reknit.guard.limits.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol.leases import Start
 
 if TYPE_CHECKING:
     from reknit.guard.client.approvals import ApprovalsClient
-    from reknit.guard.gate import Interceptor
-    from reknit.guard.runs import Frame, Run
+    from reknit.guard.runs import Frame, RunState
+    from reknit.guard.tool_calls.gate import Interceptor
 
 Mode = Literal["enforce", "observe", "off"]
 
@@ -61,7 +61,7 @@ class Settings:
 declared: dict[str, ToolOptions] = {}  # by `@reknit.tool`, for an adapter that meets the same tool
 
 
-class Guard:
+class GuardState:
     """One guard's leases, sessions and warnings, and the ways out for its telemetry.
 
     Without a connection it enforces all the same, and its telemetry goes nowhere.
@@ -74,7 +74,7 @@ class Guard:
         self.acts = settings.mode == "enforce"
         self.standalone = False  # a `reknit.Guard` holds it, so its runs stay its own whatever the default guard is
         self.declared: dict[str, ToolOptions] = {}  # by its own `tool` decorator
-        self.open_runs: dict[Run, None] = {}
+        self.open_runs: dict[RunState, None] = {}
         self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
         self.leases = HeldLeases(clock)
         self.sessions = SessionTallies(self._forgot_session)
@@ -85,10 +85,14 @@ class Guard:
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
         self.emit: Callable[[LiveSpan], None] = _discard
         self.log: Callable[[int, str], None] = _discard
-        self.adopter: Frame | None = None  # a fork with the process to itself takes the calls made outside any run
-        self.for_strays: Sequence[Interceptor] = ()  # while a fork shares the process: for calls outside any run
-        self.desk: ApprovalsClient | None = None  # the way to a person
-        self.hear_of: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
+        self.default_frame: Frame | None = (
+            None  # a fork with the process to itself takes the calls made outside any run
+        )
+        self.runless_interceptors: Sequence[
+            Interceptor
+        ] = ()  # while a fork shares the process: for calls outside any run
+        self.approvals_client: ApprovalsClient | None = None  # the way to a person
+        self.fetch_spend: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
         _guards[id(self)] = self
 
     def disconnect(self) -> None:
@@ -96,7 +100,7 @@ class Guard:
         self.leases.replace(())
         self.emit = _discard
         self.log = _discard
-        self.desk = None
+        self.approvals_client = None
 
     def tool_options(self, name: str) -> ToolOptions | None:
         """The options that the settings or a decorator give the tool of this name."""
@@ -126,10 +130,10 @@ def _discard(*telemetry: object) -> None:
     pass
 
 
-_guards: WeakValueDictionary[int, Guard] = WeakValueDictionary()
+_guards: WeakValueDictionary[int, GuardState] = WeakValueDictionary()
 
 
-def all_guards() -> list[Guard]:
+def all_guards() -> list[GuardState]:
     """Every guard in the process. It takes no lock, so a signal's handler may call it."""
     found = [reference() for reference in _guards.valuerefs()]
     return [guard for guard in found if guard is not None]
@@ -145,6 +149,6 @@ def _reset_in_child() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_in_child)
 
-IDLE: Final = Guard(Settings(mode="off"))
+IDLE: Final = GuardState(Settings(mode="off"))
 guard = IDLE  # the default guard, which `reknit.init` replaces
-stand_in: Callable[[Settings], Guard] | None = None  # in a test or a replay: gives each new guard, unconnected
+stand_in: Callable[[Settings], GuardState] | None = None  # in a test or a replay: gives each new guard, unconnected

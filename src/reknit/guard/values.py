@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from reknit.cures import cure_named
 from reknit.guard import state
 from reknit.guard.active import active_guard
-from reknit.guard.runs import Run, emit_score, open_frame
+from reknit.guard.runs import RunState, emit_score, open_frame
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
 
@@ -82,7 +82,7 @@ def score(run_id: str, name: str, value: float) -> None:
     record_score(active_guard(), run_id, name, value)
 
 
-def record_score(guard: state.Guard, run_id: str, name: str, value: float) -> None:
+def record_score(guard: state.GuardState, run_id: str, name: str, value: float) -> None:
     """Score a run of this guard's service."""
     if not isinstance(run_id, str) or not re.fullmatch(r"[0-9a-f]{16}([0-9a-f]{16})?", run_id.lower()):
         raise ValueError(f"{run_id!r} is not a run's id; pass the `id` of what `reknit.run` gave")
@@ -95,14 +95,14 @@ def record_score(guard: state.Guard, run_id: str, name: str, value: float) -> No
         emit_score(guard, {names.RUN_ID: run_id.lower()}, name, value, None)
 
 
-def _run_for(kind: str, name: str) -> Run | None:
+def _run_for(kind: str, name: str) -> RunState | None:
     frame = open_frame()
     if frame is None and state.guard.on:
         state.guard.warn(f"the {kind} {name} is read outside any run, where no cure can change it")
     return frame.run if frame is not None and frame.run.guard.on else None
 
 
-def _changed(run: Run, lease: Lease, change: str) -> None:
+def _changed(run: RunState, lease: Lease, change: str) -> None:
     if change not in run.said:
         run.said.add(change)
         run.cured(run.span, lease.cure, change, lease)

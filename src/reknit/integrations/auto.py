@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Final
 
 from reknit.guard.active import active_guard
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 from reknit.integrations.patching import Patch, PatchTarget
 
 DISABLE_VARIABLE: Final = "REKNIT_DISABLE_PATCHES"
@@ -72,7 +72,7 @@ def _known_names(given: Iterable[str] | str, where: str) -> frozenset[str]:
     return names
 
 
-def install(guard: Guard | None = None, *, disabled: frozenset[str] | None = None) -> None:
+def install(guard: GuardState | None = None, *, disabled: frozenset[str] | None = None) -> None:
     """Patch every library but those `disabled`, and tell a guard, by default the active one, what is unguarded.
 
     Without `disabled`, the last choice stands. Patches stay for the life of the process, and do nothing while the guard

@@ -7,14 +7,14 @@ from opentelemetry import trace
 
 from reknit.guard import outcomes
 from reknit.guard.blocks import Block
-from reknit.guard.runs import Frame, Run, current
+from reknit.guard.runs import Frame, RunState, current
 from reknit.protocol import names
 
 
 class Invocation(Block):
     """One invocation of a framework's agent or graph: a run or, inside one, a step."""
 
-    def open(self) -> Run:
+    def open(self) -> RunState:
         """Open the block, and name its run on another instrumentor's span of the same invocation."""
         around = trace.get_current_span()
         run = super().open()

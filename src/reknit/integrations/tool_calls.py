@@ -6,12 +6,12 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, Final, Self, TypeVar
 
 from reknit.common.coroutines import wait_for
-from reknit.guard import gate, outcomes
+from reknit.guard import outcomes
 from reknit.guard.active import active_guard
-from reknit.guard.adapted import adapted
 from reknit.guard.errors import CircuitOpen, ReknitError
-from reknit.guard.gate import ToolCall
 from reknit.guard.telemetry.spans import text
+from reknit.guard.tool_calls import gate
+from reknit.guard.tool_calls.gate import ToolCall, adapted
 from reknit.protocol import names
 
 CALL_ID: Final = "gen_ai.tool.call.id"

@@ -52,7 +52,7 @@ class Approval(Question):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Background:
+class ViolationContext:
     """What the supervisor knows that bears on a violation."""
 
     violations: int = 0  # by the other runs of the same trace

@@ -10,7 +10,7 @@ from reknit.common.figures import dollars, elapsed, level, number
 from reknit.evidence.attributes import REPEAT, amount, count
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.walk import walk
-from reknit.guard import grounding
+from reknit.guard.judging import grounding
 from reknit.protocol import names, plan_names
 from reknit.protocol.records import Attributes, RunSummary, Scope, Span
 

@@ -6,11 +6,11 @@ import msgspec
 
 from reknit.common.background import Unreachable
 from reknit.guard.client.connection import Connection
-from reknit.protocol.approvals import Background, Question, State
+from reknit.protocol.approvals import Question, State, ViolationContext
 from reknit.protocol.records import Scope
 
-_BRIEFLY: Final = 0.5  # seconds, for what a run can do without
-_PATIENTLY: Final = 10.0
+_SHORT_TIMEOUT_SECONDS: Final = 0.5  # seconds, for what a run can do without
+_TIMEOUT_SECONDS: Final = 10.0
 
 
 class ApprovalReply(NamedTuple):
@@ -33,23 +33,23 @@ class ApprovalsClient:
         self.scope = scope
 
     def ask(self, question: Question, wait: float = 0.0) -> ApprovalReply:
-        reply = self._post(f"approvals?wait={wait:.2f}", question, _Reply, wait + _PATIENTLY)
+        reply = self._post(f"approvals?wait={wait:.2f}", question, _Reply, wait + _TIMEOUT_SECONDS)
         return ApprovalReply(reply.state, reply.note, reply.result)
 
     def use(self, id: str, claim: str) -> None:
-        self._post(f"approvals/{id}/use", {"claim": claim}, _Reply, _PATIENTLY)
+        self._post(f"approvals/{id}/use", {"claim": claim}, _Reply, _TIMEOUT_SECONDS)
 
     def withdraw(self, id: str, note: str) -> None:
-        self._post(f"approvals/{id}/withdraw", {"note": note}, _Reply, 2 * _BRIEFLY)
+        self._post(f"approvals/{id}/withdraw", {"note": note}, _Reply, 2 * _SHORT_TIMEOUT_SECONDS)
 
-    def background(self, run_id: str, trace_id: str, spans_services: bool) -> Background:
+    def background(self, run_id: str, trace_id: str, spans_services: bool) -> ViolationContext:
         body = {"run_id": run_id, "trace_id": trace_id, "spans_services": spans_services}
-        found: Background = self._post("plans/background", body, Background, _BRIEFLY)
+        found: ViolationContext = self._post("plans/background", body, ViolationContext, _SHORT_TIMEOUT_SECONDS)
         return found
 
     def insight(self, run_id: str, trace_id: str, explanation: str) -> str | None:
         body = {"run_id": run_id, "trace_id": trace_id, "explanation": explanation}
-        found: str | None = self._post("plans/insight", body, str | None, _PATIENTLY)
+        found: str | None = self._post("plans/insight", body, str | None, _TIMEOUT_SECONDS)
         return found
 
     def _post(self, path: str, body: object, kind: Any, timeout: float) -> Any:

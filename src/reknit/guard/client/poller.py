@@ -6,9 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Final
 
-from reknit.common.background import Worker
-from reknit.guard.budgets import Tally
-from reknit.guard.state import Guard
+import msgspec
+
+from reknit.common.background import Unreachable, Worker
+from reknit.guard.client.connection import Connection
+from reknit.guard.limits.budgets import Tally
+from reknit.guard.state import GuardState
 from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.protocol.leases import Pull, PullReply, Start
 
@@ -16,18 +19,27 @@ _MOST_STARTS: Final = 5000  # in one pull
 _MOST_SESSIONS: Final = 500
 _SHARE_EVERY: Final = 0.5  # seconds
 _SHARE_FOR: Final = 5.0  # after a session's last call
-_BRIEFLY: Final = 0.5  # the longest that the agent's own thread waits for the supervisor
+_SHORT_TIMEOUT_SECONDS: Final = 0.5  # the longest that the agent's own thread waits for the supervisor
+_LONGEST_HOLD: Final = 10.0  # seconds for which the supervisor may keep a pull waiting
+
+
+def pull_leases(connection: Connection, pull: Pull) -> PullReply:
+    timeout = 5 + (_LONGEST_HOLD if pull.wait else 0)
+    reply = connection.post("/api/v1/leases/pull", msgspec.json.encode(pull), "application/json", timeout=timeout)
+    if reply is None:
+        raise Unreachable("the supervisor refused the pull")
+    return msgspec.json.decode(reply, type=PullReply)
 
 
 class LeasePoller:
-    def __init__(self, guard: Guard, identity: Pull, send: Callable[[Pull], PullReply]) -> None:
+    def __init__(self, guard: GuardState, identity: Pull, send: Callable[[Pull], PullReply]) -> None:
         self._guard = guard
         self._identity = identity
         self._send = send
         self._revision = ""
         self._starts: tuple[Start, ...] = ()  # sent, and not yet acknowledged
         self._tried = threading.Event()
-        self._heard = threading.Condition()
+        self._fetched = threading.Condition()
         self._slow = False
         self._flushes = FlushRequests()
         self._puller = Worker("leases", self._pull, 0.05)
@@ -38,7 +50,7 @@ class LeasePoller:
         self._puller.start()
         self.sharer.start()
         if wait:  # so that even the first run of a short-lived process is cured
-            self._slow = not self._tried.wait(_BRIEFLY)
+            self._slow = not self._tried.wait(_SHORT_TIMEOUT_SECONDS)
 
     def stop_pulling(self) -> None:
         self._puller.stop()
@@ -47,14 +59,16 @@ class LeasePoller:
         """Report the starts and the spending that wait. False if the supervisor has not taken them in time."""
         return not self._puller.failing and self._flushes.wait(self.sharer, deadline)
 
-    def hear_of(self, tally: Tally) -> None:
+    def fetch_spend(self, tally: Tally) -> None:
         """Wait for a session's totals elsewhere, unless the supervisor is known to be away or slow."""
-        if self._slow or self._puller.failing or self.sharer.failing or self._guard.clock() - tally.heard < 1:
+        if self._slow or self._puller.failing or self.sharer.failing or self._guard.clock() - tally.fetched_at < 1:
             return
-        before = tally.heard
+        before = tally.fetched_at
         self.sharer.wake()
-        with self._heard:
-            self._slow = not self._heard.wait_for(lambda: tally.heard > before or self.sharer.failing, _BRIEFLY)
+        with self._fetched:
+            self._slow = not self._fetched.wait_for(
+                lambda: tally.fetched_at > before or self.sharer.failing, _SHORT_TIMEOUT_SECONDS
+            )
 
     def _report(self) -> Pull:
         guard = self._guard
@@ -101,9 +115,9 @@ class LeasePoller:
             shared = guard.sessions.shared
             since = guard.clock() - _SHARE_FOR
             for session, (tally, used) in list(shared.items()):
-                if used < since and tally.heard > used and not tally.runs:
+                if used < since and tally.fetched_at > used and not tally.runs:
                     del shared[session]
-            stalest_first = sorted(shared.items(), key=lambda item: item[1][0].heard)
+            stalest_first = sorted(shared.items(), key=lambda item: item[1][0].fetched_at)
             due = dict(stalest_first[:_MOST_SESSIONS])
             spent = {session: tally.totals() for session, (tally, _) in due.items()}
         if not (spent or leaving or flushing):
@@ -114,9 +128,9 @@ class LeasePoller:
         asked = guard.clock()
         with self.sharer.waiting():
             reply = self._send(pull)
-        with self._heard:
+        with self._fetched:
             for session, (tally, _) in due.items():
                 tally.elsewhere = reply.spent_elsewhere.get(session, tally.elsewhere)
-                tally.heard = asked
-            self._slow = guard.clock() - asked > _BRIEFLY
-            self._heard.notify_all()
+                tally.fetched_at = asked
+            self._slow = guard.clock() - asked > _SHORT_TIMEOUT_SECONDS
+            self._fetched.notify_all()

@@ -5,15 +5,14 @@ from time import time_ns
 from typing import Final
 
 from reknit.formats import WireRequest
-from reknit.guard.budgets import Limit, Need
 from reknit.guard.calls import Call
 from reknit.guard.errors import BudgetExceeded
+from reknit.guard.limits.budgets import Limit, Need, limit_without_room
 from reknit.guard.model_calls.costs import need_of
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.request import OutgoingRequest
-from reknit.guard.reservations import crowded
 from reknit.guard.runs import Frame
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import captured, text
 from reknit.protocol import names
 
@@ -33,7 +32,7 @@ class PendingModelCall(Call):
     _need: Need | None = None
 
     def __init__(
-        self, guard: Guard, endpoint: Endpoint, wire: WireRequest, frame: Frame | None, trim_to: int | None
+        self, guard: GuardState, endpoint: Endpoint, wire: WireRequest, frame: Frame | None, trim_to: int | None
     ) -> None:
         asked = text(endpoint.format.model(wire) or "unknown")
         attributes = {
@@ -104,7 +103,7 @@ class PendingModelCall(Call):
         with self.guard.lock:
             limits = self.limits()
             now = self.guard.clock()
-            limit = crowded(limits, need, now)
+            limit = limit_without_room(limits, need, now)
             if limit is None or any(one.shortfall(need, now) for one in limits):
                 return False
             if any(held.can_settle(now, blocked_thread) for held in list(limit.tally.reservations or ())):

@@ -4,7 +4,7 @@ from math import ceil
 from typing import Final
 
 from reknit.formats import Usage
-from reknit.guard.budgets import UNCAPPED_OUTPUT, Need
+from reknit.guard.limits.budgets import UNCAPPED_OUTPUT, Need
 from reknit.guard.model_calls.request import OutgoingRequest
 
 _MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it

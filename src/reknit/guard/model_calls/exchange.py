@@ -11,7 +11,7 @@ from reknit.guard.model_calls.costs import estimated_usage
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.streams import ResponseStream
 from reknit.guard.runs import Frame
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 
 
 class HttpStatusError(Exception):
@@ -52,7 +52,7 @@ class ModelExchange:
     _call: ModelCall | None = None  # the one that has begun, and whose outcome is not yet reported
     _trim_to: int | None = None
 
-    def __init__(self, guard: Guard, endpoint: Endpoint, request: WireRequest, frame: Frame | None = None) -> None:
+    def __init__(self, guard: GuardState, endpoint: Endpoint, request: WireRequest, frame: Frame | None = None) -> None:
         self._guard = guard
         self._endpoint = endpoint
         self._request = request

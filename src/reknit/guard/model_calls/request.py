@@ -5,7 +5,7 @@ from reknit.formats import WireRequest
 from reknit.formats.prices import Price, listed_price
 from reknit.formats.trimming import trim
 from reknit.guard.model_calls.endpoint import Endpoint
-from reknit.guard.runs import Run
+from reknit.guard.runs import RunState
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
@@ -17,7 +17,7 @@ class OutgoingRequest:
     note: str | None = None  # the run's note to the model, if this request carries it
     relied_on_estimate = False  # a trim or a budget did, so the provider's count is worth learning from
 
-    def __init__(self, endpoint: Endpoint, wire: WireRequest, asked: str, run: Run, span: LiveSpan) -> None:
+    def __init__(self, endpoint: Endpoint, wire: WireRequest, asked: str, run: RunState, span: LiveSpan) -> None:
         self.endpoint = endpoint
         self.format = endpoint.format
         self.wire = wire  # what is to be sent; the caller's own object until something changes

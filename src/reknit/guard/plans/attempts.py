@@ -8,16 +8,16 @@ from typing import Any, Final, NamedTuple, cast
 import msgspec
 
 from reknit.common.coroutines import Steps
-from reknit.guard.budgets import Budget, Limit, Need, Tally
 from reknit.guard.errors import ReknitError
-from reknit.guard.gate import Interceptor, ToolCall
+from reknit.guard.limits.budgets import Budget, Limit, Need, Tally
 from reknit.guard.plans import approvals, entries, rollback, rules
-from reknit.guard.plans.entries import Became, Began, Dealt, Outcome, Write
+from reknit.guard.plans.entries import CallBegan, CallChanged, Outcome, ViolationResolved, Write
 from reknit.guard.plans.rules import Action, Assessment
 from reknit.guard.plans.state import PlanState
 from reknit.guard.plans.violations import Violation, left_open
 from reknit.guard.runs import Frame
 from reknit.guard.telemetry.spans import LiveSpan
+from reknit.guard.tool_calls.gate import Interceptor, ToolCall
 from reknit.protocol import plan_names
 
 _NOWHERE: Final = ("", "")
@@ -38,9 +38,9 @@ class PlanAttempt(Limit, Interceptor):
     off a try that has been rolled back, so that a straggler from it can make no call.
     """
 
-    def __init__(self, case: PlanState) -> None:
+    def __init__(self, plan_state: PlanState) -> None:
         super().__init__(_NO_BUDGET, Tally(), "the plan", 0.0, inner=True)
-        self.case = case
+        self.plan_state = plan_state
         self._open: dict[ToolCall, int] = {}
 
     def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> None:
@@ -51,11 +51,11 @@ class PlanAttempt(Limit, Interceptor):
         violation = self._check(call)
         while violation is not None:
             try:
-                action = yield violation.deliberate
+                action = yield violation.decide
             finally:
                 violation.cancelled.set()  # an async caller may have left it running in its thread
             violation = self._conclude(violation, action)
-        store = self.case.journal.store
+        store = self.plan_state.journal.store
         if store is not None and store.behind:
             with self._unless_stored(call):
                 yield store.flush
@@ -63,57 +63,57 @@ class PlanAttempt(Limit, Interceptor):
     def after(self, call: ToolCall, result: Any, error: BaseException | None) -> None:
         if (id := self._open.pop(call, None)) is None:
             return
-        case = self.case
+        plan_state = self.plan_state
         outcome = _outcome(call, result, error)
-        entry = Became(id, outcome, real=not call.answered)
+        entry = CallChanged(id, outcome, real=not call.answered)
         if outcome == "succeeded" and not call.options.read_only:
-            case.originals[id] = call.options, dict(call.arguments), result
+            plan_state.originals[id] = call.options, dict(call.arguments), result
             try:
                 entry.result = entries.data(result)
             except Exception:
                 entry.recorded = False
-        with case.lock:
-            case.lock.notify_all()
-            if case.journal.calls[id].state == "begun":  # or else a person has spoken for it
-                case.journal.add(entry)
+        with plan_state.lock:
+            plan_state.lock.notify_all()
+            if plan_state.journal.calls[id].state == "begun":  # or else a person has spoken for it
+                plan_state.journal.add(entry)
 
     def _check(self, call: ToolCall) -> Violation | None:
         """Admits a call that is within the plan."""
-        case = self.case
-        plan = self.case.plan
+        plan_state = self.plan_state
+        plan = self.plan_state.plan
         read_only = call.options.read_only
         if (read_only and (plan is None or rules.is_free(plan, call.name, True))) or rollback.compensating.get():
             return None
-        where = _NOWHERE if case.host is None else case.host.whereabouts()
+        where = _NOWHERE if plan_state.host is None else plan_state.host.whereabouts()
         try:
-            arguments = entries.spelled(dict(call.arguments))
+            arguments = entries.canonical_json(dict(call.arguments))
         except Exception as error:
-            raise case.stop(f"The arguments of {call.name} cannot be read ({type(error).__name__}).") from error
-        with case.lock:
-            self._check_fence()
-            if made := case.journal.made_already(where[0], call.name, arguments):
+            raise plan_state.stop(f"The arguments of {call.name} cannot be read ({type(error).__name__}).") from error
+        with plan_state.lock:
+            self._check_not_stopped()
+            if made := plan_state.journal.made_already(where[0], call.name, arguments):
                 self._replay(call, made)
                 return None
             assessment = rules.FREE
             if plan is not None:
-                assessment = rules.assess(plan, case.journal.progress, call.name, call.arguments, read_only)
+                assessment = rules.assess(plan, plan_state.journal.progress, call.name, call.arguments, read_only)
                 # A person's answer stands, even if the call has come within the plan while they thought.
-                if assessment.broken or left_open(case, where[0], call.name, arguments):
-                    return Violation(case, plan, call, arguments, assessment, where)
+                if assessment.broken or left_open(plan_state, where[0], call.name, arguments):
+                    return Violation(plan_state, plan, call, arguments, assessment, where)
             self._admit(_Proposed(call, arguments, assessment, where))
         if assessment.step is not None:
             found = {plan_names.STEP: assessment.step, plan_names.SCORE: 0.0, plan_names.ACTION: "continue"}
-            case.emit(LiveSpan(plan_names.EVALUATION, found, call.span))
+            plan_state.emit(LiveSpan(plan_names.EVALUATION, found, call.span))
         return None
 
-    def _check_fence(self) -> None:
-        if (refusal := self.case.run.stop or self.refusal) is not None:
+    def _check_not_stopped(self) -> None:
+        if (refusal := self.plan_state.run.stop or self.refusal) is not None:
             raise copy(refusal)
 
     def _replay(self, call: ToolCall, made: Write) -> None:
         if made.began.read_only:
             return  # it runs again, on the step that it has used
-        original = self.case.originals.get(made.began.id)
+        original = self.plan_state.originals.get(made.began.id)
         if made.state not in ("succeeded", "kept") or not (original or made.recorded):
             raise approvals.not_repeated(call.name)
         call.answer(original[2] if original else made.result)
@@ -121,16 +121,18 @@ class PlanAttempt(Limit, Interceptor):
 
     def _admit(self, proposed: _Proposed, approved: str | None = None) -> None:
         """Under the lock."""
-        case = self.case
+        plan_state = self.plan_state
         (call, arguments, (step, adds, _), (task, place)) = proposed
-        id = len(case.journal.calls)
+        id = len(plan_state.journal.calls)
         read_only = call.options.read_only
-        began = Began(id, case.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place)
+        began = CallBegan(
+            id, plan_state.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place
+        )
         began.shared = not read_only and self._others_rely_on(call)
         try:
-            case.journal.add(began)
+            plan_state.journal.add(began)
         except Exception:
-            with case.recording():
+            with plan_state.recording():
                 raise
         self._open[call] = id
         if step is not None:
@@ -143,40 +145,44 @@ class PlanAttempt(Limit, Interceptor):
             if other is self:
                 outer = False
             elif isinstance(other, PlanAttempt):
-                case = other.case
-                if case.key is not None or case.thread is not None or (outer and case.plan and case.callable_again):
+                plan_state = other.plan_state
+                if (
+                    plan_state.key is not None
+                    or plan_state.thread is not None
+                    or (outer and plan_state.plan and plan_state.callable_again)
+                ):
                     return True
         return False
 
     def _conclude(self, violation: Violation, action: Action) -> Violation | None:
         """Gives a new violation if other calls have meanwhile made this one break more of the plan."""
-        case = self.case
+        plan_state = self.plan_state
         call = violation.call
         if action == "continue":
-            if violation.approved and bytes(entries.spelled(dict(call.arguments))) != bytes(violation.arguments):
-                raise case.stop(f"The arguments of {call.name} changed while a person was approving them.")
-            with case.lock:
-                self._check_fence()
+            if violation.approved and bytes(entries.canonical_json(dict(call.arguments))) != bytes(violation.arguments):
+                raise plan_state.stop(f"The arguments of {call.name} changed while a person was approving them.")
+            with plan_state.lock:
+                self._check_not_stopped()
                 plan = violation.plan
                 arguments = violation.arguments
                 where = violation.where
-                now = rules.assess(plan, case.journal.progress, call.name, call.arguments, call.options.read_only)
+                now = rules.assess(plan, plan_state.journal.progress, call.name, call.arguments, call.options.read_only)
                 if all(one.clause in violation.violated.clauses for one in now.broken):
                     self._admit(_Proposed(call, arguments, now, where), violation.approved)
                     return None
-            case.note(Dealt(violation.violated.id, "overtaken"))
-            return Violation(case, plan, call, arguments, now, where)
+            plan_state.note(ViolationResolved(violation.violated.id, "overtaken"))
+            return Violation(plan_state, plan, call, arguments, now, where)
         assert violation.refusal is not None
         if action == "roll_back":
             self.refusal = self.refusal or cast(Any, violation.refusal)
         else:
-            case.run.latch(violation.refusal)
+            plan_state.run.latch(violation.refusal)
         raise violation.refusal
 
     @contextmanager
     def _unless_stored(self, call: ToolCall) -> Iterator[None]:
         """A call whose beginning could not be made durable, or that was cancelled meanwhile, is never made."""
-        with self.case.recording():
+        with self.plan_state.recording():
             try:
                 yield
             except BaseException:

@@ -30,7 +30,7 @@ def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | Non
     """
     if not isinstance(label, str) or not label:
         raise TypeError('a checkpoint needs a label, as in reknit.checkpoint("searched", {"flights": flights})')
-    if (case := _required("checkpoint")) is None:
+    if (plan_state := _required("checkpoint")) is None:
         return None
     frame = open_frame()
     refusal = frame.refusal() if frame else None
@@ -45,17 +45,17 @@ def checkpoint(label: str, state: Any = None, *, safe: bool = True) -> str | Non
         raise TypeError(f"the checkpoint {label!r} must hold what JSON can: {error}") from None
     if len(encoded) > LARGEST:
         raise ValueError(f"the checkpoint {label!r} is larger than {LARGEST // 2**20} MiB")
-    with case.lock:
-        journal = case.journal
-        if journal.store is None and case.live:
-            _make_durable(case)
+    with plan_state.lock:
+        journal = plan_state.journal
+        if journal.store is None and plan_state.live:
+            _make_durable(plan_state)
         id = urandom(8).hex()
-        saved = entries.Saved(
-            id, case.run.id, text(label), encoded, journal.step, safe, len(journal.calls), journal.ahead()
+        saved = entries.CheckpointSaved(
+            id, plan_state.run.id, text(label), encoded, journal.step, safe, len(journal.calls), journal.ahead()
         )
-        with case.recording():
+        with plan_state.recording():
             journal.add(saved)
-    case.emit_checkpoint(span, saved)
+    plan_state.emit_checkpoint(span, saved)
     return id
 
 
@@ -68,15 +68,15 @@ def restore(kind: Any = Any) -> Any:
     Example:
         state = reknit.restore() or {"flights": search("LHR", "JFK")}
     """
-    if (case := _required("restore")) is None:
+    if (plan_state := _required("restore")) is None:
         return None
-    with case.lock:
-        if not case.journal.checkpoints:
+    with plan_state.lock:
+        if not plan_state.journal.checkpoints:
             return None
-        saved = case.journal.checkpoints[-1]
-        case.journal.skip_to(saved)
-    if saved.run_id != case.run.id and not case.rolled_back_here:
-        case.emit_checkpoint(LiveSpan(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
+        saved = plan_state.journal.checkpoints[-1]
+        plan_state.journal.skip_to(saved)
+    if saved.run_id != plan_state.run.id and not plan_state.rolled_back_here:
+        plan_state.emit_checkpoint(LiveSpan(plan_names.CHECKPOINT_RESTORED, {plan_names.RESUMED: True}), saved)
     return msgspec.json.decode(saved.state, type=kind, dec_hook=_as_model)
 
 
@@ -86,8 +86,8 @@ def violations() -> list[str]:
     Example:
         limit = 300 if reknit.violations() else 400
     """
-    case = _current()
-    return list(case.journal.lessons) if case else []
+    plan_state = _current()
+    return list(plan_state.journal.rollback_reasons) if plan_state else []
 
 
 def _as_model(model: Any, value: Any) -> Any:
@@ -98,22 +98,22 @@ def _current() -> "PlanState | None":
     from reknit.guard.plans.attempts import attempt_in  # late, as are the others: it keeps `import reknit` light
 
     attempt = attempt_in(open_frame())
-    return attempt.case if attempt else None
+    return attempt.plan_state if attempt else None
 
 
 def _required(doing: str) -> "PlanState | None":
-    if (case := _current()) is not None:
-        return case
+    if (plan_state := _current()) is not None:
+        return plan_state
     if active_guard().on:
         raise RuntimeError(f"reknit.{doing} works inside a reknit.run that has a plan or a key")
     return None
 
 
-def _make_durable(case: "PlanState") -> None:
+def _make_durable(plan_state: "PlanState") -> None:
     """A run without a key cannot be resumed, so it loses only its record if the disk refuses."""
     from reknit.guard.plans.files import LocalStore
 
     try:
-        case.journal.keep_in(LocalStore((case.run.id, urandom(8).hex()), case.run.id, shared=False))
+        plan_state.journal.keep_in(LocalStore((plan_state.run.id, urandom(8).hex()), plan_state.run.id, shared=False))
     except Exception as error:
-        case.run.guard.fault("writing a checkpoint to disk", error)
+        plan_state.run.guard.fault("writing a checkpoint to disk", error)

@@ -1,4 +1,7 @@
-"""What a journal holds. Entries are only ever added, each before the thing that it announces is done."""
+"""What a journal holds. Entries are only ever added, each before the thing that it announces is done.
+
+The tags and the fields' names are stored, so neither may change.
+"""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ class Entry(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
     spent: dict[str, float] = {}  # by the run so far, in all processes
 
 
-class Began(Entry):
+class CallBegan(Entry, tag="Began"):
     id: int
     run_id: str
     tool: str
@@ -41,7 +44,7 @@ class Began(Entry):
     shared: bool = False  # another run's journal relies on it too
 
 
-class Became(Entry):
+class CallChanged(Entry, tag="Became"):
     call: int
     outcome: Outcome
     result: msgspec.Raw = NULL
@@ -49,7 +52,7 @@ class Became(Entry):
     real: bool = True  # false if something stood in for the tool
 
 
-class Saved(Entry):
+class CheckpointSaved(Entry, tag="Saved"):
     id: str
     run_id: str
     label: str
@@ -60,7 +63,7 @@ class Saved(Entry):
     ahead: list[int] = []  # those of them that the state knows nothing of
 
 
-class Violated(Entry):
+class ViolationFound(Entry, tag="Violated"):
     id: str
     call: str  # a digest of the task, the tool and the arguments
     sentence: str
@@ -69,20 +72,20 @@ class Violated(Entry):
     step: str | None = None  # the one that the call came nearest to
 
 
-class Asked(Entry):
+class QuestionAsked(Entry, tag="Asked"):
     subject: str
     question: Question
     deadline: float
 
 
-class Answered(Entry):
+class QuestionAnswered(Entry, tag="Answered"):
     subject: str
     state: State
     note: str | None = None
     result: str | None = None
 
 
-class Dealt(Entry):
+class ViolationResolved(Entry, tag="Dealt"):
     """What became of a violation, unless its call was approved and made."""
 
     violation: str
@@ -90,20 +93,31 @@ class Dealt(Entry):
     place: str = ""
 
 
-class RolledBack(Entry):
+class RolledBack(Entry, tag="RolledBack"):
     run_id: str
     checkpoint: str | None  # None is the run's start
 
 
-class NewTurn(Entry):
+class NewTurn(Entry, tag="NewTurn"):
     """A thread is given new input. The plan's counts and the spend go on; its violations are history."""
 
 
-class Left(Entry):
+class ProcessLeft(Entry, tag="Left"):
     """A process is done with the run; this carries what it spent since its last entry."""
 
 
-AnyEntry = Began | Became | Saved | Violated | Asked | Answered | Dealt | RolledBack | NewTurn | Left
+AnyEntry = (
+    CallBegan
+    | CallChanged
+    | CheckpointSaved
+    | ViolationFound
+    | QuestionAsked
+    | QuestionAnswered
+    | ViolationResolved
+    | RolledBack
+    | NewTurn
+    | ProcessLeft
+)
 encode: Final = msgspec.json.Encoder().encode
 decode: Final = msgspec.json.Decoder(AnyEntry).decode
 
@@ -112,9 +126,9 @@ decode: Final = msgspec.json.Decoder(AnyEntry).decode
 class Write:
     """A call that the journal follows: every write, and each read that a step counts."""
 
-    began: Began
+    began: CallBegan
     state: Outcome = "begun"
-    ending: Became | None = None  # how the call itself ended
+    ending: CallChanged | None = None  # how the call itself ended
 
     @property
     def tool(self) -> str:
@@ -149,7 +163,7 @@ def data(value: Any) -> msgspec.Raw:
     return msgspec.Raw(_as_data(value))
 
 
-def spelled(arguments: dict[str, Any]) -> msgspec.Raw:
+def canonical_json(arguments: dict[str, Any]) -> msgspec.Raw:
     """The same for the same arguments, in any process."""
     try:
         return msgspec.Raw(_in_order(arguments))
@@ -157,5 +171,5 @@ def spelled(arguments: dict[str, Any]) -> msgspec.Raw:
         if len(arguments) == 1:
             return msgspec.Raw(_in_order({name: ascii(value) for name, value in arguments.items()}))
         return msgspec.Raw(
-            _in_order({name: msgspec.json.decode(spelled({"": value}))[""] for name, value in arguments.items()})
+            _in_order({name: msgspec.json.decode(canonical_json({"": value}))[""] for name, value in arguments.items()})
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from reknit.guard.plans import entries
-from reknit.guard.plans.entries import Saved, Write
+from reknit.guard.plans.entries import CheckpointSaved, Write
 from reknit.guard.plans.journal import Journal
 from reknit.protocol.roles import home
 
@@ -127,11 +127,11 @@ def recorded_writes(run_id: str) -> list[Write]:
     return [call for call in journal.calls if not call.began.read_only]
 
 
-def recorded_checkpoints(run_id: str) -> tuple[list[Saved], list[str | None]]:
+def recorded_checkpoints(run_id: str) -> tuple[list[CheckpointSaved], list[str | None]]:
     """The checkpoints that a run made, and the ids of those that it was rolled back to."""
     with _of_run(run_id) as rows:
         found = list(map(entries.decode, rows))
-    made = [entry for entry in found if isinstance(entry, Saved) and entry.run_id == run_id]
+    made = [entry for entry in found if isinstance(entry, CheckpointSaved) and entry.run_id == run_id]
     return made, [
         entry.checkpoint for entry in found if isinstance(entry, entries.RolledBack) and entry.run_id == run_id
     ]

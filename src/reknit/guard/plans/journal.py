@@ -6,12 +6,22 @@ from typing import Final, Protocol
 import msgspec
 
 from reknit.guard.plans import entries
-from reknit.guard.plans.entries import Answered, AnyEntry, Asked, Became, Began, Dealt, Saved, Violated, Write
+from reknit.guard.plans.entries import (
+    AnyEntry,
+    CallBegan,
+    CallChanged,
+    CheckpointSaved,
+    QuestionAnswered,
+    QuestionAsked,
+    ViolationFound,
+    ViolationResolved,
+    Write,
+)
 from reknit.guard.plans.rules import Progress
 
 _GIVEN_BACK: Final = ("failed", "undone")
 _SUCCEEDED: Final = ("succeeded", "kept", "presumed", "undoing")
-_AUDITED: Final = (Saved, entries.RolledBack)
+_AUDITED: Final = (CheckpointSaved, entries.RolledBack)
 
 
 class Store(Protocol):
@@ -34,23 +44,25 @@ class Journal:
         self.store: Store | None = None
         self.progress = Progress()
         self.calls: list[Write] = []
-        self.checkpoints: list[Saved] = []  # without those that a rollback went back past
-        self.violations: dict[str, Violated] = {}
-        self.undecided: dict[str, Violated] = {}
-        self.unforgiven: set[str] = set()  # neither approved nor rolled back
-        self.questions: dict[str, Asked] = {}  # by subject
-        self.answers: dict[str, Answered] = {}
-        self.rolling_back: Dealt | None = None
+        self.checkpoints: list[CheckpointSaved] = []  # without those that a rollback went back past
+        self.violations: dict[str, ViolationFound] = {}
+        self.undecided: dict[str, ViolationFound] = {}
+        self.unresolved: set[str] = set()  # neither approved nor rolled back
+        self.questions: dict[str, QuestionAsked] = {}  # by subject
+        self.answers: dict[str, QuestionAnswered] = {}
+        self.rolling_back: ViolationResolved | None = None
         self.rollbacks = 0
-        self.lessons: list[str] = []  # the violations that it was rolled back for
-        self._owed: dict[str, set[str]] = {}  # the steps of those, each with the steps that had been tried by then
+        self.rollback_reasons: list[str] = []  # the violations that it was rolled back for
+        self._steps_to_redo: dict[
+            str, set[str]
+        ] = {}  # the steps of those, each with the steps that had been tried by then
         self.step: str | None = None  # the latest to succeed
         self.spent: dict[str, float] = {}
         self._spent = spent
         self._count = 0
         self._unstored: list[AnyEntry] = []
         self._resumable = True
-        self._stored_states: dict[int, Saved] = {}  # by entry number, each without its state
+        self._stored_states: dict[int, CheckpointSaved] = {}  # by entry number, each without its state
         self._made: dict[tuple[str, str, bytes], list[Write]] = {}  # calls that the code may come to again
 
     def take_up(self, store: Store) -> None:
@@ -66,7 +78,7 @@ class Journal:
             self._apply(entry)
         for call in self.calls:
             if call.state == "begun":
-                self._apply(Became(call.began.id, "failed" if call.began.read_only else "unknown", recorded=False))
+                self._apply(CallChanged(call.began.id, "failed" if call.began.read_only else "unknown", recorded=False))
         self.expect_again()
 
     def keep_in(self, store: Store) -> None:
@@ -99,7 +111,7 @@ class Journal:
         self._apply(entry)
 
     def _stored(self, entry: AnyEntry) -> None:
-        if isinstance(entry, Saved) and entry.state != entries.NULL:
+        if isinstance(entry, CheckpointSaved) and entry.state != entries.NULL:
             self._stored_states[self._count] = msgspec.structs.replace(entry, state=entries.NULL)
         self.spent = entry.spent
         self._count = self._count + 1
@@ -111,7 +123,7 @@ class Journal:
             if call.state not in _GIVEN_BACK:
                 self._made.setdefault(_identity(call), []).append(call)
 
-    def skip_to(self, checkpoint: Saved) -> None:
+    def skip_to(self, checkpoint: CheckpointSaved) -> None:
         """The code carries on from a checkpoint, so a call like one made before it is a new call."""
         later = {call.began.id for call in self.since(checkpoint)}
         self._made = {key: [call for call in calls if call.began.id in later] for key, calls in self._made.items()}
@@ -132,66 +144,66 @@ class Journal:
         waiting = [call.began.id for calls in self._made.values() for call in calls]
         return waiting + [call.began.id for call in self.calls if call.state == "begun"]
 
-    def since(self, checkpoint: Saved | None) -> list[Write]:
+    def since(self, checkpoint: CheckpointSaved | None) -> list[Write]:
         if checkpoint is None:
             return list(self.calls)
         return [self.calls[id] for id in sorted(checkpoint.ahead)] + self.calls[checkpoint.calls :]
 
-    def last_safe(self) -> Saved | None:
+    def last_safe(self) -> CheckpointSaved | None:
         return next((saved for saved in reversed(self.checkpoints) if saved.safe), None)
 
     def left_undone(self) -> bool:
         """Whether no step stands, or one that it was rolled back for was neither made good nor replaced by another."""
         done = {step for step, times in self.progress.done.items() if times}
-        return not done or any(step not in done and done <= tried for step, tried in self._owed.items())
+        return not done or any(step not in done and done <= tried for step, tried in self._steps_to_redo.items())
 
     def _apply(self, entry: AnyEntry) -> None:
         match entry:
-            case Began():
+            case CallBegan():
                 self.calls.append(Write(entry))
                 self.progress.use(entry.step, entry.adds)
                 if entry.approved is not None:
                     self.undecided.pop(entry.approved, None)
-                    self.unforgiven.discard(entry.approved)
-            case Became():
+                    self.unresolved.discard(entry.approved)
+            case CallChanged():
                 self._became(self.calls[entry.call], entry)
-            case Saved():
+            case CheckpointSaved():
                 if entry.safe:  # nothing goes back further, so their states need no memory
                     self.checkpoints.clear()
                 elif self.checkpoints and not self.checkpoints[-1].safe:
                     self.checkpoints.pop()
                 self.checkpoints.append(entry)
-            case Violated():
+            case ViolationFound():
                 self.violations[entry.id] = self.undecided[entry.id] = entry
-                self.unforgiven.add(entry.id)
+                self.unresolved.add(entry.id)
                 self.progress.violations += 1
-            case Asked():
+            case QuestionAsked():
                 self.questions[entry.subject] = entry
                 self.answers.pop(entry.subject, None)
-            case Answered():
+            case QuestionAnswered():
                 self.answers[entry.subject] = entry
-            case Dealt():
+            case ViolationResolved():
                 self.undecided.pop(entry.violation, None)
                 if entry.action == "overtaken":
-                    self.unforgiven.discard(entry.violation)
+                    self.unresolved.discard(entry.violation)
                 elif entry.action == "roll_back":
                     self.rolling_back = self.rolling_back or entry
-                    self._learn(entry.violation)
+                    self._note_reason(entry.violation)
             case entries.RolledBack():
                 self.rolling_back = None
                 self.rollbacks = self.rollbacks + 1
                 self.checkpoints = [saved for saved in self.checkpoints if saved.safe]
                 self.step = self.checkpoints[-1].step if self.checkpoints else None
                 self.undecided.clear()
-                self.unforgiven.clear()
+                self.unresolved.clear()
             case entries.NewTurn():
                 self.rollbacks = self.progress.violations = 0
                 self.undecided = {}
-                self.unforgiven = set()
-                self.lessons = []
-                self._owed = {}
+                self.unresolved = set()
+                self.rollback_reasons = []
+                self._steps_to_redo = {}
 
-    def _became(self, call: Write, entry: Became) -> None:
+    def _became(self, call: Write, entry: CallChanged) -> None:
         began = call.began
         was = call.state
         now = entry.outcome
@@ -204,14 +216,14 @@ class Journal:
         if now == "succeeded":
             self.step = began.step or self.step
 
-    def _learn(self, violation: str) -> None:
-        lesson = self.violations[violation].sentence
+    def _note_reason(self, violation: str) -> None:
+        reason = self.violations[violation].sentence
         step = self.violations[violation].step
         if step is not None:
-            self._owed[step] = set(self.progress.used)
+            self._steps_to_redo[step] = set(self.progress.used)
         if (answer := self.answers.get(violation)) is not None and answer.state == "rejected":
-            lesson += " A person rejected it" + (f": {answer.note}" if answer.note else ".")
-        self.lessons.append(lesson)
+            reason += " A person rejected it" + (f": {answer.note}" if answer.note else ".")
+        self.rollback_reasons.append(reason)
 
 
 def _identity(call: Write) -> tuple[str, str, bytes]:

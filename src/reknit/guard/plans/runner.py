@@ -20,81 +20,88 @@ class PlanRunner:
     """What `reknit.run` uses, and loads only when it is given a plan or a key."""
 
     def __init__(self, frame: Frame, plan: PlanSpec | None, key: object) -> None:
-        self.case = PlanState(frame.run, frame.span, plan, None if key is None else str(key))
+        self.plan_state = PlanState(frame.run, frame.span, plan, None if key is None else str(key))
 
     def attempt(self) -> PlanAttempt:
-        return PlanAttempt(self.case)
+        return PlanAttempt(self.plan_state)
 
     def begin(self) -> Steps[None]:
         """Open the journal of a run that has a key, and take up what it holds."""
-        if self.case.resumable:
-            yield partial(_open_journal, self.case)
+        if self.plan_state.resumable:
+            yield partial(_open_journal, self.plan_state)
 
     @property
     def rollback_due(self) -> bool:
         """A thread's graph does its own."""
-        return self.case.rollback_due and self.case.thread is None
+        return self.plan_state.rollback_due and self.plan_state.thread is None
 
     def roll_back(self) -> Steps[None]:
         """Undo the writes made since the last safe checkpoint."""
-        yield partial(rollback.roll_back, self.case)
+        yield partial(rollback.roll_back, self.plan_state)
 
     def finish(self, *, failed: bool) -> None:
-        _finish(self.case, failed)
+        _finish(self.plan_state, failed)
 
 
-def take_up(case: PlanState) -> None:
+def take_up(plan_state: PlanState) -> None:
     """Before any new work: what an earlier process left unknown goes to a person, and its rollback is finished."""
-    for call in case.journal.calls:
+    for call in plan_state.journal.calls:
         if call.state == "unknown":
-            approvals.settle(case, call)
-    if case.journal.rolling_back is not None:
-        rollback.roll_back(case)
+            approvals.settle(plan_state, call)
+    if plan_state.journal.rolling_back is not None:
+        rollback.roll_back(plan_state)
 
 
-def _open_journal(case: PlanState) -> None:
+def _open_journal(plan_state: PlanState) -> None:
     from reknit.guard.plans.files import InUse, LocalStore  # late: most runs keep no file
 
-    assert case.key is not None
-    run = case.run
-    desk = case.run.guard.desk
+    assert plan_state.key is not None
+    run = plan_state.run
+    approvals_client = plan_state.run.guard.approvals_client
     try:
-        store = LocalStore((*(desk.scope if desk else ()), case.span.name, case.key), run.id, shared=True)
+        store = LocalStore(
+            (*(approvals_client.scope if approvals_client else ()), plan_state.span.name, plan_state.key),
+            run.id,
+            shared=True,
+        )
     except InUse:
-        raise case.stop(f"Another run of {case.span.name} with the same key is under way.") from None
+        raise plan_state.stop(f"Another run of {plan_state.span.name} with the same key is under way.") from None
     except Exception:
-        with case.recording():
+        with plan_state.recording():
             raise
     try:
-        with case.recording():
-            case.take_up(store)
+        with plan_state.recording():
+            plan_state.take_up(store)
     finally:
-        if case.closed.is_set() or case.journal.store is not store:
+        if plan_state.closed.is_set() or plan_state.journal.store is not store:
             store.close()
-    take_up(case)
+    take_up(plan_state)
 
 
-def _finish(case: PlanState, failed: bool) -> None:
+def _finish(plan_state: PlanState, failed: bool) -> None:
     """Stamp how the run kept to its plan. Only finishing well after a rollback is a recovery."""
-    journal = case.journal
-    run = case.run
-    case.closed.set()
-    if case.plan is not None:
+    journal = plan_state.journal
+    run = plan_state.run
+    plan_state.closed.set()
+    if plan_state.plan is not None:
         in_doubt = any(call.state in ("begun", "unknown") for call in journal.calls)
-        gave_up = bool(case.plan.steps) and journal.left_undone()
+        gave_up = bool(plan_state.plan.steps) and journal.left_undone()
         ended_badly = failed or run.failure is not None or in_doubt or gave_up
-        drifted = bool(journal.unforgiven) or bool(journal.rollbacks and ended_badly)
-        if case.paused and not failed:  # the run that resumes it will tell how it kept to its plan
-            case.span.attributes[plan_names.PAUSED] = True
+        drifted = bool(journal.unresolved) or bool(journal.rollbacks and ended_badly)
+        if plan_state.paused and not failed:  # the run that resumes it will tell how it kept to its plan
+            plan_state.span.attributes[plan_names.PAUSED] = True
         else:
             run.span.attributes[names.RUN_DRIFTED] = drifted or run.span.attributes.get(names.RUN_DRIFTED, False)
             if journal.rollbacks:
-                case.span.attributes |= {plan_names.ROLLBACKS: journal.rollbacks, plan_names.RECOVERED: not drifted}
-        case.span.attributes[plan_names.GOAL] = text(case.plan.goal)
+                plan_state.span.attributes |= {
+                    plan_names.ROLLBACKS: journal.rollbacks,
+                    plan_names.RECOVERED: not drifted,
+                }
+        plan_state.span.attributes[plan_names.GOAL] = text(plan_state.plan.goal)
     if journal.store is not None and journal.store.name == "local":
         try:
-            with case.lock:
-                journal.add(entries.Left())
+            with plan_state.lock:
+                journal.add(entries.ProcessLeft())
                 if dead := journal.without_dead_states():
                     cast("LocalStore", journal.store).rewrite(dead)
         except Exception as error:

@@ -7,10 +7,10 @@ from time import time_ns
 from typing import Any, Final, Protocol
 
 from reknit.guard.errors import PlanViolation
-from reknit.guard.plans.entries import AnyEntry, Saved, Write
+from reknit.guard.plans.entries import AnyEntry, CheckpointSaved, Write
 from reknit.guard.plans.journal import Journal, Store
 from reknit.guard.plans.spec import PlanSpec
-from reknit.guard.runs import Run
+from reknit.guard.runs import RunState
 from reknit.guard.state import ToolOptions
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol import names, plan_names
@@ -30,12 +30,12 @@ class Host(Protocol):
 
     def writes_to_undo(self, journal: Journal) -> list[Write]: ...
 
-    def restore(self) -> Saved:
+    def restore(self) -> CheckpointSaved:
         """Go back to before those writes."""
 
 
 class PlanState:
-    def __init__(self, run: Run, span: LiveSpan, plan: PlanSpec | None, key: str | None) -> None:
+    def __init__(self, run: RunState, span: LiveSpan, plan: PlanSpec | None, key: str | None) -> None:
         self.run = run
         self.span = span
         self.plan = plan
@@ -79,8 +79,8 @@ class PlanState:
 
     def guide(self) -> None:
         self.run.guidance = None
-        if lessons := self.journal.lessons:
-            told = " ".join(dict.fromkeys(lessons))
+        if reasons := self.journal.rollback_reasons:
+            told = " ".join(dict.fromkeys(reasons))
             self.run.guidance = f"An earlier attempt was stopped and undone. {told} Find another way, within the plan."
 
     def note(self, entry: AnyEntry) -> None:
@@ -111,7 +111,7 @@ class PlanState:
         span.ended = time_ns()
         self.run.guard.emit(span)
 
-    def emit_checkpoint(self, span: LiveSpan, saved: Saved | None) -> None:
+    def emit_checkpoint(self, span: LiveSpan, saved: CheckpointSaved | None) -> None:
         store = self.journal.store
         tally = self.run.tally
         as_saved = saved.spent if saved and span.name == plan_names.CHECKPOINT_CREATED else {}

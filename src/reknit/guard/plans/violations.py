@@ -9,42 +9,42 @@ import msgspec
 
 from reknit.common.background import Unreachable
 from reknit.guard.errors import PlanViolation
-from reknit.guard.gate import ToolCall
 from reknit.guard.plans import approvals, rules
-from reknit.guard.plans.entries import Dealt, Violated
+from reknit.guard.plans.entries import ViolationFound, ViolationResolved
 from reknit.guard.plans.rules import Action, Assessment
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.plans.state import PlanState
 from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.guard.tool_calls.gate import ToolCall
 from reknit.protocol import plan_names
-from reknit.protocol.approvals import Background, Question
+from reknit.protocol.approvals import Question, ViolationContext
 
 
 def _identity(task: str, tool: str, arguments: msgspec.Raw) -> str:
     return blake2b(ascii((task, tool)).encode() + bytes(arguments), digest_size=16).hexdigest()
 
 
-def left_open(case: PlanState, task: str, tool: str, arguments: msgspec.Raw) -> Violated | None:
+def left_open(plan_state: PlanState, task: str, tool: str, arguments: msgspec.Raw) -> ViolationFound | None:
     """A run that is resumed comes to the same call again, which is no second violation. Call it under the lock."""
-    for violated in case.journal.undecided.values():
-        if violated.id not in case.claimed and violated.call == _identity(task, tool, arguments):
+    for violated in plan_state.journal.undecided.values():
+        if violated.id not in plan_state.claimed and violated.call == _identity(task, tool, arguments):
             return violated
     return None
 
 
 class Violation:
-    violated: Violated  # once it is scored
+    violated: ViolationFound  # once it is scored
 
     def __init__(
         self,
-        case: PlanState,
+        plan_state: PlanState,
         plan: PlanSpec,
         call: ToolCall,
         arguments: msgspec.Raw,
         assessment: Assessment,
         where: tuple[str, str],
     ) -> None:
-        self.case = case
+        self.plan_state = plan_state
         self.plan = plan
         self.call = call
         self.arguments = arguments
@@ -57,21 +57,21 @@ class Violation:
         self.refusal: PlanViolation | None = None
         self._insight: str | None = None
 
-    def deliberate(self) -> Action:
+    def decide(self) -> Action:
         """It may block, for the supervisor or for a person. Gives `continue`, `roll_back` or `stop`."""
-        case = self.case
-        run = self.case.run
+        plan_state = self.plan_state
+        run = self.plan_state.run
         call = self.call
         violated = self._scored()
         self.violated = violated
-        action = self._respond(violated, can_ask=approvals.asks(case))
+        action = self._respond(violated, can_ask=approvals.asks(plan_state))
         ending = ""
         if not run.guard.acts:
             run.would(call.span, self._respond(violated, can_ask=self.plan.ask), self.sentence)
             action = "continue"
         elif action == "ask":
-            answer = approvals.consult(case, violated.id, lambda: self._question(violated), self.cancelled)
-            lease = None if self.plan.ask else approvals.asking_lease(case)
+            answer = approvals.consult(plan_state, violated.id, lambda: self._question(violated), self.cancelled)
+            lease = None if self.plan.ask else approvals.asking_lease(plan_state)
             if answer is not None and lease is not None:
                 run.cured(call.span, lease.cure, f"asked a person about {call.name}: {answer.state}", lease)
             if answer is not None and answer.state == "approved":
@@ -81,7 +81,7 @@ class Violation:
             ending = f" {approvals.outcome(answer)}"
         assert action != "ask"
         if not self.cancelled.is_set():
-            case.note(Dealt(violated.id, action, self.where[1]))
+            plan_state.note(ViolationResolved(violated.id, action, self.where[1]))
         error = PlanViolation(self.sentence + ending)
         self.refusal = error
         error.run_id = run.id
@@ -91,57 +91,61 @@ class Violation:
         error.score = violated.score
         return action
 
-    def _respond(self, violated: Violated, *, can_ask: bool) -> Action:
-        case = self.case
-        again = (case.host is not None or case.callable_again) and case.journal.rollbacks < self.plan.replans
+    def _respond(self, violated: ViolationFound, *, can_ask: bool) -> Action:
+        plan_state = self.plan_state
+        again = (
+            plan_state.host is not None or plan_state.callable_again
+        ) and plan_state.journal.rollbacks < self.plan.replans
         return rules.respond(self.plan, self.assessment.broken, violated.score, can_ask=can_ask, can_roll_back=again)
 
-    def _scored(self) -> Violated:
-        case = self.case
+    def _scored(self) -> ViolationFound:
+        plan_state = self.plan_state
         call = self.call
-        journal = self.case.journal
-        with case.lock:
-            if violated := left_open(case, self.where[0], call.name, self.arguments):
-                case.claimed.add(violated.id)
+        journal = self.plan_state.journal
+        with plan_state.lock:
+            if violated := left_open(plan_state, self.where[0], call.name, self.arguments):
+                plan_state.claimed.add(violated.id)
                 call.span.attributes[plan_names.SCORE] = violated.score
                 self.sentence = violated.sentence
                 return violated
         identity = _identity(self.where[0], call.name, self.arguments)
         clauses = [one.clause for one in self.assessment.broken]
         span = LiveSpan(plan_names.EVALUATION, {plan_names.RULES: ",".join(self.rules)}, call.span)
-        background = self._background(span)
-        with case.recording(), case.lock:
-            earlier = journal.progress.violations + background.violations
+        context = self._context(span)
+        with plan_state.recording(), plan_state.lock:
+            earlier = journal.progress.violations + context.violations
             score = rules.score(self.assessment.broken, earlier)
-            violated = Violated(secrets.token_hex(6), identity, self.sentence, score, clauses, self.assessment.step)
+            violated = ViolationFound(
+                secrets.token_hex(6), identity, self.sentence, score, clauses, self.assessment.step
+            )
             journal.add(violated)
-            case.claimed.add(violated.id)
-        action = self._respond(violated, can_ask=approvals.asks(case))
+            plan_state.claimed.add(violated.id)
+        action = self._respond(violated, can_ask=approvals.asks(plan_state))
         span.set_attributes({plan_names.SCORE: score, plan_names.EARLIER: earlier, plan_names.ACTION: action})
         span.set_attribute(plan_names.STEP, self.assessment.step)
         call.span.attributes[plan_names.SCORE] = score
-        case.emit(span)
-        self._explain(background.investigator)
+        plan_state.emit(span)
+        self._explain(context.investigator)
         return violated
 
-    def _background(self, span: LiveSpan) -> Background:
-        run = self.case.run
+    def _context(self, span: LiveSpan) -> ViolationContext:
+        run = self.plan_state.run
         spans_services = run.span.parent_id is not None
-        if run.guard.desk is None or not self.case.live:
-            return Background()
+        if run.guard.approvals_client is None or not self.plan_state.live:
+            return ViolationContext()
         found = None
         with suppress(Unreachable):
-            found = run.guard.desk.background(run.id, f"{run.span.trace_id:032x}", spans_services)
+            found = run.guard.approvals_client.background(run.id, f"{run.span.trace_id:032x}", spans_services)
         if spans_services:
             span.attributes[plan_names.EVIDENCE_READ] = found is not None
-        return found or Background()
+        return found or ViolationContext()
 
     def _explain(self, investigate: bool) -> None:
-        run = self.case.run
+        run = self.plan_state.run
         span = LiveSpan(plan_names.EXPLANATION, {plan_names.SENTENCE: self.sentence}, self.call.span)
-        if investigate and run.guard.desk is not None:
+        if investigate and run.guard.approvals_client is not None:
             with suppress(Unreachable):
-                self._insight = run.guard.desk.insight(run.id, f"{run.span.trace_id:032x}", self.sentence)
+                self._insight = run.guard.approvals_client.insight(run.id, f"{run.span.trace_id:032x}", self.sentence)
         span.set_attributes(
             {
                 plan_names.LOOKUP_MADE: investigate,
@@ -149,9 +153,9 @@ class Violation:
                 plan_names.INSIGHT: self._insight,
             }
         )
-        self.case.emit(span)
+        self.plan_state.emit(span)
 
-    def _question(self, violated: Violated) -> Question:
+    def _question(self, violated: ViolationFound) -> Question:
         arguments = msgspec.json.decode(self.arguments)
         more = {"score": violated.score, "insight": self._insight}
-        return approvals.question(self.case, "call", self.call.name, arguments, self.sentence, **more)
+        return approvals.question(self.plan_state, "call", self.call.name, arguments, self.sentence, **more)

@@ -93,11 +93,11 @@ def _patch_logging() -> None:
     """A handler on the root logger would disable `logging.basicConfig`."""
     call_handlers = logging.Logger.callHandlers
 
-    def overhear(self: logging.Logger, record: logging.LogRecord) -> None:
+    def call_listeners_too(self: logging.Logger, record: logging.LogRecord) -> None:
         if not_from_a_worker(record):
             for listener in list(_listeners):
                 with suppress(Exception):  # a record that cannot be formatted is for its handlers to report
                     listener(record)
         call_handlers(self, record)
 
-    logging.Logger.callHandlers = overhear  # type: ignore[method-assign]
+    logging.Logger.callHandlers = call_listeners_too  # type: ignore[method-assign]

@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricsData
 from opentelemetry.sdk.resources import Resource
 
-from reknit.guard import grounding
+from reknit.guard.judging import grounding
 from reknit.guard.telemetry.spans import ATTEMPT, CLIENT_RETRIES, LiveSpan
 from reknit.protocol import names
 

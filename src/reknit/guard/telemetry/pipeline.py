@@ -76,14 +76,14 @@ class Pipeline:
     def start(self) -> None:
         """Start its threads, and listen to the application's log if that was asked for."""
         if self._log_level is not None:
-            logs.add_listener(self._overhear)
+            logs.add_listener(self._export_record)
         self.log(logging.INFO, "Reknit's guard started")
         for worker in (self.sorter, *self.senders):
             worker.start()
 
     def stop_listening(self) -> None:
         """Take no more of the application's log."""
-        logs.remove_listener(self._overhear)
+        logs.remove_listener(self._export_record)
 
     def flush(self, deadline: float) -> bool:
         """Send all that has finished. False if a receiver has not taken it in time."""
@@ -104,7 +104,7 @@ class Pipeline:
         """How many spans wait to be sent."""
         return len(self._finished) + max(len(one.queues.get("traces", ())) for one in self._destinations)
 
-    def _overhear(self, record: logging.LogRecord) -> None:
+    def _export_record(self, record: logging.LogRecord) -> None:
         if record.levelno >= (self._log_level or 0) and record.name != "reknit" and self._owns_logs():
             self._offer("logs", [logs.of_application(record)])
 

@@ -20,7 +20,7 @@ from reknit.guard.active import active_guard
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import ModelExchange
-from reknit.guard.state import Guard
+from reknit.guard.state import GuardState
 from reknit.integrations.clients import CLIENTS
 from reknit.integrations.clients.streams import follow
 
@@ -92,7 +92,7 @@ class _Attempts:
 
     _unparsed: Any = None  # the response, once the client has gone on to parse it into the caller's schema
 
-    def __init__(self, guard: Guard, endpoint: Endpoint, request: WireRequest, options: Any) -> None:
+    def __init__(self, guard: GuardState, endpoint: Endpoint, request: WireRequest, options: Any) -> None:
         self._exchange = ModelExchange(guard, endpoint, request)
         self._guard = guard
         self._request = request
@@ -175,7 +175,7 @@ def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
         return None
 
 
-def _warn_if_billed(guard: Guard, provider: str, path: str) -> None:
+def _warn_if_billed(guard: GuardState, provider: str, path: str) -> None:
     for kind in _BILLED_UNSEEN:
         if kind in path:
             guard.warn(f"{provider} calls to {kind.strip('/')} are not guarded, and count in no budget")

@@ -3,7 +3,7 @@
 from dataclasses import is_dataclass
 from typing import Any
 
-from reknit.guard.gate import ToolCall
+from reknit.guard.tool_calls.gate import ToolCall
 from reknit.integrations import tool_calls
 
 

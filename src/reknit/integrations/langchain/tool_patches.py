@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, Final
 
 from reknit.guard.errors import ReknitError
-from reknit.guard.gate import ToolCall
+from reknit.guard.tool_calls.gate import ToolCall
 from reknit.integrations import tool_calls
 from reknit.integrations.langchain import PATCH, results
 from reknit.integrations.langgraph.runs import asked_for

@@ -13,7 +13,7 @@ from reknit.common.coroutines import in_thread
 from reknit.common.time import rfc3339
 from reknit.guard.active import active_guard
 from reknit.guard.plans import approvals, attempts, entries, rollback, runner
-from reknit.guard.plans.entries import Saved, Write
+from reknit.guard.plans.entries import CheckpointSaved, Write
 from reknit.guard.plans.journal import Journal
 from reknit.guard.runs import open_frame
 from reknit.guard.telemetry.spans import LiveSpan
@@ -67,19 +67,19 @@ def _task() -> Mapping[str, Any]:
 
 def _thread(graph: Any, config: Any) -> "_PlannedThread | None":
     attempt = attempts.attempt_in(open_frame())
-    if attempt is None or not attempt.case.live or attempt.case.plan is None or _task():
+    if attempt is None or not attempt.plan_state.live or attempt.plan_state.plan is None or _task():
         return None
     from langgraph._internal._config import ensure_config
 
-    case = attempt.case
+    plan_state = attempt.plan_state
     config = ensure_config(graph.config, config)
     thread = config["configurable"].get("thread_id")
     if thread is None or graph.checkpointer in (None, True, False):
         return None
-    with case.lock:
-        if case.host is None and (case.journal.empty or case.thread == str(thread)):
-            case.thread = str(thread)
-            case.callable_again = False
+    with plan_state.lock:
+        if plan_state.host is None and (plan_state.journal.empty or plan_state.thread == str(thread)):
+            plan_state.thread = str(thread)
+            plan_state.callable_again = False
             return _PlannedThread(graph, config, attempt)
     active_guard().warn(
         "a plan lives with a LangGraph thread only if its run has no key, one thread, and no write before the graph"
@@ -94,7 +94,7 @@ class _PlannedThread:
         self._graph = graph
         self._config = config
         self._attempt = attempt
-        self._case = attempt.case
+        self._plan_state = attempt.plan_state
         self._call = MethodCaller(None)
         self._target: Any = None
 
@@ -105,9 +105,9 @@ class _PlannedThread:
                 try:
                     yield from start(input, self._config)
                 except Exception:
-                    if not self._case.rollback_due:
+                    if not self._plan_state.rollback_due:
                         raise
-                if not self._case.rollback_due:
+                if not self._plan_state.rollback_due:
                     return
                 input = self._roll_back()
         finally:
@@ -123,9 +123,9 @@ class _PlannedThread:
                         async for chunk in chunks:
                             yield chunk
                 except Exception:
-                    if not self._case.rollback_due:
+                    if not self._plan_state.rollback_due:
                         raise
-                if not self._case.rollback_due:
+                if not self._plan_state.rollback_due:
                     return
                 input = await in_thread(self._roll_back)
         finally:
@@ -134,32 +134,34 @@ class _PlannedThread:
     def _enter(self, input: Any) -> Any:
         from langgraph.types import Command
 
-        case = self._case
+        plan_state = self._plan_state
         resuming = input is None or isinstance(input, Command)
-        assert case.plan is not None and case.thread is not None
-        terms = ascii((case.plan.goal, case.plan.steps, case.plan.totals))
+        assert plan_state.plan is not None and plan_state.thread is not None
+        terms = ascii((plan_state.plan.goal, plan_state.plan.steps, plan_state.plan.totals))
         plan = blake2b(terms.encode(), digest_size=8).hexdigest()
-        case.host = self
-        with case.recording():
-            case.take_up(ThreadStore(self._graph.checkpointer, case.thread, self._call, plan, resuming=resuming))
-        runner.take_up(case)
+        plan_state.host = self
+        with plan_state.recording():
+            plan_state.take_up(
+                ThreadStore(self._graph.checkpointer, plan_state.thread, self._call, plan, resuming=resuming)
+            )
+        runner.take_up(plan_state)
         if not resuming:
-            for asked in approvals.open_questions(case):
-                approvals.answer_here(case, asked, "withdrawn")
-            case.note(entries.NewTurn())
-            case.guide()
+            for asked in approvals.open_questions(plan_state):
+                approvals.answer_here(plan_state, asked, "withdrawn")
+            plan_state.note(entries.NewTurn())
+            plan_state.guide()
         return self._without_answers(input) if isinstance(input, Command) else input
 
     def _without_answers(self, command: Any) -> Any:
         """Take our answers out, so that none is mistaken for the answer to one of the graph's own interrupts."""
-        waiting = {asked.question.id: asked for asked in approvals.open_questions(self._case)}
+        waiting = {asked.question.id: asked for asked in approvals.open_questions(self._plan_state)}
         given = command.resume
         rest = None
         if isinstance(given, Mapping) and not waiting.keys().isdisjoint(given):
             answers = {id: given[id] for id in waiting if id in given}
             rest = {id: value for id, value in given.items() if id not in waiting} or None
         elif waiting and _decision(given):
-            ours = {asked.question.id for asked in self._case.journal.questions.values()}
+            ours = {asked.question.id for asked in self._plan_state.journal.questions.values()}
             if len(waiting) > 1 or any(one.id not in ours for one in self._state(None).interrupts):
                 raise ValueError("several questions wait; answer with Command(resume={interrupt.id: True})")
             answers = dict.fromkeys(waiting, given)
@@ -169,23 +171,23 @@ class _PlannedThread:
             decision = _decision(answer)
             if decision is None:
                 raise ValueError(f"answer an approval with True or False, not {answer!r}")
-            approvals.answer_here(self._case, waiting[id], decision)
+            approvals.answer_here(self._plan_state, waiting[id], decision)
         return replace(command, resume=rest) if rest or command.update or command.goto else None
 
     def _roll_back(self) -> Any:
         """Gives the input with which the graph goes on."""
         self._attempt.refusal = None  # the graph has ended its tasks
-        rollback.roll_back(self._case)
+        rollback.roll_back(self._plan_state)
         return None
 
     def _leave(self) -> None:
-        case = self._case
-        case.host = None
-        case.paused = any(asked.question.kind == "call" for asked in approvals.open_questions(case))
-        if case.journal.rollbacks and not (case.paused or case.journal.unforgiven):
-            case.paused = bool(self._state(None).tasks)  # it has not recovered until the graph has ended
-        if case.journal.store is not None:
-            case.note(entries.Left())
+        plan_state = self._plan_state
+        plan_state.host = None
+        plan_state.paused = any(asked.question.kind == "call" for asked in approvals.open_questions(plan_state))
+        if plan_state.journal.rollbacks and not (plan_state.paused or plan_state.journal.unforgiven):
+            plan_state.paused = bool(self._state(None).tasks)  # it has not recovered until the graph has ended
+        if plan_state.journal.store is not None:
+            plan_state.note(entries.ProcessLeft())
 
     def whereabouts(self) -> tuple[str, str]:
         task = _task()
@@ -196,8 +198,10 @@ class _PlannedThread:
         from langgraph.errors import GraphInterrupt
         from langgraph.types import Interrupt
 
-        if self._case.plan is not None and self._case.plan.ask and _task():
-            deadline = next(one.deadline for one in approvals.open_questions(self._case) if one.question is question)
+        if self._plan_state.plan is not None and self._plan_state.plan.ask and _task():
+            deadline = next(
+                one.deadline for one in approvals.open_questions(self._plan_state) if one.question is question
+            )
             shown = {name: getattr(question, name) for name in ("tool", "arguments", "explanation", "score")}
             value = {"reknit_approval": question.id, **shown, "expires_at": rfc3339(deadline)}
             raise GraphInterrupt((Interrupt(value=value, id=question.id),))
@@ -225,15 +229,17 @@ class _PlannedThread:
         self._target = target
         return [call for call in journal.calls if call.began.place in places]
 
-    def restore(self) -> Saved:
+    def restore(self) -> CheckpointSaved:
         """A copy becomes the thread's head, so that a crash from here on resumes on the right side."""
-        case = self._case
+        plan_state = self._plan_state
         span = LiveSpan(plan_names.CHECKPOINT_CREATED, {})
         self._call(self._graph, "update_state", self._target.config, None, "__copy__")
         self._config = self._at(None)
         label = f"before {', '.join(dict.fromkeys(self._target.next)) or 'the end'}"
-        saved = Saved(_id(self._target), case.run.id, label, entries.NULL, case.journal.step, True, 0)
-        case.emit_checkpoint(span, saved)
+        saved = CheckpointSaved(
+            _id(self._target), plan_state.run.id, label, entries.NULL, plan_state.journal.step, True, 0
+        )
+        plan_state.emit_checkpoint(span, saved)
         return saved
 
     def _at(self, checkpoint: str | None) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any, Final
 
 from reknit.guard.active import active_guard
-from reknit.guard.budgets import Tally
 from reknit.guard.generators import bracket_async_generator, bracket_generator
+from reknit.guard.limits.budgets import Tally
 from reknit.guard.runs import Frame, current, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.integrations.langgraph import PATCH

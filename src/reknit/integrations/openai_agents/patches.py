@@ -15,9 +15,9 @@ import msgspec
 from reknit.guard import outcomes
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
-from reknit.guard.gate import ToolCall
 from reknit.guard.runs import Frame, open_frame
 from reknit.guard.telemetry.spans import LiveSpan, text
+from reknit.guard.tool_calls.gate import ToolCall
 from reknit.integrations import tool_calls
 from reknit.integrations.openai_agents import PATCH
 from reknit.integrations.steps import FrameworkStep, Invocation

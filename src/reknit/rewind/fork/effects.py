@@ -10,9 +10,9 @@ import msgspec
 from langchain_core.messages import AIMessage, ToolMessage
 
 from reknit.guard.errors import ReknitError
-from reknit.guard.gate import Interceptor, ToolCall
 from reknit.guard.plans.files import recorded_writes
-from reknit.guard.runs import Run
+from reknit.guard.runs import RunState
+from reknit.guard.tool_calls.gate import Interceptor, ToolCall
 from reknit.integrations.langgraph.journal import thread_writes
 from reknit.rewind.fork.thread_patches import is_other_work
 from reknit.rewind.history.checkpoints import History
@@ -115,7 +115,7 @@ class WriteInterceptor(Interceptor):
 class RunlessWriteBlocker(Interceptor):
     """Refuses writing calls outside any run while a fork shares the process, as they may be its work."""
 
-    def __init__(self, fork: Run, writes: WriteInterceptor) -> None:
+    def __init__(self, fork: RunState, writes: WriteInterceptor) -> None:
         self._fork = fork
         self._writes = writes
 

@@ -16,8 +16,9 @@ from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result
 from langgraph.store.memory import InMemoryStore
 
 from reknit.guard import state
-from reknit.guard.gate import Interceptor, declared
-from reknit.guard.runs import Run, current
+from reknit.guard.runs import RunState, current
+from reknit.guard.state import declared
+from reknit.guard.tool_calls.gate import Interceptor
 from reknit.rewind.fork.effects import WriteRefused
 from reknit.rewind.history.visits import CompiledGraph
 from reknit.rewind.internals import CONFIG_KEY_CHECKPOINTER, ensure_config
@@ -68,7 +69,7 @@ class GraphPatches(Interceptor):
 class _Call:
     """Of a graph, in a fork."""
 
-    def __init__(self, run: Run, patches: GraphPatches, graph: CompiledGraph, config: Any) -> None:
+    def __init__(self, run: RunState, patches: GraphPatches, graph: CompiledGraph, config: Any) -> None:
         self._run = run
         self._patches = patches
         self.graph = graph
@@ -93,8 +94,8 @@ class _Call:
         self._patches.threads.add(self._thread)
 
 
-def _fork() -> tuple[Run, GraphPatches] | None:
-    if (frame := current.get() or state.guard.adopter) is None:
+def _fork() -> tuple[RunState, GraphPatches] | None:
+    if (frame := current.get() or state.guard.default_frame) is None:
         return None
     return next(((frame.run, one) for one in frame.run.interceptors if isinstance(one, GraphPatches)), None)
 

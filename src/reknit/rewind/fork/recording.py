@@ -12,8 +12,8 @@ from reknit import integrations
 from reknit.guard import state as guarding
 from reknit.guard.blocks import Block
 from reknit.guard.errors import ReknitError
-from reknit.guard.gate import declared
-from reknit.guard.runs import Run
+from reknit.guard.runs import RunState
+from reknit.guard.state import declared
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names, records
 from reknit.rewind.errors import RewindError
@@ -22,7 +22,7 @@ _one_at_a_time: Final = threading.RLock()  # an attempt captures the spans of th
 
 
 @contextmanager
-def own_trace(block: Block) -> Iterator[Run]:
+def own_trace(block: Block) -> Iterator[RunState]:
     """Open a block's run in a trace of its own. Its stop is not raised, being already in the attempt's status."""
     token = spans.attach(spans.Context())
     run = block.open()
@@ -44,7 +44,7 @@ def capturing_spans() -> Iterator[list[LiveSpan]]:
     A process that never started the guard gets one that exports nothing, and keeps it for what forks leave behind.
     """
     with _one_at_a_time:
-        guard = guarding.Guard(guarding.Settings()) if guarding.guard is guarding.IDLE else guarding.guard
+        guard = guarding.GuardState(guarding.Settings()) if guarding.guard is guarding.IDLE else guarding.guard
         if not guard.acts:
             raise RewindError("The guard is what holds a fork's writing tools back, so unset REKNIT_MODE to fork.")
         ended = list[LiveSpan]()

@@ -13,9 +13,9 @@ from opentelemetry.trace import SpanContext
 
 from reknit.common.coroutines import LoopThread
 from reknit.guard.blocks import Block
-from reknit.guard.budgets import Budget
 from reknit.guard.errors import ReknitError
-from reknit.guard.runs import Run
+from reknit.guard.limits.budgets import Budget
+from reknit.guard.runs import RunState
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
 from reknit.rewind.errors import RewindError
@@ -166,20 +166,20 @@ class Replayer:
     @contextmanager
     def _guarded(
         self, visit: Visit, writes: WriteInterceptor, patches: GraphPatches, leases: Sequence[Lease]
-    ) -> Iterator[Run]:
+    ) -> Iterator[RunState]:
         marks = {names.FORK_OF: self.traced.id if self.traced else self.history.target.thread, FORK_BEFORE: visit.id}
         name = f"fork of {self.history.graph.get_name()}"
         block = Block(name, budget=self._budget(), interceptors=[writes, patches], leases=leases, attributes=marks)
         with recording.own_trace(block) as run:
             if self._options.alone:
-                run.guard.adopter = block.frame
+                run.guard.default_frame = block.frame
             else:
                 thread_patches.install()
-                run.guard.for_strays = [RunlessWriteBlocker(run, writes)]
+                run.guard.runless_interceptors = [RunlessWriteBlocker(run, writes)]
             try:
                 yield run
             finally:
-                run.guard.for_strays = ()
+                run.guard.runless_interceptors = ()
                 self._usd += run.tally.usd
                 self._tokens += run.tally.tokens
 
@@ -223,7 +223,7 @@ class Replayer:
         )
 
     def _run(
-        self, graph: CompiledGraph, thread: str, visit: Visit, run: Run, *, addressed: bool
+        self, graph: CompiledGraph, thread: str, visit: Visit, run: RunState, *, addressed: bool
     ) -> tuple[ForkStatus, str | None, Mapping[str, Any]]:
         config = self._config(thread, visit)
         answers = list(self._options.answers)

@@ -11,7 +11,7 @@ from langgraph.pregel import Pregel
 from reknit import integrations
 from reknit.guard import state
 from reknit.guard.blocks import Block
-from reknit.guard.gate import Interceptor, ToolCall
+from reknit.guard.tool_calls.gate import Interceptor, ToolCall
 from reknit.rewind.errors import RewindError
 
 _WORK: Final = (
@@ -34,11 +34,11 @@ class _NoWrites(Interceptor):
 
 
 @contextmanager
-def refusing_side_effects(guard: state.Guard) -> Iterator[None]:
+def refusing_side_effects(guard: state.GuardState) -> Iterator[None]:
     """Stop any graph, run or writing tool that is started in the block, and raise RewindError for it."""
     global _refusals
     state.guard = guard
-    guard.for_strays = [_NoWrites()]
+    guard.runless_interceptors = [_NoWrites()]
     integrations.install(disabled=frozenset())  # whatever the environment says: they hold the import's writes back
     _check_work()
     refusals = list[str]()
@@ -50,7 +50,7 @@ def refusing_side_effects(guard: state.Guard) -> Iterator[None]:
             raise
     finally:
         _refusals = None
-        guard.for_strays = ()
+        guard.runless_interceptors = ()
     if refusals:
         raise RewindError(refusals[0])
 

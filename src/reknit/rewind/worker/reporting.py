@@ -9,7 +9,7 @@ from uuid import uuid4
 from reknit.common import background
 from reknit.guard import state
 from reknit.guard.options import supervisor_url
-from reknit.guard.state import Guard, Settings
+from reknit.guard.state import GuardState, Settings
 from reknit.rewind.names import FORKS_SERVICE
 from reknit.rewind.requests import Target
 
@@ -18,12 +18,12 @@ class WorkerGuard:
     """The subprocess's guard, and the export of its forks' telemetry."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self.guard = Guard(Settings())
+        self.guard = GuardState(Settings())
         self._stack = stack
         self._started = False
         state.stand_in = self._configured
 
-    def _configured(self, settings: Settings) -> Guard:
+    def _configured(self, settings: Settings) -> GuardState:
         """The graph's own `reknit.init` gives its prices and its tools' options, and connects nothing."""
         self.guard.settings = settings
         return self.guard

@@ -16,7 +16,7 @@ from reknit.guard.plans import rules as plan_rules
 from reknit.guard.plans.rules import Action, Progress, Rule
 from reknit.guard.plans.spec import PlanSpec
 from reknit.protocol import plan_names
-from reknit.protocol.approvals import Background
+from reknit.protocol.approvals import ViolationContext
 from reknit.server.api.explain import advisor_of
 from reknit.server.auth import AGENT
 from reknit.server.services import Running
@@ -103,11 +103,11 @@ def check_call(body: CheckRequest) -> CheckResult:
 
 
 @router.post("/background")
-def get_background(services: Running, body: ViolationQuery) -> Background:
+def get_background(services: Running, body: ViolationQuery) -> ViolationContext:
     """How often the other runs of a trace have left their plans."""
     violations = _violations_elsewhere(services.evidence, body) if body.spans_services else 0
     models = services.supervisor.config.models
-    return Background(violations=violations, investigator=bool(models.use) and models.investigate)
+    return ViolationContext(violations=violations, investigator=bool(models.use) and models.investigate)
 
 
 @router.post("/insight")

@@ -9,17 +9,19 @@ A refusal whose run has no `stop` (an open circuit, a blocked repeat) is worded 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from time import time_ns
 from typing import Any, Final, Self
 
 from reknit.common.coroutines import Steps, run_steps, run_steps_async
 from reknit.cures import cure_named
-from reknit.guard import loops, outcomes, state
+from reknit.guard import outcomes
 from reknit.guard.active import active_guard
 from reknit.guard.calls import Call
 from reknit.guard.errors import CircuitOpen, LoopDetected, ReknitError
+from reknit.guard.limits import loops
 from reknit.guard.runs import Frame
-from reknit.guard.state import Guard, ToolOptions
+from reknit.guard.state import GuardState, ToolOptions
 from reknit.guard.telemetry.spans import captured
 from reknit.protocol import names
 
@@ -28,7 +30,6 @@ RESULT: Final = "gen_ai.tool.call.result"
 LOOP_EVENT: Final = "reknit.loop"
 _WAY_OUT: Final = "Try another way, or answer with what you have."
 
-declared = state.declared
 _DEFAULTS: Final = ToolOptions()
 
 
@@ -55,10 +56,15 @@ class ToolCall(Call):
     fallback: Callable[..., Any] | None = None
     _fingerprint: loops.CallFingerprint | None = None
     _ran = False
-    _told: tuple[Interceptor, ...] = ()
+    _passed: tuple[Interceptor, ...] = ()
 
     def __init__(
-        self, guard: Guard, name: str, arguments: Mapping[str, Any], options: ToolOptions | None, frame: Frame | None
+        self,
+        guard: GuardState,
+        name: str,
+        arguments: Mapping[str, Any],
+        options: ToolOptions | None,
+        frame: Frame | None,
     ) -> None:
         own = {names.KIND: names.TOOL_CALL, names.OPERATION: "execute_tool", names.TOOL: name}
         super().__init__(guard, f"execute_tool {name}", own, frame)
@@ -117,7 +123,7 @@ class ToolCall(Call):
                 steps = interceptor.before(self)
                 if steps is not None:
                     yield from steps
-                self._told += (interceptor,)
+                self._passed += (interceptor,)
                 self.span.started = time_ns()  # a wait for a person's approval must not make the tool look slow
 
     def _failed(self, result: Any) -> bool:
@@ -188,7 +194,7 @@ class ToolCall(Call):
         except Exception as fault:
             self.guard.fault(f"recording a call of {self.name}", fault)
         finally:
-            for interceptor in self._told:  # whatever else went wrong: a journal must hear how its write ended
+            for interceptor in self._passed:  # whatever else went wrong: a journal must hear how its write ended
                 try:
                     interceptor.after(self, result, error)
                 except Exception as fault:
@@ -203,7 +209,7 @@ def begin(
     arguments: Mapping[str, Any],
     options: ToolOptions | None = None,
     frame: Frame | None = None,
-    owner: Guard | None = None,
+    owner: GuardState | None = None,
 ) -> ToolCall | None:
     """Put a tool call through the gate. Gives None if the guard is off, and raises a ReknitError to refuse it.
 
@@ -227,7 +233,7 @@ async def begin_async(
     arguments: Mapping[str, Any],
     options: ToolOptions | None = None,
     frame: Frame | None = None,
-    owner: Guard | None = None,
+    owner: GuardState | None = None,
 ) -> ToolCall | None:
     """`begin`, without blocking the event loop."""
     call = _admitted(name, arguments, options, frame, owner)
@@ -239,10 +245,20 @@ async def begin_async(
 
 
 def _admitted(
-    name: str, arguments: Mapping[str, Any], options: ToolOptions | None, frame: Frame | None, owner: Guard | None
+    name: str, arguments: Mapping[str, Any], options: ToolOptions | None, frame: Frame | None, owner: GuardState | None
 ) -> ToolCall | None:
     if frame is not None and (frame.detached or frame.run.guard.standalone):
         guard = frame.run.guard
     else:
         guard = active_guard(owner)
     return ToolCall(guard, name, arguments, options, frame) if guard.on else None
+
+
+# The call that a framework's adapter has put through the gate, with its tool's name.
+adapted: ContextVar[tuple[str, Call] | None] = ContextVar("reknit_adapted", default=None)
+
+
+def passed(name: str) -> bool:
+    """Whether an adapter has put this call through the gate, so that `@reknit.tool` must not count it again."""
+    found = adapted.get()
+    return found is not None and found[0] == name and not found[1].ended

@@ -1,22 +1,22 @@
 """Budgets. A call reserves before it goes out and settles after, under the guard's lock."""
 
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Final
+from typing import Final
 from weakref import WeakValueDictionary
 
 from reknit.common.figures import dollars
 from reknit.guard.errors import BudgetExceeded
 from reknit.protocol.leases import Lease
 
-if TYPE_CHECKING:
-    from reknit.guard.reservations import Reservation
-
 UNCAPPED_OUTPUT: Final = 4096  # tokens reserved for the answer of a call that sets no cap
 MOST_SESSIONS: Final = 20_000
 _ROUNDING: Final = 1e-12
+UNREAD: Final = 10.0  # seconds after which a stream that nobody reads is not waited for
+_UNANSWERED: Final = 1800.0  # the same for a provider: the clients' three tries of ten minutes each
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +55,7 @@ class Tally:
     runs = 0  # under way
     budgeted = False
     elsewhere: Mapping[str, float] | None = None  # its totals in other processes
-    heard = -inf  # when those were asked for
+    fetched_at = -inf  # when those were asked for
 
     def totals(self) -> dict[str, float]:
         return {"usd": self.usd, "tokens": self.tokens, "steps": self.steps, "seconds": self.seconds}
@@ -129,6 +129,57 @@ class Limit:
             return None
         due = self.tally.used("usd") >= budget.cheaper_at * budget.usd or self.shortfall(need, now)
         return budget.cheaper[need.model] if due else None
+
+
+class Reservation:
+    """Make and release it under the guard's lock."""
+
+    _thread: int | None  # which must go on running for it to settle
+
+    def __init__(self, need: Need, tallies: Iterable[Tally], now: float) -> None:
+        self._need = need
+        self._tallies = tallies
+        self.awaits_provider(now)
+        for tally in tallies:
+            if tally.reservations is None:
+                tally.reservations = set()
+            tally.reservations.add(self)
+            tally.held_tokens += need.most_tokens
+            tally.held_usd += need.most_usd or 0.0
+            tally.held_least_usd += need.least_usd or 0.0
+
+    def release(self) -> None:
+        need = self._need
+        for tally in self._tallies:
+            assert tally.reservations is not None
+            tally.reservations.discard(self)
+            tally.held_tokens -= need.most_tokens
+            tally.held_usd -= need.most_usd or 0.0
+            tally.held_least_usd -= need.least_usd or 0.0
+            if not tally.reservations:  # no rounding error is left behind
+                tally.reservations = None
+                tally.held_usd = 0.0
+                tally.held_least_usd = 0.0
+
+    def awaits_provider(self, now: float) -> None:
+        self._thread = threading.get_ident()
+        self._until = now + _UNANSWERED
+
+    def awaits_reader(self, now: float) -> None:
+        """Any thread may read a stream, so only time tells that its reader is the one who waits."""
+        self._thread = None
+        self._until = now + UNREAD
+
+    def can_settle(self, now: float, blocked_thread: int | None) -> bool:
+        return now < self._until and (blocked_thread is None or blocked_thread != self._thread)
+
+
+def limit_without_room(limits: Iterable[Limit], need: Need, now: float) -> Limit | None:
+    """A limit that has no room for the call beside those in flight."""
+    for limit in limits:
+        if limit.tally.reservations and limit.shortfall(need, now, held=True):
+            return limit
+    return None
 
 
 class SessionTallies:

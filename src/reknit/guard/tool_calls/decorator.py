@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, overload
 
-from reknit.guard import gate, state
-from reknit.guard.adapted import passed
-from reknit.guard.state import Guard, ToolOptions
+from reknit.guard import state
+from reknit.guard.state import GuardState, ToolOptions
 from reknit.guard.telemetry.spans import text
+from reknit.guard.tool_calls import gate
+from reknit.guard.tool_calls.gate import passed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,7 +51,7 @@ def decorate(
     name: str | None,
     options: ToolOptions,
     declared: dict[str, ToolOptions],
-    owner: Callable[[], Guard] | None,
+    owner: Callable[[], GuardState] | None,
 ) -> Any:
     """The guarded function or, without one, a decorator that gives it.
 

@@ -14,9 +14,10 @@ from reknit.common import background
 from reknit.common.background import Worker
 from reknit.formats.chat import CHAT
 from reknit.formats.prices import listed_price
-from reknit.guard import grounding, handle, outcomes, state
+from reknit.guard import handle, outcomes, state
 from reknit.guard.active import active_guard
-from reknit.guard.runs import Run, open_frame
+from reknit.guard.judging import grounding
+from reknit.guard.runs import RunState, open_frame
 from reknit.guard.telemetry.flushing import POLL_SECONDS
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol import names
@@ -68,7 +69,7 @@ def judge(
     if base_url is not None and not str(base_url).startswith(("http://", "https://")):
         raise ValueError(f"base_url must be an address such as {_OPENAI}")
     if run is not None:
-        judged: Run | None = handle.state_of(run)
+        judged: RunState | None = handle.state_of(run)
     else:
         frame = open_frame()
         judged = frame.run if frame else None
@@ -95,7 +96,7 @@ def judge(
 
 @dataclass(frozen=True, slots=True)
 class _Request:
-    run: Run
+    run: RunState
     name: str
     model: str
     url: str
@@ -176,10 +177,10 @@ def _read(request: _Request, reply: Any, span: LiveSpan) -> None:
 
 
 # By process too, since a forked child has none of its parent's threads.
-_pools: dict[tuple[int, state.Guard], _JudgePool] = {}
+_pools: dict[tuple[int, state.GuardState], _JudgePool] = {}
 
 
-def _pool_of(guard: state.Guard) -> _JudgePool:
+def _pool_of(guard: state.GuardState) -> _JudgePool:
     key = (os.getpid(), guard)
     with guard.lock:
         if key not in _pools:
@@ -187,12 +188,12 @@ def _pool_of(guard: state.Guard) -> _JudgePool:
         return _pools[key]
 
 
-def has_judged(guard: state.Guard) -> bool:
+def has_judged(guard: state.GuardState) -> bool:
     """Whether any of the guard's runs has been picked for judging."""
     return (os.getpid(), guard) in _pools
 
 
-def wait(guard: state.Guard, deadline: float) -> bool:
+def wait(guard: state.GuardState, deadline: float) -> bool:
     """Wait for the guard's scores that are still to come. False if `time.monotonic` reaches the deadline first."""
     pool = _pools.get((os.getpid(), guard))
     while pool is not None and pool.is_busy():
@@ -202,7 +203,7 @@ def wait(guard: state.Guard, deadline: float) -> bool:
     return True
 
 
-def finish(guards: Iterable[state.Guard]) -> None:
+def finish(guards: Iterable[state.GuardState]) -> None:
     """Wait a while for the scores that these guards have still to get."""
     pools = [_pools.pop((os.getpid(), guard), None) for guard in guards]
     background.finish(worker for pool in pools if pool for worker in pool.workers)

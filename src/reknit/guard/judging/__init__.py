@@ -1,0 +1,1 @@
+"""Scores from a second model, for a sample of runs."""

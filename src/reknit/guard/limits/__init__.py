@@ -1,0 +1,1 @@
+"""What may stop a run: its budgets, and the rule for loops."""

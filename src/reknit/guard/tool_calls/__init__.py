@@ -1,0 +1,1 @@
+"""Tool calls: the gate that each passes, and the decorator that leads to it."""
