@@ -211,6 +211,7 @@ class Guard:
     @overload
     def tool(
         self,
+        /,
         *,
         name: str | None = None,
         read_only: bool = False,

@@ -140,6 +140,7 @@ class Block:
             raise copy(stop) from error
 
     def resume(self) -> None:
+        """Make the open block the one under way."""
         assert self.frame is not None
         self._outer = current.get()
         self._token = current.set(self.frame)
@@ -147,6 +148,7 @@ class Block:
             self.frame.span.activate()
 
     def suspend(self) -> None:
+        """Put back the frame that was under way before, without closing the block."""
         if self._token is not None and self.frame is not None:
             self._token = None
             self.frame.span.deactivate()

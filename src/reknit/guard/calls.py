@@ -77,6 +77,7 @@ class Call:
         return limits
 
     def check_latch(self) -> None:
+        """Refuse the call if its run or its block has been stopped."""
         if (stop := self.frame.refusal()) is not None:
             self.refuse(copy(stop))
 
@@ -103,6 +104,7 @@ class Call:
         return True
 
     def over(self, limit: Limit, why: str) -> BudgetExceeded | None:
+        """Stop what a limit binds, and give the error. A guard that only observes notes it, and gives None."""
         if not self.guard.acts:
             self.run.would(self.span, "stop", why)
             return None
@@ -117,6 +119,7 @@ class Call:
         return error
 
     def refuse(self, error: ReknitError) -> NoReturn:
+        """End the call with this error, and raise it."""
         error.run_id = error.run_id or self.run.id
         self.fail(error)
         raise error
@@ -124,19 +127,23 @@ class Call:
     def follow(self, identity: object) -> None:
         """Link to the attempt before, if this call repeats one that failed."""
         self._identity = identity
-        if self.run.failed_calls and (before := self.run.failed_calls.pop(identity, None)):
+        before = self.run.failed_calls.pop(identity, None)
+        if before is not None:
             self.span.add_link(before.get_span_context())
             self.span.attributes[ATTEMPT] = before.attributes.get(ATTEMPT, 1) + 1
 
     def fail(self, error: BaseException) -> None:
+        """End the call with an exception."""
         raise NotImplementedError
 
     def note_error(self, error: BaseException) -> None:
+        """Record an exception on the span. The guard's own refusal counts against no tool or model."""
         outcomes.record(self.span, error, content=self.guard.settings.capture_content)
         if isinstance(error, ReknitError) and self.span.attributes.get(names.SHORT_CIRCUIT) != names.REFUSED:
             self.span.attributes[names.BLAMELESS] = "guard"
 
     def close(self) -> None:
+        """End and emit the span, and the run's too if it waited only for this call."""
         self.ended = True
         span = self.span
         run = self.run

@@ -5,15 +5,22 @@ from typing import Any, Protocol
 
 
 class SuspendableBlock(Protocol):
+    """A context manager that can stay open while other code runs."""
+
     def __enter__(self) -> object: ...
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
     async def __aenter__(self) -> object: ...
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
-    def suspend(self) -> None: ...
-    def resume(self) -> None: ...
+    def suspend(self) -> None:
+        """Stop being current, without closing."""
+
+    def resume(self) -> None:
+        """Become current again."""
 
 
 def bracket_generator(make: Callable[[], SuspendableBlock], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a generator function, so that each generator runs inside a new block from `make`."""
+
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         block = make()
         with block:
@@ -38,6 +45,8 @@ def bracket_generator(make: Callable[[], SuspendableBlock], function: Callable[.
 
 
 def bracket_async_generator(make: Callable[[], SuspendableBlock], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`bracket_generator`, for an async generator function."""
+
     async def generate(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         block = make()
         async with block:

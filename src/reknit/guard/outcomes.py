@@ -21,13 +21,14 @@ NOT_FAILURES: Final = {
 
 
 def control_flow(error: BaseException) -> str | None:
+    """Why an exception is no failure, such as "cancelled"; None if it is one."""
     if isinstance(error, SystemExit) and not error.code:
         return "cancelled"
     return next((NOT_FAILURES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in NOT_FAILURES), None)
 
 
 def is_mcp_error(result: object) -> bool:
-    """An MCP tool reports failure in its result. The SDK renamed the field in version 2, and warns of the old name."""
+    """Whether an MCP result reports failure. Version 2 of the SDK renamed the field, and warns of the old name."""
     if type(result) is dict:
         return result.get("isError") is True
     said = getattr(result, "is_error", None)
@@ -35,12 +36,16 @@ def is_mcp_error(result: object) -> bool:
 
 
 def mark_failed(span: LiveSpan, kind: str, message: str) -> None:
+    """Give a span an error's type and message."""
     span.attributes[names.ERROR_TYPE] = text(kind, 100)
     span.error = text(message)
 
 
 def record(span: LiveSpan, error: BaseException, *, content: bool) -> None:
-    """An error's message often quotes a prompt or an argument, so without `content` only its type and place leave."""
+    """Record an exception on a span.
+
+    Its message often quotes a prompt or an argument, so without `content` only its type and place leave.
+    """
     if why := control_flow(error):
         span.attributes[names.BLAMELESS] = why
         return

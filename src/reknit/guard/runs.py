@@ -92,7 +92,8 @@ class RunState:
             guard.runs_started += reported
             if reported and name is not None:
                 guard.open_runs[self] = None
-            if leases is None and guard.acts and (held := guard.leases.current()):
+            held = guard.leases.current() if leases is None and guard.acts else ()
+            if held:
                 holdouts = {lease.id: lease.holdout for lease in self._take_sides(held)}
                 if holdouts and reported:
                     guard.starts.append(Start(run_id=self.id, name=name, session=session, holdouts=holdouts))
@@ -107,7 +108,7 @@ class RunState:
         self.failure = text(reason)
 
     def binds_calls(self) -> bool:
-        """Whether its limits hold for the code that it started: while it is open, and for `LINGER` afterwards."""
+        """Whether its limits hold for the code that it started: while it is open, and `LINGER_SECONDS` after."""
         return self.ended is None or self.guard.clock() - self.ended < LINGER_SECONDS
 
     def cures(self) -> Sequence[Lease]:
@@ -142,19 +143,23 @@ class RunState:
         span.add_event(names.CURED_EVENT, details)
 
     def would(self, span: LiveSpan, action: str, change: str) -> None:
+        """Say on a span, once for each action, what the guard would have done had it been allowed to."""
         if action not in self.said:
             self.said.add(action)
             span.add_event(WOULD_EVENT, {ACTION: action, names.CHANGE: change})
 
     def latch(self, error: ReknitError) -> ReknitError:
-        """Frameworks swallow or retry exceptions, so a stop refuses every later call and is raised again at the end."""
+        """Stop the run with this error, and give it back to be raised.
+
+        Frameworks swallow or retry exceptions, so a stop refuses every later call and is raised again at the end.
+        """
         error.run_id = self.id
         self.stop = self.stop or error
         return error
 
     @contextmanager
     def waiting_for_person(self) -> Iterator[None]:
-        """Such a run is not stuck, so it is not reported as open."""
+        """Mark a wait for a person. Such a run is not stuck, so it is not reported as open."""
         with self.guard.lock:
             self.waits += 1
         try:
@@ -164,7 +169,7 @@ class RunState:
                 self.waits -= 1
 
     def leave(self) -> None:
-        """A block has closed. A step in another task, or a stream, may outlive the first, and the run waits for it."""
+        """Note that a block has closed. The run waits for any step or stream that outlives the first block."""
         guard = self.guard
         with guard.lock:
             self.open_blocks -= 1
@@ -185,6 +190,7 @@ class RunState:
             self.guard.sessions.shared[self.session] = (self.session_tally, self.guard.clock())
 
     def export(self) -> None:
+        """End the run's span with its totals, and emit it."""
         span = self.span
         tally = self.tally
         totals = {
@@ -224,6 +230,7 @@ class Frame:
     detached: bool = field(default=False, kw_only=True)
 
     def refusal(self) -> ReknitError | None:
+        """The error that refuses every further call here, if there is one."""
         if self.run.stop is not None:
             return self.run.stop
         for limit in self.limits:
@@ -242,6 +249,7 @@ def open_frame() -> Frame | None:
 
 
 def emit_score(guard: GuardState, stamps: Mapping[str, Any], name: str, value: float, parent: LiveSpan | None) -> None:
+    """Check a score, and emit it as a span with its run's stamps."""
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not 0 <= value <= 1:
         raise ValueError(f"the score {name!r} must be a number from 0 to 1, not {value!r}")
     if guard.on:

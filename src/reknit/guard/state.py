@@ -40,7 +40,8 @@ class ToolOptions:
 
     def __post_init__(self) -> None:
         for name in ("fallback", "failed_if", "compensate"):
-            if (value := getattr(self, name)) is not None and not callable(value):
+            value = getattr(self, name)
+            if value is not None and not callable(value):
                 raise TypeError(f"a tool's {name} must be a function, not {type(value).__name__}")
 
 

@@ -165,8 +165,10 @@ def _let_through() -> None:
 def _in_child() -> None:
     global _one_flush, _wakeup
     _one_flush = threading.RLock()
-    if _wakeup is not None and (theirs := signal.set_wakeup_fd(-1)) != _wakeup:  # ours leads to the parent
-        signal.set_wakeup_fd(theirs)
+    if _wakeup is not None:
+        theirs = signal.set_wakeup_fd(-1)  # ours leads to the parent
+        if theirs != _wakeup:
+            signal.set_wakeup_fd(theirs)
     _wakeup = None
     _let_through()
 

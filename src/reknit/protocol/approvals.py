@@ -20,6 +20,8 @@ MEANINGS: Final[dict[Kind, tuple[str, str]]] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
+    """What a run asks a person to approve or reject."""
+
     id: str  # the asker's choice, so that asking again is harmless
     kind: Kind = "call"
     service: str
@@ -39,6 +41,8 @@ class Question:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Approval(Question):
+    """A question as the supervisor keeps it, with its answer once it has one."""
+
     state: State = "pending"
     if_approved: str
     if_rejected: str

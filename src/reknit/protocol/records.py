@@ -12,6 +12,8 @@ Attributes = Mapping[str, Any]
 
 
 class Scope(NamedTuple):
+    """One service in one environment."""
+
     service: str
     environment: str = names.DEFAULT_ENVIRONMENT
 
@@ -24,6 +26,8 @@ _scope: Final = lru_cache(maxsize=1024)(Scope)  # asked of every span, and sever
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that happened during a span."""
+
     name: str
     time: Time
     attributes: Attributes = field(default_factory=dict)
@@ -31,13 +35,15 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """A reference from one span to another."""
+
     trace_id: str
     span_id: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Span:
-    """Ids are lower-case hex."""
+    """A finished span. Ids are lower-case hex."""
 
     service: str
     environment: str = names.DEFAULT_ENVIRONMENT
@@ -57,25 +63,30 @@ class Span:
 
     @property
     def scope(self) -> Scope:
+        """Its service and environment."""
         return _scope(self.service, self.environment)
 
     @property
     def kind(self) -> str | None:
+        """Whether it is a run, a step, a call or a score; None for any other span."""
         return self.attributes.get(names.KIND)
 
     @property
     def run_id(self) -> str:
-        """A trace from another instrumentor is one run."""
+        """The run that it belongs to. A trace from another instrumentor is one run."""
         return str(self.attributes.get(names.RUN_ID) or self.trace_id)
 
     @property
     def closes_run(self) -> bool:
+        """Whether it is its run's own span, which ends last."""
         run_id = self.attributes.get(names.RUN_ID)
         return run_id == self.span_id if run_id else self.parent_id is None or self.kind == names.RUN
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Log:
+    """One log record."""
+
     service: str
     environment: str = names.DEFAULT_ENVIRONMENT
     time: Time
@@ -87,11 +98,14 @@ class Log:
 
     @property
     def scope(self) -> Scope:
+        """Its service and environment."""
         return Scope(self.service, self.environment)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunSummary:
+    """A run's outcome and totals, without its spans."""
+
     id: str
     trace_id: str
     service: str

@@ -10,10 +10,12 @@ DEFAULT_PORT: Final = 7318
 
 
 def token_variable(role: Role) -> str:
+    """The name of the variable that holds a role's token."""
     return f"REKNIT_{role.upper()}_TOKEN"
 
 
 def file_variable(role: Role) -> str:
+    """The name of the variable that holds the path of a role's token file."""
     return f"{token_variable(role)}_FILE"
 
 
@@ -28,4 +30,5 @@ def home() -> Path:
 
 
 def token_file(role: Role) -> Path:
+    """The file that holds a role's token."""
     return Path(os.environ.get(file_variable(role)) or home() / "tokens" / role).expanduser()

@@ -21,6 +21,7 @@ def find_token(role: Role, url: str) -> str | None:
 
 
 def is_loopback(url: str) -> bool:
+    """Whether the address is on this machine."""
     try:
         host = urlsplit(url).hostname or ""
         return host == "localhost" or ip_address(host).is_loopback

@@ -14,6 +14,8 @@ _TIMEOUT_SECONDS: Final = 10.0
 
 
 class ApprovalReply(NamedTuple):
+    """How a question stands, with the person's note and the result that they found."""
+
     state: State
     note: str | None
     result: str | None
@@ -26,28 +28,33 @@ class _Reply(msgspec.Struct):
 
 
 class ApprovalsClient:
-    """Each method raises Unreachable."""
+    """The supervisor's routes for approvals and plans. Each method raises Unreachable."""
 
     def __init__(self, connection: Connection, scope: Scope) -> None:
         self._connection = connection
         self.scope = scope
 
     def ask(self, question: Question, wait: float = 0.0) -> ApprovalReply:
+        """Put a question, or put it again, and wait up to `wait` seconds for its answer."""
         reply = self._post(f"approvals?wait={wait:.2f}", question, _Reply, wait + _TIMEOUT_SECONDS)
         return ApprovalReply(reply.state, reply.note, reply.result)
 
     def use(self, id: str, claim: str) -> None:
+        """Mark an approval as used."""
         self._post(f"approvals/{id}/use", {"claim": claim}, _Reply, _TIMEOUT_SECONDS)
 
     def withdraw(self, id: str, note: str) -> None:
+        """Take back a question, saying why."""
         self._post(f"approvals/{id}/withdraw", {"note": note}, _Reply, 2 * _SHORT_TIMEOUT_SECONDS)
 
     def background(self, run_id: str, trace_id: str, spans_services: bool) -> ViolationContext:
+        """What the supervisor knows that bears on a violation."""
         body = {"run_id": run_id, "trace_id": trace_id, "spans_services": spans_services}
         found: ViolationContext = self._post("plans/background", body, ViolationContext, _SHORT_TIMEOUT_SECONDS)
         return found
 
     def insight(self, run_id: str, trace_id: str, explanation: str) -> str | None:
+        """What the supervisor's investigator makes of a violation."""
         body = {"run_id": run_id, "trace_id": trace_id, "explanation": explanation}
         found: str | None = self._post("plans/insight", body, str | None, _TIMEOUT_SECONDS)
         return found

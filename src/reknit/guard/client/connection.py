@@ -1,4 +1,4 @@
-"""The guard's line to the supervisor: the only place that the agent token is sent from."""
+"""The guard's connection to the supervisor: the only place that the agent token is sent from."""
 
 import logging
 from contextlib import suppress
@@ -13,13 +13,14 @@ from reknit.protocol.transport import Untrusted, certificate_trouble, http_clien
 
 _log = logging.getLogger("reknit")
 
+# They log every request, and the guard makes several a second.
 for _name in ("httpx2", "httpcore2.connection", "httpcore2.http11", "httpcore2.proxy"):
-    logging.getLogger(_name).addFilter(
-        not_from_a_worker
-    )  # they log every request, and the guard makes several a second
+    logging.getLogger(_name).addFilter(not_from_a_worker)
 
 
 class Connection:
+    """An HTTP client for one supervisor, which logs each cause of failure once."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._said: set[str] = set()

@@ -24,6 +24,7 @@ _LONGEST_HOLD: Final = 10.0  # seconds for which the supervisor may keep a pull 
 
 
 def pull_leases(connection: Connection, pull: Pull) -> PullReply:
+    """Send one pull, and give the reply. Raises Unreachable."""
     timeout = 5 + (_LONGEST_HOLD if pull.wait else 0)
     reply = connection.post("/api/v1/leases/pull", msgspec.json.encode(pull), "application/json", timeout=timeout)
     if reply is None:
@@ -32,6 +33,8 @@ def pull_leases(connection: Connection, pull: Pull) -> PullReply:
 
 
 class LeasePoller:
+    """Keeps one guard's leases and its sessions' totals current, in two threads."""
+
     def __init__(self, guard: GuardState, identity: Pull, send: Callable[[Pull], PullReply]) -> None:
         self._guard = guard
         self._identity = identity
@@ -47,12 +50,14 @@ class LeasePoller:
         self.sharer = Worker("sessions", self._share, _SHARE_EVERY)
 
     def start(self, *, wait: bool) -> None:
+        """Start the threads. With `wait`, wait briefly for the first leases."""
         self._puller.start()
         self.sharer.start()
         if wait:  # so that even the first run of a short-lived process is cured
             self._slow = not self._tried.wait(_SHORT_TIMEOUT_SECONDS)
 
     def stop_pulling(self) -> None:
+        """Take no more leases. The last report goes when `sharer` is stopped."""
         self._puller.stop()
 
     def flush(self, deadline: float) -> bool:

@@ -24,6 +24,7 @@ _GRADE: Final = re.compile(rf"""(?:grade["'*]*\s*[:=]["'*\s]*|\A\s*(?=\d\s*\Z))(
 
 
 def messages(answer: str, sources: list[str], question: str | None) -> list[dict[str, Any]]:
+    """The chat messages that ask for a grade."""
     material = {"sources": sources, **({"question": question} if question else {}), "answer": answer}
     return [
         {"role": "system", "content": _INSTRUCTIONS},
@@ -32,6 +33,9 @@ def messages(answer: str, sources: list[str], question: str | None) -> list[dict
 
 
 def score_in(reply: object) -> float | None:
-    """From 0 to 1. The last grade counts, since a model may think aloud first. No grade is no score, never a zero."""
+    """The score in a reply, from 0 to 1; None, never zero, if it has no grade.
+
+    The last grade counts, since a model may think aloud first.
+    """
     grades = _GRADE.findall(reply) if isinstance(reply, str) else []
     return (int(grades[-1]) - 1) / (_TOP - 1) if grades else None

@@ -21,9 +21,18 @@ _UNANSWERED: Final = 1800.0  # the same for a provider: the clients' three tries
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
-    """The most that a run or a session may use. A step is a model call or a tool call.
+    """The most that a run or a session may use. A limit that is left out does not apply.
 
-    Once `cheaper_at` of the dollars is spent, a call to a model named in `cheaper` goes to the one it maps to.
+    Args:
+        usd: Dollars spent on model calls.
+        tokens: Input and output tokens together.
+        steps: Model calls and tool calls together.
+        seconds: Time, which is checked before each call.
+        cheaper: For a model, the one to send its calls to once the money runs short.
+        cheaper_at: The share of `usd` from which `cheaper` applies.
+
+    Example:
+        reknit.Budget(usd=0.50, steps=40, cheaper={"gpt-4o": "gpt-4o-mini"})
     """
 
     usd: float | None = None
@@ -47,8 +56,13 @@ class Budget:
 class Tally:
     """What a run or a session has used in this process, and what its calls in flight may yet use."""
 
-    usd = held_usd = held_least_usd = seconds = 0.0
-    tokens = held_tokens = steps = 0
+    usd = 0.0
+    tokens = 0
+    steps = 0
+    seconds = 0.0
+    held_usd = 0.0
+    held_least_usd = 0.0
+    held_tokens = 0
     reservations: "set[Reservation] | None" = None
     priced = True  # the cost of every call is known
     # For a session:
@@ -58,9 +72,11 @@ class Tally:
     fetched_at = -inf  # when those were asked for
 
     def totals(self) -> dict[str, float]:
+        """What this process has used, by kind."""
         return {"usd": self.usd, "tokens": self.tokens, "steps": self.steps, "seconds": self.seconds}
 
     def used(self, what: str) -> float:
+        """The use of one kind, such as "usd", here and in other processes."""
         own: float = getattr(self, what)
         return own + self.elsewhere.get(what, 0) if self.elsewhere else own
 
@@ -103,7 +119,8 @@ class Limit:
         whole = need.capped and self.lease is None
         if budget.tokens is not None:
             left = budget.tokens - tally.used("tokens") - (tally.held_tokens if held else 0)
-            if (tokens := need.most_tokens if whole else need.least_tokens) > left:
+            tokens = need.most_tokens if whole else need.least_tokens
+            if tokens > left:
                 left = max(left, 0)
                 return f"{self.owner} has {left:,.0f} of its {budget.tokens:,} tokens free; the call may use {tokens:,}"
         if budget.usd is None:
@@ -132,7 +149,7 @@ class Limit:
 
 
 class Reservation:
-    """Make and release it under the guard's lock."""
+    """What a model call holds of its budgets until it settles. Make and release it under the guard's lock."""
 
     _thread: int | None  # which must go on running for it to settle
 
@@ -149,6 +166,7 @@ class Reservation:
             tally.held_least_usd += need.least_usd or 0.0
 
     def release(self) -> None:
+        """Give back what it holds."""
         need = self._need
         for tally in self._tallies:
             assert tally.reservations is not None
@@ -162,15 +180,17 @@ class Reservation:
                 tally.held_least_usd = 0.0
 
     def awaits_provider(self, now: float) -> None:
+        """Note that the call waits for its provider, in this thread."""
         self._thread = threading.get_ident()
         self._until = now + _UNANSWERED
 
     def awaits_reader(self, now: float) -> None:
-        """Any thread may read a stream, so only time tells that its reader is the one who waits."""
+        """Note that the call is a stream, which any thread may read, so only time shows it abandoned."""
         self._thread = None
         self._until = now + UNREAD
 
     def can_settle(self, now: float, blocked_thread: int | None) -> bool:
+        """Whether it can still end while `blocked_thread` waits for it."""
         return now < self._until and (blocked_thread is None or blocked_thread != self._thread)
 
 
@@ -192,6 +212,7 @@ class SessionTallies:
         self._on_forget = on_forget
 
     def tally(self, session: str) -> Tally:
+        """A session's tally, which is new if the session is unknown or was forgotten."""
         tally = self._recent.pop(session, None) or self._lingering.pop(session, None) or Tally()
         self._recent[session] = tally
         if len(self._recent) > MOST_SESSIONS:
@@ -206,6 +227,7 @@ class SessionTallies:
     def disown(self) -> None:
         """In a forked child, what the parent spent was spent elsewhere."""
         for session, inherited in self._recent.items():
-            self._recent[session] = tally = Tally()
+            tally = Tally()
+            self._recent[session] = tally
             tally.elsewhere = {what: inherited.used(what) for what in inherited.totals()}
         self.shared.clear()

@@ -31,7 +31,7 @@ _BOOKKEEPING: Final = re.compile(
 
 
 class CallFingerprint(NamedTuple):
-    """Fingerprints, so that no argument or result is kept."""
+    """Hashes that stand for a tool call, so that no argument is kept."""
 
     exact: int
     gist: int  # the same for calls that differ only cosmetically
@@ -57,16 +57,22 @@ def _written(value: Any) -> bytes | None:
 @lru_cache(maxsize=1024)
 def _role(name: str) -> Literal["subject", "bookkeeping", "other"]:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
-    return "bookkeeping" if _BOOKKEEPING.search(name) else "subject" if _SUBJECT.search(name) else "other"
+    if _BOOKKEEPING.search(name):
+        return "bookkeeping"
+    return "subject" if _SUBJECT.search(name) else "other"
 
 
 def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> CallFingerprint:
-    """Rewording a read is cosmetic if the result is the same. A write with other words is another write."""
-    exact = gist = aim = hash(tool)
+    """A call's fingerprint. Rewording a read is cosmetic, but a write with other words is another write."""
+    exact = hash(tool)
+    gist = exact
+    aim = exact
     for name, value in arguments.items():
         written = _written(value) or b"<%x>" % id(value)
-        exact ^= (part := hash((name, written)))
-        if (role := _role(name)) == "subject":
+        part = hash((name, written))
+        exact ^= part
+        role = _role(name)
+        if role == "subject":
             gist ^= part
             aim ^= part
         elif role == "other" and not read_only:
@@ -85,11 +91,12 @@ class Loops:
         # Since the last new result: the calls that were repeated, and the gists that were varied.
         self._repeated: set[int] = set()
         self._varied: set[int] = set()
-        self._staleness = self._blocks = 0
+        self._staleness = 0
+        self._blocks = 0
         self._nudged = False
 
     def before(self, call: CallFingerprint) -> Literal["block", "stop"] | None:
-        """A call that the run has not been repeating always goes ahead, since it may be the way out."""
+        """What to do about a call. One that the run has not been repeating goes ahead: it may be the way out."""
         if self._staleness < _BLOCK_AT or not (call.exact in self._repeated or call.gist in self._varied):
             return None
         self.looped = True
@@ -97,14 +104,15 @@ class Loops:
         return "stop" if self._blocks > _BLOCKS_BEFORE_STOP else "block"
 
     def after(self, call: CallFingerprint, result: Any) -> Literal["nudge"] | None:
-        """For a call that raised, the result is the error's text."""
+        """Note a call's result, or its error's text, and say whether to nudge the model."""
         outcome = result if isinstance(result, str) else _written(result)
         exact = hash((call.exact, outcome, 0))
         similar = hash((call.gist, outcome, 1))
         related = hash((call.aim, outcome, 2))
         stale = similar in self._seen
         if outcome is None or related not in self._seen:
-            self._staleness = self._blocks = 0
+            self._staleness = 0
+            self._blocks = 0
             self._nudged = False
             self._repeated.clear()
             self._varied.clear()
@@ -118,7 +126,8 @@ class Loops:
             self._varied.add(call.gist)
         if len(self._seen) > 6 * _MEMORY:
             self._seen = dict.fromkeys(list(self._seen)[-3 * _MEMORY :])
-        self._seen[exact] = self._seen[similar] = self._seen[related] = None
+        for seen in (exact, similar, related):
+            self._seen[seen] = None
 
         if self._staleness < _NUDGE_AT:
             return None

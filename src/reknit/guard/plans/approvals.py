@@ -43,6 +43,7 @@ def asking_lease(plan_state: PlanState) -> Lease | None:
 def question(
     plan_state: PlanState, kind: Kind, tool: str, arguments: dict[str, Any], why: str, **more: Any
 ) -> Question:
+    """A new question about a call of this run."""
     run = plan_state.run
     approvals_client = plan_state.run.guard.approvals_client
     return Question(
@@ -65,7 +66,10 @@ def question(
 def consult(
     plan_state: PlanState, subject: str, new: Callable[[], Question], cancelled: threading.Event | None = None
 ) -> QuestionAnswered | None:
-    """None if there is nobody to ask. A question that an earlier process asked is taken up, not asked again."""
+    """Put a question to a person and wait. Gives None if there is nobody to ask.
+
+    A question that an earlier process asked is taken up, not asked again.
+    """
     journal = plan_state.journal
     approvals_client = plan_state.run.guard.approvals_client
     asked = journal.questions.get(subject)
@@ -101,12 +105,13 @@ def consult(
 
 
 def open_questions(plan_state: PlanState) -> list[QuestionAsked]:
+    """The run's questions that have no answer yet."""
     journal = plan_state.journal
     return [asked for subject, asked in journal.questions.items() if subject not in journal.answers]
 
 
 def answer_here(plan_state: PlanState, asked: QuestionAsked, state: State) -> None:
-    """The application has the answer. One that the supervisor already has comes first, and so does the timeout."""
+    """Record the application's own answer. One that the supervisor has comes first, and so does the timeout."""
     answer = _fetch_answer(plan_state.run.guard.approvals_client, asked, 0)
     if answer is None or _open(answer):
         answer = QuestionAnswered(asked.subject, state if time.time() < asked.deadline else "expired")
@@ -173,7 +178,10 @@ def outcome(answer: QuestionAnswered | None) -> str:
 
 
 def about_write(plan_state: PlanState, kind: Kind, call: Write, why: str) -> QuestionAnswered | None:
-    """A run that has not been told to wait for people, and cannot be resumed, only tells them which tool it was."""
+    """Ask a person about a write that was made, or may have been.
+
+    A run that has not been told to wait for people, and cannot be resumed, only tells them which tool it was.
+    """
     waits = asks(plan_state) or plan_state.key is not None or plan_state.host is not None
     more = {} if waits else {"timeout": 0.0}
     arguments = call.arguments if waits or plan_state.run.guard.settings.capture_content else {}
@@ -197,4 +205,5 @@ def settle(plan_state: PlanState, call: Write, context: str = "") -> None:
 
 
 def not_repeated(tool: str) -> PlanViolation:
+    """The error for a call that may have been made already, and whose result is lost."""
     return PlanViolation(f"{tool} was not called again: the same call may have been made, and its result is lost.")

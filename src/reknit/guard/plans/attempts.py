@@ -34,8 +34,8 @@ class _Proposed(NamedTuple):
 class PlanAttempt(Limit, Interceptor):
     """One try at the run's work.
 
-    As a limit it reaches wherever budgets do: inner steps, threads, and tasks that outlive the run. Its refusal fences
-    off a try that has been rolled back, so that a straggler from it can make no call.
+    As a limit it reaches wherever budgets do: inner steps, threads, and tasks that outlive the run. Its refusal ends
+    a try that has been rolled back, so that a task left over from it can make no call.
     """
 
     def __init__(self, plan_state: PlanState) -> None:
@@ -44,7 +44,8 @@ class PlanAttempt(Limit, Interceptor):
         self._open: dict[ToolCall, int] = {}
 
     def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> None:
-        return None
+        """None: a plan limits no spending."""
+        return
 
     def before(self, call: ToolCall) -> Steps[None]:
         """Check the call against the plan, and record durably that it begins."""
@@ -61,6 +62,7 @@ class PlanAttempt(Limit, Interceptor):
                 yield store.flush
 
     def after(self, call: ToolCall, result: Any, error: BaseException | None) -> None:
+        """Record in the journal how the call ended."""
         if (id := self._open.pop(call, None)) is None:
             return
         plan_state = self.plan_state
@@ -122,7 +124,9 @@ class PlanAttempt(Limit, Interceptor):
     def _admit(self, proposed: _Proposed, approved: str | None = None) -> None:
         """Under the lock."""
         plan_state = self.plan_state
-        (call, arguments, (step, adds, _), (task, place)) = proposed
+        call, arguments, assessment, where = proposed
+        step, adds, _ = assessment
+        task, place = where
         id = len(plan_state.journal.calls)
         read_only = call.options.read_only
         began = CallBegan(

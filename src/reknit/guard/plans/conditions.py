@@ -20,10 +20,12 @@ _PLAIN: Final = frozenset({str, int, float, bool, type(None)})
 
 
 class Unevaluable(Exception):
-    """The message names the cause, and quotes no argument."""
+    """An expression cannot be evaluated on a call. The message names the cause, and quotes no argument."""
 
 
 class Expression:
+    """A compiled expression on `args`. Making one raises a ValueError that says how to mend it."""
+
     __slots__ = ("_fields", "_run", "is_limit", "source")
 
     def __init__(self, source: str) -> None:
@@ -49,12 +51,14 @@ class Expression:
         self.is_limit = not _COMPARISONS.isdisjoint(program.functions())
 
     def holds(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether it is true of these arguments. Raises Unevaluable."""
         value = self._value(arguments)
         if type(value) is not bool:
             raise Unevaluable("it gives neither true nor false")
         return value
 
     def amount(self, arguments: Mapping[str, Any]) -> float:
+        """Its value for these arguments, which must be zero or more. Raises Unevaluable."""
         value = self._value(arguments)
         if type(value) not in (int, float) or not 0 <= value < inf:  # a negative price must not make room
             raise Unevaluable("it does not give an amount of zero or more")
@@ -81,6 +85,7 @@ class Expression:
 
 @lru_cache(maxsize=4096)
 def compiled(source: str) -> Expression:
+    """The expression for a source, compiled once."""
     return Expression(source)
 
 

@@ -27,10 +27,14 @@ Outcome = Literal[
 
 
 class Entry(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
+    """One record in a journal."""
+
     spent: dict[str, float] = {}  # by the run so far, in all processes
 
 
 class CallBegan(Entry, tag="Began"):
+    """A call that the journal follows is about to be made."""
+
     id: int
     run_id: str
     tool: str
@@ -45,6 +49,8 @@ class CallBegan(Entry, tag="Began"):
 
 
 class CallChanged(Entry, tag="Became"):
+    """A call has ended, or a person or a rollback has changed how it stands."""
+
     call: int
     outcome: Outcome
     result: msgspec.Raw = NULL
@@ -53,6 +59,8 @@ class CallChanged(Entry, tag="Became"):
 
 
 class CheckpointSaved(Entry, tag="Saved"):
+    """A checkpoint, with the state that it holds."""
+
     id: str
     run_id: str
     label: str
@@ -64,6 +72,8 @@ class CheckpointSaved(Entry, tag="Saved"):
 
 
 class ViolationFound(Entry, tag="Violated"):
+    """A call broke the plan."""
+
     id: str
     call: str  # a digest of the task, the tool and the arguments
     sentence: str
@@ -73,12 +83,16 @@ class ViolationFound(Entry, tag="Violated"):
 
 
 class QuestionAsked(Entry, tag="Asked"):
+    """A question is about to be put to a person."""
+
     subject: str
     question: Question
     deadline: float
 
 
 class QuestionAnswered(Entry, tag="Answered"):
+    """A question was answered, ran out of time, or was withdrawn."""
+
     subject: str
     state: State
     note: str | None = None
@@ -94,6 +108,8 @@ class ViolationResolved(Entry, tag="Dealt"):
 
 
 class RolledBack(Entry, tag="RolledBack"):
+    """A rollback has finished."""
+
     run_id: str
     checkpoint: str | None  # None is the run's start
 
@@ -132,18 +148,22 @@ class Write:
 
     @property
     def tool(self) -> str:
+        """The tool's name."""
         return self.began.tool
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The call's arguments, as plain data."""
         return msgspec.json.decode(self.began.arguments, type=dict[str, Any])
 
     @property
     def recorded(self) -> bool:
+        """Whether the call has ended, with a result that could be written down."""
         return self.ending is not None and self.ending.recorded
 
     @property
     def result(self) -> Any:
+        """The call's result, as plain data; None if none was recorded."""
         return msgspec.json.decode(self.ending.result if self.ending else NULL)
 
 
@@ -159,12 +179,12 @@ _in_order: Final = msgspec.json.Encoder(enc_hook=_described, order="sorted").enc
 
 
 def data(value: Any) -> msgspec.Raw:
-    """Raises for what JSON cannot hold."""
+    """A value as JSON. Raises for what JSON cannot hold."""
     return msgspec.Raw(_as_data(value))
 
 
 def canonical_json(arguments: dict[str, Any]) -> msgspec.Raw:
-    """The same for the same arguments, in any process."""
+    """Arguments as JSON that is the same for the same arguments, in any process."""
     try:
         return msgspec.Raw(_in_order(arguments))
     except (TypeError, ValueError, OverflowError, RecursionError):

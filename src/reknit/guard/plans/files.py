@@ -59,6 +59,8 @@ def _path() -> Path:
 
 
 class LocalStore:
+    """One journal in this machine's file. Making a shared one raises InUse if another run holds it."""
+
     name = "local"
     behind = False
 
@@ -69,7 +71,8 @@ class LocalStore:
         path = _path()
         self._lock = None
         self._journal = blake2b(ascii(key).encode(), digest_size=16).hexdigest()
-        self._file = _files.get(place := (os.getpid(), path)) or _files.setdefault(place, _File(path))
+        place = (os.getpid(), path)
+        self._file = _files.get(place) or _files.setdefault(place, _File(path))
         if shared:
             self._lock = FileLock(path.with_name(f"{self._journal}.lock"), timeout=0, thread_local=False)
             try:
@@ -77,27 +80,32 @@ class LocalStore:
             except Timeout:
                 raise InUse from None
         with self._file.lock:
-            self._file.prune(now := time.time())
+            now = time.time()
+            self._file.prune(now)
             self._file.db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", (run_id, self._journal, now))
 
     def load(self) -> list[bytes]:
+        """Its entries, oldest first."""
         with self._file.lock:
             return _rows(self._file.db, self._journal)
 
     def append(self, number: int, entry: bytes) -> None:
+        """Store an entry, durably."""
         with self._file.lock:
             self._file.db.execute("INSERT INTO entries VALUES (?, ?, ?)", (self._journal, number, entry))
 
     def rewrite(self, rows: dict[int, bytes]) -> None:
+        """Replace entries by number, all or none."""
         with self._file.lock, self._file.db as db:
             db.execute("BEGIN")
             update = "UPDATE entries SET entry = ? WHERE journal = ? AND number = ?"
             db.executemany(update, ((entry, self._journal, number) for number, entry in rows.items()))
 
     def flush(self) -> None:
-        pass
+        """Do nothing, since each entry is durable once appended."""
 
     def close(self) -> None:
+        """Let another run take the journal."""
         if self._lock is not None:
             with suppress(OSError):  # should two ever hold it, the entries' primary key refuses the second
                 os.unlink(self._lock.lock_file)
@@ -132,6 +140,5 @@ def recorded_checkpoints(run_id: str) -> tuple[list[CheckpointSaved], list[str |
     with _of_run(run_id) as rows:
         found = list(map(entries.decode, rows))
     made = [entry for entry in found if isinstance(entry, CheckpointSaved) and entry.run_id == run_id]
-    return made, [
-        entry.checkpoint for entry in found if isinstance(entry, entries.RolledBack) and entry.run_id == run_id
-    ]
+    rollbacks = [entry for entry in found if isinstance(entry, entries.RolledBack) and entry.run_id == run_id]
+    return made, [entry.checkpoint for entry in rollbacks]

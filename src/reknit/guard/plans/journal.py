@@ -25,20 +25,29 @@ _AUDITED: Final = (CheckpointSaved, entries.RolledBack)
 
 
 class Store(Protocol):
+    """Where a journal's entries are kept."""
+
     name: str
 
     @property
     def behind(self) -> bool:
         """Whether something that was appended is not durable yet."""
 
-    def load(self) -> Iterable[bytes]: ...
-    def append(self, number: int, entry: bytes) -> None: ...
-    def flush(self) -> None: ...
-    def close(self) -> None: ...
+    def load(self) -> Iterable[bytes]:
+        """Its entries, oldest first."""
+
+    def append(self, number: int, entry: bytes) -> None:
+        """Add the entry with this number."""
+
+    def flush(self) -> None:
+        """Wait until all that was appended is durable."""
+
+    def close(self) -> None:
+        """Release the journal."""
 
 
 class Journal:
-    """The caller holds one lock around every use."""
+    """A run's entries, and the state that they add up to. The caller holds one lock around every use."""
 
     def __init__(self, spent: Callable[[], dict[str, float]]) -> None:
         self.store: Store | None = None
@@ -71,6 +80,7 @@ class Journal:
         self.store = store
 
     def read(self, rows: Iterable[bytes]) -> None:
+        """Apply stored entries. A write that had begun and not ended becomes unknown."""
         for row in rows:
             msgspec.json.decode(row)  # its raw parts too, so that damage stops the run here, with its reason
             entry = entries.decode(row)
@@ -82,7 +92,7 @@ class Journal:
         self.expect_again()
 
     def keep_in(self, store: Store) -> None:
-        """For a run that nothing can resume. Its checkpoints and rollbacks are stored; arguments and results never."""
+        """Store the checkpoints and rollbacks of a run that nothing can resume; never arguments or results."""
         earlier = [entry for entry in self._unstored if isinstance(entry, _AUDITED)]
         for number, entry in enumerate(earlier):
             store.append(number, entries.encode(entry))
@@ -98,10 +108,11 @@ class Journal:
 
     @property
     def empty(self) -> bool:
+        """Whether it has neither a store nor an entry."""
         return self.store is None and not self._unstored
 
     def add(self, entry: AnyEntry) -> None:
-        """If it cannot be stored, this raises, and nothing has changed."""
+        """Store an entry and apply it. If it cannot be stored, this raises, and nothing has changed."""
         if self.store is None:
             self._unstored.append(entry)
         elif self._resumable or isinstance(entry, _AUDITED):
@@ -114,7 +125,7 @@ class Journal:
         if isinstance(entry, CheckpointSaved) and entry.state != entries.NULL:
             self._stored_states[self._count] = msgspec.structs.replace(entry, state=entries.NULL)
         self.spent = entry.spent
-        self._count = self._count + 1
+        self._count += 1
 
     def expect_again(self) -> None:
         """The code starts over, so each call that still stands may come once more."""
@@ -129,13 +140,15 @@ class Journal:
         self._made = {key: [call for call in calls if call.began.id in later] for key, calls in self._made.items()}
 
     def made_already(self, task: str, tool: str, arguments: msgspec.Raw) -> Write | None:
+        """The earlier call that this one repeats after a restart or a rollback, if there is one."""
         if not self._made:
             return None
         calls = self._made.get((task, tool, bytes(arguments))) or self._made.get(("", tool, bytes(arguments)))
         while calls:
             if calls[0].state in ("unknown", "presumed"):
                 return calls[0]  # however often it is tried
-            if (call := calls.pop(0)).state not in _GIVEN_BACK:
+            call = calls.pop(0)
+            if call.state not in _GIVEN_BACK:
                 return call
         return None
 
@@ -145,11 +158,13 @@ class Journal:
         return waiting + [call.began.id for call in self.calls if call.state == "begun"]
 
     def since(self, checkpoint: CheckpointSaved | None) -> list[Write]:
+        """The calls that a checkpoint's state knows nothing of. None is the run's start."""
         if checkpoint is None:
             return list(self.calls)
         return [self.calls[id] for id in sorted(checkpoint.ahead)] + self.calls[checkpoint.calls :]
 
     def last_safe(self) -> CheckpointSaved | None:
+        """The checkpoint that a rollback goes back to; None for the run's start."""
         return next((saved for saved in reversed(self.checkpoints) if saved.safe), None)
 
     def left_undone(self) -> bool:
@@ -174,7 +189,8 @@ class Journal:
                     self.checkpoints.pop()
                 self.checkpoints.append(entry)
             case ViolationFound():
-                self.violations[entry.id] = self.undecided[entry.id] = entry
+                self.violations[entry.id] = entry
+                self.undecided[entry.id] = entry
                 self.unresolved.add(entry.id)
                 self.progress.violations += 1
             case QuestionAsked():
@@ -191,13 +207,14 @@ class Journal:
                     self._note_reason(entry.violation)
             case entries.RolledBack():
                 self.rolling_back = None
-                self.rollbacks = self.rollbacks + 1
+                self.rollbacks += 1
                 self.checkpoints = [saved for saved in self.checkpoints if saved.safe]
                 self.step = self.checkpoints[-1].step if self.checkpoints else None
                 self.undecided.clear()
                 self.unresolved.clear()
             case entries.NewTurn():
-                self.rollbacks = self.progress.violations = 0
+                self.rollbacks = 0
+                self.progress.violations = 0
                 self.undecided = {}
                 self.unresolved = set()
                 self.rollback_reasons = []
@@ -221,7 +238,8 @@ class Journal:
         step = self.violations[violation].step
         if step is not None:
             self._steps_to_redo[step] = set(self.progress.used)
-        if (answer := self.answers.get(violation)) is not None and answer.state == "rejected":
+        answer = self.answers.get(violation)
+        if answer is not None and answer.state == "rejected":
             reason += " A person rejected it" + (f": {answer.note}" if answer.note else ".")
         self.rollback_reasons.append(reason)
 

@@ -8,11 +8,28 @@ from reknit.guard.plans import spec
 
 
 class Plan(spec.PlanSpec):
-    __doc__ = spec.PlanSpec.__doc__
+    """The writes that a run may make. Read-only tools are free, unless a step names them or `reads` is given.
+
+    Args:
+        goal: What the run is for, in words.
+        steps: The calls that it allows.
+        ordered: The steps must come in the order listed.
+        totals: The most that the steps' `adds` may come to, such as {"fares": 400}.
+        reads: The only read-only tools that are free.
+        ask: Put a doubtful call to a person.
+        ask_timeout: The seconds to wait for the answer.
+        replans: How often the run may be rolled back and tried again.
+        thresholds: The scores at which to `ask`, `roll_back` and `stop`.
+
+    Example:
+        plan = reknit.Plan("Book one flight", [reknit.Step("book_flight", require="args.price <= 400")])
+        with reknit.run("book", plan=plan):
+            agent.book(request)
+    """
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        """From a YAML or JSON file with the same keys."""
+        """Read a plan from a YAML or JSON file with the same keys. A mistake raises a ValueError that names it."""
         from reknit.common.yaml_files import MAX_BYTES, YamlDocument, YamlError  # late: PyYAML is slow to load
 
         with open(path, "rb") as file:
@@ -38,8 +55,12 @@ class Plan(spec.PlanSpec):
     ) -> Self:
         """Have a model plan the task, from the task and the tools' descriptions alone.
 
-        client: an openai, groq or anthropic client. tools: functions, or the descriptions that the agent's model gets.
-        options: the plan's own, such as `ask`, which the model has no say in.
+        Args:
+            task: What the user asked for.
+            client: An openai, groq or anthropic client.
+            model: The model that writes the plan.
+            tools: Functions, or the descriptions that the agent's model gets.
+            options: The plan's own, such as `ask`, which the model has no say in.
         """
         from reknit.guard.plans import planner
 

@@ -38,6 +38,7 @@ def write(kind: type[P], task: str, client: Any, model: str, tools: Iterable[Too
 async def write_async(
     kind: type[P], task: str, client: Any, model: str, tools: Iterable[Tool], options: Mapping[str, Any]
 ) -> P:
+    """`write`, with an async client."""
     if hasattr(client, "__enter__"):  # known before the call, which would block the loop and be paid for
         raise TypeError("with a client that is not async, use `reknit.Plan.write(...)`")
     planning = _Planning(task, client, model, tools)
@@ -49,7 +50,8 @@ async def write_async(
 
 class _Planning:
     def __init__(self, task: str, client: Any, model: str, tools: Iterable[Tool]) -> None:
-        if (frame := open_frame()) is not None and frame.run.tool_calls:
+        frame = open_frame()
+        if frame is not None and frame.run.tool_calls:
             raise RuntimeError("write the plan before the run calls any tool: a result could steer what it allows")
         self._client = client
         self._model = model

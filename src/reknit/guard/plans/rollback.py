@@ -21,7 +21,7 @@ compensating: ContextVar[bool] = ContextVar("reknit_compensating", default=False
 
 
 def roll_back(plan_state: PlanState) -> None:
-    """Every stage is journalled first, so after a crash it carries on where it was. Raises if it is blocked."""
+    """Roll the run back, or raise if that is blocked. Each stage is journalled first, so a crash loses none."""
     journal = plan_state.journal
     host = plan_state.host
     span = LiveSpan(plan_names.CHECKPOINT_RESTORED, {})
@@ -87,9 +87,11 @@ def _ask(plan_state: PlanState, kind: Kind, call: Write, why: str, if_approved: 
 
 
 def _compensation(plan_state: PlanState, call: Write) -> Callable[[], Any] | None:
-    if original := plan_state.originals.get(call.began.id):
+    original = plan_state.originals.get(call.began.id)
+    found = plan_state.run.guard.tool_options(call.tool)
+    if original is not None:
         options, arguments, result = original
-    elif call.recorded and (found := plan_state.run.guard.tool_options(call.tool)):
+    elif call.recorded and found is not None:
         options = found
         arguments = call.arguments
         result = call.result
@@ -129,7 +131,8 @@ def _compensate(plan_state: PlanState, call: Write) -> None:
     span.set_attribute(plan_names.STEP, call.began.step)
     span.activate()
     try:
-        if inspect.isawaitable(result := compensation()):
+        result = compensation()
+        if inspect.isawaitable(result):
             wait_for(_awaited(result))
     except Exception as error:
         outcomes.record(span, error, content=plan_state.run.guard.settings.capture_content)

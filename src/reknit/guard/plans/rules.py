@@ -32,11 +32,15 @@ _SAYS_TIMEOUT: Final = re.compile(r"timed?[ _-]?out|deadline exceeded", re.IGNOR
 
 
 class BrokenRule(NamedTuple):
+    """One way in which a call departs from its plan."""
+
     rule: Rule
     clause: str  # in words; it quotes the plan, and never an argument
 
 
 class Assessment(NamedTuple):
+    """How a call stands against its plan. It is within the plan if nothing is `broken`."""
+
     step: str | None  # the one that the call uses up, if it is made
     adds: Mapping[str, float]
     broken: Sequence[BrokenRule]
@@ -55,23 +59,25 @@ class Progress:
     violations: int = 0
 
     def use(self, step: str | None, adds: Mapping[str, float], times: int = 1) -> None:
-        """-1 times gives it back."""
+        """Count a call against its step and the totals. -1 times gives it back."""
         if step is not None:
             self.used[step] = self.used.get(step, 0) + times
             for total, amount in adds.items():
                 self.totals[total] = self.totals.get(total, 0.0) + times * amount
 
     def succeed(self, step: str | None, times: int = 1) -> None:
+        """Count a step's call as having succeeded. -1 times takes that back."""
         if step is not None:
             self.done[step] = self.done.get(step, 0) + times
 
 
 def is_free(plan: PlanSpec, tool: str, read_only: bool) -> bool:
+    """Whether the plan lets a tool be called with no step."""
     return read_only and tool not in plan.allowances and (plan.reads is None or tool in plan.reads)
 
 
 def assess(plan: PlanSpec, progress: Progress, tool: str, arguments: Mapping[str, Any], read_only: bool) -> Assessment:
-    """Against the first of the tool's steps that allows the call, or else the one that comes nearest."""
+    """Assess a call against the first of its tool's steps that allows it, or else the one that comes nearest."""
     allowances = plan.allowances.get(tool)
     if allowances is None:
         if is_free(plan, tool, read_only):
@@ -121,7 +127,10 @@ def _against(plan: PlanSpec, step: Allowance, progress: Progress, arguments: Map
 
 
 def score(broken: Sequence[BrokenRule], earlier: int) -> float:
-    """Each kind of rule broken, and each earlier violation, takes its weight's share of the way that is left to 1."""
+    """How grave a violation is, from 0 to 1.
+
+    Each kind of rule broken, and each earlier violation, takes its weight's share of the way that is left to 1.
+    """
     if not broken:
         return 0.0
     return round(1 - prod(1 - WEIGHTS[rule] for rule in {one.rule for one in broken}) * (1 - EARLIER) ** earlier, 3)
@@ -130,7 +139,7 @@ def score(broken: Sequence[BrokenRule], earlier: int) -> float:
 def respond(
     plan: PlanSpec, broken: Sequence[BrokenRule], score: float, *, can_ask: bool, can_roll_back: bool
 ) -> Action:
-    """A response that is not to be had gives way to the next stronger one."""
+    """The response to a violation. One that is not to be had gives way to the next stronger one."""
     thresholds = cast(Thresholds, plan.thresholds)
     if all(one.rule != "unevaluable" for one in broken):
         if score < thresholds.ask:
@@ -141,6 +150,7 @@ def respond(
 
 
 def explain(plan: PlanSpec, tool: str, broken: Sequence[BrokenRule]) -> str:
+    """A violation in one sentence, which quotes no argument."""
     return f'The plan "{plan.goal}" does not allow this call of {tool}: {"; ".join(one.clause for one in broken)}.'
 
 

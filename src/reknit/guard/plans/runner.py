@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
 
 class PlanRunner:
-    """What `reknit.run` uses, and loads only when it is given a plan or a key."""
+    """Takes one block through its plan. `reknit.run` loads it only when it is given a plan or a key."""
 
     def __init__(self, frame: Frame, plan: PlanSpec | None, key: object) -> None:
         self.plan_state = PlanState(frame.run, frame.span, plan, None if key is None else str(key))
 
     def attempt(self) -> PlanAttempt:
+        """A new try at the work, to go among the block's limits."""
         return PlanAttempt(self.plan_state)
 
     def begin(self) -> Steps[None]:
@@ -32,7 +33,7 @@ class PlanRunner:
 
     @property
     def rollback_due(self) -> bool:
-        """A thread's graph does its own."""
+        """Whether the block must roll back. A thread's graph does its own."""
         return self.plan_state.rollback_due and self.plan_state.thread is None
 
     def roll_back(self) -> Steps[None]:
@@ -40,11 +41,12 @@ class PlanRunner:
         yield partial(rollback.roll_back, self.plan_state)
 
     def finish(self, *, failed: bool) -> None:
+        """Stamp how the run kept to its plan, and close its journal."""
         _finish(self.plan_state, failed)
 
 
 def take_up(plan_state: PlanState) -> None:
-    """Before any new work: what an earlier process left unknown goes to a person, and its rollback is finished."""
+    """Finish what an earlier process left: put its unknown writes to a person, and complete its rollback."""
     for call in plan_state.journal.calls:
         if call.state == "unknown":
             approvals.settle(plan_state, call)

@@ -22,13 +22,18 @@ def _is_amount(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Step:
-    """Calls of one tool that the plan allows.
+    """Calls of one tool that a plan allows.
 
-    times: at most this many; None for any number.
-    require: conditions on the arguments, such as "args.price <= 400".
-    adds: what each call adds to the plan's totals, such as {"fares": "args.price"}.
-    after: the steps that must have succeeded first.
-    name: by which `after` and explanations know it; by default the tool's.
+    Args:
+        tool: The tool's name.
+        times: At most this many; None for any number.
+        require: Conditions on the arguments, such as "args.price <= 400".
+        adds: What each call adds to the plan's totals, such as {"fares": "args.price"}.
+        after: The steps that must have succeeded first.
+        name: By which `after` and explanations know it; by default the tool's.
+
+    Example:
+        reknit.Step("book_flight", times=1, require="args.price <= 400")
     """
 
     tool: str
@@ -84,14 +89,7 @@ class Allowance(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanSpec:
-    """The writes that a run may make. Read-only tools are free, unless a step names them or `reads` is given.
-
-    ordered: the steps must come in the order listed.
-    totals: the most that the steps' `adds` may come to, such as {"fares": 400}.
-    reads: the only read-only tools that are free.
-    ask: put a doubtful call to a person, and wait `ask_timeout` seconds for the answer.
-    replans: how often the run may be rolled back and tried again.
-    """
+    """A plan's data, checked as it is made. `reknit.Plan` explains each field."""
 
     goal: str
     steps: Sequence[Step]

@@ -28,13 +28,16 @@ class Host(Protocol):
     def pause(self, question: Question) -> None:
         """Raises, if it can suspend the run here until the question is answered."""
 
-    def writes_to_undo(self, journal: Journal) -> list[Write]: ...
+    def writes_to_undo(self, journal: Journal) -> list[Write]:
+        """The writes made since the checkpoint that it would go back to."""
 
     def restore(self) -> CheckpointSaved:
         """Go back to before those writes."""
 
 
 class PlanState:
+    """The state of one run under its plan or its key."""
+
     def __init__(self, run: RunState, span: LiveSpan, plan: PlanSpec | None, key: str | None) -> None:
         self.run = run
         self.span = span
@@ -54,11 +57,13 @@ class PlanState:
         self.originals: dict[int, tuple[ToolOptions, dict[str, Any], Any]] = {}  # by call: options, arguments, result
 
     def spent(self) -> dict[str, float]:
+        """What the run has used, in all processes."""
         tally = self.run.tally
         return {what: tally.used(what) for what in _CARRIED}
 
     @property
     def rollback_due(self) -> bool:
+        """Whether a violation has called for a rollback, and nothing has stopped the run since."""
         return self.journal.rolling_back is not None and self.run.stop is None
 
     def take_up(self, store: Store) -> None:
@@ -78,13 +83,14 @@ class PlanState:
         self.guide()
 
     def guide(self) -> None:
+        """Have the run's model calls told why it was rolled back."""
         self.run.guidance = None
         if reasons := self.journal.rollback_reasons:
             told = " ".join(dict.fromkeys(reasons))
             self.run.guidance = f"An earlier attempt was stopped and undone. {told} Find another way, within the plan."
 
     def note(self, entry: AnyEntry) -> None:
-        """Durably. What cannot be recorded is not done."""
+        """Add an entry to the journal, durably. What cannot be recorded is not done."""
         with self.recording():
             with self.lock:
                 self.journal.add(entry)
@@ -93,17 +99,20 @@ class PlanState:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Stop the run if the code inside fails to write the journal."""
         try:
             yield
         except Exception as error:
             raise self.stop(f"The run's journal cannot be written ({type(error).__name__}: {error}).") from error
 
     def stop(self, why: str) -> PlanViolation:
+        """Stop the run, and give the error to raise."""
         error = PlanViolation(why)
         self.run.latch(error)
         return error
 
     def emit(self, span: LiveSpan) -> None:
+        """End one of the plan's spans, and emit it as part of the run."""
         if span.parent_id is None:  # on a thread that was not given the trace
             span.trace_id = self.span.trace_id
             span.parent_id = self.span.span_id
@@ -112,6 +121,7 @@ class PlanState:
         self.run.guard.emit(span)
 
     def emit_checkpoint(self, span: LiveSpan, saved: CheckpointSaved | None) -> None:
+        """Emit the span for saving or restoring a checkpoint. None is the run's start."""
         store = self.journal.store
         tally = self.run.tally
         as_saved = saved.spent if saved and span.name == plan_names.CHECKPOINT_CREATED else {}

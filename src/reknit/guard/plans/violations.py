@@ -25,7 +25,7 @@ def _identity(task: str, tool: str, arguments: msgspec.Raw) -> str:
 
 
 def left_open(plan_state: PlanState, task: str, tool: str, arguments: msgspec.Raw) -> ViolationFound | None:
-    """A run that is resumed comes to the same call again, which is no second violation. Call it under the lock."""
+    """The undecided violation of this same call, which a resumed run comes to again. Call it under the lock."""
     for violated in plan_state.journal.undecided.values():
         if violated.id not in plan_state.claimed and violated.call == _identity(task, tool, arguments):
             return violated
@@ -33,6 +33,8 @@ def left_open(plan_state: PlanState, task: str, tool: str, arguments: msgspec.Ra
 
 
 class Violation:
+    """A call that breaks the plan, until it has been decided what becomes of it."""
+
     violated: ViolationFound  # once it is scored
 
     def __init__(
@@ -58,7 +60,7 @@ class Violation:
         self._insight: str | None = None
 
     def decide(self) -> Action:
-        """It may block, for the supervisor or for a person. Gives `continue`, `roll_back` or `stop`."""
+        """Give `continue`, `roll_back` or `stop`. It may block, for the supervisor or for a person."""
         plan_state = self.plan_state
         run = self.plan_state.run
         call = self.call

@@ -18,6 +18,8 @@ _DOLLARS: Final = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 class Metrics:
+    """One guard's histograms and counters."""
+
     def __init__(self, resource: Resource) -> None:
         self._reader = InMemoryMetricReader()
         self._provider = MeterProvider([self._reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
@@ -37,6 +39,7 @@ class Metrics:
         meter.create_up_down_counter("reknit.guard.up", "{process}").add(1)
 
     def add(self, span: LiveSpan) -> None:
+        """Count a finished span, unless it is a fork's."""
         found = span.attributes
         if names.FORK_OF in found:
             return
@@ -65,6 +68,7 @@ class Metrics:
             self._retries.add(retries, self._labels(found, names.TOOL, names.REQUEST_MODEL))
 
     def collect(self) -> MetricsData | None:
+        """The totals so far."""
         data: MetricsData | None = self._reader.get_metrics_data()
         return data
 

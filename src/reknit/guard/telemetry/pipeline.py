@@ -25,7 +25,10 @@ _METRICS_EVERY: Final = 5.0  # seconds
 
 
 def describe(service: str | None, version: str | None, environment: str | None, instance: str) -> Resource:
-    """Arguments win over OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES, and those over the application's provider."""
+    """The resource of a guard's telemetry.
+
+    Arguments win over OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES, and those over the application's provider.
+    """
     given = {names.SERVICE: service, names.VERSION: version, names.ENVIRONMENT: environment, names.INSTANCE: instance}
     found = dict(Resource.create({key: value for key, value in given.items() if value}).attributes)
     application = getattr(trace.get_tracer_provider(), "resource", Resource.get_empty()).attributes
@@ -92,12 +95,14 @@ class Pipeline:
         return all(taken)
 
     def emit(self, span: LiveSpan) -> None:
+        """Queue a finished span, and give it to the application's own exporters."""
         self._finished.append(span)
         processors = getattr(trace.get_tracer_provider(), "_active_span_processor", None)
         if processors is not None:
             self._share(span, processors)
 
     def log(self, level: int, message: str) -> None:
+        """Queue one of the guard's own log records."""
         self._offer("logs", [logs.record(level, message, {})])
 
     def backlog(self) -> int:

@@ -26,6 +26,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class LiveSpan(trace.Span):
+    """A span of the guard's, as plain fields."""
+
     events: tuple[tuple[str, int, Mapping[str, Any]], ...] = ()
     links: tuple[SpanContext, ...] = ()
     error: str | None = None  # the status's description, if it failed
@@ -44,9 +46,8 @@ class LiveSpan(trace.Span):
         self.parent_id: int | None
         if parent is None:
             parent = trace.get_current_span()
-            if (
-                type(parent) is LiveSpan and parent.ended
-            ):  # a thread that a run once started is not in its trace for ever
+            # A thread that a run once started is not in its trace for ever.
+            if type(parent) is LiveSpan and parent.ended:
                 parent = trace.INVALID_SPAN
         if type(parent) is LiveSpan:
             self.trace_id = parent.trace_id
@@ -63,13 +64,16 @@ class LiveSpan(trace.Span):
 
     @property
     def id(self) -> str:
+        """The span's id, in hex."""
         return f"{self.span_id:016x}"
 
     def activate(self) -> None:
+        """Make it OpenTelemetry's current span."""
         self._attached = trace.set_span_in_context(self)
         self._token = context.attach(self._attached)
 
     def deactivate(self) -> None:
+        """Put back the span that was current before, if this one still is."""
         token = self._token
         attached = self._attached
         self._token = None
@@ -83,42 +87,51 @@ class LiveSpan(trace.Span):
                 context.attach(context.Context() if previous is Token.MISSING else previous)
 
     def get_span_context(self) -> SpanContext:
+        """Its ids, as OpenTelemetry holds them."""
         if self._context is None:
             self._context = SpanContext(self.trace_id, self.span_id, False, self.flags)
         return self._context
 
     def is_recording(self) -> bool:
+        """Whether it is still open."""
         return not self.ended
 
     def end(self, end_time: int | None = None) -> None:
-        """The guard ends its own spans."""
+        """Do nothing: the guard ends its own spans."""
 
     def update_name(self, name: str) -> None:
+        """Rename it."""
         self.name = name
 
     def set_attribute(self, key: str, value: Any) -> None:
+        """Set an attribute, unless the value is None or the span has ended."""
         if not self.ended and value is not None:
             self.attributes[key] = attribute(value)
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Set several attributes."""
         for key, value in attributes.items():
             self.set_attribute(key, value)
 
     def add_event(self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None) -> None:
+        """Add an event, unless it has 128 already."""
         if len(self.events) < 128:
             kept = {key: attribute(value) for key, value in (attributes or {}).items()}
             self.events += ((name, timestamp or time_ns(), kept),)
 
     def add_link(self, context: SpanContext, attributes: Mapping[str, Any] | None = None) -> None:
+        """Link it to another span."""
         self.links += (context,)
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        """Mark it as failed, or as not failed."""
         if isinstance(status, Status):
             description = status.description
             status = status.status_code
         self.error = (description or "") if status is StatusCode.ERROR else None
 
     def record_exception(self, exception: BaseException, *args: Any, **kwargs: Any) -> None:
+        """Add an event with the exception's type. Its message may quote content, and is left out."""
         self.add_event("exception", {"exception.type": type(exception).__name__})
 
 
@@ -129,6 +142,7 @@ def text(value: object, limit: int = 4096) -> str:
 
 
 def attribute(value: Any) -> Any:
+    """A value in a form that an attribute can hold."""
     if type(value) is str:
         return text(value)
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):

@@ -44,7 +44,7 @@ class Interceptor:
         return None
 
     def after(self, call: "ToolCall", result: Any, error: BaseException | None) -> None:
-        """Told of every call that `before` let through, even one that a later check refused."""
+        """Hear how a call ended: each that `before` let through, even one that a later check refused."""
 
 
 class ToolCall(Call):
@@ -92,10 +92,12 @@ class ToolCall(Call):
             self.fail(error)
 
     def answer(self, result: Any) -> None:
+        """Stand in for the tool, which is then not called."""
         self.answered = True
         self.result = result
 
     def end(self, result: Any) -> None:
+        """End the call with its result, which may itself say that it failed."""
         if self.ended:
             return
         try:
@@ -108,6 +110,7 @@ class ToolCall(Call):
         self._finish(result, None)
 
     def fail(self, error: BaseException) -> None:
+        """End the call with an exception."""
         if not self.ended:
             self.note_error(error)
             self._finish(None, error)

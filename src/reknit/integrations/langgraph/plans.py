@@ -184,7 +184,7 @@ class _PlannedThread:
         plan_state = self._plan_state
         plan_state.host = None
         plan_state.paused = any(asked.question.kind == "call" for asked in approvals.open_questions(plan_state))
-        if plan_state.journal.rollbacks and not (plan_state.paused or plan_state.journal.unforgiven):
+        if plan_state.journal.rollbacks and not (plan_state.paused or plan_state.journal.unresolved):
             plan_state.paused = bool(self._state(None).tasks)  # it has not recovered until the graph has ended
         if plan_state.journal.store is not None:
             plan_state.note(entries.ProcessLeft())
