@@ -29,7 +29,7 @@ def test_of_eight_threads_with_budget_for_one_only_one_goes_out(guarded, provide
     provider.respond = lambda request: release.wait(60) and reply(completion(5, 100))
     with pytest.raises(BudgetExceeded), reknit.run("answer", budget_usd=0.0015) as run, ThreadPoolExecutor(8) as pool:
         calls = [pool.submit(ask, max_tokens=100) for _ in range(8)]
-        eventually(lambda: run.open_calls == 8)
+        eventually(lambda: run._state.open_calls == 8)
         release.set()
     assert len(provider.requests) == sum(call.exception() is None for call in calls) == 1
     [run] = guarded.flushed("run")
@@ -51,7 +51,7 @@ def test_a_cures_dollars_stop_no_cheap_run_for_its_parallel_calls(guarded, provi
         calls = [pool.submit(ask, max_tokens=16_000) for _ in range(3)]
         eventually(lambda: len(provider.requests) + sum(call.done() for call in calls) == 3)
         release.set()
-    assert (len(provider.requests), run.tally.held_least_usd) == (3, 0)
+    assert (len(provider.requests), run._state.tally.held_least_usd) == (3, 0)
 
 
 def test_cancelled_calls_leave_no_reservation(guarded, provider):
@@ -64,9 +64,9 @@ def test_cancelled_calls_leave_no_reservation(guarded, provider):
             calls = [
                 asyncio.create_task(client.chat.completions.create(model="gpt-4o", messages=[])) for _ in range(100)
             ]
-            while run.open_calls < 100:
+            while run._state.open_calls < 100:
                 await asyncio.sleep(0.01)
-            assert run.tally.held_usd > 4
+            assert run._state.tally.held_usd > 4
             for call in calls:
                 call.cancel()
             await asyncio.gather(*calls, return_exceptions=True)
@@ -74,7 +74,9 @@ def test_cancelled_calls_leave_no_reservation(guarded, provider):
 
     run = asyncio.run(main())
     release.set()
-    assert [(tally.held_usd, tally.held_tokens) for tally in (run.tally, run.session_tally)] == [(0, 0)] * 2
+    assert [(tally.held_usd, tally.held_tokens) for tally in (run._state.tally, run._state.session_tally)] == [
+        (0, 0)
+    ] * 2
     assert {(span[names.BLAMELESS], span.failed) for span in guarded.flushed("model")} == {("cancelled", False)}
 
 
@@ -159,7 +161,7 @@ def test_a_steps_budget_stops_only_that_step(guarded):
             work(1)
             work(2)
         work(3)
-    assert (run.stop, run.tally.steps) == (None, 2)
+    assert (run._state.stop, run._state.tally.steps) == (None, 2)
 
 
 def test_time_is_limited_for_a_run_and_summed_for_a_session(guarded):
@@ -204,10 +206,10 @@ def test_a_session_shares_its_spending_between_processes(supervisor, python):
     """)
     reknit.init(service="support")
     with pytest.raises(BudgetExceeded), reknit.run("turn", session="s", session_budget=Budget(steps=5)) as run:
-        eventually(lambda: run.session_tally.elsewhere)
+        eventually(lambda: run._state.session_tally.elsewhere)
         for number in range(3):
             work(number)
-    assert run.tally.steps == 2
+    assert run._state.tally.steps == 2
 
 
 def test_old_sessions_are_forgotten_but_not_one_under_way(monkeypatch):

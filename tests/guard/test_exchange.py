@@ -13,7 +13,7 @@ from reknit.formats import WireRequest, format_for
 from reknit.guard.blocks import Block
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import ModelExchange
-from reknit.guard.state import Guard, Settings
+from reknit.guard.state import GuardState, Settings
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
 
@@ -31,7 +31,7 @@ class Service:
 
     def __init__(self, *leases, budget=None, **settings):
         prices = {"big": Price(input=1000, output=1000), "small": Price(input=1, output=1)}
-        self.guard = Guard(Settings(prices=prices, **settings))
+        self.guard = GuardState(Settings(prices=prices, **settings))
         self.guard.leases.replace(leases)
         self.spans = []
         self.guard.emit = self.spans.append

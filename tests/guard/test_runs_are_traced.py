@@ -126,7 +126,7 @@ def test_a_thread_is_left_as_it_was(guarded):
         thread = threading.Thread(target=search, args=("a",))
         thread.start()
         thread.join()
-    assert ("run" in vars(thread), run.tool_calls) == (False, 1)
+    assert ("run" in vars(thread), run._state.tool_calls) == (False, 1)
 
 
 def test_failures_are_told_from_control_flow(guarded):

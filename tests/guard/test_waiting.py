@@ -53,23 +53,27 @@ def in_async(provider, work, **limits):
 def test_thirty_threads_take_turns_in_a_budget_that_they_hardly_touch(guarded, provider, release, ask, stream):
     with reknit.run("answer", budget_usd=0.50) as run, ThreadPoolExecutor(30) as pool:
         calls = [pool.submit(lambda: list(ask(stream=stream))) for _ in range(30)]
-        eventually(lambda: run.open_calls == 30 and len(provider.requests) >= 13)
+        eventually(lambda: run._state.open_calls == 30 and len(provider.requests) >= 13)
         assert len(provider.requests) == 13
         release.set()
-    assert ([call.exception() for call in calls], run.tally.steps, run.tally.held_usd) == ([None] * 30, 30, 0)
+    assert ([call.exception() for call in calls], run._state.tally.steps, run._state.tally.held_usd) == (
+        [None] * 30,
+        30,
+        0,
+    )
     assert 0 < sum(WAITED in span for span in guarded.flushed("model")) <= 17
 
 
 def test_tasks_take_turns_and_a_cancelled_one_leaves_nothing_behind(guarded, provider, release):
     async def work(ask, run):
         calls = [asyncio.create_task(ask()) for _ in range(30)]
-        await asyncio.to_thread(eventually, lambda: run.open_calls == 30)
+        await asyncio.to_thread(eventually, lambda: run._state.open_calls == 30)
         calls.pop().cancel()
         release.set()
         await asyncio.gather(*calls)
 
     run = in_async(provider, work, budget_usd=0.50)
-    assert (len(provider.requests), run.open_calls, run.tally.reservations) == (29, 0, None)
+    assert (len(provider.requests), run._state.open_calls, run._state.tally.reservations) == (29, 0, None)
 
 
 def test_calls_that_waited_cannot_overshoot(guarded, provider, release, ask):
@@ -81,14 +85,14 @@ def test_calls_that_waited_cannot_overshoot(guarded, provider, release, ask):
     ):
         for _ in range(30):
             pool.submit(ask, max_tokens=200)
-    assert run.tally.tokens == 8 * 105  # a ninth might have passed the limit
+    assert run._state.tally.tokens == 8 * 105  # a ninth might have passed the limit
 
 
 def test_only_real_spending_moves_a_waiting_call_to_the_cheaper_model(guarded, provider, release, ask):
     budget = Budget(usd=0.0025, cheaper={"gpt-4o": "gpt-4o-mini"}, cheaper_at=1)
     with reknit.run("answer", budget=budget) as run, ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(ask, max_tokens=130) for _ in range(3)]
-        eventually(lambda: run.open_calls == 3)
+        eventually(lambda: run._state.open_calls == 3)
         release.set()
     assert sorted(call.result().model for call in calls) == ["gpt-4o", "gpt-4o", "gpt-4o-mini"]
 
@@ -103,7 +107,7 @@ def test_a_budget_of_seconds_ends_the_wait(guarded, provider, release, ask):
         ThreadPoolExecutor() as pool,
     ):
         calls = [pool.submit(ask) for _ in range(2)]
-        eventually(lambda: run.open_calls == 2 and provider.requests)
+        eventually(lambda: run._state.open_calls == 2 and provider.requests)
         now[0] = 5
         eventually(lambda: any(call.done() for call in calls))
         release.set()

@@ -52,7 +52,7 @@ def test_an_async_client_plans_the_same_way_at_the_runs_expense(spans, provider,
         client = openai.AsyncOpenAI(base_url=provider.url, api_key="none")
         async with client, reknit.run("plan") as run:
             plan = await reknit.Plan.write_async("Fly", client=client, model="gpt-4o", tools=[travel.book], replans=0)
-        return plan.totals, plan.replans, run.model_calls
+        return plan.totals, plan.replans, run._state.model_calls
 
     script(provider, BAD, GOOD, BAD, BAD)
     assert asyncio.run(main()) == ({"price": 400}, 0, 2)

@@ -29,8 +29,8 @@ def test_the_dear_flight_is_stopped_before_it_is_booked(spans, travel):
         f'The plan "{GOAL}" does not allow this call of book_flight: step 1 (book_flight) requires args.price <= 400.'
     )
     assert (caught.value.rules, caught.value.score, caught.value.run_id) == (("over_limit",), 0.5, run.id)
-    assert run.span.attributes[names.RUN_DRIFTED] is True
-    assert run.span.attributes[names.RUN_STOPPED] == "plan"
+    assert run._state.span.attributes[names.RUN_DRIFTED] is True
+    assert run._state.span.attributes[names.RUN_STOPPED] == "plan"
     (explanation,) = named(spans, plan_names.EXPLANATION)
     assert explanation[plan_names.LOOKUP_MADE] is explanation[plan_names.LOOKUP_SUCCEEDED] is False
     assert len({span.trace_id for span in spans}) == 1
@@ -42,8 +42,8 @@ def test_only_a_run_with_a_plan_says_whether_it_drifted(spans, travel):
         travel.book(320)
     with reknit.run("book") as free:
         travel.book(1200)
-    assert planned.span.attributes[names.RUN_DRIFTED] is False
-    assert names.RUN_DRIFTED not in free.span.attributes
+    assert planned._state.span.attributes[names.RUN_DRIFTED] is False
+    assert names.RUN_DRIFTED not in free._state.span.attributes
     assert named(spans, plan_names.EVALUATION)[0][plan_names.SCORE] == 0
 
 
@@ -146,7 +146,7 @@ def test_earlier_violations_raise_the_response():
 def test_a_violation_below_the_thresholds_goes_ahead_and_counts_as_drift(spans, travel):
     with reknit.run("book", plan=plan(Step("hold"), ordered=True, thresholds={"ask": 0.4})) as run:
         travel.book(320)
-    assert (travel.log, run.span.attributes[names.RUN_DRIFTED]) == (["book 320"], True)
+    assert (travel.log, run._state.span.attributes[names.RUN_DRIFTED]) == (["book 320"], True)
 
 
 @given(st.lists(st.integers(0, 500), max_size=12), st.integers(0, 5))
@@ -197,7 +197,7 @@ def test_observing_reports_and_refuses_nothing(monkeypatch, travel):
     monkeypatch.setattr(state, "guard", state.GuardState(state.Settings(mode="observe")))
     with reknit.run("book", plan=plan(ask=True)) as run:
         travel.book(1200)
-    assert (travel.log, run.span.attributes[names.RUN_DRIFTED]) == (["book 1200"], True)
+    assert (travel.log, run._state.span.attributes[names.RUN_DRIFTED]) == (["book 1200"], True)
 
 
 @pytest.mark.parametrize(
