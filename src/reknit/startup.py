@@ -10,6 +10,7 @@ from typing import Any, Final, Self, TypeVar, overload
 
 from reknit.formats.prices import Price
 from reknit.guard import options, state
+from reknit.guard.active import active_guard
 from reknit.guard.blocks import Block, Key, checked_block
 from reknit.guard.limits.budgets import Budget
 from reknit.guard.options import ExportOptions, read_record
@@ -270,7 +271,7 @@ class _DefaultBlock(Block):
     __slots__ = ()
 
     def find_guard(self) -> state.GuardState:
-        guard = super().find_guard()
+        guard = active_guard()
         if guard is not state.IDLE:
             return guard
         declared = (self.budget, self.budget_usd, self.session_budget, self.plan, self.key)

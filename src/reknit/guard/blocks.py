@@ -205,9 +205,13 @@ class Block:
             run.session_tally.budgeted = True
             run.share_session()
 
+    def _needs_preparing(self, run: RunState) -> bool:
+        """Most blocks do not, and are spared the cost of a generator."""
+        return self._plan_runner is not None or run.session in run.guard.sessions.shared
+
     def __enter__(self) -> handle.Run:
         run = self.open()
-        if run.session_tally is not None or self._plan_runner is not None:
+        if self._needs_preparing(run):
             run_steps(self.prepare())
         return handle.Run(run)
 
@@ -216,7 +220,8 @@ class Block:
 
     async def __aenter__(self) -> handle.Run:
         run = self.open()
-        await run_steps_async(self.prepare())
+        if self._needs_preparing(run):
+            await run_steps_async(self.prepare())
         return handle.Run(run)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -1,17 +1,17 @@
-"""Check the options and the variables that a guard starts with."""
+"""Check the options and the variables that a guard starts with.
+
+Some imports are late, since `import reknit` must stay quick.
+"""
 
 import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from typing import TypeVar, cast, get_args
-from urllib.parse import urlsplit
 
 from reknit.formats.prices import Price
 from reknit.guard.limits.budgets import Budget
 from reknit.guard.state import Mode, ToolOptions
-from reknit.protocol.roles import DEFAULT_PORT
 
 T = TypeVar("T", ToolOptions, Price, Budget)
 
@@ -38,6 +38,10 @@ def read_mode() -> Mode:
 
 def supervisor_url() -> str:
     """The supervisor's address, from REKNIT_URL."""
+    from urllib.parse import urlsplit
+
+    from reknit.protocol.roles import DEFAULT_PORT
+
     url = os.environ.get("REKNIT_URL", "").strip() or f"http://127.0.0.1:{DEFAULT_PORT}"
     try:
         parts = urlsplit(url)
@@ -67,6 +71,8 @@ def read_record(kind: type[T], given: object, where: str) -> T:
     if not isinstance(given, Mapping):
         raise TypeError(f"{where} takes {', '.join(known)} by name, not a {type(given).__name__}")
     for key in given.keys() - known:
+        from difflib import get_close_matches
+
         near = get_close_matches(str(key), known, 1)
         advice = f"did you mean {near[0]!r}?" if near else f"see {known}"
         raise ValueError(f"{where} has no option {key!r}; {advice}")

@@ -4,7 +4,6 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from difflib import get_close_matches
 from functools import cached_property
 from math import inf
 from typing import Any, Final, NamedTuple, Self
@@ -222,6 +221,8 @@ def _known(kind: type[Any], given: object, what: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ValueError(f"{what} takes {', '.join(known)} by name")
     for key in given.keys() - known:
+        from difflib import get_close_matches  # late: `import reknit` must stay quick
+
         near = get_close_matches(str(key), known, 1)
         advice = f"did you mean {near[0]!r}?" if near else f"it takes {', '.join(known)}"
         raise ValueError(f"{what} has no key {key!r}; {advice}")
