@@ -23,7 +23,7 @@ def checked_guard(guard: Guard | None) -> Guard | None:
     return guard
 
 
-def state_of(guard: Guard | None) -> state.Guard:
+def state_of(guard: Guard | None) -> state.GuardState:
     """The state of the guard that an adapter serves."""
     return active_guard() if guard is None else guard._state()
 

@@ -13,8 +13,8 @@ from langgraph.prebuilt.tool_node import msg_content_output
 from langgraph.types import Command
 
 from reknit.guard.errors import ReknitError
-from reknit.guard.gate import ToolCall
 from reknit.guard.runs import open_frame
+from reknit.guard.tool_calls.gate import ToolCall
 from reknit.integrations import tool_calls
 from reknit.integrations.adapters import checked_guard, within_run
 from reknit.integrations.langchain import PATCH, results
