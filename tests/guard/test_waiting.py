@@ -136,7 +136,7 @@ def test_nor_for_streams_that_are_read_only_once_all_are_open(guarded, provider,
         assert isinstance(refusal, BudgetExceeded)
         await stream.close()
 
-    assert in_async(provider, work, budget_usd=ROOM_FOR_ONE).stop is None
+    assert in_async(provider, work, budget_usd=ROOM_FOR_ONE)._state.stop is None
 
 
 def test_a_blocking_call_does_not_wait_for_the_loop_that_it_blocks(guarded, provider, release, ask):
@@ -148,4 +148,4 @@ def test_a_blocking_call_does_not_wait_for_the_loop_that_it_blocks(guarded, prov
         release.set()
         await first
 
-    assert in_async(provider, work, budget_usd=ROOM_FOR_ONE).stop is None
+    assert in_async(provider, work, budget_usd=ROOM_FOR_ONE)._state.stop is None
