@@ -87,6 +87,7 @@ class _MiddlewareCall(tool_calls.FrameworkToolCall):
     def __init__(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> None:
         self._request = request
         self._handler = handler
+        assert request.tool is not None
         self._tool: Any = request.tool
         self._returned: list[Any] = []  # the function's own result, before LangChain makes text of it
         self.name = self._tool.name
