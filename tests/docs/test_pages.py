@@ -97,8 +97,9 @@ def readme(reader, world):
 def guard(reader, world):
     world.model.decide = lambda request: "Yes." if request["model"] == "gpt-4o" else '{"grade": 5}'
     reader.finish()
-    (run,) = world.runs()
-    assert (run["name"], run["status"], run["model_calls"], run["tool_calls"]) == ("answer", "ok", 1, 1)
+    eventually(lambda: len(world.runs()) == 2)
+    runs = {run["service"]: (run["name"], run["status"], run["model_calls"], run["tool_calls"]) for run in world.runs()}
+    assert runs == {"support": ("answer", "ok", 1, 1), "billing": ("refund", "ok", 1, 1)}
 
 
 @scenario("docs/limits.md")

@@ -55,7 +55,7 @@ def test_an_approved_call_runs_and_is_no_drift(connected, travel, caplog):
     assert "book_flight(error=null, price=1200)" in command("approvals").output
     assert GOAL in command("approvals", "show", asked["id"]).output
     assert command("approvals", "approve", asked["id"]).exit_code == 0
-    assert booked.result(60).span.attributes[names.RUN_DRIFTED] is False
+    assert booked.result(60)._state.span.attributes[names.RUN_DRIFTED] is False
     assert travel.log == ["book 1200"]
     assert "no longer open: it was approved" in command("approvals", "reject", asked["id"]).output
     assert json.loads(command("approvals", "--json").output) == []
@@ -97,8 +97,8 @@ def test_nobody_is_asked_unless_the_plan_or_the_cure_says_so(connected, travel, 
     monkeypatch.setattr(state.guard.leases, "current", lambda: cures)
     booked = booking(travel, plan(), 1200)
     connected.answer("approve")
-    assert booked.result(60).span.attributes[names.ACTED] == "L1"
-    assert names.ACTED not in booking(travel, plan(), 320).result(60).span.attributes
+    assert booked.result(60)._state.span.attributes[names.ACTED] == "L1"
+    assert names.ACTED not in booking(travel, plan(), 320).result(60)._state.span.attributes
 
 
 def test_with_no_supervisor_there_is_nobody_to_ask(travel, monkeypatch):
