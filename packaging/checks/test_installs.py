@@ -140,7 +140,16 @@ def test_the_whole_package_works_with_its_lowest_versions(tmp_path):
     programs = install(tmp_path, "--resolution", "lowest-direct", "--compile-bytecode", "--editable", ROOT)
     lowest = tmp_path / "lowest.txt"
     lowest.write_text(uv("pip", "freeze", "--python", programs.parent, "--exclude-editable"))
-    checks = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "trustme", "jsonschema", "lark", "psycopg[binary]"]
+    checks = [
+        "pytest",
+        "pytest-timeout",
+        "pytest-xdist",
+        "hypothesis",
+        "trustme",
+        "jsonschema",
+        "lark",
+        "psycopg[binary]",
+    ]
     uv("pip", "install", "--python", programs.parent, "--constraint", lowest, *checks)
     done = run(ROOT, programs / "pytest", "-q", "-n", "2", "--dist", "loadgroup", *AT_LOWEST)
     assert done.returncode == 0, done.stdout[-10_000:]
