@@ -87,8 +87,8 @@ def readme(reader, world):
     assert "Now in force" in reader.command()
     reader.command()
     eventually(lambda: "healed" in reader.reknit("incidents") or agent.poll() is not None, 180)
-    assert ["tool_errors", "order_status", "treating", "break_circuit", "healed"] in [
-        row.split()[-5:] for row in reader.command().splitlines()
+    assert ["tool_errors", "order_status", "treating", "break_circuit", "healed", "Healed"] in [
+        row.split()[-6:] for row in reader.command().splitlines()
     ]
     assert reader.command().startswith(f"{reader.served.url}/sign-in#")
 

@@ -94,7 +94,7 @@ def test_a_sender_that_stalls_gives_its_room_back(server, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["catches up", "is closed"])
 def test_writers_wait_for_a_feed_that_is_far_behind_until_it(ending, monkeypatch):
-    for name, value in {"_PAGE_SIZE": 1000, "_GIVE_WAY": 600, "_ABANDONED": 600}.items():
+    for name, value in {"_PAGE_SIZE": 1000, "_MAX_WAIT_SECONDS": 600, "_ABANDONED": 600}.items():
         monkeypatch.setattr(feed, name, value)
     with embedded() as store:
         reader = store.evidence.follow(0, BUILT_IN)
