@@ -2,7 +2,7 @@
 
 from typing import Final, Literal
 
-from reknit.protocol import names
+from reknit.protocol import names, signs
 
 DataType = Literal["string", "number", "bool"]
 DATA_TYPES: Final[tuple[DataType, ...]] = ("string", "number", "bool")
@@ -13,23 +13,27 @@ _OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
         *(names.TREATED, names.HOLDOUT, names.FORK_OF),
         *(names.OPERATION, names.PROVIDER, names.MODEL, names.REQUEST_MODEL, names.RESPONSE_MODEL),
         *(names.TOOL, names.SHORT_CIRCUIT, names.ERROR_TYPE, names.BLAMELESS, names.SCORE_NAME),
+        *(signs.ENDING, signs.FINISH, signs.ANSWER, signs.SWITCH, signs.RESULT, signs.RUN_UNSERVED, signs.MCP_SERVER),
+        *(signs.SYSTEM_FINGERPRINT, signs.PROVISIONAL_FINGERPRINT, signs.TOOLS_FINGERPRINT, signs.SETTINGS_FINGERPRINT),
+        signs.RESULTS_BY_TOOL,
     ),
     "number": (
         *(names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS, names.CACHE_WRITE_TOKENS),
         *(names.COST, names.SCORE_VALUE),
+        *(signs.SYSTEM_TOKENS, signs.TOOLS_TOKENS, signs.HISTORY_TOKENS, signs.RESULTS_TOKENS),
     ),
-    "bool": (names.ESTIMATED,),
+    "bool": (names.ESTIMATED, signs.RUN_SERVED),
 }
 _OF_RUNS_AND_CURES: Final[dict[DataType, tuple[str, ...]]] = {
     "string": (
-        *(names.RUN_MODEL, names.RUN_STOPPED, names.ACTED),
+        *(names.RUN_MODEL, names.RUN_STOPPED, names.ACTED, signs.RUN_ANSWER, signs.RUN_EMPTY_TOOLS),
         *(names.INCIDENT, names.PATIENT, names.FAILURE, names.TARGET, names.LEASE, names.CURE, names.VERDICT),
     ),
     "number": (
         *(names.RUN_COST, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_LARGEST_PROMPT),
-        *(names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS, names.SESSION_COST),
+        *(names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS, names.SESSION_COST, signs.RUN_RESULTS),
     ),
-    "bool": (names.RUN_OVERFLOWED, names.RUN_LOOPED, names.RUN_DRIFTED),
+    "bool": (names.RUN_OVERFLOWED, names.RUN_LOOPED, names.RUN_DRIFTED, signs.RUN_SWITCH_IGNORED),
 }
 
 # What is read of a call, a step or a score. Prompts and answers stay in SigNoz.

@@ -69,7 +69,7 @@ def read_span(row: Json) -> Span:
     if "attributes" in row:
         attributes = row["attributes"] or {}
     else:
-        attributes = {key: value for key in SELECTED if (value := row[key]) is not None}
+        attributes = {key: value for key in SELECTED if (value := row.get(key)) is not None}
     return Span(
         service=label(resource.get(names.SERVICE) or "unknown_service"),
         environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
