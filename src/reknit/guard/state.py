@@ -14,8 +14,9 @@ from reknit.common.time import Clock
 from reknit.formats.prices import Price
 from reknit.guard.held_leases import HeldLeases
 from reknit.guard.limits.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
-from reknit.guard.telemetry.spans import LiveSpan
+from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol.leases import Start
+from reknit.protocol.records import Scope
 
 if TYPE_CHECKING:
     from reknit.guard.client.approvals import ApprovalsClient
@@ -86,12 +87,11 @@ class GuardState:
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
         self.emit: Callable[[LiveSpan], None] = _discard
         self.log: Callable[[int, str], None] = _discard
-        self.default_frame: Frame | None = (
-            None  # a fork with the process to itself takes the calls made outside any run
-        )
-        self.runless_interceptors: Sequence[
-            Interceptor
-        ] = ()  # while a fork shares the process: for calls outside any run
+        # A fork with the process to itself takes the calls made outside any run.
+        self.default_frame: Frame | None = None
+        # While a fork shares the process: for calls outside any run.
+        self.runless_interceptors: Sequence[Interceptor] = ()
+        self.scope: Scope | None = None  # it names the journals, so it outlasts the connection
         self.approvals_client: ApprovalsClient | None = None  # the way to a person
         self.fetch_spend: Callable[[Tally], None] | None = None  # waits briefly for a session's spend elsewhere
         _guards[id(self)] = self
@@ -113,6 +113,7 @@ class GuardState:
 
     def warn(self, message: str) -> None:
         """Say once what the guard cannot do, here and in `reknit status`."""
+        message = text(message)  # it goes with every pull, and may quote any name
         if message not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
             self.warnings[message] = None
             _log.warning("Reknit: %s", message)

@@ -4,6 +4,7 @@ import gzip
 import logging
 import os
 import ssl
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
@@ -62,9 +63,15 @@ class CollectorClient:
             self.traces_endpoint = getattr(exporter, "_endpoint", None)
 
     def _as_json(self, signal: str, exporter: "_JsonExporter", batch: Any) -> Send:
-        body = otlp_json.encode(signal, self._resource, batch)
+        bodies = deque(otlp_json.encode_in_parts(signal, self._resource, batch))
+
+        def export() -> bool:
+            while bodies and exporter.post(bodies[0]):
+                bodies.popleft()
+            return not bodies
+
         advice = f" If the collector takes only protobuf: {_INSTALL}"
-        return self._with_retries(signal, lambda: exporter.post(body), _JSON_RETRIES, advice)
+        return self._with_retries(signal, export, _JSON_RETRIES, advice)
 
     def _through_sdk(self, signal: str, exporter: Any, batch: Any) -> Send:
         if signal == "traces":

@@ -70,8 +70,8 @@ def of_span(span: LiveSpan) -> LogEntry | None:
 
 def of_application(source: logging.LogRecord) -> LogEntry:
     """The entry for a record of the application's own log."""
-    attributes = {key: attribute(value) for key, value in vars(source).items() if key not in _STANDARD}
-    attributes["logger.name"] = source.name
+    attributes = {text(key): attribute(value) for key, value in vars(source).items() if key not in _STANDARD}
+    attributes["logger.name"] = text(source.name)
     if source.exc_info and source.exc_info[0]:
         attributes["exception.type"] = source.exc_info[0].__name__
     return record(source.levelno, source.getMessage(), attributes)

@@ -12,15 +12,25 @@ from opentelemetry.sdk.metrics.export import Histogram, Metric, MetricsData, Sum
 from opentelemetry.sdk.resources import Resource
 
 from reknit.guard.telemetry.logs import LogEntry
-from reknit.guard.telemetry.spans import SCOPE_NAME, LiveSpan, attribute
+from reknit.guard.telemetry.spans import SCOPE_NAME, LiveSpan, text
 from reknit.protocol import names
 
 CONTENT_TYPE: Final = "application/json"
 
+_LARGEST_BODY: Final = 4 * 2**20  # bytes; receivers refuse much more
 _SPAN_KIND_INTERNAL: Final = 1
 _SPAN_KIND_CLIENT: Final = 3
 _STATUS_CODE_ERROR: Final = 2
 _NOT_FINITE: Final = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def encode_in_parts(signal: str, resource: Resource, batch: Any) -> list[bytes]:
+    """The bodies of as many requests as the batch needs, so that a receiver refuses none for another record's size."""
+    body = encode(signal, resource, batch)
+    if len(body) <= _LARGEST_BODY or signal == "metrics" or len(batch) == 1:
+        return [body]
+    middle = len(batch) // 2
+    return encode_in_parts(signal, resource, batch[:middle]) + encode_in_parts(signal, resource, batch[middle:])
 
 
 def encode(signal: str, resource: Resource, batch: Any) -> bytes:
@@ -33,10 +43,21 @@ def encode(signal: str, resource: Resource, batch: Any) -> bytes:
 
 
 def _request(resource: Resource, noun: str, key: str, records: Sequence[Any]) -> bytes:
-    described = {name: attribute(value) for name, value in resource.attributes.items()}
     group = {"scope": {"name": SCOPE_NAME}, key: records}
-    request = {"resource": {"attributes": _attributes(described)}, f"scope{noun}": [group]}
-    return msgspec.json.encode({f"resource{noun}": [request]})
+    request = {"resource": {"attributes": _attributes(resource.attributes)}, f"scope{noun}": [group]}
+    document = {f"resource{noun}": [request]}
+    try:
+        return msgspec.json.encode(document, enc_hook=text)
+    except UnicodeError:  # a name that a model or a framework gave; too rare to check each one beforehand
+        return msgspec.json.encode(_without_surrogates(document), enc_hook=text)
+
+
+def _without_surrogates(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _without_surrogates(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_without_surrogates(item) for item in node]
+    return text(node, len(node)) if isinstance(node, str) else node
 
 
 def _span(span: LiveSpan) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from reknit.guard.telemetry.collector import CollectorClient
 from reknit.guard.telemetry.destinations import SIGNALS, Destination, Post, Send
 from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.guard.telemetry.metrics import Metrics
-from reknit.guard.telemetry.spans import LiveSpan
+from reknit.guard.telemetry.spans import LiveSpan, attribute, text
 from reknit.protocol import names
 
 _METRICS_EVERY: Final = 5.0  # seconds
@@ -36,7 +36,7 @@ def describe(service: str | None, version: str | None, environment: str | None, 
         found[names.SERVICE] = application.get(names.SERVICE, found[names.SERVICE])
     found = {**application, **found}
     found.setdefault(names.ENVIRONMENT, found.get("deployment.environment", names.DEFAULT_ENVIRONMENT))
-    return Resource(found)
+    return Resource({text(key): attribute(value) for key, value in found.items()})
 
 
 class Pipeline:
@@ -141,4 +141,11 @@ class Pipeline:
             destination.offer(signal, records)
 
     def _request(self, post: Post, signal: str, batch: Any) -> Send:
-        return partial(post, f"/v1/{signal}", otlp_json.encode(signal, self._resource, batch), otlp_json.CONTENT_TYPE)
+        bodies = deque(otlp_json.encode_in_parts(signal, self._resource, batch))
+
+        def send() -> None:
+            while bodies:
+                post(f"/v1/{signal}", bodies[0], otlp_json.CONTENT_TYPE)
+                bodies.popleft()  # only now, so that a retry begins with the part that failed
+
+        return send

@@ -5,6 +5,7 @@ It is an OpenTelemetry span, so an application's own spans nest above and below 
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import Token
 from numbers import Integral, Real
 from random import Random
@@ -19,6 +20,7 @@ ATTEMPT: Final = "reknit.attempt"  # 2 on the first repeat of a call that failed
 CLIENT_RETRIES: Final = "reknit.client_retries"  # made by the provider's client, inside one call
 SCOPE_NAME: Final = "reknit"  # of the instrumentation
 _CONTENT_LIMIT: Final = 16_384  # characters of each captured text
+_MOST_NESTING: Final = 3  # of lists within an attribute; a deeper one becomes text
 
 _ids = Random()  # our own, since applications seed the shared one
 if hasattr(os, "register_at_fork"):
@@ -101,12 +103,12 @@ class LiveSpan(trace.Span):
 
     def update_name(self, name: str) -> None:
         """Rename it."""
-        self.name = name
+        self.name = text(name)
 
     def set_attribute(self, key: str, value: Any) -> None:
         """Set an attribute, unless the value is None or the span has ended."""
         if not self.ended and value is not None:
-            self.attributes[key] = attribute(value)
+            self.attributes[text(key)] = attribute(value)
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         """Set several attributes."""
@@ -116,8 +118,9 @@ class LiveSpan(trace.Span):
     def add_event(self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None) -> None:
         """Add an event, unless it has 128 already."""
         if len(self.events) < 128:
-            kept = {key: attribute(value) for key, value in (attributes or {}).items()}
-            self.events += ((name, timestamp or time_ns(), kept),)
+            kept = {text(key): attribute(value) for key, value in (attributes or {}).items()}
+            when = int(timestamp) if timestamp and 0 < timestamp < 2**63 else time_ns()
+            self.events += ((text(name), when, kept),)
 
     def add_link(self, context: SpanContext, attributes: Mapping[str, Any] | None = None) -> None:
         """Link it to another span."""
@@ -128,7 +131,7 @@ class LiveSpan(trace.Span):
         if isinstance(status, Status):
             description = status.description
             status = status.status_code
-        self.error = (description or "") if status is StatusCode.ERROR else None
+        self.error = text(description or "") if status is StatusCode.ERROR else None
 
     def record_exception(self, exception: BaseException, *args: Any, **kwargs: Any) -> None:
         """Add an event with the exception's type. Its message may quote content, and is left out."""
@@ -137,20 +140,24 @@ class LiveSpan(trace.Span):
 
 def text(value: object, limit: int = 4096) -> str:
     """Text that protobuf and JSON can carry: one lone surrogate would fail a whole batch."""
-    short = str(value)[:limit]
+    try:
+        short = str(value)[:limit]
+    except Exception:  # also for an integer of thousands of digits
+        short = f"<{type(value).__name__}>"
     return short if short.isascii() else short.encode(errors="replace").decode()
 
 
-def attribute(value: Any) -> Any:
+def attribute(value: Any, depth: int = 0) -> Any:
     """A value in a form that an attribute can hold."""
     if type(value) is str:
         return text(value)
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     if isinstance(value, Real) and not isinstance(value, int):  # such as NumPy's numbers
-        return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, list | tuple):
-        return tuple(attribute(item) for item in value[:128])
+        with suppress(TypeError, OverflowError):  # its timedelta is an Integral that no `int` can be made of
+            return attribute(int(value)) if isinstance(value, Integral) else float(value)
+    if isinstance(value, list | tuple) and depth < _MOST_NESTING:
+        return tuple(attribute(item, depth + 1) for item in value[:128])
     return text(value)
 
 
