@@ -147,6 +147,26 @@ def test_after_shutdown_its_limits_hold_its_cures_end_and_the_others_go_on(make)
     assert not any(pull.leaving for pull in of_support.pulls)
 
 
+def test_after_shutdown_a_key_still_names_the_work_of_its_own_service(make, tmp_path):
+    billing, _ = make("billing")
+    support, _ = make("support")
+    paid = []
+
+    @reknit.tool
+    def pay():
+        paid.append(len(paid))
+
+    def work(guard):
+        with guard.run("refund", key=str(tmp_path)):
+            pay()
+        return len(paid)
+
+    assert work(billing) == 1
+    billing.shutdown()
+    support.shutdown()
+    assert (work(billing), work(support)) == (1, 2)
+
+
 def test_the_testing_helpers_reach_a_guard_that_was_made_before(make):
     billing, of_billing = make("billing", budget=reknit.Budget(steps=1))
     refund = billing.run("refund")(lambda calls: [look_up() for _ in range(calls)])

@@ -61,7 +61,8 @@ def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> N
     guard.emit = pipeline.emit
     guard.log = pipeline.log
     guard.fetch_spend = poller.fetch_spend
-    guard.approvals_client = ApprovalsClient(connection, Scope(identity.service, identity.environment))
+    guard.scope = Scope(identity.service, identity.environment)
+    guard.approvals_client = ApprovalsClient(connection, guard.scope)
     connected[guard] = Connected(export, pipeline, poller)
     pipeline.start()
     poller.start(wait=wait)

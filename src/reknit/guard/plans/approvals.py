@@ -156,9 +156,8 @@ def _fetch_answer(
     try:
         state, note, result = approvals_client.ask(asked.question, wait)
         if state == "approved":
-            approvals_client.use(
-                asked.question.id, "guard"
-            )  # the journal keeps it to one call, so a repeat here is harmless
+            # The journal keeps it to one call, so a repeat here is harmless.
+            approvals_client.use(asked.question.id, "guard")
     except Unreachable:
         return None
     return QuestionAnswered(asked.subject, state, note, result)

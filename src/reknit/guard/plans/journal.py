@@ -62,9 +62,8 @@ class Journal:
         self.rolling_back: ViolationResolved | None = None
         self.rollbacks = 0
         self.rollback_reasons: list[str] = []  # the violations that it was rolled back for
-        self._steps_to_redo: dict[
-            str, set[str]
-        ] = {}  # the steps of those, each with the steps that had been tried by then
+        # The steps of those, each with the steps that had been tried by then.
+        self._steps_to_redo: dict[str, set[str]] = {}
         self.step: str | None = None  # the latest to succeed
         self.spent: dict[str, float] = {}
         self._spent = spent

@@ -59,13 +59,8 @@ def _open_journal(plan_state: PlanState) -> None:
 
     assert plan_state.key is not None
     run = plan_state.run
-    approvals_client = plan_state.run.guard.approvals_client
     try:
-        store = LocalStore(
-            (*(approvals_client.scope if approvals_client else ()), plan_state.span.name, plan_state.key),
-            run.id,
-            shared=True,
-        )
+        store = LocalStore((*(run.guard.scope or ()), plan_state.span.name, plan_state.key), run.id, shared=True)
     except InUse:
         raise plan_state.stop(f"Another run of {plan_state.span.name} with the same key is under way.") from None
     except Exception:
