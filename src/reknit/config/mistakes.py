@@ -7,7 +7,7 @@ Path = tuple[str | int, ...]
 
 
 class Mistake(ValueError):
-    """Raised by a validator about a key below the section that it validates."""
+    """A validator's error about a key below the section that it validates."""
 
     def __init__(self, path: Path, message: str) -> None:
         super().__init__(message)

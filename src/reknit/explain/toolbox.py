@@ -79,9 +79,8 @@ class Toolbox:
             lines = await tool.read(_checked(arguments, tool))
         except (ToolError, EvidenceError) as error:
             return ToolResult(mask(str(error))[:500], failed=True)
-        return ToolResult(
-            await asyncio.to_thread(masked_text, lines, budget)
-        )  # the caller's loop may be serving agents
+        # In a thread, since the caller's loop may be serving agents.
+        return ToolResult(await asyncio.to_thread(masked_text, lines, budget))
 
 
 def _checked(arguments: Mapping[str, Any] | str, tool: Tool) -> Arguments:

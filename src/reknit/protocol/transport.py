@@ -12,7 +12,7 @@ class Untrusted(Exception):
 
 
 def http_client(url: str, timeout: float) -> httpx2.Client:
-    """It trusts the system's authorities, or those that SSL_CERT_FILE or SSL_CERT_DIR names."""
+    """An HTTP client that trusts the system's authorities, or those that SSL_CERT_FILE or SSL_CERT_DIR names."""
     local = is_loopback(url)
     try:
         # Plain HTTP on this machine need not wait for certificates to load.

@@ -51,7 +51,7 @@ def scan(
 
 
 def read_files(files: list[Path]) -> Iterator["Span | Log"]:
-    """With a progress bar on a terminal. A file that cannot be read ends the command."""
+    """The files' spans and logs, read with a progress bar on a terminal. An unreadable file ends the command."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 

@@ -28,7 +28,10 @@ def mount(app: FastAPI, services: Services) -> None:
 
 
 def sign_in_link(app: FastAPI, url: str) -> str | None:
-    """For whoever started the server, who can read its tokens anyway. None when the console is off."""
+    """A link that signs an operator in, or None when the console is off.
+
+    It is for whoever started the server, who can read its tokens anyway.
+    """
     if not app.state.console.enabled:
         return None
     tokens = app.state.services.tokens

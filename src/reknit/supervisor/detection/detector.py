@@ -87,7 +87,7 @@ class _Excursion:
 
 
 class Detector:
-    """Raises an alarm when a stream's CUSUM passes the threshold.
+    """A change detector, which raises an alarm when a stream's CUSUM passes the threshold.
 
     Holds state only for streams that have lately been bad, so a healthy target costs nothing.
     """
