@@ -129,7 +129,7 @@ class _Server:
         return [_span_line(row) for row in _rows(found)]
 
     async def trace(self, asked: _Trace) -> Lines:
-        """By a query of our own, since the server's trace tools leave out every gen_ai attribute and all events."""
+        """Read a trace by our own query: the server's trace tools leave out gen_ai attributes and events."""
         trace_id = asked.trace_id.strip().lower()
         span_id = asked.span_id.strip().lower()
         if not re.fullmatch("[0-9a-f]{32}", trace_id):

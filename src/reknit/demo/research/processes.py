@@ -69,7 +69,7 @@ class DemoProcesses:
             self._stack.close()
 
     def check(self) -> None:
-        """Raises DemoError if a process has died."""
+        """Raise DemoError if a process has died."""
         with self._crew_lock:
             self.sandbox.check()
 

@@ -225,7 +225,7 @@ class SessionTallies:
         return tally
 
     def disown(self) -> None:
-        """In a forked child, what the parent spent was spent elsewhere."""
+        """Count what the parent spent as spent elsewhere. Call it in a forked child."""
         for session, inherited in self._recent.items():
             tally = Tally()
             self._recent[session] = tally

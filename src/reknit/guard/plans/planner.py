@@ -87,7 +87,7 @@ class _Planning:
         )
 
     def read(self, kind: type[P], reply: Any, options: Mapping[str, Any]) -> P | None:
-        """None if the model is to try again."""
+        """The plan in the model's answer, or None if the model is to try again."""
         if inspect.iscoroutine(reply):
             reply.close()
             raise TypeError("with an async client, use `await reknit.Plan.write_async(...)`")

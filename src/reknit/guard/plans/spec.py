@@ -126,7 +126,7 @@ class PlanSpec:
 
     @classmethod
     def from_data(cls, data: object) -> Self:
-        """From parsed JSON or YAML."""
+        """Make a plan from parsed JSON or YAML."""
         given = _known(cls, data, "a plan")
         if not isinstance(listed := given.get("steps"), list):
             raise ValueError("a plan needs a list of steps; `steps: []` allows no write")
@@ -168,7 +168,7 @@ class PlanSpec:
 
     @cached_property
     def allowances(self) -> Mapping[str, Sequence[Allowance]]:
-        """By tool."""
+        """The steps, ready for checking, by tool."""
         found: dict[str, list[Allowance]] = {}
         possible = [(index, self.names[index]) for index, step in enumerate(self.steps) if step.times != 0]
         for index, step in enumerate(self.steps):

@@ -26,7 +26,7 @@ class Host(Protocol):
         """The task under way, and the checkpoint that it started from."""
 
     def pause(self, question: Question) -> None:
-        """Raises, if it can suspend the run here until the question is answered."""
+        """Suspend the run until the question is answered, by raising, if the framework can do so here."""
 
     def writes_to_undo(self, journal: Journal) -> list[Write]:
         """The writes made since the checkpoint that it would go back to."""

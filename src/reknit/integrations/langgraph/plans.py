@@ -194,7 +194,7 @@ class _PlannedThread:
         return (task["checkpoint_ns"], task["checkpoint_map"][""]) if task else ("", "")
 
     def pause(self, question: Question) -> None:
-        """Only where the plan asks: an application that a cure has reached does not expect an interrupt."""
+        """Interrupt the graph, but only where the plan asks: an application under a cure expects no interrupt."""
         from langgraph.errors import GraphInterrupt
         from langgraph.types import Interrupt
 

@@ -95,7 +95,7 @@ class Intake:
             thread.join()
 
     def refused(self, reason: str) -> None:
-        """For `reknit status`: exporters seldom show their users why nothing arrives."""
+        """Note a refusal for `reknit status`: exporters seldom show their users why nothing arrives."""
         with self._changed:
             self.last_refusal = (time.time(), reason)
             self.refusals += 1

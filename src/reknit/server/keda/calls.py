@@ -49,7 +49,7 @@ class ScalerMethods:
         self._services = services
 
     def handler(self, method: str) -> "grpc.RpcMethodHandler[Any, Any] | None":
-        """None for StreamMetricSpec, which KEDA then stops calling."""
+        """The handler of a method. None for StreamMetricSpec, which KEDA then stops calling."""
         if method == "StreamIsActive":
             return grpc.unary_stream_rpc_method_handler(self._stream_is_active)
         answers = {"IsActive": self._is_active, "GetMetricSpec": self._spec, "GetMetrics": self._metrics}

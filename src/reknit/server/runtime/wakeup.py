@@ -28,7 +28,7 @@ class Wakeup:
         self.notify()
 
     async def wait(self, seconds: float) -> None:
-        """Until the next notice, or for so long."""
+        """Wait until the next notice, or for so long."""
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
         timer = loop.call_later(seconds, _wake, waiter)
