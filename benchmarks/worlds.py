@@ -5,6 +5,7 @@ python -m benchmarks.worlds --replay SEED
 """
 
 import argparse
+import gc
 import logging
 import time
 from collections import Counter
@@ -115,6 +116,8 @@ def main() -> None:
         if condition.partition("=")[0] not in names:
             parser.error(f"--where {condition}: the choices are {', '.join(names)}")
     seeds = seeds_where(options.first_seed, options.where, options.worlds)
+    gc.freeze()  # the libraries' objects, which every full collection would walk again
+    gc.set_threshold(50_000)
     play_one = partial(play_seed, full=options.full, horizon=options.horizon)
     if options.jobs == 1:
         played = list(map(play_one, seeds))

@@ -60,7 +60,8 @@ class Backends:
             return result, self.choices.client_timeout
         if result.error:
             return result, seconds * _ERROR_TIME
-        visit.spoiled |= not result.serves
+        is_rightly_empty = visit.finds_nothing and result.value == []
+        visit.spoiled |= not (result.serves or is_rightly_empty)
         return result, seconds
 
     def complete(self, visit: Visit, model: str) -> Completion:

@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx2
 import openai
+from openai._models import FinalRequestOptions
 from openai.types.chat import ChatCompletion
 
 from testkit.worlds.backends import Backends, Completion
@@ -24,16 +25,22 @@ _SNAPSHOTS = {MAIN_MODEL: "gpt-4o-2024-08-06", SPARE_MODEL: "gpt-4.1-2025-04-14"
 _caller: ContextVar[tuple[Backends, Visit]] = ContextVar("caller")
 
 
-async def create_completion(backends: Backends, visit: Visit, messages: Any, *, full: bool) -> ChatCompletion:
+async def create_completion(backends: Backends, visit: Visit, question: str, *, full: bool) -> ChatCompletion:
     """Ask the main model. The guard's patch on the client sees the call, and may change it.
 
     With `full`, the client writes and reads HTTP. Without it, the part of the client below the patch is skipped.
     """
     _caller.set((backends, visit))
+    options = _request_options(question)
     if full:
-        return await _client(openai.AsyncOpenAI).chat.completions.create(model=MAIN_MODEL, messages=messages)
-    body = {"model": MAIN_MODEL, "messages": messages}
-    return await _client(_QuickClient).post(_PATH, body=body, cast_to=ChatCompletion)
+        return await _client(openai.AsyncOpenAI).chat.completions.create(**options.json_data)
+    return await _client(_QuickClient).request(ChatCompletion, options)
+
+
+@cache
+def _request_options(question: str) -> Any:
+    body = {"model": MAIN_MODEL, "messages": [{"role": "user", "content": question}]}
+    return FinalRequestOptions.construct(method="post", url=_PATH, json_data=body)
 
 
 @cache

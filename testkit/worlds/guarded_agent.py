@@ -52,8 +52,7 @@ class GuardedAgent(Agent):
         return await self._search("returns", page)
 
     async def ask(self, visit: Visit, question: str) -> str | None:
-        messages = [{"role": "user", "content": question}]
-        completion = await create_completion(self._backends, visit, messages, full=self._full)
+        completion = await create_completion(self._backends, visit, question, full=self._full)
         return completion.choices[0].message.content
 
     async def pause(self, visit: Visit, seconds: float) -> None:

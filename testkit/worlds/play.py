@@ -22,6 +22,7 @@ HORIZON = 600  # runs after the cure, by when a verdict must have come
 _WARM_UP_RUNS = 130
 _SHORTEST_STEP = 0.25  # seconds, as between a guard's exports
 _LONGEST_STEP = 20.0
+_TIMED_RUNS = 120  # after the fault or the cure. That is far past every target, so later turns may be rarer
 _SILENCE_SECONDS = 900.0  # allowed for noticing a dead process, and for judging a restart that does nothing
 
 
@@ -106,7 +107,11 @@ class _Trial:
 
     def step(self) -> float:
         """The seconds until the next turn: about one run's gap, so that idle time costs nothing."""
-        gap = 5.0 if self._world.is_dead else 1 / self._choices.rate
+        world = self._world
+        gap = 5.0 if world.is_dead else 1 / self._choices.rate
+        stage_began = world.cured_at or world.fault_began or 0.0
+        if world.loop.time() - stage_began > _TIMED_RUNS / min(self._choices.rate, 5):
+            gap *= 5
         return min(max(gap, _SHORTEST_STEP), _LONGEST_STEP)
 
     def is_cured_or_over(self) -> bool:

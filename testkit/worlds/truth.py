@@ -17,7 +17,7 @@ from testkit.worlds.visits import Visit, new_visit
 
 Kind = Literal["works", "nothing", "worse", "partial", "unclear"]
 
-_USERS = 200
+_USERS = 400
 _CLEAR = 0.10  # a difference in the share of users served that anyone would call one
 _SAME = 0.03  # and one that nobody would
 _DEARER = 1.25  # times the run's time or cost without the cure
