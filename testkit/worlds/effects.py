@@ -47,7 +47,11 @@ EFFECTS = {
         results=(Result({"error": "access denied"}), Result("Error: 403 Forbidden")),
     ),
     "takes more steps": Effect(more_steps=True),
-    "hurts one group": Effect(one_group=True, replies=(_NOT_FOUND,), results=(_CACHE_MISS,)),
+    "hurts one group": Effect(
+        one_group=True,
+        replies=(_NOT_FOUND, Reply(""), _BAD_REQUEST),
+        results=(_CACHE_MISS, Result(None), Result("Error: no cache for this account")),
+    ),
     "answers wrongly": Effect(
         needs_scores=True,
         replies=(WRONG_REPLY,),

@@ -103,7 +103,7 @@ class _Trial:
         self._world = world
         self._choices = world.choices
         self._verdicts: dict[tuple[str, str], AppliedCure] = {}  # by lease and verdict, as each first stood
-        self._truth: Truth | None = None  # as it stood at the first `healed`
+        self._truth: Truth | None = None  # found at the first `healed`, if it can no longer change
 
     def step(self) -> float:
         """The seconds until the next turn: about one run's gap, so that idle time costs nothing."""
@@ -127,7 +127,7 @@ class _Trial:
         for cure in cures:
             if cure.judgement.verdict:
                 self._verdicts.setdefault((cure.id, cure.judgement.verdict), cure)
-        if self._truth is None and self._first("healed"):
+        if self._truth is None and self._first("healed") and not self._has_spared_group():
             self._truth = self._find_truth()
         # Only a harmful cure has more to come after `healed`: it may yet be taken back.
         if self._truth is not None and (self._truth.kind != "worse" or self._choices.fault_runs is not None):
@@ -168,8 +168,12 @@ class _Trial:
         return next((cure for (_, given), cure in self._verdicts.items() if given == verdict), None)
 
     def _find_truth(self) -> Truth:
-        """A cure is judged by whom it reached: a fixed group that was held out throughout was not hurt."""
-        choices = self._choices
-        is_fixed_group = choices.effect.one_group and choices.sessions != "new"
-        reached_group = any(visit.treated and visit.in_group for visit in self._world.visits)
-        return truth_of(choices, spares_group=is_fixed_group and not reached_group)
+        return truth_of(self._choices, spares_group=self._has_spared_group())
+
+    def _has_spared_group(self) -> bool:
+        """Whether the fixed sessions that the cure would hurt have been held out so far.
+
+        If they stay so, nobody was hurt. If the cure is widened to them after `healed`, that verdict was false.
+        """
+        is_fixed_group = self._choices.effect.one_group and self._choices.sessions != "new"
+        return is_fixed_group and not any(visit.treated and visit.in_group for visit in self._world.visits)
