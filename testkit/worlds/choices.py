@@ -113,7 +113,7 @@ def draw(seed: int) -> Choices:
         cure=one_of("cure", *fault.cures),
         effect_name=pick("effect", {name: effect.weight for name, effect in EFFECTS.items()}),
         harm_share=pick("harm", {0.3: 1, 0.5: 1, 0.75: 2, 1.0: 2}),
-        variant=one_of("variant", *range(12)),
+        variant=one_of("variant", *range(60)),
         event=pick("event", {"none": 5, "reload": 1, "restart": 0.5, "crash": 0.5, "deploy": 1, "second fault": 1}),
         event_runs=one_of("event time", 10, 25, 40, 60),
     )

@@ -88,7 +88,10 @@ def _response(reply: Reply, model: str, input_tokens: int, output_tokens: int) -
 def _body(reply: Reply, model: str, input_tokens: int, output_tokens: int) -> dict[str, Any]:
     if reply.status != 200:
         return {"error": {"message": reply.error}}
-    message = {"role": "assistant", "content": reply.text, "refusal": reply.refusal}
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text, "refusal": reply.refusal}
+    if reply.tool_arguments is not None:
+        function = {"name": "search", "arguments": reply.tool_arguments}
+        message["tool_calls"] = [{"id": "call_1", "type": "function", "function": function}]
     return {
         "id": "chatcmpl-1",
         "object": "chat.completion",

@@ -34,7 +34,13 @@ EFFECTS = {
     "hangs": Effect(replies=(NO_REPLY,), results=(NO_RESULT,)),
     "fails fast": Effect(replies=(_NOT_FOUND, _BAD_REQUEST), results=(_CACHE_MISS,)),
     "blanks": Effect(
-        replies=(Reply(""), Reply(None), Reply("\n\n"), Reply("Returns are free for", finish_reason="length")),
+        replies=(
+            Reply(""),
+            Reply(None),
+            Reply("\n\n"),
+            Reply("Returns are free for", finish_reason="length"),
+            Reply(tool_arguments='{"query": "retu', finish_reason="tool_calls"),
+        ),
         results=(Result([]), Result(None), Result(""), Result("Error: cache is empty")),
     ),
     "refuses": Effect(

@@ -19,6 +19,7 @@ class Reply:
     text: str | None = None
     finish_reason: str = "stop"
     refusal: str | None = None
+    tool_arguments: str | None = None  # of a call to the search tool
     status: int = 200
     error: str = ""
     serves: bool = False
