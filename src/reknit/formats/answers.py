@@ -1,0 +1,83 @@
+"""A model's answer in the same terms for every format, and no more of it than its signs need."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from reknit.protocol import signs
+
+KEPT_CHARACTERS: Final = 16_384
+_MOST_CALLS: Final = 64
+
+# Compatible servers pass on one another's words, so there is one table for all formats.
+_FINISHES: Final = {
+    word: finish
+    for finish, words in {
+        signs.STOP: "stop end_turn stop_sequence completed complete eos eos_token",
+        signs.TOOL_CALLS: "tool_calls tool_call tool_use function_call",
+        signs.LENGTH: "length max_tokens max_output_tokens model_length model_context_window_exceeded",
+        signs.FILTERED: "content_filter content_filtered guardrail_intervened safety recitation blocklist "
+        "prohibited_content spii image_safety",
+        signs.REFUSED: "refusal",
+    }.items()
+    for word in words.split()
+}
+
+
+def finish_of(reason: object) -> str | None:
+    """A provider's finish reason as one of `protocol.signs`; None if it gave none."""
+    if not reason or not isinstance(reason, str):
+        return None
+    return _FINISHES.get(reason) or _FINISHES.get(reason.lower().replace("-", "_").rpartition(".")[2], signs.OTHER)
+
+
+class Excerpt:
+    """The start and the last character of a text that may come in pieces."""
+
+    start = ""  # from its first character that is not blank
+    last = ""  # that is not blank
+    is_whole = True
+
+    def add(self, piece: object) -> None:
+        """Add the next piece. Anything but text is passed over."""
+        if not isinstance(piece, str):
+            return
+        self.last = piece.rstrip()[-1:] or self.last
+        if self.is_whole:
+            joined = self.start + piece if self.start else piece.lstrip()
+            self.start = joined[:KEPT_CHARACTERS]
+            self.is_whole = len(joined) <= KEPT_CHARACTERS
+
+
+class ToolUse:
+    """A call of one of the request's functions. Its arguments come as JSON text, or already parsed."""
+
+    name = ""
+    parsed: Mapping[str, Any] | None = None
+
+    def __init__(self) -> None:
+        self.arguments = Excerpt()
+
+
+class Answer:
+    """What a model said. Of several choices, it is the first."""
+
+    finish: str | None = None
+    refused = False  # the provider has flagged it so
+    has_more = False  # than text and calls of functions: media, or the call of another kind of tool
+
+    def __init__(self) -> None:
+        self.text = Excerpt()
+        self.calls: dict[object, ToolUse] = {}
+
+    def call(self, key: object, name: object = None) -> ToolUse:
+        """The call at this place in the answer, which is added if it is new."""
+        call = self.calls.get(key) or ToolUse()
+        if len(self.calls) < _MOST_CALLS:
+            self.calls[key] = call
+        if name and isinstance(name, str):
+            call.name = name
+        return call
+
+    def note_finish(self, reason: object) -> None:
+        """Keep the provider's finish reason, if this is one."""
+        self.finish = finish_of(reason) or self.finish

@@ -1,0 +1,1 @@
+"""The rules that give the signs of `protocol.signs`. The live guard, the embedded store and `scan` share them."""

@@ -1,0 +1,144 @@
+"""Which part of a system prompt is the same in every run, whatever time, name or retrieved text is put into it.
+
+A prompt is a set of clauses, and its template is what its prompts have in common. So every process arrives at the
+same one, in whatever order it sees them.
+"""
+
+import re
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+Clauses = frozenset[str]
+
+SESSIONS_TO_SETTLE: Final = 8  # in a row that leave a template as it is
+_RUNS_FOR_A_SESSION: Final = 8  # more runs of one user say less: they share a name
+_MOST_TEMPLATES: Final = 32
+_MOST_CANDIDATES: Final = 16
+
+# A date holds for a whole day's runs, so it would be learned.
+_DATED: Final = re.compile(
+    r"\b(?:(?:19|20)\d\d\b|\d?\d:\d\d|\d\d?/\d\d?/\d\d\b|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
+    r"|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]* \d|\d\w* (?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec))"
+    r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)$"
+)
+_NAMES_AND_NUMBERS: Final = re.compile(r"(?: (?:[A-Z]\S*|\S*[\d@]\S*))+")
+_FIRST_CLAUSE: Final = 300  # characters
+
+
+class Caller(NamedTuple):
+    """Who sent a prompt."""
+
+    agent: object  # equal for calls that may share a template
+    session: str  # or else the run
+    run: str
+
+
+class _Common:
+    """The clauses that some prompts have in common, and the runs that have confirmed them since they last shrank."""
+
+    def __init__(self, clauses: Clauses, caller: Caller) -> None:
+        self.clauses = clauses
+        self.agent = caller.agent
+        self.varies = False  # its prompts have had other clauses too
+        self.runs = {caller.run}
+        self._sessions = {caller.session}
+
+    def narrow(self, clauses: Clauses, caller: Caller) -> None:
+        if not self.clauses <= clauses:
+            self.clauses &= clauses
+            self.varies = True
+            self.runs.clear()
+            self._sessions.clear()
+        self.runs.add(caller.run)
+        self._sessions.add(caller.session)
+
+    def is_settled(self) -> bool:
+        repeats = len(self.runs) - len(self._sessions)
+        return len(self._sessions) + repeats / _RUNS_FOR_A_SESSION >= SESSIONS_TO_SETTLE
+
+
+class _Template:
+    def __init__(self, clauses: Clauses, varies: bool) -> None:
+        self.clauses = clauses
+        self.varies = varies
+        self.additions: _Common | None = None  # what its latest prompts have had in common besides
+
+    def matches(self, prompt: Clauses) -> bool:
+        return self.clauses <= prompt and (self.varies or not _adds_to(prompt, self.clauses))
+
+
+class Templates:
+    """The templates of one guard's system prompts. It is for one thread."""
+
+    def __init__(self) -> None:
+        self._settled: dict[Clauses, _Template] = {}  # the one that was used last comes last
+        self._candidates: list[_Common] = []
+
+    def of(self, text: str, caller: Caller) -> tuple[Clauses, bool]:
+        """The clauses of a prompt's template, and whether they are settled."""
+        prompt = _clauses(text)
+        matching = [template for template in self._settled.values() if template.matches(prompt)]
+        if not matching:
+            return self._learn(prompt, caller)
+        template = max(matching, key=lambda one: len(one.clauses))
+        self._settled[template.clauses] = self._settled.pop(template.clauses)
+        if template.varies:
+            # What was taken for a longer template was a popular document, or a busy user.
+            for longer in [clauses for clauses in self._settled if clauses > template.clauses]:
+                del self._settled[longer]
+            self._watch_for_additions(template, prompt, caller)
+        return template.clauses, True
+
+    def _learn(self, prompt: Clauses, caller: Caller) -> tuple[Clauses, bool]:
+        candidate = self._candidate_for(prompt, caller)
+        if candidate is None:
+            candidate = _Common(_undated(prompt), caller)
+            self._candidates = [*self._candidates[1 - _MOST_CANDIDATES :], candidate]
+        candidate.narrow(prompt, caller)
+        candidate.varies = candidate.varies or _adds_to(prompt, candidate.clauses)
+        if not candidate.is_settled():
+            return candidate.clauses, False
+        self._candidates.remove(candidate)
+        self._settle(candidate.clauses, candidate.varies)
+        return candidate.clauses, True
+
+    def _candidate_for(self, prompt: Clauses, caller: Caller) -> _Common | None:
+        """The one with most in common. Two prompts of one run are taken for two steps' own."""
+        possible = [
+            one
+            for one in self._candidates
+            if one.agent == caller.agent
+            and (one.clauses <= prompt or (caller.run not in one.runs and not one.clauses.isdisjoint(prompt)))
+        ]
+        return max(possible, key=lambda one: len(one.clauses & prompt), default=None)
+
+    def _watch_for_additions(self, template: _Template, prompt: Clauses, caller: Caller) -> None:
+        additions = template.additions
+        if additions is None or additions.clauses.isdisjoint(prompt):
+            template.additions = _Common(prompt - template.clauses, caller)
+            return
+        additions.narrow(prompt, caller)
+        if additions.is_settled():
+            template.additions = None
+            self._settle(template.clauses | _undated(additions.clauses), varies=True)
+
+    def _settle(self, clauses: Clauses, varies: bool) -> None:
+        self._settled[clauses] = _Template(clauses, varies)
+        if len(self._settled) > _MOST_TEMPLATES:
+            del self._settled[next(iter(self._settled))]
+
+
+@lru_cache(maxsize=8)
+def _clauses(text: str) -> Clauses:
+    clauses = text.strip().replace(". ", "\n").replace(", ", "\n").replace(".\n", "\n").removesuffix(".").split("\n")
+    # A prompt of one clause with a name in it would otherwise have nothing in common with the next.
+    clauses.append(_NAMES_AND_NUMBERS.sub(" *", clauses[0][:_FIRST_CLAUSE]))
+    return frozenset(clauses) - {""}
+
+
+def _undated(clauses: Clauses) -> Clauses:
+    return frozenset(clause for clause in clauses if not _DATED.search(clause))
+
+
+def _adds_to(prompt: Clauses, template: Clauses) -> bool:
+    return len(prompt) > len(template) and not all(map(_DATED.search, prompt - template))
