@@ -57,6 +57,13 @@ class ToolUse:
     def __init__(self) -> None:
         self.arguments = Excerpt()
 
+    def add_arguments(self, given: object) -> None:
+        """Add the arguments, or the next piece of their text."""
+        if isinstance(given, dict):
+            self.parsed = given
+        else:
+            self.arguments.add(given)
+
 
 class Answer:
     """What a model said. Of several choices, it is the first."""
@@ -68,9 +75,10 @@ class Answer:
     def __init__(self) -> None:
         self.text = Excerpt()
         self.calls: dict[object, ToolUse] = {}
+        self.places: dict[object, object] = {}  # by its index in a stream, the key of the call that is being written
 
     def call(self, key: object, name: object = None) -> ToolUse:
-        """The call at this place in the answer, which is added if it is new."""
+        """The call with this key, which is added if it is new."""
         call = self.calls.get(key) or ToolUse()
         if len(self.calls) < _MOST_CALLS:
             self.calls[key] = call

@@ -1,10 +1,11 @@
 """The protocol that every wire format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
 from reknit.formats import overflow
+from reknit.formats.answers import Answer
 from reknit.formats.members import plain
 from reknit.formats.streams import StreamReader
 from reknit.formats.usage import Usage
@@ -148,6 +149,36 @@ class WireFormat(ABC):
     @abstractmethod
     def stream_reader(self) -> StreamReader:
         """A reader for the bytes of one streamed response."""
+
+    # Signs
+
+    @abstractmethod
+    def read_answer(self, response: Any) -> Answer | None:
+        """The answer in a whole response; None if it holds none that this format knows."""
+
+    @abstractmethod
+    def answer_schema(self, body: Body) -> Mapping[str, Any] | None:
+        """The JSON schema that the answer must fit: empty if any JSON will do, and None if any text will."""
+
+    @abstractmethod
+    def tool_schema(self, body: Body, name: str) -> Mapping[str, Any] | None:
+        """The JSON schema of a function's arguments: empty if it is unknown, and None if there is no such function."""
+
+    @abstractmethod
+    def system_prompt(self, body: Body) -> str:
+        """The text of the system prompt, wherever the body holds it."""
+
+    @abstractmethod
+    def tool_definitions(self, body: Body) -> Sequence[Any]:
+        """The definitions of the request's tools, less what changes from call to call, such as a token."""
+
+    @abstractmethod
+    def settings(self, body: Body) -> Mapping[str, Any]:
+        """The settings that shape the answer, such as the temperature and the cap."""
+
+    @abstractmethod
+    def tool_results(self, messages: list[Any]) -> Iterator[tuple[str, Any]]:
+        """Each result in a conversation, after its tool's name."""
 
     # Errors
 

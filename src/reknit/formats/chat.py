@@ -1,10 +1,20 @@
 """OpenAI's chat completions, which most other providers also serve."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
+from reknit.formats.answers import Answer
 from reknit.formats.base import Body
+from reknit.formats.members import members_of
 from reknit.formats.registry import register
-from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, read_openai_usage
+from reknit.formats.role_content import (
+    JsonEventReader,
+    RoleContentFormat,
+    positive_cap,
+    read_openai_usage,
+    schema_in,
+    texts_in,
+)
 from reknit.formats.streams import StreamReader
 from reknit.formats.usage import Usage
 
@@ -35,6 +45,31 @@ class ChatFormat(RoleContentFormat):
         """The usage, whose prompt tokens include the cached ones."""
         return read_openai_usage(counts, "prompt_tokens", "completion_tokens", "prompt_tokens_details")
 
+    def read_answer(self, response: Any) -> Answer | None:
+        """The first of the response's `choices`."""
+        choices = members_of(response).get("choices")
+        if not isinstance(choices, list):
+            return None
+        answer = Answer()
+        if choices:
+            _read_choice(answer, members_of(choices[0]), "message")
+        return answer
+
+    def answer_schema(self, body: Body) -> Mapping[str, Any] | None:
+        """The schema in `response_format`."""
+        form = body.get("response_format")
+        return schema_in(form) if form else None
+
+    def tool_results(self, messages: list[Any]) -> Iterator[tuple[str, Any]]:
+        """The content of each of the tools' messages."""
+        tools = {}
+        for message in messages:
+            for call in map(members_of, message.get("tool_calls") or ()):
+                tools[call.get("id")] = members_of(call.get("function") or call.get("custom")).get("name")
+            if self._is_result(message):
+                tool = tools.get(message.get("tool_call_id")) or message.get("name")
+                yield str(tool or "unknown"), message.get("content")
+
     def stream_reader(self) -> StreamReader:
         """A reader of completion chunks."""
         return _ChunkReader(self)
@@ -47,6 +82,36 @@ class _ChunkReader(JsonEventReader):
         for choice in event.get("choices") or ():
             self.complete |= bool(choice.get("finish_reason"))
             self._note_delta(choice.get("delta"))
+            if not choice.get("index"):
+                _read_choice(self._answer(), choice, "delta")
+
+
+def _read_choice(answer: Answer, choice: Mapping[str, Any], key: str) -> None:
+    """Add a choice's message, or the next piece of it, which has the same members."""
+    answer.note_finish(choice.get("finish_reason"))
+    message = members_of(choice.get(key))
+    for text in texts_in(message.get("content")):
+        answer.text.add(text)
+    if message.get("refusal"):
+        answer.refused = True
+    if message.get("audio") or message.get("images"):
+        answer.has_more = True
+    if message.get("function_call"):
+        _read_function(answer, 0, message["function_call"])
+    for place, call in enumerate(map(members_of, message.get("tool_calls") or ())):
+        if not call.get("function"):
+            answer.has_more = True
+        elif call.get("id"):  # some servers give every call the same index
+            _read_function(answer, call["id"], call["function"])
+            answer.places[call.get("index") or 0] = call["id"]
+        else:
+            index = place if call.get("index") is None else call["index"]
+            _read_function(answer, answer.places.get(index, index), call["function"])
+
+
+def _read_function(answer: Answer, key: object, function: Any) -> None:
+    members = members_of(function)
+    answer.call(key, members.get("name")).add_arguments(members.get("arguments"))
 
 
 CHAT: Final = register(ChatFormat())

@@ -1,11 +1,13 @@
 """OpenAI's responses."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
+from reknit.formats.answers import Answer
 from reknit.formats.base import Body
-from reknit.formats.members import without
+from reknit.formats.members import members_of, without
 from reknit.formats.registry import register
-from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, read_openai_usage
+from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, read_openai_usage, schema_in
 from reknit.formats.streams import StreamReader
 from reknit.formats.usage import Usage
 
@@ -16,6 +18,7 @@ class ResponsesFormat(RoleContentFormat):
     name = "responses"
     history_key = "input"
     answer_key = "output"
+    system_key = "instructions"
     prompt_keys = ("input", "instructions", "tools", "text")  # `text` has the answer's schema, billed as input
     usage_marks = ("input_tokens_details", "total_tokens")
     media_types = frozenset(
@@ -63,6 +66,30 @@ class ResponsesFormat(RoleContentFormat):
         """The usage, whose input tokens include the cached ones."""
         return read_openai_usage(counts, "input_tokens", "output_tokens", "input_tokens_details")
 
+    def read_answer(self, response: Any) -> Answer | None:
+        """The response's `output` and `status`. One that is made in the background has no answer yet."""
+        members = members_of(response)
+        if not isinstance(members.get("output"), list) or members.get("status") in ("queued", "in_progress"):
+            return None
+        answer = Answer()
+        answer.note_finish(_finish_reason(members))
+        for item in members["output"]:
+            _read_item(answer, members_of(item))
+        return answer
+
+    def answer_schema(self, body: Body) -> Mapping[str, Any] | None:
+        """The schema in `text.format`."""
+        return schema_in(members_of(body.get("text")).get("format"))
+
+    def tool_results(self, messages: list[Any]) -> Iterator[tuple[str, Any]]:
+        """The `output` of each item that answers a call."""
+        tools = {}
+        for item in messages:
+            if self._is_result(item):
+                yield str(tools.get(item.get("call_id")) or "unknown"), item.get("output")
+            elif "call_id" in item:
+                tools[item["call_id"]] = item.get("name") or item.get("type")
+
     def stream_reader(self) -> StreamReader:
         """A reader of response events."""
         return _EventReader(self)
@@ -73,6 +100,40 @@ class _EventReader(JsonEventReader):
         self.complete |= event.get("type") in ("response.completed", "response.incomplete")
         self._note_summary(event.get("response") or event)
         self._note_delta(event.get("delta"))
+        self._note_answer(event)
+
+    def _note_answer(self, event: dict[str, Any]) -> None:
+        """The last event repeats the whole answer, but some servers leave that out."""
+        kind = event.get("type")
+        if kind == "response.output_text.delta":
+            self._answer().text.add(event.get("delta"))
+        elif kind == "response.refusal.delta":
+            self._answer().refused = True
+        elif kind == "response.output_item.done":
+            item = members_of(event.get("item"))
+            if item.get("type") != "message" or not self._answer().text.start:
+                _read_item(self._answer(), item)
+        elif kind in ("response.completed", "response.incomplete"):
+            response = members_of(event.get("response"))
+            if response.get("output"):
+                self.answer = self._format.read_answer(response)
+            self._answer().note_finish(_finish_reason(response))
+
+
+def _finish_reason(response: Mapping[str, Any]) -> Any:
+    return members_of(response.get("incomplete_details")).get("reason") or response.get("status")
+
+
+def _read_item(answer: Answer, item: Mapping[str, Any]) -> None:
+    kind = item.get("type") or "message"
+    if kind == "function_call":
+        answer.call(len(answer.calls), item.get("name")).add_arguments(item.get("arguments"))
+    elif kind == "message":
+        for part in map(members_of, item.get("content") or ()):
+            answer.text.add(part.get("text"))
+            answer.refused |= part.get("type") == "refusal"
+    elif kind != "reasoning":
+        answer.has_more = True
 
 
 RESPONSES: Final = register(ResponsesFormat())

@@ -1,11 +1,12 @@
 """What OpenAI's and Anthropic's formats share: a model in the body, and messages with a role and typed content."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import msgspec
 
+from reknit.formats.answers import Answer
 from reknit.formats.base import Body, Speaker, WireFormat, WireRequest, WireResponse
 from reknit.formats.members import members_of, plain, without
 from reknit.formats.streams import ServerSentEvents, StreamReader
@@ -24,6 +25,15 @@ _BOUND_SETTINGS: Final = (
     "prediction",
     "speed",
 )
+_SETTINGS: Final = frozenset(
+    {
+        *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+        *("n", "stop", "stop_sequences", "max_tokens", "max_completion_tokens", "max_output_tokens", "reasoning"),
+        *("reasoning_effort", "thinking", "verbosity", "parallel_tool_calls", "response_format", "text"),
+        *("output_config",),
+    }
+)
+_SYSTEM_ROLES: Final = ("system", "developer")
 _THOUGHTS: Final = ("thinking", "redacted_thinking", "reasoning")
 
 
@@ -32,6 +42,7 @@ class RoleContentFormat(WireFormat):
 
     history_key: str
     answer_key: str
+    system_key: str | None = None  # the member that holds a system prompt beside the history
     media_types: frozenset[str]
 
     def model(self, request: WireRequest) -> Any:
@@ -75,7 +86,7 @@ class RoleContentFormat(WireFormat):
     def speaker(self, message: Any) -> Speaker:
         """Whose message it is, by its role."""
         role = message.get("role")
-        if role in ("system", "developer"):
+        if role in _SYSTEM_ROLES:
             return "system"
         if self._is_result(message):
             return "result"
@@ -137,6 +148,37 @@ class RoleContentFormat(WireFormat):
         usage = self.read_usage(members.get("usage"))
         return WireResponse(usage, members.get("model"), members.get(self.answer_key), members.get("error"))
 
+    def tool_schema(self, body: Body, name: str) -> Mapping[str, Any] | None:
+        """The schema of the function with this name. Any name may be right where some tool is not a plain function."""
+        tools = body.get("tools") or body.get("functions")
+        if not isinstance(tools, list | tuple) or "prompt" in body:  # a stored prompt has tools of its own
+            return {}
+        all_plain = True
+        for tool in tools:
+            members = members_of(tool)
+            function = members.get("function") or members
+            if function.get("name") == name:
+                return members_of(function.get("parameters") or function.get("input_schema"))
+            all_plain = all_plain and members.get("type") in (None, "function", "custom")
+        return None if all_plain else {}
+
+    def system_prompt(self, body: Body) -> str:
+        """The member that `system_key` names, and the messages of the system or the developer."""
+        contents = [body.get(self.system_key)] if self.system_key else []
+        contents += [one.get("content") for one in self.messages(body) if one.get("role") in _SYSTEM_ROLES]
+        return "\n".join(text for content in contents for text in texts_in(content))
+
+    def tool_definitions(self, body: Body) -> Sequence[Any]:
+        """The body's `tools`, without credentials and without the mark that moves with a cache."""
+        tools = body.get("tools") or body.get("functions")
+        if not isinstance(tools, list | tuple):
+            return []
+        return [without(members_of(tool), "authorization", "headers", "cache_control") for tool in tools]
+
+    def settings(self, body: Body) -> Mapping[str, Any]:
+        """The members that set sampling, reasoning, the cap and the answer's form."""
+        return {key: body[key] for key in _SETTINGS.intersection(body) if body[key] is not None}
+
     def error_message(self, error: Any) -> str:
         """The error's `message` and `code`, whether or not it is wrapped in an `error`."""
         error = members_of(error).get("error") or error
@@ -192,10 +234,30 @@ class JsonEventReader(StreamReader):
         counts = part.get("usage") or {}
         self._counts.update({key: value for key, value in counts.items() if value is not None})
 
+    def _answer(self) -> Answer:
+        """The answer, which the first event that belongs to one begins."""
+        self.answer = self.answer or Answer()
+        return self.answer
+
     def _note_delta(self, delta: Any) -> None:
         if isinstance(delta, dict):
             delta = [value for key, value in delta.items() if key not in ("type", "role", "signature")]
         self.output_estimate += self._format.tokens_in(delta)
+
+
+def texts_in(content: Any) -> list[str]:
+    """The texts of a message's content, which is a string or a list of parts."""
+    if isinstance(content, list | tuple):
+        return [text for part in content if isinstance(text := members_of(part).get("text"), str)]
+    return [content] if isinstance(content, str) else []
+
+
+def schema_in(form: Any) -> Mapping[str, Any] | None:
+    """The schema in a request's `format` object: empty for any JSON, and None for text."""
+    members = members_of(form)
+    if members.get("type") not in ("json_schema", "json_object"):
+        return None
+    return members_of(members_of(members.get("json_schema") or members).get("schema"))
 
 
 def positive_cap(cap: Any) -> int | None:

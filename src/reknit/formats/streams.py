@@ -1,8 +1,9 @@
-"""Read a streamed response from its bytes, keeping only what the bill needs."""
+"""Read a streamed response from its bytes, keeping only what the bill and the signs need."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
+from reknit.formats.answers import Answer
 from reknit.formats.usage import Usage
 
 
@@ -12,6 +13,7 @@ class StreamReader(ABC):
     model: str | None = None  # the one that answered
     error: Any = None  # one that the provider reported inside the stream
     complete = False  # the provider has said that the answer is over
+    answer: Answer | None = None  # as far as it has come
     output_estimate = 0  # the tokens seen so far
 
     @abstractmethod

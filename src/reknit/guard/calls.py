@@ -12,13 +12,14 @@ from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, limit_
 from reknit.guard.runs import Frame, RunState, current
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
-from reknit.protocol import names
+from reknit.protocol import names, signs
 
 
 class Call:
     """A call inside a run: the one of `frame`, or else the one under way, or else a run of its own."""
 
     ended = False
+    asks_for_label = False  # it is a model call with a cap of a few tokens
     reservation: Reservation | None = None
     _identity: object = None
 
@@ -36,6 +37,7 @@ class Call:
             frame.run.open_calls += 1
         self.frame = frame
         self.run = frame.run
+        self._calls_before = frame.run.ended_calls
         attributes.update(frame.run.stamps)
         if frame.agent is not None:
             attributes[names.AGENT] = frame.agent
@@ -142,6 +144,20 @@ class Call:
         if isinstance(error, ReknitError) and self.span.attributes.get(names.SHORT_CIRCUIT) != names.REFUSED:
             self.span.attributes[names.BLAMELESS] = "guard"
 
+    def _add_to_outcome(self) -> None:
+        """Tell the run how the call ended. Calls are ordered by counting them, since a clock can stand still."""
+        run = self.run
+        attributes = self.span.attributes
+        failed = self.span.error is not None
+        if attributes.get(names.BLAMELESS) == "cancelled":
+            attributes.setdefault(signs.ENDING, signs.CANCELLED)
+        with self.guard.lock:
+            ended = run.ended_calls + 0.5  # after each call that has begun, and before the next
+            run.ended_calls += 1
+            run.outcome.add(attributes, self._calls_before, ended, failed=failed, is_label=self.asks_for_label)
+        if self.span is run.span:
+            attributes.update(run.outcome.stamps({}, failed=False))
+
     def close(self) -> None:
         """End and emit the span, and the run's too if it waited only for this call."""
         self.ended = True
@@ -157,6 +173,7 @@ class Call:
             if len(run.failed_calls) > 256:
                 run.failed_calls.clear()
             run.failed_calls[self._identity] = span
+        self._add_to_outcome()
         span.ended = time_ns()
         guard.emit(span)
         with guard.lock:

@@ -18,6 +18,7 @@ from reknit.guard.client.poller import LeasePoller, pull_leases
 from reknit.guard.judging import judge
 from reknit.guard.options import ExportOptions
 from reknit.guard.runs import current
+from reknit.guard.signs.prompts import Fingerprints, fingerprint_secret
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.pipeline import Pipeline, describe
 from reknit.protocol import names
@@ -58,6 +59,7 @@ def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> N
         owns_logs=lambda: active_guard(guard) is guard,
     )
     poller = LeasePoller(guard, identity, partial(pull_leases, connection))
+    guard.signs.fingerprints = Fingerprints(fingerprint_secret(identity.service, export.url))
     guard.emit = pipeline.emit
     guard.log = pipeline.log
     guard.fetch_spend = poller.fetch_spend

@@ -12,6 +12,7 @@ from reknit.guard.errors import ReknitError
 from reknit.guard.limits.budgets import Limit, Tally
 from reknit.guard.limits.loops import Loops
 from reknit.guard.outcomes import ACTION, WOULD_EVENT, mark_failed
+from reknit.guard.signs.outcome import RunOutcome
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import LiveSpan, attribute, text
 from reknit.protocol import names
@@ -32,6 +33,7 @@ class RunState:
     input_tokens = 0
     output_tokens = 0
     open_calls = 0
+    ended_calls = 0
     open_blocks = 0
     waits = 0  # for a person
     largest_prompt: int | None = None
@@ -75,6 +77,7 @@ class RunState:
         self.id = span.id
         self.began = guard.clock()
         self.tally = Tally()
+        self.outcome = RunOutcome()
         self.stamps: dict[str, Any] = {names.RUN_ID: self.id}
         self.acted: dict[str, None] = {}
         self.said: MutableSet[str] = set()
@@ -212,6 +215,7 @@ class RunState:
         span.attributes.update({key: value for key, value in totals.items() if value is not None})
         if self.failure is not None and span.error is None:
             mark_failed(span, "failed", self.failure)
+        span.attributes.update(self.outcome.stamps(span.attributes, failed=span.error is not None))
         span.ended = time_ns()
         self.failed_calls.clear()
         self.guard.emit(span)

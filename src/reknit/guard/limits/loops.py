@@ -7,6 +7,8 @@ from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
+from reknit.guard.signs.results import is_error
+
 Action = Literal["nudge", "block", "stop"]
 
 # A run's staleness grows with each call whose result it has seen before, and is cleared by any new result.
@@ -28,6 +30,18 @@ _BOOKKEEPING: Final = re.compile(
     r"(request|call|trace|correlation|idempotency|attempt)_?(id|key)$"
     r"|^(nonce|thought|reason|reasoning|rationale|explanation|justification)$"
 )
+# What is new in an error each time that it is the same error: ids, addresses, times and counts of attempts.
+_INCIDENTAL: Final = re.compile(
+    rb"[0-9a-fA-F]{8}-[0-9a-fA-F-]{27}|\d{4}-\d\d-\d\d(?:[T ][\d:.,]+)?|\d\d?:\d\d:\d\d[.\d]*"
+    rb"|\b\d[\d.]* ?(?:m?s|sec\w*)\b|\b(?i:attempt|retry|try|pid|port|id)\W{1,4}\w+|\b(?=[A-Za-z_]*\d)\w{6,}"
+)
+_ERROR_ENDS: Final = 1024  # bytes at each end of an error, where those are looked for
+
+
+class Failure(NamedTuple):
+    """A hash that stands for an error, whatever id or time it carries."""
+
+    digest: int
 
 
 class CallFingerprint(NamedTuple):
@@ -80,6 +94,15 @@ def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False
     return CallFingerprint(exact, gist, aim)
 
 
+def failure(said: Any) -> Failure:
+    """What stands for an error's text, or for a result that says that its call failed."""
+    written = _written(said) or repr(said).encode(errors="replace")
+    rest = written[_ERROR_ENDS:]
+    start = _INCIDENTAL.sub(b"", written[:_ERROR_ENDS])
+    end = _INCIDENTAL.sub(b"", rest[-_ERROR_ENDS:])
+    return Failure(hash((start, rest[:-_ERROR_ENDS], end)))
+
+
 class Loops:
     """One run's tool calls. Ask `before` each, and tell `after` each that ran; leave out declared pollers."""
 
@@ -97,15 +120,19 @@ class Loops:
 
     def before(self, call: CallFingerprint) -> Literal["block", "stop"] | None:
         """What to do about a call. One that the run has not been repeating goes ahead: it may be the way out."""
-        if self._staleness < _BLOCK_AT or not (call.exact in self._repeated or call.gist in self._varied):
+        if self._staleness < _BLOCK_AT:
+            return None
+        if call.exact not in self._repeated and self._varied.isdisjoint((call.gist, call.aim)):
             return None
         self.looped = True
         self._blocks += 1
         return "stop" if self._blocks > _BLOCKS_BEFORE_STOP else "block"
 
     def after(self, call: CallFingerprint, result: Any) -> Literal["nudge"] | None:
-        """Note a call's result, or its error's text, and say whether to nudge the model."""
-        outcome = result if isinstance(result, str) else _written(result)
+        """Note a call's result, or its `failure`, and say whether to nudge the model."""
+        if isinstance(result, Failure):  # it wrote nothing, so any rewording of it is cosmetic
+            call = call._replace(gist=call.aim)
+        outcome = result if isinstance(result, str | Failure) else _written(result)
         exact = hash((call.exact, outcome, 0))
         similar = hash((call.gist, outcome, 1))
         related = hash((call.aim, outcome, 2))
@@ -143,7 +170,8 @@ def replay(calls: Iterable[tuple[str, Mapping[str, Any], Any]]) -> Iterator[tupl
     loops = Loops()
     for step, (tool, arguments, result) in enumerate(calls, 1):
         call = identify(tool, arguments)
-        if action := loops.before(call) or loops.after(call, result):
+        said = failure(result) if is_error(result) else result
+        if action := loops.before(call) or loops.after(call, said):
             yield step, action
         if action == "stop":
             return

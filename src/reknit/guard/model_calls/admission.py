@@ -12,6 +12,7 @@ from reknit.guard.model_calls.costs import need_of
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.request import OutgoingRequest
 from reknit.guard.runs import Frame
+from reknit.guard.signs.answers import asks_for_label
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import captured, text
 from reknit.protocol import names
@@ -49,6 +50,8 @@ class PendingModelCall(Call):
         self.follow(asked)
         try:
             self.request.apply_cures(trim_to)
+            guard.signs.stamp_prompt(self.span, endpoint.format, wire.body, self.request.wire.body)
+            self.asks_for_label = asks_for_label(endpoint.format.output_cap(wire.body))
         except Exception as error:
             guard.fault("changing a request", error)
         self._admitted = self._seek_admission()

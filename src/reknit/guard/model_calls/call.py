@@ -3,6 +3,7 @@
 from typing import Any, Final
 
 from reknit.formats import Usage
+from reknit.formats.answers import Answer
 from reknit.formats.members import plain
 from reknit.guard import outcomes
 from reknit.guard.model_calls import costs
@@ -32,6 +33,8 @@ class ModelCall(PendingModelCall):
                 self.span.attributes[OUTPUT] = captured(read.answer)
             if read.error:
                 self.note_error_in_response(read.error)
+            else:
+                self.note_answer(request.format.read_answer(response))
         except Exception as fault:
             self.guard.fault("reading a response", fault)
         self.settle(usage or costs.estimated_usage(request, 0), model)
@@ -53,6 +56,13 @@ class ModelCall(PendingModelCall):
         else:
             self.span.attributes[names.BLAMELESS] = "bad_request"
             self.end(response)
+
+    def note_answer(self, answer: Answer | None) -> None:
+        """Stamp the signs of an answer that was read to its end."""
+        if answer is not None:
+            request = self.request
+            body = request.wire.body
+            self.guard.signs.stamp_answer(self.span, answer, request.format, body, is_label=self.asks_for_label)
 
     def note_client_retry(self) -> None:
         """Count one more time that the driver's client has sent this call again by itself."""
@@ -105,6 +115,7 @@ class ModelCall(PendingModelCall):
             attributes[names.COST] = cost
         if isinstance(answered_by, str):
             attributes[names.RESPONSE_MODEL] = text(answered_by)
+            self.guard.signs.stamp_switch(self.span, self.request.asked, self.request.model, answered_by)
         if self.overflow is not None and not self.guard.settings.trim_on_overflow:
             self.run.would(self.span, "trim_on_overflow", "the prompt would be trimmed and sent once more")
         if usage is None:

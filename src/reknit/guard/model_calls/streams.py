@@ -6,7 +6,7 @@ from reknit.formats import Usage, WireFormat
 from reknit.formats.streams import StreamReader
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.costs import estimated_usage
-from reknit.protocol import names
+from reknit.protocol import names, signs
 
 
 class ResponseStream:
@@ -64,6 +64,12 @@ class ResponseStream:
                 call.note_error(error)
             elif not (whole or reader.complete):
                 call.span.attributes[names.BLAMELESS] = "cancelled"
+                was_waiting = self._reading and not isinstance(error, GeneratorExit)
+                call.span.attributes[signs.ENDING] = signs.CANCELLED if was_waiting else signs.ABANDONED
+            elif reader.complete:
+                call.note_answer(reader.answer)
+            elif reader.answer is not None:  # the provider hung up in the middle of it
+                call.span.attributes[signs.ANSWER] = signs.CUT_OFF
         except Exception as fault:
             call.guard.fault("reading a stream", fault)
         call.settle(usage or estimated_usage(call.request, reader.output_estimate), reader.model)
@@ -81,9 +87,11 @@ class _DocumentReader(StreamReader):
 
     def close(self) -> Usage | None:
         try:
-            response = self._format.read_response(msgspec.json.decode(self._content))
+            document = msgspec.json.decode(self._content)
         except msgspec.DecodeError:  # it was cut short
             return None
+        response = self._format.read_response(document)
+        self.answer = self._format.read_answer(document)
         self.model = response.model
         self.error = response.error
         self.complete = True

@@ -195,7 +195,7 @@ class PlanAttempt(Limit, Interceptor):
 
 
 def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcome:
-    if error is None and call.span.error is None:
+    if error is None and (call.span.error is None or call.only_looks_failed):
         return "succeeded"
     if call.options.read_only or isinstance(error, ReknitError):
         return "failed"

@@ -1,5 +1,6 @@
 """The fingerprints and the sizes of a prompt's parts. They are worked out after the call, off the caller's thread."""
 
+import os
 from collections import Counter
 from functools import lru_cache
 from hashlib import blake2b
@@ -11,7 +12,9 @@ from reknit.formats import Body, WireFormat
 from reknit.formats.members import plain
 from reknit.guard.signs.templates import Caller, Clauses, Templates
 from reknit.protocol import signs
+from reknit.protocol.tokens import find_token
 
+KEY_VARIABLE: Final = "REKNIT_FINGERPRINT_KEY"
 _MOST_TOOLS_NAMED: Final = 8
 _LONGEST_NAME: Final = 64
 
@@ -26,6 +29,12 @@ _encode = msgspec.json.Encoder(enc_hook=_as_json, order="sorted").encode
 def snapshot(body: Body) -> Body:
     """A body that stays as it is when its caller goes on to add messages to the same list."""
     return {key: value.copy() if type(value) is list else value for key, value in body.items()}
+
+
+def fingerprint_secret(service: str, url: str) -> str:
+    """What keys a service's fingerprints: the variable, or else the token for the supervisor at this address."""
+    secret = os.environ.get(KEY_VARIABLE, "").strip() or find_token("agent", url) or ""
+    return f"{service}\n{secret}"
 
 
 class Fingerprints:

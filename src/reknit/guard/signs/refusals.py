@@ -46,7 +46,4 @@ def is_refusal(text: str) -> bool:
             if _DECLINES.match(opening, at + 1):
                 return True
             at = opening.find(subject, at + 1)
-    for mark, pattern in _OBJECTIONS:
-        if mark in opening and pattern.search(opening):
-            return True
-    return False
+    return any(pattern.search(opening) for mark, pattern in _OBJECTIONS if mark in opening)

@@ -29,12 +29,18 @@ _SAYS_NOTHING: Final = re.compile(
 )
 _NO_ERROR: Final = ("none", "null", "ok", "false")
 _FINDINGS: Final = frozenset(
-    "results result items data hits documents docs matches rows records entries chunks content output".split()
+    {
+        *("results", "result", "items", "data", "hits", "documents", "docs", "matches", "rows", "records"),
+        *("entries", "chunks", "content", "output"),
+    }
 )
 # Members that tell of the call itself. Beside any other, an error is part of a record that was fetched.
 _ENVELOPE: Final = frozenset(
-    "error errors status success ok code status_code statusCode error_code error_type error_message type message msg "
-    "detail details reason query url request_id requestId trace_id timestamp retry_after retryable".split()
+    {
+        *("error", "errors", "status", "success", "ok", "code", "status_code", "statusCode", "error_code"),
+        *("error_type", "error_message", "type", "message", "msg", "detail", "details", "reason", "query", "url"),
+        *("request_id", "requestId", "trace_id", "timestamp", "retry_after", "retryable"),
+    }
 )
 
 

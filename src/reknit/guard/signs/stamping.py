@@ -29,13 +29,14 @@ class SignStamper:
         if finish := answers.finish_reason(answer):
             attributes[signs.FINISH] = finish
         sign = answers.sign_of_answer(answer, is_label=is_label)
-        if sign == signs.OK and answers.is_malformed(answer, format, body):
+        rejected = span.error is not None  # by the client, which was parsing it into the caller's own type
+        if sign == signs.OK and (rejected or answers.is_malformed(answer, format, body)):
             sign = signs.MALFORMED
         attributes[signs.ANSWER] = sign
 
     def stamp_switch(self, span: LiveSpan, asked: str, sent: str, answered: str) -> None:
         """Stamp whether the model that a call was switched to is the one that answered."""
-        if sign := self._models.sign(asked, sent, answered):
+        if answered and (sign := self._models.sign(asked, sent, answered)):
             span.attributes[signs.SWITCH] = sign
 
     def stamp_prompt(self, span: LiveSpan, format: WireFormat, asked: Body, sent: Body) -> None:

@@ -15,10 +15,11 @@ _RUNS_FOR_A_SESSION: Final = 8  # more runs of one user say less: they share a n
 _MOST_TEMPLATES: Final = 32
 _MOST_CANDIDATES: Final = 16
 
+_MONTH: Final = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 # A date holds for a whole day's runs, so it would be learned.
 _DATED: Final = re.compile(
     r"\b(?:(?:19|20)\d\d\b|\d?\d:\d\d|\d\d?/\d\d?/\d\d\b|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
-    r"|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]* \d|\d\w* (?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec))"
+    rf"|{_MONTH}[a-z]* \d|\d\w* {_MONTH})"
     r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)$"
 )
 _NAMES_AND_NUMBERS: Final = re.compile(r"(?: (?:[A-Z]\S*|\S*[\d@]\S*))+")

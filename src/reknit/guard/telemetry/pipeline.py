@@ -127,6 +127,8 @@ class Pipeline:
         last = self.sorter.stopping
         with self._flushes.serving() as flushing:
             spans = [self._finished.popleft() for _ in range(len(self._finished))]
+            for span in spans:
+                _complete(span)
             self._offer("traces", spans)
             self._offer("logs", [record for span in spans if (record := logs.of_span(span))])
             for span in spans:
@@ -149,3 +151,10 @@ class Pipeline:
                 bodies.popleft()  # only now, so that a retry begins with the part that failed
 
         return send
+
+
+def _complete(span: LiveSpan) -> None:
+    try:
+        span.add_later_attributes()
+    except Exception:  # a prompt of a shape that no provider would take
+        logging.getLogger("reknit").debug("A prompt could not be fingerprinted", exc_info=True)

@@ -4,7 +4,7 @@ It is an OpenTelemetry span, so an application's own spans nest above and below 
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import Token
 from numbers import Integral, Real
@@ -34,6 +34,7 @@ class LiveSpan(trace.Span):
     links: tuple[SpanContext, ...] = ()
     error: str | None = None  # the status's description, if it failed
     ended = 0
+    later: Callable[["LiveSpan"], dict[str, Any]] | None = None  # gives attributes too slow for the caller's thread
     flags = TraceFlags(TraceFlags.SAMPLED)
     _context: SpanContext | None = None
     _token: Token[context.Context] | None = None
@@ -68,6 +69,13 @@ class LiveSpan(trace.Span):
     def id(self) -> str:
         """The span's id, in hex."""
         return f"{self.span_id:016x}"
+
+    def add_later_attributes(self) -> None:
+        """Add what `later` gives, to a copy: the application's exporters may be reading the first attributes."""
+        later = self.later
+        if later is not None:
+            self.later = None
+            self.attributes = self.attributes | later(self)
 
     def activate(self) -> None:
         """Make it OpenTelemetry's current span."""

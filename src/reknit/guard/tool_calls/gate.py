@@ -23,7 +23,7 @@ from reknit.guard.limits import loops
 from reknit.guard.runs import Frame
 from reknit.guard.state import GuardState, ToolOptions
 from reknit.guard.telemetry.spans import captured
-from reknit.protocol import names
+from reknit.protocol import names, signs
 
 ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 RESULT: Final = "gen_ai.tool.call.result"
@@ -51,6 +51,7 @@ class ToolCall(Call):
     """One call of a tool. Making it raises a ReknitError if a limit or a loop refuses it."""
 
     answered = False
+    only_looks_failed = False  # by the shape or the words of its result, which do not prove that nothing was written
     result: Any = None
     news: Any = None  # what the result says, where it also holds ids that differ at every call
     fallback: Callable[..., Any] | None = None
@@ -101,10 +102,10 @@ class ToolCall(Call):
         if self.ended:
             return
         try:
-            if self._failed(result):
-                outcomes.mark_failed(self.span, "failed_result", "the tool's result says that it failed")
+            self._read_result(result)
         except Exception as error:
-            self.guard.fault(f"calling failed_if of {self.name}", error)
+            doing = "calling failed_if" if self.options.failed_if else "reading the result"
+            self.guard.fault(f"{doing} of {self.name}", error)
         if self.guard.settings.capture_content:
             self.span.attributes[RESULT] = captured(result)
         self._finish(result, None)
@@ -129,10 +130,19 @@ class ToolCall(Call):
                 self._passed += (interceptor,)
                 self.span.started = time_ns()  # a wait for a person's approval must not make the tool look slow
 
-    def _failed(self, result: Any) -> bool:
-        if self.options.failed_if is not None and self.options.failed_if(result):
-            return True
-        return outcomes.is_mcp_error(result)
+    def _read_result(self, result: Any) -> None:
+        """Stamp the result's sign. `failed_if` overrides the rule, but not a framework's flag or MCP's."""
+        failed_if = self.options.failed_if
+        if self.span.error is not None or outcomes.is_mcp_error(result) or (failed_if and failed_if(result)):
+            sign = signs.ERROR
+        else:
+            sign = self.guard.signs.sign_of_result(self.name, result, read_only=self.options.read_only)
+            if sign == signs.ERROR and failed_if is not None:
+                sign = signs.OK
+            self.only_looks_failed = sign == signs.ERROR
+        self.span.attributes[signs.RESULT] = sign
+        if sign == signs.ERROR:
+            outcomes.mark_failed(self.span, "failed_result", "the tool's result says that it failed")
 
     def _check_loop(self) -> None:
         run = self.run
@@ -181,8 +191,9 @@ class ToolCall(Call):
     def _said(self, result: Any, error: BaseException | None) -> Any:
         """What the call told the agent, for comparing it with earlier calls."""
         if error is not None:
-            return repr(error)
-        return result if self.news is None else self.news
+            return loops.failure(repr(error))
+        said = result if self.news is None else self.news
+        return said if self.span.error is None else loops.failure(said)
 
     def _finish(self, result: Any, error: BaseException | None) -> None:
         run = self.run
