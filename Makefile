@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt
 NODE_TESTS := tests/evidence/node
+SEPARATE := tests/frameworks/separate
 
-.PHONY: demo test lint installs
+.PHONY: demo test lint installs frameworks
 
 demo: .venv/demo-installed
 	$(BIN)/reknit demo
@@ -21,6 +22,10 @@ lint: .venv/test-installed
 installs: .venv/test-installed
 	$(BIN)/pytest -n 2 packaging/checks
 
+# CrewAI, ADK, Strands, smolagents and LlamaIndex, in an environment of their own, since they need older libraries.
+frameworks: .venv/frameworks/installed
+	.venv/frameworks/bin/pytest -n 2 $(SEPARATE) $(TEST_OPTIONS)
+
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
@@ -31,6 +36,12 @@ $(BIN)/uv:
 
 .venv/test-installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --python .venv --compile-bytecode --editable '.[dev]'
+	touch $@
+
+.venv/frameworks/installed: pyproject.toml $(SEPARATE)/requirements.txt $(SEPARATE)/constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable . \
+		--requirement $(SEPARATE)/requirements.txt --constraint $(SEPARATE)/constraints.txt
 	touch $@
 
 $(NODE_TESTS)/node_modules: $(NODE_TESTS)/package.json

@@ -1,12 +1,13 @@
 import ssl
 
-import agents
 import pytest
 
 from reknit import integrations
 from tests.frameworks.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.scripted import Model
 from tests.guard.conftest import guarded, python, supervisor  # noqa: F401
+
+collect_ignore = ["separate"]  # `make frameworks` runs them
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +18,8 @@ def no_certificates(monkeypatch):
 
 @pytest.fixture
 def model(monkeypatch):
+    import agents  # not in the separate environment, which has a `model` of its own
+
     server = Model()
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     monkeypatch.setenv("OPENAI_API_KEY", "none")

@@ -23,6 +23,7 @@ def chat(model="gpt-4o"):
 class Driver:
     patches_off = ()
     has_mcp = True
+    converts_arguments = True  # to the types that the tool declares
 
     def __init__(self, *tools, guard=None):
         self.tools = tools

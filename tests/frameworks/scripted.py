@@ -60,8 +60,11 @@ def _chat(request, text, calls):
     if not request.get("stream"):
         return reply(whole | {"choices": [choice | {"message": message}]})
     chunk = whole | {"object": "chat.completion.chunk"}
-    first = chunk | {"choices": [choice | {"delta": message}], "usage": None}
-    return 200, EVENTS, [event(first), event(chunk | {"choices": []}), b"data: [DONE]\n\n"]
+    deltas = [message | {"tool_calls": [one]} for one in message.get("tool_calls", ())] or [message]  # as OpenAI does
+    choices = [{"index": 0, "finish_reason": None, "delta": delta} for delta in deltas]
+    choices[-1] |= choice
+    events = [event(chunk | {"choices": [one], "usage": None}) for one in choices]
+    return 200, EVENTS, [*events, event(chunk | {"choices": []}), b"data: [DONE]\n\n"]
 
 
 def _responses(request, text, calls):

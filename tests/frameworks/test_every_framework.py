@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,7 +59,7 @@ def test_the_model_gets_the_same_requests_as_without_the_guard(supervisor, frame
     framework(search).run()
     reknit.init(service="support")
     framework(search).run()
-    sent = [json.dumps(request).replace("call_1", "call_0") for request in model.requests]
+    sent = [re.sub(r"call_\d+", "call_0", json.dumps(request)) for request in model.requests]
     assert sent[:2] == sent[2:]
     assert len(supervisor.flushed("model")) == 2
 
@@ -113,6 +114,26 @@ def test_an_open_circuit_is_told_to_the_model_however_often_it_asks(guarded, fra
     assert (asked, guarded.spans("run")[0].failed) == ([], False)
 
 
+@every_way
+def test_a_write_outside_the_plan_is_not_made(guarded, framework, model, way):
+    booked = []
+
+    def book_flight(price: int) -> str:
+        """Book a flight."""
+        booked.append(price)
+        return "Booked."
+
+    plan = reknit.Plan(goal="Book", steps=[reknit.Step("book_flight", times=1, require="args.price <= 400")])
+    model.script([call("book_flight", price=1200)])
+    with pytest.raises(reknit.PlanViolation), reknit.run("book", plan=plan):
+        framework(book_flight).run(way)
+    assert booked == []
+    model.script([call("book_flight", price=320)])
+    with reknit.run("book", plan=plan):
+        assert framework(book_flight).run(way) == "Done."
+    assert booked == [320]
+
+
 def cached(query, limit=3):
     return {"cached": query, "limit": limit}
 
@@ -130,7 +151,8 @@ def test_a_fallback_is_served_with_the_arguments_that_the_tool_would_get(
     supervisor.grant(circuit())
     model.script([call("search", query="returns", limit="5")])
     assert framework(search).run(way) == "Done."
-    assert json.loads(results(model.requests[-1])[0].replace("'", '"')) == {"cached": "returns", "limit": 5}
+    limit = 5 if framework.converts_arguments else "5"
+    assert json.loads(results(model.requests[-1])[0].replace("'", '"')) == {"cached": "returns", "limit": limit}
     assert [(span[names.SHORT_CIRCUIT], span.failed) for span in supervisor.flushed("tool")] == [("fallback", False)]
     assert asked == []
 

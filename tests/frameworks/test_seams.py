@@ -12,6 +12,7 @@ from reknit.integrations import auto
 from reknit.protocol import names
 from tests.frameworks.drivers import DRIVERS
 from tests.frameworks.scripted import call, results
+from tests.frameworks.separate import drivers as separate
 
 ROOT = Path(__file__).parents[2]
 TARGETS = [(patch, target) for patch in auto.patches().values() for target in patch.targets]
@@ -67,8 +68,9 @@ def test_a_seam_is_as_the_guard_expects(guarded, seam):
 
 
 def test_the_installed_versions_are_the_tested_ones(guarded):
-    for _, target in TARGETS:
-        import_module(target.module)
+    for patch, target in TARGETS:
+        if patch.name not in separate.DRIVERS:  # which are checked in their own environment
+            import_module(target.module)
     assert auto._problems == []
 
 

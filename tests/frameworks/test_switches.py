@@ -74,7 +74,7 @@ def test_the_option_and_the_variable_add_up(supervisor, monkeypatch):
     ("given", "error", "message"),
     [
         (["langraph"], ValueError, "disable_patches: there is no patch 'langraph'; did you mean 'langgraph'?"),
-        (["x"], ValueError, "there are openai, anthropic, groq, langchain"),
+        (["x"], ValueError, "there are .*openai, anthropic, groq, .*langchain"),
         (True, TypeError, "takes a list of names"),
         ({"groq": False}, TypeError, "takes a list of names"),
     ],

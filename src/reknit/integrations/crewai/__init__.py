@@ -1,0 +1,12 @@
+"""CrewAI."""
+
+from typing import Final
+
+from reknit.integrations.patching import Patch, PatchTarget
+
+PATCH: Final = Patch(
+    "crewai",
+    (PatchTarget("crewai", "crewai.patches", "crewai", ("1.15",), beside="crewai.crew"),),
+    when_off="a kickoff is no run, and its tool calls are not guarded, except under reknit.run and @reknit.tool",
+)
+PATCHES: Final = (PATCH,)
