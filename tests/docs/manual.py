@@ -13,6 +13,10 @@ from reknit.cli import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
+# Their frameworks are in another environment, where tests/frameworks/separate/test_pages.py follows them.
+SEPARATE_PAGES = [
+    f"docs/frameworks/{name}.md" for name in ("crewai", "google-adk", "strands", "smolagents", "llama-index")
+]
 SHELL = ("sh", "console")
 COMMAND = typer.main.get_command(app)
 

@@ -30,7 +30,7 @@ from tests.docs import manual
 from tests.docs.reader import Reader
 from tests.frameworks.scripted import Model, call, results
 
-PAGES = sorted({block.page for block in manual.blocks("python", *manual.SHELL)})
+PAGES = sorted({block.page for block in manual.blocks("python", *manual.SHELL)} - set(manual.SEPARATE_PAGES))
 SCENARIOS = {}
 
 

@@ -82,7 +82,9 @@ def test_a_tool_that_undoes_a_write_gets_the_functions_own_result(guarded, frame
     assert released == [(1, 2)]
 
 
-def test_frameworks_imported_first_are_hooked_and_an_unknown_version_is_reported(supervisor, model, python, monkeypatch):
+def test_frameworks_imported_first_are_hooked_and_an_unknown_version_is_reported(
+    supervisor, model, python, monkeypatch
+):
     monkeypatch.chdir(ROOT)
     model.script([call("search", query="returns")])
     done = python("""

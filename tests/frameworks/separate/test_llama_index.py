@@ -48,7 +48,10 @@ def test_a_users_own_workflow_is_a_run_whose_stop_is_not_retried_or_swallowed(su
 
     with pytest.raises(reknit.BudgetExceeded):
         finish(Research())
-    assert (outcomes(supervisor, "tool"), [run.name for run in supervisor.spans("run")]) == (["ok", "guard"], ["Research"])
+    assert (outcomes(supervisor, "tool"), [run.name for run in supervisor.spans("run")]) == (
+        ["ok", "guard"],
+        ["Research"],
+    )
 
 
 def test_a_run_lasts_until_the_handler_that_it_started_has_ended(guarded, model):

@@ -71,7 +71,9 @@ def test_the_gate_sees_what_the_users_middleware_made_of_the_arguments(superviso
     reknit.init(service="support", tools={"search": {"fallback": lambda query: f"Cached {query}."}})
     supervisor.grant(circuit())
     agent = Strands(search).agent()
-    agent.add_middleware(ExecuteToolStage.Input, lambda it: it.replace(tool_use=it.tool_use | {"input": {"query": "y"}}))
+    agent.add_middleware(
+        ExecuteToolStage.Input, lambda it: it.replace(tool_use=it.tool_use | {"input": {"query": "y"}})
+    )
     assert agent.tool.search(query="x")["content"] == [{"text": "Cached y."}]
 
 

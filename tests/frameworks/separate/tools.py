@@ -25,4 +25,6 @@ def agents_of(supervisor, kind):
 
 def outcomes(supervisor, kind):
     """For each span of a kind: "ok", "failed", or why it is blameless."""
-    return [span.attributes.get(names.BLAMELESS, "failed" if span.failed else "ok") for span in supervisor.flushed(kind)]
+    return [
+        span.attributes.get(names.BLAMELESS, "failed" if span.failed else "ok") for span in supervisor.flushed(kind)
+    ]

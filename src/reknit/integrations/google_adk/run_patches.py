@@ -28,10 +28,16 @@ class _EventStream(StreamedInvocation):
         return bool(event.is_final_response())
 
 
+class _AgentTurn(_EventStream):
+    def is_answer(self, event: Any) -> bool:
+        """ADK itself stops reading an agent that has handed over."""
+        return super().is_answer(event) or bool(event.actions.transfer_to_agent or event.actions.escalate)
+
+
 def _runner(runner: Any, /, *args: Any, session_id: str | None = None, **kwargs: Any) -> _EventStream:
     session = session_id or getattr(kwargs.get("session"), "id", None)
     return new_invocation(_EventStream, runner.agent.name, session)
 
 
-def _agent(agent: Any, /, *args: Any, **kwargs: Any) -> _EventStream:
-    return new_invocation(_EventStream, agent.name)
+def _agent(agent: Any, /, *args: Any, **kwargs: Any) -> _AgentTurn:
+    return new_invocation(_AgentTurn, agent.name)
