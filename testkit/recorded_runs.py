@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reknit.guard.limits.loops import replay
+from reknit.guard.limits.loops import failure, replay
+from reknit.guard.signs.results import is_error
 
 Calls = list[tuple[str, dict[str, Any], Any]]
 Rule = Callable[[Calls], dict[str, int]]  # the first call at which it takes each action
@@ -48,8 +49,13 @@ def _calls(messages: list[dict[str, Any]]) -> Calls:
             else:
                 name = call.get("name") or call["function"]
                 arguments = call.get("arguments") or call.get("args") or {}
-            calls.append((name, arguments, [message.get("content"), message.get("error")]))
+            calls.append((name, arguments, _result(message)))
     return calls
+
+
+def _result(message: dict[str, Any]) -> Any:
+    said = [message.get("content"), message.get("error")]
+    return failure(said) if message.get("error") or is_error(message.get("content")) else said
 
 
 def reknit_rule(calls: Calls) -> dict[str, int]:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
+from reknit.evidence.recorded_signs import add_answer_signs, sign_of_recorded
 from reknit.formats import Usage, mentions_overflow
 from reknit.formats.prices import listed_price
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.records import Attributes, Span
 
 _MODEL = names.MODEL_CALL
@@ -169,8 +170,6 @@ TOOL_RESULTS: Final = (
     "gen_ai.choice.message",
     "data.output.response",
 )
-# MCP reports a failure inside the result, and some instrumentors leave the status unset.
-_IS_ERROR: Final = re.compile(r"""(?<!\\)["']is(?:Error|_error)["']\s*:\s*[Tt]rue""")  # escaped, it is quoted content
 _ASKED_MODEL: Final = re.compile(r'"model(?:_name)?"\s*:\s*"([^"\\]+)"')
 
 # An exception that says nothing of a target's health, by its type or the start of its message.
@@ -210,13 +209,19 @@ def translate(span: Span) -> Span:
     if kind == _MODEL:
         error = error or bool(given.get(names.ERROR_TYPE))
         _model_call(attributes)
+        if not error:
+            add_answer_signs(attributes, given)
     elif kind == _TOOL:
-        results = (given[key] for key in given.keys() & TOOL_RESULTS)
-        error = error or bool(given.get(names.ERROR_TYPE)) or any(map(says_it_failed, results))
+        error = error or bool(given.get(names.ERROR_TYPE))
+        if not error and (sign := _result_sign(given)):
+            attributes[signs.RESULT] = sign
+            error = sign == signs.ERROR
         attributes[names.TOOL] = label(attributes.get(names.TOOL) or span.name.rpartition(" ")[2])
     if error and (reason := _blameless(span, kind)):
         attributes[names.BLAMELESS] = reason
         error = reason != _NOT_A_FAILURE
+        if reason == "cancelled" and kind in (_MODEL, _TOOL):
+            attributes[signs.ENDING] = signs.CANCELLED
     return replace(span, attributes=attributes, error=error)
 
 
@@ -310,11 +315,10 @@ def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
     return Usage(sent, received, read, written)
 
 
-def says_it_failed(result: object) -> bool:
-    """Whether a tool's result reports a failure inside itself, as an MCP tool's does."""
-    if isinstance(result, str):
-        return "rror" in result and _IS_ERROR.search(result) is not None
-    return isinstance(result, dict) and result.get("isError") is True
+def _result_sign(given: Attributes) -> str | None:
+    """Of several records of one result, any may be the one that kept MCP's flag."""
+    found = [sign_of_recorded(given[key]) for key in TOOL_RESULTS if key in given]
+    return signs.ERROR if signs.ERROR in found else next(filter(None, found), None)
 
 
 def _blameless(span: Span, kind: str | None) -> str | None:

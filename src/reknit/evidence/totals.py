@@ -9,8 +9,10 @@ from msgspec import Struct
 
 from reknit.evidence.attributes import DIALECT, STAND_IN, amount, count, label
 from reknit.evidence.dialects import builds_an_agent
+from reknit.evidence.recorded_signs import asked_for_label
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
-from reknit.protocol import names
+from reknit.guard.signs.outcome import RunOutcome
+from reknit.protocol import names, signs
 from reknit.protocol.records import RunSummary, Span
 
 
@@ -87,6 +89,7 @@ class RunTotals(Struct, omit_defaults=True):
     largest_prompt: int = 0
     claimed: tuple[int, int] = (0, 0)  # the most tokens, in and out, that an agent's own span reports
     translated: bool = False  # some span came from another instrumentor's conventions
+    outcome: RunOutcome | None = None  # of the calls among those spans
 
     @property
     def closer(self) -> str | None:
@@ -158,6 +161,10 @@ class RunTotals(Struct, omit_defaults=True):
             self.translated = True
             if kind == names.STEP:
                 self.claimed = max(self.claimed, tokens_of(span))
+            elif kind in CALLS:
+                self.outcome = self.outcome or RunOutcome()
+                end = span.start + span.duration
+                self.outcome.add(attributes, span.start, end, failed=span.error, is_label=asked_for_label(attributes))
         if kind in CALLS:
             self.count_call(span, 1)
 
@@ -166,6 +173,8 @@ class RunTotals(Struct, omit_defaults=True):
         attributes = span.attributes
         if attributes[names.KIND] == names.TOOL_CALL:
             self.tool_calls += times
+            if times < 0 and self.outcome is not None:
+                self.outcome.results -= signs.RESULT in attributes
             return
         model = label(attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL) or "unknown")
         usage = self.models.get(model) or self.models.setdefault(model, CallTotals())
@@ -262,6 +271,8 @@ def _closing(span: Span, totals: RunTotals) -> Span:
     if totals.largest:
         stamps[names.RUN_OVERFLOWED], _, stamps[names.RUN_MODEL] = totals.largest
         stamps[names.RUN_LARGEST_PROMPT] = totals.largest_prompt
+    stamps |= dict.fromkeys((signs.RUN_UNSERVED, signs.RUN_ANSWER, signs.RUN_EMPTY_TOOLS))  # a late span may undo them
+    stamps |= (totals.outcome or RunOutcome()).stamps(span.attributes, failed=span.error)
     if call_kind(span):  # it must go on counting as a call, and a span has one kind
         kept = {STAND_IN: True, names.BLAMELESS: span.attributes.get(names.BLAMELESS)}
         span = replace(span, span_id=stand_in_id(span), attributes=kept, events=(), links=())

@@ -1,13 +1,11 @@
 """What a tool was given and what it gave back, from any instrumentor's span."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Final
 
-import msgspec
-
 from reknit.evidence.dialects import TOOL_ARGUMENTS, TOOL_RESULTS, found_in
-from reknit.guard.limits.loops import Action, replay
+from reknit.evidence.recorded_signs import HIDDEN, parsed, without_message
+from reknit.guard.limits.loops import Action, Failure, failure, replay
 from reknit.protocol import names
 from reknit.protocol.records import Span
 
@@ -15,13 +13,12 @@ from reknit.protocol.records import Span
 _GUARD_EVENTS: Final = ("reknit.loop", "reknit.would")
 _ACTION: Final = "reknit.action"
 _ACTIONS: Final[tuple[Action, ...]] = ("nudge", "block", "stop")
-_HIDDEN: Final = ("__REDACTED__", "[REDACTED]", "<redacted>")
 
 
 def arguments_of(span: Span) -> Mapping[str, Any] | None:
     """A tool call's arguments, or None if they were not recorded."""
-    given = _parsed(found_in(span, TOOL_ARGUMENTS))
-    if given is None or given in _HIDDEN:
+    given = parsed(found_in(span, TOOL_ARGUMENTS))
+    if given is None or given in HIDDEN:
         return None
     if not isinstance(given, dict):
         return {"input": given}
@@ -34,18 +31,10 @@ def arguments_of(span: Span) -> Mapping[str, Any] | None:
 
 def result_of(span: Span) -> Any:
     """A tool call's result, or None if it was not recorded. For a call that raised, the error's text."""
-    result = found_in(span, TOOL_RESULTS)
-    if isinstance(result, str) and "tool_call_id" in result:
-        # LangChain's message around a result has an id that is new each time.
-        message = _parsed(result)
-        for key in ("output", "data", "kwargs"):
-            if isinstance(message, dict) and "tool_call_id" not in message:
-                message = message.get(key, message)
-        if isinstance(message, dict) and "tool_call_id" in message:
-            return message.get("content")
+    result = without_message(found_in(span, TOOL_RESULTS))
     if result is None and span.error:
         return failure_of(span)
-    return None if result in _HIDDEN else result
+    return None if result in HIDDEN else result
 
 
 def failure_of(span: Span) -> str:
@@ -72,12 +61,7 @@ def _comparable(tools: Sequence[Span]) -> Iterator[tuple[str, Mapping[str, Any],
         tool = str(span.attributes.get(names.TOOL))
         arguments = arguments_of(span)
         result = result_of(span)
+        if span.error and result is not None and not isinstance(result, Failure):
+            result = failure(result)
         # What was not recorded is never taken for a repeat.
         yield (tool, {"id": step}, step) if arguments is None or result is None else (tool, arguments, result)
-
-
-def _parsed(value: Any) -> Any:
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return msgspec.json.decode(value)
-    return value

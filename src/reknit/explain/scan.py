@@ -10,6 +10,7 @@ from reknit.evidence.dialects import translate
 from reknit.evidence.totals import CallTotals, assemble
 from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
 from reknit.explain.facts import cost_text
+from reknit.guard.limits.loops import failure
 from reknit.measures.modes import context_overload, model_errors, plan_drift, runaway_loop, tool_errors
 from reknit.protocol import names
 from reknit.protocol.records import Log, RunSummary, Span
@@ -138,7 +139,7 @@ def _without_content(span: Span) -> Span:
         result = result_of(span)
         if arguments is not None and result is not None:
             attributes[ARGUMENTS] = arguments
-            attributes[RESULT] = hash(str(result))
+            attributes[RESULT] = failure(result) if span.error else hash(str(result))
     if span.events or span.error:
         events = tuple(event for event in span.events if event.name.startswith("reknit."))
         message = failure_of(span)[:_MESSAGE] if span.error else ""

@@ -13,7 +13,7 @@ import msgspec
 from sqlalchemy import ColumnElement, and_, false, not_, or_, true
 
 from reknit.measures.predicates import DURATION, ERROR, All, AnyOf, Not, Predicate, Test, checker
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 from reknit.store.tables.telemetry import shapes, spans
 
@@ -33,6 +33,12 @@ KEYS: Final = (
     names.RUN_STOPPED,
     names.TREATED,
     names.HOLDOUT,
+    # Add only at the end: a shape that an earlier release stored lacks the later ones, as its spans do.
+    signs.ENDING,
+    signs.ANSWER,
+    signs.RESULT,
+    signs.RUN_SERVED,
+    signs.RUN_UNSERVED,
 )
 _SIZES: Final = {
     DURATION: spans.c.duration,
@@ -69,7 +75,7 @@ def example(record: str) -> Span:
         service=service,
         environment=environment,
         error=error,
-        attributes=dict(zip(KEYS, values, strict=True)),
+        attributes=dict(zip(KEYS, values, strict=False)),
         trace_id="",
         span_id="",
         name="",

@@ -1,7 +1,6 @@
 """A chat transcript as one run's spans: a model call for each of the assistant's turns, and its tool calls."""
 
 import json
-import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from hashlib import blake2b
 from typing import Any, Final
 
 from reknit.evidence.attributes import ARGUMENTS, RESULT, UNTIMED, amount, label
-from reknit.evidence.dialects import says_it_failed
 from reknit.formats import read_any_usage
+from reknit.guard.signs.results import is_error
 from reknit.protocol import names
 from reknit.protocol.records import Span
 
@@ -19,12 +18,6 @@ Json = dict[str, Any]
 _KEYS: Final = ("messages", "traj", "trajectory")
 _AGENT: Final = ("assistant", "ai", "model")
 _USER: Final = ("user", "human")
-# A transcript has no status, so a result that begins by saying that it is an error is taken for one.
-_SAYS_ERROR: Final = re.compile(
-    r"""\s*((\w+\.)*\w*(error|exception)(\s*[:(]|\s*$|\s(executing|calling|in|while|occurred)\b)"""
-    r"""|Traceback \(most recent|\{\s*["']error["']\s*:\s*(true|["'{][^"'}]|\{["']))""",
-    re.IGNORECASE,
-)
 _STEP: Final = 0.001  # a transcript has no times; these only keep its order
 
 
@@ -196,7 +189,7 @@ def _record_result(call: _Call, result: Json) -> None:
     call.answered = True
     call.attributes[RESULT] = content or (error if isinstance(error, str) else "")
     flagged = error or result.get("is_error") or result.get("isError") or result.get("status") == "error"
-    if flagged or _SAYS_ERROR.match(str(content)[:200]) or says_it_failed(content):
+    if flagged or is_error(content):
         call.failure = str(error if error and isinstance(error, str) else content)[:500]
 
 

@@ -170,7 +170,7 @@ def replay(calls: Iterable[tuple[str, Mapping[str, Any], Any]]) -> Iterator[tupl
     loops = Loops()
     for step, (tool, arguments, result) in enumerate(calls, 1):
         call = identify(tool, arguments)
-        said = failure(result) if is_error(result) else result
+        said = failure(result) if not isinstance(result, Failure) and is_error(result) else result
         if action := loops.before(call) or loops.after(call, said):
             yield step, action
         if action == "stop":

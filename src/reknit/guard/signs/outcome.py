@@ -9,6 +9,7 @@ from reknit.protocol import names, signs
 
 _MOST_TOOLS: Final = 256
 _NEVER: Final = -1.0
+_UNREAD: Final = ""  # in place of the sign of an answer whose content was not recorded
 _ANSWERS: Final = (signs.OK, *signs.BAD_ANSWERS)
 
 
@@ -59,7 +60,8 @@ class RunOutcome(Struct, omit_defaults=True):
             return
         if call.get(names.KIND) == names.MODEL_CALL:
             sign = call.get(signs.ANSWER)
-            sign = sign if sign in _ANSWERS else None
+            if sign not in _ANSWERS:
+                sign = _UNREAD if signs.FINISH in call else None
             failure = signs.MODEL_FAILED if failed and sign not in signs.BAD_ANSWERS else None
             attempts = self._of_models(is_label)
             self.switch_ignored |= call.get(signs.SWITCH) == signs.IGNORED
@@ -104,7 +106,7 @@ class RunOutcome(Struct, omit_defaults=True):
         stamps: dict[str, Any] = {signs.RUN_SERVED: not reasons, signs.RUN_RESULTS: self.results}
         if reasons:
             stamps[signs.RUN_UNSERVED] = next(reason for reason in signs.UNSERVED if reason in reasons)
-        if answer is not None:
+        if answer:
             stamps[signs.RUN_ANSWER] = answer
         if empty := [tool for tool, one in self.tools.items() if one.sign is not None and one.sign[1] == signs.EMPTY]:
             stamps[signs.RUN_EMPTY_TOOLS] = ",".join(sorted(empty))
@@ -116,6 +118,6 @@ class RunOutcome(Struct, omit_defaults=True):
         """The sign of the last answer. A label stands for it only where there is no other, or it is bad and later."""
         answer = self.models.sign if self.models else None
         label = self.labels.sign if self.labels else None
-        if label is not None and (answer is None or (label[1] != signs.OK and label > answer)):
+        if label is not None and (answer is None or (label[1] in signs.BAD_ANSWERS and label > answer)):
             return label[1]
         return None if answer is None else answer[1]
