@@ -87,7 +87,9 @@ def cost(name: str, messages: list[dict[str, Any]], message: dict[str, Any]) -> 
 
 def main() -> None:
     found = final_answer_signs(Path(os.environ["REKNIT_SHARED"]))
-    print(f"Final answers of {found.total()} solved runs: {1 - found[signs.OK] / found.total():.2%} bad, {dict(found)}\n")
+    print(
+        f"Final answers of {found.total()} solved runs: {1 - found[signs.OK] / found.total():.2%} bad, {dict(found)}\n"
+    )
     if sys.argv[1:]:
         refusals(Path(sys.argv[1]))
     question = {"role": "user", "content": "Where is my order?"}

@@ -1,4 +1,4 @@
-"""What every wire format must do. A new format adds its entry to SAMPLES."""
+"""What every wire format must do. A new format adds its entry to SAMPLES, and to `test_signs_contract`."""
 
 import copy
 import json
@@ -95,7 +95,7 @@ SAMPLES = {
         tool_turn=lambda id, result: [
             {
                 "role": "assistant",
-                "content": [{"type": "thinking", "thinking": "THOUGHT"}, {"type": "tool_use", "id": id, "input": {}}],
+                "content": [{"type": "thinking", "thinking": "THOUGHT"}, {"type": "tool_use", "id": id, "name": "f"}],
             },
             user([{"type": "tool_result", "tool_use_id": id, "content": result}]),
         ],

@@ -29,7 +29,9 @@ class Chat:
         return {**body, "messages": [{"role": "system", "content": text}, *body["messages"]]}
 
     def whole(self, text, calls, finish):
-        made = [{"id": f"c{n}", "function": {"name": name, "arguments": given}} for n, (name, given) in enumerate(calls)]
+        made = [
+            {"id": f"c{n}", "function": {"name": name, "arguments": given}} for n, (name, given) in enumerate(calls)
+        ]
         message = {"content": text or None, "reasoning": "Hm.", "tool_calls": made or None}
         return {"choices": [{"message": message, "finish_reason": self.finishes[finish]}]}
 
@@ -155,7 +157,11 @@ def test_it_tells_the_parts_of_a_prompt_apart(format):
     body = writer.with_system(body | writer.tools, "s" * 40)
     sizes = prompts.sizes(format, body)
     assert format.system_prompt(body) == "s" * 40
-    assert (sizes[signs.SYSTEM_TOKENS], sizes[signs.RESULTS_TOKENS], sizes[signs.RESULTS_BY_TOOL]) == (10, 1000, "f=1000")
+    assert (sizes[signs.SYSTEM_TOKENS], sizes[signs.RESULTS_TOKENS], sizes[signs.RESULTS_BY_TOOL]) == (
+        10,
+        1000,
+        "f=1000",
+    )
     assert 100 < sizes[signs.HISTORY_TOKENS] < 250
     assert 0 < sizes[signs.TOOLS_TOKENS] < 30
     assert list(format.settings(body).values()) == [50]

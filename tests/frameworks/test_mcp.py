@@ -10,7 +10,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.types import CallToolResult, TextContent
 
 import reknit
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from testkit.helpers import eventually
 from tests.frameworks.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.scripted import call, results
@@ -45,11 +45,23 @@ def test_a_result_with_is_error_is_a_failure(guarded, framework, model, shop):
     model.script([call("stock", item="pens")], [call("stock", item="broken")])
     assert asyncio.run(framework().with_mcp(shop)) == "Done."
     assert "The database is down." in results(model.requests[-1])[1]
-    found = [
-        (span[names.TOOL], span[names.AGENT], span.failed, names.BLAMELESS in span) for span in guarded.flushed("tool")
-    ]
+    [connection] = [span for span in guarded.flushed("tool") if signs.MCP_SERVER in span]
+    assert (connection[signs.MCP_SERVER], connection.failed) == (shop.split("/")[2], False)
+    calls = [span for span in guarded.spans("tool") if span is not connection]
+    found = [(span[names.TOOL], span[names.AGENT], span.failed, names.BLAMELESS in span) for span in calls]
     assert found == [("stock", "clerk", False, False), ("stock", "clerk", True, False)]
     assert not any(b"database" in body for body in guarded.bodies)
+
+
+def test_a_failure_to_connect_counts_against_the_server(guarded, framework, model):
+    with socket.socket() as silent:  # it is bound, but does not listen
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(Exception, match=r"(?i)connect|reach|task"):
+            asyncio.run(framework().with_mcp(f"http://{address}/mcp?key=marmalade"))
+    [span] = guarded.flushed("tool")
+    assert (span[names.TOOL], span.failed, names.BLAMELESS in span) == (f"mcp:{address}", True, False)
+    assert not any(b"marmalade" in body for body in guarded.bodies)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 from contextlib import suppress
+from uuid import UUID
 
 import openai
 import pytest
@@ -25,8 +26,23 @@ def actions(calls):
         lambda n: ("get", {"id": n % 15}, f"record {n % 15}"),
         lambda n: ("get", {"id": 1}, "same") if n % 2 else ("think", {"thought": "hm" * n}, ""),
         lambda n: ("restart", {"reason": "again " * n}, "failed"),
+        lambda n: ("get", {"id": 1}, f"Error: 503 at 2026-05-01T10:{n % 60:02}:00Z after {n / 7:.2f}s (req_a{n:05x})"),
+        lambda n: ("get", {"id": 1}, {"error": "busy", "request_id": str(UUID(int=n**9))}),
+        lambda n: ("bash", {"command": "copy -" + "v" * n}, "Error: permission denied"),
     ],
-    ids=["identical", "a counter", "in text", "a fresh id", "a cycle", "a long cycle", "thinking between", "excuses"],
+    ids=[
+        "identical",
+        "a counter",
+        "in text",
+        "a fresh id",
+        "a cycle",
+        "a long cycle",
+        "thinking between",
+        "excuses",
+        "an error's time",
+        "an error's id",
+        "new flags",
+    ],
 )
 def test_repetition_is_nudged_then_blocked_then_stopped(call):
     assert actions(map(call, range(300))) == ["nudge", "block", "block", "block", "stop"]
@@ -41,8 +57,19 @@ def test_repetition_is_nudged_then_blocked_then_stopped(call):
         lambda n: ("say", {"text": "la" * n}, None),
         lambda n: ("delete", {"orderId": n}, "deleted"),
         lambda n: ("connect", {}, object()),
+        lambda n: ("test", {}, f"Error: {300 - n} tests failed"),
+        lambda n: ("get", {"order_id": f"W{n:07}"}, f"Error: no order W{n:07}"),
     ],
-    ids=["many files", "polling", "a check after each fix", "different writes", "many records", "results unreadable"],
+    ids=[
+        "many files",
+        "polling",
+        "a check after each fix",
+        "different writes",
+        "many records",
+        "results unreadable",
+        "fewer errors",
+        "many errors",
+    ],
 )
 def test_progress_is_no_loop(call):
     assert actions(map(call, range(300))) == []

@@ -16,7 +16,7 @@ from reknit.evidence.signoz.filters import COLUMNS
 from reknit.evidence.signoz.health import Sampling, check_access
 from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test, keys
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.records import Scope
 from testkit.helpers import eventually
 from testkit.signoz.sources import simulated
@@ -65,6 +65,19 @@ def test_a_backlog_is_dated_by_when_it_came_and_not_by_when_it_was_read(source):
     source.send([span("slow clock", STEP, start=began - 5), span("in the outage", STEP, start=began + 20)])
     source.wait(300)
     assert [one.received for one in poll()] == [began, began + 21]
+
+
+def test_signs_are_read(source):
+    poll = following(source)
+    of_calls = {signs.ANSWER: signs.REFUSED, signs.SYSTEM_FINGERPRINT: "ab-cd", signs.RESULTS_TOKENS: 9000}
+    of_both = {signs.RUN_SERVED: False, signs.RUN_UNSERVED: signs.BAD_ANSWER}
+    tool, model, run = guarded_run(start=source.now(), stamp=of_both)
+    model = replace(model, attributes=model.attributes | of_calls)
+    source.send([tool, model, replace(run, attributes=run.attributes | {signs.RUN_EMPTY_TOOLS: "search"})])
+    found = {one.kind: one.attributes for one in poll()}
+    assert found[names.MODEL_CALL].items() >= (of_calls | of_both).items()
+    assert found[names.RUN].items() >= (of_both | {signs.RUN_EMPTY_TOOLS: "search"}).items()
+    assert signs.RESULT not in found[names.TOOL_CALL]
 
 
 def test_prompts_are_not_read(source):
