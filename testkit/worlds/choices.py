@@ -20,6 +20,7 @@ class Choices:
     long_runs: bool = False
     sessions: Literal["new", "pool", "heavy tenant"] = "new"
     pool_size: int = 12
+    session_runs: int = 1  # in each new session
     on_error: Literal["raises", "retries", "apologises", "is cancelled"] = "raises"
     has_deadline: bool = False  # the caller cancels a run that takes too long
     healthy_errors: float = 0.01  # the share of calls that fail with no fault
@@ -101,6 +102,7 @@ def draw(seed: int) -> Choices:
         long_runs=pick("length", {False: 2, True: 1}),
         sessions=pick("sessions", {"new": 2, "pool": 1, "heavy tenant": 1}),
         pool_size=one_of("pool", 4, 12, 50),
+        session_runs=1 + seed % 2,
         on_error=one_of("on error", "raises", "retries", "apologises", "is cancelled"),
         has_deadline=one_of("deadline", False, True),
         healthy_errors=one_of("errors", 0.0, 0.01, 0.03),

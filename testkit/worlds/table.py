@@ -125,7 +125,8 @@ class Table:
         errors = [one for one in timed if one.choices.fault_name in ("tool errors", "model errors")]
         self.fault_to_cure = _median((one.fault_to_cure for one in timed), "s")
         self.cure_to_verdict = _median((one.cure_to_verdict for one in _of_kind(timed, "works")), "s")
-        half_failing = [one for one in errors if one.choices.fault_share < 1]
+        apart = [one for one in errors if one.choices.sessions == "new" and one.choices.session_runs == 1]
+        half_failing = [one for one in apart if one.choices.fault_share < 1]
         self.error_to_cure = _median((one.fault_to_cure for one in half_failing), "s")
         self.error_cure_to_verdict = _median((one.cure_to_verdict for one in _of_kind(half_failing, "works")), "s")
 
@@ -155,9 +156,9 @@ class Table:
             ("A working cure `healed`, with scores", "95%", self.healed_with_scores),
             ("A working cure `healed`, without scores", "95%", self.healed_without_scores),
             ("Fault to cure, median at 5 runs a second", "7 s", self.fault_to_cure),
-            ("... where half of a tool's or a model's calls fail", "7 s", self.error_to_cure),
+            ("... where half of calls fail, and no runs share a session", "7 s", self.error_to_cure),
             ("A working cure to its verdict, median at 5 runs a second", "12 s", self.cure_to_verdict),
-            ("... where half of a tool's or a model's calls fail", "12 s", self.error_cure_to_verdict),
+            ("... where half of calls fail, and no runs share a session", "12 s", self.error_cure_to_verdict),
             ("No sign can show the harm: `healed`", "", self.unseen_healed),
             ("... and the verdict says that answers were not checked", "100%", self.says_unchecked),
             ("`healed`, where the cure helped but left service far from healthy", "", self.partial_healed),

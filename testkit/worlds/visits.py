@@ -7,7 +7,6 @@ from testkit.worlds.choices import Choices
 
 _HEAVY_SHARE = 0.7  # of runs, from the heavy tenant
 _GROUP_SHARE = 0.4  # of new sessions, in the group that a cure can hurt
-_RUNS_A_SESSION = 2
 
 
 @dataclass(slots=True)
@@ -61,5 +60,5 @@ def _session(choices: Choices, number: int, random: Random) -> tuple[str, bool]:
     if choices.sessions == "heavy tenant":
         is_heavy = random.random() < _HEAVY_SHARE
         return "tenant" if is_heavy else f"chat-{number}", is_heavy
-    chat = number // _RUNS_A_SESSION if choices.seed % 2 else number
+    chat = number // choices.session_runs
     return f"chat-{chat}", chat * 0.618034 % 1 < _GROUP_SHARE  # the golden ratio spreads them evenly
