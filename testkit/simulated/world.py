@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from reknit.config.model import Config
 from reknit.protocol import names
-from reknit.protocol.leases import Lease, Pull, Start, held_out
+from reknit.protocol.leases import Lease, Pull, Start
 from reknit.protocol.records import Log, Span
 from reknit.store.incidents import Incident, Message
 from reknit.store.state import StateStore
@@ -189,7 +189,7 @@ class World:
         if self.guarded == 1 or self.chance(self.guarded):
             self._started += 1
             leases = [one for one, ends in self.leases.values() if ends > self.now and one.covers(name, session)]
-        treated = [lease for lease in leases if not held_out(lease.id, session or run_id, lease.holdout)]
+        treated = [lease for lease in leases if not lease.holds_out(run_id, session)]
         ending = self.behaviour(self, {lease.cure: lease for lease in treated})
         if self.endings is not None:
             self.endings.append((self.now, ending))
@@ -197,8 +197,7 @@ class World:
         if session:
             common[names.SESSION] = session
         if leases:
-            holdouts = {lease.id: lease.holdout for lease in leases}
-            self._starts.append(Start(run_id=run_id, name=name, session=session, holdouts=holdouts))
+            self._starts.append(Start.under(leases, run_id, name, session))
             common[names.TREATED] = ",".join(lease.id for lease in treated)
             common[names.HOLDOUT] = ",".join(lease.id for lease in leases if lease not in treated)
         self.emit(run_id, ending, common)

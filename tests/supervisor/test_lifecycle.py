@@ -26,7 +26,7 @@ def test_the_whole_life_of_a_cure():
     assert (incident.verdict, holdouts(world)) == ("healed", [0.05])
     world.run(1500, step=2)
     assert world.incidents[0].treatments[0].renewals == 2
-    assert "Renewed break_circuit" in world.told("notice")[0].body["text"]
+    assert any("Renewed break_circuit" in notice.body["text"] for notice in world.told("notice"))
     world.fault = False
     assert world.run(600, step=2, until=lambda: not world.leases)
     assert world.incidents[0].state == "probation"

@@ -63,7 +63,8 @@ class Cure:
     may_hold_out: bool = True  # some runs may go without it, for comparison
     narrow: bool = False  # with a tool or a model as its target, it reaches only the runs that call that one
     stops_runs: bool = False  # a run that it acts on may end early, by design
-    may_lower_quality: bool = False  # it can hide a fault at the cost of worse answers
+    may_lower_quality: bool = False  # it changes what the model reads, or which model it is
+    changes_model: bool = False  # so a reply can show that it did not happen
     stops_loops: bool = False  # it turns on loop stopping
     asks_person: bool = False  # a plan's violations go to a person
 

@@ -16,6 +16,7 @@ class BreakCircuit(Cure):
     position = 1
     needs_tool = True
     narrow = True
+    may_lower_quality = True
 
     def fill_in(self, params: Params, incident: IncidentFacts, prompts: PromptHistory) -> dict[str, Any]:
         """The options as they are, if the incident is a tool's."""

@@ -14,6 +14,7 @@ class RollBackPrompt(Cure):
 
     name = "roll_back_prompt"
     position = 6
+    may_lower_quality = True
     options = (Option("prompts", dict[str, str], {}, filled_in=True),)
 
     def fill_in(self, params: Params, incident: IncidentFacts, prompts: PromptHistory) -> dict[str, Any]:

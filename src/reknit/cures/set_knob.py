@@ -14,6 +14,7 @@ class SetKnob(Cure):
 
     name = "set_knob"
     position = 3
+    may_lower_quality = True
     options = (Option("values", dict[str, bool | int | float | str], bounds={"min_length": 1}),)
 
     def touches(self, params: Params, incident: IncidentFacts) -> set[str]:

@@ -17,6 +17,7 @@ class SwitchModel(Cure):
     options = (Option("models", dict[str, str], bounds={"min_length": 1}),)
     narrow = True
     may_lower_quality = True
+    changes_model = True
 
     def fill_in(self, params: Params, incident: IncidentFacts, prompts: PromptHistory) -> dict[str, Any]:
         """The options as they are, if they replace the failing model."""

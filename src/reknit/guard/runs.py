@@ -16,7 +16,7 @@ from reknit.guard.signs.outcome import RunOutcome
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import LiveSpan, attribute, text
 from reknit.protocol import names
-from reknit.protocol.leases import Lease, Start, held_out
+from reknit.protocol.leases import Lease, Start
 
 if TYPE_CHECKING:
     from reknit.guard.tool_calls.gate import Interceptor
@@ -97,9 +97,9 @@ class RunState:
                 guard.open_runs[self] = None
             held = guard.leases.current() if leases is None and guard.acts else ()
             if held:
-                holdouts = {lease.id: lease.holdout for lease in self._take_sides(held)}
-                if holdouts and reported:
-                    guard.starts.append(Start(run_id=self.id, name=name, session=session, holdouts=holdouts))
+                covering = self._take_sides(held)
+                if covering and reported:
+                    guard.starts.append(Start.under(covering, self.id, name, session))
         span.attributes.update(self.stamps)
 
     def score(self, name: str, value: float) -> None:
@@ -128,7 +128,7 @@ class RunState:
         covering = [lease for lease in held if lease.covers(self.name, self.session)]
         for lease in covering:
             if lease.id not in self._sides:
-                treated = not held_out(lease.id, self.session or self.id, lease.holdout)
+                treated = not lease.holds_out(self.id, self.session)
                 self._sides[lease.id] = treated
                 key = names.TREATED if treated else names.HOLDOUT
                 same_side = [id for id, side in self._sides.items() if side is treated]

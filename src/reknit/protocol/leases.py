@@ -1,6 +1,6 @@
 """A cure is a lease: plain data that agents pull, and that runs out on their own clock."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Final, Literal
@@ -29,7 +29,12 @@ class Lease:
     target_kind: TargetKind = "service"
     target: str = ""
     holdout: float = 0.0  # the share of units that go without; it may change while the lease lives
+    by_run: bool = False  # each run takes its own side, since there are too few sessions to split
     seconds_left: float
+
+    def holds_out(self, run_id: str, session: str | None) -> bool:
+        """Whether a run goes without the cure."""
+        return held_out(self.id, run_id if self.by_run else session or run_id, self.holdout)
 
     def covers(self, run_name: str | None, session: str | None) -> bool:
         """Whether a run is in the lease's scope, on either side."""
@@ -52,6 +57,14 @@ class Start:
     name: str | None = None
     session: str | None = None
     holdouts: Mapping[str, float]  # for each lease that covers the run, its holdout at that moment
+    by_run: tuple[str, ...] = ()  # those of the leases under which it took its own side, rather than its session's
+
+    @classmethod
+    def under(cls, leases: Sequence[Lease], run_id: str, name: str | None, session: str | None) -> "Start":
+        """The start of a run that these leases cover."""
+        holdouts = {lease.id: lease.holdout for lease in leases}
+        by_run = tuple(lease.id for lease in leases if lease.by_run)
+        return cls(run_id=run_id, name=name, session=session, holdouts=holdouts, by_run=by_run)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

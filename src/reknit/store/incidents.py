@@ -45,6 +45,9 @@ class Side:
     failure_rate: float | None = None  # of its runs
     cost_usd: float | None = None  # a run's mean
     score: float | None = None
+    seconds: float | None = None  # a run's mean
+    steps: float | None = None  # a run's mean
+    served: float | None = None  # the share of its runs that served their users
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,13 +57,18 @@ class Judgement:
     verdict: Verdict | None = None
     reason: str = ""
     design: Design
+    before: Side | None = None  # the fault as this trial found it; None in the first release's records
+    run_ids: tuple[str, ...] = ()  # some of the runs that showed it then
     treated: Side = Side()
     holdout: Side = Side()
     coverage: float | None = None  # the share of runs since the cure that began in an agent holding the lease
-    success_margin: float | None = None  # the smallest drop from the healthy baseline that is excluded
+    served_margin: float | None = None  # the smallest drop from the healthy baseline that is excluded
+    success_margin: float | None = None
     score_margin: float | None = None
     failures_avoided: float | None = None  # against the holdout; negative if the cure caused more
     usd_avoided: float | None = None
+    checked: tuple[str, ...] = ()  # what was looked at
+    unchecked: tuple[str, ...] = ()  # and what could not be
     notes: tuple[str, ...] = ()
 
 
@@ -93,6 +101,7 @@ class AppliedCure:
     params: Mapping[str, Any] = field(default_factory=dict)
     by: str = "reknit"
     holdout: float
+    by_run: bool = False  # runs take sides, rather than sessions
     started_at: Time
     deadline: Time  # for the verdict
     expires_at: Time
@@ -100,6 +109,7 @@ class AppliedCure:
     renewals: int = 0
     charged: bool = True  # counts against the hourly budget
     judgement: Judgement
+    earlier_trials: tuple[Judgement, ...] = ()  # as each stood when the cure went back on trial, oldest first
     verdict_at: Time | None = None
     ended_at: Time | None = None
     ended_because: str | None = None
@@ -139,7 +149,7 @@ class Incident:
     limit: float
     threshold: float | None = None  # "too large", frozen for the incident's life
     confidence: float = 0.0
-    before: Side = Side()
+    before: Side = Side()  # fixed once a cure is applied; each trial has its own
     run_ids: tuple[str, ...] = ()  # some of the runs that showed the fault
     trace_id: str  # holds the supervisor's own spans
     trace_url: str | None = None  # where SigNoz shows it
@@ -160,6 +170,10 @@ class Incident:
     def in_force(self) -> tuple[AppliedCure, ...]:
         """Its cures that have not ended, oldest first."""
         return tuple(treatment for treatment in self.treatments if treatment.ended_at is None)
+
+    def before_cure(self, applied: AppliedCure | None) -> Side:
+        """The fault as a cure's trial found it, or with no cure as the incident did."""
+        return (applied.judgement.before if applied else None) or self.before
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -30,6 +30,7 @@ class Presence:
     started_by: float = 0.0  # and that was known by this one
     busy_at: float = 0.0  # when one last had a run under way
     runs_started: int = 0  # by all of them, while this supervisor has been up
+    cures: frozenset[str] = frozenset()  # that any of them has said it can apply
 
 
 class _Spent(NamedTuple):
@@ -122,6 +123,9 @@ class Fleet:
         if before and (started := pull.runs_started - before.runs_started) > 0:
             total = presence.runs_started + started
             presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
+        if not presence.cures.issuperset(pull.cures):
+            known = set(cures_applied_by("guard"))
+            presence = replace(presence, cures=presence.cures | known.intersection(pull.cures))
         if pull.runs_open:
             presence = replace(presence, busy_at=now)
         if scope in self._presence or len(self._presence) < _MAX_AGENTS:

@@ -43,6 +43,7 @@ def leases_of(incidents: Iterable[Incident]) -> tuple[ScopedLease, ...]:
                 target_kind=incident.target_kind,
                 target=incident.target,
                 holdout=applied.holdout,
+                by_run=applied.by_run,
                 seconds_left=0.0,
             ),
             applied.expires_at,
@@ -113,5 +114,5 @@ class LeaseCache:
 
 def _revision(leases: list[ScopedLease]) -> str:
     """The same on every replica, and different whenever an agent must hear of a change."""
-    facts = [(one.lease.id, float(one.lease.holdout), float(one.expires_at)) for one in leases]
+    facts = [(one.lease.id, float(one.lease.holdout), one.lease.by_run, float(one.expires_at)) for one in leases]
     return blake2b(repr(facts).encode(), digest_size=6).hexdigest()

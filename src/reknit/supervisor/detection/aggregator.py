@@ -23,6 +23,7 @@ from reknit.supervisor.detection.baseline import (
     version_series,
 )
 from reknit.supervisor.detection.runs import SUCCESS, EventCount, Key, ObservedRun, fixed_sessions, without_content
+from reknit.supervisor.detection.served import LOW_SCORE, learn_service, low_score_sign, sign_series
 
 _MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
@@ -147,7 +148,9 @@ class RunAggregator:
             began = span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration
             if began < run.began:
                 run.began = began
-            run.calls += kind in _CALLS
+            if kind in _CALLS:
+                run.calls += 1
+                run.note_call(span, kind)
             if kind == names.MODEL_CALL and len(run.models) < _MAX_MODELS:
                 model = attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL)
                 if model and model not in run.models:
@@ -260,6 +263,7 @@ class RunAggregator:
             self.baseline.count_scoring(run.name, name)
             self.baseline.add(SCORE_DELAYS, now - run.finished_at, now)
             self.baseline.add(loss_series(name, run.name), 1 - value, now)
+            self.baseline.add(sign_series(low_score_sign(name)), value < LOW_SCORE, now)
 
     def _finish(self, run: ObservedRun, closing: Span, now: float) -> None:
         run.finished_at = now
@@ -277,6 +281,7 @@ class RunAggregator:
             learn(loss_series(SUCCESS, run.name), run.failed, now)
         for name, value in run.scores.items():
             learn(loss_series(name, run.name), 1 - value, now)
+        learn_service(run, self.baseline, now)
         for prompt, version in prompt_versions(run):
             learn(version_series(prompt, version), 0.0, now)
 

@@ -1,16 +1,20 @@
 """A run as the supervisor sees it: how its events fared under each measure, and how it ended."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple
 
+from reknit.evidence.attributes import label
 from reknit.measures.stats import Mean, wilson
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 from reknit.store.incidents import Side
 
 SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
 _CONTENT: Final = 256  # characters; more than any name, or any value by which runs are contrasted
+_MAX_TARGETS: Final = 30  # of one run, whose last calls are kept
+_RELEASE: Final = re.compile(r"(-\d{4}-\d\d-\d\d|-\d{8})$")  # the date by which a reply names a model's release
 
 
 def without_content(span: Span) -> Span:
@@ -56,6 +60,15 @@ class EventCount:
             self.wasted += not stopped
 
 
+class LastCall(NamedTuple):
+    """How a run's latest call to one model or tool ended."""
+
+    kind: str
+    ended: float
+    sign: str  # FAILED, CANCELLED, or the sign of its answer or result
+    refused: bool  # by an open circuit
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class ObservedRun:
     """What has arrived of one run."""
@@ -71,6 +84,8 @@ class ObservedRun:
     models: tuple[str, ...] = ()  # that it called
     models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, EventCount] = field(default_factory=dict)
+    last_calls: dict[str, LastCall] = field(default_factory=dict)  # by target, such as "tool search"
+    switch_ignored: bool | None = None  # a switched call was answered by the first model; None if no reply shows
     shown: bool = False  # detection has seen some of its events
     scores: dict[str, float] = field(default_factory=dict)
     closing: Span | None = None
@@ -100,6 +115,28 @@ class ObservedRun:
         cost = self.attributes.get(names.RUN_COST)
         return cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None
 
+    @property
+    def steps(self) -> int:
+        """Its calls, to models and tools."""
+        totals = (self.attributes.get(key) for key in (names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS))
+        return max(self.calls, sum(total for total in totals if isinstance(total, int) and 0 <= total < 1e9))
+
+    def note_call(self, span: Span, kind: str) -> None:
+        """Keep how a model call or a tool call ended, if it is the latest to its target."""
+        attributes = span.attributes
+        is_model = kind == names.MODEL_CALL
+        name = attributes.get(names.MODEL if is_model else names.TOOL)
+        if name is None or attributes.get(names.BLAMELESS) in ("guard", "interrupt"):
+            return
+        if is_model and (ignored := _switch_ignored(attributes)) is not None:
+            self.switch_ignored = ignored or bool(self.switch_ignored)
+        target = f"{kind} {label(name)}"
+        ended = span.start + span.duration
+        known = self.last_calls.get(target)
+        if ended >= known.ended if known else len(self.last_calls) < _MAX_TARGETS:
+            refused = attributes.get(names.SHORT_CIRCUIT) == names.REFUSED
+            self.last_calls[target] = LastCall(kind, ended, _sign_of(span, is_model), refused)
+
     def share(self, key: Key) -> float | None:
         """The share of its events in a stream that were bad. With no events it is None, which is no evidence."""
         tally = self.tallies.get(key)
@@ -115,6 +152,30 @@ class ObservedRun:
         return lease_id in str(self.attributes.get(attribute, "")).split(",")
 
 
+def _sign_of(call: Span, is_model: bool) -> str:
+    sign = call.attributes.get(signs.ANSWER if is_model else signs.RESULT)
+    if call.error:
+        return signs.ERROR if sign == signs.ERROR else signs.FAILED
+    if call.attributes.get(names.BLAMELESS) == signs.CANCELLED and call.attributes.get(signs.ENDING) != signs.ABANDONED:
+        return signs.CANCELLED
+    return sign if isinstance(sign, str) else signs.OK
+
+
+def _switch_ignored(attributes: Mapping[str, Any]) -> bool | None:
+    """Whether a switched call was answered by the first model. Where no sign says, the reply's own words do."""
+    if (sign := attributes.get(signs.SWITCH)) is not None:
+        return bool(sign == signs.IGNORED)
+    asked = attributes.get(names.MODEL)
+    sent = attributes.get(names.REQUEST_MODEL, asked)
+    if sent == asked:
+        return None
+    answered = str(attributes.get(names.RESPONSE_MODEL))
+    for model in (answered, _RELEASE.sub("", answered)):
+        if model in (asked, sent):
+            return bool(model == asked)
+    return None
+
+
 @dataclass(slots=True)
 class Figures:
     """What is reported of a group of units."""
@@ -123,9 +184,15 @@ class Figures:
     failures: Mean = field(default_factory=Mean)
     cost: Mean = field(default_factory=Mean)
     score: Mean = field(default_factory=Mean)
+    seconds: Mean = field(default_factory=Mean)
+    steps: Mean = field(default_factory=Mean)
+    served: Mean = field(default_factory=Mean)
 
     def add_ending(self, run: ObservedRun) -> None:
-        """Count a run's failure and cost."""
+        """Count a run's failure, cost, time and steps."""
+        if run.closing:
+            self.seconds.add(run.closing.duration)
+            self.steps.add(run.steps)
         if run.failed is not None:
             self.failures.add(run.failed)
         if run.cost is not None:
@@ -148,6 +215,9 @@ class Figures:
             failure_rate=self.failures.value,
             cost_usd=self.cost.value,
             score=self.score.value,
+            seconds=self.seconds.value,
+            steps=self.steps.value,
+            served=self.served.value,
         )
 
 

@@ -1,0 +1,100 @@
+"""Whether a run served its user, whichever failure mode is in question.
+
+A failure, such as an error that nothing made up for, always means that it did not. A weak sign, such as an empty search
+or a user who left, shows in healthy runs too, so its healthy share is learned and only the excess counts.
+"""
+
+from typing import Final
+
+from reknit.protocol import names, signs
+from reknit.supervisor.detection.baseline import Baseline, loss_series
+from reknit.supervisor.detection.runs import ObservedRun
+
+FAILURES: Final = "\nfailures"  # the outcome that any failure makes up; no score is called that
+LOW_SCORE: Final = 0.5
+
+_CALL_FAILURES: Final = {signs.FAILED: "failed", signs.ERROR: "returned an error"}
+_RUN_FAILURES: Final = {
+    signs.LOOPED: "the run looped",
+    signs.LEFT_PLAN: "the run left its plan",
+    signs.FAILED: "the run failed",
+}
+_CAUSED_BY_CALLS: Final = (signs.MODEL_FAILED, signs.TOOL_FAILED, signs.ERROR_RESULT)
+
+
+def failures(run: ObservedRun, *, but_refusals: bool = False) -> list[str]:
+    """What certainly kept a finished run from serving its user, in words.
+
+    A run's span says whether anything did. Where an earlier guard has left that out, its last calls decide.
+    With `but_refusals`, a call that an open circuit refused is no failure.
+    """
+    attributes = run.attributes
+    if attributes.get(signs.RUN_SERVED) is True:
+        return []
+    why = attributes.get(signs.RUN_UNSERVED)
+    if why in (signs.CANCELLED, signs.BAD_ANSWER):
+        return []
+    found = []
+    if attributes.get(names.RUN_LOOPED) is True:
+        found.append(_RUN_FAILURES[signs.LOOPED])
+    if attributes.get(names.RUN_DRIFTED) is True:
+        found.append(_RUN_FAILURES[signs.LEFT_PLAN])
+    if run.failed or names.RUN_STOPPED in attributes:
+        found.append(_RUN_FAILURES[signs.FAILED])
+    failed = {target: call for target, call in run.last_calls.items() if call.sign in _CALL_FAILURES}
+    for target, call in failed.items():
+        if not (but_refusals and call.refused):
+            found.append(f"{target} {_CALL_FAILURES[call.sign]}")
+    if not (found or failed) and why is not None:
+        found.append("a call failed" if why in _CAUSED_BY_CALLS else _RUN_FAILURES.get(why, "the run failed"))
+    return found
+
+
+def weak_signs(run: ObservedRun) -> dict[str, bool]:
+    """Each weak sign that a finished run could have shown, in words, and whether it did."""
+    attributes = run.attributes
+    why = attributes.get(signs.RUN_UNSERVED)
+    cancelled = why == signs.CANCELLED or attributes.get(names.BLAMELESS) == signs.CANCELLED
+    if signs.RUN_SERVED not in attributes:
+        cancelled |= any(call.sign == signs.CANCELLED for call in run.last_calls.values())
+    bad_answer = why == signs.BAD_ANSWER
+    found = {f"{run.name} was cancelled": cancelled, f"{run.name} gave a bad answer": bad_answer}
+    for target, call in run.last_calls.items():
+        if call.kind == names.MODEL_CALL:
+            # A later answer from another model may be a stand-in for this one's, or only the next step.
+            unanswered = call.sign != signs.OK and not (cancelled or bad_answer)
+            found[f"{target} gave no good answer"] = unanswered and attributes.get(signs.RUN_SERVED) is True
+        elif call.sign in (signs.OK, signs.EMPTY):
+            found[f"{target} returned nothing"] = call.sign == signs.EMPTY
+    return found
+
+
+def low_scores(run: ObservedRun) -> dict[str, bool]:
+    """The weak signs in a run's scores."""
+    return {low_score_sign(name): value < LOW_SCORE for name, value in run.scores.items()}
+
+
+def low_score_sign(name: str) -> str:
+    """The weak sign that a score of this name is low."""
+    return f"the score {name} was low"
+
+
+def sign_series(sign: str) -> str:
+    """The name of the series from which a weak sign's healthy share is learned."""
+    return f"sign {sign}"
+
+
+def cost_series(run_name: str) -> str:
+    """The name of the series of such runs' costs."""
+    return f"cost {run_name}"
+
+
+def learn_service(run: ObservedRun, baseline: Baseline, now: float) -> None:
+    """Learn from a finished run how well users are served in healthy times, and at what cost."""
+    if baseline.frozen:
+        return
+    baseline.add(loss_series(FAILURES, run.name), bool(failures(run)), now)
+    for sign, shown in (weak_signs(run) | low_scores(run)).items():
+        baseline.add(sign_series(sign), shown, now)
+    if run.cost is not None:
+        baseline.add(cost_series(run.name), run.cost, now)
