@@ -1,16 +1,18 @@
 """A small body that unpacks to far more than the limit is refused before it is unpacked."""
 
 import gzip
+import json
 import zlib
 
 import grpc
 import pytest
 
 from reknit.evidence.otlp import decoding
+from reknit.evidence.otlp.errors import TooLarge
 from reknit.server.ingest.intake import MAX_BODY
 from testkit.exporting import megabytes, over_grpc, refusal
 from testkit.serving import PROTOBUF, own_process
-from testkit.telemetry import guarded_run, span, traces_request
+from testkit.telemetry import as_json, guarded_run, span, traces_request
 
 ZEROS = bytes(2**20)
 
@@ -46,12 +48,47 @@ def test_over_either_transport_it_is_refused_and_costs_little_memory(tmp_path):
 @pytest.mark.parametrize("decode", [decoding.decode_traces, decoding.decode_logs, decoding.decode_metrics])
 def test_millions_of_empty_items_are_refused_before_they_are_parsed(decode):
     # Neither body would parse, so the refusal can only have come first.
-    for encoding, body in (("protobuf", b"\x5a\x00" * 2_000_000 + b"\xff"), ("json", b"{}," * 2_000_000)):
-        with pytest.raises(decoding.TooLarge, match="other items"):
+    for encoding, body in (
+        ("protobuf", b"\x0a\x00" * 2_100_000 + b"\xff"),
+        ("protobuf", b"\x0a\x80\x00" * 2_100_000 + b"\xff"),  # the same, with each length in two bytes
+        ("json", b"{}," * 2_100_000),
+        ("json", b'"\\\\",' + b"[]," * 2_100_000),
+    ):
+        with pytest.raises(TooLarge, match="other items"):
             decode(body, encoding)
 
 
 def test_a_collectors_largest_batch_of_small_attributes_is_within_the_limit():
     spans = [span("work", {f"key.{n}": n for n in range(30)})] * 8192
     body = traces_request(spans[:1]).SerializeToString() * len(spans)
-    assert len(body) > 2 * decoding.MAX_ITEMS and len(decoding.decode_traces(body, "protobuf").records) == 8192
+    assert len(body) > 2**20 and len(decoding.decode_traces(body, "protobuf").records) == 8192
+
+
+def test_punctuation_inside_strings_is_no_item():
+    body = as_json(traces_request([span("work", {"prompt": '{"a": [1, "\\"]},' * 600_000})]))
+    assert len(decoding.decode_traces(body, "json").records) == 1
+
+
+def test_a_span_of_very_many_events_is_refused():
+    request = traces_request([span()])
+    request.resource_spans[0].scope_spans[0].spans[0].MergeFromString(b"\x5a\x00" * 150_000)
+    with pytest.raises(TooLarge, match="events and links"):
+        decoding.decode_traces(request.SerializeToString(), "protobuf")
+
+
+@pytest.mark.parametrize(
+    ("value", "texts", "reason"),
+    [
+        ({"stringValue": "cut \ud83d, \ude00 \\ud83d 😀"}, ["good", "cut \ufffd, \ufffd \\ud83d 😀"], "U+FFFD"),
+        ({"intValue": 1e21}, ["good"], "cannot be read"),
+        ({"intValue": 2**63}, ["good"], "cannot be read"),
+    ],
+)
+def test_a_bad_value_in_json_costs_at_most_its_own_record(value, texts, reason):
+    request = json.loads(as_json(traces_request([span("a", {"text": "good"}), span("b")])))
+    spans = [one for resource in request["resourceSpans"] for group in resource["scopeSpans"] for one in group["spans"]]
+    spans[1]["attributes"] = [{"key": "text", "value": value}]
+    decoded = decoding.decode_traces(json.dumps(request).encode(), "json")
+    assert [one.attributes["text"] for one in decoded.records] == texts
+    assert decoded.rejected == 2 - len(texts)
+    assert reason in decoded.reason

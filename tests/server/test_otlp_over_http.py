@@ -8,7 +8,7 @@ import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from reknit.evidence.otlp.decoding import MAX_RECORDS
+from reknit.evidence.otlp.limits import MAX_RECORDS
 from reknit.protocol.records import Log
 from reknit.server.ingest.intake import MAX_BODY
 from testkit.serving import PROTOBUF
@@ -81,7 +81,7 @@ def test_bad_requests_get_their_status_in_their_own_encoding_and_lose_nothing(se
         (400, b'{"resourceSpans": [', JSON, "identity"),
         (400, b'{"resourceSpans": 3}', JSON, "identity"),
         (400, b"[]", JSON, "identity"),
-        (400, b'{"resourceSpans": [{"scopeSpans": [{"spans": [{"name": "\xff"}]}]}]}', JSON, "identity"),
+        (400, b'{"resourceSpans": [{"scopeSpans": [{"scope": {"name": "\xff"}}]}]}', JSON, "identity"),
         (400, b'{"x":' + b"[" * 200_000 + b"]" * 200_000 + b"}", JSON, "identity"),
         (413, bytes(MAX_BODY + 1), PROTOBUF, "identity"),
         (413, iter([bytes(2**20)] * 21), PROTOBUF, "identity"),  # with no declared length

@@ -15,33 +15,22 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 
 from reknit.evidence.attributes import EVENT_NAME, INSTRUMENTOR, label
-from reknit.evidence.otlp import json_encoding
+from reknit.evidence.otlp import json_encoding, limits
+from reknit.evidence.otlp.errors import Malformed
+from reknit.evidence.otlp.salvage import Salvaged, salvage
 from reknit.protocol import names
 from reknit.protocol.records import Attributes, Event, Link, Log, Scope, Span
 
 Encoding = Literal["protobuf", "json"]
 
-MAX_RECORDS: Final = 100_000  # in one request
-MAX_ITEMS: Final = 1_500_000  # in one request: attributes, events and the like
 MAX_DEPTH: Final = 24  # of lists and maps within one value
 
-# In protobuf a tiny item begins with the tag of a nested field, and then a length under eight.
-_TAGS: Final = bytes(ord("t" if byte < 128 and byte & 7 == 2 else ".") for byte in range(256))
-_TINY: Final = b"l" * 8 + _TAGS[8:]
 _ERROR: Final = (2, "2", "STATUS_CODE_ERROR")
 _SEVERITIES: Final = dict(SeverityNumber.items())
 _JSON_TRACES: Final = msgspec.json.Decoder(json_encoding.Traces, strict=False)  # lax: integers may come as strings
 _JSON_LOGS: Final = msgspec.json.Decoder(json_encoding.Logs, strict=False)
 
 _R = TypeVar("_R")
-
-
-class Malformed(ValueError):
-    """The request cannot be read, and sending it again will not help."""
-
-
-class TooLarge(Malformed):
-    """The request is past a stated limit of size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,26 +53,53 @@ class Decoded(Generic[_R]):
 def decode_traces(body: bytes, encoding: Encoding) -> Decoded[Span]:
     """The spans of an export request.
 
-    A span that cannot be identified is rejected alone; anything else wrong raises `Malformed`.
+    A span that cannot be read or identified is rejected alone; anything else wrong raises `Malformed`.
     """
     with _reading(encoding):
-        _limit_items(body, encoding)
-        request: Any = _JSON_TRACES.decode(body) if encoding == "json" else ExportTraceServiceRequest.FromString(body)
-        if not (resources := request.resource_spans):
+        parsed = _parse(body, encoding, "spans")
+        if not (resources := parsed.resources):
             return Decoded(reason=_nothing_found(body, encoding, "resourceSpans"))
-        _limit(sum(len(group.spans or ()) for resource in resources for group in resource.scope_spans or ()))
-        return _spans(resources, _READERS[encoding])
+        groups = [group.spans or () for resource in resources for group in resource.scope_spans or ()]
+        limits.check_count(sum(map(len, groups)), limits.MAX_RECORDS, "records")
+        if len(body) > 2 * limits.MAX_EVENTS:
+            events = sum(len(span.events or ()) + len(span.links or ()) for group in groups for span in group)
+            limits.check_count(events, limits.MAX_EVENTS, "events and links")
+        return _with_losses(_spans(resources, _READERS[encoding]), parsed)
 
 
 def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
     """The log records of an export request. Raises `Malformed`."""
     with _reading(encoding):
-        _limit_items(body, encoding)
-        request: Any = _JSON_LOGS.decode(body) if encoding == "json" else ExportLogsServiceRequest.FromString(body)
-        if not (resources := request.resource_logs):
+        parsed = _parse(body, encoding, "log_records")
+        if not (resources := parsed.resources):
             return Decoded(reason=_nothing_found(body, encoding, "resourceLogs"))
-        _limit(sum(len(group.log_records or ()) for resource in resources for group in resource.scope_logs or ()))
-        return _logs(resources, _READERS[encoding])
+        groups = [group.log_records or () for resource in resources for group in resource.scope_logs or ()]
+        limits.check_count(sum(map(len, groups)), limits.MAX_RECORDS, "records")
+        return _with_losses(_logs(resources, _READERS[encoding]), parsed)
+
+
+def _parse(body: bytes, encoding: Encoding, records_key: Literal["spans", "log_records"]) -> Salvaged:
+    of_spans = records_key == "spans"
+    request: Any
+    if encoding == "protobuf":
+        kind = ExportTraceServiceRequest if of_spans else ExportLogsServiceRequest
+        limits.check_protobuf(body, kind.DESCRIPTOR)
+        request = kind.FromString(body)
+    else:
+        limits.check_json(body)
+        try:
+            request = (_JSON_TRACES if of_spans else _JSON_LOGS).decode(body)
+        except (msgspec.DecodeError, UnicodeError):
+            return salvage(body, records_key)
+    resources = (request.resource_spans if of_spans else request.resource_logs) or ()
+    limits.check_count(len(resources), limits.MAX_RECORDS, "resources")
+    return Salvaged(list(resources))
+
+
+def _with_losses(decoded: Decoded[_R], parsed: Salvaged) -> Decoded[_R]:
+    decoded.rejected += parsed.rejected
+    decoded.reason = decoded.reason or parsed.reason
+    return decoded
 
 
 def read_traces(request: bytes | dict[str, Any]) -> Decoded[Span]:
@@ -102,14 +118,15 @@ def read_logs(request: dict[str, Any]) -> Decoded[Log]:
 def decode_metrics(body: bytes, encoding: Encoding) -> Decoded[ResourceMetrics]:
     """The metrics of an export request, by resource. Raises `Malformed`."""
     with _reading(encoding):
-        _limit_items(body, encoding)
         if encoding == "json":
+            limits.check_json(body, limits.MAX_JSON_METRIC_ITEMS)
             document = msgspec.json.decode(body, type=json_encoding.Metrics)
             _exemplar_ids_to_base64(document)
             request = json_format.ParseDict(document, ExportMetricsServiceRequest(), ignore_unknown_fields=True)
         else:
+            limits.check_protobuf(body, ExportMetricsServiceRequest.DESCRIPTOR)
             request = ExportMetricsServiceRequest.FromString(body)
-        _limit(len(request.resource_metrics))
+        limits.check_count(len(request.resource_metrics), limits.MAX_RECORDS, "resources")
         return Decoded(
             [
                 ResourceMetrics(_origin(resource.resource, _READERS["protobuf"])[0], resource.SerializeToString())
@@ -303,19 +320,6 @@ def _nothing_found(body: bytes, encoding: Encoding, key: str) -> str:
     if encoding == "json" and msgspec.json.decode(body, type=dict[str, msgspec.Raw]).keys() - {key}:
         return f"nothing was stored, because the body has no {key}"
     return ""
-
-
-def _limit_items(body: bytes, encoding: Encoding) -> None:
-    """By their first bytes, before parsing, which makes an item of two bytes take two hundred."""
-    if len(body) <= 2 * MAX_ITEMS:
-        return
-    if (body.count(b"{") if encoding == "json" else body.translate(_TINY).count(b"tl")) > MAX_ITEMS:
-        raise TooLarge(f"the request holds over {MAX_ITEMS:,} attributes, events and other items; send smaller batches")
-
-
-def _limit(records: int) -> None:
-    if records > MAX_RECORDS:
-        raise TooLarge(f"the request holds {records:,} records, and the limit is {MAX_RECORDS:,}; send smaller batches")
 
 
 @contextmanager

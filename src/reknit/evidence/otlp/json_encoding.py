@@ -115,17 +115,21 @@ class ScopeLogs(_Message):
     log_records: list[LogRecord] | None = None
 
 
+class JsonResource(_Attributed):
+    """What sent the records."""
+
+
 class ResourceSpans(_Message):
     """The spans of one resource."""
 
-    resource: _Attributed | None = None
+    resource: JsonResource | None = None
     scope_spans: list[ScopeSpans] | None = None
 
 
 class ResourceLogs(_Message):
     """The log records of one resource."""
 
-    resource: _Attributed | None = None
+    resource: JsonResource | None = None
     scope_logs: list[ScopeLogs] | None = None
 
 

@@ -22,6 +22,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from reknit.evidence.embedded.source import EmbeddedEvidence
 from reknit.evidence.otlp import decoding
+from reknit.evidence.otlp.errors import Malformed, TooLarge
 from reknit.evidence.protocol import EvidenceError
 
 Signal = Literal["traces", "logs", "metrics"]
@@ -151,7 +152,7 @@ class Intake:
                 decoded = _DECODERS[job.signal](body, job.encoding)
             except Exception as error:
                 # A bare copy, since a traceback holds all that was unpacked.
-                job.done.set_exception(type(error)(*error.args) if isinstance(error, decoding.Malformed) else error)
+                job.done.set_exception(type(error)(*error.args) if isinstance(error, Malformed) else error)
                 continue
             group.append((job, decoded))
             if size >= _GROUP:
@@ -226,7 +227,7 @@ def _unpack(body: bytes, compression: str) -> bytes:
             if not stream.eof and len(body) <= MAX_BODY:
                 raise EOFError("it ends early")
     except (OSError, EOFError, zlib.error) as error:
-        raise decoding.Malformed(f"the body is not valid {compression}: {error}") from None
+        raise Malformed(f"the body is not valid {compression}: {error}") from None
     if len(body) > MAX_BODY:
-        raise decoding.TooLarge(f"the body unpacks to more than {MAX_BODY // 2**20} MiB; send smaller batches")
+        raise TooLarge(f"the body unpacks to more than {MAX_BODY // 2**20} MiB; send smaller batches")
     return body

@@ -9,7 +9,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
-from reknit.evidence.otlp.decoding import Malformed, TooLarge
+from reknit.evidence.otlp.errors import Malformed, TooLarge
 from reknit.server.auth import authorise
 from reknit.server.ingest.intake import MAX_BODY, RETRY_AFTER, IntakeUnavailable, Signal, in_time
 from reknit.server.services import Services

@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 from google.rpc import code_pb2  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
-from reknit.evidence.otlp.decoding import Encoding, Malformed, TooLarge
+from reknit.evidence.otlp.decoding import Encoding
+from reknit.evidence.otlp.errors import Malformed, TooLarge
 from reknit.server.auth import SECURITY, authorise
 from reknit.server.ingest.bodies import read_body
 from reknit.server.ingest.intake import COMPRESSIONS, RETRY_AFTER, IntakeUnavailable, Signal, in_time
