@@ -138,6 +138,11 @@ class Query:
         for key in {(key.name, key.kind): key for key in keys if not key.is_column}.values():
             if not any(key.read(row) is not None for row in table):
                 self.warnings.append(f"key `{key.name}` not found in metadata; querying the underlying data directly.")
+        counted = [one.get("expression", "") for one in spec.get("aggregations", ())]
+        conditions = [parse(signal, one[8:-1])[1] for one in counted if one.startswith("countIf(")]
+        for name in {key.name for some in (keys, *conditions) for key in some if key.is_column and not key.context}:
+            if any(name in row["attributes"] for row in table):
+                self.warnings.append(f"Key `{name}` is ambiguous, found 2 different combinations of field context")
         if traces and not any(row["trace_id"] in traces for row in table):
             return []
         end = self.end

@@ -144,7 +144,7 @@ class _Parser:
         token = self.next()
         if token.startswith("'"):
             text = token[1:-1].replace("\\\\", "\\").replace("\\'", "'")
-            if key.name == "trace_id" and self.signal == "traces":
+            if key.name == "trace_id" and not key.context and self.signal == "traces":
                 self.traces.append(text)
             return text
         if token in ("true", "false"):

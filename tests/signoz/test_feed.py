@@ -235,3 +235,12 @@ def test_the_key_its_role_and_the_version_are_checked(signoz, key, version, prob
         assert len(said) == bool(expected)
         assert expected in "".join(said)
     assert key not in repr(access)
+
+
+@pytest.mark.parametrize("key", ["timestamp", "duration_nano", "trace_id"])
+def test_an_attribute_with_the_name_of_a_column_blinds_nothing(source, key):
+    poll = following(source)
+    run = guarded_run(start=source.now())
+    source.send([*run, span("anyone's", {key: "theirs"}, start=source.now(), service="other")])
+    assert len(poll()) == 3
+    assert len(source.evidence.run(run[0].trace_id).spans) == 3

@@ -50,11 +50,12 @@ class _Grid:
         if self.signal == "logs":
             return True
         low, high = self.edges[number : number + 2]
-        return f"duration_nano >= {low * 10**9} AND duration_nano < {high * 10**9}"
+        return f"span.duration_nano >= {low * 10**9} AND span.duration_nano < {high * 10**9}"
 
     def between(self, start: int, end: int) -> Filter:
         unit = 10**9 if self.signal == "logs" else 1
-        return f"timestamp >= {start * unit} AND timestamp < {end * unit}"
+        timestamp = f"{CONTEXTS[self.signal]}.timestamp"
+        return f"{timestamp} >= {start * unit} AND {timestamp} < {end * unit}"
 
     def place(self, row: Json) -> "_Place":
         band = bisect_right(self.edges, row.get("duration_nano", 0) // 10**9) - 1

@@ -17,7 +17,8 @@ TIMEOUT: Final = 15.0
 PAGE: Final = 10_000  # the most rows that SigNoz gives at once
 
 # Until some record has had a key, SigNoz says so and reads the data directly, so the answer is still whole.
-_NOT_YET_SEEN: Final = (
+_HARMLESS_WARNINGS: Final = (
+    "Key `trace_id` is ambiguous",  # the one key that is ever bare, and only as a hint
     "not found in metadata; querying the underlying data directly",
     "has never been received",
     "no data found for the metric",
@@ -141,7 +142,7 @@ class Client:
         data = self.call("POST", "/api/v5/query_range", body)
         if warning := data.get("warning"):
             for one in warning.get("warnings") or [warning]:
-                if not any(words in one["message"] for words in _NOT_YET_SEEN):
+                if not any(words in one["message"] for words in _HARMLESS_WARNINGS):
                     raise self._error(f"warns that its answer may be wrong: {one['message']}")
         results = {result["queryName"]: result for result in data["data"]["results"]}
         return [results[one["spec"]["name"]] for one in queries]

@@ -254,4 +254,6 @@ def _is_trace_id(text: str) -> bool:
 
 def _of_trace(trace_id: str) -> Filter:
     # Never under an OR: a trace that SigNoz does not know empties the whole answer.
-    return f"trace_id = {quote(trace_id)}"
+    # Only the bare key makes it do that. An attribute of the same name would be taken for it, so it decides nothing.
+    exactly = f"span.trace_id = {quote(trace_id)}"
+    return both(exactly, either(exactly, f"trace_id = {quote(trace_id)}"))
