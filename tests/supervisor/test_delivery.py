@@ -6,9 +6,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from apprise.plugins import pagerduty, slack
+from apprise.plugins import opsgenie, pagerduty, slack
 
+from reknit.config.model import Channel
+from reknit.store.incidents import Message
 from reknit.supervisor.controls import Controls
+from reknit.supervisor.outbox import sender
+from reknit.supervisor.outbox.deliveries import send_page
 from testkit.helpers import eventually
 from testkit.simulated import behaviours as agent
 from testkit.simulated.world import Call, Ending
@@ -22,15 +26,16 @@ def receiver():
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.got.append((self.path, self.headers, body))
             self.send_response(server.status)
-            self.send_header("Content-Length", "2")
+            self.send_header("Content-Length", str(len(server.reply)))
             self.end_headers()
-            self.wfile.write(b"ok")
+            self.wfile.write(server.reply)
 
         def log_message(self, *_):
             pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.got, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}"
+    server.reply = b"ok"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
@@ -63,6 +68,29 @@ def test_pagerduty_resolves_what_it_triggered(state_store, receiver, monkeypatch
     trigger, resolve = (body for *_, body in receiver.got)
     assert (trigger["event_action"], trigger["payload"]["severity"]) == ("trigger", "critical")
     assert (resolve["event_action"], resolve["dedup_key"]) == ("resolve", trigger["dedup_key"])
+
+
+def tell(url, kind, text="It broke.", paged=True):
+    body = {"about": "i1", "title": "shop", "text": text, "severity": "critical" if kind == "page" else "info"}
+    send_page(Channel(url=url), Message(id=kind, kind=kind, body={**body, "paged": paged}))
+
+
+def test_a_long_page_is_cut_to_what_pagerduty_takes(receiver, monkeypatch):
+    monkeypatch.setitem(pagerduty.PAGERDUTY_API_LOOKUP, "us", receiver.url)
+    tell("pagerduty://routing@api", "page", "It broke. " * 500)
+    [(_, _, body)] = receiver.got
+    assert 1000 < len(body["payload"]["summary"]) <= 1024
+
+
+def test_opsgenie_gets_one_alert_which_is_noted_and_closed(receiver, monkeypatch):
+    monkeypatch.setitem(opsgenie.OPSGENIE_API_LOOKUP, "us", receiver.url)
+    monkeypatch.setattr(opsgenie.NotifyOpsgenie, "request_rate_per_sec", 0)
+    receiver.reply = b'{"requestId": "r1"}'
+    tell("opsgenie://key", "notice", paged=False)
+    for kind in ("page", "notice", "resolve"):
+        tell("opsgenie://key", kind)
+    assert [path.partition("?")[0] for path, *_ in receiver.got] == ["/", "/r1/notes", "/r1/close"]
+    assert receiver.got[0][2]["alias"] == "reknit-i1"
 
 
 def test_a_name_stays_text_in_slack(state_store, receiver, monkeypatch):
@@ -119,6 +147,23 @@ def unguarded(state_store, receiver, monkeypatch):
     )
     world.guarded, world.pulling = 0, False
     return world
+
+
+def test_an_apply_that_lands_after_its_undo_is_undone_again(unguarded, receiver, monkeypatch):
+    opened(unguarded)
+    outbox = unguarded.supervisor.sender
+    run_cure = sender.run_cure
+
+    def frozen_in_the_apply(message):
+        """Meanwhile the cure is reverted, and another leader delivers its undo."""
+        monkeypatch.setattr(sender, "run_cure", run_cure)
+        Controls(unguarded.supervisor, "on-call").revert(unguarded.incidents[0].id)
+        outbox.deliver_due()
+        run_cure(message)
+
+    monkeypatch.setattr(sender, "run_cure", frozen_in_the_apply)
+    outbox.deliver_due()
+    assert [body["action"] for *_, body in receiver.got] == ["undo", "apply", "undo"]
 
 
 def test_a_webhook_cure_is_authenticated_measured_and_undone(unguarded, receiver):

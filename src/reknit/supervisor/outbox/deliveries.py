@@ -12,11 +12,11 @@ from reknit.common.background import Backoff
 from reknit.config.model import Channel
 from reknit.cures import cure_named
 from reknit.store.incidents import CureSpec, Message
+from reknit.supervisor.outbox.channels import notify
 
 RETRIES: Final = Backoff(1.0, 60.0)
 MAX_ATTEMPTS: Final = 1700  # about a day
 _TIMEOUT: Final = 10.0
-_NOTIFY_TYPES: Final = {"critical": "failure", "warning": "warning", "info": "info"}
 
 
 class DeliveryError(Exception):
@@ -118,24 +118,8 @@ def send_page(channel: Channel, message: Message) -> None:
         payload = {key: body.get(key) for key in ("title", "text", "severity", "incident")}
         _post(url, {"id": body["about"], "kind": message.kind, **payload}, message.id, {})
         return
-    import apprise  # late: slow to import, and most supervisors never need it
-
-    if url.startswith("pagerduty://"):
-        if message.kind == "notice" and not body.get("paged"):
-            return  # anything sent there wakes someone
-        action = "resolve" if message.kind == "resolve" else "trigger"
-        url += f"{'&' if '?' in url else '?'}action={action}&dedup=reknit-{body['about']}"
-    sender = apprise.Apprise()
-    if not sender.add(url):
-        raise DeliveryError("Apprise does not understand this channel's address")
-    sent = sender.notify(
-        title=f"[{message.kind}] {body['title']}",
-        body=body["text"],
-        body_format=apprise.NotifyFormat.TEXT,
-        notify_type=apprise.NotifyType("success" if message.kind == "resolve" else _NOTIFY_TYPES[body["severity"]]),
-    )
-    if not sent:
-        raise DeliveryError("the service did not accept it")
+    if problem := notify(url, message):
+        raise DeliveryError(problem)
 
 
 def _post(url: str, payload: Mapping[str, Any], key: str, headers: Mapping[str, str]) -> None:

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Final
 
 import msgspec
@@ -124,7 +125,12 @@ class OutboxSender:
         channels = {channel_id(channel): channel for channel in self._channels()}
         if message.kind == "span":
             self._source.record([msgspec.convert(body["span"], Span)])
-        elif message.kind in ("apply", "undo"):
+        elif message.kind == "apply":
+            try:
+                run_cure(message)
+            finally:  # a call that timed out may have acted too
+                self._undo_if_overtaken(message)
+        elif message.kind == "undo":
             run_cure(message)
         elif body["channel"] == LOG:
             # Names come from telemetry: repr() keeps them from forging a line or steering a terminal.
@@ -135,6 +141,20 @@ class OutboxSender:
             # Its address has since been corrected or removed. A page twice is better than none.
             for channel in channels.values():
                 send_page(channel, message)
+
+    def _undo_if_overtaken(self, apply: Message) -> None:
+        """Undo again, if another leader ended the cure and sent its undo while this one was frozen in the apply."""
+        lease = apply.body["about"]
+        incident = self._state_store.incident(apply.incident_id or "")
+        if incident is None or not any(one.id == lease and one.ended_at for one in incident.treatments):
+            return
+        is_waiting = any(one.kind == "undo" and one.body["about"] == lease for _, one in self._state_store.outbox())
+        if is_waiting and self._leading():  # it comes next, from this same thread
+            return
+        try:
+            run_cure(replace(apply, kind="undo", id=f"{lease}-undo-again"))  # a receiver ignores an id that it has seen
+        except DeliveryError as error:
+            log.error("The cure %s was applied after it had ended, and could not be undone again: %s", lease, error)
 
 
 def _destination(message: Message) -> str:

@@ -1,0 +1,69 @@
+"""Sends a message through Apprise, within what its service allows."""
+
+from functools import lru_cache
+from typing import Any, Final
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+from reknit.store.incidents import Message
+
+_NOTIFY_TYPES: Final = {"critical": "failure", "warning": "warning", "info": "info"}
+
+# Services that wake someone for whatever opens an alert. By scheme: the option that names the alert, so that later
+# messages join it, and the action that opens one. Without such an option a service is sent only pages.
+_PAGING: Final[dict[str, tuple[str | None, str]]] = {
+    **dict.fromkeys(
+        ("firehydrant", "goalert", "goalerts", "ilert", "incidentio", "opsimate", "opsimates", "pagerduty"),
+        ("dedup", "trigger"),
+    ),
+    **dict.fromkeys(("signl4", "squadcast", "teampager"), ("dedup", "trigger")),
+    "pagertree": ("dedup", "create"),
+    **dict.fromkeys(("splunk", "victorops"), ("entity_id", "map")),
+    **dict.fromkeys(("opsgenie", "jira"), ("alias", "map")),
+    **dict.fromkeys(("betterstack", "spike", "xmatters"), (None, "")),
+}
+
+
+def notify(url: str, message: Message) -> str | None:
+    """Send a page, a notice or a resolve. Gives the reason if it did not arrive."""
+    import apprise  # late: slow to import, and most supervisors never need it
+
+    options = _options(url, message)
+    if options is None:
+        return None
+    sender = _sender(url + ("&" if "?" in url else "?") + urlencode(options) if options else url)
+    if not len(sender):
+        return "Apprise does not understand this channel's address"
+    body = message.body
+    sent = sender.notify(
+        title=f"[{message.kind}] {body['title']}",
+        body=body["text"],
+        body_format=apprise.NotifyFormat.TEXT,
+        notify_type=apprise.NotifyType("success" if message.kind == "resolve" else _NOTIFY_TYPES[body["severity"]]),
+    )
+    return None if sent else "the service did not accept it"
+
+
+def _options(url: str, message: Message) -> dict[str, str] | None:
+    """What to add to the address for this message; None if the service must not be sent it."""
+    parts = urlsplit(url)
+    options = {}
+    if "overflow" not in parse_qs(parts.query):  # Apprise cuts nothing by default, and a service refuses too much
+        options["overflow"] = "truncate" if parts.scheme in _PAGING else "split"
+    if parts.scheme not in _PAGING:
+        return options
+    key, opening = _PAGING[parts.scheme]
+    if key is None:
+        return options if message.kind == "page" else None
+    if message.kind == "notice" and not message.body.get("paged"):
+        return None
+    options[key] = f"reknit-{message.body['about']}"
+    options["action"] = "map" if message.kind == "resolve" else opening
+    return options
+
+
+@lru_cache(maxsize=1024)
+def _sender(url: str) -> Any:
+    """Kept, since Opsgenie and Jira can close an alert only through the object that opened it."""
+    import apprise
+
+    return apprise.Apprise(url)
