@@ -10,14 +10,12 @@ spec:
   minReplicaCount: 0
   maxReplicaCount: 20
   advanced:
-    # One formula, so that a hold stops the queue's trigger too. A loop makes the queue grow.
-    scalingModifiers:
-      formula: running + waiting
-      target: "4"
     horizontalPodAutoscalerConfig:
       behavior:
         scaleUp:
           stabilizationWindowSeconds: 60
+  # Apart, and not in one formula: KEDA takes a formula for inactive while any trigger gives an error, so a full queue
+  # would wake no worker while Reknit is down or holds. So a hold does not stop the queue's trigger.
   triggers:
     - name: running
       type: external

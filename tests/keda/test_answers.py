@@ -173,6 +173,7 @@ def test_no_figure_is_given_while_waste_is_uncured(scene, keda, incident):
         {"state": "probation", "recovered_at": 5},
         {"state": "closed", "closed_at": 5},
         {"failure": "slow_calls"},
+        {"failure": "cost_spike", "target_kind": "session"},
         {"service": "other"},
         {"environment": "staging"},
     ],

@@ -93,5 +93,5 @@ def test_the_manifests_triggers_are_accepted_and_nothing_in_them_undoes_a_hold(s
             keda.metadata = metadata | {"tokenFromEnv": served.tokens["viewer"]}
             assert keda.spec().targetSizeFloat == float(metadata["targetValue"])
             assert "fallback" not in spec
-            assert len(spec["triggers"]) == 1 or "scalingModifiers" in spec["advanced"]
+            assert "scalingModifiers" not in spec["advanced"]  # with them, our errors would stop a queue waking workers
             assert (spec["minReplicaCount"] == 0) == ("scaleToZero" in metadata)

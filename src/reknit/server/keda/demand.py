@@ -75,6 +75,8 @@ def _check_incidents(services: Services, trigger: Trigger) -> None:
             continue
         if is_absence(incident.failure):
             raise EvidenceError(f"The telemetry of {trigger.scope} has stopped: see incident {incident.id}.")
+        if incident.target_kind == "session":  # one user's spending is no reason to make the others wait
+            continue
         # A loop that another fault causes has no incident of its own.
         shown = (incident.failure, *(symptom.partition(" on ")[0] for symptom in incident.symptoms))
         if waste := next((failure for failure in shown if is_waste(failure)), None):
