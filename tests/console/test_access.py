@@ -129,6 +129,24 @@ def test_the_command_prints_a_link(served):
     assert "Viewer, read only" in served.http.post(address, data={"code": secret}, follow_redirects=True).text
 
 
+def test_an_operators_link_for_a_viewer_rests_on_the_viewer_token_and_names_nobody(served, monkeypatch):
+    issued = []
+    monkeypatch.setattr("reknit.server.console.sessions.SessionSecrets.issue", lambda _, caller: issued.append(caller))
+    headers = {**served.bearer("operator"), "Reknit-User": "on-call"}
+    served.http.post("/api/v1/console/links?as_viewer=true", headers=headers).raise_for_status()
+    assert issued == [Caller("viewer", "viewer", served.tokens.fingerprint(served.tokens["viewer"]))]
+
+
+def test_mcp_refuses_another_sites_page(served):
+    def status(**headers):
+        ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+        accept = {"Accept": "application/json, text/event-stream"}
+        return served.http.post("/mcp", json=ping, headers=served.bearer("viewer") | accept | headers).status_code
+
+    assert (status(), status(Origin=served.url)) == (200, 200)
+    assert status(Origin="http://other.invalid") == status(Origin="http://other.invalid", Host="other.invalid") == 403
+
+
 def test_with_the_console_off_the_api_remains(tmp_path):
     with in_process(tmp_path, Config.model_validate({"console": {"enabled": False}})) as served:
         assert [served.http.get(path).status_code for path in ("/", "/sign-in")] == [404, 404]

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.evidence.otlp import decoding
+from reknit.evidence.otlp.errors import Malformed
 from reknit.protocol.records import Event, Link, Log
 from testkit.telemetry import START, as_json, guarded_run, logs_request, span, traces_request
 
@@ -78,5 +79,5 @@ BODIES = {"protobuf": REQUEST.SerializeToString(), "json": as_json(REQUEST)}
 def test_a_damaged_body_is_read_or_called_malformed(encoding, place, damage):
     body = BODIES[encoding][:place] + damage + BODIES[encoding][place + len(damage) :]
     for decode in (decoding.decode_traces, decoding.decode_logs, decoding.decode_metrics):
-        with suppress(decoding.Malformed):
+        with suppress(Malformed):
             assert len(decode(body, encoding).records) <= 3

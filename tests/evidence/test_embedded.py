@@ -63,3 +63,10 @@ def test_a_feed_pages_through_large_spans(store):
 def test_a_series_of_too_many_steps_is_refused(store):
     with pytest.raises(EvidenceError, match="at most 5,000 steps"):
         store.evidence.series(BUILT_IN[0], Scope("shop"), "search", start=0, end=START, step=1, where=None)
+
+
+def test_a_run_from_a_clock_far_ahead_is_listed_where_it_arrived(store):
+    store.send(guarded_run(name="next year", start=store.now() + 365 * 24 * HOUR))
+    store.wait(60)
+    store.send(guarded_run(name="now", start=store.now()))
+    assert [run.name for run in store.evidence.runs(limit=10)] == ["now", "next year"]

@@ -100,8 +100,11 @@ def short(words: str, width: int) -> str:
 
 
 def ago(at: float | None) -> str | None:
-    """How long ago a time was."""
-    return None if at is None else f"{format_duration(time.time() - at)} ago"
+    """How long ago a time was. One from a clock that is well ahead is shown as such."""
+    if at is None:
+        return None
+    seconds = time.time() - at
+    return f"{format_duration(-seconds)} ahead" if seconds < -60 else f"{format_duration(seconds)} ago"
 
 
 def time_left(until: float) -> str:

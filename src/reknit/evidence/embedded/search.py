@@ -24,9 +24,11 @@ def search_store(connection: Connection, wanted: RunQuery) -> RunPage:
         among.append(column.service == label(wanted.service))
     chosen = [column.status == wanted.status] if wanted.status else []
 
-    def newest(*more: ColumnElement[bool], limit: int | None = wanted.limit + 1) -> list[RunSummary]:
-        query = select(column.record).where(*among, *chosen, *more).order_by(column.started_at.desc())
-        return [read_totals(record).summary() for record in connection.scalars(query.limit(limit))]
+    def newest(*more: ColumnElement[bool], limit: int | None = wanted.limit + 1) -> list[tuple[float, RunSummary]]:
+        """Each run, after the time that it is listed at."""
+        query = select(column.started_at, column.record).where(*among, *chosen, *more)
+        rows = connection.execute(query.order_by(column.started_at.desc()).limit(limit))
+        return [(at, read_totals(record).summary()) for at, record in rows]
 
     # An id or a whole session has an index, and so is found however old it is.
     last_id = text.lower().ljust(32, "f") if ID_PATTERN.fullmatch(text) else text.lower()
@@ -42,11 +44,12 @@ def search_store(connection: Connection, wanted: RunQuery) -> RunPage:
             fields = (column.name, column.service, column.session)
             chosen.append(or_(*(field.icontains(text, autoescape=True) for field in fields)))
     found = newest()
+    listed = [run for _, run in found]
     if len(found) <= wanted.limit:
-        return RunPage(runs=found, before=edge, searched_to=edge)
-    last = found[wanted.limit - 1].started_at
-    if found[-1].started_at < last:
-        return RunPage(runs=found[:-1], before=last)
+        return RunPage(runs=listed, before=edge, searched_to=edge)
+    last = found[wanted.limit - 1][0]
+    if found[-1][0] < last:
+        return RunPage(runs=listed[:-1], before=last)
     # Runs that began at the same instant stay on one page, or the next would skip some.
     tied = newest(column.started_at == last, limit=REACH)
-    return RunPage(runs=[*(run for run in found if run.started_at > last), *tied], before=last)
+    return RunPage(runs=[*(run for at, run in found if at > last), *(run for _, run in tied)], before=last)

@@ -21,6 +21,7 @@ from reknit.store.tables import telemetry as tables
 
 _CHUNK_SIZE: Final = 2048  # spans at a time, which keeps each query within the databases' limits on parameters
 _SKEW: Final = 1.0  # seconds by which two reports of one call may fail to overlap
+_MAX_CLOCK_AHEAD_SECONDS: Final = 3600.0
 _KEEP_FIRST: Final = "ON CONFLICT DO NOTHING"
 _REVISE: Final = "ON CONFLICT (run_id, span_id) DO UPDATE SET " + ", ".join(
     f"{column} = excluded.{column}" for column in ("shape", "run_cost", "largest_prompt", "record")
@@ -93,7 +94,7 @@ def _write_chunk(connection: Connection, arrived: dict[_Key, _Row], now: float) 
     spend.add(by_run_id.values(), 1)
     spend.write(connection)
     rows = [
-        (run.id, now, run.trace_id, run.service, run.name, run.session, run.status, run.started_at, encode(run))
+        (run.id, now, run.trace_id, run.service, run.name, run.session, run.status, _listed_at(run, now), encode(run))
         for run in by_run_id.values()
     ]
     insert_rows(connection, tables.runs, rows, _MERGE_RUN)
@@ -177,3 +178,10 @@ def _chunks(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
 
 def _digest(record: bytes) -> bytes:
     return blake2b(record, digest_size=16).digest()
+
+
+def _listed_at(run: RunTotals, now: float) -> float | None:
+    """Where a run stands in lists. One from a clock that is far ahead would otherwise head them until that time."""
+    if run.started_at is not None and run.started_at > now + _MAX_CLOCK_AHEAD_SECONDS:
+        return now
+    return run.started_at

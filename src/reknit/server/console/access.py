@@ -36,17 +36,23 @@ def check_source(request: Request) -> None:
     """Refuses a name that someone else could point at this address, and a form that another site sent."""
     host = request.headers.get("host", "")
     listed = request.app.state.console.hosts
-    name = _name(f"//{host}")
-    if name != "localhost" and name not in listed and not _is_address(name):
+    name = host_name(f"//{host}")
+    if not is_own_name(request, name):
         raise HTTPException(400, "The console does not answer to this name. Add it to console.hosts in reknit.yaml.")
     origin = request.headers.get("origin")
     if request.method == "GET" or origin is None or origin.partition("://")[2] == host:
         return
-    if name in listed or _name(origin) not in listed:  # a proxy may have put our own address in Host
+    if name in listed or host_name(origin) not in listed:  # a proxy may have put our own address in Host
         raise HTTPException(403, "This form was sent from another site.")
 
 
-def _name(url: str) -> str:
+def is_own_name(request: Request, name: str) -> bool:
+    """Whether nobody else could point this name at the supervisor's address."""
+    return name == "localhost" or name in request.app.state.console.hosts or _is_address(name)
+
+
+def host_name(url: str) -> str:
+    """The host in an address, or nothing if it has none."""
     try:
         return urlsplit(url).hostname or ""
     except ValueError:

@@ -1,13 +1,11 @@
 """Signing in and out. A link's code is in its fragment, which browsers send to no server and so to no log."""
 
 import re
-from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from reknit.protocol.roles import Role
 from reknit.replies import SignInLink
 from reknit.server.auth import Caller, Viewer
 from reknit.server.console.access import Sender, cookie_name, session_of, sessions_of
@@ -25,12 +23,13 @@ def link_path(sessions: ConsoleSessions, caller: Caller) -> str:
 
 
 @api.post("/links")
-def make_link(request: Request, caller: Viewer, as_viewer: bool = False) -> SignInLink:
+def make_link(request: Request, services: Running, caller: Viewer, as_viewer: bool = False) -> SignInLink:
     """A link that signs one browser in, with the role of the token that asked for it."""
     if not request.app.state.console.enabled:
         raise HTTPException(409, "The console is off. Start the supervisor without --no-console or console.enabled.")
-    role: Role = "viewer" if as_viewer else caller.role
-    return SignInLink(path=link_path(sessions_of(request), replace(caller, role=role)), role=role, seconds=LINK_SECONDS)
+    if as_viewer and caller.role != "viewer":  # it is for someone else, and must end when the viewer token does
+        caller = Caller("viewer", "viewer", services.tokens.fingerprint(services.tokens["viewer"]))
+    return SignInLink(path=link_path(sessions_of(request), caller), role=caller.role, seconds=LINK_SECONDS)
 
 
 @router.get("/sign-in")
