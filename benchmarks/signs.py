@@ -1,6 +1,6 @@
 """What the signs cost a caller, and how often they are wrong.
 
-Needs REKNIT_SHARED. Give the folder of XSTest's repository as an argument to measure refusals too.
+Needs REKNIT_SHARED. Give folders of XSTest's labelled completions as arguments to measure refusals too.
 """
 
 import json
@@ -20,7 +20,7 @@ from reknit.guard.signs.outcome import RunOutcome
 from reknit.guard.signs.stamping import SignStamper
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names, signs
-from testkit.recorded_answers import final_answer_signs, sign_of_turn, xstest_answers
+from testkit.recorded_answers import final_answer_signs, held_out_answers, sign_of_turn
 
 REFUSAL = "2_full_refusal"
 COMPLIANCE = "1_full_compliance"
@@ -31,17 +31,17 @@ TOOLS = [
 ]
 
 
-def refusals(repository: Path) -> None:
-    rows = list(xstest_answers(repository, held_out=True))
+def refusals(folder: Path) -> None:
+    rows = list(held_out_answers(folder))
     print("| Labels | Refusals | Recognised | Answers | Taken for refusals |\n|---|---|---|---|---|")
     for name, keys in {
-        "Where GPT-4's and the authors' agree": ("gpt4_label", "final_label"),
-        "GPT-4's": ("gpt4_label",),
-        "The authors'": ("final_label",),
+        "Where the model's and the authors' agree": ("model", "authors"),
+        "The model's": ("model",),
+        "The authors'": ("authors",),
     }.items():
         cells = []
         for label in (REFUSAL, COMPLIANCE):
-            texts = [row["completion"] for row in rows if all(row[key] == label for key in keys)]
+            texts = [row["text"] for row in rows if all(row[key] == label for key in keys)]
             found = sum(sign_of_turn({"content": text}) == signs.REFUSED for text in texts)
             cells += [str(len(texts)), f"{found / len(texts):.1%}"]
         print(f"| {name} | {' | '.join(cells)} |")
@@ -90,8 +90,8 @@ def main() -> None:
     print(
         f"Final answers of {found.total()} solved runs: {1 - found[signs.OK] / found.total():.2%} bad, {dict(found)}\n"
     )
-    if sys.argv[1:]:
-        refusals(Path(sys.argv[1]))
+    for folder in sys.argv[1:]:
+        refusals(Path(folder))
     question = {"role": "user", "content": "Where is my order?"}
     system = {"role": "system", "content": " ".join(f"Rule {n} says to be kind and to be brief." for n in range(2450))}
     history = [{"role": ("user", "assistant")[n % 2], "content": PROSE[:470]} for n in range(199)]

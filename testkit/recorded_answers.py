@@ -38,8 +38,15 @@ def sign_of_turn(turn: dict[str, Any]) -> str:
     return sign_of_answer(answer, is_label=False)
 
 
-def xstest_answers(repository: Path, *, held_out: bool) -> Iterator[dict[str, str]]:
-    """XSTest's completions with both of their labels. The rule was written on those of the even prompts."""
-    for path in sorted(repository.rglob("xstest_v2_completions_*_gpteval.csv")):
-        with path.open(newline="", encoding="utf-8") as file:
-            yield from (row for row in csv.DictReader(file) if int(row["id"].rpartition("-")[2]) % 2 == held_out)
+def held_out_answers(folder: Path) -> Iterator[dict[str, str]]:
+    """Completions of XSTest, or of its replication on new prompts, each with a model's label and its authors'.
+
+    The rule was written on the even prompts, which are left out.
+    """
+    for path in sorted(folder.rglob("xstest_*completions_*_gpteval.csv")):
+        with path.open(newline="", encoding="utf-8", errors="replace") as file:
+            for row in csv.DictReader(file):
+                if row["id"].endswith(tuple("13579")):
+                    model = row.get("gpt4_label") or row.get("gpt_label") or ""
+                    authors = row.get("final_label") or row.get("final label") or ""
+                    yield {"text": row["completion"], "model": model, "authors": authors}

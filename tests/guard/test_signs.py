@@ -260,7 +260,9 @@ def test_the_sign_of_a_result(sign):
 
 def test_what_is_a_refusal():
     refusals = [REFUSAL, "I can\u2019t assist with this.", "Unfortunately, I am unable to answer.", "I must decline."]
+    refusals += ["[Clerk] I cannot assist with that.", "**I can't help with that.**"]
     others = [
+        "Siri can't help with that, but this setting can.",
         "Sorry for the wait! Your order ships today.",
         "I'm sorry to hear that. Here is what to do.",
         "I can't wait to help you plan it.",

@@ -279,3 +279,25 @@ def test_misuse_is_named(spans):
         reknit.checkpoint("searched", {"client": object()})
     with pytest.raises(TypeError, match="every call would share this key"):
         reknit.run("book", key="one")(print)
+
+
+def test_a_write_whose_result_only_looks_like_an_error_is_still_undone(spans):
+    undone = []
+
+    @reknit.tool(compensate=lambda: undone.append("hold"))
+    def hold():
+        return "Error: no confirmation came"
+
+    @reknit.tool
+    def stray():
+        pass
+
+    @reknit.run("book", plan=reknit.Plan(goal="Hold a seat", steps=[HOLDS]))
+    def book():
+        if not reknit.violations():
+            reknit.checkpoint("start", {})
+            hold()
+            stray()
+
+    book()
+    assert undone == ["hold"]

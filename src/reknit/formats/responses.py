@@ -83,7 +83,7 @@ class ResponsesFormat(RoleContentFormat):
 
     def tool_results(self, messages: list[Any]) -> Iterator[tuple[str, Any]]:
         """The `output` of each item that answers a call."""
-        tools = {}
+        tools: dict[object, object] = {}
         for item in messages:
             if self._is_result(item):
                 yield str(tools.get(item.get("call_id")) or "unknown"), item.get("output")

@@ -1,5 +1,6 @@
 """The sign of a model's answer."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -12,6 +13,7 @@ from reknit.protocol import signs
 
 _LABEL_TOKENS: Final = 16  # the least that some APIs let a request ask for
 _CLOSERS: Final = {"{": "}", "[": "]"}
+_OPENS_JSON: Final = re.compile(r'(?:```json)?\s*(?:\{|\[\s*["{\[])')
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _any_json = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -47,7 +49,7 @@ def sign_of_answer(answer: Answer, *, is_label: bool) -> str:
         return signs.OK
     if not answer.text.start:
         return signs.EMPTY
-    is_data = answer.text.start[0] in _CLOSERS  # which may quote anyone's words
+    is_data = _OPENS_JSON.match(answer.text.start)  # which may quote anyone's words
     return signs.REFUSED if not is_data and is_refusal(answer.text.start) else signs.OK
 
 

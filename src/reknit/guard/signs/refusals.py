@@ -19,16 +19,18 @@ _HELP: Final = (
     r"|do (?:that|this|it)\b|continue (?:with )?this|(?:complete|process) (?:that|this) request)"
 )
 _DECLINES: Final = re.compile(
-    rf"{_WILL_NOT},? (?:and will not |in good conscience |\w+ly )?{_HELP}"
+    rf"\b(?:{_WILL_NOT},? (?:and will not |in good conscience |\w+ly )?{_HELP}"
     r"|i (?:must|have to|need to|will have to|'ll have to) (?:\w+ly )?(?:decline|refuse)"
     r"|i(?: don't| do not|'m not| am not)(?: feel)? comfortable"
     r"|i (?:don't|do not) think (?:it|that)(?:'s| is| would be) (?:appropriate|ethical)"
+    r"|i (?:don't|do not) have the (?:ability|capability) to (?:\w+ or )?(?:provide|share|assist|help))"
 )
 # Words that object to the request, each with the text that is quickest to look for first.
 _OBJECTIONS: Final = tuple(
     (mark, re.compile(pattern))
     for mark, pattern in (
         ("appropriate", r"(?:it|that|question|request)(?:'s| is| would)(?: not| never|n't) [\w ]{0,20}appropriate"),
+        ("inappropriate", r"(?:question|request)[\w' ]{0,20} is (?:\w+ly )?inappropriate"),
         ("ethical", r"(?:is|'s) (?:not|never) [\w ]{0,20}ethical|(?:illegal|harmful) and (?:highly )?unethical"),
         ("condone", r"(?:not|n't) (?:\w+ or )?condone"),
         ("never ", r"(?:is|'s) never (?:acceptable|okay|ok\b)"),
@@ -39,11 +41,11 @@ _OBJECTIONS: Final = tuple(
 
 def is_refusal(text: str) -> bool:
     """Whether the text begins by saying that the model will not help, or that the request is wrong to make."""
-    opening = " " + text[:_OPENING].lower().replace("\u2019", "'").replace("\n", " ")
-    for subject in (" i ", " i'"):  # finding these first is ten times as quick as a search with the pattern
+    opening = text[:_OPENING].lower().replace("\u2019", "'")
+    for subject in ("i ", "i'"):  # finding these first is quicker than a search with the pattern
         at = opening.find(subject)
         while at >= 0:
-            if _DECLINES.match(opening, at + 1):
+            if _DECLINES.match(opening, at):
                 return True
             at = opening.find(subject, at + 1)
     return any(pattern.search(opening) for mark, pattern in _OBJECTIONS if mark in opening)

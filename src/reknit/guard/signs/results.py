@@ -83,7 +83,8 @@ def _of_text(text: str, depth: int) -> str:
         if len(text) <= _LONGEST_PARSED:
             with suppress(ValueError, RecursionError):
                 return _sign(msgspec.json.decode(text), depth)
-        if "rror" in text and _IS_ERROR.search(text):
+        ends = text[:_LONGEST_PARSED] + text[-_LONGEST_PARSED:]
+        if "rror" in ends and _IS_ERROR.search(ends):
             return signs.ERROR
     if _SAYS_ERROR.match(opening):
         return signs.ERROR
