@@ -33,6 +33,7 @@ def init(
     trim_on_overflow: bool = False,
     budget: Budget | None = None,
     session_budget: Budget | None = None,
+    daily_budget: Budget | None = None,
     tools: Mapping[str, Mapping[str, Any]] | None = None,
     prices: Mapping[str, Price | Mapping[str, float]] | None = None,
     capture_content: bool = False,
@@ -51,6 +52,7 @@ def init(
         trim_on_overflow: Trim a prompt that was refused for its length, and send it once more.
         budget: For every run that declares none.
         session_budget: For every session that declares none.
+        daily_budget: For the whole service, across its processes, from midnight to midnight in UTC.
         tools: The options of `@reknit.tool` by tool name, for tools that you do not decorate.
         prices: By model, where the list is silent or wrong.
         capture_content: Export prompts, answers, tool arguments, results and error messages.
@@ -62,7 +64,9 @@ def init(
     """
     from reknit import integrations  # late, as is the lifecycle: `import reknit` must stay quick
 
-    settings = _settings(stop_loops, trim_on_overflow, capture_content, budget, session_budget, tools, prices)
+    settings = _settings(
+        stop_loops, trim_on_overflow, capture_content, budget, session_budget, daily_budget, tools, prices
+    )
     log_level = options.read_log_level(logs)
     disabled = integrations.disabled_patches(disable_patches)
     if state.stand_in is not None:
@@ -154,8 +158,8 @@ class Guard:
 
     Args:
         service: Whose telemetry this is.
-        version, environment, stop_loops, trim_on_overflow, budget, session_budget, tools, prices, capture_content,
-            logs: As for `reknit.init`.
+        version, environment, stop_loops, trim_on_overflow, budget, session_budget, daily_budget, tools, prices,
+            capture_content, logs: As for `reknit.init`.
 
     Example:
         billing = reknit.Guard(service="billing", budget=reknit.Budget(usd=0.10))
@@ -173,12 +177,15 @@ class Guard:
         trim_on_overflow: bool = False,
         budget: Budget | None = None,
         session_budget: Budget | None = None,
+        daily_budget: Budget | None = None,
         tools: Mapping[str, Mapping[str, Any]] | None = None,
         prices: Mapping[str, Price | Mapping[str, float]] | None = None,
         capture_content: bool = False,
         logs: int | str | None = None,
     ) -> None:
-        settings = _settings(stop_loops, trim_on_overflow, capture_content, budget, session_budget, tools, prices)
+        settings = _settings(
+            stop_loops, trim_on_overflow, capture_content, budget, session_budget, daily_budget, tools, prices
+        )
         log_level = options.read_log_level(logs)
         self._own = state.GuardState(settings)
         self._own.standalone = True
@@ -323,6 +330,7 @@ def _settings(
     capture_content: bool,
     budget: Budget | None,
     session_budget: Budget | None,
+    daily_budget: Budget | None,
     tools: Mapping[str, Mapping[str, Any]] | None,
     prices: Mapping[str, Price | Mapping[str, float]] | None,
 ) -> Settings:
@@ -333,6 +341,7 @@ def _settings(
         capture_content=capture_content,
         budget=None if budget is None else read_record(Budget, budget, "budget"),
         session_budget=None if session_budget is None else read_record(Budget, session_budget, "session_budget"),
+        daily_budget=None if daily_budget is None else options.read_daily_budget(daily_budget),
         tools={name: read_record(ToolOptions, given, f"tools[{name!r}]") for name, given in (tools or {}).items()},
         prices={name: read_record(Price, given, f"prices[{name!r}]") for name, given in (prices or {}).items()},
     )

@@ -8,12 +8,10 @@ from sqlalchemy.exc import OperationalError
 
 from reknit.config.model import Config
 from reknit.protocol.approvals import Question
-from reknit.protocol.leases import Pull
 from reknit.store.approvals import ApprovalStore
 from reknit.store.state import StateStore
 from reknit.supervisor import Supervisor
 from reknit.supervisor.approvals import Approvals
-from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.controls import Controls
 from testkit.simulated import behaviours as agent
 from testkit.simulated.world import World
@@ -138,14 +136,3 @@ def test_an_answer_is_stored_with_its_record_and_its_resolve_or_not_at_all(state
     approvals.decide("q", "approved", "on-call")
     assert [action.action for action in state_store.actions()] == ["approve"]
     assert [message.kind for _, message in state_store.outbox()] == ["page", "resolve"]
-
-
-def test_spending_that_is_passed_on_late_does_not_replace_the_newer():
-    fleet = Fleet()
-
-    def spent(agent, usd):
-        return Pull(agent=agent, service="shop", environment="default", spent={"chat": {"usd": usd}})
-
-    fleet.record(spent("one", 0.5), now=2.0)
-    fleet.record(spent("one", 0.25), now=1.0)
-    assert fleet.spent_elsewhere(spent("two", 0.0)) == {"chat": {"usd": 0.5}}

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from copy import copy
 from time import time_ns
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from reknit.cures import cure_named
 from reknit.guard import outcomes
 from reknit.guard.errors import BudgetExceeded, ReknitError
-from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, limit_without_room
+from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, Tally, limit_without_room
 from reknit.guard.runs import Frame, RunState, current
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
 from reknit.protocol import names, signs
+
+if TYPE_CHECKING:
+    from reknit.guard.limits.daily import DailyTally
 
 
 class Call:
@@ -21,6 +24,8 @@ class Call:
     ended = False
     asks_for_label = False  # it is a model call with a cap of a few tokens
     reservation: Reservation | None = None
+    costs_money = False
+    today: "DailyTally | None" = None  # if a daily budget binds the call
     _identity: object = None
 
     def __init__(self, guard: GuardState, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
@@ -65,9 +70,13 @@ class Call:
             self.span.activate()
 
     def limits(self) -> Sequence[Limit]:
-        """The frame's limits, and those that cures add."""
+        """The frame's limits, the daily budget, and the limits that cures add."""
         run = self.run
         limits = self.frame.limits
+        daily = self.guard.settings.daily_budget
+        if daily is not None and (self.costs_money or daily.steps is not None):
+            self.today = self.guard.daily_tally()
+            limits += (Limit(daily, self.today, "the service, for today,", run.began),)
         for lease in run.cures():
             try:
                 added = cure_named(lease.cure).run_limits(lease)
@@ -78,6 +87,10 @@ class Call:
                 self.guard.fault(f"applying {lease.cure}", error)
         return limits
 
+    def tallies(self) -> tuple[Tally, ...]:
+        """All that the call is charged to."""
+        return self.frame.tallies if self.today is None else (*self.frame.tallies, self.today)
+
     def check_latch(self) -> None:
         """Refuse the call if its run or its block has been stopped."""
         if (stop := self.frame.refusal()) is not None:
@@ -85,24 +98,29 @@ class Call:
 
     def admit(self, limits: Sequence[Limit], need: Need | None = None) -> bool:
         """Take a step, or refuse the call. False if it fits only once other calls have settled."""
-        guard = self.guard
-        refusal = None
-        with guard.lock:
-            now = guard.clock()
-            for limit in limits:
-                why = limit.shortfall(need, now)
-                refusal = self.over(limit, why) if why else None
-                if refusal is not None:
-                    break
+        with self.guard.lock:
+            if self.today is None:
+                outcome = self._take_step(limits, need)
             else:
-                if need is not None:
-                    if guard.acts and limit_without_room(limits, need, now):
-                        return False
-                    self.reservation = Reservation(need, self.frame.tallies, now)
-                for tally in self.frame.tallies:
-                    tally.steps += 1
-        if refusal is not None:
-            self.refuse(refusal)
+                with self.today.synced():
+                    outcome = self._take_step(limits, need)
+        if isinstance(outcome, BudgetExceeded):
+            self.refuse(outcome)
+        return outcome
+
+    def _take_step(self, limits: Sequence[Limit], need: Need | None) -> bool | BudgetExceeded:
+        now = self.guard.clock()
+        for limit in limits:
+            why = limit.shortfall(need, now)
+            if why and (refusal := self.over(limit, why)) is not None:
+                return refusal
+        tallies = self.tallies()
+        if need is not None:
+            if self.guard.acts and limit_without_room(limits, need, now):
+                return False
+            self.reservation = Reservation(need, tallies, now)
+        for tally in tallies:
+            tally.steps += 1
         return True
 
     def over(self, limit: Limit, why: str) -> BudgetExceeded | None:

@@ -63,6 +63,14 @@ def read_log_level(logs: int | str | None) -> int | None:
     return level
 
 
+def read_daily_budget(given: object) -> Budget:
+    """The option `daily_budget`."""
+    budget = read_record(Budget, given, "daily_budget")
+    if budget.seconds is not None:
+        raise ValueError("a daily_budget limits usd, tokens and steps; put seconds in a run's or a session's budget")
+    return budget
+
+
 def read_record(kind: type[T], given: object, where: str) -> T:
     """An option that is given as a record, or as a mapping of its fields."""
     if isinstance(given, kind):

@@ -21,6 +21,7 @@ from reknit.protocol.records import Scope
 
 if TYPE_CHECKING:
     from reknit.guard.client.approvals import ApprovalsClient
+    from reknit.guard.limits.daily import DailyTally
     from reknit.guard.runs import Frame, RunState
     from reknit.guard.tool_calls.gate import Interceptor
 
@@ -57,6 +58,7 @@ class Settings:
     capture_content: bool = False
     budget: Budget | None = None
     session_budget: Budget | None = None
+    daily_budget: Budget | None = None
     tools: Mapping[str, ToolOptions] = field(default_factory=dict)
     prices: Mapping[str, Price] = field(default_factory=dict)
 
@@ -81,6 +83,7 @@ class GuardState:
         self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
         self.leases = HeldLeases(clock)
         self.sessions = SessionTallies(self._forgot_session)
+        self._today: DailyTally | None = None
         self.starts: deque[Start] = deque(maxlen=100_000)  # not yet handed to the supervisor
         self.runs_started = 0
         self.density: dict[str, float] = {}  # by model: its count of a prompt's tokens over our estimate, if above 1
@@ -104,6 +107,15 @@ class GuardState:
         self.emit = _discard
         self.log = _discard
         self.approvals_client = None
+
+    def daily_tally(self) -> "DailyTally":
+        """What the service has used of its daily budget."""
+        if self._today is None:
+            from reknit.guard.limits.daily import DailyTally  # late: few guards need SQLite
+
+            with self.lock:
+                self._today = self._today or DailyTally(self)
+        return self._today
 
     def tool_options(self, name: str) -> ToolOptions | None:
         """The options that the settings or a decorator give the tool of this name."""

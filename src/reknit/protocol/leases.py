@@ -68,6 +68,23 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DaySpend:
+    """What one machine's processes have spent of their service's daily budget."""
+
+    day: str  # in UTC, as in 2027-01-31
+    spender: str  # an id that those processes share for the day
+    totals: Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DayElsewhere:
+    """What other machines have spent on the same day."""
+
+    totals: Mapping[str, float]
+    spenders: int  # how many of them have reported in the last few minutes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pull:
     """What a guard sends each time that it asks for leases."""
 
@@ -86,6 +103,7 @@ class Pull:
     leaving: bool = False  # a clean shutdown
     warnings: tuple[str, ...] = ()  # what it cannot guard, for `reknit status`
     spent: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by session: this process's totals
+    spent_today: DaySpend | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,3 +113,4 @@ class PullReply:
     revision: str
     leases: tuple[Lease, ...] = ()
     spent_elsewhere: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # for each session in the pull
+    today_elsewhere: DayElsewhere | None = None

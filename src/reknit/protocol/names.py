@@ -41,6 +41,7 @@ RUN_DRIFTED: Final = "reknit.run.drifted"  # it violated its plan; present only 
 RUN_STOPPED: Final = "reknit.run.stopped"  # why the guard cut it short: budget, loop or plan
 SESSION_COST: Final = "reknit.session.cost_usd"  # the session's spend so far, this run included
 ACTED: Final = "reknit.leases.acted"  # the leases that really changed something in this run
+REFUSED_LEASES: Final = "reknit.leases.refused"  # those whose change to a request the provider refused
 PROMPT_PREFIX: Final = "reknit.prompt."  # + the prompt's name: the version used
 KNOB_PREFIX: Final = "reknit.knob."  # + the knob's name: the value used
 
@@ -65,7 +66,7 @@ REFUSED: Final = "refused"  # it has none, and the span's status is an error
 
 # On either
 ERROR_TYPE: Final = "error.type"
-# Why the call says nothing of its target's health: guard, cancelled, interrupt, overflow or bad_request.
+# Why the call says nothing of its target's health: guard, cancelled, interrupt, overflow, bad_request or unseen.
 BLAMELESS: Final = "reknit.blameless"
 
 # On a score, which may arrive long after its run and from another process

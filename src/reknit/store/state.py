@@ -11,6 +11,7 @@ from sqlalchemy import Select, delete, insert, select, update
 from reknit.protocol.leases import Start
 from reknit.store.database import Database, as_text
 from reknit.store.incidents import Action, Incident, Message
+from reknit.store.shared_spend import SharedSpendStore
 from reknit.store.tables import state as tables
 
 _T = TypeVar("_T")
@@ -54,6 +55,7 @@ class StateStore:
     def __init__(self, database: Database, fencing_token: str | None = None) -> None:
         self._database = database
         self._fencing_token = fencing_token
+        self.shared_spend = SharedSpendStore(database)
 
     def lead(self) -> "StateStore":
         """Begin to lead, and give a state store that commits only until another replica does the same.

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from hashlib import blake2b
 from typing import Final
 
@@ -28,6 +27,7 @@ from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.cluster.leader_calls import serve_leader_calls
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseCache, LeaseSnapshot
 from reknit.supervisor.cluster.relay import Relay
+from reknit.supervisor.cluster.spend import exchange_spend
 from reknit.supervisor.errors import NoLeader, Refused, UnknownTarget
 from reknit.supervisor.loop import LeaderLoop
 from reknit.supervisor.outbox.outage import StoreOutage
@@ -199,9 +199,13 @@ class Supervisor:
                 self._read_at = began
 
     def reply_to(self, pull: Pull) -> PullReply:
-        """The leases that an agent is offered, and what its sessions have spent elsewhere."""
-        reply = self._lease_cache.reply_to(pull, self.clock())
-        return replace(reply, spent_elsewhere=self.fleet.spent_elsewhere(pull)) if pull.spent else reply
+        """The leases that an agent is offered."""
+        return self._lease_cache.reply_to(pull, self.clock())
+
+    def share_spend(self, pull: Pull) -> PullReply:
+        """Store a pull's spend, and give a reply with only what was spent elsewhere. It waits for the database."""
+        go_first()
+        return exchange_spend(self.state_store.shared_spend, pull, self.clock())
 
     def hold_seconds(self, pull: Pull) -> float:
         """How long a pull may wait for a change.

@@ -1,9 +1,10 @@
-"""Pull leases, report starts, and share sessions' spending with other processes."""
+"""Pull leases, report starts, and share sessions' and days' spending with other processes."""
 
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from math import inf
 from typing import Final
 
 import msgspec
@@ -13,12 +14,13 @@ from reknit.guard.client.connection import Connection
 from reknit.guard.limits.budgets import Tally
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.flushing import FlushRequests
-from reknit.protocol.leases import Pull, PullReply, Start
+from reknit.protocol.leases import DaySpend, Pull, PullReply, Start
 
 _MOST_STARTS: Final = 5000  # in one pull
 _MOST_SESSIONS: Final = 500
 _SHARE_EVERY: Final = 0.5  # seconds
 _SHARE_FOR: Final = 5.0  # after a session's last call
+_IDLE_DAY_SECONDS: Final = 2.0  # between asks for the day's total, while nothing is spent here
 _SHORT_TIMEOUT_SECONDS: Final = 0.5  # the longest that the agent's own thread waits for the supervisor
 _LONGEST_HOLD: Final = 10.0  # seconds for which the supervisor may keep a pull waiting
 
@@ -42,6 +44,8 @@ class LeasePoller:
         self._revision = ""
         self._starts: tuple[Start, ...] = ()  # sent, and not yet acknowledged
         self._tried = threading.Event()
+        self._day_tried = threading.Event()
+        self._day_asked_at = -inf
         self._fetched = threading.Condition()
         self._slow = False
         self._flushes = FlushRequests()
@@ -50,11 +54,13 @@ class LeasePoller:
         self.sharer = Worker("sessions", self._share, _SHARE_EVERY)
 
     def start(self, *, wait: bool) -> None:
-        """Start the threads. With `wait`, wait briefly for the first leases."""
+        """Start the threads. With `wait`, wait briefly for the first leases and the day's total."""
         self._puller.start()
         self.sharer.start()
         if wait:  # so that even the first run of a short-lived process is cured
             self._slow = not self._tried.wait(_SHORT_TIMEOUT_SECONDS)
+            if self._guard.settings.daily_budget is not None and not self._slow:
+                self._day_tried.wait(_SHORT_TIMEOUT_SECONDS)
 
     def stop_pulling(self) -> None:
         """Take no more leases. The last report goes when `sharer` is stopped."""
@@ -125,17 +131,40 @@ class LeasePoller:
             stalest_first = sorted(shared.items(), key=lambda item: item[1][0].fetched_at)
             due = dict(stalest_first[:_MOST_SESSIONS])
             spent = {session: tally.totals() for session, (tally, _) in due.items()}
-        if not (spent or leaving or flushing):
+            today = self._day_report(urgent=leaving or flushing)
+        if not (spent or today or leaving or flushing):
             return
-        pull = replace(self._report(), spent=spent, wait=False)
+        pull = replace(self._report(), spent=spent, spent_today=today, wait=False)
         if leaving or flushing:
             pull = replace(pull, starts=self._take_starts(2 * _MOST_STARTS), leaving=leaving)
         asked = guard.clock()
-        with self.sharer.waiting():
-            reply = self._send(pull)
+        reply = self._send_spend(pull)
         with self._fetched:
             for session, (tally, _) in due.items():
                 tally.elsewhere = reply.spent_elsewhere.get(session, tally.elsewhere)
                 tally.fetched_at = asked
             self._slow = guard.clock() - asked > _SHORT_TIMEOUT_SECONDS
             self._fetched.notify_all()
+
+    def _day_report(self, *, urgent: bool) -> DaySpend | None:
+        """The day's totals, if it is time to send them. Reading them renews this process's hold."""
+        guard = self._guard
+        if guard.settings.daily_budget is None:
+            return None
+        report, is_news = guard.daily_tally().report()
+        if not (urgent or is_news or guard.clock() > self._day_asked_at + _IDLE_DAY_SECONDS):
+            return None
+        self._day_asked_at = guard.clock()
+        return report
+
+    def _send_spend(self, pull: Pull) -> PullReply:
+        reply = None
+        try:
+            with self.sharer.waiting():
+                reply = self._send(pull)
+            return reply
+        finally:
+            if pull.spent_today is not None:
+                with self._guard.lock:
+                    self._guard.daily_tally().hear(pull.spent_today, reply.today_elsewhere if reply else None)
+                self._day_tried.set()

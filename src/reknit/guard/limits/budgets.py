@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Final
+from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
 from reknit.common.figures import dollars
@@ -21,7 +21,7 @@ _UNANSWERED: Final = 1800.0  # the same for a provider: the clients' three tries
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
-    """The most that a run or a session may use. A limit that is left out does not apply.
+    """The most that a run, a session or a service's day may use. A limit that is left out does not apply.
 
     Args:
         usd: Dollars spent on model calls.
@@ -53,6 +53,15 @@ class Budget:
             raise ValueError("`cheaper` takes over at a share of the dollars, so the budget needs `usd`")
 
 
+class HeldElsewhere(NamedTuple):
+    """What calls in flight in other processes have reserved."""
+
+    usd: float = 0.0
+    tokens: int = 0
+    calls: int = 0
+    can_settle: bool = False  # one of them is worth waiting for
+
+
 class Tally:
     """What a run or a session has used in this process, and what its calls in flight may yet use."""
 
@@ -63,7 +72,11 @@ class Tally:
     held_usd = 0.0
     held_least_usd = 0.0
     held_tokens = 0
+    held_elsewhere = HeldElsewhere()
     reservations: "set[Reservation] | None" = None
+    # Reserved by calls whose usage never came, beyond their estimates. It counts in budgets, and in no reported cost.
+    assumed_usd = 0.0
+    assumed_tokens = 0
     priced = True  # the cost of every call is known
     # For a session:
     runs = 0  # under way
@@ -73,12 +86,34 @@ class Tally:
 
     def totals(self) -> dict[str, float]:
         """What this process has used, by kind."""
-        return {"usd": self.usd, "tokens": self.tokens, "steps": self.steps, "seconds": self.seconds}
+        usd = self.usd + self.assumed_usd
+        tokens = self.tokens + self.assumed_tokens
+        return {"usd": usd, "tokens": tokens, "steps": self.steps, "seconds": self.seconds}
 
     def used(self, what: str) -> float:
         """The use of one kind, such as "usd", here and in other processes."""
         own: float = getattr(self, what)
+        if what == "usd":
+            own += self.assumed_usd
+        elif what == "tokens":
+            own += self.assumed_tokens
         return own + self.elsewhere.get(what, 0) if self.elsewhere else own
+
+    def calls_in_flight(self) -> int:
+        """How many calls hold a reservation on it."""
+        return len(self.reservations or ()) + self.held_elsewhere.calls
+
+    def can_settle(self, now: float, blocked_thread: int | None) -> bool:
+        """Whether any of those calls can still end while `blocked_thread` waits for it."""
+        own = list(self.reservations or ())
+        return self.held_elsewhere.can_settle or any(one.can_settle(now, blocked_thread) for one in own)
+
+    def forget_reservations(self) -> None:
+        """Hold nothing, leaving no rounding error behind."""
+        self.reservations = None
+        self.held_tokens = 0
+        self.held_usd = 0.0
+        self.held_least_usd = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +153,7 @@ class Limit:
         # A cure must not stop healthy runs merely for setting a generous cap.
         whole = need.capped and self.lease is None
         if budget.tokens is not None:
-            left = budget.tokens - tally.used("tokens") - (tally.held_tokens if held else 0)
+            left = self.tokens_left(held=held)
             tokens = need.most_tokens if whole else need.least_tokens
             if tokens > left:
                 left = max(left, 0)
@@ -131,13 +166,29 @@ class Limit:
                 f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; give it with "
                 f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}})"
             )
-        left = budget.usd - tally.used("usd")
-        if held:
-            left -= tally.held_usd if self.lease is None else tally.held_least_usd
+        left = self.usd_left(held=held)
         if usd and usd > left + _ROUNDING:
             free = dollars(max(left, 0))
             return f"{self.owner} has {free} of its ${budget.usd:g} free; the call may cost {dollars(usd)}"
         return None
+
+    def tokens_left(self, *, held: bool) -> float:
+        """The tokens that are not used or, with `held`, neither used nor reserved."""
+        if self.budget.tokens is None:
+            return inf
+        tally = self.tally
+        left = self.budget.tokens - tally.used("tokens")
+        return left - tally.held_tokens - tally.held_elsewhere.tokens if held else left
+
+    def usd_left(self, *, held: bool) -> float:
+        """The same in dollars."""
+        if self.budget.usd is None:
+            return inf
+        tally = self.tally
+        left = self.budget.usd - tally.used("usd")
+        if not held:
+            return left
+        return left - tally.held_elsewhere.usd - (tally.held_usd if self.lease is None else tally.held_least_usd)
 
     def cheaper(self, need: Need, now: float) -> str | None:
         """The model to send instead, once enough is spent or this one no longer fits."""
@@ -154,7 +205,7 @@ class Reservation:
     _thread: int | None  # which must go on running for it to settle
 
     def __init__(self, need: Need, tallies: Iterable[Tally], now: float) -> None:
-        self._need = need
+        self.need = need
         self._tallies = tallies
         self.awaits_provider(now)
         for tally in tallies:
@@ -167,17 +218,16 @@ class Reservation:
 
     def release(self) -> None:
         """Give back what it holds."""
-        need = self._need
+        need = self.need
         for tally in self._tallies:
-            assert tally.reservations is not None
+            if tally.reservations is None or self not in tally.reservations:  # the process has forked
+                continue
             tally.reservations.discard(self)
             tally.held_tokens -= need.most_tokens
             tally.held_usd -= need.most_usd or 0.0
             tally.held_least_usd -= need.least_usd or 0.0
-            if not tally.reservations:  # no rounding error is left behind
-                tally.reservations = None
-                tally.held_usd = 0.0
-                tally.held_least_usd = 0.0
+            if not tally.reservations:
+                tally.forget_reservations()
 
     def awaits_provider(self, now: float) -> None:
         """Note that the call waits for its provider, in this thread."""
@@ -197,7 +247,7 @@ class Reservation:
 def limit_without_room(limits: Iterable[Limit], need: Need, now: float) -> Limit | None:
     """A limit that has no room for the call beside those in flight."""
     for limit in limits:
-        if limit.tally.reservations and limit.shortfall(need, now, held=True):
+        if limit.tally.calls_in_flight() and limit.shortfall(need, now, held=True):
             return limit
     return None
 

@@ -30,6 +30,7 @@ class PendingModelCall(Call):
     the context, so calls of many runs can share a thread.
     """
 
+    costs_money = True
     _need: Need | None = None
 
     def __init__(
@@ -105,11 +106,13 @@ class PendingModelCall(Call):
         assert need is not None
         with self.guard.lock:
             limits = self.limits()
+            if self.today is not None:
+                self.today.save()  # which also reads what other processes hold
             now = self.guard.clock()
             limit = limit_without_room(limits, need, now)
             if limit is None or any(one.shortfall(need, now) for one in limits):
                 return False
-            if any(held.can_settle(now, blocked_thread) for held in list(limit.tally.reservations or ())):
+            if limit.tally.can_settle(now, blocked_thread):
                 return True
             why = limit.shortfall(need, now, held=True)
         if why is not None:  # or else the collector has just ended a dropped stream

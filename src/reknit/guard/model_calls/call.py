@@ -107,6 +107,8 @@ class ModelCall(PendingModelCall):
                 self._count_overflow()
             if usage is not None:
                 self._charge(usage, cost)
+            if self.today is not None:
+                self.today.save()
         self.close()
 
     def _record(self, usage: Usage | None, cost: float | None, answered_by: object) -> None:
@@ -143,7 +145,7 @@ class ModelCall(PendingModelCall):
             run.largest_prompt = usage.input
             if not run.overflowed:
                 run.largest_model = self.request.asked
-        for tally in self.frame.tallies:
+        for tally in self.tallies():
             tally.tokens += usage.input + usage.output
             tally.usd += cost or 0.0
             tally.priced &= cost is not None

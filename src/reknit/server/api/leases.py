@@ -1,6 +1,7 @@
 """The long poll by which agents pull their leases. A held request costs one future and one timer."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any, Final
 
 import msgspec
@@ -20,6 +21,7 @@ _PULL: Final = msgspec.json.Decoder(Pull)
 def _pull_schema() -> dict[str, Any]:
     _, parts = msgspec.json.schema_components([Pull])
     parts["Pull"]["properties"]["starts"]["items"] = parts["Start"]
+    parts["Pull"]["properties"]["spent_today"]["anyOf"] = [parts["DaySpend"], {"type": "null"}]
     return {"required": True, "content": {"application/json": {"schema": parts["Pull"]}}}
 
 
@@ -43,6 +45,10 @@ async def pull_leases(request: Request) -> Response:
     else:
         supervisor.report(pull)
 
+    spend = None
+    if pull.spent or pull.spent_today:
+        spend = await run_in_threadpool(supervisor.share_spend, pull)
+
     if supervisor.may_be_behind(pull):
         await run_in_threadpool(supervisor.read_snapshot)
 
@@ -57,4 +63,6 @@ async def pull_leases(request: Request) -> Response:
                 break
             await changed.wait(left)
             reply = supervisor.reply_to(pull)
+    if spend is not None:
+        reply = replace(spend, revision=reply.revision, leases=reply.leases)
     return Response(msgspec.json.encode(reply), media_type="application/json")

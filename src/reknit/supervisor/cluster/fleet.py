@@ -1,10 +1,10 @@
-"""The agents that are pulling leases, and what their sessions have spent."""
+"""The agents that are pulling leases."""
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Final, NamedTuple
+from typing import Final
 
 from reknit.common.figures import counted
 from reknit.common.time import format_duration
@@ -16,8 +16,6 @@ from reknit.replies import Agent
 GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
 _SKEW: Final = 30.0  # seconds; more than a slow request explains
 _MAX_AGENTS: Final = 20_000
-_MAX_SESSIONS: Final = 100_000
-_MAX_SPENDERS: Final = 200  # processes in one session; the oldest are then added together
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +31,6 @@ class Presence:
     cures: frozenset[str] = frozenset()  # that any of them has said it can apply
 
 
-class _Spent(NamedTuple):
-    at: float
-    totals: Mapping[str, float]
-
-
 class Fleet:
     """What is known of the agents, from their pulls. It is safe across threads."""
 
@@ -47,7 +40,6 @@ class Fleet:
         self._left = OrderedDict[str, float]()  # when each said goodbye
         self._presence: dict[Scope, Presence] = {}
         self.reports_of_starts = 0
-        self._spent = OrderedDict[tuple[Scope, str], dict[str, _Spent]]()  # by session, and then by agent
 
     def __len__(self) -> int:
         return len(self._agents)
@@ -60,8 +52,6 @@ class Fleet:
             known = self._agents.get(pull.agent)
             if now >= (known.seen_at if known else self._left.get(pull.agent, now)):
                 self._note_agent(scope, pull, now)
-            for session, totals in pull.spent.items():
-                self._note_spend((scope, session), pull.agent, _Spent(now, totals))
 
     def agents(self, now: float) -> list[Agent]:
         """The agents that have pulled lately, by service."""
@@ -104,16 +94,6 @@ class Fleet:
         """What a service's guards have said of it."""
         return self._presence.get(scope) or Presence()
 
-    def spent_elsewhere(self, pull: Pull) -> dict[str, dict[str, float]]:
-        """What other processes have spent in each of the pull's sessions."""
-        scope = Scope(pull.service, pull.environment)
-        with self._lock:
-            spenders = {session: self._spent.get((scope, session), {}) for session in pull.spent}
-            return {
-                session: _sum([spent for agent, spent in by_agent.items() if agent != pull.agent])
-                for session, by_agent in spenders.items()
-            }
-
     def _note_agent(self, scope: Scope, pull: Pull, now: float) -> None:
         before = self._agents.pop(pull.agent, None)
         self._forget_gone(now)
@@ -149,25 +129,9 @@ class Fleet:
             warnings=pull.warnings,
         )
 
-    def _note_spend(self, key: tuple[Scope, str], agent: str, spent: _Spent) -> None:
-        by_agent = self._spent.pop(key, {})
-        known = by_agent.pop(agent, spent)
-        by_agent[agent] = spent if spent.at >= known.at else known
-        if len(by_agent) > _MAX_SPENDERS:
-            oldest = next(name for name in by_agent if name)
-            by_agent[""] = _Spent(spent.at, _sum([by_agent.get("", _Spent(0.0, {})), by_agent.pop(oldest)]))
-        self._spent[key] = by_agent
-        if len(self._spent) > _MAX_SESSIONS:
-            self._spent.popitem(last=False)
-
     def _forget_gone(self, now: float) -> None:
         while self._agents:
             oldest = next(iter(self._agents.values()))
             if oldest.seen_at > now - GONE_AFTER and len(self._agents) <= _MAX_AGENTS:
                 return
             del self._agents[oldest.id]
-
-
-def _sum(spent: list[_Spent]) -> dict[str, float]:
-    parts = [one.totals for one in spent]
-    return {key: sum(part.get(key, 0.0) for part in parts) for key in {key for part in parts for key in part}}

@@ -32,8 +32,8 @@ class Relay:
 
     def add(self, pull: Pull, now: float) -> None:
         """Queue a pull for the other replicas."""
-        # The starts are in the state store already. One is left in, to tell the leader so.
-        self._waiting.append(_RelayedPull(replace(pull, starts=pull.starts[:1]), now))
+        # The starts and the spend are in the store already. One start is left in, to tell the leader so.
+        self._waiting.append(_RelayedPull(replace(pull, starts=pull.starts[:1], spent={}, spent_today=None), now))
 
     def send(self, now: float) -> None:
         """Store the queued pulls, which stay queued if that fails."""
