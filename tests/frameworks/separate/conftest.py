@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tests.frameworks.separate import offline  # noqa: F401
+from testkit import offline  # noqa: F401
 from tests.frameworks.separate.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.separate.scripted import AnyAgentModel
 

@@ -48,11 +48,9 @@ class AdkToolCall(ToolMethodCall):
         return {"error": tool_calls.refusal_text(error)}
 
     def end(self, call: ToolCall, output: Any) -> None:
-        """Record a wait for a person, a result that says that it failed, or a success."""
+        """Record a wait for a person, or else the result."""
         actions = getattr(self._context, "actions", None)
         if actions and (self.id in actions.requested_tool_confirmations or self.id in actions.requested_auth_configs):
             call.fail(ToolPaused())
-        elif isinstance(output, dict) and (output.get("error") or output.get("status") == "error"):
-            tool_calls.end_failed(call, output)
         else:
             call.end(output)

@@ -1,4 +1,4 @@
-"""Switch off each framework's calls home. Import this before any of them."""
+"""Switch off the calls home of CrewAI, ADK, Strands, smolagents and LlamaIndex. Import this before any of them."""
 
 import os
 import tempfile
