@@ -20,6 +20,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="none",
     AWS_EC2_METADATA_DISABLED="true",
     GOOGLE_API_KEY="none",
+    GOOGLE_API_USE_CLIENT_CERTIFICATE="false",  # or an MCP client of ADK looks for default credentials
+    NO_GCE_CHECK="true",
     OPENAI_API_KEY="none",
 )
 os.environ.pop("TIKTOKEN_CACHE_DIR", None)  # so that LlamaIndex uses the vocabulary that it ships with

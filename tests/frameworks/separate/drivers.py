@@ -47,6 +47,11 @@ class CrewAi(Driver):
             pass
         return output.result.raw
 
+    def with_server(self, url):
+        from crewai.mcp import MCPServerHTTP
+
+        return self.crew(self.agent(mcps=[MCPServerHTTP(url=url)])).kickoff().raw
+
 
 class Adk(Driver):
     converts_arguments = False
@@ -91,6 +96,16 @@ class Adk(Driver):
         question = self.question(run_config=RunConfig(streaming_mode=StreamingMode.SSE))
         return [event async for event in self.runner().run_async(**question)][-1].content.parts[0].text
 
+    def with_server(self, url):
+        from google.adk.tools.mcp_tool import McpToolset, StreamableHTTPConnectionParams
+
+        async def ask():
+            toolset = McpToolset(connection_params=StreamableHTTPConnectionParams(url=url))
+            async with self.runner(Adk(toolset).agent()) as runner:
+                return [event async for event in runner.run_async(**self.question())][-1].content.parts[0].text
+
+        return asyncio.run(ask())
+
 
 class Strands(Driver):
     def agent(self, name="clerk", **options):
@@ -108,6 +123,15 @@ class Strands(Driver):
 
     async def stream(self):
         return "".join([event.get("data", "") async for event in self.agent().stream_async("Help.")])
+
+    def with_server(self, url):
+        from mcp.client.streamable_http import streamable_http_client
+        from strands.tools.mcp import MCPClient
+
+        with MCPClient(lambda: streamable_http_client(url)) as client:
+            agent = self.agent()
+            agent.tool_registry.process_tools(client.list_tools_sync())
+            return str(agent("Help.")).strip()
 
 
 class Smolagents(Driver):

@@ -1,10 +1,12 @@
 """A tool call of Strands, as middleware, for the patch and the plugin alike."""
 
 import asyncio
+import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from copy import copy
+from functools import cached_property
 from typing import Any, Final
 
 import msgspec
@@ -28,6 +30,12 @@ async def guarded_events(context: Any, proceed: Callable[[Any], Any]) -> AsyncGe
         async for event in proceed(context):
             yield event
         return
+    if not request.streams:
+        last = await tool_calls.guarded_async(request)
+        for event in request.early_events:
+            yield event
+        yield last
+        return
     # In a task, since the call's context must not be that of whichever code reads the next event.
     call = asyncio.create_task(tool_calls.guarded_async(request))
     call.add_done_callback(lambda _: request.progress.put_nowait(None))
@@ -38,12 +46,12 @@ async def guarded_events(context: Any, proceed: Callable[[Any], Any]) -> AsyncGe
     finally:
         if call.cancel():
             await asyncio.wait([call])
-    if (last := call.result()) is not None:
-        yield last
+    yield call.result()
 
 
 class _StrandsToolCall(tool_calls.FrameworkToolCall):
     exempt = False  # Strands' own control flow, or a call that it will reject without running the tool
+    streams = True  # it may report progress, which its reader must get while it runs
     _returned: Any = _UNSEEN  # by the function, before Strands made text of it
 
     def __init__(self, context: Any, proceed: Callable[[Any], Any]) -> None:
@@ -51,7 +59,7 @@ class _StrandsToolCall(tool_calls.FrameworkToolCall):
         self._context = context
         self._proceed = proceed
         self._result_event = sys.modules["strands.middleware"].ToolResultEvent
-        self.progress: asyncio.Queue[Any] = asyncio.Queue()
+        self.early_events: list[Any] = []  # of a plain function that returned a generator
         self.name = tool.tool_name
         self.id = context.tool_use["toolUseId"]
         self.function = getattr(tool, "__wrapped__", None)
@@ -62,12 +70,18 @@ class _StrandsToolCall(tool_calls.FrameworkToolCall):
         if type(tool).__module__ == "strands.tools.decorator":
             self._watch_function(tool, given)
 
+    @cached_property
+    def progress(self) -> "asyncio.Queue[Any]":
+        """The events of a tool that streams, and then None."""
+        return asyncio.Queue()
+
     def _watch_function(self, tool: Any, given: Any) -> None:
         """Plans, `failed_if` and `compensate` need the function's own arguments and result, not the model's text."""
         try:
             self.arguments = tool._metadata.validate_input(given)
         except ValueError:
             self.exempt = True
+        self.streams = inspect.isasyncgenfunction(inspect.unwrap(tool))
         wrap_result = tool._wrap_tool_result
 
         def note(call_id: str, result: Any, exception: Exception | None = None) -> Any:
@@ -85,9 +99,13 @@ class _StrandsToolCall(tool_calls.FrameworkToolCall):
             async for event in events:
                 if isinstance(event, self._result_event) or _INTERRUPT in event:
                     last = event
-                else:
+                elif self.streams:
                     self.progress.put_nowait(event)
                     await self.progress.join()
+                else:
+                    self.early_events.append(event)
+        if last is None:
+            raise RuntimeError("a middleware inside the guard's gave no result for the tool call")
         return last
 
     def output(self, result: Any) -> Any:
@@ -100,7 +118,7 @@ class _StrandsToolCall(tool_calls.FrameworkToolCall):
         return self.output({"status": "error", "content": [{"text": tool_calls.refusal_text(error)}]})
 
     def end(self, call: ToolCall, output: Any) -> None:
-        if output is None or _INTERRUPT in output:
+        if _INTERRUPT in output:
             call.fail(ToolPaused())
             return
         result = output.tool_result
