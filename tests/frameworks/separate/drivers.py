@@ -47,11 +47,6 @@ class CrewAi(Driver):
             pass
         return output.result.raw
 
-    def with_server(self, url):
-        from crewai.mcp import MCPServerHTTP
-
-        return self.crew(self.agent(mcps=[MCPServerHTTP(url=url)])).kickoff().raw
-
 
 class Adk(Driver):
     converts_arguments = False
