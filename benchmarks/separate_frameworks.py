@@ -1,11 +1,12 @@
 """What the guard adds to a turn in the frameworks of the environment that `make frameworks` builds.
 
-The same invocation runs with the guard on and off, taking turns in one process. The model is simulated in memory, behind
-one real openai client, and the telemetry is discarded.
+The same invocation runs with the guard on and off, taking turns in one process. The model is simulated in memory,
+behind one real openai client, and the telemetry is discarded.
 """
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Callable
 from itertools import count
@@ -125,6 +126,7 @@ def llama_index() -> Callable[[], object]:
 
 
 def main() -> None:
+    logging.getLogger("crewai").setLevel(logging.ERROR)  # it warns at every call that its token count is a guess
     integrations.install()
     guard = state.GuardState(state.Settings(stop_loops=True, budget=reknit.Budget(usd=1e6, steps=10**6)))
     cases = {"CrewAI": crew, "ADK": adk, "Strands": strands, "smolagents": smolagents, "LlamaIndex": llama_index}

@@ -1,61 +1,22 @@
 """Wrappers that make each call of a framework's method an invocation: a run or, inside one, a step."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any, TypeAlias, TypeVar
 
-from opentelemetry import context
-
-from reknit.guard import outcomes
 from reknit.guard.active import active_guard
-from reknit.guard.generators import bracket_async_generator
 from reknit.guard.runs import open_frame
 from reknit.guard.telemetry.spans import text
 from reknit.integrations.overrides import Method
 from reknit.integrations.patching import Patch
 from reknit.integrations.steps import Invocation
+from reknit.integrations.streamed_steps import StreamedInvocation
 
 B = TypeVar("B", bound=Invocation)
 
 # Given the method's arguments, the call's block, or None if this call is no invocation.
 Describe: TypeAlias = Callable[..., B | None]
-
-
-class StreamedInvocation(Invocation):
-    """An invocation that is a generator of events. Each framework's subclass knows which event is the answer."""
-
-    last_event: Any = None
-    _spans_inside: context.Context | None = None
-    _spans_outside: context.Context | None = None
-
-    def is_answer(self, event: Any) -> bool:
-        """Whether a caller that stops reading after this event has had what it asked for."""
-        raise NotImplementedError
-
-    def resume(self) -> None:
-        """Become current again, below any span that the framework held open over its `yield`."""
-        self._spans_outside = context.get_current()
-        super().resume()
-        if self._spans_inside is not None:
-            context.attach(self._spans_inside)
-
-    def suspend(self) -> None:
-        """Give the caller its own span back, whatever the framework holds open."""
-        outside = self._spans_outside
-        if outside is None:
-            return
-        self._spans_outside = None
-        self._spans_inside = context.get_current()
-        super().suspend()
-        context.attach(outside)
-
-    def close(self, error: BaseException | None = None) -> None:
-        """End the block. It was not cancelled if its caller left once the answer had come."""
-        assert self.frame is not None
-        left = error is not None and outcomes.control_flow(error) == "cancelled" and self.frame.refusal() is None
-        answered = left and self.last_event is not None and self.is_answer(self.last_event)
-        super().close(None if answered else error)
 
 
 def new_invocation(kind: type[B], name: object, session: object = None) -> B:
@@ -109,13 +70,6 @@ def streamed(patch: Patch, describe: Describe[StreamedInvocation], original: Met
         block = described(patch, describe, args, kwargs)
         if block is None:
             return events
-        return bracket_async_generator(lambda: block, _noting_last)(block, events)
+        return block.around_async(events)
 
     return stream
-
-
-async def _noting_last(block: StreamedInvocation, events: Any) -> AsyncIterator[Any]:
-    async with aclosing(events):
-        async for event in events:
-            block.last_event = event
-            yield event

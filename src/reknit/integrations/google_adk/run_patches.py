@@ -4,9 +4,10 @@ from types import ModuleType
 from typing import Any
 
 from reknit.guard import outcomes
-from reknit.integrations.agent_methods import StreamedInvocation, new_invocation, streamed
+from reknit.integrations.agent_methods import new_invocation, streamed
 from reknit.integrations.google_adk import PATCH
 from reknit.integrations.patching import unless_refused
+from reknit.integrations.streamed_steps import StreamedInvocation
 
 
 def patch(module: ModuleType) -> None:

@@ -1,7 +1,6 @@
 """smolagents: `run` is a run, and a tool passes the gate whether the agent calls it or the agent's code does."""
 
 import sys
-from collections.abc import Iterator
 from copy import copy
 from functools import partial, wraps
 from types import ModuleType
@@ -9,11 +8,11 @@ from typing import Any
 
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
-from reknit.guard.generators import bracket_generator
-from reknit.integrations.agent_methods import StreamedInvocation, described, new_invocation
+from reknit.integrations.agent_methods import described, new_invocation
 from reknit.integrations.overrides import Method, wrap_overrides
 from reknit.integrations.patching import unless_refused
 from reknit.integrations.smolagents import PATCH
+from reknit.integrations.streamed_steps import StreamedInvocation
 from reknit.integrations.tool_methods import ToolMethodCall, gated
 
 
@@ -47,18 +46,11 @@ def _run(original: Method) -> Method:
             return original(*args, **kwargs)
         streams = args[2] if len(args) > 2 else kwargs.get("stream")
         if streams:
-            return bracket_generator(lambda: block, _noting_last)(block, original(*args, **kwargs))
+            return block.around(original(*args, **kwargs))
         with block:
             return original(*args, **kwargs)
 
     return run
-
-
-def _noting_last(block: _AgentRun, steps: Iterator[Any]) -> Iterator[Any]:
-    # Closing is not passed on: smolagents yields in a `finally`, which would turn it into an error of the run.
-    for step in steps:
-        block.last_event = step
-        yield step
 
 
 def _sparing_refusals(original: Method) -> Method:

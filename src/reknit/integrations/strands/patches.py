@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator
 from types import ModuleType
 from typing import Any
 
-from reknit.integrations.agent_methods import StreamedInvocation, invoked_async, new_invocation, streamed
+from reknit.integrations.agent_methods import invoked_async, new_invocation, streamed
 from reknit.integrations.patching import require
 from reknit.integrations.strands import PATCH
 from reknit.integrations.strands.calls import guarded_events
+from reknit.integrations.streamed_steps import StreamedInvocation
 
 
 def patch(module: ModuleType) -> None:
