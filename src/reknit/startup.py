@@ -138,7 +138,7 @@ def flush(timeout: float = _FLUSH_TIMEOUT_SECONDS) -> bool:
 
 
 def shutdown() -> None:
-    """Send what is waiting and stop the default guard. It happens by itself at exit, on SIGTERM and on `os._exit`.
+    """Send what is waiting and stop the default guard. It happens by itself at a normal exit.
 
     Example:
         reknit.shutdown()
@@ -283,12 +283,12 @@ class _DefaultBlock(Block):
             return guard
         declared = (self.budget, self.budget_usd, self.session_budget, self.plan, self.key)
         if any(one is not None for one in declared):
-            _start_unconnected()
+            start_unconnected("reknit.init() has not been called, so limits hold but nothing is reported or cured")
         return state.guard
 
 
-def _start_unconnected() -> None:
-    """Start a default guard that exports nothing, since nobody asked for that."""
+def start_unconnected(warning: str | None = None) -> None:
+    """Unless there is a default guard, start one that exports nothing, since nobody asked for that."""
     from reknit import integrations
 
     with state.IDLE.lock:
@@ -296,7 +296,8 @@ def _start_unconnected() -> None:
             guard = state.GuardState(Settings(mode=options.read_mode()))
             if guard.on:
                 integrations.install(guard)
-                guard.warn("reknit.init() has not been called, so limits hold but nothing is reported or cured")
+                if warning is not None:
+                    guard.warn(warning)
             state.guard = guard
 
 

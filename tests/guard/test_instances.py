@@ -201,7 +201,7 @@ def test_a_fork_and_an_exit_handle_every_guard(python, supervisor):
         work("parent")
         if (child := os.fork()) == 0:
             work("child")
-            os._exit(0)
+            raise SystemExit
         os.waitpid(child, 0)
     """)
     assert sorted(span.name for span in supervisor.spans("run")) == [

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import Token
 from copy import copy
 from dataclasses import dataclass, replace
 from time import time_ns
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import UUID
 
@@ -15,10 +16,13 @@ from opentelemetry import trace
 from reknit.common.coroutines import Steps, run_steps, run_steps_async
 from reknit.guard import handle, outcomes, state
 from reknit.guard.active import active_guard
+from reknit.guard.current_frame import StackScope, generator_around, task_or_thread
 from reknit.guard.generators import bracket_async_generator, bracket_generator
+from reknit.guard.late_results import keep_in_run
 from reknit.guard.limits.budgets import Budget, Limit, Tally
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.runs import Frame, RunState, current, open_frame
+from reknit.guard.telemetry.current_span import CurrentSpan
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.guard.tool_calls.gate import Interceptor
 from reknit.protocol import names
@@ -52,10 +56,16 @@ class Block:
     key: object = None  # names the piece of work across processes; a decorator's is a function of the arguments
     guard: state.GuardState | Callable[[], state.GuardState] | None = None  # by default, the active one
 
+    explicit: bool = False  # the application opened it, rather than an integration
+
     frame: Frame | None = None
+    holds: int = 0  # streamed results that were made inside it, and have not ended
+    _exited: bool = False  # and only those keep it open
     _plan_runner: "PlanRunner | None" = None
     _outer: Frame | None = None
-    _token: Token[Frame | None] | None = None
+    _is_current: bool = False
+    _generator: FrameType | None = None  # the one whose `with` statement opened it
+    _scope: StackScope | None = None
 
     def find_guard(self) -> state.GuardState:
         """The guard that the block opens on."""
@@ -65,7 +75,7 @@ class Block:
 
     def open(self) -> RunState:
         """Open the run or the step, and make it the one under way."""
-        if self._token is not None:
+        if self._is_current or self.holds:
             raise RuntimeError("this reknit.run(...) is already open; call reknit.run again, or use it as a decorator")
         guard = self.find_guard()
         if callable(self.key):
@@ -80,6 +90,11 @@ class Block:
             else:
                 frame = self._new_run(guard, left=left, outer=outer)
             frame.run.open_blocks += 1
+        frame.blocks = (*outer.blocks, self) if outer is not None and frame.run is outer.run else (self,)
+        if frame.span is frame.run.span:
+            frame.run.opener = id(task_or_thread())
+            if not self.explicit and outer is None:
+                frame.run.stop_if_lost()
         self.frame = frame
         if guard.on and (self.plan is not None or self.key is not None):
             from reknit.guard.plans.runner import PlanRunner  # late: it keeps `import reknit` light
@@ -127,6 +142,13 @@ class Block:
         run = self.frame.run
         span = self.frame.span
         stop = frame.refusal() if error is None or isinstance(error, Exception) else None
+        if self.holds:
+            with run.guard.lock:
+                self._exited = bool(self.holds) and error is None and stop is None
+                if self._exited:
+                    return
+        self.holds = 0
+        frame.blocks = ()
         if (failure := stop or error) is not None:  # an exception with a length can be false
             outcomes.record(span, failure, content=run.guard.settings.capture_content)
         if self._plan_runner is not None:
@@ -139,21 +161,44 @@ class Block:
         if stop is not None and type(error) is not type(stop):
             raise copy(stop) from error
 
+    def release(self, error: BaseException | None) -> None:
+        """Note the end of a streamed result that held it open, and close it if it waited only for that."""
+        assert self.frame is not None
+        with self.frame.run.guard.lock:
+            due = self._exited and self.holds == 1
+            self.holds = max(self.holds - 1, 0)
+        if due:
+            self._exited = False
+            self.close(error)
+
     def resume(self) -> None:
         """Make the open block the one under way."""
         assert self.frame is not None
+        self._is_current = True
+        is_traced = self.frame.run.guard.on
+        if self._generator is not None:
+            span = CurrentSpan(self.frame.span) if is_traced else trace.get_current_span()
+            self._scope = StackScope(self._generator, self.frame, span)
+            current.get()  # now, so that a context which is copied next has the frame
+            return
         self._outer = current.get()
-        self._token = current.set(self.frame)
-        if self.frame.run.guard.on:
+        current.set(self.frame)
+        if is_traced:
             self.frame.span.activate()
 
     def suspend(self) -> None:
         """Put back the frame that was under way before, without closing the block."""
-        if self._token is not None and self.frame is not None:
-            self._token = None
-            self.frame.span.deactivate()
-            if current.get() is self.frame:  # not so for a generator closed by another task
-                current.set(self._outer)
+        if not self._is_current or self.frame is None:
+            return
+        self._is_current = False
+        if self._scope is not None:
+            self._scope.close()
+            self._scope = None
+            self._generator = None
+            return
+        self.frame.span.deactivate()
+        if current.get() is self.frame:  # not so for a generator closed by another task
+            current.set(self._outer)
 
     def _budget(self, default: Budget | None) -> Budget | None:
         budget = self.budget or default
@@ -210,6 +255,7 @@ class Block:
         return self._plan_runner is not None or run.session in run.guard.sessions.shared
 
     def __enter__(self) -> handle.Run:
+        self._generator = generator_around(sys._getframe(1))
         run = self.open()
         if self._needs_preparing(run):
             run_steps(self.prepare())
@@ -219,6 +265,7 @@ class Block:
         self.close(error)
 
     async def __aenter__(self) -> handle.Run:
+        self._generator = generator_around(sys._getframe(1))
         run = self.open()
         if self._needs_preparing(run):
             await run_steps_async(self.prepare())
@@ -229,7 +276,7 @@ class Block:
 
     def fresh(self) -> Self:
         """A copy that has not been opened."""
-        return replace(self, frame=None, _plan_runner=None, _outer=None, _token=None)
+        return replace(self, frame=None, holds=0, _plan_runner=None, _outer=None, _is_current=False, _scope=None)
 
     def _for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         block = self.fresh()
@@ -257,7 +304,7 @@ class Block:
                     with _Attempt(block) as attempt:
                         result = function(*args, **kwargs)
                     if attempt.rollback is None:
-                        return result
+                        return keep_in_run(result)
                     run_steps(attempt.rollback)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -267,7 +314,7 @@ class Block:
                     with _Attempt(block) as attempt:
                         result = await function(*args, **kwargs)
                     if attempt.rollback is None:
-                        return result
+                        return keep_in_run(result)
                     await run_steps_async(attempt.rollback)
 
         if self.key is not None and not callable(self.key):
@@ -331,7 +378,7 @@ def checked_block(
         outer = open_frame()
         if outer is None or not outer.run.session:
             raise ValueError("a session_budget needs a session")
-    return kind(text(name), session_id or None, budget, budget_usd, session_budget, plan=plan, key=key)
+    return kind(text(name), session_id or None, budget, budget_usd, session_budget, plan=plan, key=key, explicit=True)
 
 
 def _checked_key(key: object) -> object:

@@ -37,8 +37,7 @@ class Call:
             if frame is None or frame.run.ended is not None or frame.run.guard is not guard:
                 frame = self._own_run(frame)
             elif span.parent_id is None:  # the frame was handed to another thread, but not OpenTelemetry's context
-                span.trace_id = frame.span.trace_id
-                span.parent_id = frame.span.span_id
+                span.join_trace(frame.span)
             frame.run.open_calls += 1
         self.frame = frame
         self.run = frame.run
@@ -60,7 +59,9 @@ class Call:
             frame.tallies = (run.tally, *left.tallies)
             frame.limits = left.limits
             run.stop = left.run.stop
-        elif guard.settings.budget:
+            return frame
+        run.stop_if_lost()
+        if guard.settings.budget:
             frame.limits = (Limit(guard.settings.budget, run.tally, "the run", run.began),)
         return frame
 

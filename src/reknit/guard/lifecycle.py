@@ -2,20 +2,23 @@
 
 import atexit
 import os
+import sys
+import threading
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from uuid import uuid4
 
 from reknit.common import background
 from reknit.cures import cures_applied_by
-from reknit.guard import termination
 from reknit.guard.active import active_guard
 from reknit.guard.client.approvals import ApprovalsClient
 from reknit.guard.client.connection import Connection
 from reknit.guard.client.poller import LeasePoller, pull_leases
 from reknit.guard.judging import judge
+from reknit.guard.lost_runs import lost, lost_by_leaving
 from reknit.guard.options import ExportOptions
 from reknit.guard.runs import current
 from reknit.guard.signs.prompts import Fingerprints, fingerprint_secret
@@ -36,6 +39,7 @@ class Connected:
 
 
 connected: dict[GuardState, Connected] = {}
+_disconnecting = threading.RLock()
 
 
 def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> None:
@@ -71,7 +75,14 @@ def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> N
     # Last in, first out: we flush before an application's provider, made earlier, shuts down.
     atexit.unregister(disconnect_all)
     atexit.register(disconnect_all)
-    termination.flush_first(disconnect_all)
+    if util := sys.modules.get("multiprocessing.util"):
+        _disconnect_as_worker_ends(util)
+        util.register_after_fork(util, _disconnect_as_worker_ends)  # a new worker forgets its finalisers
+
+
+def _disconnect_as_worker_ends(util: Any) -> None:
+    """A worker of `multiprocessing` runs its own finalisers, and no exit handler."""
+    util.Finalize(None, disconnect_all, exitpriority=0)
 
 
 def is_connected_as(guard: GuardState, export: ExportOptions) -> bool:
@@ -98,7 +109,7 @@ def flush(guards: Collection[GuardState], timeout: float) -> bool:
 
 def disconnect(guards: Iterable[GuardState]) -> None:
     """Send what these guards have waiting, all at once, and stop their threads. Their limits still hold."""
-    with termination.flushing():
+    with _disconnecting:
         leaving = {guard: connected.pop(guard) for guard in list(guards) if guard in connected}
         for guard in leaving:
             for end in list(guard.streams.values()):
@@ -120,8 +131,11 @@ def disconnect_all() -> None:
 
 def _reconnect_in_child() -> None:
     """A forked child has none of the parent's threads, and must send neither its backlog nor on its sockets."""
+    global _disconnecting
+    _disconnecting = threading.RLock()
     frame = current.get()
     if frame is not None and frame.run.guard in connected:
+        lost.set(lost_by_leaving(frame))
         current.set(None)
     for guard, inherited in list(connected.items()):
         inherited.pipeline.stop_listening()

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import time_ns
 from typing import TYPE_CHECKING, Any, Final
 
 from reknit.guard import state
+from reknit.guard.current_frame import CurrentFrame
 from reknit.guard.errors import ReknitError
 from reknit.guard.limits.budgets import Limit, Tally
 from reknit.guard.limits.loops import Loops
+from reknit.guard.lost_runs import LostRun, lost
 from reknit.guard.outcomes import ACTION, WOULD_EVENT, mark_failed
 from reknit.guard.signs.outcome import RunOutcome
 from reknit.guard.state import GuardState
@@ -19,6 +20,7 @@ from reknit.protocol import names
 from reknit.protocol.leases import Lease, Start
 
 if TYPE_CHECKING:
+    from reknit.guard.blocks import Block
     from reknit.guard.tool_calls.gate import Interceptor
 
 LINGER_SECONDS: Final = 60.0  # seconds for which a run's limits still bind the tasks and threads that it left behind
@@ -46,6 +48,8 @@ class RunState:
     loops: Loops | None = None
     ended: float | None = None  # by the guard's clock
     session_tally: Tally | None = None
+    opener: int | None = None  # the id of the thread or task that opened it
+    lost: LostRun | None = None  # the run, in another process, that this one's work belongs to
     interceptors: Sequence["Interceptor"] = ()
     _seen: Sequence[Lease] = ()
     _cures: Sequence[Lease] = ()
@@ -109,6 +113,16 @@ class RunState:
     def fail(self, reason: str) -> None:
         """Count the run as failed, though it raises nothing. The reason is exported."""
         self.failure = text(reason)
+
+    def stop_if_lost(self) -> None:
+        """Stop a run that the guard opened by itself, if its work has left a run with limits in another process."""
+        self.lost = lost.get()
+        if self.lost is None:
+            return
+        refusal = self.lost.refusal()
+        self.guard.warn(str(refusal))
+        if self.guard.acts:
+            self.stop = refusal
 
     def binds_calls(self) -> bool:
         """Whether its limits hold for the code that it started: while it is open, and `LINGER_SECONDS` after."""
@@ -232,6 +246,7 @@ class Frame:
     limits: tuple[Limit, ...]
     # Its calls are handed it, and neither read nor set a context variable.
     detached: bool = field(default=False, kw_only=True)
+    blocks: tuple["Block", ...] = field(default=(), kw_only=True)  # those around it, outermost first
 
     def refusal(self) -> ReknitError | None:
         """The error that refuses every further call here, if there is one."""
@@ -243,7 +258,7 @@ class Frame:
         return None
 
 
-current: ContextVar[Frame | None] = ContextVar("reknit_frame", default=None)
+current: Final = CurrentFrame()
 
 
 def open_frame() -> Frame | None:

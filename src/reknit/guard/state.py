@@ -150,7 +150,7 @@ _guards: WeakValueDictionary[int, GuardState] = WeakValueDictionary()
 
 
 def all_guards() -> list[GuardState]:
-    """Every guard in the process. It takes no lock, so a signal's handler may call it."""
+    """Every guard in the process."""
     found = [reference() for reference in _guards.valuerefs()]
     return [guard for guard in found if guard is not None]
 

@@ -114,8 +114,7 @@ class PlanState:
     def emit(self, span: LiveSpan) -> None:
         """End one of the plan's spans, and emit it as part of the run."""
         if span.parent_id is None:  # on a thread that was not given the trace
-            span.trace_id = self.span.trace_id
-            span.parent_id = self.span.span_id
+            span.join_trace(self.span)
         span.attributes.update(self.run.stamps)
         span.ended = time_ns()
         self.run.guard.emit(span)

@@ -14,10 +14,11 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.util.re import parse_env_headers
 
 from reknit.common.background import Unreachable, not_from_a_worker
-from reknit.guard.telemetry import otlp_json, sdk
+from reknit.guard.telemetry import application, otlp_json, sdk
 from reknit.guard.telemetry.destinations import SIGNALS, Prepare, Send
 
 _INSTALL: Final = "pip install opentelemetry-exporter-otlp"
+_LANGFUSE_PATH: Final = "/api/public/otel"  # it adds up the usage of every span
 _JSON_RETRIES: Final = 15  # about half a minute, which the SDK's exporter takes over its three tries
 _log = logging.getLogger("reknit")
 
@@ -61,6 +62,9 @@ class CollectorClient:
             self.signals[signal] = partial(self._through_sdk, signal, exporter)
         if signal == "traces":
             self.traces_endpoint = getattr(exporter, "_endpoint", None)
+            if _LANGFUSE_PATH in _setting(signal, "ENDPOINT"):
+                prepare = self.signals[signal]
+                self.signals[signal] = lambda spans: prepare(list(map(application.without_repeated_usage, spans)))
 
     def _as_json(self, signal: str, exporter: "_JsonExporter", batch: Any) -> Send:
         bodies = deque(otlp_json.encode_in_parts(signal, self._resource, batch))

@@ -12,7 +12,7 @@ from typing import Any, Final
 from opentelemetry import trace
 
 from reknit.common.background import not_from_a_worker
-from reknit.guard.telemetry.spans import LiveSpan, attribute, text
+from reknit.guard.telemetry.spans import LiveSpan, attribute, current_span, text
 from reknit.protocol import names
 
 
@@ -52,7 +52,7 @@ _listeners: dict[Listener, None] = {}
 
 def record(level: int, body: str, attributes: dict[str, Any], span: trace.Span | None = None) -> LogEntry:
     """An entry at a level of `logging`, in the given span or else the current one."""
-    span = span or trace.get_current_span()
+    span = span or current_span()
     if isinstance(span, LiveSpan):
         attributes |= {key: span.attributes[key] for key in _COPIED if key in span.attributes}
     severity = next((number for floor, number in _SEVERITIES if level >= floor), Severity.DEBUG)

@@ -13,7 +13,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
 
 from reknit.common.background import Worker
-from reknit.guard.telemetry import destinations, logs, otlp_json, sdk
+from reknit.guard.telemetry import application, destinations, logs, otlp_json
 from reknit.guard.telemetry.collector import CollectorClient
 from reknit.guard.telemetry.destinations import SIGNALS, Destination, Post, Send
 from reknit.guard.telemetry.flushing import FlushRequests
@@ -31,10 +31,10 @@ def describe(service: str | None, version: str | None, environment: str | None, 
     """
     given = {names.SERVICE: service, names.VERSION: version, names.ENVIRONMENT: environment, names.INSTANCE: instance}
     found = dict(Resource.create({key: value for key, value in given.items() if value}).attributes)
-    application = getattr(trace.get_tracer_provider(), "resource", Resource.get_empty()).attributes
+    theirs = getattr(trace.get_tracer_provider(), "resource", Resource.get_empty()).attributes
     if str(found[names.SERVICE]).startswith("unknown_service"):
-        found[names.SERVICE] = application.get(names.SERVICE, found[names.SERVICE])
-    found = {**application, **found}
+        found[names.SERVICE] = theirs.get(names.SERVICE, found[names.SERVICE])
+    found = {**theirs, **found}
     found.setdefault(names.ENVIRONMENT, found.get("deployment.environment", names.DEFAULT_ENVIRONMENT))
     return Resource({text(key): attribute(value) for key, value in found.items()})
 
@@ -72,7 +72,8 @@ class Pipeline:
         collector = CollectorClient(resource)
         if collector.signals:
             self._destinations.append(Destination("collector", collector.signals, batch))
-        self._collector = collector.traces_endpoint or "none"
+        self._served = (collector.traces_endpoint or "none",)
+        self._content = content
         self.sorter = Worker("telemetry", self._sort, destinations.INTERVAL / 5)
         self.senders = [destination.worker for destination in self._destinations]
 
@@ -96,10 +97,14 @@ class Pipeline:
 
     def emit(self, span: LiveSpan) -> None:
         """Queue a finished span, and give it to the application's own exporters."""
-        self._finished.append(span)
+        if span.attributes.get(names.KIND) == names.MODEL_CALL:
+            span.reported_elsewhere = application.is_reported_elsewhere(span)
+        self._finished.append(application.annotated(span) if self._content else span)
         processors = getattr(trace.get_tracer_provider(), "_active_span_processor", None)
-        if processors is not None:
-            self._share(span, processors)
+        if processors is not None and span.flags.sampled:
+            application.share(span, processors, self._resource, self._served)
+        span.annotations = ()
+        span.application_span = None
 
     def log(self, level: int, message: str) -> None:
         """Queue one of the guard's own log records."""
@@ -112,16 +117,6 @@ class Pipeline:
     def _export_record(self, record: logging.LogRecord) -> None:
         if record.levelno >= (self._log_level or 0) and record.name != "reknit" and self._owns_logs():
             self._offer("logs", [logs.of_application(record)])
-
-    def _share(self, span: LiveSpan, processors: Any) -> None:
-        """Give the span to the application's own exporters, whose traces would otherwise have holes."""
-        readable = sdk.readable_span(span, self._resource)
-        for processor in getattr(processors, "_span_processors", ()):
-            if getattr(getattr(processor, "span_exporter", None), "_endpoint", None) != self._collector:
-                try:
-                    processor.on_end(readable)
-                except Exception:
-                    logging.getLogger("reknit").debug("A span processor failed", exc_info=True)
 
     def _sort(self) -> None:
         last = self.sorter.stopping

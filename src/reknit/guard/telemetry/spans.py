@@ -14,7 +14,9 @@ from typing import Any, Final
 
 import msgspec
 from opentelemetry import context, trace
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags, TraceState
+
+from reknit.guard.telemetry.current_span import CurrentSpan
 
 ATTEMPT: Final = "reknit.attempt"  # 2 on the first repeat of a call that failed
 CLIENT_RETRIES: Final = "reknit.client_retries"  # made by the provider's client, inside one call
@@ -36,6 +38,11 @@ class LiveSpan(trace.Span):
     ended = 0
     later: Callable[["LiveSpan"], dict[str, Any]] | None = None  # gives attributes too slow for the caller's thread
     flags = TraceFlags(TraceFlags.SAMPLED)
+    trace_state: TraceState | None = None
+    application_span: trace.Span | None = None  # the nearest one around it
+    annotations: tuple[Callable[[trace.Span], object], ...] = ()  # what the application wrote while it was current
+    begins_trace = True  # no span of the application's, here or in another service, is above it
+    reported_elsewhere = False  # a model call that another instrumentor has a span of
     _context: SpanContext | None = None
     _token: Token[context.Context] | None = None
     _attached: context.Context | None = None
@@ -49,21 +56,45 @@ class LiveSpan(trace.Span):
         self.parent_id: int | None
         if parent is None:
             parent = trace.get_current_span()
-            # A thread that a run once started is not in its trace for ever.
-            if type(parent) is LiveSpan and parent.ended:
-                parent = trace.INVALID_SPAN
+            if type(parent) is CurrentSpan:
+                # A thread that a run once started is not in its trace for ever.
+                parent = trace.INVALID_SPAN if parent.span.ended else parent.span
         if type(parent) is LiveSpan:
-            self.trace_id = parent.trace_id
-            self.parent_id = parent.span_id
-            self.flags = parent.flags
-        elif (above := parent.get_span_context()).is_valid:
+            self.join_trace(parent)
+        else:
+            self._begin_under(parent)
+        self.started = time_ns()
+
+    def join_trace(self, parent: "LiveSpan") -> None:
+        """Become a child of another of the guard's spans."""
+        self.trace_id = parent.trace_id
+        self.parent_id = parent.span_id
+        self.flags = parent.flags
+        if not parent.begins_trace:
+            self.begins_trace = False
+            self.trace_state = parent.trace_state
+            self.application_span = parent.application_span
+
+    def _begin_under(self, parent: trace.Span) -> None:
+        """The sampled flag is the application's choice, and binds only its own spans and exporters."""
+        above = parent.get_span_context()
+        if above.is_valid:
             self.trace_id = above.trace_id
             self.parent_id = above.span_id
             self.flags = above.trace_flags
+            self.trace_state = above.trace_state
+            self.application_span = parent
+            self.begins_trace = False
+            if not above.is_remote:
+                return
         else:
             self.trace_id = _ids.getrandbits(128) or 1
             self.parent_id = None
-        self.started = time_ns()
+        sampler = application_sampler()
+        if sampler is not None:
+            around = trace.set_span_in_context(parent)
+            decision = sampler.should_sample(around, self.trace_id, self.name, trace.SpanKind.INTERNAL, self.attributes)
+            self.flags = TraceFlags(TraceFlags.SAMPLED if decision.decision.is_sampled() else TraceFlags.DEFAULT)
 
     @property
     def id(self) -> str:
@@ -79,7 +110,7 @@ class LiveSpan(trace.Span):
 
     def activate(self) -> None:
         """Make it OpenTelemetry's current span."""
-        self._attached = trace.set_span_in_context(self)
+        self._attached = trace.set_span_in_context(CurrentSpan(self))
         self._token = context.attach(self._attached)
 
     def deactivate(self) -> None:
@@ -89,7 +120,7 @@ class LiveSpan(trace.Span):
         self._token = None
         self._attached = None
         # It is not current in another task that closes its generator. The first test is only quicker than the second.
-        if token is not None and (token.var.get() is attached or trace.get_current_span() is self):
+        if token is not None and (token.var.get() is attached or current_span() is self):
             try:
                 token.var.reset(token)
             except ValueError:  # ended in a copy of the context that began it
@@ -99,7 +130,7 @@ class LiveSpan(trace.Span):
     def get_span_context(self) -> SpanContext:
         """Its ids, as OpenTelemetry holds them."""
         if self._context is None:
-            self._context = SpanContext(self.trace_id, self.span_id, False, self.flags)
+            self._context = SpanContext(self.trace_id, self.span_id, False, self.flags, self.trace_state)
         return self._context
 
     def is_recording(self) -> bool:
@@ -144,6 +175,17 @@ class LiveSpan(trace.Span):
     def record_exception(self, exception: BaseException, *args: Any, **kwargs: Any) -> None:
         """Add an event with the exception's type. Its message may quote content, and is left out."""
         self.add_event("exception", {"exception.type": type(exception).__name__})
+
+
+def current_span() -> trace.Span:
+    """OpenTelemetry's current span; if it stands for one of the guard's, that one itself."""
+    span = trace.get_current_span()
+    return span.span if type(span) is CurrentSpan else span
+
+
+def application_sampler() -> Any:
+    """The sampler of the application's global tracer provider, if it has set one."""
+    return getattr(trace.get_tracer_provider(), "sampler", None)
 
 
 def text(value: object, limit: int = 4096) -> str:

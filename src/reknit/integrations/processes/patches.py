@@ -1,0 +1,81 @@
+"""Mark the work that a run with limits hands to another process, so that its calls are refused there."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from reknit import startup
+from reknit.guard.lost_runs import LostRun, lost, lost_by_leaving
+from reknit.guard.runs import current
+from reknit.integrations.handoffs import NO_RUN, outside_any_run
+from reknit.integrations.processes import PATCH
+from reknit.integrations.threads.patches import POOL_METHODS, starting_workers
+
+
+def patch(module: ModuleType) -> None:
+    """Patch one of the modules that start processes or feed them."""
+    match module.__name__:
+        case "multiprocessing.process":
+            module.BaseProcess.start = _start(module.BaseProcess.start)
+        case "multiprocessing.queues":
+            module.Queue.get = _get(module.Queue.get)
+            module.SimpleQueue.get = _get(module.SimpleQueue.get)
+        case "concurrent.futures.process":
+            module.ProcessPoolExecutor.submit = _submit(module.ProcessPoolExecutor.submit, ())
+        case "multiprocessing.pool":
+            module.Pool.__init__ = starting_workers(module.Pool.__init__)
+            for name in POOL_METHODS:
+                setattr(module.Pool, name, _submit(getattr(module.Pool, name), module.ThreadPool))
+
+
+def leaving() -> LostRun | None:
+    """The run that work would lose by going to another process from here."""
+    return lost_by_leaving(current.get()) if PATCH.enabled else None
+
+
+def _call_as_lost(run: LostRun, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    startup.start_unconnected()  # a spawned worker may never call `init`
+    return NO_RUN._replace(lost_run=run).call(function, *args, **kwargs)
+
+
+def _start(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def start(self: Any) -> None:
+        run = leaving()
+        if run is None or "run" in vars(self):
+            return original(self)
+        self.run = partial(_call_as_lost, run, type(self).run, self)
+        try:
+            return original(self)
+        finally:
+            with suppress(AttributeError):
+                del self.run
+
+    return start
+
+
+def _submit(original: Callable[..., Any], of_threads: type | tuple[()]) -> Callable[..., Any]:
+    @wraps(original)
+    def submit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = None if isinstance(self, of_threads) else leaving()
+        if run is None or not (args or "func" in kwargs):
+            return original(self, *args, **kwargs)
+        function = args[0] if args else kwargs.pop("func")
+        return outside_any_run(original, self, partial(_call_as_lost, run, function), *args[1:], **kwargs)
+
+    return submit
+
+
+def _get(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A process that takes jobs from a queue serves whoever puts them there, and not only the run that started it."""
+
+    @wraps(original)
+    def get(*args: Any, **kwargs: Any) -> Any:
+        item = original(*args, **kwargs)
+        if lost.get() is not None:
+            lost.set(None)
+        return item
+
+    return get

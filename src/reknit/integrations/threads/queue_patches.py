@@ -1,0 +1,116 @@
+"""Have a worker that one run happened to start serve each job from its queue in the run that queued that job.
+
+A queue may also hold results, or things that are borrowed and given back. So a thread or task leaves the run that
+started it only once the queue has brought it a job of that run's, or that run has ended.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any, Final
+from weakref import WeakSet
+
+from reknit.guard.current_frame import task_or_thread
+from reknit.guard.runs import Frame, current
+from reknit.integrations.handoffs import NO_RUN, Handoff, handoff
+from reknit.integrations.threads import PATCH
+from reknit.protocol import names
+
+_ATTRIBUTE: Final = "_reknit_jobs"
+_MOST_ORPHANS: Final = 1024  # origins of items that left the queue by some other way than `get`
+
+
+class _Jobs:
+    """Where the items in one queue came from, and who takes them."""
+
+    def __init__(self) -> None:
+        self.origins: dict[int, deque[Handoff | None]] = {}  # by the item's id; None for one that was given back
+        self.lock = threading.RLock()
+        self.takers: WeakSet[object] = WeakSet()
+        self.workers: WeakSet[object] = WeakSet()
+
+    def forget(self, item: object, *, latest: bool = False) -> Handoff | None:
+        """Remove an item's origin, and give it."""
+        origins = self.origins.get(id(item))
+        if not origins:
+            return NO_RUN
+        origin = origins.pop() if latest else origins.popleft()
+        if not origins:
+            del self.origins[id(item)]
+        return origin
+
+
+def patch(module: ModuleType) -> None:
+    """Patch `queue` or `asyncio.queues`."""
+    kind = module.Queue
+    if kind.__module__ != module.__name__:  # gevent's, which cannot be changed
+        return
+    put, get = ("put", "get") if module.__name__ == "queue" else ("put_nowait", "get_nowait")
+    setattr(kind, put, _put(getattr(kind, put), module.LifoQueue))
+    setattr(kind, get, _get(getattr(kind, get), module.LifoQueue))
+
+
+def _jobs_of(queue: Any) -> _Jobs | None:
+    """Nothing is kept for a queue that no run has touched."""
+    jobs: _Jobs | None = vars(queue).get(_ATTRIBUTE)
+    if jobs is None and PATCH.enabled and current.get() is not None:
+        jobs = vars(queue).setdefault(_ATTRIBUTE, _Jobs())
+    return jobs
+
+
+def _put(original: Callable[..., None], stack: type) -> Callable[..., None]:
+    @wraps(original)
+    def put(self: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+        jobs = None if isinstance(self, stack) else _jobs_of(self)  # a stack is how connections are pooled
+        if jobs is None:
+            return original(self, item, *args, **kwargs)
+        origin = None if task_or_thread() in jobs.takers else handoff() or NO_RUN
+        with jobs.lock:
+            if len(jobs.origins) > _MOST_ORPHANS and not self.qsize():
+                jobs.origins.clear()
+            jobs.origins.setdefault(id(item), deque()).append(origin)
+        try:
+            return original(self, item, *args, **kwargs)
+        except BaseException:
+            with jobs.lock:
+                jobs.forget(item, latest=True)
+            raise
+
+    return put
+
+
+def _get(original: Callable[..., Any], stack: type) -> Callable[..., Any]:
+    @wraps(original)
+    def get(self: Any, *args: Any, **kwargs: Any) -> Any:
+        item = original(self, *args, **kwargs)
+        jobs = None if isinstance(self, stack) else _jobs_of(self)
+        if jobs is not None:
+            _take(jobs, item)
+        return item
+
+    return get
+
+
+def _take(jobs: _Jobs, item: object) -> None:
+    caller = task_or_thread()
+    with jobs.lock:
+        origin = jobs.forget(item)
+        jobs.takers.add(caller)
+    frame = current.get()
+    if origin is None or _is_fork(frame) or _is_fork(origin.frame):  # rewind follows a fork's jobs itself
+        return
+    if frame is not None and frame.run.opener == id(caller) and frame.run.ended is None:
+        return
+    if caller in jobs.workers or _serves_others(frame, origin.frame):
+        jobs.workers.add(caller)
+        origin.adopt()
+
+
+def _serves_others(own: Frame | None, origin: Frame | None) -> bool:
+    return own is not None and origin is not None and (origin.run is own.run or own.run.ended is not None)
+
+
+def _is_fork(frame: Frame | None) -> bool:
+    return frame is not None and names.FORK_OF in frame.run.stamps
