@@ -444,11 +444,11 @@ def elsewhere(request):
         with fork.Pool(1) as pool:
             yield pool.apply
     else:
-        app = celery.Celery(broker="memory://", backend="cache+memory://", set_as_current=False)
+        app = celery.Celery(broker="memory://localhost", backend="cache+memory://", set_as_current=False)
         app.conf.update(broker_transport_options={"polling_interval": 0.01}, worker_hijack_root_logger=False)
-        tasks = {function: app.task(function, shared=False) for function in (attempt, in_own_run)}
+        tasks = {function: app.task(function, shared=False, lazy=False) for function in (attempt, in_own_run)}
         worker = app.WorkController(pool_cls="solo", without_heartbeat=True, without_mingle=True, without_gossip=True)
-        threading.Thread(target=worker.start, daemon=True).start()
+        threading.Thread(target=lambda: (app.set_current(), worker.start()), daemon=True).start()
         yield lambda function: tasks[function].delay().get(30, interval=0.01, disable_sync_subtasks=False)
         worker.stop()
 
