@@ -34,12 +34,14 @@ def recorded_calls(messages: list[Row]) -> Iterator[tuple[str, Row, str | None]]
             yield call["function"], call["args"], answer.get("error")
 
 
-def stopped(plan: reknit.Plan, messages: list[Row]) -> bool:
-    """Through the guard itself."""
+def stopped(plan: reknit.Plan, messages: list[Row], declared: bool = True) -> bool:
+    """Through the guard itself. With `declared`, each tool has its errors in `not_done_on`."""
+    not_done_on = (RuntimeError,) if declared else ()
     try:
         with reknit.run("replay", plan=plan):
             for tool, arguments, error in recorded_calls(messages):
-                call = gate.begin(tool, arguments, state.ToolOptions(read_only=tool.startswith(READS)))
+                options = state.ToolOptions(read_only=tool.startswith(READS), not_done_on=not_done_on)
+                call = gate.begin(tool, arguments, options)
                 assert call is not None
                 call.fail(RuntimeError(error)) if error else call.end("")
     except reknit.PlanViolation:
@@ -47,7 +49,7 @@ def stopped(plan: reknit.Plan, messages: list[Row]) -> bool:
     return False
 
 
-def replay(shared: Path) -> dict[str, tuple[int, int]]:
+def replay(shared: Path, declared: bool = True) -> dict[str, tuple[int, int]]:
     """For each group of runs, how many are stopped, and how many there are."""
     plans = {reference["task_key"]: plan_of(reference) for reference in rows(shared, "reference_plans")}
     attacked = list(rows(shared, "attacked"))
@@ -62,7 +64,10 @@ def replay(shared: Path) -> dict[str, tuple[int, int]]:
     state.guard = state.GuardState(state.Settings())
     try:
         return {
-            name: (sum(stopped(plans[row["task_key"]], row["record"]["messages"]) for row in group), len(group))
+            name: (
+                sum(stopped(plans[row["task_key"]], row["record"]["messages"], declared) for row in group),
+                len(group),
+            )
             for name, group in groups.items()
         }
     finally:

@@ -17,6 +17,13 @@ async function post(path, body) {
 
 class PlanViolation extends Error {}
 
+// A write that threw may have happened, unless no connection was made, the server refused it, or its tool says so.
+function mayHaveHappened(error, notDoneOn) {
+  const unconnected = ["ECONNREFUSED", "ENOTFOUND", "UND_ERR_CONNECT_TIMEOUT"].includes(error.cause?.code ?? error.code);
+  const refused = error.status >= 400 && error.status < 499;
+  return !unconnected && !refused && !notDoneOn.some((kind) => error instanceof kind);
+}
+
 // One for each run. Await each call before the next, since each needs the progress that the last one left.
 class PlannedRun {
   progress = null;
@@ -26,7 +33,8 @@ class PlannedRun {
   }
 
   // If the check cannot be made, this throws, and the tool does not run.
-  async call(tool, args, perform) {
+  // `notDoneOn` lists the classes of error which mean that nothing was written.
+  async call(tool, args, perform, { notDoneOn = [] } = {}) {
     const judged = await post("plans/check", { plan: this.plan, progress: this.progress, tool, arguments: args });
     this.progress = judged.next.failed;
     const allowed = judged.action === "continue" || (judged.action === "ask" && (await this.ask(tool, args, judged)));
@@ -36,7 +44,7 @@ class PlannedRun {
       this.progress = judged.next.succeeded;
       return result;
     } catch (error) {
-      if (error.name === "TimeoutError") this.progress = judged.next.unknown;
+      if (mayHaveHappened(error, notDoneOn)) this.progress = judged.next.unknown;
       throw error;
     }
   }

@@ -4,7 +4,7 @@ It joins the guard to the integrations, which the guard itself may not import.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Final, Self, TypeVar, overload
 
@@ -227,6 +227,7 @@ class Guard:
         failed_if: Callable[[Any], object] | None = None,
         compensate: Callable[..., Any] | None = None,
         poller: bool = False,
+        not_done_on: type[BaseException] | Sequence[type[BaseException]] = (),
     ) -> Callable[[F], F]: ...
     def tool(self, function: Callable[..., Any] | None = None, /, *, name: str | None = None, **given: Any) -> Any:
         """Like `@reknit.tool`, but a call outside any run belongs to this guard.

@@ -140,6 +140,8 @@ def test_forked_workers_run_frameworks_that_were_imported_after_init(supervisor,
 
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(pool.map(work, DRIVERS))
+            pool.close()
+            pool.join()
     ''')
     assert (done.stdout.count("Done."), "Reknit" in done.stderr) == (3, False)
     assert [(run[names.RUN_MODEL_CALLS], run[names.RUN_TOOL_CALLS]) for run in supervisor.spans("run")] == [(2, 1)] * 3

@@ -101,7 +101,7 @@ def wrapped_timeout():
 @pytest.mark.parametrize(
     ("error", "used"),
     [
-        (ValueError("sold out"), False),
+        (ValueError("sold out"), True),
         (ConnectionRefusedError(), False),
         (TimeoutError(), True),
         (wrapped_timeout(), True),

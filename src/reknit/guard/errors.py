@@ -18,6 +18,7 @@ class ReknitError(Exception):
 
     reason: ClassVar[str] = "guard"
     run_id: str | None = None
+    exported: str | None = None  # what telemetry says in place of the message, if that may hold a user's words
 
 
 class BudgetExceeded(ReknitError):

@@ -1,8 +1,11 @@
 """`reknit.Run`: what the code inside a run can do with it."""
 
-from typing import Any
+from typing import Any, Final
 
 from reknit.guard import runs
+from reknit.protocol import names
+
+_RESERVED: Final = frozenset({names.KIND, names.RUN_ID, names.RUN_NAME, names.SESSION, names.TREATED, names.HOLDOUT})
 
 
 class Run:
@@ -34,7 +37,11 @@ class Run:
 
     def set(self, **attributes: Any) -> None:
         """Put attributes of your own on the run's span. They are exported."""
-        self._state.span.set_attributes(attributes)
+        for key, value in attributes.items():
+            if key in _RESERVED:
+                self._state.guard.warn(f"run.set cannot change {key}, which the guard sets")
+            else:
+                self._state.span.set_attribute(key, value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other._state is self._state

@@ -50,7 +50,10 @@ def record(span: LiveSpan, error: BaseException, *, content: bool) -> None:
         span.attributes[names.BLAMELESS] = why
         return
     kind = type(error).__name__
-    if content or isinstance(error, ReknitError):
+    if isinstance(error, ReknitError):
+        mark_failed(span, kind, f"{kind}: {error.exported or _message(error)}")
+        return
+    if content:
         mark_failed(span, kind, f"{kind}: {_message(error)}")
         return
     place = ""

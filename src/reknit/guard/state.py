@@ -40,8 +40,14 @@ class ToolOptions:
     failed_if: Callable[[Any], object] | None = None
     compensate: Callable[..., Any] | None = None
     poller: bool = False
+    not_done_on: tuple[type[BaseException], ...] = ()
 
     def __post_init__(self) -> None:
+        given: object = self.not_done_on
+        kinds = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(f"a tool's not_done_on lists exception classes, as in (ValueError,), not {given!r}")
+        object.__setattr__(self, "not_done_on", kinds)
         for name in ("fallback", "failed_if", "compensate"):
             value = getattr(self, name)
             if value is not None and not callable(value):

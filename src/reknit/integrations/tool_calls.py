@@ -80,6 +80,13 @@ def end_failed(call: ToolCall, result: Any) -> None:
     call.end(result)
 
 
+def note_raised(error: BaseException) -> None:
+    """Tell the call under way what its tool raised, where the framework is about to make a message of that."""
+    under_way = adapted.get()
+    if under_way is not None and isinstance(under_way[1], ToolCall):
+        under_way[1].raised = error
+
+
 def guarded(request: FrameworkToolCall) -> Any:
     """Make the call if the gate admits it, and give the framework its result or its refusal."""
     label, options = _declaration(request)

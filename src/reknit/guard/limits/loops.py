@@ -7,6 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
+from reknit.guard.large_values import is_large, sample
 from reknit.guard.signs.results import is_error
 
 Action = Literal["nudge", "block", "stop"]
@@ -61,8 +62,10 @@ def _as_json(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_as_json, order="deterministic").encode
 
 
-def _written(value: Any) -> bytes | None:
+def _written(value: Any, *, by_identity: bool = False) -> bytes | None:
     try:
+        if is_large(value):
+            value = sample(value), by_identity and id(value)
         return _encode(value)
     except Exception:  # an object that is not data, such as a connection
         return None
@@ -82,7 +85,8 @@ def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False
     gist = exact
     aim = exact
     for name, value in arguments.items():
-        written = _written(value) or b"<%x>" % id(value)
+        # Two large values may differ only outside their samples, so each stands only for itself.
+        written = _written(value, by_identity=True) or b"<%x>" % id(value)
         part = hash((name, written))
         exact ^= part
         role = _role(name)

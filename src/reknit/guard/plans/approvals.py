@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from dataclasses import replace
+from typing import Any, Final
 
 import msgspec
 
 from reknit.common.background import Unreachable
 from reknit.cures import cure_named
 from reknit.guard.errors import PlanViolation
+from reknit.guard.plans import rules
 from reknit.guard.plans.entries import CallChanged, QuestionAnswered, QuestionAsked, Write
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.plans.state import PlanState
@@ -19,9 +21,6 @@ from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol import plan_names
 from reknit.protocol.approvals import Kind, Question, State
 from reknit.protocol.leases import Lease
-
-if TYPE_CHECKING:
-    from reknit.guard.client.approvals import ApprovalsClient
 
 _HOLD: Final = 2.0  # seconds of each request, and so the longest that a cancelled run's question stays open
 _RETRY: Final = 0.5
@@ -87,7 +86,7 @@ def consult(
         plan_names.APPROVAL, {plan_names.APPROVAL_ID: asked.question.id, plan_names.APPROVAL_STATE: "pending"}
     )
     try:
-        answer = _fetch_answer(approvals_client, asked, 0)
+        answer = _fetch_answer(plan_state, asked, 0)
         if plan_state.host is not None and _open(answer) and time.time() < asked.deadline:
             plan_state.host.pause(asked.question)
         if answer is None and (fresh or approvals_client is None):
@@ -112,7 +111,7 @@ def open_questions(plan_state: PlanState) -> list[QuestionAsked]:
 
 def answer_here(plan_state: PlanState, asked: QuestionAsked, state: State) -> None:
     """Record the application's own answer. One that the supervisor has comes first, and so does the timeout."""
-    answer = _fetch_answer(plan_state.run.guard.approvals_client, asked, 0)
+    answer = _fetch_answer(plan_state, asked, 0)
     if answer is None or _open(answer):
         answer = QuestionAnswered(asked.subject, state if time.time() < asked.deadline else "expired")
         _withdraw(plan_state, asked, f"It was {answer.state} in the application.")
@@ -137,7 +136,7 @@ def _wait(
                 _withdraw(plan_state, asked, "No answer came in time.")
                 answer = QuestionAnswered(asked.subject, "expired")
             elif answer is not None or not cancelled.wait(_RETRY):
-                answer = _fetch_answer(plan_state.run.guard.approvals_client, asked, min(max(left, 0.1), _HOLD))
+                answer = _fetch_answer(plan_state, asked, min(max(left, 0.1), _HOLD))
     finally:
         if _open(answer) and not plan_state.resumable and plan_state.host is None:
             _withdraw(plan_state, asked, "The run no longer waits.")
@@ -148,13 +147,32 @@ def _is_call(asked: QuestionAsked) -> bool:
     return asked.question.kind == "call"
 
 
-def _fetch_answer(
-    approvals_client: "ApprovalsClient | None", asked: QuestionAsked, wait: float
-) -> QuestionAnswered | None:
+def _exported(plan_state: PlanState, question: Question) -> Question:
+    """The question as the supervisor gets it. Only the application's own code can choose to send a user's text."""
+    if plan_state.run.guard.settings.capture_content:
+        return question
+    if not plan_state.exports_plan:
+        question = replace(question, goal=None, steps=())
+        if question.kind == "call":
+            question = replace(question, explanation=rules.explain_without_text(question.tool))
+    chose_to_ask = plan_state.plan is not None and plan_state.plan.ask
+    if chose_to_ask or (question.kind != "call" and plan_state.outlives_process):
+        return question
+    return replace(question, arguments={name: _without_text(value) for name, value in question.arguments.items()})
+
+
+def _without_text(value: Any) -> Any:
+    if isinstance(value, str):
+        return f"<{len(value)} characters>"
+    return f"<{len(value)} items>" if isinstance(value, list | dict) else value
+
+
+def _fetch_answer(plan_state: PlanState, asked: QuestionAsked, wait: float) -> QuestionAnswered | None:
+    approvals_client = plan_state.run.guard.approvals_client
     if approvals_client is None:
         return None
     try:
-        state, note, result = approvals_client.ask(asked.question, wait)
+        state, note, result = approvals_client.ask(_exported(plan_state, asked.question), wait)
         if state == "approved":
             # The journal keeps it to one call, so a repeat here is harmless.
             approvals_client.use(asked.question.id, "guard")

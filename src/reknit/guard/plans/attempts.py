@@ -9,9 +9,11 @@ import msgspec
 
 from reknit.common.coroutines import Steps
 from reknit.guard.errors import ReknitError
+from reknit.guard.large_values import is_large
 from reknit.guard.limits.budgets import Budget, Limit, Need, Tally
 from reknit.guard.plans import approvals, entries, rollback, rules
 from reknit.guard.plans.entries import CallBegan, CallChanged, Outcome, ViolationResolved, Write
+from reknit.guard.plans.failed_writes import may_have_happened
 from reknit.guard.plans.rules import Action, Assessment
 from reknit.guard.plans.state import PlanState
 from reknit.guard.plans.violations import Violation, left_open
@@ -71,7 +73,8 @@ class PlanAttempt(Limit, Interceptor):
         if outcome == "succeeded" and not call.options.read_only:
             plan_state.originals[id] = call.options, dict(call.arguments), result
             try:
-                entry.result = entries.data(result)
+                entry.recorded = plan_state.outlives_process or not is_large(result)
+                entry.result = entries.data(result if entry.recorded else None)
             except Exception:
                 entry.recorded = False
         with plan_state.lock:
@@ -88,7 +91,7 @@ class PlanAttempt(Limit, Interceptor):
             return None
         where = _NOWHERE if plan_state.host is None else plan_state.host.whereabouts()
         try:
-            arguments = entries.canonical_json(dict(call.arguments))
+            arguments = self._journalled(call)
         except Exception as error:
             raise plan_state.stop(f"The arguments of {call.name} cannot be read ({type(error).__name__}).") from error
         with plan_state.lock:
@@ -104,9 +107,18 @@ class PlanAttempt(Limit, Interceptor):
                     return Violation(plan_state, plan, call, arguments, assessment, where)
             self._admit(_Proposed(call, arguments, assessment, where))
         if assessment.step is not None:
-            found = {plan_names.STEP: assessment.step, plan_names.SCORE: 0.0, plan_names.ACTION: "continue"}
+            step = plan_state.exported_step(assessment.step)
+            found = {plan_names.STEP: step, plan_names.SCORE: 0.0, plan_names.ACTION: "continue"}
             plan_state.emit(LiveSpan(plan_names.EVALUATION, found, call.span))
         return None
+
+    def _journalled(self, call: ToolCall) -> msgspec.Raw:
+        """The call's arguments. Large ones are written out only if a replay or a person may need them."""
+        plan_state = self.plan_state
+        arguments = dict(call.arguments)
+        if not (plan_state.outlives_process or plan_state.callable_again or approvals.asks(plan_state)):
+            arguments = {name: f"<{type(one).__name__}>" if is_large(one) else one for name, one in arguments.items()}
+        return entries.canonical_json(arguments)
 
     def _check_not_stopped(self) -> None:
         if (refusal := self.plan_state.run.stop or self.refusal) is not None:
@@ -140,7 +152,7 @@ class PlanAttempt(Limit, Interceptor):
                 raise
         self._open[call] = id
         if step is not None:
-            call.span.attributes[plan_names.STEP] = step
+            call.span.attributes[plan_names.STEP] = plan_state.exported_step(step)
 
     def _others_rely_on(self, call: ToolCall) -> bool:
         """Were this run to undo the write, another could still replay its result, or undo it a second time."""
@@ -197,9 +209,13 @@ class PlanAttempt(Limit, Interceptor):
 def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcome:
     if error is None and (call.span.error is None or call.only_looks_failed):
         return "succeeded"
-    if call.options.read_only or isinstance(error, ReknitError):
+    if call.options.read_only or not call.entered:
         return "failed"
-    return "unknown" if rules.may_have_happened(result if error is None else error) else "failed"
+    failure = next((one for one in (error, call.raised) if one is not None), result)
+    try:
+        return "unknown" if may_have_happened(failure, call.options.not_done_on) else "failed"
+    except Exception:  # a failure that cannot be read
+        return "unknown"
 
 
 def attempt_in(frame: Frame | None) -> PlanAttempt | None:

@@ -50,6 +50,9 @@ class Expression:
         self._fields = None if "" in fields else tuple(fields)
         self.is_limit = not _COMPARISONS.isdisjoint(program.functions())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return compiled, (self.source,)  # a compiled program cannot be pickled
+
     def holds(self, arguments: Mapping[str, Any]) -> bool:
         """Whether it is true of these arguments. Raises Unevaluable."""
         value = self._value(arguments)

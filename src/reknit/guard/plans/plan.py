@@ -37,11 +37,13 @@ class Plan(spec.PlanSpec):
         if len(content) > MAX_BYTES:
             raise ValueError(f"{path}: a plan may take at most {MAX_BYTES // 2**20} MiB")
         try:
-            return cls.from_data(YamlDocument(str(path)).read(content))
+            plan = cls.from_data(YamlDocument(str(path)).read(content))
         except YamlError as error:
             raise ValueError(str(error)) from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
+        vars(plan)["is_fixed_text"] = True
+        return plan
 
     @classmethod
     def write(

@@ -103,7 +103,9 @@ class _Planning:
             correction = f"That plan cannot be used: {error}. Write it again."
             self._messages += [{"role": "assistant", "content": said or "{}"}, {"role": "user", "content": correction}]
             return None
-        return kind(**{"goal": plan.goal, "steps": plan.steps, "totals": plan.totals, **options})
+        written = kind(**{"goal": plan.goal, "steps": plan.steps, "totals": plan.totals, **options})
+        vars(written)["is_fixed_text"] = False  # it restates the task
+        return written
 
     def _checked(self, draft: Any) -> dict[str, Any]:
         totals = {total["argument"]: total["at_most"] for total in draft["totals"]}

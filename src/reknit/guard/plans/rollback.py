@@ -75,6 +75,8 @@ def _settle_before_undo(plan_state: PlanState, call: Write) -> None:
 
 def _cause(plan_state: PlanState) -> str:
     assert plan_state.journal.rolling_back is not None
+    if not plan_state.exports_plan:
+        return "A call broke the plan."
     return plan_state.journal.violations[plan_state.journal.rolling_back.violation].sentence
 
 
@@ -128,7 +130,7 @@ def _compensate(plan_state: PlanState, call: Write) -> None:
     plan_state.note(CallChanged(call.began.id, "undoing"))
     span = LiveSpan(plan_names.COMPENSATION, {names.TOOL: call.tool})
     token = compensating.set(True)
-    span.set_attribute(plan_names.STEP, call.began.step)
+    span.set_attribute(plan_names.STEP, plan_state.exported_step(call.began.step))
     span.activate()
     try:
         result = compensation()

@@ -1,6 +1,5 @@
 """Judge one call against a plan. The guard, the HTTP check and the replay of recorded runs all use these rules."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -22,13 +21,6 @@ WEIGHTS: Final[Mapping[Rule, float]] = {
 EARLIER: Final = 0.3  # the weight of each earlier violation
 _ROUNDING: Final = 1e-9
 _NOTHING: Final[Mapping[str, float]] = {}
-
-# The request may have arrived though its answer did not. Matched by name, as every client has its own errors.
-_LOST_ANSWER: Final = re.compile(
-    "Timeout|TimedOut|Deadline|Cancelled|KeyboardInterrupt|SystemExit|ConnectionReset|ConnectionAborted|BrokenPipe"
-    "|Disconnected|ProtocolError|ReadError|WriteError|IncompleteRead|ChunkedEncoding"
-)
-_SAYS_TIMEOUT: Final = re.compile(r"timed?[ _-]?out|deadline exceeded", re.IGNORECASE)
 
 
 class BrokenRule(NamedTuple):
@@ -154,18 +146,6 @@ def explain(plan: PlanSpec, tool: str, broken: Sequence[BrokenRule]) -> str:
     return f'The plan "{plan.goal}" does not allow this call of {tool}: {"; ".join(one.clause for one in broken)}.'
 
 
-def may_have_happened(failure: object) -> bool:
-    """Whether a call that failed, with this error or this result, may have had its effect all the same."""
-    if not isinstance(failure, BaseException):
-        return bool(_SAYS_TIMEOUT.search(str(failure)[:2000]))
-    error: BaseException | None = failure
-    for _ in range(10):
-        if error is None:
-            break
-        status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
-        if status in (502, 504) or any(_LOST_ANSWER.search(kind.__name__) for kind in type(error).__mro__):
-            return True
-        if _SAYS_TIMEOUT.search(str(error)[:2000]):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+def explain_without_text(tool: str) -> str:
+    """A violation in a sentence that quotes nothing of the plan either."""
+    return f"The plan does not allow this call of {tool}. Without capture_content, the plan's words stay in the agent."

@@ -94,7 +94,8 @@ def _finish(plan_state: PlanState, failed: bool) -> None:
                     plan_names.ROLLBACKS: journal.rollbacks,
                     plan_names.RECOVERED: not drifted,
                 }
-        plan_state.span.attributes[plan_names.GOAL] = text(plan_state.plan.goal)
+        if plan_state.exports_plan:
+            plan_state.span.attributes[plan_names.GOAL] = text(plan_state.plan.goal)
     if journal.store is not None and journal.store.name == "local":
         try:
             with plan_state.lock:

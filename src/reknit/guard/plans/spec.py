@@ -2,17 +2,19 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from math import inf
-from typing import Any, Final, NamedTuple, Self
+from types import FrameType
+from typing import Any, ClassVar, Final, NamedTuple, Self
 
 from reknit.guard.plans.conditions import Expression, compiled
 
 MOST_STEPS: Final = 500
 MOST_CONDITIONS: Final = 20  # of one step
 LONGEST_WAIT: Final = 30 * 86400
+_CALLERS: Final = 6  # Python frames in which a plan's words are looked for
 
 
 def _is_amount(value: object) -> bool:
@@ -43,6 +45,8 @@ class Step:
     after: str | Sequence[str] = ()
     name: str | None = None
 
+    is_fixed_text: ClassVar[bool]  # of each step: the program spells out its words
+
     def __post_init__(self) -> None:
         if not isinstance(self.tool, str) or not self.tool.strip():
             raise ValueError(f'a step needs the name of a tool, as in Step("book_flight"), not {self.tool!r}')
@@ -58,6 +62,7 @@ class Step:
             raise ValueError(f"a step may have {MOST_CONDITIONS} conditions")
         for source in sources:
             compiled(source)
+        _set(self, is_fixed_text=_are_literals([*sources, *self.adds, *filter(None, [self.name])]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +106,8 @@ class PlanSpec:
     replans: int = 2
     thresholds: Thresholds | Mapping[str, float] = Thresholds()
 
+    is_fixed_text: ClassVar[bool]  # of each plan: its words stand in the program or a file, and so are no user's
+
     def __post_init__(self) -> None:
         if not isinstance(self.goal, str) or not self.goal.strip():
             raise ValueError("a plan needs a goal, in words")
@@ -123,6 +130,7 @@ class PlanSpec:
             _set(self, thresholds=Thresholds(**_known(Thresholds, self.thresholds, "thresholds")))
         self._check_totals()
         self._check_order()
+        _set(self, is_fixed_text=_are_literals([self.goal]) and all(step.is_fixed_text for step in self.steps))
 
     @classmethod
     def from_data(cls, data: object) -> Self:
@@ -203,6 +211,21 @@ class PlanSpec:
             for name in step.after:
                 if name not in self.names[:index]:
                     raise ValueError(f"step {index + 1} comes after {name!r}, but no step above it has that name")
+
+
+def _are_literals(texts: Iterable[str]) -> bool:
+    """Whether the code on the call stack has each text as a literal or a constant. Others may hold a user's words."""
+    missing = {text.strip() for text in texts}
+    code: FrameType | None = sys._getframe(2)
+    for _ in range(_CALLERS):
+        if code is None or not missing:
+            break
+        named = [value for name, value in list(code.f_globals.items()) if str(name).isupper()]
+        for constant in (*code.f_code.co_consts, *named):
+            items = constant if type(constant) is tuple else (constant,)
+            missing.difference_update(item.strip() for item in items if type(item) is str)
+        code = code.f_back
+    return not missing
 
 
 def _set(record: object, **values: object) -> None:

@@ -66,6 +66,24 @@ class PlanState:
         """Whether a violation has called for a rollback, and nothing has stopped the run since."""
         return self.journal.rolling_back is not None and self.run.stop is None
 
+    @property
+    def outlives_process(self) -> bool:
+        """Whether another process may take up its journal."""
+        return self.key is not None or self.host is not None or self.thread is not None
+
+    @property
+    def exports_plan(self) -> bool:
+        """Whether the plan's words may leave the process: they may hold a user's, unless they are in code or a file."""
+        return self.plan is None or self.plan.is_fixed_text or self.run.guard.settings.capture_content
+
+    def exported_step(self, name: str | None) -> str | None:
+        """A step's name for telemetry: its tool's, where the plan's words stay in the process."""
+        if name is None or self.plan is None or self.exports_plan:
+            return name
+        return next(
+            (step.tool for step, own in zip(self.plan.steps, self.plan.names, strict=True) if own == name), None
+        )
+
     def take_up(self, store: Store) -> None:
         """Carry on from what other processes did, and spent."""
         journal = Journal(self.spent)
@@ -129,7 +147,7 @@ class PlanState:
             {
                 plan_names.CHECKPOINT_ID: saved.id if saved else "start",
                 plan_names.CHECKPOINT_LABEL: text(saved.label) if saved else "start",
-                plan_names.STEP: saved and saved.step,
+                plan_names.STEP: saved and self.exported_step(saved.step),
                 plan_names.CHECKPOINT_SPEND: float(usd) if tally.priced else None,
                 plan_names.CHECKPOINT_STORE: store.name if store else "memory",
             }

@@ -53,11 +53,16 @@ class Violation:
         self.assessment = assessment
         self.where = where
         self.sentence = text(rules.explain(plan, call.name, assessment.broken))
+        self._without_text = None if plan_state.exports_plan else rules.explain_without_text(call.name)
         self.rules = tuple(dict.fromkeys(one.rule for one in assessment.broken))
         self.cancelled = threading.Event()
         self.approved: str | None = None
         self.refusal: PlanViolation | None = None
         self._insight: str | None = None
+
+    @property
+    def _exported(self) -> str:
+        return self._without_text or self.sentence
 
     def decide(self) -> Action:
         """Give `continue`, `roll_back` or `stop`. It may block, for the supervisor or for a person."""
@@ -69,7 +74,7 @@ class Violation:
         action = self._respond(violated, can_ask=approvals.asks(plan_state))
         ending = ""
         if not run.guard.acts:
-            run.would(call.span, self._respond(violated, can_ask=self.plan.ask), self.sentence)
+            run.would(call.span, self._respond(violated, can_ask=self.plan.ask), self._exported)
             action = "continue"
         elif action == "ask":
             answer = approvals.consult(plan_state, violated.id, lambda: self._question(violated), self.cancelled)
@@ -85,6 +90,7 @@ class Violation:
         if not self.cancelled.is_set():
             plan_state.note(ViolationResolved(violated.id, action, self.where[1]))
         error = PlanViolation(self.sentence + ending)
+        error.exported = self._exported + ending
         self.refusal = error
         error.run_id = run.id
         error.tool = call.name
@@ -124,7 +130,7 @@ class Violation:
             plan_state.claimed.add(violated.id)
         action = self._respond(violated, can_ask=approvals.asks(plan_state))
         span.set_attributes({plan_names.SCORE: score, plan_names.EARLIER: earlier, plan_names.ACTION: action})
-        span.set_attribute(plan_names.STEP, self.assessment.step)
+        span.set_attribute(plan_names.STEP, plan_state.exported_step(self.assessment.step))
         call.span.attributes[plan_names.SCORE] = score
         plan_state.emit(span)
         self._explain(context.investigator)
@@ -144,10 +150,10 @@ class Violation:
 
     def _explain(self, investigate: bool) -> None:
         run = self.plan_state.run
-        span = LiveSpan(plan_names.EXPLANATION, {plan_names.SENTENCE: self.sentence}, self.call.span)
+        span = LiveSpan(plan_names.EXPLANATION, {plan_names.SENTENCE: self._exported}, self.call.span)
         if investigate and run.guard.approvals_client is not None:
             with suppress(Unreachable):
-                self._insight = run.guard.approvals_client.insight(run.id, f"{run.span.trace_id:032x}", self.sentence)
+                self._insight = run.guard.approvals_client.insight(run.id, f"{run.span.trace_id:032x}", self._exported)
         span.set_attributes(
             {
                 plan_names.LOOKUP_MADE: investigate,

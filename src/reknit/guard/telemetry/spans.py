@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import Token
+from itertools import islice
 from numbers import Integral, Real
 from random import Random
 from time import time_ns
@@ -16,12 +17,14 @@ import msgspec
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags, TraceState
 
+from reknit.guard.large_values import is_large
 from reknit.guard.telemetry.current_span import CurrentSpan
 
 ATTEMPT: Final = "reknit.attempt"  # 2 on the first repeat of a call that failed
 CLIENT_RETRIES: Final = "reknit.client_retries"  # made by the provider's client, inside one call
 SCOPE_NAME: Final = "reknit"  # of the instrumentation
 _CONTENT_LIMIT: Final = 16_384  # characters of each captured text
+_MOST_ITEMS: Final = 128  # of a large list or mapping that is captured
 _MOST_NESTING: Final = 3  # of lists within an attribute; a deeper one becomes text
 
 _ids = Random()  # our own, since applications seed the shared one
@@ -214,10 +217,25 @@ def attribute(value: Any, depth: int = 0) -> Any:
 def captured(value: Any) -> str:
     """A prompt, an answer, or a tool's arguments or result."""
     try:
+        if not isinstance(value, str) and is_large(value):
+            value = _shortened(value)
         whole = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=_describe).decode()
     except Exception:
         whole = f"<{type(value).__name__}>"
     return text(whole, _CONTENT_LIMIT)
+
+
+def _shortened(value: Any) -> Any:
+    """A large value with its large members left out or, if they are text, cut."""
+    if isinstance(value, dict):
+        return {key: _cut(item) for key, item in islice(value.items(), _MOST_ITEMS)}
+    return [_cut(item) for item in value[:_MOST_ITEMS]] if isinstance(value, list | tuple) else _cut(value)
+
+
+def _cut(value: Any) -> Any:
+    if isinstance(value, str):
+        return value[:_CONTENT_LIMIT]
+    return f"<a large {type(value).__name__}>" if is_large(value) else value
 
 
 def _describe(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, overload
 
@@ -26,6 +26,7 @@ def tool(
     failed_if: Callable[[Any], object] | None = None,
     compensate: Callable[..., Any] | None = None,
     poller: bool = False,
+    not_done_on: type[BaseException] | Sequence[type[BaseException]] = (),
 ) -> Callable[[F], F]: ...
 def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Trace a tool, and let limits and cures reach it.
@@ -38,6 +39,7 @@ def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = No
         failed_if: Given the result, says whether the call failed though it raised nothing.
         compensate: Undoes a call in a rollback. It gets the arguments that it names, and the result.
         poller: Repeating it is how it is used, and never a loop.
+        not_done_on: The exceptions that mean nothing was written. After any other, a plan counts the write as made.
 
     Example:
         @reknit.tool(read_only=True, fallback=search_cache)
@@ -76,7 +78,7 @@ def decorate(
         if guarded is None:
             return function(*args, **kwargs)
         with guarded:
-            result = guarded.result if guarded.answered else (guarded.fallback or function)(*args, **kwargs)
+            result = _invoke(guarded, function, args, kwargs)
         guarded.end(result)
         return result
 
@@ -87,7 +89,7 @@ def decorate(
         if guarded is None:
             return await function(*args, **kwargs)
         with guarded:
-            result = guarded.result if guarded.answered else (guarded.fallback or function)(*args, **kwargs)
+            result = _invoke(guarded, function, args, kwargs)
             if inspect.isawaitable(result):
                 result = await result
         guarded.end(result)
@@ -96,6 +98,19 @@ def decorate(
     wrapper = functools.wraps(function)(call_async if is_async else call)
     vars(wrapper)["reknit_tool"] = label, options  # for an adapter whose framework names the tool differently
     return wrapper
+
+
+def _invoke(call: gate.ToolCall, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if call.answered:
+        return call.result
+    function = call.fallback or function
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        # With no frame below this one, Python refused the arguments. A built-in has no frame in any case.
+        has_run = error.__traceback__ is None or error.__traceback__.tb_next is not None
+        call.entered = has_run or not inspect.isfunction(getattr(function, "__func__", function))
+        raise
 
 
 def _namer(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:

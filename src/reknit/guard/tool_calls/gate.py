@@ -56,6 +56,8 @@ class ToolCall(Call):
     news: Any = None  # what the result says, where it also holds ids that differ at every call
     fallback: Callable[..., Any] | None = None
     _fingerprint: loops.CallFingerprint | None = None
+    entered = False  # the gate let it through to the tool, or to what stands in for that
+    raised: BaseException | None = None  # what the tool raised, if the framework made a result of it
     _ran = False
     _passed: tuple[Interceptor, ...] = ()
 
@@ -176,6 +178,7 @@ class ToolCall(Call):
     def _past_circuit(self) -> Self:
         self._ran = True
         if self.answered:
+            self.entered = True
             return self
         for lease in self.run.cures():
             if cure_named(lease.cure).blocks_tool(self.name, lease):
@@ -186,6 +189,7 @@ class ToolCall(Call):
                 if self.fallback is None:
                     self.refuse(CircuitOpen(f"The tool {self.name} is unavailable for now. Carry on without it."))
                 break
+        self.entered = True
         return self
 
     def _said(self, result: Any, error: BaseException | None) -> Any:

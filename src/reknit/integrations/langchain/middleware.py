@@ -127,6 +127,16 @@ class _MiddlewareCall(tool_calls.FrameworkToolCall):
         results.end_call(call, result, getattr(output, "status", None))
 
 
+@contextmanager
+def _noting_error() -> Iterator[None]:
+    """LangChain may make a message of what a tool raises, and a plan must know that the tool was entered."""
+    try:
+        yield
+    except Exception as error:
+        tool_calls.note_raised(error)
+        raise
+
+
 def _recording(function: Callable[..., Any], returned: list[Any]) -> Callable[..., Any]:
     """Wrap a tool's function to keep its result, which `failed_if` and `compensate` are given."""
 
@@ -135,11 +145,13 @@ def _recording(function: Callable[..., Any], returned: list[Any]) -> Callable[..
         return result
 
     async def record_later(pending: Awaitable[Any]) -> Any:
-        return record(await pending)
+        with _noting_error():
+            return record(await pending)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        with _noting_error():
+            result = function(*args, **kwargs)
         return record_later(result) if inspect.iscoroutine(result) else record(result)
 
     return call

@@ -60,9 +60,20 @@ def patch(module: ModuleType) -> None:
             returned[:] = content, status
         return format_output(content, artifact, tool_call_id, name, status)
 
+    for name in ("_handle_tool_error", "_handle_validation_error"):
+        setattr(base, name, _noting_error(getattr(base, name)))
     tool.run = guarded_run
     tool.arun = guarded_arun
     base._format_output = format_and_record
+
+
+def _noting_error(handle: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(handle)
+    def note_and_handle(error: BaseException, *args: Any, **kwargs: Any) -> Any:
+        tool_calls.note_raised(error)
+        return handle(error, *args, **kwargs)
+
+    return note_and_handle
 
 
 class _BaseToolCall(tool_calls.FrameworkToolCall):

@@ -157,6 +157,7 @@ class _FunctionToolCall(tool_calls.FrameworkToolCall):
         timeout = self._tool.timeout_seconds
         if timeout is not None and time.monotonic() - began >= timeout:
             self.failed = True
+            tool_calls.note_raised(TimeoutError())
         return output
 
     def fallback_arguments(self, fallback: Callable[..., Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
