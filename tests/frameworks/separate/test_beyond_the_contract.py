@@ -42,6 +42,20 @@ def test_beside_its_patch_an_adapter_counts_each_call_once(guarded, model, name)
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("patched", [False, True])
+def test_an_adapter_serves_the_guard_that_it_is_given(guarded, model, switch_off, name, patched):
+    if not patched:
+        switch_off(*ADAPTERS[name].patches_off)
+    billing = reknit.Guard(service="billing", budget=reknit.Budget(steps=2))
+    model.script([call("search", query="returns")])
+    with pytest.raises(reknit.BudgetExceeded):
+        ADAPTERS[name](search, guard=billing).run()
+    billing.shutdown()
+    assert {span.resource["service.name"] for span in guarded.flushed()} == {"billing"}
+    assert (len(guarded.spans("run")), len(guarded.spans("tool"))) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
 def test_outside_a_run_an_adapter_refuses_what_a_budget_cannot_hold(supervisor, model, switch_off, name):
     switch_off(*ADAPTERS[name].patches_off)
     reknit.init(service="support", budget=reknit.Budget(steps=4))

@@ -64,6 +64,13 @@ def test_every_kickoff_raises_its_stop(supervisor, model, kick_off):
     assert [run[names.RUN_STOPPED] for run in supervisor.spans("run")] == ["budget"]
 
 
+def test_a_lite_agents_kickoff_is_a_run(guarded, model):
+    from crewai.lite_agent import LiteAgent
+
+    asyncio.run(LiteAgent(role="clerk", goal="Help.", backstory="Kind.", llm="gpt-4o").kickoff_async("Help."))
+    assert [(run.name, run[names.RUN_MODEL_CALLS]) for run in guarded.flushed("run")] == [("clerk", 1)]
+
+
 def test_a_loop_of_two_calls_which_crewai_misses_is_stopped(supervisor, model):
     reknit.init(service="support", stop_loops=True)
     model.decide = lambda request: [call("search", query="ab"[len(model.requests) % 2])]
