@@ -31,7 +31,7 @@ def test_a_model_that_halves_quality_is_reverted():
                 {"inconclusive"},
                 {"failed"},
                 {"harmful"},
-                {"contained"},
+                {"harmful"},
                 {"failed", "harmful", "inconclusive"},
                 {"improved", "inconclusive"},
                 {"inconclusive"},

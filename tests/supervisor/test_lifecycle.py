@@ -190,11 +190,10 @@ def test_before_and_after_gives_no_credit_to_a_cure_that_never_acted():
     assert judged(world).verdict == "self_resolved"
 
 
-@pytest.mark.parametrize("why", ["holdout: 0", "one session", "thin traffic"])
+@pytest.mark.parametrize("why", ["holdout: 0", "thin traffic"])
 def test_where_no_holdout_can_work_the_incident_says_so(why):
     config = agent.live("tool_errors", "break_circuit", holdout=0 if why == "holdout: 0" else 0.2)
     world = World(agent.sick_tool(0.9), config, rate=1 / 300 if why == "thin traffic" else 5)
-    world.session = lambda: "only" if why == "one session" else None
     world.warm_up().fault = True
     found = judged(world, 86400).treatments[0].judgement
     assert (found.verdict, found.design, found.holdout.units) == ("healed", "before_after", 0)

@@ -56,7 +56,7 @@ def test_healed_is_withdrawn_when_the_fallback_disappears():
     world = sick(rate=2)
     judged(world)
     world.behaviour = agent.no_fallback(crashes=False)
-    assert judged(world, count=2).verdict == "contained"
+    assert judged(world, count=2).verdict == "harmful"
 
 
 def test_long_runs_of_another_name_do_not_count_against_a_tools_cure():

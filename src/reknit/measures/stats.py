@@ -86,6 +86,10 @@ class Mean:
         """The mean; None with no values."""
         return self.total / self.count if self.count else None
 
+    def at_most(self, count: int) -> "Mean":
+        """The same mean, with the weight of no more than so many values."""
+        return Mean(count, self.total * count / self.count) if self.count > count else Mean(self.count, self.total)
+
 
 @dataclass(slots=True)
 class DifferenceBet:

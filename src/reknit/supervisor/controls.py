@@ -29,7 +29,8 @@ from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 class Controls(Actor):
     """An operator's actions on incidents and cures.
 
-    A person's cure needs no listing, confidence or budget. It still spares protected tools, and is verified.
+    A person's cure needs no listing, confidence or budget. It still waits out a pause, spares protected
+    tools, and is verified.
     """
 
     @on_leader
@@ -41,6 +42,7 @@ class Controls(Actor):
         A bare name takes its options from the configuration, if the failure lists that cure.
         """
         with self._supervisor.leader_transaction() as (loop, now):
+            _check_not_paused(loop)
             monitor = _find_monitor(loop, service, environment)
             key = _stream(monitor, failure, target)
             open_incident = monitor.open_incidents.get(key)
@@ -59,6 +61,7 @@ class Controls(Actor):
                 raise Refused(
                     f"incident {open_incident.incident.id} has no proposal; it is {open_incident.incident.state}"
                 )
+            _check_not_paused(loop)
             policy.check_safe(spec, open_incident.incident, monitor.situation(now))
             return self._apply(monitor, open_incident, spec, _lately(monitor, open_incident.key, now), "approve", now)
 
@@ -160,7 +163,7 @@ class Controls(Actor):
         action: str,
         now: float,
     ) -> Incident:
-        if alarm.runs:  # the fault may have passed since it was detected
+        if alarm.runs and not open_incident.incident.treatments:  # the fault may have passed since it was detected
             open_incident.change(before=alarm.before)
         open_incident.stage("decide", f"{self._by} chose {spec.description}.", now, by=self._by)
         monitor.lifecycle.apply(open_incident, spec, alarm, now, by=self._by, charged=False)
@@ -173,6 +176,11 @@ class Controls(Actor):
         incident_id = open_incident.incident.id if open_incident else None
         record = Action(at=now, by=self._by, action=action, detail=detail, incident_id=incident_id)
         work.record(record)
+
+
+def _check_not_paused(loop: LeaderLoop) -> None:
+    if by := loop.switches.paused_by:
+        raise Refused(f"{by} paused all new action, so nothing was applied; run `reknit cures resume` first")
 
 
 def _find_monitor(loop: LeaderLoop, service: str, environment: str | None) -> ServiceMonitor:

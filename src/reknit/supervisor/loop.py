@@ -16,7 +16,7 @@ from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
 from reknit.supervisor.detection.silence import ReportingRate
 from reknit.supervisor.incidents.lifecycle import TRIALS
-from reknit.supervisor.incidents.open_incident import OpenIncident
+from reknit.supervisor.incidents.open_incident import PROGRESS, OpenIncident, Progress
 from reknit.supervisor.incidents.policy import HOUR, REVERTED
 from reknit.supervisor.incidents.switches import stored_switches
 from reknit.supervisor.monitor import LEARNED, Learned, ServiceMonitor, memory_key
@@ -89,8 +89,9 @@ class LeaderLoop:
         can_see = batch.trouble is None and not batch.more and not blind
         for monitor in self.monitors.values():
             try:
+                monitor.presence = self._fleet.presence(monitor.scope)
                 monitor.ingest(now)
-                monitor.review(self._fleet.presence(monitor.scope), now, can_see=can_see)
+                monitor.review(now, can_see=can_see)
             except Exception as failure:
                 fault = failure
         if now > self._tidied_at + _HOUSEKEEPING:
@@ -128,6 +129,7 @@ class LeaderLoop:
                 source=self._source,
                 now=now,
             )
+            self.monitors[scope].presence = self._fleet.presence(scope)
         return self.monitors[scope]
 
     def _undelivered(self, message_id: str) -> bool:
@@ -138,13 +140,14 @@ class LeaderLoop:
         """Take up what was stored, and say from when the evidence must be read."""
         since = now - self._look_back.seconds
         counts = self._state_store.recall(TRIALS, Counts)
+        progress = self._state_store.recall(PROGRESS, Progress)
         for learned in self._state_store.recall(LEARNED, Learned).values():
             self.monitor_for(learned.scope, now, learned)
         for incident in self._state_store.closed_since(now - HOUR):
             self.monitor_for(incident.scope, now).closed.append(incident)
         for incident in self._state_store.open_incidents():
             monitor = self.monitor_for(incident.scope, now)
-            open_incident = OpenIncident(incident, self.work, now)
+            open_incident = OpenIncident(incident, self.work, now, progress.get(incident.id))
             for applied in incident.in_force:
                 monitor.lifecycle.resume(open_incident, applied, counts[applied.id], now)
                 if applied.expires_at > now:
@@ -195,6 +198,7 @@ class LeaderLoop:
         self._tidied_at = now
         self._make_room(now)
         for monitor in self.monitors.values():
+            monitor.save()
             if monitor.unsaved:
                 monitor.learned.baseline.forget_unused(now)
                 self.work.remember(memory_key(monitor.scope), monitor.learned)

@@ -1,14 +1,16 @@
 """Everything that the supervisor holds for one service in one environment."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Final
 
 import msgspec
 
 from reknit.config.model import Rules
+from reknit.cures import cures_applied_by
 from reknit.evidence.protocol import Source
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
+from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.store.incidents import Incident
 from reknit.supervisor.cluster.fleet import Presence
@@ -19,6 +21,7 @@ from reknit.supervisor.detection.look_back import LOOK_BACK
 from reknit.supervisor.detection.runs import Key, ObservedRun
 from reknit.supervisor.detection.silence import ReportingRate, SilenceDetector
 from reknit.supervisor.diagnosis import causes
+from reknit.supervisor.incidents import policy
 from reknit.supervisor.incidents.lifecycle import CureLifecycle
 from reknit.supervisor.incidents.open_incident import OpenIncident, draft
 from reknit.supervisor.incidents.policy import HOUR, Situation
@@ -28,6 +31,7 @@ from reknit.supervisor.trials.trial import Trial
 
 LEARNED: Final = "learned "  # the prefix of its keys in the state store
 _MAX_OPEN_INCIDENTS: Final = 10  # open at once for one failure mode; further targets are listed on the latest
+_COMPARE_EVERY: Final = 2.0  # seconds between looks at how incidents bear on each other's trials
 
 
 class Learned(msgspec.Struct):
@@ -69,6 +73,8 @@ class ServiceMonitor:
         self._put_off: dict[Key, float] = {}
         self._deferrals = causes.Deferrals()
         self._reviewed_at = now
+        self._compared_at = now
+        self.presence = Presence()
         self.unsaved = False
 
     def situation(self, now: float) -> Situation:
@@ -79,8 +85,24 @@ class ServiceMonitor:
             baseline=self.learned.baseline,
             incidents=[*self.closed, *(open_incident.incident for open_incident in self.open_incidents.values())],
             paused_by=self._switches.paused_by,
+            guard_cures=self._guard_cures(now),
             now=now,
         )
+
+    def _guard_cures(self, now: float) -> Collection[str]:
+        if self.presence.heard_at:
+            return self.presence.cures
+        # A guard that an earlier leader heard from, or whose spans are here, has not yet said what it can apply.
+        was_heard = self.learned.reporting.heard_at > now - 24 * HOUR
+        has_guard = was_heard or any(names.RUN_ID in run.attributes for run in self.aggregator.recent)
+        return cures_applied_by("guard") if has_guard else ()
+
+    def save(self) -> None:
+        """Store the incidents' progress and the trials' counts, as they stood at the last review."""
+        for open_incident in self.open_incidents.values():
+            open_incident.save_progress()
+            for trial in open_incident.trials.values():
+                self.lifecycle.save(open_incident, trial, self._reviewed_at)
 
     def trials(self) -> Iterator[Trial]:
         """The trials of its cures in force."""
@@ -102,8 +124,9 @@ class ServiceMonitor:
         for observation in observations:
             self._observe(observation, now)
 
-    def review(self, presence: Presence, now: float, *, can_see: bool) -> None:
+    def review(self, now: float, *, can_see: bool) -> None:
         """Check for silence, and move each incident on. Unless it `can_see`, the time counts towards nothing."""
+        presence = self.presence
         elapsed = now - self._reviewed_at
         self._reviewed_at = now
         self.unsaved |= presence.heard_at > self.learned.reporting.heard_at
@@ -113,6 +136,9 @@ class ServiceMonitor:
             alarm = self._silence_detector.alarm(presence, silence.after, now)
             if alarm:
                 self.on_alarm(alarm, now)
+        if now >= self._compared_at + _COMPARE_EVERY:
+            self._compared_at = now
+            self._note_other_faults()
         for key, open_incident in list(self.open_incidents.items()):
             if not can_see:
                 open_incident.postpone(elapsed)
@@ -123,6 +149,13 @@ class ServiceMonitor:
                 self.closed.append(self.open_incidents.pop(key).incident)
         if self.learned.baseline.frozen:
             self.learned.baseline.frozen = any(open_incident.failing for open_incident in self.open_incidents.values())
+
+    def _note_other_faults(self) -> None:
+        failing = {key: one.incident for key, one in self.open_incidents.items() if one.failing}
+        for trial in self.trials():
+            others = {key: incident for key, incident in failing.items() if key != trial.key}
+            independent = causes.independent_faults(trial.lease_id, trial.key, others, self.aggregator.recent)
+            trial.note_other_faults(others, independent)
 
     def draft(self, alarm: Alarm, now: float) -> Incident:
         """The record that an alarm's incident would have, not yet stored."""
@@ -178,9 +211,25 @@ class ServiceMonitor:
         elif open_incident is None or open_incident.incident.state == "probation":
             self._diagnose(alarm, now)
         elif open_incident.incident.state in ("escalated", "proposed"):
-            # The configuration, the confidence, the budget or a pause may have changed since.
-            open_incident.update_figures(alarm)
-            self.lifecycle.decide(open_incident, alarm, now)
+            self._reconsider(open_incident, alarm, now)
+
+    def _reconsider(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:
+        """The configuration, the confidence, the budget, a pause or the cause's own cure may have changed since."""
+        for cause in () if open_incident.incident.treatments else self._causes(alarm):
+            known = self.open_incidents.get(cause.key)
+            if known and known.failing and self._will_be_cured(known, cause, now):
+                known.add_symptom(alarm, now)
+                open_incident.close(f"it is a symptom of incident {known.incident.id}", now)
+                return
+        open_incident.update_figures(alarm)
+        self.lifecycle.decide(open_incident, alarm, now)
+
+    def _causes(self, alarm: Alarm) -> Iterator[Alarm]:
+        stopping = {trial.key for trial in self.trials() if trial.counts.stops_runs}
+        return causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping)
+
+    def _will_be_cured(self, known: OpenIncident, alarm: Alarm, now: float) -> bool:
+        return bool(known.trials) or policy.awaits_permission(known.incident, alarm, self.situation(now))
 
     def _diagnose(self, alarm: Alarm, now: float) -> None:
         applied_cures = [
@@ -190,11 +239,10 @@ class ServiceMonitor:
             return
         own_cure = bool(self.rules.failures[alarm.measure.failure].cures)
         suspects = []
-        stopping = {trial.key for trial in self.trials() if trial.counts.stops_runs}
-        for cause in causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping):
+        for cause in self._causes(alarm):
             known = self.open_incidents.get(cause.key)
             if known and known.incident.state != "proposed":
-                curable = bool(known.trials)
+                curable = self._will_be_cured(known, cause, now)
             else:
                 curable = bool(self.rules.failures[cause.measure.failure].cures)
             if (own_cure and not curable) or self._switches.silenced(self.scope, cause.measure.failure, now):

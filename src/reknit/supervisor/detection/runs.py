@@ -39,6 +39,11 @@ class Key(NamedTuple):
     measure: str  # its id
     target: str
 
+    @property
+    def called(self) -> str:
+        """Its target, as a run's last calls name it."""
+        return f"{self.measure.partition('/')[2]} {self.target}"
+
 
 @dataclass(slots=True)
 class EventCount:
@@ -146,6 +151,11 @@ class ObservedRun:
         """Whether an event of the stream was bad, or was stopped by the guard."""
         tally = self.tallies.get(key)
         return tally is not None and tally.unserved > 0
+
+    def was_lost_to(self, key: Key) -> bool:
+        """Whether it suffered in a stream, and its last call to that stream's target brought nothing good."""
+        call = self.last_calls.get(key.called)
+        return call is not None and call.sign != signs.OK and self.suffered(key)
 
     def lists(self, attribute: str, lease_id: str) -> bool:
         """Whether one of its attributes that list leases has this one."""

@@ -11,11 +11,12 @@ from reknit.measures.definitions import Measure
 from reknit.measures.predicates import keys
 from reknit.measures.stats import confidence_over
 from reknit.protocol import names
-from reknit.store.incidents import AppliedCure
+from reknit.store.incidents import AppliedCure, Incident
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _MOST: Final = 0.7
+_NEARLY_ALL: Final = 0.9
 _DEFER: Final = 300.0
 
 
@@ -76,6 +77,20 @@ def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], rec
     return Alarm.over(runs, key, measures[key.measure], alarm.onset)
 
 
+def independent_faults(
+    lease_id: str, own: Key, others: Mapping[Key, Incident], recent: Sequence[ObservedRun]
+) -> Iterator[Key]:
+    """The faults of other models and tools that strike runs without this cure too, and so are not its doing."""
+    for key, incident in others.items():
+        if incident.target_kind not in ("model", "tool") or key.target == own.target:
+            continue
+        since = (run for run in recent if (run.finished_at or 0) >= incident.onset)
+        shares = (run.share(key) for run in since if not run.lists(names.TREATED, lease_id))
+        untreated = [share for share in shares if share is not None]
+        if sum(untreated) >= max(2.0, incident.limit * len(untreated)):
+            yield key
+
+
 class Deferrals:
     """Alarms that a cure in force may have caused wait for that cure's own trial, but only while that is plausible."""
 
@@ -88,7 +103,9 @@ class Deferrals:
         """Whether this alarm should wait, since one of these cures may have caused it."""
         self._waiting = {key: entry for key, entry in self._waiting.items() if entry[1] > now - 6 * _DEFER}
         if not alarm.measure.is_outcome:
-            return False
+            applied_cures = [applied for applied in applied_cures if _may_be_side_effect(alarm, applied)]
+            if not applied_cures:
+                return False
         since, _, alarms = self._waiting.get(alarm.key, (alarm.onset, now, 0))
         self._waiting[alarm.key] = since, now, alarms + 1
         bad = alarm.bad_runs
@@ -108,6 +125,14 @@ class Deferrals:
             if spared or unknown:
                 return True
         return False
+
+
+def _may_be_side_effect(alarm: Alarm, applied: AppliedCure) -> bool:
+    """Whether only runs under a cure show a fault, while that cure is on trial or has just been taken back."""
+    bad = alarm.bad_runs
+    is_in_doubt = applied.ended_at is not None or (applied.judgement.verdict is None and applied.holdout > 0)
+    treated = sum(run.lists(names.TREATED, applied.id) for run in bad)
+    return bool(bad) and is_in_doubt and treated >= _NEARLY_ALL * len(bad)
 
 
 @dataclass(frozen=True, slots=True)

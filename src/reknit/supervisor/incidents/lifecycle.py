@@ -12,22 +12,26 @@ from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, CureSpec, Verdict
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.detector import Alarm, Detector
+from reknit.supervisor.detection.runs import ObservedRun
 from reknit.supervisor.errors import Refused
 from reknit.supervisor.incidents import policy
 from reknit.supervisor.incidents.open_incident import OpenIncident, links
 from reknit.supervisor.incidents.policy import CAPPED, LIFTED, RAN_OUT, REVERTED, Situation
 from reknit.supervisor.outbox.writer import apply_id
 from reknit.supervisor.trials.counts import Counts
-from reknit.supervisor.trials.design import design_trial
+from reknit.supervisor.trials.design import design_trial, too_few_sessions
+from reknit.supervisor.trials.holdout import CONTROL, holdout_now
+from reknit.supervisor.trials.judgement import judgement
+from reknit.supervisor.trials.outcomes import MARGINS
 from reknit.supervisor.trials.trial import Trial
-from reknit.supervisor.trials.verdict import RECOVERED, harm_suspected, judge, judgement
+from reknit.supervisor.trials.verdict import DECLINED, RECOVERED, judge
 
-CONTROL: Final = 0.05  # stays uncured after a verdict: the control for harm, and the sign that the fault has gone
 TRIALS: Final = "trial "  # the prefix of their keys in the state store
-_BAD_HELD_OUT = 20
-_BAD_HELD_OUT_IF_HARM = 60  # the most bad units that a holdout may cost
 _SHORT_FAULT: Final = 120.0  # one that is over this soon did not need the cure, which is refunded
+_MAX_TRIALS: Final = 10  # whose records a cure keeps: its first, and its latest
 _SAVE_EVERY: Final = 2.0
+_RUNS_TO_TELL: Final = 10  # before a notice about a cure's price
+_ENOUGH_BEFORE: Final = 8  # units without a cure, to stand for the fault
 _ABSENCE: Final = 20.0  # since a trial was last saved; a takeover is over sooner
 _BACKLOG: Final = 10.0  # seconds that guards take to report the starts that they have been holding
 
@@ -69,8 +73,8 @@ class CureLifecycle:
             open_incident.stage("decide", f"Permitted: {decision.reason}.", now, evidence)
             self.apply(open_incident, decision.spec, alarm, now)
             return True
-        if decision.spec is None or open_incident.incident.treatments:
-            open_incident.escalate(decision.reason, now)
+        if decision.spec is None or any(_needs_a_person(applied) for applied in open_incident.incident.treatments):
+            open_incident.escalate(decision.reason, now, decision.spec)
         elif decision.spec != open_incident.incident.proposal:
             approval = f"reknit cures approve {open_incident.incident.id}"
             open_incident.stage("decide", f"Would apply {decision.spec.description}, but {decision.reason}.", now)
@@ -146,6 +150,8 @@ class CureLifecycle:
 
         Every run of that time is left out, however it went, so that those which really hung are not hidden.
         """
+        counts.key = open_incident.key  # the first release stored neither of these
+        counts.full_holdout = counts.full_holdout or applied.holdout
         absence = now - max(counts.saved_at, applied.started_at)
         if absence > _ABSENCE:
             counts.saved_at = now
@@ -156,7 +162,13 @@ class CureLifecycle:
         self._begin(open_incident, counts)
 
     def _begin(self, open_incident: OpenIncident, counts: Counts) -> None:
-        open_incident.trials[counts.lease_id] = Trial(open_incident.key, counts, self._aggregator, self._lag)
+        open_incident.trials[counts.lease_id] = Trial(counts, self._aggregator, self._lag)
+
+    def save(self, open_incident: OpenIncident, trial: Trial, now: float) -> None:
+        """Store a trial's counts, as they stood at this time."""
+        trial.counts.saved_at = now
+        trial.counts.resume_from = trial.oldest_wait() or now
+        open_incident.work.remember(TRIALS + trial.lease_id, trial.counts)
 
     def review(self, open_incident: OpenIncident, now: float, *, can_see: bool) -> None:
         """Judge each cure in force. Without evidence, only deadlines and lifetimes move."""
@@ -211,18 +223,49 @@ class CureLifecycle:
         if verdict not in _NEXT[held]:
             verdict = None
             reason = applied.judgement.reason if held else reason
-        if verdict or now >= counts.saved_at + (_SAVE_EVERY if held is None else 5 * _SAVE_EVERY):
-            counts.saved_at = now
-            counts.resume_from = trial.oldest_wait() or now
-            open_incident.work.remember(TRIALS + applied.id, counts)
+        is_due = now >= counts.saved_at + (_SAVE_EVERY if held is None else 5 * _SAVE_EVERY)
+        if verdict or is_due:
+            self.save(open_incident, trial, now)
             current = judgement(applied, counts, coverage, (verdict or held, reason))
             applied = open_incident.change_cure(applied, judgement=current)
         if verdict:
             self._act_on(open_incident, applied, verdict, now)
         elif held and counts.recovery.score >= RECOVERED:
             self._lift(open_incident, applied, now)
-        elif applied.holdout > CONTROL and _holdout_has_cost_enough(counts):
-            open_incident.change_cure(applied, holdout=CONTROL)
+        elif is_due and (why := self._why_begin_again(applied, trial)):
+            open_incident.stage("verify", f"{applied.cure} goes back on trial, since {why}.", now)
+            randomise = bool(counts.full_holdout) and not trial.cannot_split
+            self._begin_again(open_incident, applied, self.current_alarm(open_incident, applied), randomise, now)
+        elif (holdout := holdout_now(applied, counts)) != applied.holdout:
+            open_incident.change_cure(applied, holdout=holdout)
+        elif is_due and held == "healed":
+            self._tell_price(open_incident, applied, counts, now)
+
+    def _why_begin_again(self, applied: AppliedCure, trial: Trial) -> str | None:
+        """Why a trial's design or its verdict no longer stands, if it does not."""
+        counts = trial.counts
+        verdict = applied.judgement.verdict
+        if verdict == "healed" and counts.decline.score >= DECLINED:
+            return "its users have begun to go unserved in a new way"
+        if trial.cannot_split:
+            return "its guards cannot give each run its own side"
+        if counts.by_run or (verdict not in (None, "inconclusive") and trial.coverage().drop_by_run < MARGINS[-1]):
+            return None
+        runs = [run for run in self._aggregator.recent if trial.key in run.tallies]
+        return "a few sessions turn out to carry much of the traffic" if too_few_sessions(runs) else None
+
+    def _tell_price(self, open_incident: OpenIncident, applied: AppliedCure, counts: Counts, now: float) -> None:
+        """Send a notice, once, if runs under the cure are over the limit of a mode of slowness or cost."""
+        for measure_id, excess in counts.excess.items():
+            measure = self._aggregator.measures.get(measure_id)
+            if measure is None or measure_id == counts.key.measure or measure.failure in counts.prices_told:
+                continue
+            if excess.count >= _RUNS_TO_TELL and excess.total > measure.limit * excess.count:
+                counts.prices_told.append(measure.failure)
+                open_incident.work.remember(TRIALS + applied.id, counts)
+                over = f"over the limit of {percent(measure.limit)} for {measure.failure}"
+                shown = f"{percent(excess.total / excess.count)} of {measure.noun}"
+                open_incident.notify(f"{applied.cure} has a price: under it, {shown}, which is {over}.", now)
 
     def _record(self, open_incident: OpenIncident, applied: AppliedCure, now: float) -> AppliedCure:
         found = applied.judgement
@@ -252,6 +295,7 @@ class CureLifecycle:
                     open_incident.stage(
                         "report", f"Nobody was paged. {applied.cure} is watched for as long as it lasts.", now
                     )
+                self._tell_price(open_incident, applied, counts, now)
             case "self_resolved":
                 self._lift(open_incident, applied, now)
             case "failed" | "harmful":
@@ -260,7 +304,7 @@ class CureLifecycle:
                     open_incident.escalate(f"{applied.cure} did harm", now)
                     open_incident.page(f"{told} It has been reverted.", now)
                 elif (
-                    not self.decide(open_incident, self.current_alarm(open_incident), now)
+                    not self.decide(open_incident, self.current_alarm(open_incident, applied), now)
                     and open_incident.incident.in_force
                 ):
                     open_incident.page(f"{told} It has been reverted.", now)
@@ -270,15 +314,21 @@ class CureLifecycle:
             case _:
                 open_incident.page(f"{told} It stays in force.", now, "warning")
 
-    def current_alarm(self, open_incident: OpenIncident) -> Alarm:
-        """The runs since the fault began, for a decision that no fresh alarm prompted."""
+    def current_alarm(self, open_incident: OpenIncident, without: AppliedCure | None = None) -> Alarm:
+        """The runs since the fault began that went without a cure, for a decision that no fresh alarm prompted."""
         onset = open_incident.incident.onset
         runs = tuple(
             run
             for run in self._aggregator.recent
             if (run.finished_at or 0) >= onset and open_incident.key in run.tallies
         )
-        return Alarm.over(runs, open_incident.key, self._aggregator.measures[open_incident.key.measure], onset)
+        if without:
+            runs = tuple(run for run in runs if not _was_treated(run, without))
+        measure = self._aggregator.measures[open_incident.key.measure]
+        alarm = Alarm.over(runs, open_incident.key, measure, onset)
+        if alarm.before.units >= _ENOUGH_BEFORE:
+            return alarm
+        return replace(alarm, before=open_incident.incident.before_cure(open_incident.incident.treatments[-1]))
 
     def _lift(self, open_incident: OpenIncident, applied: AppliedCure, now: float) -> None:
         gone_since = open_incident.trials[applied.id].counts.recovery.since
@@ -308,18 +358,32 @@ class CureLifecycle:
     def retry(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:
         """Put a cure back on trial that healed and has stopped being enough, since its verdict no longer stands."""
         applied = open_incident.incident.in_force[-1]
+        open_incident.note_alarm(alarm, now, f"Again, under {applied.cure}, which goes back on trial. ")
+        randomise = bool(open_incident.trials[applied.id].counts.full_holdout)
+        self._begin_again(open_incident, applied, alarm, randomise, now)
+
+    def _begin_again(
+        self, open_incident: OpenIncident, applied: AppliedCure, alarm: Alarm, randomise: bool, now: float
+    ) -> None:
+        """Give a cure in force a new trial, and keep the record of its last one."""
         old = open_incident.trials[applied.id].counts
         spec = CureSpec(cure=applied.cure, params=applied.params)
-        open_incident.note_alarm(alarm, now, f"Again, under {applied.cure}, which goes back on trial. ")
-        fresh, counts = self._design_trial(open_incident, spec, alarm, bool(applied.holdout), now)
+        fresh, counts = self._design_trial(open_incident, spec, alarm, randomise, now)
         counts.lease_id = applied.id
         counts.began = now
-        counts.done_seq = old.done_seq
-        counts.saved_at = old.saved_at
+        counts.void_until = max(old.void_until, now)
+        counts.saved_at = now
         self._begin(open_incident, counts)
         open_incident.work.remember(TRIALS + applied.id, counts)
+        earlier = (*applied.earlier_trials, applied.judgement)
         open_incident.change_cure(
-            applied, holdout=fresh.holdout, deadline=fresh.deadline, judgement=fresh.judgement, verdict_at=None
+            applied,
+            holdout=fresh.holdout,
+            by_run=fresh.by_run,
+            deadline=fresh.deadline,
+            judgement=fresh.judgement,
+            earlier_trials=earlier if len(earlier) <= _MAX_TRIALS else (earlier[0], *earlier[2:]),
+            verdict_at=None,
         )
         open_incident.change(state="verifying", verdict=None, verdict_at=None)
 
@@ -328,7 +392,7 @@ class CureLifecycle:
             return
         situation = self._situation(now)
         waiting = applied.judgement.verdict is None
-        if not waiting and open_incident.last_seen < now - applied.seconds / 2:
+        if not waiting and open_incident.progress.last_seen < now - applied.seconds / 2:
             return  # no traffic, so nothing says that the fault is still there
         if not waiting and is_absence(open_incident.incident.failure) and not open_incident.incident.relapses:
             return  # the service is back, and a restart is nothing to keep up
@@ -372,8 +436,15 @@ def _passing(applied: AppliedCure, counts: Counts, now: float) -> bool:
     return arriving and held.total < counts.limit * held.count and now < applied.deadline + allowed
 
 
-def _holdout_has_cost_enough(counts: Counts) -> bool:
-    return counts.holdout.share.total >= (_BAD_HELD_OUT_IF_HARM if harm_suspected(counts) else _BAD_HELD_OUT)
+def _needs_a_person(applied: AppliedCure) -> bool:
+    """Whether a cure has not been enough, so that proposing another must also page."""
+    return applied.ended_because not in (LIFTED, RAN_OUT)
+
+
+def _was_treated(run: ObservedRun, applied: AppliedCure) -> bool:
+    if applied.kind.applied_by == "guard":
+        return run.lists(names.TREATED, applied.id)
+    return run.began >= applied.started_at
 
 
 def _applied_cure(open_incident: OpenIncident, lease_id: str) -> AppliedCure:

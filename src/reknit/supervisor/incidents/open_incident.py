@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from math import log
 from typing import Any, Final
 
@@ -14,15 +15,18 @@ from reknit.measures.modes import is_absence
 from reknit.measures.stats import Cusum, Mean, fault_step, recovery_step
 from reknit.protocol import names
 from reknit.protocol.records import Link, Scope
-from reknit.store.incidents import AppliedCure, Incident, Stage, StageName
+from reknit.store.incidents import AppliedCure, CureSpec, Incident, Stage, StageName
 from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.outbox.writer import Severity
+from reknit.supervisor.trials.design import example_runs
 from reknit.supervisor.trials.trial import Trial
 from reknit.supervisor.trials.verdict import RECOVERED
 
 PROBATION: Final = 600.0
+PROGRESS: Final = "progress "  # the prefix of its keys in the state store
+_ABSENCE: Final = 90.0  # since progress was saved, which is once a minute; for longer, no supervisor was watching
 _BLIP: Final = 10.0  # a fault that is over this soon after its detection wakes nobody
 _UNSEEN: Final = 120.0  # but one that nothing contradicts for this long does
 _IDLE: Final = 6 * 3600.0
@@ -30,21 +34,33 @@ _MAX_STAGES: Final = 200
 _MAX_SYMPTOMS: Final = 30
 
 
+@dataclass(slots=True, kw_only=True)
+class Progress:
+    """How an open incident's fault is going, and what its waits are timed from. A restart resets none of it."""
+
+    last_seen: float
+    failing_since: float  # when it opened or relapsed
+    probation_from: float
+    reviewed_at: float
+    lasting: Cusum = field(default_factory=Cusum)  # that the fault outlasted a blip
+    has_lasted: bool = False
+    recovery: Cusum = field(default_factory=Cusum)
+    on_probation: Mean = field(default_factory=Mean)
+
+
 class OpenIncident:
     """An incident that is not closed: its record, its trials, and whether its fault lasts."""
 
-    def __init__(self, incident: Incident, work: UnitOfWork, now: float) -> None:
+    def __init__(self, incident: Incident, work: UnitOfWork, now: float, progress: Progress | None = None) -> None:
         self.incident = incident
         self.work = work
         self.key = Key(f"{incident.failure}/{incident.target_kind}", incident.target)
         self.trials: dict[str, Trial] = {}
-        self.last_seen = now
-        self.failing_since = now  # when it opened or relapsed
-        self._lasting = Cusum()  # that the fault outlasted a blip
-        self._has_lasted = False
-        self._recovery = Cusum()
-        self._on_probation = Mean()
-        self._probation_from = now
+        self.progress = progress or Progress(last_seen=now, failing_since=now, probation_from=now, reviewed_at=now)
+        absence = now - self.progress.reviewed_at
+        if absence > _ABSENCE:
+            self.postpone(absence)
+        self.progress.reviewed_at = now
 
     @property
     def failing(self) -> bool:
@@ -55,6 +71,14 @@ class OpenIncident:
         """Change fields of the record, which is stored with the unit of work."""
         self.incident = replace(self.incident, **fields)
         self.work.save(self.incident)
+        self.save_progress()
+
+    def save_progress(self) -> None:
+        """Store its progress with the unit of work, for as long as it is open."""
+        if self.incident.state == "closed":
+            self.work.forget(PROGRESS + self.incident.id)
+        else:
+            self.work.remember(PROGRESS + self.incident.id, self.progress)
 
     def change_cure(self, applied: AppliedCure, **fields: Any) -> AppliedCure:
         """Change fields of one of its cures, and give the changed cure."""
@@ -74,21 +98,19 @@ class OpenIncident:
     def note_alarm(self, alarm: Alarm, now: float, prefix: str = "", by: str = "reknit") -> None:
         """Record that the fault has been detected, for the first time or again."""
         self.update_figures(alarm)
-        self.failing_since = now
-        self._lasting = Cusum()
-        self._recovery = Cusum()
-        self._has_lasted = now - alarm.onset >= 3 * _BLIP
-        evidence = {"before": alarm.before, "limit": self.incident.limit, "run_ids": self.incident.run_ids}
+        self.progress.failing_since = now
+        self.progress.lasting = Cusum()
+        self.progress.recovery = Cusum()
+        self.progress.has_lasted = now - alarm.onset >= 3 * _BLIP
+        evidence = {"before": alarm.before, "limit": self.incident.limit, "run_ids": example_runs(alarm)}
         self.stage("detect", prefix + describe(alarm, self.incident.threshold, now), now, evidence, by)
         self.work.outbox.add_span(self.incident, "reknit.detect", now, {}, links(alarm))
 
     def update_figures(self, alarm: Alarm) -> None:
-        """Take the figures, the confidence and the example runs from an alarm."""
-        self.change(
-            before=alarm.before,
-            confidence=alarm.confidence,
-            run_ids=tuple(run.id for run in alarm.bad_runs[-10:]),
-        )
+        """Take an alarm's confidence, and until the first cure its figures and its example runs too."""
+        self.change(confidence=alarm.confidence)
+        if not self.incident.treatments:
+            self.change(before=alarm.before, run_ids=example_runs(alarm))
 
     def add_symptom(self, alarm: Alarm, now: float, how: str = "A symptom, in the same runs") -> None:
         """List another stream's alarm on this incident, once."""
@@ -100,35 +122,38 @@ class OpenIncident:
     def observe(self, share: float, now: float) -> None:
         """Take in a unit of the incident's stream, whether or not a cure is in force."""
         incident = self.incident
-        self.last_seen = now
-        if not self._has_lasted and now > self.failing_since + _BLIP:
-            self._lasting.add(fault_step(share, incident.limit), now)
-            self._has_lasted = self._lasting.score >= log(1000)
+        self.progress.last_seen = now
+        if not self.progress.has_lasted and now > self.progress.failing_since + _BLIP:
+            self.progress.lasting.add(fault_step(share, incident.limit), now)
+            self.progress.has_lasted = self.progress.lasting.score >= log(1000)
         if incident.recovered_at is not None:
-            self._on_probation.add(share)
+            self.progress.on_probation.add(share)
         elif not incident.in_force and incident.state != "closed":
-            self._recovery.add(recovery_step(share, incident.limit), now)
-            if self._recovery.score >= RECOVERED:
+            self.progress.recovery.add(recovery_step(share, incident.limit), now)
+            if self.progress.recovery.score >= RECOVERED:
                 self.stage("verify", "The measure is back under its limit, with no cure in force.", now)
-                self.begin_probation(self._recovery.since, now)
+                self.begin_probation(self.progress.recovery.since, now)
 
     def begin_probation(self, recovered_at: float | None, now: float) -> None:
         """Start the wait for a relapse.
 
         Without a time of recovery, the lease ran out and the recovery is still to be measured.
         """
-        self._on_probation = Mean()
-        self._probation_from = now
-        self._recovery = Cusum()
+        self.progress.on_probation = Mean()
+        self.progress.probation_from = now
+        self.progress.recovery = Cusum()
         self.change(state="probation", recovered_at=recovered_at, proposal=None)
 
-    def escalate(self, refusal: str, now: float) -> None:
-        """Record why nothing more may be done. The page follows once it is clear that this is no blip."""
+    def escalate(self, refusal: str, now: float, proposal: CureSpec | None = None) -> None:
+        """Record why nothing more may be done, and any cure that a person could approve.
+
+        The page follows once it is clear that this is no blip.
+        """
         if refusal != self.incident.refusal:
             nothing = "No further cure" if self.incident.treatments else "No cure"
             self.stage("decide", f"{nothing}: {refusal}.", now)
-        self.change(refusal=refusal, proposal=None, state="treating" if self.incident.in_force else "escalated")
-        self._recovery = Cusum()
+        self.change(refusal=refusal, proposal=proposal, state="treating" if self.incident.in_force else "escalated")
+        self.progress.recovery = Cusum()
 
     def page(self, text: str, now: float, severity: Severity = "critical") -> None:
         """Page a person. An incident pages once, and whatever else is urgent follows that up."""
@@ -141,8 +166,9 @@ class OpenIncident:
         self.work.outbox.add_span(self.incident, "reknit.page", now, {names.CURE: "page"})
 
     def notify(self, text: str, now: float, *, once: bool = False) -> None:
-        """Send a notice. With `once`, none whose text was sent before."""
-        if once and any(stage.summary == f"Notice: {text}" for stage in self.incident.stages):
+        """Send a notice. With `once`, none whose text was sent since the fault was last detected."""
+        since_detection = takewhile(lambda stage: stage.name != "detect", reversed(self.incident.stages))
+        if once and any(stage.summary == f"Notice: {text}" for stage in since_detection):
             return
         self.stage("report", f"Notice: {text}", now)
         self.work.outbox.add_incident_notification(self.incident, "notice", text)
@@ -160,26 +186,31 @@ class OpenIncident:
 
     def pass_time(self, now: float) -> None:
         """Page or close, as the time that has passed calls for."""
+        self.progress.reviewed_at = now
         incident = self.incident
         if incident.recovered_at is not None:
-            if now < self._probation_from + PROBATION:
+            if now < self.progress.probation_from + PROBATION:
                 return
-            if (self._on_probation.value or 0.0) <= incident.limit / 2:
+            if (self.progress.on_probation.value or 0.0) <= incident.limit / 2:
                 self.close(f"no relapse in {format_duration(PROBATION)}", now)
             else:  # still near the limit: the next alarm would be this same fault
-                self._on_probation = Mean()
-                self._probation_from = now
+                self.progress.on_probation = Mean()
+                self.progress.probation_from = now
         elif incident.state == "escalated" and incident.paged_at is None and incident.taken_by is None:
-            if self._has_lasted or now > self.last_seen + _UNSEEN or now > self.failing_since + PROBATION:
+            if (
+                self.progress.has_lasted
+                or now > self.progress.last_seen + _UNSEEN
+                or now > self.progress.failing_since + PROBATION
+            ):
                 verdict = f"{incident.cure}: {incident.verdict}. " if incident.verdict else ""
                 self.page(f"{verdict}No cure is in force: {incident.refusal}.", now)
-        elif now > self.last_seen + _IDLE and not is_absence(incident.failure) and not incident.in_force:
+        elif now > self.progress.last_seen + _IDLE and not is_absence(incident.failure) and not incident.in_force:
             self.close(f"no traffic for {format_duration(_IDLE)}; recovery was not measured", now)
 
     def postpone(self, seconds: float) -> None:
         """Leave time without evidence out of every wait."""
-        self.last_seen += seconds
-        self._probation_from += seconds
+        self.progress.last_seen += seconds
+        self.progress.probation_from += seconds
         for trial in self.trials.values():
             trial.postpone(seconds)
 

@@ -1,8 +1,8 @@
 """Decide: the one place where an action is permitted. It is deterministic, and reads no telemetry text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Final
 
 from pydantic import ValidationError
@@ -44,6 +44,7 @@ class Situation:
     baseline: Baseline
     incidents: Sequence[Incident]  # the open ones, and those of the last hour
     paused_by: str | None
+    guard_cures: Collection[str]  # those that the service's guards can apply; none if it has no guard
     now: float
 
     def applied_cures(self) -> Iterator[tuple[Incident, AppliedCure]]:
@@ -98,6 +99,15 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str 
     return Decision(None, False, "; ".join(dict.fromkeys(reasons)) or f"{unlisted} for {incident.failure}")
 
 
+def awaits_permission(incident: Incident, alarm: Alarm, situation: Situation) -> bool:
+    """Whether a cure will be applied once a pause ends and the hourly budget has room."""
+    uncharged = [
+        replace(other, treatments=tuple(replace(applied, charged=False) for applied in other.treatments))
+        for other in situation.incidents
+    ]
+    return decide(incident, alarm, replace(situation, paused_by=None, incidents=uncharged)).live
+
+
 @dataclass(frozen=True, slots=True)
 class _PromptHistory:
     """A service's prompt versions, as a cure asks about them."""
@@ -131,6 +141,9 @@ def check_safe(spec: CureSpec, incident: Incident, situation: Situation) -> None
     """Raise Refused if the target is protected, or the cure cannot run or conflicts. This binds operators too."""
     if incident.target_kind == "tool" and incident.target in situation.rules.protect:
         raise Refused(f"the tool {incident.target} is protected")
+    if spec.kind.applied_by == "guard" and spec.cure not in situation.guard_cures:
+        why = "none of its guards can apply that" if situation.guard_cures else "no guard of it has been heard from"
+        raise Refused(f"{spec.cure} needs a guard in {incident.service}, and {why}")
     try:
         check_ready(spec)
     except DeliveryError as error:

@@ -1,61 +1,21 @@
 """What a cure's trial has measured so far. It is stored as it goes, so a restart loses and repeats nothing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Final
 
-from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, recovery_step
+from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, fault_step, recovery_step
 from reknit.protocol import names
-from reknit.supervisor.detection.baseline import Baseline, loss_series
-from reknit.supervisor.detection.runs import SUCCESS, EventCount, Figures, Key, ObservedRun
+from reknit.supervisor.detection.baseline import Baseline
+from reknit.supervisor.detection.runs import EventCount, Key, ObservedRun
+from reknit.supervisor.trials.comparison import Comparison, PriceName
+from reknit.supervisor.trials.outcomes import MARGINS, Loss, Outcome, Unit
 
-MARGINS: Final = (0.05, 0.1, 0.2)  # drops from the healthy baseline; outcomes have held once the last is excluded
-_TOLERANCE: Final = 0.05  # a smaller loss than this against the holdout is not called harm
-_MAX_OUTCOMES: Final = 20
-_OVERDUE: Final = EventCount(1, 1, 1, 1)
+# The failure modes that are about a price, and which.
+PRICE_MODES: Final[Mapping[str, PriceName]] = {"slow_calls": "seconds", "cost_spike": "usd"}
 
-
-@dataclass(slots=True)
-class Unit:
-    """A run, or the runs that a session starts within a window of its first."""
-
-    runs: list[ObservedRun]
-    session: str | None
-    held: bool
-    holdout: float  # the share that was being held out when it started
-    seq: int
-    reported_at: float
-    due: float  # when the latest of its runs becomes overdue
-    overdue: list[ObservedRun] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Outcome:
-    """Run success, or one score. Its loss is a failure, or one minus the score."""
-
-    healthy: float = 0.0  # the loss to assume for a run name with no healthy history
-    before: float = 1.0  # the most that the loss may have been under the fault
-    held: list[Bet] = field(default_factory=lambda: [Bet() for _ in MARGINS])
-    drop: Mean = field(default_factory=Mean)  # from the healthy baseline, on the treated side
-    against_holdout: DifferenceBet = field(default_factory=DifferenceBet)
-    against_before: Bet = field(default_factory=Bet)
-
-    def add(self, unit: Unit, runs: Sequence[tuple[float, float, float | None]]) -> None:
-        """Count a unit.
-
-        For each of the unit's runs: its loss, the part of that which counts as harm, and its healthy level.
-        """
-        loss = sum(run[0] for run in runs) / len(runs)
-        harm = sum(run[1] for run in runs) / len(runs)
-        healthy = sum(self.healthy if level is None else level for *_, level in runs) / len(runs)
-        self.against_holdout.treated_worse(harm, unit.held, unit.holdout, by=_TOLERANCE)
-        if unit.held:
-            return
-        self.drop.add(loss - healthy)
-        for bet, margin in zip(self.held, MARGINS, strict=True):
-            bet.under(loss, healthy + margin)
-        if not unit.holdout:
-            self.against_before.over(harm, max(self.before + _TOLERANCE, healthy + MARGINS[-1]))
+_UNSET: Final = Key("", "")
+_OVERDUE: Final = EventCount(events=1, bad=1, unserved=1, wasted=1)
 
 
 @dataclass(slots=True)
@@ -77,11 +37,12 @@ class Reading:
 
 
 @dataclass(slots=True, kw_only=True)
-class Counts:
-    """One trial's design, and all that it has counted."""
+class Counts(Comparison):
+    """One cure's trial: its design, the comparison of its sides, and what is particular to its incident."""
 
     # Fixed when the cure is applied
     lease_id: str
+    key: Key = _UNSET  # the incident's stream
     limit: float
     guarded: bool  # guards apply the cure; otherwise it is an outside action
     by_run: bool  # there are too few sessions to count
@@ -90,19 +51,22 @@ class Counts:
     run_names: list[str]  # those that use it
     window: float  # the seconds over which a session's runs make up its unit
     stops_runs: bool  # cutting bad runs short is the cure's purpose
-    usual_score: str | None  # the score that the service gives most, if it normally scores
-    has_endings: bool = True  # false for a service that is known by its logs alone
     began: float | None  # None until an outside action has been delivered
+    full_holdout: float = 0.0  # the most that may go without the cure
+    aim: PriceName | None = None  # the price that the cure must lower, if the fault is slowness or cost
+    fault_reasons: list[str] = field(default_factory=list)  # how the fault left users unserved
 
-    served: Reading = field(default_factory=Reading)  # a stopped call or run is bad
-    waste: Reading = field(default_factory=Reading)  # it is not
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
-    treated: Figures = field(default_factory=Figures)
-    holdout: Figures = field(default_factory=Figures)
+    served: Reading = field(default_factory=Reading)  # the incident's measure, where a stopped call or run is bad
+    waste: Reading = field(default_factory=Reading)  # and where it is not
+    new_failures: Outcome = field(default_factory=Outcome)  # users left unserved in ways that the fault did not
+    decline: Cusum = field(default_factory=Cusum)  # that those have begun since the verdict
+    excess: dict[str, Mean] = field(default_factory=dict)  # by measure: treated runs' share of slow or costly events
+    ignored: Mean = field(default_factory=Mean)  # treated runs whose switched calls the first model answered
     recovery: Cusum = field(default_factory=Cusum)  # of the fault itself, apart from the cure
     lopsided: Bet = field(default_factory=Bet)  # that fewer treated units start than the split assigns
     judged: bool = False  # it has had a verdict, and is now only monitored
     worked_around: bool = False  # it was healed with calls refused, on the word of the scores
+    prices_told: list[str] = field(default_factory=list)  # the modes over whose limits a notice has said it is
     acted: int = 0
     overdue: int = 0
     last_unit_at: float = 0.0
@@ -113,54 +77,48 @@ class Counts:
     saved_at: float = 0.0
     void_until: float = 0.0  # starts that were reported before this do not count
     sessions: list[str] = field(default_factory=list)
+    run_timeouts: dict[str, float] = field(default_factory=dict)  # by run name, which a new leader could not relearn
+    score_timeout: float = 0.0
 
-    def awaits(self, unit: Unit, key: Key) -> bool:
+    def awaits(self, unit: Unit) -> bool:
         """Whether something that the verdict needs may still come."""
         return any(
-            (self.late and key not in run.tallies) or (self.usual_score and self.usual_score not in run.scores)
+            (self.late and self.key not in run.tallies) or (self.usual_score and self.usual_score not in run.scores)
             for run in unit.runs
             if run not in unit.overdue
         )
 
-    def count_ending(self, unit: Unit, key: Key, baseline: Baseline, now: float) -> None:
+    def count_ending(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
         """Count how a unit's runs ended."""
-        figures = self.holdout if unit.held else self.treated
         self.last_unit_at = now
         self.overdue += len(unit.overdue)
         if unit.holdout:
             self.lopsided.over(unit.held, unit.holdout)
         if not self.late:
-            self._count_measure(unit, key, now)
-        endings: list[tuple[float, float, float | None]] = []
-        for run in self._concerned(unit, key):
-            if run in unit.overdue:
-                figures.failures.add(1)
-            else:
-                figures.add_ending(run)
-            failed = run in unit.overdue or run.failed
-            if failed is not None:
-                # A run that was going to be bad anyway is not harmed by being stopped.
-                harm = failed or (self.stops_runs and run.suffered(key))
-                endings.append((failed, harm, baseline.mean(loss_series(SUCCESS, run.name))))
-        if endings:
-            self._outcome(SUCCESS).add(unit, endings)
+            self._count_measure(unit, now)
+        unit = self._concerned(unit)
+        self._count_new_failures(unit, self.add_ending(unit, baseline, other_faults), now)
+        if not unit.held:
+            for run in unit.runs:
+                self._note_treated_run(run)
 
-    def count_scores(self, unit: Unit, key: Key, baseline: Baseline, now: float) -> None:
+    def count_scores(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
         """Count a unit's scores, and any other events that come after its runs' ends."""
         if self.late:
-            self._count_measure(unit, key, now)
-        losses: dict[str, list[tuple[float, float, float | None]]] = {}
-        for run in self._concerned(unit, key):
-            (self.holdout if unit.held else self.treated).add_scores(run)
-            for name, value in run.scores.items():
-                losses.setdefault(name, []).append((1 - value, 1 - value, baseline.mean(loss_series(name, run.name))))
-        for name, runs in losses.items():
-            if name in self.outcomes or len(self.outcomes) < _MAX_OUTCOMES:
-                self._outcome(name).add(unit, runs)
+            self._count_measure(unit, now)
+        self.add_scores(self._concerned(unit), baseline, other_faults)
 
-    def _count_measure(self, unit: Unit, key: Key, now: float) -> None:
-        tallies = [_OVERDUE if run in unit.overdue else run.tallies.get(key) for run in unit.runs]
-        shares = [(tally.unserved / tally.events, tally.wasted / tally.events) for tally in tallies if tally]
+    def was_doomed(self, run: ObservedRun) -> bool:
+        """Whether the run had the fault that the cure is meant to stop runs for."""
+        return self.stops_runs and run.suffered(self.key)
+
+    def concerns(self, run: ObservedRun) -> bool:
+        """Whether the cure can have touched a run. Others would only dilute what it did."""
+        return not self.narrow or self.key in run.tallies or self.key.called in run.last_calls
+
+    def _count_measure(self, unit: Unit, now: float) -> None:
+        tallies = [_OVERDUE if run in unit.overdue else run.tallies.get(self.key) for run in unit.runs]
+        shares = [(one.unserved / one.events, one.wasted / one.events) for one in tallies if one and one.events]
         if not shares:
             return
         unserved, wasted = (sum(column) / len(shares) for column in zip(*shares, strict=True))
@@ -175,11 +133,29 @@ class Counts:
             # With no holdout, the sign that the fault has gone is that the cure finds nothing to do.
             self.recovery.add(recovery_step(max(unserved, acted), self.limit), now)
 
-    def _concerned(self, unit: Unit, key: Key) -> list[ObservedRun]:
-        """Runs that the cure cannot have touched would only dilute what it did to the others."""
-        return [run for run in unit.runs if not self.narrow or key in run.tallies or run in unit.overdue]
+    def _count_new_failures(self, unit: Unit, losses: Sequence[Loss], now: float) -> None:
+        known = set(self.fault_reasons)
+        new = [one._replace(loss=0.0, harm=0.0) if known.issuperset(one.reasons) else one for one in losses]
+        self.new_failures.add(unit, new)
+        own = [one.loss for one in new if not one.excused]
+        if not own or not self.judged:
+            return
+        loss = sum(own) / len(own)
+        if not unit.held:
+            limit = min(0.9, 3 * (self.by_signs.level.value or 0.0) + MARGINS[-1])
+            self.decline.add(fault_step(loss, limit), now)
+        elif loss > 0.5:  # it is not the cure's doing
+            self.decline = Cusum()
 
-    def _outcome(self, name: str) -> Outcome:
-        if name not in self.outcomes:
-            self.outcomes[name] = Outcome()
-        return self.outcomes[name]
+    def _note_treated_run(self, run: ObservedRun) -> None:
+        if run.switch_ignored is not None:
+            self.ignored.add(run.switch_ignored)
+        worst: dict[str, float] = {}
+        for key in run.tallies:
+            if key.measure.partition("/")[0] in PRICE_MODES:
+                worst[key.measure] = max(worst.get(key.measure, 0.0), run.share(key) or 0.0)
+        for measure, share in worst.items():
+            self.excess.setdefault(measure, Mean()).add(share)
+
+    def _concerned(self, unit: Unit) -> Unit:
+        return replace(unit, runs=[run for run in unit.runs if run in unit.overdue or self.concerns(run)])

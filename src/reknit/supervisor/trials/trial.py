@@ -1,25 +1,32 @@
-"""Verify, first half: which units count towards a cure's verdict, and in what order."""
+"""Which units count towards a cure's verdict, and in what order."""
 
 import heapq
 from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Final
 
 from reknit.evidence.attributes import label
-from reknit.measures.stats import wilson
+from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names
 from reknit.protocol.leases import held_out
 from reknit.store.state import Reported
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.runs import Key, ObservedRun
-from reknit.supervisor.trials.counts import Counts, Unit
+from reknit.supervisor.trials.counts import Counts
+from reknit.supervisor.trials.outcomes import Unit
 
 _MAX_UNITS: Final = 20_000  # remembered, so as to count each once; and waiting
 _KEPT_SESSIONS: Final = 2000  # across a restart
 _SESSION_RUNS: Final = 50
 _COUNT_ANEW: Final = 600.0
 _PROPAGATION: Final = 1.0  # a run that began this soon after the cure is not held against its coverage
+_RELEARNED: Final = 100  # runs, after which a new leader knows how long they take as well as the last one did
+_MAX_RUN_NAMES: Final = 200
+_BUSY_TIMEOUTS: Final = 3  # a run whose calls keep arriving is given this many times as long
+_UNSPLIT_STARTS: Final = 10
+_UNSPLIT_GRACE: Final = 5.0  # seconds for guards to hear that a lease now splits by run
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +37,9 @@ class Coverage:
     treated_bad: float = 0.0  # the share of bad events in the treated ones
     uncovered_bad: float = 0.0  # what the rest add to the service's share,
     uncovered_high: float = 0.0  # and the most that they may add
+    drop_by_run: float = 0.0  # in users served, from the healthy level, on the treated side
+    drop_by_session: float = 0.0
+    other_faults: bool = False  # the service has another fault just now
 
 
 class Trial:
@@ -38,9 +48,9 @@ class Trial:
     Units are counted in the order that they started, which cannot depend on how they went.
     """
 
-    def __init__(self, key: Key, counts: Counts, aggregator: RunAggregator, lag: float) -> None:
+    def __init__(self, counts: Counts, aggregator: RunAggregator, lag: float) -> None:
         self.lease_id = counts.lease_id
-        self.key = key
+        self.key = counts.key
         self.counts = counts
         self._aggregator = aggregator
         self._lag = lag
@@ -52,6 +62,14 @@ class Trial:
         self._serial = count()
         self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
         self._treated = deque[float](maxlen=200)
+        self._drops = deque[tuple[str, float]](maxlen=200)  # a treated run's unit, and its drop from healthy
+        self._coverage: Coverage | None = None
+        self._has_other_faults = False
+        self._independent_faults: set[Key] = set()
+        self._split_starts = 0
+        self._unsplit_starts = 0  # from guards that cannot give a run its own side
+        self._resumed_after = counts.done_seq
+        self._resumed_endings = counts.ended_seq
         self._run_timeouts: dict[str, float] = {}
         self._blind = 0.0  # seconds without evidence, which no run's time includes
         self._score_wait = 0.0
@@ -69,12 +87,28 @@ class Trial:
         name = None if start.name is None else label(start.name)
         if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
             return
-        held = held_out(self.lease_id, start.session or start.run_id, share)
+        took_own_side = self.lease_id in start.by_run or not start.session
+        if counts.by_run and share and not took_own_side:
+            self._unsplit_starts += reported.received > (counts.began or 0) + _UNSPLIT_GRACE
+            return
+        self._split_starts += 1
+        held = held_out(self.lease_id, start.run_id if took_own_side else start.session or "", share)
         session = None if counts.by_run or not start.session else label(start.session)
-        due = now + self._wait_for(name or "")
-        self._enter(
-            Unit([self._aggregator.run(start.run_id)], session, held, share, reported.seq, reported.received, due)
-        )
+        timeout = self._wait_for(name or "")
+        runs = [self._aggregator.run(start.run_id)]
+        self._enter(Unit(runs, session, held, share, reported.seq, reported.received, now + timeout, timeout))
+
+    @property
+    def cannot_split(self) -> bool:
+        """Whether the guards are of a release in which only sessions take sides, though runs were to."""
+        return self._unsplit_starts >= _UNSPLIT_STARTS and not self._split_starts
+
+    def note_other_faults(self, others: Collection[Key], independent: Iterable[Key]) -> None:
+        """Take the service's other faults. Those that are `independent` of the cure are not held against it."""
+        self._independent_faults = self._independent_faults.union(independent).intersection(others)
+        if self._has_other_faults != bool(others):
+            self._has_other_faults = bool(others)
+            self._coverage = None
 
     def appeared(self, run: ObservedRun) -> None:
         """Take a run whose first span has arrived.
@@ -88,9 +122,15 @@ class Trial:
         """Count a finished run towards the cure's coverage."""
         counts = self.counts
         tally = run.tallies.get(self.key)
-        if tally is None or counts.began is None or run.began < counts.began + _PROPAGATION:
+        if counts.began is None or run.began < counts.began + _PROPAGATION:
             return
+        self._coverage = None
         treated = not counts.guarded or run.lists(names.TREATED, self.lease_id)
+        if treated and run.closing and counts.concerns(run) and not any(map(run.was_lost_to, self._independent_faults)):
+            loss = counts.loss_of(run, self._aggregator.baseline)
+            self._drops.append((run.unit, loss.loss - (loss.healthy or 0.0)))
+        if tally is None or not tally.events:
+            return
         covered = treated or run.lists(names.HOLDOUT, self.lease_id)
         self._since_cure.append(None if covered else tally.bad / tally.events)
         if treated:
@@ -98,13 +138,29 @@ class Trial:
 
     def coverage(self) -> Coverage:
         """How far the cure reaches."""
+        if self._coverage is None:
+            self._coverage = self._measure_coverage()
+        return self._coverage
+
+    def _measure_coverage(self) -> Coverage:
         runs = len(self._since_cure)
         if not runs:
-            return Coverage(None if self.counts.guarded else 1.0)
+            return Coverage(None if self.counts.guarded else 1.0, other_faults=self._has_other_faults)
         covered = self._since_cure.count(None)
         bad = sum(filter(None, self._since_cure))
         high = wilson(bad, runs, z=2.6)[1] if covered < runs else 0.0
-        return Coverage(covered / runs, sum(self._treated) / max(1, len(self._treated)), bad / runs, high)
+        sessions: dict[str, Mean] = {}
+        for unit, drop in self._drops:
+            sessions.setdefault(unit, Mean()).add(drop)
+        return Coverage(
+            share=covered / runs,
+            treated_bad=sum(self._treated) / max(1, len(self._treated)),
+            uncovered_bad=bad / runs,
+            uncovered_high=high,
+            drop_by_run=sum(drop for _, drop in self._drops) / max(1, len(self._drops)),
+            drop_by_session=sum(mean.total / mean.count for mean in sessions.values()) / max(1, len(sessions)),
+            other_faults=self._has_other_faults,
+        )
 
     def should_be_well(self, run: ObservedRun) -> bool:
         """Whether a bad run would speak against a verdict of healed."""
@@ -119,32 +175,35 @@ class Trial:
         if now - self._timeouts_at >= 5:
             self._run_timeouts = {}
             self._timeouts_at = now
-            self._score_wait = self._aggregator.score_timeout() + self._lag
+            counts.score_timeout = self._relearned(self._aggregator.score_timeout(), counts.score_timeout)
+            self._score_wait = counts.score_timeout + self._lag
         self._admit_seen(now)
         while self._running and self._has_ended(self._running[0], now):
             unit = self._running.popleft()
             self._open_sessions.pop(unit.session or "", None)
             if any(run.began < self._aggregator.read_from for run in unit.runs):
                 continue  # a bad call may be among those not read, and the run would pass for a good one
-            if unit.seq > counts.ended_seq or not counts.guarded:
-                counts.count_ending(unit, self.key, baseline, now)
-                counts.ended_seq = unit.seq
+            if unit.seq > self._resumed_endings:
+                counts.count_ending(unit, baseline, self._independent_faults, now)
+                counts.ended_seq = max(counts.ended_seq, unit.seq)
             self._scoring.append(unit)
         while self._scoring:
             unit = self._scoring[0]
             ended = max(run.finished_at or 0 for run in unit.runs)
-            if now < ended + self._score_wait and counts.awaits(unit, self.key):
+            if now < ended + self._score_wait and counts.awaits(unit):
                 break
             self._scoring.popleft()
-            counts.count_scores(unit, self.key, baseline, now)
-            counts.done_seq = unit.seq
+            counts.count_scores(unit, baseline, self._independent_faults, now)
+            counts.done_seq = max(counts.done_seq, unit.seq)
             if unit.session:
                 counts.sessions = [*counts.sessions[1 - _KEPT_SESSIONS :], unit.session]
 
     def oldest_wait(self) -> float | None:
         """When the earliest start that is not yet fully counted was reported: where a restart must read from."""
         waiting = self._scoring or self._running
-        return waiting[0].reported_at if waiting else None
+        if waiting:
+            return waiting[0].reported_at
+        return self._seen[0][0] if self._seen else None
 
     def postpone(self, seconds: float) -> None:
         """Leave out the time of an outage of the evidence source, which is no fault of the runs."""
@@ -157,24 +216,37 @@ class Trial:
         if not unfinished or not self.counts.has_endings:
             return True
         # A run is overdue only while others are arriving. If none are, the telemetry may be what is missing.
-        if self._aggregator.last_seen - self._blind <= unit.due:
+        seen_until = self._aggregator.last_seen - self._blind
+        if seen_until <= unit.due:
+            return False
+        is_busy = all(run.arrived > self._aggregator.last_seen - unit.timeout for run in unfinished)
+        if is_busy and seen_until <= unit.due + (_BUSY_TIMEOUTS - 1) * unit.timeout:
             return False
         unit.overdue = unfinished
         return True
 
     def _wait_for(self, run_name: str) -> float:
         if run_name not in self._run_timeouts:
-            self._run_timeouts[run_name] = self._aggregator.run_timeout(run_name) + self._lag
+            stored = self.counts.run_timeouts
+            timeout = self._relearned(self._aggregator.run_timeout(run_name), stored.get(run_name, 0.0))
+            if run_name in stored or len(stored) < _MAX_RUN_NAMES:
+                stored[run_name] = timeout
+            self._run_timeouts[run_name] = timeout + self._lag
         return self._run_timeouts[run_name]
+
+    def _relearned(self, timeout: float, stored: float) -> float:
+        """A new leader has seen few runs, and those are the quick ones, so what the last one knew still stands."""
+        return timeout if len(self._aggregator.recent) >= _RELEARNED else max(timeout, stored)
 
     def _admit_seen(self, now: float) -> None:
         # Waiting out the slowest run is what puts these in the order of their starts.
         wait = max(map(self._wait_for, self.counts.run_names or [""])) if self._seen else 0.0
         while self._seen and self._seen[0][0] + wait <= now:
             run = heapq.heappop(self._seen)[2]
-            if run.began >= (self.counts.began or 0):
+            seq = int(run.began * 1e6)  # no guard numbers these, and a restart must know which were counted
+            if run.began >= (self.counts.began or 0) and seq > self._resumed_after:
                 session = None if self.counts.by_run else run.session
-                self._enter(Unit([run], session, False, 0.0, 0, now, run.began + wait))
+                self._enter(Unit([run], session, False, 0.0, seq, run.began, run.began + wait))
 
     def _enter(self, unit: Unit) -> None:
         (run,) = unit.runs

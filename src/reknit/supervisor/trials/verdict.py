@@ -1,85 +1,75 @@
-"""Verify, second half: from a trial's counts to a verdict. docs/verdicts.md states these rules in words."""
+"""From a trial's counts to a verdict. docs/verdicts.md states these rules in words."""
 
 from math import log
 from typing import Final
 
 from reknit.common.figures import percent
 from reknit.measures.modes import is_absence
-from reknit.measures.stats import wilson
-from reknit.store.incidents import AppliedCure, Incident, Judgement, Verdict
+from reknit.measures.stats import Mean, wilson
+from reknit.store.incidents import AppliedCure, Incident, Verdict
 from reknit.supervisor.detection.runs import SUCCESS
-from reknit.supervisor.trials.counts import MARGINS, Counts, Outcome, Reading
+from reknit.supervisor.trials import wording
+from reknit.supervisor.trials.comparison import SERVED
+from reknit.supervisor.trials.counts import Counts, Reading
+from reknit.supervisor.trials.outcomes import MARGINS, NEAR, Outcome, Price
 from reknit.supervisor.trials.trial import Coverage
 
 # Each is the inverse of a chance of being wrong.
 PROOF: Final = 400  # for what a verdict claims about the cure
 _LIKELY: Final = 100  # for `improved` and `failed`, which claim no success
 SUPPORT: Final = 20  # for what must hold besides
+_CORROBORATION: Final = 10  # that a proved drop is the cure's, which is then only taken back
 RECOVERED_ON_TRIAL: Final = log(100)
 RECOVERED: Final = log(1000)  # this is monitored for hours, so it takes more
+DECLINED: Final = log(1e8)  # and this for as long, on every treated unit
 
 _LOWER: Final = 0.7  # `improved` is at least 30% lower
+_CHEAPER: Final = 0.95  # of the price without the cure
+_NOISY: Final = 0.08  # a healthy loss from which the nearer margin would take hundreds of units to exclude
 _OUTSIDE_GRACE: Final = 60.0  # a restart or a deploy needs time to work
+_ENOUGH_REPLIES: Final = 10
 
 Finding = tuple[Verdict | None, str]
 
 
 def judge(incident: Incident, applied: AppliedCure, counts: Counts, coverage: Coverage, now: float) -> Finding:
     """The verdict that the counts support, or else what is still missing."""
-    for name, outcome in counts.outcomes.items():
-        if max(outcome.against_holdout.bet.evidence, outcome.against_before.evidence) >= PROOF:
-            return "harmful", _harm(name, outcome, applied)
-    if counts.began is None:
-        return None, "The action has not been delivered."
-    rules = _Rules(incident, applied, counts, coverage, now)
-    if rules.cured(counts.served):
-        return rules.healed_unless(f"{rules.figures(counts.served)}, under the limit of {percent(counts.limit)}")
-    if counts.recovery.score >= RECOVERED_ON_TRIAL:
-        witness = "The holdout recovered too" if rules.randomised else "The cure has had nothing to do"
-        return "self_resolved", f"{witness}, so the fault passed by itself."
-    if rules.cured(counts.waste) and (counts.treated.share.value or 0) > counts.limit / 2:
-        return rules.stopped_waste()
-    return rules.still_failing()
+    return _Rules(incident, applied, counts, coverage, now).finding()
 
 
 def harm_suspected(counts: Counts) -> bool:
     """Whether treated units seem to end worse: too soon for a verdict, but reason to keep the holdout."""
-    sides = ((one.against_holdout.treated.value, one.against_holdout.holdout.value) for one in counts.outcomes.values())
-    return any(treated is not None and held is not None and treated - held > 0.1 for treated, held in sides)
+    for _, outcome in counts.named_outcomes():
+        sides = outcome.against_holdout
+        controls = [mean for mean in (sides.holdout.value, outcome.control.value) if mean is not None]
+        if sides.holdout.count and (sides.treated.value or 0.0) - min(controls) > NEAR:
+            return True
+    return False
 
 
-def judgement(applied: AppliedCure, counts: Counts, coverage: Coverage, finding: Finding) -> Judgement:
-    """A finding with the trial's figures and caveats, as it is stored and shown."""
-    treated = counts.treated.side()
-    holdout = counts.holdout.side()
-    failures = None
-    usd = None
-    if treated.share is not None and holdout.share is not None:
-        failures = (holdout.share - treated.share) * treated.units
-    if treated.cost_usd is not None and holdout.cost_usd is not None:
-        usd = (holdout.cost_usd - treated.cost_usd) * counts.treated.cost.count
-    notes = []
-    if applied.judgement.design == "before_after":
-        notes.append("Compared before with after: with no holdout, a fault that ended by itself can look cured.")
-    if counts.usual_score is None:
-        notes.append("Quality not measured: this service reports no scores.")
-    if not counts.has_endings:
-        notes.append("Run success not measured: this service reports no runs.")
-    if counts.overdue:
-        notes.append(f"{counts.overdue} overdue runs were counted as bad.")
-    return Judgement(
-        verdict=finding[0],
-        reason=finding[1],
-        design=applied.judgement.design,
-        treated=treated,
-        holdout=holdout,
-        coverage=coverage.share,
-        success_margin=_margin(counts.outcomes.get(SUCCESS)),
-        score_margin=_margin(counts.outcomes.get(counts.usual_score)) if counts.usual_score else None,
-        failures_avoided=failures,
-        usd_avoided=usd,
-        notes=tuple(notes),
-    )
+def _was_hurt(outcome: Outcome) -> bool:
+    """Whether the fault itself took an outcome far from its healthy level."""
+    return (outcome.control.value or 0.0) >= (outcome.level.value or 0.0) + MARGINS[-1]
+
+
+def _has_held(outcome: Outcome) -> bool:
+    """Whether the treated side is shown to be near the healthy level.
+
+    Where the fault had left the outcome alone, any drop would leave users worse off, so the margin is the nearer one.
+    """
+    is_wide = _was_hurt(outcome) or (outcome.level.value or 0.0) >= _NOISY
+    allowed = MARGINS[-1] if is_wide else NEAR
+    margin = outcome.margin(SUPPORT)
+    return margin is not None and margin <= allowed and (outcome.drop.value or 0.0) <= allowed / 2
+
+
+def _looks_worse(outcome: Outcome) -> bool:
+    """Whether the treated side's loss is over the control's, by more than its own standard error."""
+    sides = outcome.against_holdout
+    if not outcome.control.count:
+        return False
+    control = max(outcome.control.value or 0.0, sides.holdout.value or 0.0)
+    return wilson(sides.treated.total, sides.treated.count, z=1.0)[0] > control
 
 
 class _Rules:
@@ -88,26 +78,97 @@ class _Rules:
     ) -> None:
         self.incident = incident
         self.applied = applied
+        self.before = incident.before_cure(applied)
         self.counts = counts
         self.coverage = coverage
         self.now = now
         self.randomised = applied.judgement.design == "holdout"
         self.late = now >= applied.deadline
+        self.settled = counts.guarded or now >= (counts.began or now) + _OUTSIDE_GRACE
+
+    def finding(self) -> Finding:
+        counts = self.counts
+        if harm := self.harm():
+            return "harmful", harm
+        if counts.began is None:
+            return None, "The action has not been delivered."
+        if self.was_ignored() and counts.ignored.count >= _ENOUGH_REPLIES:
+            return "failed", f"The cure did not happen: {wording.ignored(counts)}."
+        found: Finding | None = None
+        if self.cured(counts.served):
+            found = self.healed_unless(f"{self.figures(counts.served)}, under the limit of {percent(counts.limit)}")
+            if found[0]:
+                return found
+        if counts.recovery.score >= RECOVERED_ON_TRIAL:
+            witness = "The holdout recovered too" if self.randomised else "The cure has had nothing to do"
+            return "self_resolved", f"{witness}, so the fault passed by itself."
+        stopped = (counts.served.caused.treated.value or 0) - (counts.waste.caused.treated.value or 0)
+        if stopped <= counts.limit / 2 and self.settled and (moved := self.moved()):
+            return moved
+        if found:
+            return found
+        if self.cured(counts.waste) and (counts.treated.share.value or 0) > counts.limit / 2:
+            return self.stopped_waste()
+        return self.still_failing()
+
+    def harm(self) -> str | None:
+        """How the cure has left users worse off, if it is shown to have."""
+        for name, outcome in self.counts.named_outcomes():
+            if outcome.against_holdout.bet.evidence >= PROOF or self.has_dropped(name, outcome):
+                return wording.harm(name, outcome, self.counts)
+        return None
+
+    def has_dropped(self, name: str, outcome: Outcome) -> bool:
+        """Whether the treated side is proved far worse than it was, by the cure's doing. This shows harm sooner."""
+        if not self.randomised:
+            # With no holdout, only a drop over the cure's whole time tells it from a second fault.
+            treated = outcome.against_holdout.treated.value or 0.0
+            if treated < (outcome.control.value or 0.0) + MARGINS[-1]:
+                return False
+            if outcome.against_before.evidence >= PROOF:
+                return True
+        return outcome.dropped.evidence >= PROOF and _looks_worse(outcome) and self.is_to_blame(name, outcome)
+
+    def is_to_blame(self, name: str, outcome: Outcome) -> bool:
+        """Whether a drop is the cure's, rather than a second fault's or the first one's growing."""
+        if outcome.against_holdout.bet.evidence >= _CORROBORATION:
+            return True
+        return name == SERVED and self.brought_new_failures(_CORROBORATION)
+
+    def brought_new_failures(self, evidence: float) -> bool:
+        """Whether users go unserved under the cure in ways that they did not under the fault."""
+        new = self.counts.new_failures
+        if self.randomised:
+            return new.against_holdout.bet.evidence >= evidence and new.dropped.evidence >= SUPPORT
+        is_throughout = (new.drop.value or 0.0) >= MARGINS[-1]
+        return self.settled and not self.counts.stops_runs and is_throughout and new.dropped.evidence >= PROOF
+
+    def was_ignored(self) -> bool:
+        """Whether replies say that the first model still answers, with nothing to show otherwise.
+
+        Another deployment of the same model replies in the same name. A holdout can prove that such a switch mended
+        errors or slowness, but not cost, which is worked out from the name.
+        """
+        counts = self.counts
+        if not self.applied.kind.changes_model or (counts.ignored.value or 0) <= 0.5:
+            return False
+        return not self.randomised or counts.aim == "usd"
 
     def cured(self, measured: Reading) -> bool:
         """Under the limit, and because of the cure."""
         if self.randomised:
             return measured.under.evidence >= SUPPORT and measured.caused.bet.evidence >= PROOF
-        was_failing = (self.incident.before.share or 0) > self.counts.limit
+        was_failing = (self.before.share or 0) > self.counts.limit
         return was_failing and measured.under.evidence >= PROOF and (self.counts.acted >= 3 or not self.counts.guarded)
 
     def figures(self, measured: Reading) -> str:
         treated = measured.caused.treated
-        before = self.incident.before
         if self.randomised:
             other = f"{percent(measured.caused.holdout.value or 0)} of {measured.caused.holdout.count} held out"
+        elif is_absence(self.incident.failure):
+            other = "silence before"
         else:
-            other = "silence before" if is_absence(self.incident.failure) else f"{percent(before.share or 0)} before"
+            other = f"{percent(self.before.share or 0)} before"
         return f"{percent(treated.value or 0)} bad in {treated.count} treated units against {other}"
 
     def healed_unless(self, shown: str) -> Finding:
@@ -124,19 +185,60 @@ class _Rules:
                 f"{shown}. But only {percent(coverage.share)} of runs are in agents that hold the lease, "
                 "and with the rest the service is not shown to be under its limit."
             )
+        if doubt := self.doubt():
+            return None, f"{shown}, but {doubt}."
+        return "healed", " ".join([f"{shown}.", *wording.what_users_got(counts)])
+
+    def doubt(self) -> str | None:
+        """What stands between a cured measure and `healed`."""
+        counts = self.counts
         if counts.lopsided.evidence >= PROOF:
-            return None, f"{shown}, but far fewer treated units are starting than the split assigns."
-        needed = [SUCCESS] if counts.has_endings else []
-        if counts.usual_score:
-            needed.append(counts.usual_score)
-        for name in dict.fromkeys([*needed, *counts.outcomes]):
-            outcome = counts.outcomes.get(name)
-            dropped = outcome is not None and outcome.drop.count >= 5 and (outcome.drop.value or 0) >= MARGINS[-1]
-            if dropped or (name in needed and _margin(outcome) is None):
-                return None, f"{shown}, but {_called(name)} is not shown to have held."
+            return "far fewer treated units are starting than the split assigns"
+        if self.was_ignored():
+            return wording.ignored(counts)
+        if counts.has_endings and not (_has_held(counts.by_signs) and _has_held(counts.users_served)):
+            return "users are not shown to be served as well as in healthy times"
+        if max(self.coverage.drop_by_run, self.coverage.drop_by_session) >= MARGINS[-1]:
+            return "counted run by run, or session by session, users are not served as well as in healthy times"
+        if counts.usual_score and not _has_held(counts.outcomes.get(counts.usual_score) or Outcome()):
+            return f"the score {counts.usual_score} is not shown to have held"
+        for name, outcome in counts.outcomes.items():
+            if name != SUCCESS and outcome.drop.count >= 5 and (outcome.drop.value or 0) >= MARGINS[-1]:
+                return f"the score {name} is not shown to have held"
         if harm_suspected(counts) and counts.holdout.share.count < 30:
-            return None, f"{shown}, but treated runs may be ending worse than the holdout's."
-        return "healed", f"{shown}, and outcomes have held."
+            return "treated runs may be ending worse than the holdout's"
+        price = self.price_to_lower()
+        if price and counts.aim and not _is_lower(price):
+            return f"a whole run is not shown to be {wording.LOWER[counts.aim]}"
+        return None
+
+    def price_to_lower(self) -> Price | None:
+        """A run's time or cost, if the fault is about that and had left users served."""
+        counts = self.counts
+        if counts.aim is None or not counts.has_endings or counts.stops_runs or _was_hurt(counts.by_signs):
+            return None
+        return counts.prices[counts.aim]
+
+    def moved(self) -> Finding | None:
+        """The verdict on a cure that has moved the failure: to another sign, or into a run's time or cost."""
+        counts = self.counts
+        price = self.price_to_lower()
+        if price and counts.aim and _is_no_lower(price, late=self.late):
+            return "failed", wording.no_lower(counts.aim, price)
+        outcome = counts.users_served
+        if outcome.dropped.evidence < _LIKELY or outcome.drop_lately < NEAR:
+            return None
+        if not (self.brought_new_failures(_LIKELY) or (self.late and not self.coverage.other_faults)):
+            return None
+        treated = outcome.against_holdout.treated
+        control = outcome.control
+        shown = wording.shortfall(outcome, counts)
+        if _is_much_lower(treated, control):
+            return "improved", f"{shown} That is better than without the cure, but not near the healthy level."
+        is_no_better = wilson(treated.total, treated.count, z=1.0)[0] > _LOWER * (control.value or 0)
+        if self.late or (is_no_better and outcome.against_holdout.holdout.count >= 12 * self.randomised):
+            return "failed", f"{shown} The failure has moved, and users are not shown to be much better off."
+        return None
 
     def stopped_waste(self) -> Finding:
         counts = self.counts
@@ -162,12 +264,10 @@ class _Rules:
                 return None, "No run has been seen in an agent that holds the lease."
             return None, "No treated unit has been measured."
         shown = self.figures(waste)
-        settled = counts.guarded or self.now >= (counts.began or 0) + _OUTSIDE_GRACE
-        if not (settled and waste.lately > counts.limit and waste.over.evidence >= (SUPPORT if late else _LIKELY)):
+        if not (self.settled and waste.lately > counts.limit and waste.over.evidence >= (SUPPORT if late else _LIKELY)):
             return None, f"{shown}, which is too little evidence."
         other = waste.caused.holdout
-        before = self.incident.before
-        total, units = (other.total, other.count) if self.randomised else (before.bad, before.units)
+        total, units = (other.total, other.count) if self.randomised else (self.before.bad, self.before.units)
         if units and treated.total / treated.count <= _LOWER * total / units:
             # The units that set off an alarm overstate the fault, so "before" must be beaten by its lower bound.
             lower = wilson(treated.total, treated.count)[1] < wilson(total, units)[0]
@@ -185,20 +285,23 @@ class _Rules:
         return None, f"{shown}, still over the limit."
 
 
-def _margin(outcome: Outcome | None) -> float | None:
-    """The smallest drop from the healthy baseline that is excluded."""
-    bets = zip(MARGINS, outcome.held, strict=True) if outcome else ()
-    return next((margin for margin, bet in bets if bet.evidence >= SUPPORT), None)
+def _is_much_lower(treated: Mean, control: Mean) -> bool:
+    """At least 30% lower, with intervals that do not overlap."""
+    apart = wilson(treated.total, treated.count)[1] < wilson(control.total, control.count)[0]
+    return apart and (treated.value or 0) <= _LOWER * (control.value or 0)
 
 
-def _called(outcome: str) -> str:
-    return "run success" if outcome == SUCCESS else f"the score {outcome}"
+def _is_lower(price: Price) -> bool:
+    """A bet sees a capped price, so the plain means must agree with it."""
+    is_shown = max(price.lower.bet.evidence, price.recovered.evidence) >= SUPPORT
+    return is_shown and price.ratio is not None and price.ratio < _CHEAPER
 
 
-def _harm(name: str, outcome: Outcome, applied: AppliedCure) -> str:
-    sides = outcome.against_holdout
-    level = 1 - (sides.treated.value or 0)
-    treated = f"The cure made {_called(name)} worse: {percent(level)} in {sides.treated.count} treated units"
-    if applied.judgement.design == "holdout":
-        return f"{treated} against {percent(1 - (sides.holdout.value or 0))} in {sides.holdout.count} held out."
-    return f"{treated} against at least {percent(1 - outcome.before)} before it."
+def _is_no_lower(price: Price, *, late: bool) -> bool:
+    if price.ratio is None or price.ratio < _CHEAPER:
+        return False
+    if (price.treated.value or 0) < _CHEAPER * (price.holdout.value or 0):
+        return False  # every run has become dearer since the trial began
+    is_shown = price.unrecovered.evidence >= (SUPPORT if late else PROOF)
+    is_compared = price.holdout.count >= 12 or price.higher.bet.evidence >= _CORROBORATION
+    return is_shown and (is_compared or late or not price.higher.bet.count)
