@@ -113,7 +113,7 @@ SAMPLES = {
 }
 
 
-@pytest.fixture(params=list(FORMATS))
+@pytest.fixture(params=[name for name, format in FORMATS.items() if format.writes_text])
 def format(request):
     return FORMATS[request.param]
 

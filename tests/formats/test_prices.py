@@ -10,4 +10,7 @@ def test_an_uncached_call_costs_the_same_by_either_method(input, expected, tiere
     dear = Price(input=5, output=20, cache_read=1)
     cheap = Price(input=2, output=10, tiers=((1000, dear),) if tiered else ())
     price = cheap if tiered or input == 1000 else dear
-    assert price.of_uncached(input, 100) == price.of(Usage(input, 100)) == pytest.approx(expected)
+    input_rate, output_rate = price.rates(input, None)
+    assert (
+        pytest.approx(input * input_rate + 100 * output_rate) == price.of(Usage(input, 100)) == pytest.approx(expected)
+    )

@@ -95,7 +95,7 @@ OSLO = '{"city": "Oslo"}'
 HUGE = json.dumps({"city": "O" * 3 * KEPT_CHARACTERS})
 
 
-@pytest.fixture(params=list(FORMATS))
+@pytest.fixture(params=[name for name, format in FORMATS.items() if format.writes_text])
 def format(request):
     return FORMATS[request.param]
 

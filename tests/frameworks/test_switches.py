@@ -37,7 +37,7 @@ def test_a_later_init_switches_a_client_off_and_on(supervisor, model, caplog):
         reknit.init(service="support", disable_patches=off)
         openai.OpenAI().chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "Hi"}])
     assert (len(model.requests), len(supervisor.flushed("model"))) == (3, 2)
-    assert "calls that openai makes are not guarded, and count in no budget" in caplog.text
+    assert "calls that openai makes are not guarded, and their cost is unknown" in caplog.text
 
 
 def test_without_the_threads_patch_a_thread_leaves_its_run(supervisor):

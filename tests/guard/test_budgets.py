@@ -80,13 +80,13 @@ def test_cancelled_calls_leave_no_reservation(guarded, provider):
     assert {(span[names.BLAMELESS], span.failed) for span in guarded.flushed("model")} == {("cancelled", False)}
 
 
-def test_a_call_with_no_cap_goes_out_while_its_prompt_fits(guarded, provider, ask):
+def test_a_call_with_no_cap_is_held_to_what_is_left(guarded, provider, ask):
     small_answers(provider)
     with pytest.raises(BudgetExceeded), reknit.run("answer", budget_usd=0.0025):
         for _ in range(9):
             ask()
     assert len(provider.requests) == 3
-    assert "max_tokens" not in provider.requests[0]
+    assert [request["max_tokens"] for request in provider.requests] == [165, 147, 46]
 
 
 def test_an_unknown_price_is_never_zero_and_a_free_model_is_never_blocked(supervisor, provider, ask):

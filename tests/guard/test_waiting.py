@@ -14,10 +14,12 @@ from reknit.guard.limits import budgets
 from reknit.guard.model_calls.admission import WAITED
 from reknit.protocol import names
 from testkit.helpers import eventually
+from tests.guard import fakes
 from tests.guard.fakes import EVENTS, chunk, completion, reply
 
 HI = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}]}
-ROOM_FOR_ONE = 0.03  # an uncapped call reserves $0.041
+CAP = {"max_tokens": 2000}
+ROOM_FOR_ONE = 0.03  # a call with that cap reserves $0.02
 
 
 @pytest.fixture
@@ -27,13 +29,14 @@ def release(provider):
     def stream():
         yield chunk("Hel")
         event.wait(60)
-        yield chunk("lo.") + b"data: [DONE]\n\n"
+        yield chunk("lo.") + counted + b"data: [DONE]\n\n"
 
     def respond(request):
         if request.get("stream"):
             return 200, EVENTS, stream()
         return event.wait(60) and reply(completion(5, 100, request["model"]))
 
+    counted = fakes.event({"choices": [], "usage": completion(5, 100)["usage"]})
     event, provider.respond = threading.Event(), respond
     yield event
     event.set()
@@ -52,7 +55,7 @@ def in_async(provider, work, **limits):
 @pytest.mark.parametrize("stream", [False, True])
 def test_thirty_threads_take_turns_in_a_budget_that_they_hardly_touch(guarded, provider, release, ask, stream):
     with reknit.run("answer", budget_usd=0.50) as run, ThreadPoolExecutor(30) as pool:
-        calls = [pool.submit(lambda: list(ask(stream=stream))) for _ in range(30)]
+        calls = [pool.submit(lambda: list(ask(stream=stream, max_tokens=3800))) for _ in range(30)]
         eventually(lambda: run._state.open_calls == 30 and len(provider.requests) >= 13)
         assert len(provider.requests) == 13
         release.set()
@@ -106,7 +109,7 @@ def test_a_budget_of_seconds_ends_the_wait(guarded, provider, release, ask):
         reknit.run("a", budget=budget) as run,
         ThreadPoolExecutor() as pool,
     ):
-        calls = [pool.submit(ask) for _ in range(2)]
+        calls = [pool.submit(ask, **CAP) for _ in range(2)]
         eventually(lambda: run._state.open_calls == 2 and provider.requests)
         now[0] = 5
         eventually(lambda: any(call.done() for call in calls))
@@ -117,10 +120,10 @@ def test_a_budget_of_seconds_ends_the_wait(guarded, provider, release, ask):
 def test_a_caller_does_not_wait_for_ever_for_its_own_stream(guarded, release, ask, monkeypatch):
     monkeypatch.setattr(budgets, "UNREAD", 0.05)
     with reknit.run("answer", budget_usd=ROOM_FOR_ONE):
-        stream = ask(stream=True)
+        stream = ask(stream=True, **CAP)
         for _ in range(2):  # unread, then half read
             with pytest.raises(BudgetExceeded, match="close open streams"):
-                ask()
+                ask(**CAP)
             release.set()
             next(stream)
         stream.close()
@@ -132,7 +135,7 @@ def test_nor_for_streams_that_are_read_only_once_all_are_open(guarded, provider,
     monkeypatch.setattr(budgets, "UNREAD", 0.05)
 
     async def work(ask, run):
-        stream, refusal = await asyncio.gather(ask(stream=True), ask(stream=True), return_exceptions=True)
+        stream, refusal = await asyncio.gather(ask(stream=True, **CAP), ask(stream=True, **CAP), return_exceptions=True)
         assert isinstance(refusal, BudgetExceeded)
         await stream.close()
 
@@ -141,10 +144,10 @@ def test_nor_for_streams_that_are_read_only_once_all_are_open(guarded, provider,
 
 def test_a_blocking_call_does_not_wait_for_the_loop_that_it_blocks(guarded, provider, release, ask):
     async def work(ask_async, run):
-        first = asyncio.create_task(ask_async())
+        first = asyncio.create_task(ask_async(**CAP))
         await asyncio.to_thread(eventually, lambda: provider.requests)
         with pytest.raises(BudgetExceeded, match="event loop"):
-            ask()
+            ask(**CAP)
         release.set()
         await first
 

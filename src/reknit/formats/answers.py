@@ -69,6 +69,8 @@ class Answer:
     """What a model said. Of several choices, it is the first."""
 
     finish: str | None = None
+    another_choice_cut = False  # a later choice stopped at the cap
+    filled_window = False  # it stopped because the context window was full
     refused = False  # the provider has flagged it so
     has_more = False  # than text and calls of functions: media, or the call of another kind of tool
 
@@ -89,3 +91,5 @@ class Answer:
     def note_finish(self, reason: object) -> None:
         """Keep the provider's finish reason, if this is one."""
         self.finish = finish_of(reason) or self.finish
+        if reason == "model_context_window_exceeded":
+            self.filled_window = True

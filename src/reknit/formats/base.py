@@ -1,14 +1,14 @@
 """The protocol that every wire format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
-from reknit.formats import overflow
+from reknit.formats import faults, overflow
 from reknit.formats.answers import Answer
 from reknit.formats.members import plain
 from reknit.formats.streams import StreamReader
-from reknit.formats.usage import Usage
+from reknit.formats.usage import CacheLife, Usage
 
 Body = Mapping[str, Any]
 Speaker = Literal["system", "user", "assistant", "result"]  # a result is a tool's
@@ -41,6 +41,8 @@ class WireFormat(ABC):
     name: str
     prompt_keys: tuple[str, ...]  # the members of a body that are billed as input
     usage_marks: tuple[str, ...]  # keys that tell its usage object from another format's
+    writes_text = True  # False for an API that gives a short result, with no stream and no cap
+    price_list: str | None = None  # the provider in genai-prices, for an API with prices of its own
 
     # The request
 
@@ -71,6 +73,36 @@ class WireFormat(ABC):
     @abstractmethod
     def hosted_tools(self, body: Body) -> list[str]:
         """The kinds of the request's tools that run at the provider."""
+
+    # Budgets
+
+    def billing_tier(self, body: Body) -> str | None:
+        """The class of service that the request asks for, such as "priority"."""
+        return None
+
+    def cache_life(self, body: Body) -> CacheLife | None:
+        """The longest for which the request asks that its prompt be cached, which may cost extra."""
+        return None
+
+    def answer_count(self, body: Body) -> int:
+        """How many answers the request asks for."""
+        return 1
+
+    def cap_names(self, request: WireRequest) -> tuple[str, ...]:
+        """The settings that can cap this request's output, the likeliest to be accepted first."""
+        return ()
+
+    def with_output_cap(self, body: Body, name: str, tokens: int) -> Body:
+        """The body with its answers held to so many tokens together, by one of `cap_names`."""
+        return {**body, name: tokens}
+
+    def asking_for_usage(self, request: WireRequest) -> Body | None:
+        """The body with a request for the usage, if none would come without that."""
+        return None
+
+    def refuses_usage(self, message: str) -> bool:
+        """Whether an error names what `asking_for_usage` added."""
+        return False
 
     # Sizes
 
@@ -121,6 +153,18 @@ class WireFormat(ABC):
     @abstractmethod
     def with_note(self, body: Body, note: str) -> Body:
         """The body with a last message from the guard."""
+
+    def after_trim(self, body: Body) -> Body:
+        """A trimmed body, less any reasoning that was bound to the history as it was."""
+        return body
+
+    def refused_thoughts(self, body: Body, message: str) -> list[int]:
+        """The ids of the reasoning that an error says is bound to another history, and of all that follows it."""
+        return []
+
+    def without_thoughts(self, body: Body, ids: Container[int]) -> Body:
+        """The body less the reasoning with these ids; the same body if it has none of it."""
+        return body
 
     # Switching
 
@@ -194,6 +238,10 @@ class WireFormat(ABC):
         """Whether an error says that the prompt was too long."""
         return overflow.is_overflow(status, message)
 
-    def share_that_fits(self, message: str) -> float:
-        """How much to keep of a prompt that was refused with this message."""
-        return overflow.share_that_fits(message)
+    def is_callers_fault(self, status: int | None, message: str) -> bool:
+        """Whether an error says that the request was wrong, rather than that the model cannot be had."""
+        return faults.is_callers_fault(status, message)
+
+    def share_that_fits(self, message: str, estimate: int = 0) -> float:
+        """How much to keep of a prompt, of about `estimate` tokens, that was refused with this message."""
+        return overflow.share_that_fits(message, estimate)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from reknit.formats.answers import Answer
-from reknit.formats.base import Body
-from reknit.formats.members import members_of
+import msgspec
+
+from reknit.formats.answers import Answer, finish_of
+from reknit.formats.base import Body, WireRequest
+from reknit.formats.members import members_of, without
 from reknit.formats.registry import register
 from reknit.formats.role_content import (
     JsonEventReader,
     RoleContentFormat,
+    is_reasoning_model,
     positive_cap,
     read_openai_usage,
     schema_in,
@@ -17,6 +20,9 @@ from reknit.formats.role_content import (
 )
 from reknit.formats.streams import StreamReader
 from reknit.formats.usage import Usage
+from reknit.protocol import signs
+
+_CAP_NAMES: Final = ("max_completion_tokens", "max_tokens")
 
 
 class ChatFormat(RoleContentFormat):
@@ -36,7 +42,37 @@ class ChatFormat(RoleContentFormat):
     def output_cap(self, body: Body) -> int | None:
         """The cap on one answer, times the number of answers."""
         cap = positive_cap(body.get("max_completion_tokens") or body.get("max_tokens"))
-        return None if cap is None else cap * (body.get("n") or 1)
+        return None if cap is None else cap * self.answer_count(body)
+
+    def answer_count(self, body: Body) -> int:
+        """The body's `n`."""
+        return positive_cap(body.get("n")) or 1
+
+    def cap_names(self, request: WireRequest) -> tuple[str, ...]:
+        """The older name first, as some servers ignore the newer; but OpenAI's reasoning models refuse the older."""
+        return _CAP_NAMES if is_reasoning_model(self.model(request)) else _CAP_NAMES[::-1]
+
+    def with_output_cap(self, body: Body, name: str, tokens: int) -> Body:
+        """The body with the tokens divided among its answers."""
+        return {**without(body, *_CAP_NAMES), name: max(tokens // self.answer_count(body), 1)}
+
+    def asking_for_usage(self, request: WireRequest) -> Body | None:
+        """The body of a stream with `include_usage`, unless it has that already."""
+        body = request.body
+        if not body.get("stream"):
+            return None
+        options = members_of(body.get("stream_options"))
+        return None if options.get("include_usage") else {**body, "stream_options": {**options, "include_usage": True}}
+
+    def refuses_usage(self, message: str) -> bool:
+        """Whether the message names the stream's options."""
+        return "stream_options" in message or "include_usage" in message
+
+    def _for_reasoning_model(self, body: Body) -> dict[str, Any]:
+        kept = without(super()._for_reasoning_model(body), "max_tokens")
+        if body.get("max_tokens") and not body.get("max_completion_tokens"):
+            kept["max_completion_tokens"] = body["max_tokens"]
+        return kept
 
     def _is_result(self, message: Any) -> bool:
         return message.get("role") in ("tool", "function")
@@ -53,6 +89,8 @@ class ChatFormat(RoleContentFormat):
         answer = Answer()
         if choices:
             _read_choice(answer, members_of(choices[0]), "message")
+        for choice in choices[1:]:
+            _read_other_choice(answer, members_of(choice))
         return answer
 
     def answer_schema(self, body: Body) -> Mapping[str, Any] | None:
@@ -84,6 +122,23 @@ class _ChunkReader(JsonEventReader):
             self._note_delta(choice.get("delta"))
             if not choice.get("index"):
                 _read_choice(self._answer(), choice, "delta")
+            else:
+                _read_other_choice(self._answer(), choice)
+
+    def without_usage(self, event: bytes) -> bytes:
+        """Nothing for the chunk that holds only the usage, and any other chunk without its empty `usage`."""
+        event = event.replace(b',"usage":null', b"").replace(b', "usage": null', b"")
+        if b'"usage"' not in event:
+            return event
+        try:
+            chunk = members_of(msgspec.json.decode(event.partition(b"data:")[2]))
+        except msgspec.DecodeError:
+            return event
+        return b"" if chunk.get("usage") and not (chunk.get("choices") or chunk.get("error")) else event
+
+
+def _read_other_choice(answer: Answer, choice: Mapping[str, Any]) -> None:
+    answer.another_choice_cut |= finish_of(choice.get("finish_reason")) == signs.LENGTH
 
 
 def _read_choice(answer: Answer, choice: Mapping[str, Any], key: str) -> None:

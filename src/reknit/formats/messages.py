@@ -1,15 +1,19 @@
 """Anthropic's messages."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Final
 
 from reknit.formats.answers import Answer
-from reknit.formats.base import Body
+from reknit.formats.base import Body, WireRequest
 from reknit.formats.members import members_of, plain, without
 from reknit.formats.registry import register
-from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, schema_in
+from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, schema_in, tier_named
 from reknit.formats.streams import StreamReader
-from reknit.formats.usage import Usage, count
+from reknit.formats.usage import CacheLife, Usage, UsagePart, count, total_of
+
+_BOUND_ELSEWHERE: Final = re.compile(r"bound to a different conversation")
+_PLACE: Final = re.compile(r"messages\.(\d{1,6})\.content")
 
 
 class MessagesFormat(RoleContentFormat):
@@ -31,6 +35,68 @@ class MessagesFormat(RoleContentFormat):
         """The body's `max_tokens`."""
         return positive_cap(body.get("max_tokens"))
 
+    def cap_names(self, request: WireRequest) -> tuple[str, ...]:
+        """The one setting that this API has. Anthropic requires it, but other servers do not."""
+        return ("max_tokens",)
+
+    def held_by_provider(self, body: Body) -> bool:
+        """Whether the body continues a `thread`."""
+        return "thread" in body and members_of(body["thread"]).get("type") == "continue"
+
+    def billing_tier(self, body: Body) -> str | None:
+        """The body's `speed`. Its `service_tier` draws on capacity that was paid for in advance."""
+        return tier_named(body.get("speed"))
+
+    def cache_life(self, body: Body) -> CacheLife | None:
+        """The longest `ttl` of the `cache_control` on the body, a tool or a block."""
+        lists = [body.get("system"), body.get("tools"), *(message.get("content") for message in self.messages(body))]
+        holders = [body, *(part for parts in lists if isinstance(parts, list | tuple) for part in parts)]
+        marks = [mark for holder in holders if (mark := members_of(holder).get("cache_control"))]
+        if not marks:
+            return None
+        return "hour" if any(members_of(mark).get("ttl") == "1h" for mark in marks) else "minutes"
+
+    def with_note(self, body: Body, note: str) -> Body:
+        """The body with the note before any closing message of the system's, which no user's may follow."""
+        messages = self.messages(body)
+        place = len(messages)
+        while place and self.speaker(messages[place - 1]) == "system":
+            place -= 1
+        noted = super().with_note(self.with_messages(body, messages[:place]), note)
+        return self.with_messages(body, [*self.messages(noted), *messages[place:]])
+
+    def after_trim(self, body: Body) -> Body:
+        """The body with no thinking. Older models, whose thinking is `enabled`, bind none and may require it."""
+        if members_of(body.get("thinking")).get("type") == "enabled":
+            return body
+        return self._without_blocks(body, lambda block: _thought_id(block) is not None)
+
+    def refused_thoughts(self, body: Body, message: str) -> list[int]:
+        """The ids of the thinking from the message that the error names."""
+        if not _BOUND_ELSEWHERE.search(message):
+            return []
+        place = _PLACE.search(message)
+        later = self.messages(body)[int(place[1]) if place else 0 :]
+        ids = (_thought_id(block) for one in later for block in _blocks(one))
+        return [id for id in ids if id is not None]
+
+    def without_thoughts(self, body: Body, ids: Container[int]) -> Body:
+        """The body less those thinking blocks."""
+        return self._without_blocks(body, lambda block: _thought_id(block) in ids)
+
+    def _without_blocks(self, body: Body, is_dropped: Callable[[Any], bool]) -> Body:
+        kept = []
+        changed = False
+        for message in self.messages(body):
+            blocks = [block for block in _blocks(message) if not is_dropped(block)]
+            if len(blocks) == len(_blocks(message)):
+                kept.append(message)
+                continue
+            changed = True
+            if blocks:
+                kept.append({**message, "content": blocks})
+        return self.with_messages(body, kept) if changed else body
+
     def _is_result(self, message: Any) -> bool:
         content = message.get("content")
         if message.get("role") != "user" or not isinstance(content, list | tuple):
@@ -43,14 +109,32 @@ class MessagesFormat(RoleContentFormat):
         return ("content", "text")
 
     def _without_bound_settings(self, body: Body) -> dict[str, Any]:
-        kept = super()._without_bound_settings(body)
+        kept = without(super()._without_bound_settings(body), "fallbacks", "fallback_credit_token")
+        if edits := members_of(kept.get("context_management")).get("edits"):  # these need thinking to be on
+            edits = [edit for edit in edits if not str(members_of(edit).get("type")).startswith("clear_thinking")]
+            kept["context_management"] = {**members_of(kept["context_management"]), "edits": edits}
+            if not edits:
+                del kept["context_management"]
         if isinstance(kept.get("output_config"), dict):
             kept["output_config"] = without(kept["output_config"], "effort")
         return kept
 
     def read_usage(self, counts: Any) -> Usage | None:
-        """The usage, whose input tokens leave out the cached ones."""
+        """The usage, with the `iterations` that are billed and that its own counts leave out."""
         members = members_of(counts)
+        usage = self._read_counts(members)
+        iterations = members.get("iterations")
+        if usage is None or not isinstance(iterations, list):
+            return usage
+        parts = [UsagePart(None, usage)]
+        for iteration in _billed_apart([members_of(one) for one in iterations]):
+            if (extra := self._read_counts(iteration)) is not None:
+                model = iteration.get("model")
+                parts.append(UsagePart(model if isinstance(model, str) else None, extra))
+        return total_of(parts) if len(parts) > 1 else usage
+
+    def _read_counts(self, members: Mapping[str, Any]) -> Usage | None:
+        """Their input tokens leave out the cached ones."""
         uncached = count(members.get("input_tokens"))
         output = count(members.get("output_tokens"))
         if uncached is None or output is None:
@@ -59,7 +143,9 @@ class MessagesFormat(RoleContentFormat):
         written = count(members.get("cache_creation_input_tokens")) or 0
         hour = count(members_of(members.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
         searches = count(members_of(members.get("server_tool_use")).get("web_search_requests")) or 0
-        return Usage(uncached + read + written, output, read, written, hour, searches)
+        return Usage(
+            uncached + read + written, output, read, written, hour, searches, tier=tier_named(members.get("speed"))
+        )
 
     def read_answer(self, response: Any) -> Answer | None:
         """The response's `content` and `stop_reason`."""
@@ -95,6 +181,7 @@ class _EventReader(JsonEventReader):
     def _read_event(self, event: dict[str, Any]) -> None:
         kind = event.get("type")
         self.complete |= kind == "message_delta"
+        self.over |= kind == "message_stop"
         self._note_summary(event["message"] if kind == "message_start" else event)
         self._note_delta(event.get("delta"))
         delta = members_of(event.get("delta"))
@@ -114,6 +201,28 @@ class _EventReader(JsonEventReader):
         if usage is None or self.complete:
             return usage
         return usage._replace(output=max(usage.output, self.output_estimate), estimated=True)
+
+
+def _billed_apart(iterations: list[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """Compactions, an advisor's turns, and what a model wrote before it declined and a fallback took over."""
+    fallback = next((one.get("model") for one in iterations if one.get("type") == "fallback_message"), None)
+    for iteration in iterations:
+        kind = iteration.get("type")
+        is_other_model = fallback is not None and iteration.get("model") not in (None, fallback)
+        if kind not in ("message", "fallback_message") or (is_other_model and iteration.get("output_tokens")):
+            yield iteration
+
+
+def _blocks(message: Any) -> Any:
+    content = message.get("content")
+    return content if message.get("role") == "assistant" and isinstance(content, list | tuple) else ()
+
+
+def _thought_id(block: Any) -> int | None:
+    members = members_of(block)
+    if members.get("type") not in ("thinking", "redacted_thinking"):
+        return None
+    return hash(str(members.get("signature") or members.get("data")))
 
 
 def _read_block(answer: Answer, index: object, block: Mapping[str, Any]) -> None:

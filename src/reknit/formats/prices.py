@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import isfinite
 from typing import Any
 
-from reknit.formats.usage import Usage
+from reknit.formats.usage import CacheLife, Usage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +47,8 @@ class Price:
 
     def of(self, usage: Usage) -> float:
         """The cost of a call, in dollars."""
+        if usage.parts:  # each is a prompt of its own size
+            return sum(self.of(part.usage) for part in usage.parts)
         for start, price in self.tiers:
             if usage.input > start:
                 return price.of(usage)
@@ -61,16 +63,26 @@ class Price:
             + usage.output * self.output
         ) / 1e6 + usage.searches * self.search
 
-    def of_uncached(self, input: int, output: int) -> float:
-        """The cost of a call that uses no cache and no search, in dollars."""
-        if self.tiers:
-            return self.of(Usage(input, output))
-        return (input * self.input + output * self.output) / 1e6
+    def rates(self, prompt: int, cached_for: CacheLife | None) -> tuple[float, float]:
+        """The most dollars for one token of a prompt of this size, and for one token of its answer."""
+        for start, price in self.tiers:
+            if prompt > start:
+                return price.rates(prompt, cached_for)
+        input = self.input
+        if cached_for is not None:
+            hour = self.cache_write_1h if cached_for == "hour" else None
+            input = max(input, self.cache_write or 0.0, hour or 0.0)
+        return input / 1e6, self.output / 1e6
 
 
 @lru_cache(maxsize=1024)
-def listed_price(model: str, provider: str | None = None, url: str | None = None) -> Price | None:
-    """A model's price in genai-prices: at the address's owner, else at the named provider, else at its maker."""
+def listed_price(
+    model: str, provider: str | None = None, url: str | None = None, tier: str | None = None
+) -> Price | None:
+    """A model's price in genai-prices: at the address's owner, else at the named provider, else at its maker.
+
+    `tier` is a class of service, such as "priority" or "fast". One that is not listed has the standard price.
+    """
     from genai_prices.data_snapshot import get_snapshot  # late: it takes longer to load than all the guard
 
     snapshot = get_snapshot()
@@ -78,7 +90,7 @@ def listed_price(model: str, provider: str | None = None, url: str | None = None
     for provider_id, api_url in (*places, (None, None)):
         with suppress(LookupError):
             _, info = snapshot.find_provider_model(model, None, provider_id, api_url)
-            listed = info.get_prices(datetime.now(UTC))
+            listed = info.get_prices(datetime.now(UTC), {"service_tier": tier, "speed": tier} if tier else None)
             if listed.input_mtok is None and listed.output_mtok is None and any(vars(listed).values()):
                 return None  # it is billed, but not by the token
             return _price(listed, info.context_window)

@@ -34,7 +34,7 @@ def read_any_usage(counts: Mapping[str, Any]) -> Usage | None:
     for format in _formats.values():
         if any(key in counts for key in format.usage_marks):
             return format.read_usage(counts)
-    readings = (format.read_usage(counts) for format in _formats.values())
+    readings = (format.read_usage(counts) for format in _formats.values() if format.writes_text)
     return next(filter(None, readings), None)
 
 

@@ -4,12 +4,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 from reknit.formats.answers import Answer
-from reknit.formats.base import Body
+from reknit.formats.base import Body, WireRequest
 from reknit.formats.members import members_of, without
 from reknit.formats.registry import register
 from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, read_openai_usage, schema_in
 from reknit.formats.streams import StreamReader
 from reknit.formats.usage import Usage
+
+# Items that are whole without their id. The calls of hosted tools are not.
+_OWN_ITEMS: Final = ("message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call")
+_HOSTED_CALLS: Final = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
 
 
 class ResponsesFormat(RoleContentFormat):
@@ -32,6 +36,10 @@ class ResponsesFormat(RoleContentFormat):
     def output_cap(self, body: Body) -> int | None:
         """The body's `max_output_tokens`."""
         return positive_cap(body.get("max_output_tokens"))
+
+    def cap_names(self, request: WireRequest) -> tuple[str, ...]:
+        """The one setting that this API has."""
+        return ("max_output_tokens",)
 
     def held_by_provider(self, body: Body) -> bool:
         """Whether the body names an earlier response or a conversation."""
@@ -60,7 +68,8 @@ class ResponsesFormat(RoleContentFormat):
         if len(kept) == len(messages):
             return super()._without_thoughts(messages)
         # An item that keeps its id is refused without the reasoning that led to it.
-        return [without(item, "id") if item.get("type") in ("message", "function_call") else item for item in kept]
+        kept = [item for item in kept if item.get("type") not in _HOSTED_CALLS]
+        return [without(item, "id") if item.get("type", "message") in _OWN_ITEMS else item for item in kept]
 
     def read_usage(self, counts: Any) -> Usage | None:
         """The usage, whose input tokens include the cached ones."""
@@ -98,6 +107,7 @@ class ResponsesFormat(RoleContentFormat):
 class _EventReader(JsonEventReader):
     def _read_event(self, event: dict[str, Any]) -> None:
         self.complete |= event.get("type") in ("response.completed", "response.incomplete")
+        self.over |= self.complete
         self._note_summary(event.get("response") or event)
         self._note_delta(event.get("delta"))
         self._note_answer(event)

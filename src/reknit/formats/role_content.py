@@ -1,8 +1,10 @@
 """What OpenAI's and Anthropic's formats share: a model in the body, and messages with a role and typed content."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -25,6 +27,10 @@ _BOUND_SETTINGS: Final = (
     "prediction",
     "speed",
 )
+_DEPLOYMENT: Final = re.compile(r"(?<=/deployments/)[^/]+")  # Azure chooses the model by this, whatever the body says
+_REASONING_MODEL: Final = re.compile(r"(openai/)?(o\d|gpt-([5-9]|\d\d)(?!5-turbo))")  # OpenAI's
+_SAMPLING: Final = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs")
+_BAD_REQUEST_CODES: Final = ("invalid_", "image_", "unsupported_", "empty_image", "failed_to_download_image")
 _SETTINGS: Final = frozenset(
     {
         *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -46,12 +52,19 @@ class RoleContentFormat(WireFormat):
     media_types: frozenset[str]
 
     def model(self, request: WireRequest) -> Any:
-        """The body's `model`."""
-        return request.body.get("model")
+        """The body's `model`, or else the deployment in the path."""
+        if model := request.body.get("model"):
+            return model
+        deployment = _DEPLOYMENT.search(request.path)
+        return unquote(deployment[0]) if deployment else None
 
     def asks_for_stream(self, request: WireRequest) -> bool:
         """Whether the body's `stream` is set."""
         return bool(request.body.get("stream"))
+
+    def billing_tier(self, body: Body) -> str | None:
+        """The body's `service_tier`."""
+        return tier_named(body.get("service_tier"))
 
     def hosted_tools(self, body: Body) -> list[str]:
         """The types of the tools that run at the provider."""
@@ -122,10 +135,16 @@ class RoleContentFormat(WireFormat):
     def switch(self, request: WireRequest, model: str) -> WireRequest:
         """The request with another `model`. Reasoning goes, as it is signed or encrypted for the one that wrote it."""
         body = self._without_bound_settings(request.body)
+        if is_reasoning_model(model):
+            body = self._for_reasoning_model(body)
         body["model"] = model
         if isinstance(self.history(body), list | tuple):
             body[self.history_key] = self._without_thoughts(self.messages(body))
-        return WireRequest(request.path, body)
+        return WireRequest(_DEPLOYMENT.sub(quote(model, safe=""), request.path), body)
+
+    def _for_reasoning_model(self, body: Body) -> dict[str, Any]:
+        """The body less what OpenAI's reasoning models refuse."""
+        return without(body, *_SAMPLING)
 
     def _without_bound_settings(self, body: Body) -> dict[str, Any]:
         return without(body, *_BOUND_SETTINGS)
@@ -145,7 +164,7 @@ class RoleContentFormat(WireFormat):
     def read_response(self, response: Any) -> WireResponse:
         """The response's `usage`, `model` and `error`, and the member that `answer_key` names."""
         members = members_of(response)
-        usage = self.read_usage(members.get("usage"))
+        usage = _at_tier(self.read_usage(members.get("usage")), members.get("service_tier"))
         return WireResponse(usage, members.get("model"), members.get(self.answer_key), members.get("error"))
 
     def tool_schema(self, body: Body, name: str) -> Mapping[str, Any] | None:
@@ -183,11 +202,14 @@ class RoleContentFormat(WireFormat):
         """The error's `message` and `code`, whether or not it is wrapped in an `error`."""
         error = members_of(error).get("error") or error
         members = members_of(error)
-        return f"{members.get('message') or error} {members.get('code')}"
+        code = members.get("code")
+        return f"{members.get('message') or error} {code if isinstance(code, str) and not code.isdigit() else ''}"
 
     def error_status(self, error: Any) -> int | None:
-        """The error's `status_code`."""
-        return members_of(error).get("status_code")
+        """The error's `status_code`, or 400 if its code or type says that the request was wrong."""
+        members = members_of(members_of(error).get("error") or error)
+        kind = str(members.get("code") or members.get("type"))
+        return members.get("status_code") or (400 if kind.startswith(_BAD_REQUEST_CODES) else None)
 
 
 class JsonEventReader(StreamReader):
@@ -197,6 +219,7 @@ class JsonEventReader(StreamReader):
         self._format = format
         self._events = ServerSentEvents()
         self._counts: dict[str, Any] = {}
+        self._tier: Any = None
 
     def feed(self, chunk: bytes) -> None:
         """Read the events that these bytes complete."""
@@ -207,13 +230,14 @@ class JsonEventReader(StreamReader):
         """Read the last event, and return the usage that the events add up to."""
         for data in self._events.close():
             self._read_data(data)
-        return self._format.read_usage(self._counts)
+        return _at_tier(self._format.read_usage(self._counts), self._tier)
 
     def _read_data(self, data: bytearray) -> None:
         try:
             event = msgspec.json.decode(data)
         except msgspec.DecodeError:
-            self.complete |= b"[DONE]" in data
+            self.over |= b"[DONE]" in data
+            self.complete |= self.over
             return
         if not isinstance(event, dict):
             return
@@ -231,6 +255,7 @@ class JsonEventReader(StreamReader):
             return
         self.model = part.get("model") or self.model
         self.error = part.get("error") or self.error
+        self._tier = part.get("service_tier") or self._tier
         counts = part.get("usage") or {}
         self._counts.update({key: value for key, value in counts.items() if value is not None})
 
@@ -260,6 +285,20 @@ def schema_in(form: Any) -> Mapping[str, Any] | None:
     return members_of(members_of(members.get("json_schema") or members).get("schema"))
 
 
+def is_reasoning_model(model: object) -> bool:
+    """Whether a name is that of one of OpenAI's reasoning models, which refuse some settings that others take."""
+    return isinstance(model, str) and _REASONING_MODEL.match(model) is not None and "-chat" not in model
+
+
+def tier_named(tier: Any) -> str | None:
+    """A class of service, unless the choice is left to the provider."""
+    return tier if isinstance(tier, str) and tier != "auto" else None
+
+
+def _at_tier(usage: Usage | None, tier: Any) -> Usage | None:
+    return usage._replace(tier=tier_named(tier)) if usage is not None and tier else usage
+
+
 def positive_cap(cap: Any) -> int | None:
     """A request's cap on output, if it is one that a provider would take."""
     return cap if isinstance(cap, int) and cap > 0 else None
@@ -272,14 +311,35 @@ def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key:
     output = count(members.get(output_key))
     if input is None or output is None:
         return None
-    # Some providers count reasoning beside the output rather than in it, which only the total shows.
-    output = max(output, (count(members.get("total_tokens")) or 0) - input)
-    if members.get(details_key) is None:
-        return Usage(input, output)
-    details = members_of(members[details_key])
-    read = count(details.get("cached_tokens")) or 0
-    written = count(details.get("cache_write_tokens")) or 0
-    return Usage(input, output, read, written)
+    details = members_of(members.get(details_key))
+    # Gateways and other providers have names of their own for the cache.
+    read = (
+        count(
+            details.get("cached_tokens")
+            or members.get("cache_read_input_tokens")
+            or members.get("prompt_cache_hit_tokens")
+            or members.get("cached_tokens")
+        )
+        or 0
+    )
+    written = (
+        count(
+            details.get("cache_write_tokens")
+            or details.get("cache_creation_tokens")
+            or members.get("cache_creation_input_tokens")
+        )
+        or 0
+    )
+    hour = 0
+    # Some count the cache beside the input, or reasoning beside the output, which only the total shows.
+    beside = (count(members.get("total_tokens")) or 0) - input - output
+    if read + written > input or beside == read + written:
+        input += read + written
+        beside -= read + written
+    if written:
+        lives = members_of(details.get("cache_creation_token_details") or members.get("cache_creation"))
+        hour = min(count(lives.get("ephemeral_1h_input_tokens")) or 0, written)
+    return Usage(input, output + max(beside, 0), read, written, hour)
 
 
 def _from_user(text: str) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """Read a streamed response from its bytes, keeping only what the bill and the signs need."""
 
+import re
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Final
 
 from reknit.formats.answers import Answer
 from reknit.formats.usage import Usage
+
+_EVENT_END: Final = re.compile(rb"\r?\n\r?\n")
 
 
 class StreamReader(ABC):
@@ -13,6 +16,7 @@ class StreamReader(ABC):
     model: str | None = None  # the one that answered
     error: Any = None  # one that the provider reported inside the stream
     complete = False  # the provider has said that the answer is over
+    over = False  # and nothing more will come, not even the usage
     answer: Answer | None = None  # as far as it has come
     output_estimate = 0  # the tokens seen so far
 
@@ -23,6 +27,15 @@ class StreamReader(ABC):
     @abstractmethod
     def close(self) -> Usage | None:
         """Read what is left, and return the usage if the provider reported it."""
+
+    def event_end(self, content: bytearray, start: int) -> int | None:
+        """Where the first event that ends after `start` does so; None if none does."""
+        found = _EVENT_END.search(content, max(start - 3, 0))
+        return found.end() if found else None
+
+    def without_usage(self, event: bytes) -> bytes:
+        """One whole event as it would have come had the guard not asked for the usage."""
+        return event
 
 
 class ServerSentEvents:

@@ -39,7 +39,7 @@ def trim(format: WireFormat, body: Body, max_tokens: int) -> Body:
         cap = _fair_cap(format, messages, room)
         messages = _shorten(format, messages, lambda size: min(size, cap))
     trimmed = format.with_messages(body, messages)
-    return trimmed if format.prompt_tokens(trimmed) < before else body
+    return format.after_trim(trimmed) if format.prompt_tokens(trimmed) < before else body
 
 
 def _weight(format: WireFormat, messages: list[Any]) -> int:

@@ -1,6 +1,8 @@
 """The tokens that a model call used."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+CacheLife = Literal["minutes", "hour"]
 
 
 class Usage(NamedTuple):
@@ -13,6 +15,28 @@ class Usage(NamedTuple):
     cache_write_1h: int = 0  # the part of cache_write that is kept for an hour, at a higher price
     searches: int = 0
     estimated: bool = False
+    tier: str | None = None  # the class of service that the provider says it billed, such as "priority"
+    parts: tuple["UsagePart", ...] = ()  # where the counts above add up several requests that the provider made
+
+
+class UsagePart(NamedTuple):
+    """One of the requests that a provider made for a call, such as a compaction before the answer."""
+
+    model: str | None  # None for the one that answered
+    usage: Usage
+
+
+def total_of(parts: list[UsagePart]) -> Usage:
+    """The usage of a call with these parts, the first of which is its answer."""
+    answer = parts[0].usage
+    return answer._replace(
+        input=sum(part.usage.input for part in parts),
+        output=sum(part.usage.output for part in parts),
+        cache_read=sum(part.usage.cache_read for part in parts),
+        cache_write=sum(part.usage.cache_write for part in parts),
+        cache_write_1h=sum(part.usage.cache_write_1h for part in parts),
+        parts=tuple(parts),
+    )
 
 
 def count(value: Any) -> int | None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from reknit.cures import cure_named
 from reknit.guard import outcomes
 from reknit.guard.errors import BudgetExceeded, ReknitError
-from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, Tally, limit_without_room
+from reknit.guard.limits.allowance import allowance
+from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, Tally
 from reknit.guard.runs import Frame, RunState, current
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
@@ -117,9 +118,10 @@ class Call:
                 return refusal
         tallies = self.tallies()
         if need is not None:
-            if self.guard.acts and limit_without_room(limits, need, now):
+            granted = allowance(need, limits, now) if self.guard.acts else need
+            if isinstance(granted, Limit):
                 return False
-            self.reservation = Reservation(need, tallies, now)
+            self.reservation = Reservation(granted, tallies, now)
         for tally in tallies:
             tally.steps += 1
         return True

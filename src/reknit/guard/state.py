@@ -14,6 +14,7 @@ from reknit.common.time import Clock
 from reknit.formats.prices import Price
 from reknit.guard.held_leases import HeldLeases
 from reknit.guard.limits.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
+from reknit.guard.model_calls.memory import ModelMemory
 from reknit.guard.signs.stamping import SignStamper
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol.leases import Start
@@ -94,6 +95,7 @@ class GuardState:
         self.runs_started = 0
         self.density: dict[str, float] = {}  # by model: its count of a prompt's tokens over our estimate, if above 1
         self.signs = SignStamper()
+        self.models = ModelMemory()
         self.warnings: dict[str, None] = {}
         self.streams: dict[object, Callable[[], None]] = {}  # how to end each that is still open
         self.emit: Callable[[LiveSpan], None] = _discard

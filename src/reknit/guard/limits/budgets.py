@@ -12,7 +12,7 @@ from reknit.common.figures import dollars
 from reknit.guard.errors import BudgetExceeded
 from reknit.protocol.leases import Lease
 
-UNCAPPED_OUTPUT: Final = 4096  # tokens reserved for the answer of a call that sets no cap
+UNCAPPED_OUTPUT: Final = 4096  # tokens that an answer is taken to need where nothing more is known
 MOST_SESSIONS: Final = 20_000
 _ROUNDING: Final = 1e-12
 UNREAD: Final = 10.0  # seconds after which a stream that nobody reads is not waited for
@@ -77,6 +77,7 @@ class Tally:
     # Reserved by calls whose usage never came, beyond their estimates. It counts in budgets, and in no reported cost.
     assumed_usd = 0.0
     assumed_tokens = 0
+    longest_answer = 0  # in tokens
     priced = True  # the cost of every call is known
     # For a session:
     runs = 0  # under way
@@ -116,16 +117,30 @@ class Tally:
         self.held_least_usd = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class AnswerSize(NamedTuple):
+    """What is known of the answer to a call that sets no cap, in tokens."""
+
+    usd_per_token: float
+    usual: int  # the longest of late, or 0
+    awaited: float  # the call waits for room for this many, or for all that is left
+    alone: float  # it takes this many if no other call is in flight, as far as that leaves room for others
+    most: int  # with room for this many, it needs no cap
+    can_resend: bool  # if a cap cuts it short
+
+
+class Need(NamedTuple):
     """What a model call may use: `least` must fit, and `most` is reserved. Dollars are None at an unknown price."""
 
     model: str
+    prompt_tokens: int
+    prompt_usd: float | None
     least_tokens: int
     most_tokens: int
     least_usd: float | None
     most_usd: float | None
     capped: bool
+    answer: AnswerSize | None = None  # if the guard is to choose the cap
+    exhausts: "Limit | None" = None  # the limit of which that cap is all that is left
 
 
 @dataclass(slots=True)
@@ -190,12 +205,23 @@ class Limit:
             return left
         return left - tally.held_elsewhere.usd - (tally.held_usd if self.lease is None else tally.held_least_usd)
 
+    def answer_room(self, need: Need, *, held: bool) -> float:
+        """The output tokens that fit beside the prompt of a call whose cap the guard chooses."""
+        assert need.answer is not None
+        room = self.tokens_left(held=held) - need.prompt_tokens
+        usd = self.usd_left(held=held) - (need.prompt_usd or 0.0) + _ROUNDING
+        if need.answer.usd_per_token:
+            return min(room, usd / need.answer.usd_per_token)
+        return room if usd >= 0 or not need.prompt_usd else 0.0
+
     def cheaper(self, need: Need, now: float) -> str | None:
         """The model to send instead, once enough is spent or this one no longer fits."""
         budget = self.budget
         if budget.usd is None or need.model not in budget.cheaper:
             return None
         due = self.tally.used("usd") >= budget.cheaper_at * budget.usd or self.shortfall(need, now)
+        if need.answer is not None and self.answer_room(need, held=False) < need.answer.usual:
+            due = True
         return budget.cheaper[need.model] if due else None
 
 
@@ -242,14 +268,6 @@ class Reservation:
     def can_settle(self, now: float, blocked_thread: int | None) -> bool:
         """Whether it can still end while `blocked_thread` waits for it."""
         return now < self._until and (blocked_thread is None or blocked_thread != self._thread)
-
-
-def limit_without_room(limits: Iterable[Limit], need: Need, now: float) -> Limit | None:
-    """A limit that has no room for the call beside those in flight."""
-    for limit in limits:
-        if limit.tally.calls_in_flight() and limit.shortfall(need, now, held=True):
-            return limit
-    return None
 
 
 class SessionTallies:

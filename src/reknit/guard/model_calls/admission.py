@@ -7,7 +7,9 @@ from typing import Final
 from reknit.formats import WireRequest
 from reknit.guard.calls import Call
 from reknit.guard.errors import BudgetExceeded
-from reknit.guard.limits.budgets import Limit, Need, limit_without_room
+from reknit.guard.limits.allowance import allowance
+from reknit.guard.limits.budgets import Limit, Need
+from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.costs import need_of
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.request import OutgoingRequest
@@ -19,6 +21,7 @@ from reknit.protocol import names
 
 INPUT: Final = "gen_ai.input.messages"
 WAITED: Final = "reknit.budget.waited"  # seconds before the span began, for other calls to settle
+CAP: Final = "reknit.budget.output_cap"  # the tokens to which a budget held an answer
 _FIRST_PAUSE_SECONDS: Final = 0.005
 _LONGEST_PAUSE_SECONDS: Final = 0.2
 
@@ -31,10 +34,11 @@ class PendingModelCall(Call):
     """
 
     costs_money = True
+    bounded = False  # a declared budget in dollars or tokens is enforced on it
     _need: Need | None = None
 
     def __init__(
-        self, guard: GuardState, endpoint: Endpoint, wire: WireRequest, frame: Frame | None, trim_to: int | None
+        self, guard: GuardState, endpoint: Endpoint, wire: WireRequest, frame: Frame | None, attempt: Attempt
     ) -> None:
         asked = text(endpoint.format.model(wire) or "unknown")
         attributes = {
@@ -45,12 +49,12 @@ class PendingModelCall(Call):
             names.REQUEST_MODEL: asked,
         }
         super().__init__(guard, f"chat {asked}", attributes, frame)
-        self.request = OutgoingRequest(endpoint, wire, asked, self.run, self.span)
+        self.request = OutgoingRequest(endpoint, wire, attempt, asked, self.run, self.span)
         self.activate()
         self.check_latch()
         self.follow(asked)
         try:
-            self.request.apply_cures(trim_to)
+            self.request.apply_cures()
             guard.signs.stamp_prompt(self.span, endpoint.format, wire.body, self.request.wire.body)
             self.asks_for_label = asks_for_label(endpoint.format.output_cap(wire.body))
         except Exception as error:
@@ -77,25 +81,41 @@ class PendingModelCall(Call):
     def _seek_admission(self) -> bool:
         limits = self.limits()
         costly = [limit for limit in limits if limit.budget.usd is not None or limit.budget.tokens is not None]
+        self.bounded = self.guard.acts and any(limit.lease is None for limit in costly)
         self._need = self._need_under(costly) if costly else None
         if self.guard.settings.capture_content:
             self.span.attributes[INPUT] = captured(self.request.format.history(self.request.wire.body))
-        return self.admit(limits, self._need)
+        if not self.admit(limits, self._need):
+            return False
+        if self.bounded and self.reservation is not None:
+            self._hold_to(self.reservation.need)
+        return True
+
+    def _hold_to(self, reserved: Need) -> None:
+        """Change the request so that it cannot cost more than it has reserved, and so that its cost will be known."""
+        request = self.request
+        request.ask_for_usage()
+        tokens = reserved.most_tokens - reserved.prompt_tokens
+        if reserved.answer is not None and tokens < reserved.answer.most:
+            request.cap_output(tokens)
+            self.span.attributes[CAP] = tokens
 
     def _need_under(self, limits: Sequence[Limit]) -> Need | None:
         """What to reserve, once any budget that is running low has switched the call to its cheaper model."""
         request = self.request
         try:
-            need = need_of(request)
+            need = need_of(request, self.run, bounded=self.bounded)
             for limit in limits:
-                model = limit.cheaper(need, self.guard.clock()) if limit.budget.cheaper else None
+                model = (
+                    limit.cheaper(need, self.guard.clock()) if limit.budget.cheaper and request.attempt.cured else None
+                )
                 if model and self.guard.acts:
                     request.switch(model, None)
-                    need = need_of(request)
+                    need = need_of(request, self.run, bounded=self.bounded)
                 elif model:
                     self.run.would(self.span, "cheaper_model", f"model {request.model} -> {model}")
         except Exception as error:
-            if self.guard.acts and any(limit.lease is None for limit in limits):
+            if self.bounded:
                 why = f"the call's cost could not be estimated ({type(error).__name__}), so its budget cannot hold"
                 self.refuse(self.run.latch(BudgetExceeded(why)))
             return None
@@ -109,13 +129,16 @@ class PendingModelCall(Call):
             if self.today is not None:
                 self.today.save()  # which also reads what other processes hold
             now = self.guard.clock()
-            limit = limit_without_room(limits, need, now)
-            if limit is None or any(one.shortfall(need, now) for one in limits):
+            if any(one.shortfall(need, now) for one in limits):
+                return False
+            limit = allowance(need, limits, now)
+            if not isinstance(limit, Limit):
                 return False
             if limit.tally.can_settle(now, blocked_thread):
                 return True
-            why = limit.shortfall(need, now, held=True)
-        if why is not None:  # or else the collector has just ended a dropped stream
+            why = limit.shortfall(need, now, held=True) or f"{limit.owner} has too little free for the call's answer"
+            is_blocked = limit.tally.calls_in_flight()  # unless the collector has just ended a dropped stream
+        if is_blocked:
             why += ". The rest is reserved by calls that cannot end while it waits. Read or close open streams first, "
             self.refuse(BudgetExceeded(why + "and make no blocking call on an event loop."))  # no stop: it is not spent
         return False

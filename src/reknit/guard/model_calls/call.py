@@ -6,19 +6,27 @@ from reknit.formats import Usage
 from reknit.formats.answers import Answer
 from reknit.formats.members import plain
 from reknit.guard import outcomes
-from reknit.guard.model_calls import costs
+from reknit.guard.errors import BudgetExceeded
+from reknit.guard.limits.budgets import Need
+from reknit.guard.model_calls import costs, refusals
 from reknit.guard.model_calls.admission import PendingModelCall
+from reknit.guard.model_calls.unanswered import may_be_billed
 from reknit.guard.telemetry.spans import CLIENT_RETRIES, captured, text
-from reknit.protocol import names
+from reknit.protocol import names, signs
 
 OUTPUT: Final = "gen_ai.output.messages"
-_CALLERS_FAULT: Final = (400, 413, 422)
+ASSUMED_USD: Final = "reknit.budget.assumed_usd"  # charged to budgets beyond the cost, as no usage came
+_NEARLY: Final = 0.9  # of the guard's cap; an answer that stops well short of it has met another limit
 
 
 class ModelCall(PendingModelCall):
     """One request to a model. Sleep its `pauses`, send `request.wire`, then call `end`, `fail` or `settle`."""
 
     overflow: str | None = None  # the provider's words, if it refused the prompt for its length
+    refusal = ""  # its words, if it refused the request with an error status
+    guards_fault: refusals.GuardsFault | None = None  # what it refused, if that is something that the guard added
+    cures_refused = False  # the user's own request might have been taken
+    cut: BudgetExceeded | None = None  # for the caller, if the guard's own cap cut the answer short
 
     def end(self, response: Any) -> None:
         """Settle the call with its whole response: JSON, or the objects that a client parsed that into."""
@@ -34,13 +42,13 @@ class ModelCall(PendingModelCall):
             if read.error:
                 self.note_error_in_response(read.error)
             else:
-                self.note_answer(request.format.read_answer(response))
+                self.note_answer(request.format.read_answer(response), read.usage)
         except Exception as fault:
             self.guard.fault("reading a response", fault)
         self.settle(usage or costs.estimated_usage(request, 0), model)
 
     def fail(self, error: BaseException, status: int | None = None, details: Any = None, response: Any = None) -> None:
-        """Settle a call that failed. It is charged only if it brought a `response`, which the caller could not use.
+        """Settle a call that failed. It may have brought a `response`, which the caller could not use.
 
         `status` and `details` are the HTTP status and the body with which the provider refused it, if it did.
         """
@@ -50,19 +58,53 @@ class ModelCall(PendingModelCall):
         if self.request.note is not None:  # the model has not heard it
             self.run.note = self.request.note
         if status is not None:
-            self._blame(status, details or str(error))
-        if response is None:
-            self.settle(None, None)
-        else:
+            self.refusal = self._blame(status, details or str(error))
+        if response is not None:
             self.span.attributes[names.BLAMELESS] = "bad_request"
             self.end(response)
+        elif self.is_charged_unanswered(error, status):
+            self.settle(costs.estimated_usage(self.request, 0), None)
+        else:
+            self.settle(None, None)
 
-    def note_answer(self, answer: Answer | None) -> None:
-        """Stamp the signs of an answer that was read to its end."""
-        if answer is not None:
-            request = self.request
-            body = request.wire.body
-            self.guard.signs.stamp_answer(self.span, answer, request.format, body, is_label=self.asks_for_label)
+    def is_charged_unanswered(self, error: BaseException | None, status: int | None) -> bool:
+        """Whether a try that ended in this way is charged its reservation, since the provider may bill for it."""
+        return self.bounded and self.reservation is not None and may_be_billed(error, status)
+
+    def note_answer(self, answer: Answer | None, usage: Usage | None) -> None:
+        """Stamp the signs of an answer that was read to its end, or fail the call if the guard's cap cut it."""
+        if answer is None:
+            return
+        request = self.request
+        if self._was_cut(answer, usage):
+            self._note_cut()
+            return
+        if answer.filled_window:
+            self.overflow = "the answer filled the context window"
+        self.guard.signs.stamp_answer(
+            self.span, answer, request.format, request.wire.body, is_label=self.asks_for_label
+        )
+
+    def _was_cut(self, answer: Answer, usage: Usage | None) -> bool:
+        request = self.request
+        if request.cap is None or answer.filled_window:
+            return False
+        output = None if usage is None or usage.estimated or not usage.output else usage.output
+        if answer.finish == signs.LENGTH or answer.another_choice_cut:
+            return output is None or output >= _NEARLY * request.cap / request.format.answer_count(request.wire.body)
+        return answer.finish == signs.TOOL_CALLS and output == request.cap  # some servers say so of a call cut in two
+
+    def _note_cut(self) -> None:
+        assert self.reservation is not None
+        self.request.was_cut = True
+        why = f"the answer was cut short at {self.request.cap:,} tokens, "
+        if (limit := self.reservation.need.exhausts) is not None:
+            self.cut = self.over(limit, f"{why}which is all that {limit.owner} had left")
+        else:
+            self.cut = BudgetExceeded(f"{why}its share of the budget; raise the budget, or give the call its own cap")
+            self.cut.run_id = self.run.id
+        assert self.cut is not None
+        self.note_error(self.cut)
 
     def note_client_retry(self) -> None:
         """Count one more time that the driver's client has sent this call again by itself."""
@@ -76,26 +118,39 @@ class ModelCall(PendingModelCall):
         outcomes.mark_failed(self.span, "error_in_response", f"the provider reported an error in its response{detail}")
         self._blame(self.request.format.error_status(error), error)
 
-    def _blame(self, status: int | None, details: Any) -> None:
-        """Mark a failure that is not the model's."""
+    def _blame(self, status: int | None, details: Any) -> str:
+        """Mark a failure that is not the model's, and give the provider's words."""
         request = self.request
+        attributes = self.span.attributes
         message = request.format.error_message(details)
-        if request.format.is_overflow(status, message):
+        if blame := refusals.guards_fault(request, status, message):
+            attributes[names.BLAMELESS] = "guard"
+            self.guards_fault = blame
+        elif request.format.is_overflow(status, message):
             self.overflow = message
-            self.span.attributes[names.BLAMELESS] = "overflow"
-        elif status in _CALLERS_FAULT and request.model == request.asked:  # after a switch, it may be the cure's fault
-            self.span.attributes[names.BLAMELESS] = "bad_request"
+            attributes[names.BLAMELESS] = "overflow"
+        elif request.format.is_callers_fault(status, message) and not request.is_switched_by_lease:
+            attributes[names.BLAMELESS] = "bad_request"
+        if self.guards_fault is None and refusals.may_be_cures_fault(request, status, message):
+            self.cures_refused = True
+            if ids := [lease.id for lease in request.cures if lease is not None]:
+                attributes[names.REFUSED_LEASES] = ",".join(dict.fromkeys(ids))
+        return message
 
     def settle(self, usage: Usage | None, answered_by: object) -> None:
-        """End the call: record its usage, release its reservation and charge its run. None is charged nothing."""
+        """End the call: record its usage, release its reservation and charge its run. None is charged nothing.
+
+        Where the usage is only an estimate, a budget is charged all that the call reserved.
+        """
         if self.ended:
             return
         request = self.request
+        model = answered_by if isinstance(answered_by, str) else None
         cost: float | None = 0.0
         if usage is not None:
-            if self.reservation is not None and self.span.error is None:
-                usage = costs.usage_for_budget(request, usage)
-            cost = costs.cost_of(request, usage, answered_by)
+            if self.reservation is not None:
+                usage = self._learn(usage, model)
+            cost = costs.cost_of(request, usage, model)
             if request.relied_on_estimate:
                 costs.learn_density(request, usage)
         self._record(usage, cost, answered_by)
@@ -110,6 +165,26 @@ class ModelCall(PendingModelCall):
             if self.today is not None:
                 self.today.save()
         self.close()
+
+    def _learn(self, usage: Usage, answered_by: str | None) -> Usage:
+        """Learn from a call under a budget, and give its usage: an estimate, if the provider counts nothing."""
+        request = self.request
+        if not (usage.input or usage.output):
+            usage = costs.estimated_usage(request, 0)
+        if self.span.error is None and names.BLAMELESS not in self.span.attributes:
+            request.facts().gives_usage = not usage.estimated
+            if usage.estimated and self.bounded:
+                self.guard.warn(
+                    f"{request.model} gave no count of its tokens, so a budget is charged all that the call reserved"
+                )
+        costs.learn_model(request, self.run, usage, answered_by)
+        return usage
+
+    def return_step(self) -> None:
+        """Take the call out of the count of steps, as the same request is to be sent again."""
+        with self.guard.lock:
+            for tally in self.tallies():
+                tally.steps -= 1
 
     def _record(self, usage: Usage | None, cost: float | None, answered_by: object) -> None:
         attributes = self.span.attributes
@@ -141,11 +216,22 @@ class ModelCall(PendingModelCall):
         run = self.run
         run.input_tokens += usage.input
         run.output_tokens += usage.output
-        if run.largest_prompt is None or usage.input > run.largest_prompt:
-            run.largest_prompt = usage.input
+        prompt = max(part.usage.input for part in usage.parts) if usage.parts else usage.input
+        if run.largest_prompt is None or prompt > run.largest_prompt:
+            run.largest_prompt = prompt
             if not run.overflowed:
                 run.largest_model = self.request.asked
         for tally in self.tallies():
             tally.tokens += usage.input + usage.output
             tally.usd += cost or 0.0
             tally.priced &= cost is not None
+        if usage.estimated and self.bounded and self.reservation is not None:
+            self._charge_reservation(self.reservation.need, usage, cost)
+
+    def _charge_reservation(self, reserved: Need, estimate: Usage, cost: float | None) -> None:
+        usd = max((reserved.most_usd or 0.0) - (cost or 0.0), 0.0)
+        tokens = max(reserved.most_tokens - estimate.input - estimate.output, 0)
+        self.span.attributes[ASSUMED_USD] = usd
+        for tally in self.tallies():
+            tally.assumed_usd += usd
+            tally.assumed_tokens += tokens

@@ -1,30 +1,65 @@
 """What a model call may cost before it is sent, and what it did cost."""
 
-from math import ceil
+from math import ceil, inf
 from typing import Final
 
 from reknit.formats import Usage
-from reknit.guard.limits.budgets import UNCAPPED_OUTPUT, Need
+from reknit.guard.limits.budgets import UNCAPPED_OUTPUT, AnswerSize, Need
 from reknit.guard.model_calls.request import OutgoingRequest
+from reknit.guard.runs import RunState
 
 _MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it
 _DENSEST: Final = 4.0  # a token for every character
 _SMALLEST_SAMPLE: Final = 200  # tokens; a shorter prompt says little about density
 _MOST_MODELS: Final = 1000
+_LEAST_CAP: Final = 16  # tokens; some APIs refuse less
+_LONGEST_ANSWER: Final = 128_000  # tokens; few models write more, so a call with room for this many is not capped
 
 
-def need_of(request: OutgoingRequest) -> Need:
-    """The least and the most that a request can take from a budget."""
+def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
+    """The least and the most that a request can take from a budget. If `bounded`, the most must be a true bound."""
+    format = request.format
     body = request.wire.body
-    if request.format.held_by_provider(body):
-        request.guard.warn("a budget cannot reserve for history that the provider holds; it is charged afterwards")
+    facts = request.facts()
     prompt = ceil(request.prompt_tokens() * max(_MARGIN, request.density()))
-    cap = request.format.output_cap(body)
-    output = cap or UNCAPPED_OUTPUT
-    price = request.price(request.model)
-    least_usd = price.of_uncached(prompt, 1) if price else None
-    most_usd = price.of_uncached(prompt, output) if price else None
-    return Need(request.model, prompt + 1, prompt + output, least_usd, most_usd, cap is not None)
+    if format.held_by_provider(body):
+        prompt += (run.largest_prompt or 0) + run.tally.longest_answer  # the history, as far as this run has seen it
+    price = request.price(request.model, facts.answered_by, format.billing_tier(body) or facts.tier)
+    input_rate, output_rate = price.rates(prompt, format.cache_life(body)) if price else (0.0, 0.0)
+
+    cap = format.output_cap(body) if format.writes_text else 1
+    answer = None
+    if cap is None and bounded:
+        answer = _answer_size(request, run, output_rate)
+        if request.usable_cap_name() is None:
+            cap = answer.most
+            answer = None
+    least = 1 if answer is None else min(max(_LEAST_CAP, request.attempt.least_output), answer.most)
+    most = cap or UNCAPPED_OUTPUT
+    if price is None:
+        return Need(request.model, prompt, None, prompt + least, prompt + most, None, None, cap is not None, answer)
+    usd = prompt * input_rate
+    least_usd = usd + least * output_rate
+    most_usd = usd + most * output_rate
+    return Need(request.model, prompt, usd, prompt + least, prompt + most, least_usd, most_usd, cap is not None, answer)
+
+
+def _answer_size(request: OutgoingRequest, run: RunState, usd_per_token: float) -> AnswerSize:
+    facts = request.facts()
+    attempt = request.attempt
+    usual = facts.longest_answers.get(run.name, 0)
+    can_resend = request.can_resend()
+    window = request.window(request.model) or _LONGEST_ANSWER
+    longest = attempt.most_output or facts.most_output or min(window, _LONGEST_ANSWER)
+    most = longest * request.format.answer_count(request.wire.body)
+    awaited: float = 2 * (run.tally.longest_answer if can_resend else max(usual, run.tally.longest_answer))
+    if attempt.least_output:
+        awaited = inf
+    elif attempt.most_output:
+        awaited = most
+    # A call is charged all that it takes if no count comes, so it then takes no more than it is likely to need.
+    alone = max(UNCAPPED_OUTPUT, 4 * usual) if can_resend or not facts.gives_usage else inf
+    return AnswerSize(usd_per_token, usual, awaited, alone, most, can_resend)
 
 
 def estimated_usage(request: OutgoingRequest, output: int) -> Usage:
@@ -36,27 +71,16 @@ def estimated_usage(request: OutgoingRequest, output: int) -> Usage:
         return Usage(0, output, estimated=True)
 
 
-def usage_for_budget(request: OutgoingRequest, usage: Usage) -> Usage:
-    """What a budget is charged. Where no count will ever come, it holds only if that is all that the call reserved."""
-    body = request.wire.body
-    blank = not (usage.input or usage.output)  # as servers that count nothing report
-    deferred = usage.estimated and request.format.answers_later(body)
-    if not (blank or deferred):
-        return usage
-    request.guard.warn(
-        f"{request.model} gave no count of its tokens, so a budget is charged all that the call reserved"
-    )
-    return estimated_usage(request, request.format.output_cap(body) or UNCAPPED_OUTPUT)
-
-
-def cost_of(request: OutgoingRequest, usage: Usage, answered_by: object) -> float | None:
-    """A call's cost in dollars; None, with a warning, if neither the model asked nor the one that answered has one."""
+def cost_of(request: OutgoingRequest, usage: Usage, answered_by: str | None) -> float | None:
+    """A call's cost in dollars; None, with a warning, if neither the model that answered nor the one asked has one."""
     try:
-        price = request.price(request.model)
-        if price is None and isinstance(answered_by, str):
-            price = request.price(answered_by)
-        if price is not None:
+        tier = usage.tier or request.format.billing_tier(request.wire.body)
+        price = request.price(request.model, answered_by, tier)
+        if price is not None and not usage.parts:
             return price.of(usage)
+        if price is not None:
+            prices = [request.price(part.model, None, None) if part.model else None for part in usage.parts]
+            return sum((own or price).of(part.usage) for own, part in zip(prices, usage.parts, strict=True))
         request.guard.warn(
             f"the price of {request.model} is unknown, so its cost is not measured; see init(prices=...)"
         )
@@ -65,9 +89,20 @@ def cost_of(request: OutgoingRequest, usage: Usage, answered_by: object) -> floa
     return None
 
 
+def learn_model(request: OutgoingRequest, run: RunState, usage: Usage, answered_by: str | None) -> None:
+    """Correct later reservations and caps by what a call was billed as."""
+    facts = request.facts()
+    facts.answered_by = answered_by or facts.answered_by
+    if usage.tier is not None and request.format.billing_tier(request.wire.body) is None:
+        facts.tier = usage.tier
+    output = max(usage.output, request.cap or 0) if request.was_cut else usage.output
+    facts.note_answer(run.name, output)
+    run.tally.longest_answer = max(run.tally.longest_answer, output)
+
+
 def learn_density(request: OutgoingRequest, usage: Usage) -> None:
     """Correct later estimates by the provider's count. Tables and code take far more tokens than prose."""
-    if usage.estimated or usage.input < _SMALLEST_SAMPLE:
+    if usage.estimated or usage.parts or usage.input < _SMALLEST_SAMPLE:
         return
     body = request.wire.body
     estimate = estimated_usage(request, 0).input

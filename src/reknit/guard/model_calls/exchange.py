@@ -1,17 +1,22 @@
 """The protocol between the guard and whatever sends a model call: a patched client, or a proxy."""
 
-from typing import Any
+from copy import copy
+from typing import Any, Final
 
 import msgspec
 
 from reknit.formats import WireRequest
-from reknit.formats.trimming import trim
+from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.costs import estimated_usage
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.resending import next_attempt
 from reknit.guard.model_calls.streams import ResponseStream
 from reknit.guard.runs import Frame
 from reknit.guard.state import GuardState
+from reknit.protocol import names
+
+_MOST_RESENDS: Final = 6
 
 
 class HttpStatusError(Exception):
@@ -23,16 +28,16 @@ class HttpStatusError(Exception):
 
 
 class ModelExchange:
-    """One request as its caller sees it: a model call, and a second if the first is refused for its length.
+    """One request as its caller sees it: a model call, and more if a refusal or a cut answer can be mended.
 
     It does no I/O. The driver begins a call, sleeps its pauses, sends its request, and reports the outcome with
-    one of the other methods.
+    one of the other methods. Those raise BudgetExceeded in place of an answer that a budget's cap has cut short.
 
     Args:
         guard: The guard that the call belongs to. It must be on.
         endpoint: Where the request goes.
         request: What the caller wants to send. It is never changed, and is what `call.request.wire` still is
-            if no cure changes anything.
+            if no cure or budget changes anything.
         frame: The call's place in a run. By default, that of the current context.
 
     Example:
@@ -42,15 +47,17 @@ class ModelExchange:
         ...     for pause in call.pauses(None):
         ...         await sleep(pause)
         ...     reply = await post(call.request.wire)
-        ...     if reply.status == 200:
-        ...         exchange.received(reply.content, reply.content_type)
-        ...         break
-        ...     if not exchange.rejected(reply.status, reply.content):
-        ...         break
+        ...     if reply.status != 200:
+        ...         if not exchange.rejected(reply.status, reply.content):
+        ...             return reply.content
+        ...     elif (content := exchange.received(reply.content, reply.content_type)) is not None:
+        ...         return content
     """
 
     _call: ModelCall | None = None  # the one that has begun, and whose outcome is not yet reported
-    _trim_to: int | None = None
+    _attempt = Attempt()
+    _resends = 0
+    _refused_before: str | None = None  # the run's refused leases, before this request added to them
 
     def __init__(self, guard: GuardState, endpoint: Endpoint, request: WireRequest, frame: Frame | None = None) -> None:
         self._guard = guard
@@ -60,28 +67,31 @@ class ModelExchange:
 
     def begin(self) -> ModelCall:
         """Start the next call. Raises a ReknitError if it is refused."""
-        self._call = ModelCall(self._guard, self._endpoint, self._request, self._frame, self._trim_to)
+        self._call = ModelCall(self._guard, self._endpoint, self._request, self._frame, self._attempt)
         return self._call
 
-    def answered(self, response: Any) -> None:
-        """Report a whole response that is already parsed, into JSON or a client's objects."""
-        self._take_call().end(response)
+    def answered(self, response: Any) -> bool:
+        """Report a whole response, parsed into JSON or a client's objects. True if the driver is to `begin` again."""
+        call = self._take_call()
+        call.end(response)
+        return self._goes_on(call)
 
-    def received(self, content: bytes, content_type: str) -> None:
-        """Report a successful response whose bytes have all come."""
+    def received(self, content: bytes, content_type: str) -> bytes | None:
+        """Report a successful response whose bytes have all come.
+
+        Gives the bytes for the caller, or None if the driver is to `begin` again.
+        """
         if self._is_events(content_type):
             stream = self.streaming(content_type)
-            stream.feed(content)
-            stream.finish(whole=True)
-            return
-        call = self._take_call()
+            return stream.feed(content) + stream.end()
         try:
             response = msgspec.json.decode(content)
         except (ValueError, RecursionError) as error:
             self._guard.fault("following a response", error)
+            call = self._take_call()
             call.settle(estimated_usage(call.request, 0), None)
-        else:
-            call.end(response)
+            return content
+        return None if self.answered(response) else content
 
     def streaming(self, content_type: str) -> ResponseStream:
         """Report a successful response whose bytes are still to come. The stream settles the call."""
@@ -104,11 +114,40 @@ class ModelExchange:
             return False
         call = self._take_call()
         call.fail(error, status, details, response)
-        is_retry = self._trim_to is not None
-        if call.overflow is None or is_retry or not (self._guard.acts and self._guard.settings.trim_on_overflow):
+        return self._goes_on(call)
+
+    def _goes_on(self, call: ModelCall) -> bool:
+        """Whether the request is to be sent again, now that a call has ended."""
+        if call.span.error is None and call.overflow is None:
             return False
-        self._trim_to = self._size_that_fits(call, call.overflow)
-        return self._trim_to is not None
+        self._count_against_cures(call)
+        attempt = None
+        try:
+            attempt = next_attempt(call) if self._resends < _MOST_RESENDS else None
+        except Exception as error:
+            self._guard.fault("mending a refused request", error)
+        if attempt is None:
+            if call.cut is not None:
+                raise copy(call.cut)
+            return False
+        self._attempt = attempt
+        self._resends += 1
+        call.return_step()
+        return True
+
+    def _count_against_cures(self, call: ModelCall) -> None:
+        """Name on the run's span the leases whose change was refused, unless the user's own request is as well."""
+        attributes = call.run.span.attributes
+        if call.span is call.run.span:
+            return
+        if refused := call.span.attributes.get(names.REFUSED_LEASES):
+            self._refused_before = attributes.get(names.REFUSED_LEASES, "")
+            ids = f"{self._refused_before},{refused}".split(",")
+            attributes[names.REFUSED_LEASES] = ",".join(dict.fromkeys(filter(None, ids)))
+        elif self._refused_before is not None and call.span.attributes.get(names.BLAMELESS) == "bad_request":
+            attributes.pop(names.REFUSED_LEASES, None)
+            if self._refused_before:
+                attributes[names.REFUSED_LEASES] = self._refused_before
 
     def _take_call(self) -> ModelCall:
         call = self._call
@@ -119,14 +158,3 @@ class ModelExchange:
     def _is_events(self, content_type: str) -> bool:
         """Some servers answer a request for a stream with one document."""
         return self._endpoint.format.asks_for_stream(self._request) and "json" not in content_type
-
-    def _size_that_fits(self, call: ModelCall, overflow: str) -> int | None:
-        """The size to trim a refused prompt to; None if it cannot be made smaller."""
-        format = self._endpoint.format
-        body = call.request.wire.body
-        try:
-            size = int(format.prompt_tokens(body) * format.share_that_fits(overflow))
-            return None if trim(format, body, size) is body else size
-        except Exception as error:
-            self._guard.fault("trimming a refused prompt", error)
-            return None

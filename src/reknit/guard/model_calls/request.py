@@ -1,10 +1,12 @@
-"""A model call's request on its way out, and the changes that cures make to it."""
+"""A model call's request on its way out, and the changes that cures and budgets make to it."""
 
 from reknit.cures import cure_named
-from reknit.formats import WireRequest
+from reknit.formats import Body, WireRequest
 from reknit.formats.prices import Price, listed_price
 from reknit.formats.trimming import trim
+from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.memory import ModelFacts
 from reknit.guard.runs import RunState
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
@@ -16,29 +18,42 @@ class OutgoingRequest:
 
     note: str | None = None  # the run's note to the model, if this request carries it
     relied_on_estimate = False  # a trim or a budget did, so the provider's count is worth learning from
+    cures: tuple[Lease | None, ...] = ()  # what has changed its prompt or its model; None is the code's own option
+    is_switched_by_lease = False
+    cap: int | None = None  # the output tokens to which a budget has held it
+    cap_name = ""  # the setting that says so
+    was_cut = False  # by that cap
+    asks_for_usage = False  # for a budget, and unknown to the caller
 
-    def __init__(self, endpoint: Endpoint, wire: WireRequest, asked: str, run: RunState, span: LiveSpan) -> None:
+    def __init__(
+        self, endpoint: Endpoint, wire: WireRequest, attempt: Attempt, asked: str, run: RunState, span: LiveSpan
+    ) -> None:
         self.endpoint = endpoint
         self.format = endpoint.format
         self.wire = wire  # what is to be sent; the caller's own object until something changes
+        self.attempt = attempt
         self.asked = asked
         self.model = asked
         self.guard = run.guard
         self._run = run
         self._span = span
 
-    def apply_cures(self, trim_to: int | None) -> None:
-        """Make the changes that the run's leases call for. A retry after an overflow is also cut to `trim_to`."""
+    def apply_cures(self) -> None:
+        """Make the changes that the run's leases and the attempt call for."""
         for kind in self.format.hosted_tools(self.wire.body):
             self.guard.warn(f"{kind} runs at the provider, so no limit, plan or cure reaches its calls")
-        leases = [lease for lease in self._run.cures() if lease.target_kind != "model" or lease.target == self.asked]
+        if invalid := self.guard.models.invalid_thoughts:
+            self._set_body(self.format.without_thoughts(self.wire.body, invalid))
+        leases = self._run.cures() if self.attempt.cured else ()
+        leases = [lease for lease in leases if lease.target_kind != "model" or lease.target == self.asked]
         for lease in leases:
             cure_named(lease.cure).change_prompt(self, lease)
-        if trim_to is not None:
-            self._trim_estimate(trim_to, "trim_on_overflow", None)
+        if self.attempt.trim_to is not None:
+            self._trim_estimate(self.attempt.trim_to, "trim_on_overflow", None)
         for lease in leases:
             cure_named(lease.cure).route_request(self, lease)
-        self._add_notes()  # last, or a trim would take one for the latest request
+        if self.attempt.cured:
+            self._add_notes()  # last, or a trim would take one for the latest request
 
     def _add_notes(self) -> None:
         run = self._run
@@ -52,7 +67,48 @@ class OutgoingRequest:
             run.cured(self._span, "stop_loops", "told the model that it is repeating itself")
 
     def _add_note(self, note: str) -> None:
-        self.wire = WireRequest(self.wire.path, self.format.with_note(self.wire.body, note))
+        self._set_body(self.format.with_note(self.wire.body, note))
+        self._note_change(None)
+
+    def _set_body(self, body: Body) -> None:
+        if body is not self.wire.body:
+            self.wire = WireRequest(self.wire.path, body)
+
+    def _note_change(self, lease: Lease | None) -> None:
+        self.cures += (lease,)
+        self.guard.models.has_changed_prompts = True
+
+    def facts(self) -> ModelFacts:
+        """What is known of the model that it goes to."""
+        return self.guard.models.facts(self.endpoint.url, self.wire.path, self.model)
+
+    def usable_cap_name(self) -> str | None:
+        """The setting by which its output can be capped, if the model takes any."""
+        refused = self.facts().refused_caps
+        return next((name for name in self.format.cap_names(self.wire) if name not in refused), None)
+
+    def cap_output(self, tokens: int) -> None:
+        """Hold its answer to what a budget has reserved."""
+        name = self.usable_cap_name()
+        if name is not None:
+            self._set_body(self.format.with_output_cap(self.wire.body, name, tokens))
+            self.cap_name = name
+            self.cap = self.format.output_cap(self.wire.body)
+
+    def ask_for_usage(self) -> None:
+        """Have the provider count its tokens, where it does so only if asked."""
+        body = self.format.asking_for_usage(self.wire)
+        if body is not None and self.attempt.asks_for_usage and self.facts().takes_usage_option:
+            self._set_body(body)
+            self.asks_for_usage = True
+
+    def can_resend(self) -> bool:
+        """Whether its answer can be dropped and asked for again, unseen by the caller and with no second effect."""
+        format = self.format
+        body = self.wire.body
+        if format.asks_for_stream(self.wire) or format.answers_later(body):
+            return False
+        return not (format.held_by_provider(body) or format.hosted_tools(body))
 
     def prompt_tokens(self) -> int:
         """The prompt's estimated size."""
@@ -75,29 +131,38 @@ class OutgoingRequest:
         if trimmed is body:
             return
         before = self.prompt_tokens()
-        self.wire = WireRequest(self.wire.path, trimmed)
+        self._set_body(trimmed)
+        self._note_change(lease)
         self._run.cured(self._span, cure, f"prompt of about {before:,} tokens -> {self.prompt_tokens():,}", lease)
 
     def switch(self, model: str, lease: Lease | None) -> None:
         """Address the request to another model, if that can take it. Without a lease, a budget has asked for it."""
         cure = "cheaper_model" if lease is None else lease.cure
-        if why := self.format.switch_obstacle(self.wire.body, self._window(model)):
+        if why := self.format.switch_obstacle(self.wire.body, self.window(model)):
             details = {names.CURE: cure, names.CHANGE: f"not sent to {model}: {why}"}
             self._span.add_event("reknit.not_cured", details)
         elif model != self.model:
             self.wire = self.format.switch(self.wire, model)
             self._run.cured(self._span, cure, f"model {self.model} -> {model}", lease)
+            self._note_change(lease)
+            self.is_switched_by_lease |= lease is not None
             self.model = model
             self._span.attributes[names.REQUEST_MODEL] = model
 
-    def price(self, model: str) -> Price | None:
-        """A model's price at this endpoint: the user's, or else the listed one."""
-        return self.guard.settings.prices.get(model) or self._listed_price(model)
+    def price(self, model: str, answered_by: str | None, tier: str | None) -> Price | None:
+        """The price of a call to a model: the user's, or else the listed one. That of the model that answers wins."""
+        own = self.guard.settings.prices
+        if own and (price := own.get(answered_by or model) or own.get(model)):
+            return price
+        return (self._listed_price(answered_by, tier) if answered_by else None) or self._listed_price(model, tier)
 
-    def _listed_price(self, model: str) -> Price | None:
-        return listed_price(model, self.endpoint.provider, self.endpoint.url)
+    def _listed_price(self, model: str, tier: str | None = None) -> Price | None:
+        if self.format.price_list is not None:
+            return listed_price(model, self.format.price_list, None, tier)
+        return listed_price(model, self.endpoint.provider, self.endpoint.url, tier)
 
-    def _window(self, model: str) -> int | None:
+    def window(self, model: str) -> int | None:
+        """The most tokens that a model takes, if that is known."""
         for price in (self.guard.settings.prices.get(model), self._listed_price(model)):
             if price and price.window:  # a user's price may name none
                 return price.window

@@ -1,5 +1,7 @@
 """Follow a response whose bytes come later, and settle its call when they stop."""
 
+from copy import copy
+
 import msgspec
 
 from reknit.formats import Usage, WireFormat
@@ -12,7 +14,8 @@ from reknit.protocol import names, signs
 class ResponseStream:
     """The body of a response that is still to be read, whether it is events or one JSON document.
 
-    Call `awaits_provider` before each read and `feed` after it, then `finish`. No method raises.
+    Call `awaits_provider` before each read and `feed` after it, and `end` after the last. Hand the caller what those
+    two give. If the reading stops early, call `finish`. Only `end` raises.
     """
 
     _reading = False
@@ -21,6 +24,8 @@ class ResponseStream:
         format = call.request.format
         self._call = call
         self._reader = format.stream_reader() if events else _DocumentReader(format)
+        is_changed = call.request.cap is not None or call.request.asks_for_usage
+        self._relay = _Relay(self._reader, hides_usage=call.request.asks_for_usage) if is_changed else None
         self._awaits_reader()
         call.span.deactivate()
         call.guard.streams[self] = self.abandon
@@ -36,13 +41,42 @@ class ResponseStream:
         if self._call.reservation is not None:
             self._call.reservation.awaits_reader(self._call.guard.clock())
 
-    def feed(self, chunk: bytes) -> None:
-        """Read the next bytes, with any content encoding undone."""
+    def feed(self, chunk: bytes) -> bytes:
+        """Read the next bytes, with any content encoding undone, and give those that the caller may have now."""
+        relay = self._relay
         try:
-            self._reader.feed(chunk)
+            if relay is None:
+                self._reader.feed(chunk)
+            else:
+                relay.feed(chunk)
         except Exception as error:
             self._call.guard.fault("reading a stream", error)
         self._awaits_reader()
+        if relay is None:
+            return chunk
+        if not self._reader.over:
+            return relay.take(held=False)
+        self.finish(whole=True)
+        return relay.take(held=self._call.cut is None)
+
+    def is_cut(self) -> bool:
+        """Whether the answer was cut short by a budget's cap, so that `end` is due without another read."""
+        return self._call.cut is not None
+
+    def end(self) -> bytes:
+        """Settle a response that was read to its end, and give the bytes that were held back.
+
+        Raises BudgetExceeded in their place if a budget's cap has cut the answer short.
+        """
+        if self._relay is not None:
+            try:
+                self._relay.close()
+            except Exception as error:
+                self._call.guard.fault("reading a stream", error)
+        self.finish(whole=True)
+        if self._call.cut is not None:
+            raise copy(self._call.cut)
+        return b"" if self._relay is None else self._relay.take(held=True)
 
     def abandon(self) -> None:
         """Finish a stream that was closed, unless a read is under way: that may yet bring the last bytes."""
@@ -67,12 +101,64 @@ class ResponseStream:
                 was_waiting = self._reading and not isinstance(error, GeneratorExit)
                 call.span.attributes[signs.ENDING] = signs.CANCELLED if was_waiting else signs.ABANDONED
             elif reader.complete:
-                call.note_answer(reader.answer)
+                call.note_answer(reader.answer, usage)
             elif reader.answer is not None:  # the provider hung up in the middle of it
                 call.span.attributes[signs.ANSWER] = signs.CUT_OFF
         except Exception as fault:
             call.guard.fault("reading a stream", fault)
-        call.settle(usage or estimated_usage(call.request, reader.output_estimate), reader.model)
+        was_refused = reader.error and not reader.output_estimate
+        if usage is None and not was_refused:
+            usage = estimated_usage(call.request, reader.output_estimate)
+        call.settle(usage, reader.model)
+
+
+class _Relay:
+    """Passes on the events of a stream whose request a budget changed.
+
+    It holds back the answer's end until the usage has come. A caller that stops reading there has then been charged
+    exactly, and never sees the end of an answer that was cut short.
+    """
+
+    def __init__(self, reader: StreamReader, *, hides_usage: bool) -> None:
+        self._reader = reader
+        self._hides_usage = hides_usage
+        self._unread = bytearray()
+        self._ready = bytearray()
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        searched = len(self._unread)
+        self._unread += chunk
+        while (end := self._reader.event_end(self._unread, searched)) is not None:
+            searched = 0
+            self._pass_on(end)
+
+    def close(self) -> None:
+        self._pass_on(len(self._unread))
+
+    def take(self, *, held: bool) -> bytes:
+        content = bytes(self._ready + self._held if held else self._ready)
+        self._ready.clear()
+        if held:
+            self._held.clear()
+        return content
+
+    def _pass_on(self, end: int) -> None:
+        reader = self._reader
+        event = bytes(self._unread[:end])
+        del self._unread[:end]
+        written = reader.output_estimate
+        was_complete = reader.complete
+        try:
+            reader.feed(event)
+            if self._hides_usage:
+                event = reader.without_usage(event)
+        finally:  # a fault of ours loses no event
+            self._held += event
+            another_choice_goes_on = was_complete and reader.output_estimate > written
+            if not reader.complete or another_choice_goes_on:
+                self._ready += self._held
+                self._held.clear()
 
 
 class _DocumentReader(StreamReader):
@@ -84,6 +170,9 @@ class _DocumentReader(StreamReader):
 
     def feed(self, chunk: bytes) -> None:
         self._content += chunk
+
+    def event_end(self, content: bytearray, start: int) -> int | None:
+        return None  # so a relay holds all of it
 
     def close(self) -> Usage | None:
         try:

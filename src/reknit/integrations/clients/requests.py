@@ -3,31 +3,42 @@
 `request` is above the clients' own retries, covers clients made earlier, and lets our exceptions through unwrapped.
 """
 
+import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextlib import contextmanager
 from copy import copy
 from functools import wraps
 from types import ModuleType
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import anyio
 
 from reknit.formats import WireRequest, format_for
+from reknit.formats.members import members_of
 from reknit.formats.prices import listed_price
 from reknit.guard.active import active_guard
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
-from reknit.guard.model_calls.exchange import ModelExchange
+from reknit.guard.model_calls.exchange import HttpStatusError, ModelExchange
+from reknit.guard.model_calls.unseen import is_billed_route, note_unseen_call
 from reknit.guard.state import GuardState
 from reknit.integrations.clients import CLIENTS
+from reknit.integrations.clients.sending import sending
 from reknit.integrations.clients.streams import follow
 
-_BILLED_UNSEEN: Final = ("/completions", "/embeddings", "/images/", "/audio/", "/batches", "/threads/", "/compact")
+_DEPLOYMENT: Final = re.compile(r"(.*)(/deployments/[^/]+)/?")  # at the end of a base address on Azure
 
-# The options that are being sent, and their call.
-_sending: ContextVar[tuple[object, ModelCall] | None] = ContextVar("reknit_sending", default=None)
+
+class _Unanswered(Exception):
+    """Ends a client's own retries after a try that may have been billed, so that the next one is admitted afresh."""
+
+    def __init__(self, error: BaseException, status: int | None, retries_left: int) -> None:
+        self.error = error
+        self.status = status
+        self.retries_left = retries_left
 
 
 def patch(module: ModuleType) -> None:
@@ -38,7 +49,8 @@ def patch(module: ModuleType) -> None:
         overriding = [kind for kind in _subclasses(client) if "request" in vars(kind)]
         for kind in (client, *overriding):
             kind.request = wraps(kind.request)(wrap(kind.request, provider))
-        client._sleep_for_retry = _counted(client._sleep_for_retry)
+    module.SyncAPIClient._sleep_for_retry = _sync_sleep(module.SyncAPIClient._sleep_for_retry)
+    module.AsyncAPIClient._sleep_for_retry = _async_sleep(module.AsyncAPIClient._sleep_for_retry)
     listed_price("")  # load the price list now, rather than during the first call
 
 
@@ -52,12 +64,15 @@ def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         attempts = _attempts_for(self, provider, options)
         if attempts is None:
-            return send(self, cast_to, options, *args, **kwargs)
+            with _passing_by(provider, options):
+                return send(self, cast_to, options, *args, **kwargs)
         while True:
             with attempts as call:
                 for pause in call.pauses(threading.get_ident()):
                     time.sleep(pause)
-                return attempts.answered(send(self, cast_to, attempts.options(call), *args, **kwargs))
+                result = send(self, cast_to, attempts.options(call), *args, **kwargs)
+                if attempts.accepts(result):
+                    return result
 
     return request
 
@@ -66,46 +81,88 @@ def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         attempts = _attempts_for(self, provider, options)
         if attempts is None:
-            return await send(self, cast_to, options, *args, **kwargs)
+            with _passing_by(provider, options):
+                return await send(self, cast_to, options, *args, **kwargs)
         while True:
             with attempts as call:
                 for pause in call.pauses(None):
                     await anyio.sleep(pause)
-                return attempts.answered(await send(self, cast_to, attempts.options(call), *args, **kwargs))
+                result = await send(self, cast_to, attempts.options(call), *args, **kwargs)
+                if attempts.accepts(result):
+                    return result
 
     return request
 
 
-def _counted(sleep: Callable[..., Any]) -> Callable[..., Any]:
+def _sync_sleep(sleep: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(sleep)
-    def sleep_for_retry(*args: Any, **kwargs: Any) -> Any:
-        sending = _sending.get()
-        if sending is not None:
-            sending[1].note_client_retry()
-        return sleep(*args, **kwargs)
+    def sleep_for_retry(*args: Any, **kwargs: Any) -> None:
+        unanswered = _note_retry(kwargs)
+        sleep(*args, **kwargs)
+        if unanswered is not None:
+            raise unanswered
 
     return sleep_for_retry
+
+
+def _async_sleep(sleep: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(sleep)
+    async def sleep_for_retry(*args: Any, **kwargs: Any) -> None:
+        unanswered = _note_retry(kwargs)
+        await sleep(*args, **kwargs)
+        if unanswered is not None:
+            raise unanswered
+
+    return sleep_for_retry
+
+
+def _note_retry(retry: dict[str, Any]) -> _Unanswered | None:
+    """Count a client's own retry, given the arguments of its sleep. Gives what to raise if it must not go ahead."""
+    under_way = sending.get()
+    call = under_way[1] if under_way else None
+    if call is None:
+        return None
+    error = sys.exception()  # a client sleeps inside its handler
+    response = retry.get("response")
+    if response is None and retry.get("reason") == "http":
+        response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
+    if not call.is_charged_unanswered(error, status):
+        call.note_client_retry()
+        return None
+    if status is not None or error is None:
+        error = HttpStatusError(status or 0, "")
+    return _Unanswered(error, status, max(retry.get("max_retries", 0) - retry.get("retries_taken", 0) - 1, 0))
 
 
 class _Attempts:
     """A `ModelExchange` in a client's terms. Each `with` is one call, and swallows an error that is to be retried."""
 
     _unparsed: Any = None  # the response, once the client has gone on to parse it into the caller's schema
+    _call: ModelCall
 
-    def __init__(self, guard: GuardState, endpoint: Endpoint, request: WireRequest, options: Any) -> None:
-        self._exchange = ModelExchange(guard, endpoint, request)
+    def __init__(self, guard: GuardState, route: "_Route", body: dict[str, Any], options: Any) -> None:
+        self._request = WireRequest(route.deployment + route.path, body)
+        self._exchange = ModelExchange(guard, route.endpoint, self._request)
         self._guard = guard
-        self._request = request
+        self._route = route
         self._options = options
 
     def __enter__(self) -> ModelCall:
         self._unparsed = None
-        return self._exchange.begin()
+        self._call = self._exchange.begin()
+        return self._call
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        _sending.set(None)
+        sending.set(None)
         if error is None:
             return False
+        if isinstance(error, _Unanswered):
+            if not self._exchange.failed(error.error, error.status):
+                self._call.return_step()
+            self._options = copy(self._options)
+            self._options.max_retries = error.retries_left
+            return True
         status = getattr(error, "status_code", None)
         return self._exchange.failed(error, status, getattr(error, "body", None), self._unparsed)
 
@@ -115,82 +172,106 @@ class _Attempts:
         wire = call.request.wire
         if wire is not self._request:
             options = copy(options)
-            options.url = wire.path + options.url.removeprefix(self._request.path)  # the query stays
             options.json_data = wire.body
             options.extra_json = None
+        if wire.path != self._request.path:
+            options.url = self._route.root + wire.path + options.url.removeprefix(self._route.path)  # the query stays
         if callable(getattr(options, "post_parser", None)):
             options = copy(options)
             options.post_parser = self._parse
-        _sending.set((options, call))
+        sending.set((options, call))
         return options
 
     def _parse(self, response: Any) -> Any:
         self._unparsed = response
         return self._options.post_parser(response)
 
-    def answered(self, result: Any) -> Any:
-        """Report what the client returned, and return it."""
+    def accepts(self, result: Any) -> bool:
+        """Report what the client returned. False if the request is to be sent again."""
         members = getattr(result, "__dict__", {})
         response: Any = members.get("http_response") or members.get("response")  # a raw response, or a stream
         if not hasattr(response, "iter_bytes"):
-            self._exchange.answered(result)
-            return result
+            return not self._exchange.answered(result)
         try:
             content_type = response.headers.get("content-type", "")
             content = response.content if response.is_closed else None
         except Exception as error:
             self._guard.fault("following a response", error)
-            self._exchange.answered(None)
-            return result
+            return not self._exchange.answered(None)
         if content is None:
             follow(response, self._exchange.streaming(content_type))
-        else:
-            self._exchange.received(content, content_type)
-        return result
+            return True
+        passed = self._exchange.received(content, content_type)
+        if passed is not None and passed != content:
+            response._content = passed
+        return passed is not None
+
+
+class _Route(NamedTuple):
+    """Where a client sends one kind of model call."""
+
+    base_url: object
+    path: str  # as the client names it
+    endpoint: Endpoint
+    root: str  # where the base address names a deployment: the address before that
+    deployment: str  # and that part of it, which the guard sees as part of the path
 
 
 def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
     """None if the request is to pass by the guard."""
     guard = active_guard()
-    sending = _sending.get()
+    under_way = sending.get()
     if not (guard.on and CLIENTS[provider].enabled):
         return None
-    if sending is not None and sending[0] is options:  # a wrapper above has this very request
+    if under_way is not None and under_way[0] is options:  # a wrapper above has this very request
         return None
     try:
         if options.method.lower() != "post":
             return None
-        path = options.url.partition("?")[0]
-        endpoint = _endpoint(client, provider, path)
+        route = _route(client, provider, options.url.partition("?")[0])
         body = options.json_data
-        if endpoint is None or not isinstance(body, dict):
-            _warn_if_billed(guard, provider, path)
+        if route is None or not isinstance(body, dict):
             return None
         if options.extra_json:  # which overrides the body, model included
             merged = {**body, **options.extra_json}
             body = {key: value for key, value in merged.items() if type(value).__name__ != "Omit"}
-        return _Attempts(guard, endpoint, WireRequest(path, body), options)
+        return _Attempts(guard, route, body, options)
     except Exception as error:
         guard.fault(f"reading a request of {provider}", error)
         return None
 
 
-def _warn_if_billed(guard: GuardState, provider: str, path: str) -> None:
-    for kind in _BILLED_UNSEEN:
-        if kind in path:
-            guard.warn(f"{provider} calls to {kind.strip('/')} are not guarded, and count in no budget")
-            return
+@contextmanager
+def _passing_by(provider: str, options: Any) -> Iterator[None]:
+    """Note a request that uses a model here, above the client's retries, where a refusal is not wrapped."""
+    guard = active_guard()
+    path = str(getattr(options, "url", "")).partition("?")[0]
+    is_post = str(getattr(options, "method", "")).lower() == "post"
+    if not (guard.on and is_post and sending.get() is None and (is_billed_route(path) or format_for(path))):
+        yield
+        return
+    if CLIENTS["http"].enabled:
+        model = members_of(getattr(options, "json_data", None)).get("model")
+        kind = path.rpartition("/")[2]
+        note_unseen_call(guard, f"{provider} calls to {kind}", model if isinstance(model, str) else None)
+    token = sending.set((options, None))
+    try:
+        yield
+    finally:
+        sending.reset(token)
 
 
-def _endpoint(client: Any, provider: str, path: str) -> Endpoint | None:
+def _route(client: Any, provider: str, path: str) -> _Route | None:
     """None if the path is no model call's. The latest is kept on the client, since writing a URL out is slow."""
     url = client.base_url
-    latest: tuple[object, str, Endpoint] | None = client.__dict__.get("_reknit_endpoint")
-    if latest is not None and latest[0] is url and latest[1] == path:
-        return latest[2]
+    latest: _Route | None = client.__dict__.get("_reknit_route")
+    if latest is not None and latest.base_url is url and latest.path == path:
+        return latest
     format = format_for(path)
     if format is None:
         return None
-    endpoint = Endpoint(format, provider, str(url))
-    client._reknit_endpoint = (url, path, endpoint)
-    return endpoint
+    address = str(url)
+    found = _DEPLOYMENT.fullmatch(address) if format.name == "chat" else None  # other calls go by their body
+    route = _Route(url, path, Endpoint(format, provider, address), *(found.groups() if found else ("", "")))
+    client._reknit_route = route
+    return route

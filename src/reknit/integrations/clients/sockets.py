@@ -1,4 +1,4 @@
-"""The openai client's WebSocket transports pass by the guard, which says so when one is opened."""
+"""The openai client's WebSocket transports pass by the guard, which notes an unseen call when one is opened."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -6,10 +6,11 @@ from types import ModuleType
 from typing import Any
 
 from reknit.guard.active import active_guard
+from reknit.guard.model_calls.unseen import note_unseen_call
 
 
 def patch(module: ModuleType) -> None:
-    """Warn whenever a resource of this module opens a WebSocket."""
+    """Note an unseen call whenever a resource of this module opens a WebSocket."""
     name = module.__name__.rpartition(".")[2].title()
     for resource in (getattr(module, name), getattr(module, f"Async{name}")):
         resource.connect = _reported(resource.connect)
@@ -19,7 +20,7 @@ def _reported(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def connect(*args: Any, **kwargs: Any) -> Any:
         if active_guard().on:
-            active_guard().warn("openai calls over a WebSocket are not guarded, and count in no budget")
+            note_unseen_call(active_guard(), "openai calls over a WebSocket")
         return original(*args, **kwargs)
 
     return connect

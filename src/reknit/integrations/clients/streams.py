@@ -1,4 +1,4 @@
-"""Show the guard an HTTP response that its caller reads later, without changing a byte or an object that it gets."""
+"""Show the guard an HTTP response that its caller reads later, and hand the caller what the guard passes on."""
 
 import weakref
 from collections.abc import AsyncIterator, Iterator
@@ -14,18 +14,26 @@ def follow(response: Any, stream: ResponseStream) -> None:
     kind = type(response)
 
     def iter_bytes(*args: Any, **kwargs: Any) -> Iterator[bytes]:
-        with _reading_to_the_end(stream):
+        with _reading(stream):
             for chunk in kind.iter_bytes(response, *args, **kwargs):
-                stream.feed(chunk)
-                yield chunk
+                if passed := stream.feed(chunk):
+                    yield passed
+                if stream.is_cut():
+                    break
                 stream.awaits_provider()
+        if rest := stream.end():
+            yield rest
 
     async def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
-        with _reading_to_the_end(stream):
+        with _reading(stream):
             async for chunk in kind.aiter_bytes(response, *args, **kwargs):
-                stream.feed(chunk)
-                yield chunk
+                if passed := stream.feed(chunk):
+                    yield passed
+                if stream.is_cut():
+                    break
                 stream.awaits_provider()
+        if rest := stream.end():
+            yield rest
 
     def close() -> None:
         stream.abandon()
@@ -43,11 +51,10 @@ def follow(response: Any, stream: ResponseStream) -> None:
 
 
 @contextmanager
-def _reading_to_the_end(stream: ResponseStream) -> Iterator[None]:
+def _reading(stream: ResponseStream) -> Iterator[None]:
     stream.awaits_provider()
     try:
         yield
     except BaseException as error:
         stream.finish(error)
         raise
-    stream.finish(whole=True)

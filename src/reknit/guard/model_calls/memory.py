@@ -1,0 +1,54 @@
+"""What a guard has learned of models from their answers and refusals."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+_MOST_MODELS: Final = 1000
+_MOST_RUN_NAMES: Final = 200
+_MOST_THOUGHTS: Final = 50_000
+_DECAY: Final = 0.9  # of the longest answer, with each shorter one
+
+
+@dataclass(slots=True)
+class ModelFacts:
+    """What is known of one model at one address, for its reservations and its caps."""
+
+    answered_by: str | None = None  # a deployment or an alias is billed as this
+    tier: str | None = None  # the class of service that it is billed at when the request names none
+    most_output: int | None = None  # it refuses a larger cap
+    refused_caps: frozenset[str] = frozenset()  # the names of a cap that it does not take
+    takes_usage_option: bool = True
+    gives_usage: bool = True
+    longest_answers: dict[str | None, int] = field(default_factory=dict)  # of late, in tokens, by run name
+
+    def note_answer(self, run_name: str | None, tokens: int) -> None:
+        """Keep an answer's size."""
+        known = self.longest_answers
+        if run_name in known or len(known) < _MOST_RUN_NAMES:
+            known[run_name] = max(tokens, int(known.get(run_name, 0) * _DECAY))
+
+
+class ModelMemory:
+    """One guard's facts by model, and the reasoning that its own changes have made invalid."""
+
+    has_changed_prompts = False
+
+    def __init__(self) -> None:
+        self.invalid_thoughts: set[int] = set()
+        self._facts: dict[tuple[str, str, str], ModelFacts] = {}
+
+    def facts(self, url: str, path: str, model: str) -> ModelFacts:
+        """What is known of a model. Whatever is forgotten is learned again."""
+        key = (url, path, model)
+        found = self._facts.get(key)
+        if found is None:
+            if len(self._facts) >= _MOST_MODELS:
+                self._facts.clear()
+            found = self._facts.setdefault(key, ModelFacts())
+        return found
+
+    def note_invalid_thoughts(self, ids: list[int]) -> None:
+        """Leave this reasoning out of later requests."""
+        if len(self.invalid_thoughts) > _MOST_THOUGHTS:
+            self.invalid_thoughts = set()
+        self.invalid_thoughts.update(ids)

@@ -1,0 +1,114 @@
+"""Notice the model calls of clients that the guard does not know, where they reach an HTTP library."""
+
+import re
+import threading
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any, Final
+
+from reknit.common.background import THREAD_PREFIX
+from reknit.guard.active import active_guard
+from reknit.guard.errors import ReknitError
+from reknit.guard.model_calls.unseen import is_model_route, note_unseen_call
+from reknit.integrations.clients import CLIENTS
+from reknit.integrations.clients.sending import sending
+
+Request = tuple[Any, Any, Any]  # the method, the address or the path, and the body
+
+_MODEL_IN_BODY: Final = re.compile(rb'"model"\s*:\s*"([\w./:@-]{1,200})"')
+_MODEL_IN_PATH: Final = re.compile(r"/models?/([\w.%@-]{1,200})")
+
+
+def patch(module: ModuleType) -> None:
+    """Watch the requests of one of the HTTP libraries."""
+    name = module.__name__
+    if name == "http.client":
+        _watch(module.HTTPConnection, "request", _plain_request)
+    elif name == "urllib3.connectionpool":  # under requests and botocore
+        _watch(module.HTTPConnectionPool, "urlopen", _plain_request)
+    elif name == "aiohttp.client":
+        _watch_async(module.ClientSession, "_request", _aiohttp_request)
+    else:
+        _watch(module.Client, "send", _httpx_request)
+        _watch_async(module.AsyncClient, "send", _httpx_request)
+
+
+def _plain_request(method: str, url: str, body: Any = None, *args: Any, **kwargs: Any) -> Request:
+    return method, url, body
+
+
+def _aiohttp_request(method: str, str_or_url: Any, *, data: Any = None, json: Any = None, **kwargs: Any) -> Request:
+    return method, str_or_url, json or data
+
+
+def _httpx_request(request: Any, **kwargs: Any) -> Request:
+    return request.method, request.url.path, getattr(request, "_content", None)  # an upload's has not been read
+
+
+def _watch(kind: Any, name: str, read: Callable[..., Request]) -> None:
+    original = getattr(kind, name)
+
+    @wraps(original)
+    def send(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _notice(read, args, kwargs):
+            return original(self, *args, **kwargs)
+        token = sending.set((self, None))  # one library may call another
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            sending.reset(token)
+
+    setattr(kind, name, send)
+
+
+def _watch_async(kind: Any, name: str, read: Callable[..., Request]) -> None:
+    original = getattr(kind, name)
+
+    @wraps(original)
+    async def send(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _notice(read, args, kwargs):
+            return await original(self, *args, **kwargs)
+        token = sending.set((self, None))
+        try:
+            return await original(self, *args, **kwargs)
+        finally:
+            sending.reset(token)
+
+    setattr(kind, name, send)
+
+
+def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the request is a model call that nothing has counted. Raises a ReknitError if it is refused."""
+    if sending.get() is not None:
+        return False
+    guard = active_guard()
+    if not (guard.on and CLIENTS["http"].enabled) or threading.current_thread().name.startswith(THREAD_PREFIX):
+        return False
+    try:
+        method, url, body = read(*args, **kwargs)
+        path = str(url).partition("?")[0]
+        if method.upper() != "POST" or not is_model_route(path, names_model=True):
+            return False
+        model = _model_in(body)
+        if not is_model_route(path, names_model=model is not None):
+            return False
+        if model is None and (found := _MODEL_IN_PATH.search(path)):
+            model = found[1]
+        note_unseen_call(guard, "calls to models through an unknown client, or plain HTTP,", model)
+    except ReknitError:
+        raise
+    except Exception as error:
+        guard.fault("reading an HTTP request", error)
+        return False
+    return True
+
+
+def _model_in(body: Any) -> str | None:
+    if isinstance(body, dict):
+        model = body.get("model")
+        return model if isinstance(model, str) else None
+    if isinstance(body, str):
+        body = body.encode(errors="replace")
+    found = _MODEL_IN_BODY.search(body) if isinstance(body, bytes | bytearray) else None
+    return found[1].decode() if found else None
