@@ -119,13 +119,15 @@ class Strands(Driver):
     async def stream(self):
         return "".join([event.get("data", "") async for event in self.agent().stream_async("Help.")])
 
-    def with_server(self, url):
+    def with_server(self, url, timeout=None):
         from mcp.client.streamable_http import streamable_http_client
         from strands.tools.mcp import MCPClient
 
         with MCPClient(lambda: streamable_http_client(url)) as client:
             agent = self.agent()
-            agent.tool_registry.process_tools(client.list_tools_sync())
+            for tool in client.list_tools_sync():
+                tool.timeout = timeout
+                agent.tool_registry.register_tool(tool)
             return str(agent("Help.")).strip()
 
 

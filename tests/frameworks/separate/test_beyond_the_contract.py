@@ -96,6 +96,21 @@ def test_a_tool_that_undoes_a_write_gets_the_functions_own_result(guarded, frame
     assert released == [(1, 2)]
 
 
+def test_a_write_that_raised_is_not_made_again(guarded, framework, model):
+    charged = []
+
+    def charge(order: str) -> str:
+        """Charge for an order."""
+        charged.append(order)
+        raise ValueError("The receipt could not be parsed.")
+
+    model.script(*[[call("charge", order="A17")]] * 3)
+    plan = reknit.Plan(goal="Charge once", steps=[reknit.Step("charge", times=1)])
+    with pytest.raises((reknit.PlanViolation, ValueError)), reknit.run("charge", plan=plan):  # ADK ends at the error
+        framework(charge).run()
+    assert charged == ["A17"]
+
+
 def test_frameworks_imported_first_are_hooked_and_an_unknown_version_is_reported(
     supervisor, model, python, monkeypatch
 ):

@@ -112,6 +112,20 @@ def test_a_query_is_one_run_and_as_a_tool_passes_the_gate(guarded, model):
     assert [(run.name, run[names.RUN_MODEL_CALLS]) for run in guarded.flushed("run")] == [("Twice", 2)]
 
 
+@pytest.mark.parametrize("way", ["query", "aquery"])
+def test_a_streamed_answer_is_part_of_its_query(guarded, model, way):
+    from llama_index.core import SummaryIndex
+    from llama_index.core.schema import TextNode
+
+    engine = SummaryIndex([TextNode(text="Returns are free.")]).as_query_engine(LlamaIndex().llm(), streaming=True)
+
+    async def read():
+        return "".join([text async for text in (await engine.aquery("Help.")).async_response_gen()])
+
+    assert (str(engine.query("Help.")) if way == "query" else asyncio.run(read())) == "Done."
+    assert [(run[names.RUN_MODEL_CALLS], run.failed) for run in guarded.flushed("run")] == [(1, False)]
+
+
 def test_a_chat_is_a_run(guarded, model):
     from llama_index.core.chat_engine import SimpleChatEngine
 

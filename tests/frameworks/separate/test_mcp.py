@@ -1,7 +1,9 @@
 """Tools of a real MCP server, over HTTP on loopback, in the frameworks that come with a client."""
 
+import asyncio
 import socket
 import threading
+from datetime import timedelta
 
 import pytest
 import uvicorn
@@ -14,7 +16,7 @@ from tests.frameworks.separate.drivers import DRIVERS
 from tests.frameworks.separate.tools import circuit
 
 # CrewAI 1.15's own client fails every call over HTTP as it disconnects, with or without the guard.
-pytestmark = pytest.mark.parametrize("name", ["google-adk", "strands"])
+both = pytest.mark.parametrize("name", ["google-adk", "strands"])
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +26,10 @@ def shop():
     mcp = FastMCP("shop", log_level="CRITICAL")
 
     @mcp.tool()
-    def stock(item: str) -> str:
+    async def stock(item: str) -> str:
         """Count an item."""
+        if item == "slow":
+            await asyncio.sleep(60)
         if item == "broken":
             raise ConnectionError("The database is down.")
         return "Three left."
@@ -44,6 +48,7 @@ def ask_for(model, *items):
     model.script(*[[call("stock", item=item)] for item in items])
 
 
+@both
 def test_an_error_is_a_failure_and_a_circuit_then_serves_the_fallback(guarded, model, shop, name):
     ask_for(model, "pens", "broken")
     assert DRIVERS[name]().with_server(shop) == "Done."
@@ -55,8 +60,16 @@ def test_an_error_is_a_failure_and_a_circuit_then_serves_the_fallback(guarded, m
     assert "Some pens." in results(model.requests[-1])[0]
 
 
+@both
 def test_a_loop_is_stopped(supervisor, model, shop, name):
     reknit.init(service="support", stop_loops=True, budget=reknit.Budget(steps=60))
     ask_for(model, *["pens", "ink"] * 15)
     with pytest.raises(reknit.LoopDetected):
         DRIVERS[name]().with_server(shop)
+
+
+def test_a_write_whose_timeout_strands_words_as_an_error_is_not_made_again(guarded, model, shop):
+    ask_for(model, "slow", "slow")
+    plan = reknit.Plan(goal="Once", steps=[reknit.Step("stock", times=1)])
+    with pytest.raises(reknit.PlanViolation), reknit.run("once", plan=plan):
+        DRIVERS["strands"]().with_server(shop, timeout=timedelta(seconds=0.05))

@@ -56,6 +56,7 @@ class _LlamaToolCall(ToolMethodCall):
     def end(self, call: ToolCall, output: Any) -> None:
         result = getattr(output, "raw_output", output)
         if getattr(output, "is_error", False):
+            call.raised = output.exception
             tool_calls.end_failed(call, result)
         else:
             call.end(result)

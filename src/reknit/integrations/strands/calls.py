@@ -128,6 +128,9 @@ class _StrandsToolCall(tool_calls.FrameworkToolCall):
         if output.exception is not None:
             call.fail(output.exception)
         elif output.tool_result.get("status") == "error":
+            if self._returned is _UNSEEN and not outcomes.is_mcp_error(result):
+                # Strands words a timeout or a lost connection so too, and then a write may have been made.
+                call.raised = RuntimeError("the tool's client gave no answer of the tool's own")
             tool_calls.end_failed(call, result)
         else:
             call.end(result)
