@@ -79,6 +79,7 @@ class SupervisorStatus:
     agents: list[Agent]
     leases: list[CureInForce]
     open_incidents: int
+    learning: tuple[str, ...] = ()  # what has too few values yet to be judged as closely as it will be
     signoz: SigNozStatus | None = None  # when it is the evidence source
     replica: ReplicaStatus | None = None  # on PostgreSQL
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from testkit.simulated.world import Behaviour, Call, Cures, Ending, World
 
 HEALTHY = 0.02
@@ -95,23 +95,33 @@ def provider_down(world: World, cures: Cures) -> Ending:
     return Ending(models=[Call(failed) for _ in range(world.calls)], failed=failed)
 
 
-def a_third_of_each_limit(world: World, cures: Cures) -> Ending:
-    """Healthy, but only just: every mode's bad events come at a third of its limit."""
-    chance = world.chance
-    random = world.random
-    calls = [
-        [Call(failed, 20.0 if slow else 0.05) for _ in range(world.calls)]
-        for failed, slow in ((chance(0.1), chance(0.1)), (chance(0.1), chance(0.1)))
-    ]
-    return Ending(
-        tools=calls[0],
-        models=calls[1],
-        failed=chance(0.1),
-        cost=random.uniform(0.1, 0.2) if chance(0.2 / 3) else random.uniform(0.005, 0.02),
-        tokens=20_000 if chance(0.1 / 3) else random.randint(500, 4000),
-        score=0.1 if chance(0.1) else 0.9,
-        attributes={names.RUN_LOOPED: chance(0.05 / 3), names.RUN_DRIFTED: chance(0.1 / 3)},
-    )
+def near_each_limit(part: float) -> Behaviour:
+    """A healthy agent whose bad events come at this part of each mode's limit. A run that fails ends early."""
+
+    def behave(world: World, cures: Cures) -> Ending:
+        def bad(limit: float) -> bool:
+            return world.chance(part * limit)
+
+        def calls(sign: str) -> list[Call]:
+            call = Call(bad(0.3), 20.0 if bad(0.3) else 0.05)
+            if not call.failed:
+                call.attributes[sign] = signs.EMPTY if bad(0.3) else signs.OK
+            return [call] * world.calls
+
+        random = world.random
+        failed = bad(0.3)
+        return Ending(
+            tools=calls(signs.RESULT),
+            models=calls(signs.ANSWER),
+            failed=failed,
+            slowness=0.1 if failed else 1.0,
+            cost=random.uniform(0.1, 0.2) if bad(0.2) else random.uniform(0.005, 0.02),
+            tokens=20_000 if bad(0.1) else random.randint(500, 4000),
+            score=0.1 if bad(0.3) else 0.9,
+            attributes={names.RUN_LOOPED: bad(0.05), names.RUN_DRIFTED: bad(0.1)},
+        )
+
+    return behave
 
 
 FIXED_SIZES = {

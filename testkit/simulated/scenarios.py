@@ -79,15 +79,19 @@ FALSE_HEALS = (
 
 
 def time_to_cure(
-    seed: int, kind: type[World] = World, *, rate: float = 5, fault: float = 0.5
+    seed: int, kind: type[World] = World, *, rate: float = 5, fault: float = 0.5, history: int = 120, judge: bool = True
 ) -> tuple[float, float, str | None]:
-    """Seconds from the fault to the cure in force, from there to the verdict, and the verdict."""
-    world = kind(agent.sick_tool(fault), agent.CIRCUIT, seed=seed, rate=rate).warm_up()
+    """Seconds from the fault to the cure in force, from there to the verdict, and the verdict.
+
+    `history` is how many healthy runs come first. Without `judge`, play ends with the cure.
+    """
+    world = kind(agent.sick_tool(fault), agent.CIRCUIT, seed=seed, rate=rate).warm_up(history)
     world.fault = True
     began = world.now
     world.run(6 * HOUR, until=lambda: world.cured_at)
     cured = world.now
-    world.run(6 * HOUR, until=lambda: _judged(world))
+    if judge:
+        world.run(6 * HOUR, until=lambda: _judged(world))
     return cured - began, world.now - cured, next(iter(world.verdicts), None)
 
 
@@ -119,14 +123,27 @@ def blips(seed: int, *, hours: int = 1, config: dict[str, Any] | None = None) ->
     return pages, world.run(60, until=lambda: world.leases)
 
 
-def healthy_days(seed: int, *, days: float, rate: float, learned: bool, behaviour: Behaviour | None = None) -> int:
-    """False incidents. Traffic follows the day, from a fifth of its mean to nearly twice, and bursts to five times."""
+def healthy_days(seed: int, *, days: float, rate: float, learned: bool, part: float = 0.9) -> int:
+    """False incidents, with every mode's bad events at this part of its limit.
+
+    Traffic follows the day, from a fifth of its mean to nearly twice, and bursts to five times. An hour in, and then
+    each day, a batch of 300 runs with a name of its own starts within three seconds.
+    """
     config = {} if learned else agent.FIXED_SIZES
-    world = World(behaviour or agent.a_third_of_each_limit, config, seed=seed, calls=1 + seed % 2)
+    world = World(agent.near_each_limit(part), config, seed=seed, length=5, calls=1 + seed % 2)
+    next_batch = EPOCH + HOUR
     while world.now < EPOCH + days * 86400:
+        if world.now >= next_batch:
+            next_batch += 86400
+            world.run_name = lambda: "batch"
+            world.rate = 100
+            world.run(3, step=1)
+            world.run_name = lambda: "answer"
+            world.rate = rate
+            world.run(60, step=1)
         daily = 1 + 0.8 * math.sin(2 * math.pi * world.now / 86400)
         world.rate = rate * daily * (5 if world.chance(0.02) else 1)
-        world.run(120, step=20)
+        world.run(120, step=min(20, max(1, 2 / rate)))
     return len(world.incidents)
 
 

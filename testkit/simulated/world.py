@@ -30,6 +30,7 @@ class Call:
     seconds: float = 0.01
     short_circuit: str | None = None
     target: str | None = None  # the usual tool or model unless given
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -228,7 +229,7 @@ class World:
         calls += [(names.MODEL_CALL, names.MODEL, "large", call) for call in ending.models]
         length = max(length, sum(call.seconds for *_, call in calls))
         for index, (kind, key, usual, call) in enumerate(calls, 1):
-            attributes = {key: call.target or usual}
+            attributes = {key: call.target or usual, **call.attributes}
             if call.short_circuit:
                 attributes[names.SHORT_CIRCUIT] = call.short_circuit
             send(

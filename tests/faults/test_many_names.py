@@ -5,7 +5,8 @@ import time
 from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.supervisor.detection import aggregator
-from reknit.supervisor.detection.baseline import BLOCK, Baseline
+from reknit.supervisor.detection.baseline import Baseline
+from reknit.supervisor.detection.healthy_values import BLOCK
 from reknit.supervisor.detection.runs import Key
 from testkit.exporting import console, megabytes
 from testkit.helpers import eventually
@@ -35,12 +36,13 @@ def made_up_runs():
 
 def test_memory_holds_a_real_fault_is_found_and_every_page_answers(tmp_path):
     with own_process(tmp_path) as server:
+        now = time.time()
         runs = list(made_up_runs())
         for first in range(0, len(runs), 20):
             if first >= len(runs) // 2:  # in among them
                 server.send(guarded_run(tool_fails=True, start=time.time()))
             server.export("traces", b"".join(runs[first : first + 20])).raise_for_status()
-        server.send([one for _ in range(30) for one in guarded_run(service="last", tool_fails=True)])
+        server.send([one for _ in range(30) for one in guarded_run(service="last", tool_fails=True, start=now)])
         eventually(lambda: any(one["service"] == "last" for one in server.get("incidents")))
 
         (incident,) = [one for one in server.get("incidents") if one["service"] == "shop"]
@@ -56,9 +58,10 @@ def test_memory_holds_a_real_fault_is_found_and_every_page_answers(tmp_path):
 
 
 def test_the_oldest_runs_make_room_and_one_run_counts_only_so_many_tools(monkeypatch):
-    monkeypatch.setattr(aggregator, "_MAX_TALLIES", 1000)
-    monkeypatch.setattr(aggregator, "_RECENT", 1)
+    monkeypatch.setattr(aggregator, "_TALLIES_A_RUN", 10)
+    monkeypatch.setattr(aggregator, "RECENT", 1)
     seen, ids = aggregator.RunAggregator(BUILT_IN, Baseline()), []
+    seen.allow(100)
     for number in range(100):
         spans = run_of_tools([f"{number}-{call}" for call in range(A_RUN)])
         ids.append(spans[-1].run_id)
@@ -71,7 +74,7 @@ def test_the_oldest_runs_make_room_and_one_run_counts_only_so_many_tools(monkeyp
     for one in run_of_tools([str(call) for call in range(600)]):
         seen.add_span(one, START)
     _, (run,), _ = seen.advance(START)
-    assert sum(key.measure == "tool_errors/tool" for key in run.tallies) == 500
+    assert sum(key.measure.endswith("/tool") for key in run.tallies) == 1000
     assert Key("run_failures/run", "answer") in run.tallies
 
 
@@ -79,8 +82,7 @@ def test_names_seen_once_do_not_keep_a_real_tool_from_being_learned():
     baseline = Baseline()
     for number in range(2000):
         baseline.add(f"made up {number}", 1.0, START)
-    assert len(baseline.series) == 1000
-    baseline.forget_unused(START + 60)
+    assert len(baseline.series) <= 1000
     for _ in range(BLOCK):
         baseline.add("real", 1.0, START + 60)
     assert baseline.mean("real") == 1.0

@@ -35,6 +35,7 @@ class Measure:
     size: Size | None = None
     threshold: float | None = None  # of the size, once configured or learned
     stopped: Predicate = NEVER  # the guard ended the waste, but nobody was served
+    cancelled: Predicate = NEVER  # the caller gave up, so the size is only the least that it would have been
     limit: float
     noun: str  # completes "40% of ..."
     usual_cures: tuple[str, ...] = ()
@@ -43,6 +44,7 @@ class Measure:
     is_outcome: bool = False  # it is how runs end, so a cure in force may have caused it
     is_waste: bool = False  # more workers would only spend more
     is_absence: bool = False  # the fault is that no events come, and each that does is a sign of recovery
+    is_relative: bool = False  # any share may be healthy, so the limit is on the events that are usually good
     topic: Topic = "fleet"  # the dashboard that shows it
 
     @property
@@ -56,6 +58,10 @@ class Measure:
         if self.size is None or self.threshold is None:
             return self.always_bad
         return any_of(Test(self.size.key, ">", self.threshold), self.always_bad)
+
+    def limit_above(self, healthy: float) -> float:
+        """The limit for a target with this healthy share. A relative 30% above 50% is 65%."""
+        return healthy + self.limit * (1 - healthy) if self.is_relative else self.limit
 
     def at(self, threshold: float | None) -> "Measure":
         """The same measure with this threshold."""

@@ -13,7 +13,7 @@ _RESERVE: Final = 0.1  # of a bet's capital, paid in later so that a change afte
 
 
 def fault_step(x: float, limit: float) -> float:
-    """A step of the detector's CUSUM. Its exponential has a mean of at most 1 up to a third of the limit."""
+    """A step of the CUSUM for a lasting fault. Its exponential has a mean of at most 1 up to a third of the limit."""
     well = limit / 3
     sick = min(2 * limit, (1 + limit) / 2)
     return log(x * sick / well + (1 - x) * (1 - sick) / (1 - well))
@@ -135,6 +135,6 @@ def wilson(total: float, count: int, z: float = 1.96) -> tuple[float, float]:
 
 def confidence_over(total: float, count: int, limit: float) -> float:
     """How sure we are that the true share is over the limit, by the score test."""
-    if not count:
+    if not count or limit >= 1:
         return 0.0
     return NormalDist().cdf((total / count - limit) / sqrt(limit * (1 - limit) / count))

@@ -13,7 +13,7 @@ from reknit.measures.own_telemetry import FAILURE_LABEL, OWNER_LABEL, slug
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.supervisor.actor import Actor, on_leader
-from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.loop import LeaderLoop
 from reknit.supervisor.monitor import ServiceMonitor

@@ -13,7 +13,7 @@ from reknit.protocol.records import Scope
 from reknit.replies import Silence
 from reknit.store.incidents import Action, AppliedCure, CureSpec, Incident, Message
 from reknit.supervisor.actor import Actor, on_leader
-from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.incidents import policy

@@ -2,8 +2,10 @@
 
 import logging
 from dataclasses import replace
+from math import inf
 from typing import Final
 
+from reknit.common.figures import number
 from reknit.config.model import Config
 from reknit.evidence.protocol import Batch, EvidenceError, Source
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
@@ -13,7 +15,9 @@ from reknit.store.state import StateStore
 from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseSnapshot, leases_of
 from reknit.supervisor.detection.baseline import Baseline
+from reknit.supervisor.detection.capacity import idle_services, share_memory
 from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
+from reknit.supervisor.detection.notes import LATELY, NOTES_KEY, DetectionNotes, detection_notes
 from reknit.supervisor.detection.silence import ReportingRate
 from reknit.supervisor.incidents.lifecycle import TRIALS
 from reknit.supervisor.incidents.open_incident import PROGRESS, OpenIncident, Progress
@@ -51,6 +55,11 @@ class LeaderLoop:
         self._reports_read = -1
         self._last_start = -1
         self._tidied_at = now
+        self._crowded_at = -inf  # when a service last gave way to another,
+        self._refused_at = -inf  # and when none could
+        self._surveyed_at = -inf
+        self.notes = DetectionNotes()
+        self._stored_notes = state_store.remembered(NOTES_KEY, DetectionNotes) or self.notes
         self._look_back = LookBack(self.work, state_store, now)
         since = self._resume(now)
         for monitor in self.monitors.values():
@@ -94,6 +103,8 @@ class LeaderLoop:
                 monitor.review(now, can_see=can_see)
             except Exception as failure:
                 fault = failure
+        if now >= self._surveyed_at + 1 + len(self.monitors) / 500:
+            self._survey(now)
         if now > self._tidied_at + _HOUSEKEEPING:
             self.tidy(now)
         return fault
@@ -189,14 +200,47 @@ class LeaderLoop:
     def _monitor_within_limit(self, scope: Scope, now: float) -> ServiceMonitor | None:
         if monitor := self.monitors.get(scope):
             return monitor
-        if len(self.monitors) == MAX_SERVICES - 1:
-            log.warning("Watching %d services; any more are stored, but not watched", MAX_SERVICES)
+        if len(self.monitors) >= MAX_SERVICES and now >= self._refused_at + 1:
+            self._drop_idle(now)
         return self.monitor_for(scope, now) if len(self.monitors) < MAX_SERVICES else None
+
+    def _drop_idle(self, now: float) -> None:
+        if now > self._crowded_at + LATELY:
+            log.warning("There are over %d services; idle ones give way to new ones", MAX_SERVICES)
+        self._crowded_at = now
+        spare = {
+            scope: monitor.learned.reporting
+            for scope, monitor in self.monitors.items()
+            if not monitor.open_incidents and monitor.aggregator.last_seen < now
+        }
+        for scope in idle_services(spare, now)[:_ROOM]:
+            self._forget(scope)
+        if len(self.monitors) >= MAX_SERVICES:
+            self._refused_at = now
+
+    def _forget(self, scope: Scope) -> None:
+        del self.monitors[scope]
+        self.work.forget(memory_key(scope))
+
+    def _survey(self, now: float) -> None:
+        """Share the memory out, and bring up to date what `reknit status` says of detection."""
+        self._surveyed_at = now
+        aggregators = {scope: monitor.aggregator for scope, monitor in self.monitors.items()}
+        share_memory(aggregators.values())
+        warnings = []
+        if self._crowded_at > now - LATELY:
+            refused = self._refused_at == self._crowded_at
+            outcome = "New ones are stored, but not watched" if refused else "Idle ones give way to new ones"
+            warnings.append(f"Over {number(MAX_SERVICES)} services report. {outcome}. Keep ids out of their names.")
+        self.notes = detection_notes(aggregators, warnings, now)
 
     def tidy(self, now: float) -> None:
         """Save what has been learned, and drop the services and starts that are no longer needed."""
         self._tidied_at = now
         self._make_room(now)
+        if self.notes != self._stored_notes:  # for the other replicas
+            self.work.remember(NOTES_KEY, self.notes)
+            self._stored_notes = self.notes
         for monitor in self.monitors.values():
             monitor.save()
             if monitor.unsaved:
@@ -219,5 +263,4 @@ class LeaderLoop:
         )
         for last_heard, scope in sorted(heard)[:excess]:
             if last_heard < now - _GONE:
-                del self.monitors[scope]
-                self.work.forget(memory_key(scope))
+                self._forget(scope)

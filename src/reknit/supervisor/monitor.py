@@ -15,8 +15,9 @@ from reknit.protocol.records import Scope
 from reknit.store.incidents import Incident
 from reknit.supervisor.cluster.fleet import Presence
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
-from reknit.supervisor.detection.baseline import Baseline, size_series
-from reknit.supervisor.detection.detector import Alarm, Detector
+from reknit.supervisor.detection.alarm import Alarm
+from reknit.supervisor.detection.baseline import Baseline
+from reknit.supervisor.detection.detector import Detector
 from reknit.supervisor.detection.look_back import LOOK_BACK
 from reknit.supervisor.detection.runs import Key, ObservedRun
 from reknit.supervisor.detection.silence import ReportingRate, SilenceDetector
@@ -65,7 +66,7 @@ class ServiceMonitor:
         self._created_at = now
         measures = (*rules.measures, RUNS_REPORTED) if rules.silence else rules.measures
         self.aggregator = RunAggregator(measures, learned.baseline)
-        self._detector = Detector(now)
+        self._detector = Detector(self.aggregator, now)
         self._silence_detector = SilenceDetector(learned.reporting, now)
         self.lifecycle = CureLifecycle(self.aggregator, self._detector, self.situation, undelivered, source.lag)
         self.open_incidents: dict[Key, OpenIncident] = {}
@@ -119,8 +120,8 @@ class ServiceMonitor:
                 trial.appeared(run)
             for run in finished:
                 trial.finished(run)
-        if observations:
-            self._detector.count(len(observations), now)
+        for alarm in self._detector.advance(now):
+            self.on_alarm(alarm, now)
         for observation in observations:
             self._observe(observation, now)
 
@@ -129,6 +130,7 @@ class ServiceMonitor:
         presence = self.presence
         elapsed = now - self._reviewed_at
         self._reviewed_at = now
+        self.aggregator.clock_behind = presence.clock_behind
         self.unsaved |= presence.heard_at > self.learned.reporting.heard_at
         if not can_see:
             self._silence_detector.postpone(elapsed)
@@ -159,7 +161,7 @@ class ServiceMonitor:
 
     def draft(self, alarm: Alarm, now: float) -> Incident:
         """The record that an alarm's incident would have, not yet stored."""
-        incident = draft(self.scope, alarm, self.aggregator.threshold(alarm.key), now)
+        incident = draft(self.scope, alarm, self.aggregator.threshold(alarm.key, alarm.run_name), now)
         return replace(incident, trace_url=self._source.trace_url(incident.trace_id))
 
     def open(self, alarm: Alarm, now: float, by: str = "reknit") -> OpenIncident:
@@ -197,7 +199,7 @@ class ServiceMonitor:
             should_be_well = _healed(open_incident) and all(trial.should_be_well(run) for trial in trials)
             if trials and not should_be_well:
                 return
-        if alarm := self._detector.observe(observation, self.aggregator, now):
+        if alarm := self._detector.observe(observation, now):
             self.on_alarm(alarm, now)
 
     def on_alarm(self, alarm: Alarm, now: float) -> None:
@@ -206,8 +208,8 @@ class ServiceMonitor:
         if open_incident and _healed(open_incident):
             self.lifecycle.retry(open_incident, alarm, now)
         elif self._switches.silenced(self.scope, alarm.measure.failure, now):
-            # Someone knows of it and accepts it, so a learned size is learned afresh.
-            self.learned.baseline.series.pop(size_series(alarm.measure, alarm.key.target), None)
+            # Someone knows of it and accepts it, so its sizes and rates are learned afresh.
+            self.learned.baseline.forget_stream(alarm.key)
         elif open_incident is None or open_incident.incident.state == "probation":
             self._diagnose(alarm, now)
         elif open_incident.incident.state in ("escalated", "proposed"):

@@ -28,6 +28,7 @@ from reknit.supervisor.cluster.leader_calls import serve_leader_calls
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseCache, LeaseSnapshot
 from reknit.supervisor.cluster.relay import Relay
 from reknit.supervisor.cluster.spend import exchange_spend
+from reknit.supervisor.detection.notes import NOTES_KEY, DetectionNotes
 from reknit.supervisor.errors import NoLeader, Refused, UnknownTarget
 from reknit.supervisor.loop import LeaderLoop
 from reknit.supervisor.outbox.outage import StoreOutage
@@ -138,7 +139,18 @@ class Supervisor:
         found += self.fleet.missing_cures(self._cures_needed, self.clock())
         if not self.leading and self._lease_cache.snapshot.config not in ("", _digest(self.config)):
             found.append(f"The replica {self.name} has another configuration than the leader, {self.leader}.")
-        return found
+        return [*found, *self._detection_notes().warnings]
+
+    def learning(self) -> list[str]:
+        """What `reknit status` should say is still being learned."""
+        return list(self._detection_notes().learning)
+
+    def _detection_notes(self) -> DetectionNotes:
+        if loop := self._loop:
+            return loop.notes
+        with suppress(SQLAlchemyError):  # which is reported as the store's trouble
+            return self.state_store.remembered(NOTES_KEY, DetectionNotes) or DetectionNotes()
+        return DetectionNotes()
 
     def start(self) -> None:
         """Start the loop and the sender in the background."""

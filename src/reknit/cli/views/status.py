@@ -23,6 +23,10 @@ def show_status(status: SupervisorStatus, url: str) -> None:
     if status.services:
         screen.heading("Telemetry")
         screen.table(("Service", "Traces", "Metrics", "Logs"), map(_signals_row, status.services))
+    if status.learning:
+        screen.heading("Still learning")
+        for sentence in status.learning:
+            screen.line(sentence)
     if status.leases:
         screen.heading("Cures in force")
         screen.table(("Lease?", "Cure", "Service", "Target", "Incident", ">Left"), map(_lease_row, status.leases))

@@ -70,6 +70,7 @@ def get_status(services: Running) -> SupervisorStatus:
             for treatment in incident.in_force
         ],
         open_incidents=len(incidents),
+        learning=tuple(supervisor.learning()),
         signoz=signoz,
         replica=replica if services.database.shared else None,
     )

@@ -23,10 +23,13 @@ class Presence:
     """What a service's guards have said of it."""
 
     heard_at: float = 0.0
-    left_cleanly: bool = False  # the last of them said goodbye
+    left_cleanly: bool = False  # the last of them said goodbye, or left none but its own children
     started_after: float = 0.0  # a run has started since this time
-    started_by: float = 0.0  # and that was known by this one
+    ended_after: float = 0.0  # a run has ended since this time
+    ended_by: float = 0.0  # and that was known by this one
     busy_at: float = 0.0  # when one last had a run under way
+    runs_open: int = 0  # in all of them, as each last said
+    clock_behind: float = 0.0  # the seconds by which the slowest of their clocks has been
     runs_started: int = 0  # by all of them, while this supervisor has been up
     cures: frozenset[str] = frozenset()  # that any of them has said it can apply
 
@@ -37,8 +40,9 @@ class Fleet:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._agents = OrderedDict[str, Agent]()  # the longest unheard first
+        self._first_heard: dict[str, float] = {}  # of those agents
         self._left = OrderedDict[str, float]()  # when each said goodbye
-        self._presence: dict[Scope, Presence] = {}
+        self._presence = OrderedDict[Scope, Presence]()  # the longest unheard first
         self.reports_of_starts = 0
 
     def __len__(self) -> int:
@@ -95,26 +99,21 @@ class Fleet:
         return self._presence.get(scope) or Presence()
 
     def _note_agent(self, scope: Scope, pull: Pull, now: float) -> None:
-        before = self._agents.pop(pull.agent, None)
+        first_heard = self._first_heard.get(pull.agent, now)
+        before = self._remove(pull.agent)
         self._forget_gone(now)
-        last = pull.leaving and all((one.service, one.environment) != scope for one in self._agents.values())
-        presence = self.presence(scope)
-        presence = replace(presence, heard_at=max(now, presence.heard_at), left_cleanly=last)
-        if before and (started := pull.runs_started - before.runs_started) > 0:
-            total = presence.runs_started + started
-            presence = replace(presence, started_after=before.seen_at, started_by=now, runs_started=total)
-        if not presence.cures.issuperset(pull.cures):
-            known = set(cures_applied_by("guard"))
-            presence = replace(presence, cures=presence.cures | known.intersection(pull.cures))
-        if pull.runs_open:
-            presence = replace(presence, busy_at=now)
-        if scope in self._presence or len(self._presence) < _MAX_AGENTS:
-            self._presence[scope] = presence
+        presence = _after_pull(self._presence.pop(scope, Presence()), pull, before, now)
+        if pull.leaving:
+            presence = replace(presence, left_cleanly=self._leaves_only_children(scope, first_heard))
+        self._presence[scope] = presence
+        if len(self._presence) > _MAX_AGENTS:
+            self._presence.popitem(last=False)
         if pull.leaving:
             self._left[pull.agent] = now
             if len(self._left) > _MAX_AGENTS:
                 self._left.popitem(last=False)
             return
+        self._first_heard[pull.agent] = first_heard
         self._agents[pull.agent] = Agent(
             id=pull.agent,
             service=pull.service,
@@ -134,4 +133,47 @@ class Fleet:
             oldest = next(iter(self._agents.values()))
             if oldest.seen_at > now - GONE_AFTER and len(self._agents) <= _MAX_AGENTS:
                 return
-            del self._agents[oldest.id]
+            self._remove(oldest.id)
+
+    def _leaves_only_children(self, scope: Scope, first_heard: float) -> bool:
+        """Whether a service's other agents all came later, or have had no work.
+
+        A job's children are often killed without a goodbye. Any that lives on will pull again, and so undo this.
+        """
+        others = (agent for agent in self._agents.values() if (agent.service, agent.environment) == scope)
+        return all(self._first_heard[agent.id] >= first_heard or not agent.runs_started for agent in others)
+
+    def _remove(self, agent_id: str) -> Agent | None:
+        self._first_heard.pop(agent_id, None)
+        agent = self._agents.pop(agent_id, None)
+        if agent and agent.runs_open:
+            scope = Scope(agent.service, agent.environment)
+            if presence := self._presence.get(scope):
+                self._presence[scope] = replace(presence, runs_open=max(0, presence.runs_open - _open_runs(agent)))
+        return agent
+
+
+def _open_runs(agent: Agent | Pull) -> int:
+    """A forked child may take its parent's open runs for its own."""
+    return max(0, min(agent.runs_open, agent.runs_started))
+
+
+def _after_pull(presence: Presence, pull: Pull, before: Agent | None, now: float) -> Presence:
+    left = presence.left_cleanly and (now < presence.heard_at or not pull.runs_started)
+    behind = 0.0 if pull.sent_at is None else now - pull.sent_at
+    presence = replace(
+        presence,
+        heard_at=max(now, presence.heard_at),
+        left_cleanly=left,
+        clock_behind=max(presence.clock_behind, behind),
+    )
+    if before and (started := pull.runs_started - before.runs_started) > 0:
+        presence = replace(presence, started_after=before.seen_at, runs_started=presence.runs_started + started)
+    if before and pull.runs_started - _open_runs(pull) > before.runs_started - _open_runs(before):
+        presence = replace(presence, ended_after=before.seen_at, ended_by=now)
+    if not presence.cures.issuperset(pull.cures):
+        known = set(cures_applied_by("guard"))
+        presence = replace(presence, cures=presence.cures | known.intersection(pull.cures))
+    if _open_runs(pull) and not pull.leaving:
+        presence = replace(presence, busy_at=now, runs_open=presence.runs_open + _open_runs(pull))
+    return presence

@@ -1,17 +1,15 @@
 """Turns one service's spans and logs into runs, applying each measure as they arrive."""
 
 import heapq
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from itertools import count
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, takewhile
 from math import inf
 from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
 from reknit.evidence.attributes import label
 from reknit.measures.definitions import Measure
-from reknit.measures.predicates import All, Check, Test, checker, reader
 from reknit.protocol import names
 from reknit.protocol.records import Log, Span
 from reknit.supervisor.detection.baseline import (
@@ -22,19 +20,25 @@ from reknit.supervisor.detection.baseline import (
     size_series,
     version_series,
 )
+from reknit.supervisor.detection.compiled import CompiledMeasure, compile_measure
+from reknit.supervisor.detection.healthy_values import FEWEST
 from reknit.supervisor.detection.runs import SUCCESS, EventCount, Key, ObservedRun, fixed_sessions, without_content
 from reknit.supervisor.detection.served import LOW_SCORE, learn_service, low_score_sign, sign_series
 
-_MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
+MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
-_MAX_TALLIES: Final = 300_000  # of the runs that are kept, since a service may make up a name for every call
+_TALLIES_A_RUN: Final = 30  # of the runs that are kept, on average, since a service may make up a name for every call
 _MAX_MODELS: Final = 20  # of one run
-_RECENT: Final = 400
+RECENT: Final = 400
+_HEAVY: Final = 40  # of the recent runs, in one session
+_FEWEST_OPEN: Final = 100  # runs that may be under way, however few may be kept
+_MAX_HELD: Final = 200  # calls of one run that wait for its name, or that were counted while open
 _SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
 _FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
 _NEXT_LOOK: Final = 60.0  # and then again
 _CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
 _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
+HISTORY: Final = 3600.0  # a record that arrives this long after its time says nothing of the present
 
 
 class Observation(NamedTuple):
@@ -45,40 +49,25 @@ class Observation(NamedTuple):
     share: float
 
 
-class _Compiled:
-    def __init__(self, measure: Measure) -> None:
-        self.measure = measure
-        self.event = checker(measure.event)
-        self.bad = checker(measure.bad)
-        self.stopped = checker(measure.stopped)
-        self.stream = lru_cache(maxsize=1024)(self._stream)
-        self.target = reader(measure.target_key) if measure.target_key else lambda record: ""
-        self.size = reader(measure.size.key) if measure.size and measure.threshold is None else None
-        self.bad_over = lru_cache(maxsize=1024)(self._bad_over)
-        parts = measure.event.parts if isinstance(measure.event, All) else ()
-        kinds = [part.value for part in parts if isinstance(part, Test) and (part.key, part.op) == (names.KIND, "=")]
-        self.kind = kinds[0] if kinds else None
-
-    def _stream(self, target: str) -> tuple[Key, str]:
-        return Key(self.measure.id, label(target)), size_series(self.measure, label(target))
-
-    def _bad_over(self, threshold: float | None) -> Check:
-        return checker(self.measure.at(threshold).bad)
-
-
 class RunAggregator:
     """Gathers one service's records into runs, and counts each measure's events in them."""
 
     def __init__(self, measures: Sequence[Measure], baseline: Baseline) -> None:
         self.measures = {measure.id: measure for measure in measures}
         self.baseline = baseline
-        self.recent = deque[ObservedRun](maxlen=_RECENT)  # finished
+        self.recent = deque[ObservedRun](maxlen=RECENT)  # finished
         self.last_seen = 0.0
         self.read_from = 0.0  # of a run that began before this, the first spans may not have been read
         self.fixed_sessions = False  # the same few sessions carry the traffic, so runs must stand in as the units
+        self.allowed_runs = MAX_RUNS  # fewer when many services share the memory
+        self.clock_behind = 0.0  # the seconds by which the clock of one of its agents is known to be
+        self.history_at = 0.0  # when a record last arrived too late to count
+        self.cut_at = 0.0  # when a run last called more tools and models than are counted
+        self._sessions = Counter[str]()  # of the recent runs
         self._endings = 0
         self._tallies = 0
-        compiled = [_Compiled(measure) for measure in measures]
+        compiled = [compile_measure(measure) for measure in measures]
+        self._relative = {measure.id for measure in measures if measure.is_relative}
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
         for_spans = [one for one in compiled if one.measure.signal == "traces"]
         self._by_kind = {
@@ -87,7 +76,7 @@ class RunAggregator:
         }
         self._runs = WeakValueDictionary[str, ObservedRun]()  # those below, and those that a trial still waits on
         self._open = OrderedDict[str, ObservedRun]()
-        self._finished = deque[ObservedRun](maxlen=_MAX_RUNS)
+        self._finished = deque[ObservedRun]()
         self._early_scores = deque[tuple[float, ObservedRun]](maxlen=1000)  # nothing else of their runs has arrived
         self._score_delays = deque[float](maxlen=200)
         self._run_of_trace = OrderedDict[str, ObservedRun]()
@@ -106,13 +95,37 @@ class RunAggregator:
         if run is None:
             run = ObservedRun(label(run_id))
             self._runs[run_id] = run
-            _keep(self._open, run.id, run)
+            self._keep(self._open, run.id, run)
         return run
 
-    def threshold(self, key: Key) -> float | None:
-        """The size above which a stream's event is bad: configured, learned, or as yet unknown."""
+    @property
+    def kept_runs(self) -> int:
+        """How many runs it holds, open and finished."""
+        return len(self._open) + len(self._finished)
+
+    def allow(self, runs: int) -> None:
+        """Keep no more than this many finished runs from now on, and as many open ones."""
+        self.allowed_runs = runs
+        while len(self._finished) > runs:
+            self._drop_finished()
+        while len(self.recent) > runs:
+            self._drop_recent()
+        for table in (self._open, self._run_of_trace):
+            while len(table) > max(runs, _FEWEST_OPEN):
+                table.popitem(last=False)
+
+    def open_runs(self) -> Iterable[ObservedRun]:
+        """The kept runs that have not finished."""
+        return self._open.values()
+
+    def finished_since(self, time: float) -> Iterator[ObservedRun]:
+        """The kept runs that finished at this time or later, the latest first."""
+        return takewhile(lambda run: (run.finished_at or 0) >= time, reversed(self._finished))
+
+    def threshold(self, key: Key, run_name: str) -> float | None:
+        """The size above which a stream's event is bad in such runs: configured, learned, or as yet unknown."""
         measure = self.measures[key.measure]
-        return measure.threshold or self.baseline.threshold(size_series(measure, key.target), measure)
+        return measure.threshold or self.baseline.threshold(size_series(measure, key.target, run_name), measure)
 
     def run_timeout(self, run_name: str) -> float:
         """How long a run may take before it is overdue."""
@@ -131,7 +144,7 @@ class RunAggregator:
         """Count a span towards its run."""
         attributes = span.attributes
         kind = attributes.get(names.KIND)
-        if names.FORK_OF in attributes:
+        if names.FORK_OF in attributes or self._is_history(span.start + span.duration, span.received or now, now):
             return
         run = self.run(span.run_id)
         if kind == names.SCORE:
@@ -144,7 +157,7 @@ class RunAggregator:
             if run.began == inf:
                 self._new.append(run)
                 if self._for_logs:
-                    _keep(self._run_of_trace, span.trace_id, run)
+                    self._keep(self._run_of_trace, span.trace_id, run)
             began = span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration
             if began < run.began:
                 run.began = began
@@ -160,13 +173,15 @@ class RunAggregator:
             if span.closes_run and run.closing is None:
                 run.closing = without_content(span)
                 run.name = label(attributes.get(names.RUN_NAME, span.name))
+            elif not run.name and names.RUN_NAME in attributes:
+                run.name = label(attributes[names.RUN_NAME])
         if run.session is None and (session := attributes.get(names.SESSION)) is not None:
             run.session = label(session)
         self._count(run, span, self._by_kind.get(kind if isinstance(kind, str) else None, self._by_kind[None]), now)
 
     def add_log(self, log: Log, now: float) -> None:
         """Count a log record towards its run, or as a unit of its own if it has none."""
-        if not any(one.event(log) for one in self._for_logs):
+        if not any(one.event(log) for one in self._for_logs) or self._is_history(log.time, now, now):
             return
         if run_id := log.attributes.get(names.RUN_ID):
             run = self.run(str(run_id))
@@ -174,7 +189,7 @@ class RunAggregator:
             run = known
         else:  # a unit of its own
             run = ObservedRun(f"log-{now}-{next(self._serial)}", began=now, arrived=log.time, finished_at=now)
-            self.recent.append(run)
+            self._add_recent(run)
             self._new.append(run)
         self._count(run, log, self._for_logs, now)
 
@@ -187,7 +202,7 @@ class RunAggregator:
             if run.began != inf:
                 continue
             for name in run.scores:  # not early, but later than its run was kept
-                self.baseline.count_scoring("", name)
+                self.baseline.count_scoring("", name, now)
         for run in self._touched:
             if run.finished_at is not None or _complete(run):
                 ready.append(run)
@@ -202,51 +217,123 @@ class RunAggregator:
                 ready.append(run)
         for run in ready:
             run.due = None
+            if run.unjudged:
+                self._judge_held(run, now)
             if run.closing and run.finished_at is None:
                 self._finish(run, run.closing, now)
                 finished.append(run)
-        if self._tallies > _MAX_TALLIES:
+        if self._tallies > _TALLIES_A_RUN * max(self.allowed_runs, _FEWEST_OPEN):
             self._shed()
         new = self._new
         self._new = []
         self._touched = {}
-        return new, finished, _unshown(ready)
+        return new, finished, self._unshown(ready)
+
+    def _is_history(self, time: float, arrived: float, now: float) -> bool:
+        if arrived - time < HISTORY + self.clock_behind:
+            return False
+        self.history_at = now
+        return True
+
+    def _keep(self, runs: OrderedDict[str, ObservedRun], key: str, run: ObservedRun) -> None:
+        runs[key] = run
+        if len(runs) > max(self.allowed_runs, _FEWEST_OPEN):
+            runs.popitem(last=False)
+
+    def _drop_finished(self) -> None:
+        self._tallies -= len(self._finished.popleft().tallies)
+
+    def _add_recent(self, run: ObservedRun) -> None:
+        room = min(RECENT, self.allowed_runs)
+        if len(self.recent) >= room:
+            self._drop_recent()
+        self.recent.append(run)
+        if run.session:
+            run.turn = self._sessions[run.session]
+            run.heavy = run.turn >= min(_HEAVY, room // 3)
+            self._sessions[run.session] += 1
+
+    def _drop_recent(self) -> None:
+        if session := self.recent.popleft().session:
+            self._sessions[session] -= 1
+            if self._sessions[session] <= 0:
+                del self._sessions[session]
 
     def _shed(self) -> None:
         """Let the oldest runs go, the finished ones first, until there is room for more."""
         self._tallies = sum(len(run.tallies) for run in (*self._finished, *self._open.values()))
-        while self._tallies > _MAX_TALLIES * 3 // 4:
+        while self._tallies > _TALLIES_A_RUN * max(self.allowed_runs, _FEWEST_OPEN) * 3 // 4:
             oldest = self._finished.popleft() if self._finished else self._open.popitem(last=False)[1]
             self._tallies -= len(oldest.tallies)
 
-    def _count(self, run: ObservedRun, record: Span | Log, measures: list[_Compiled], now: float) -> None:
+    def _count(self, run: ObservedRun, record: Span | Log, measures: list[CompiledMeasure], now: float) -> None:
         self._touched[run] = None
         if not run.span_id:
             run.trace_id = record.trace_id or ""
             run.span_id = record.span_id or ""
-        tallies = run.tallies
-        baseline = self.baseline
         for one in measures:
-            if not one.event(record) or (target := one.target(record)) is None:
+            if not one.event(record) or one.target(record) is None:
                 continue
-            key, series = one.stream(str(target))
-            tally = tallies.get(key)
-            if tally is None:
-                if len(tallies) >= _MAX_STREAMS and one.kind != names.RUN:
-                    continue
-                tally = EventCount()
-                tallies[key] = tally
-                self._tallies += 1
-            if one.size:
-                bad = one.bad_over(baseline.threshold(series, one.measure))(record)
-                size = one.size(record)
-                if isinstance(size, (int, float)):
-                    baseline.add(series, size, now, one.measure)
-            else:
-                bad = one.bad(record)
-            if bad and record.span_id and record.trace_id == run.trace_id and not _any_bad(run):
-                run.span_id = record.span_id
+            if one.size and run.closing is None and not run.name and _hold(run, one, record):
+                continue
+            self._tally(run, one, record, now)
+
+    def _judge_held(self, run: ObservedRun, now: float) -> None:
+        held = run.unjudged or ()
+        run.unjudged = None
+        for measure_id, span in held:
+            self._tally(run, compile_measure(self.measures[measure_id]), span, now)
+
+    def _tally(self, run: ObservedRun, one: CompiledMeasure, record: Span | Log, now: float) -> None:
+        key, series = one.stream(str(one.target(record)), run.name)
+        bad = self._is_too_large(one, record, series, now) if one.size else one.bad(record)
+        if bad is None or (one.size and record.span_id in run.counted_open):
+            return
+        if bad and record.span_id and record.trace_id == run.trace_id and not _any_bad(run):
+            run.span_id = record.span_id
+        if tally := self._tally_of(run, key, one, now):
             tally.add(bad, one.stopped(record))
+
+    def _tally_of(self, run: ObservedRun, key: Key, one: CompiledMeasure, now: float) -> EventCount | None:
+        tally = run.tallies.get(key)
+        if tally is None:
+            if len(run.tallies) >= _MAX_STREAMS and one.kind != names.RUN:
+                self.cut_at = now
+                return None
+            tally = EventCount()
+            run.tallies[key] = tally
+            self._tallies += 1
+        return tally
+
+    def _is_too_large(self, one: CompiledMeasure, record: Span | Log, series: str, now: float) -> bool | None:
+        """Judge an event by its size, and learn from it. A call that was cancelled early is no evidence: None."""
+        measure = one.measure
+        assert one.size and measure.size
+        healthy = self.baseline.sizes(series)
+        threshold = measure.threshold or (healthy.threshold(measure.size) if healthy else None)
+        size = one.size(record)
+        if not isinstance(size, (int, float)):
+            return one.always_bad(record)
+        too_large = threshold is not None and size > threshold
+        if one.cancelled(record):
+            patience = healthy.cancelled_threshold(measure.size) if healthy else None
+            return True if too_large or (patience is not None and size > patience) else None
+        self.baseline.add_size(series, size, now, measure)
+        return too_large or one.always_bad(record)
+
+    def _unshown(self, runs: list[ObservedRun]) -> list[Observation]:
+        found = []
+        for run in runs:
+            for key, tally in run.tallies.items():
+                if events := tally.events - tally.events_shown:
+                    found.append(Observation(key, run, (tally.bad - tally.bad_shown) / events))
+                    run.shown = True
+                    tally.events_shown = tally.events
+                    tally.bad_shown = tally.bad
+                    if key.measure in self._relative:
+                        rate = self.baseline.rate(key, run.name)
+                        tally.usual = rate.share if rate.runs >= FEWEST else tally.bad / tally.events
+        return found
 
     def _add_score(self, run: ObservedRun, span: Span, now: float) -> None:
         name = span.attributes.get(names.SCORE_NAME)
@@ -260,7 +347,7 @@ class RunAggregator:
             self._early_scores.append((now, run))
         elif run.finished_at is not None:
             self._score_delays.append(now - run.finished_at)
-            self.baseline.count_scoring(run.name, name)
+            self.baseline.count_scoring(run.name, name, now)
             self.baseline.add(SCORE_DELAYS, now - run.finished_at, now)
             self.baseline.add(loss_series(name, run.name), 1 - value, now)
             self.baseline.add(sign_series(low_score_sign(name)), value < LOW_SCORE, now)
@@ -269,14 +356,16 @@ class RunAggregator:
         run.finished_at = now
         self._open.pop(run.id, None)
         self._finished.append(run)
-        self.recent.append(run)
+        if len(self._finished) > self.allowed_runs:
+            self._drop_finished()
+        self._add_recent(run)
         self._endings += 1
         if self._endings % 20 == 0:
             self.fixed_sessions = fixed_sessions(self.recent)
         learn = self.baseline.add
         learn(duration_series(run.name), closing.duration, now)
         for score in (None, *run.scores):
-            self.baseline.count_scoring(run.name, score)
+            self.baseline.count_scoring(run.name, score, now)
         if run.failed is not None:
             learn(loss_series(SUCCESS, run.name), run.failed, now)
         for name, value in run.scores.items():
@@ -293,10 +382,13 @@ def prompt_versions(run: ObservedRun) -> Iterator[tuple[str, str]]:
             yield label(key.removeprefix(names.PROMPT_PREFIX)), label(version)
 
 
-def _keep(runs: OrderedDict[str, ObservedRun], key: str, run: ObservedRun) -> None:
-    runs[key] = run
-    if len(runs) > _MAX_RUNS:
-        runs.popitem(last=False)
+def _hold(run: ObservedRun, one: CompiledMeasure, record: Span | Log) -> bool:
+    """Keep a call until its run's name is known, which another instrumentor gives only on the run's own span."""
+    if not isinstance(record, Span) or len(run.unjudged or ()) >= _MAX_HELD:
+        return False
+    run.unjudged = run.unjudged or []
+    run.unjudged.append((one.measure.id, without_content(record)))
+    return True
 
 
 def _any_bad(run: ObservedRun) -> bool:
@@ -315,15 +407,3 @@ def _complete(run: ObservedRun) -> bool:
     models = run.closing.attributes.get(names.RUN_MODEL_CALLS)
     tools = run.closing.attributes.get(names.RUN_TOOL_CALLS)
     return run.calls >= (models if isinstance(models, int) else 0) + (tools if isinstance(tools, int) else 0)
-
-
-def _unshown(runs: list[ObservedRun]) -> list[Observation]:
-    found = []
-    for run in runs:
-        for key, tally in run.tallies.items():
-            if events := tally.events - tally.events_shown:
-                found.append(Observation(key, run, (tally.bad - tally.bad_shown) / events))
-                run.shown = True
-                tally.events_shown = tally.events
-                tally.bad_shown = tally.bad
-    return found

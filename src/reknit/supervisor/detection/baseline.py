@@ -2,57 +2,73 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Final
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
 
 from reknit.measures.definitions import Measure
+from reknit.measures.modes import BUILT_IN
+from reknit.protocol import names
+from reknit.supervisor.detection.healthy_values import BLOCK, HealthyValues
+from reknit.supervisor.detection.name_limits import make_room, without_ids
+from reknit.supervisor.detection.runs import Key
 
-BLOCK: Final = 100  # values that are admitted together; also the fewest that set a threshold
-_EAGER_BLOCKS: Final = 10  # after these, one block every half hour, so that a slow fault is not learned as normal
-_BLOCK_PAUSE: Final = 1800.0
-_MAX_BLOCKS: Final = 58
+MAX_SERIES: Final = 1000  # and as many rates
+SIZE: Final = "size "  # begins the name of each series of sizes
 _HUGE: Final = 1e15  # nothing real is this large, and what is not finite cannot be stored
-_MAX_SERIES: Final = 1000
 _MAX_SCORES: Final = 20
 _SCORING_MEMORY: Final = 100_000  # runs
+_RATE_MEMORY: Final = 10_000  # runs
+_BORROWED: Final = 50  # runs that another model's record is worth to a new one
+_BORROWING: Final = {one.id for one in BUILT_IN if one.is_relative and one.target_kind == "model"}
 _UNUSED: Final = 86400.0
 _HEALTHY_RUNS: Final = 20  # before a prompt's version is one to go back to
 
 
 @dataclass(slots=True)
-class HealthyValues:
-    """One series of values from healthy times, with its summary.
+class HealthyRate:
+    """How often the runs of one name are bad in one stream."""
 
-    Values count as healthy only after as many again have followed them without an incident.
-    """
-
-    blocks: list[list[float]] = field(default_factory=list)
-    pending: list[tuple[float, float]] = field(default_factory=list)  # time and value
-    admitted_at: float = 0.0
-    healthy_at: float = 0.0  # when the last value that passed was seen
-    count: int = 0
-    mean: float = 0.0
-    p99: float = 0.0
-    most: float = 0.0
+    runs: float = 0.0
+    bad: float = 0.0
+    units: float = 0.0  # a session's runs may fail together, so only these are independent
+    used_at: float = 0.0
 
     @property
-    def used_at(self) -> float:
-        """When the latest value was seen."""
-        return self.pending[-1][0] if self.pending else self.healthy_at
+    def seen(self) -> float:
+        """How many runs it rests on."""
+        return self.runs
 
-    def admit(self, block: list[tuple[float, float]]) -> None:
-        """Learn a block of times and values, unless another was learned too recently."""
-        self.healthy_at = block[-1][0]
-        if len(self.blocks) >= _EAGER_BLOCKS and self.healthy_at - self.admitted_at < _BLOCK_PAUSE:
-            return
-        self.admitted_at = self.healthy_at
-        self.blocks = [*self.blocks[1 - _MAX_BLOCKS :], [value for _, value in block]]
-        values = sorted(value for kept in self.blocks for value in kept)
-        self.count = len(values)
-        self.mean = fmean(values)
-        self.p99 = values[int(0.99 * len(values))]
-        self.most = values[-1]
+    @property
+    def share(self) -> float:
+        """The mean share of bad events; 0 with no runs."""
+        return min(1.0, self.bad / self.runs) if self.runs else 0.0
+
+    def add(self, share: float, *, is_new_unit: bool) -> None:
+        """Count a run."""
+        if self.runs >= _RATE_MEMORY:
+            self.runs /= 2
+            self.bad /= 2
+            self.units /= 2
+        self.runs += 1
+        self.bad += share
+        self.units += is_new_unit
+
+    def remove(self, share: float, *, is_new_unit: bool) -> None:
+        """Take a run out of the count."""
+        self.runs = max(0.0, self.runs - 1)
+        self.bad = max(0.0, self.bad - share)
+        self.units = max(0.0, self.units - is_new_unit)
+
+    def become(self, other: "HealthyRate") -> None:
+        """Take another's counts."""
+        self.runs = other.runs
+        self.bad = other.bad
+        self.units = other.units
+
+    def in_units(self) -> "HealthyRate":
+        """The same share, resting on its units alone."""
+        units = min(self.units, self.runs)
+        return HealthyRate(units, units * self.share, units)
 
 
 @dataclass(slots=True)
@@ -61,6 +77,12 @@ class Scoring:
 
     runs: float = 0.0
     scores: dict[str, float] = field(default_factory=dict)
+    used_at: float = 0.0
+
+    @property
+    def seen(self) -> float:
+        """How many runs it rests on."""
+        return self.runs
 
     def count(self, score: str | None) -> None:
         """Count a run, or with a name a score."""
@@ -75,18 +97,22 @@ class Scoring:
 
 @dataclass(slots=True)
 class Baseline:
-    """A service's healthy sizes, durations, losses and prompt versions. It learns nothing while it is frozen."""
+    """A service's healthy sizes, rates, durations, losses and prompt versions. It learns nothing while frozen."""
 
     series: dict[str, HealthyValues] = field(default_factory=dict)
     scoring: dict[str, Scoring] = field(default_factory=dict)  # by run name; "" has the scores of forgotten runs
+    rates: dict[str, HealthyRate] = field(default_factory=dict)
     frozen: bool = False
+    crowded_at: float = 0.0  # when a name last gave way to another,
+    refused_at: float = 0.0  # and when none could
 
-    def count_scoring(self, run_name: str, score: str | None) -> None:
+    def count_scoring(self, run_name: str, score: str | None, now: float) -> None:
         """Count a run of this name, or with `score` a score that such a run got."""
         if run_name not in self.scoring:
-            if len(self.scoring) >= _MAX_SERIES:
+            if not self._has_room(self.scoring, now):
                 return
             self.scoring[run_name] = Scoring()
+        self.scoring[run_name].used_at = now
         self.scoring[run_name].count(score)
 
     def usual_score(self, run_names: Collection[str]) -> tuple[str, float] | None:
@@ -99,50 +125,77 @@ class Baseline:
         return name, min(1.0, count / max(1.0, sum(one.runs for one in known)))
 
     def forget_unused(self, now: float) -> None:
-        """Make room, when names change with every release, or with every call."""
-        if len(self.series) >= _MAX_SERIES:
-            self.series = {name: series for name, series in self.series.items() if series.count or series.pending[1:]}
-        if len(self.series) > _MAX_SERIES / 2:
+        """Drop what has been idle for a day, when names change with every release."""
+        if len(self.series) > MAX_SERIES / 2:
             self.series = {name: series for name, series in self.series.items() if series.used_at > now - _UNUSED}
+        if len(self.rates) > MAX_SERIES / 2:
+            self.rates = {name: rate for name, rate in self.rates.items() if rate.used_at > now - _UNUSED}
 
-    def add(self, name: str, value: float, now: float, measure: Measure | None = None) -> None:
-        """Add a value to a series.
+    def add(self, name: str, value: float, now: float) -> None:
+        """Add a value to a series."""
+        if series := self._series_for(name, value, now):
+            series.add(value, now)
 
-        With a measure, a block that is nearly over its limit is thrown away rather than learned.
+    def add_size(self, name: str, value: float, now: float, measure: Measure) -> None:
+        """Add a value to a series of a measure's sizes."""
+        if measure.size and (series := self._series_for(name, value, now)):
+            series.add_size(value, now, measure.size, measure.limit)
+
+    def sizes(self, name: str) -> HealthyValues | None:
+        """A series of sizes, if there is one.
+
+        Format 1 kept one for all of a target's runs. A run name that it had learned from starts with a copy of that.
         """
-        if self.frozen or not abs(value) < _HUGE:
-            return
-        series = self.series.get(name)
-        if series is None:
-            if len(self.series) >= _MAX_SERIES:
-                return
-            series = HealthyValues()
-            self.series[name] = series
-        series.pending.append((now, float(value)))
-        if len(series.pending) < (2 * BLOCK if series.blocks else BLOCK):
-            return
-        block = series.pending[:BLOCK]
-        series.pending = series.pending[BLOCK:]
-        over = self.threshold(name, measure) if measure else None
-        if measure is None or over is None or sum(value > over for _, value in block) < 0.8 * measure.limit * BLOCK:
-            series.admit(block)
+        if series := self.series.get(name):
+            return series
+        of_target, _, run_name = name.partition("\n")
+        shared = self.series.get(of_target)
+        if shared is None or not shared.count or (run_name and self.get(duration_series(run_name)).count < BLOCK):
+            return None
+        return replace(shared, waiting=bytearray())
+
+    def rate(self, key: Key, run_name: str) -> HealthyRate:
+        """A stream's healthy share among the runs of one name.
+
+        Under a relative measure, a model that is new to such runs is expected to match the one that they used most.
+        """
+        if rate := self.rates.get(_rate_name(key, run_name)):
+            return rate
+        if key.measure not in _BORROWING:
+            return HealthyRate()
+        ending = f"\n{without_ids(run_name)}"
+        others = (rate for name, rate in self.rates.items() if name.endswith(ending) and name.startswith(key.measure))
+        usual = max(others, key=lambda rate: rate.runs, default=HealthyRate()).in_units()
+        runs = _BORROWED if usual.runs >= BLOCK else 0
+        return HealthyRate(runs, runs * usual.share, runs)
+
+    def rate_in_use(self, key: Key, run_name: str, now: float) -> HealthyRate:
+        """The same, to count a run in. It is kept if there is room."""
+        name = _rate_name(key, run_name)
+        rate = self.rates.get(name)
+        if rate is None:
+            rate = self.rate(key, run_name)
+            if self._has_room(self.rates, now):
+                self.rates[name] = rate
+        rate.used_at = now
+        return rate
+
+    def forget_stream(self, key: Key) -> None:
+        """Drop a stream's sizes and rates, so that they are learned afresh."""
+        stream = f"{key.measure} {key.target}"
+        self.series = {name: one for name, one in self.series.items() if name.partition("\n")[0] != SIZE + stream}
+        self.rates = {name: rate for name, rate in self.rates.items() if name.partition("\n")[0] != stream}
 
     def freeze(self, onset: float) -> None:
         """Stop learning. What came before the fault is kept, and the rest forgotten."""
         for name, series in self.series.items():
-            block = [sample for sample in series.pending if sample[0] < onset]
-            series.pending = []
-            # A threshold must stay the one that the fault was measured against.
-            if block and not name.startswith("size "):
-                series.admit(block)
+            series.stop_at(onset, is_size=name.startswith(SIZE))
         self.frozen = True
 
     def threshold(self, name: str, measure: Measure) -> float | None:
         """The learned size above which an event is bad; None until there are enough values."""
-        series = self.series.get(name)
-        if series is None or series.count < BLOCK or measure.size is None:
-            return None
-        return max(1.5 * series.p99, series.p99 + measure.size.slack)
+        series = self.sizes(name)
+        return series.threshold(measure.size) if series and measure.size else None
 
     def mean(self, name: str) -> float | None:
         """A series' healthy mean; None with fewer than ten values."""
@@ -168,13 +221,39 @@ class Baseline:
         healthy.pop(other_than, None)
         return max(healthy, key=healthy.__getitem__, default=None)
 
+    def _series_for(self, name: str, value: float, now: float) -> HealthyValues | None:
+        """The series that is to take a value, or None if it is not to be learned."""
+        if self.frozen or not abs(value) < _HUGE:
+            return None
+        series = self.series.get(name)
+        if series is None and self._has_room(self.series, now):
+            series = (self.sizes(name) if name.startswith(SIZE) else None) or HealthyValues()
+            self.series[name] = series
+        return series
+
+    def _has_room(self, table: dict[str, Any], now: float) -> bool:
+        if len(table) < MAX_SERIES:
+            return True
+        if 0 <= now - self.refused_at < 1:  # the search is too slow to make for every span
+            return False
+        self.crowded_at = now
+        if not make_room(table, now):
+            self.refused_at = now
+        return len(table) < MAX_SERIES
+
 
 SCORE_DELAYS: Final = "score delay"
 
 
-def size_series(measure: Measure, target: str) -> str:
-    """The name of the series of a measure's sizes for one target."""
-    return f"size {measure.id} {target}"
+def size_series(measure: Measure, target: str, run_name: str) -> str:
+    """The name of the series of a measure's sizes for one target, in the runs of one name."""
+    if measure.target_key == names.RUN_NAME:
+        return f"{SIZE}{measure.id} {without_ids(target)}"
+    return f"{SIZE}{measure.id} {target}\n{without_ids(run_name)}"
+
+
+def _rate_name(key: Key, run_name: str) -> str:
+    return f"{key.measure} {key.target}\n{without_ids(run_name)}"
 
 
 def duration_series(run_name: str) -> str:

@@ -55,6 +55,8 @@ class EventCount:
     wasted: int = 0  # bad, and not stopped
     events_shown: int = 0  # to detection
     bad_shown: int = 0
+    watched_at: float = 0.0  # when the detector last took it in
+    usual: float = 0.0  # under a relative measure, the healthy share of such runs
 
     def add(self, bad: bool, stopped: bool) -> None:
         """Count an event."""
@@ -95,6 +97,10 @@ class ObservedRun:
     scores: dict[str, float] = field(default_factory=dict)
     closing: Span | None = None
     finished_at: float | None = None
+    turn: int = 0  # how many of its session's runs were among the recent ones when it ended
+    heavy: bool = False  # so many that its session is much of the traffic
+    unjudged: list[tuple[str, Span]] | None = None  # calls, each with a measure of size, that wait for the run's name
+    counted_open: tuple[str, ...] = ()  # the spans of calls that were found slow before they ended
     due: float | None = None  # when it is next looked at, if it is still open
 
     @property
@@ -232,19 +238,24 @@ class Figures:
 
 
 def side_of(runs: Iterable[ObservedRun], key: Key) -> Side:
-    """The figures of some runs, with each session counted once."""
+    """The figures of some runs, with each session counted once. A heavy one counts run by run, if that shows more."""
     figures = Figures()
-    units = dict[str, Mean]()
+    by_session = dict[str, Mean]()
+    heavy_apart = dict[str, Mean]()
     for run in runs:
         if (share := run.share(key)) is not None:
-            units.setdefault(run.unit, Mean()).add(share)
+            by_session.setdefault(run.unit, Mean()).add(share)
+            heavy_apart.setdefault(run.id if run.heavy else run.unit, Mean()).add(share)
             figures.add_ending(run)
             figures.add_scores(run)
-    if len(units) <= 2:  # a session or two carry all the traffic, so their runs are all that there is to count
-        figures.share = Mean(sum(unit.count for unit in units.values()), sum(unit.total for unit in units.values()))
-    else:
-        figures.share = Mean(len(units), sum(unit.total / unit.count for unit in units.values()))
+    figures.share = max(_over_units(heavy_apart), _over_units(by_session), key=lambda mean: mean.value or 0.0)
     return figures.side()
+
+
+def _over_units(units: Mapping[str, Mean]) -> Mean:
+    if len(units) <= 2:  # a session or two carry all the traffic, so their runs are all that there is to count
+        return Mean(sum(unit.count for unit in units.values()), sum(unit.total for unit in units.values()))
+    return Mean(len(units), sum(unit.total / unit.count for unit in units.values()))
 
 
 def fixed_sessions(runs: Iterable[ObservedRun]) -> bool:

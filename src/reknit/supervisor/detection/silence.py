@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Final
 
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.store.incidents import Side
 from reknit.supervisor.cluster.fleet import GONE_AFTER, Presence
-from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _DEFAULT_WAIT: Final = 180.0
 _STEADY_RUNS: Final = 100  # fewer is a script that someone tried, not a service
 _BRIEF_ABSENCE: Final = 600.0
+_MANY_RUNS: Final = 3  # under way, with none ending: fewer may simply be long
+_LONG_RUN: Final = 3600.0
 _DAY: Final = 86400.0
 
 
@@ -77,27 +80,29 @@ class SilenceDetector:
         if presence.heard_at:
             reporting.heard_at = presence.heard_at
             reporting.left_cleanly = presence.left_cleanly
-        if self._owed_since is None and presence.started_after > self._last_span:
-            self._owed_since = presence.started_by
+        if self._owed_since is None and presence.ended_after > self._last_span:
+            self._owed_since = presence.ended_by
         busy = presence.busy_at > max(self._last_span, now - GONE_AFTER)
         self._busy_since = (self._busy_since or presence.busy_at) if busy else None
         if self._raised or reporting.left_cleanly:
             return None
-        # Either runs are starting and no spans come, or every worker has hung and none can start.
-        if working := [since for since in (self._owed_since, self._busy_since) if since]:
-            since = min(working)
-            usual = reporting.longest_wait
-        elif self._should_report(after, now):
-            since = self._last_span
-            usual = reporting.longest_pause
-        else:
-            return None
-        if now < since + self._blind + (after or max(_DEFAULT_WAIT, 1.5 * usual)):
+        deadlines = [self._deadline(self._owed_since, after, reporting.longest_wait)]  # runs end, and no spans come
+        if self._busy_since:
+            # A run that is open is no silence. But a steady service whose every worker is stuck has hung.
+            hung = reporting.runs >= _STEADY_RUNS and presence.runs_open >= _MANY_RUNS
+            least = _DEFAULT_WAIT if hung else _LONG_RUN
+            deadlines.append(self._deadline(self._busy_since, after, reporting.longest_wait, least))
+        elif not self._owed_since and self._should_report(after, now):
+            deadlines.append(self._deadline(self._last_span, after, reporting.longest_pause))
+        if now < min(deadlines):
             return None
         self._raised = True
         return _Silence(
             key=Key(RUNS_REPORTED.id, ""), measure=RUNS_REPORTED, onset=self._last_span, runs=(), before=Side(share=1.0)
         )
+
+    def _deadline(self, since: float | None, after: float | None, usual: float, least: float = _DEFAULT_WAIT) -> float:
+        return since + self._blind + (after or max(least, 1.5 * usual)) if since else inf
 
     def _should_report(self, after: float | None, now: float) -> bool:
         reporting = self.reporting

@@ -12,7 +12,7 @@ from reknit.measures.predicates import keys
 from reknit.measures.stats import confidence_over
 from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, Incident
-from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _MOST: Final = 0.7

@@ -11,7 +11,8 @@ from reknit.measures.stats import Cusum
 from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, CureSpec, Verdict
 from reknit.supervisor.detection.aggregator import RunAggregator
-from reknit.supervisor.detection.detector import Alarm, Detector
+from reknit.supervisor.detection.alarm import Alarm
+from reknit.supervisor.detection.detector import Detector
 from reknit.supervisor.detection.runs import ObservedRun
 from reknit.supervisor.errors import Refused
 from reknit.supervisor.incidents import policy

@@ -16,7 +16,7 @@ from reknit.measures.stats import Cusum, Mean, fault_step, recovery_step
 from reknit.protocol import names
 from reknit.protocol.records import Link, Scope
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Stage, StageName
-from reknit.supervisor.detection.detector import Alarm
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.outbox.writer import Severity

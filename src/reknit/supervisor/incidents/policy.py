@@ -12,8 +12,8 @@ from reknit.config.model import Rules
 from reknit.cures import CureRefused
 from reknit.store.incidents import AppliedCure, CureSpec, Incident
 from reknit.supervisor.detection.aggregator import prompt_versions
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.baseline import Baseline
-from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.errors import Refused
 from reknit.supervisor.outbox.deliveries import DeliveryError, check_ready
 

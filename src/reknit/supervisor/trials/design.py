@@ -9,8 +9,8 @@ from typing import Final
 from reknit.measures.stats import Mean, recovery_step, wilson
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Judgement
 from reknit.supervisor.detection.aggregator import RunAggregator
+from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.baseline import Baseline
-from reknit.supervisor.detection.detector import Alarm
 from reknit.supervisor.detection.runs import SUCCESS, ObservedRun, fixed_sessions
 from reknit.supervisor.detection.served import failures
 from reknit.supervisor.trials.comparison import PRICE_SERIES, price_of

@@ -1,0 +1,116 @@
+"""A stream's runs in the order that they began, grouped into units.
+
+Runs arrive in the order that they end, which depends on how they went. When a batch starts, its quick failures come
+first; when a burst is over, its slow runs come last. Either looks like a fault until the runs are put back in order.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from statistics import fmean
+from typing import Final, NamedTuple
+
+from reknit.supervisor.detection.aggregator import RunAggregator
+from reknit.supervisor.detection.baseline import duration_series
+from reknit.supervisor.detection.runs import Key, ObservedRun
+
+_COUNT_ANEW: Final = 600.0  # a run or session that goes on for hours is evidence more than once
+_LONGEST_WAIT: Final = 60.0  # for runs that are known to be under way
+_QUICKER: Final = 0.8  # than a healthy run, for a bad one to have overtaken others
+_SURGE: Final = 3.0  # times the usual traffic
+_RARE: Final = 0.2  # of the limit: a healthy share that no surge of that size can bring over it
+
+
+class Sighting(NamedTuple):
+    """The share of bad events that a run showed at one look."""
+
+    start: float  # when the run began, or was last looked at
+    run: ObservedRun
+    share: float
+    seen_at: float
+
+
+@dataclass(slots=True)
+class CohortUnit:
+    """A run, or a session's runs."""
+
+    start: float
+    sightings: list[Sighting] = field(default_factory=list)
+
+    @property
+    def share(self) -> float:
+        """Its share of bad events."""
+        return sum(sighting.share for sighting in self.sightings) / len(self.sightings)
+
+
+def cohort(key: Key, own: Sequence[Sighting], first: float, last: float, aggregator: RunAggregator) -> list[Sighting]:
+    """What began between two times, in order: of these sightings, and of the runs that were seen before them."""
+    known = {sighting.run for sighting in own}
+    sightings = [*own, *(one for one in _earlier(key, first, aggregator) if one.run not in known)]
+    return sorted((one for one in sightings if first <= one.start <= last), key=attrgetter("start"))
+
+
+def _earlier(key: Key, since: float, aggregator: RunAggregator) -> Iterator[Sighting]:
+    for run in aggregator.finished_since(since):
+        tally = run.tallies.get(key)
+        if tally and tally.watched_at:
+            yield Sighting(run.began, run, tally.bad / tally.events, tally.watched_at)
+
+
+def groupings(sightings: Sequence[Sighting], *, by_run: bool) -> Iterator[list[CohortUnit]]:
+    """The units, with each session as one. If some session is much of the traffic, also with its runs apart."""
+    yield _units(sightings, [one.run.id if by_run else one.run.unit for one in sightings])
+    if not by_run and any(one.run.heavy for one in sightings):
+        yield _units(sightings, [one.run.id if one.run.heavy else one.run.unit for one in sightings])
+
+
+def _units(sightings: Sequence[Sighting], unit_ids: list[str]) -> list[CohortUnit]:
+    units = []
+    latest: dict[str, CohortUnit] = {}
+    for sighting, unit_id in zip(sightings, unit_ids, strict=True):
+        unit = latest.get(unit_id)
+        if unit is None or sighting.start > unit.start + _COUNT_ANEW:
+            unit = CohortUnit(sighting.start)
+            latest[unit_id] = unit
+            units.append(unit)
+        unit.sightings.append(sighting)
+    return units
+
+
+def wait_for_good_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggregator) -> float:
+    """The seconds after these bad runs began by which the good ones that began with them will have been seen.
+
+    It is 0 where they cannot have overtaken enough good ones to matter, so that an outage is not kept waiting.
+    """
+    ended = [(one, one.run.closing.duration) for one in bad if one.run.closing]
+    if not ended:
+        return 0.0
+    latest, duration = ended[-1]
+    rate = aggregator.baseline.rate(key, latest.run.name)
+    rare = rate.share <= _RARE * aggregator.measures[key.measure].limit
+    if rare and not _is_surge(bad, aggregator):
+        return 0.0
+    healthy = aggregator.baseline.get(duration_series(latest.run.name))
+    if not healthy.count and _are_outnumbered(bad, aggregator):
+        return _LONGEST_WAIT
+    usual = healthy.usual()
+    if usual is None or fmean(seconds for _, seconds in ended) >= _QUICKER * usual[0]:
+        return 0.0
+    return usual[1] + max(0.0, latest.seen_at - latest.run.began - duration)
+
+
+def _are_outnumbered(bad: Sequence[Sighting], aggregator: RunAggregator) -> bool:
+    """Whether more runs that began among these are still open, and have not been looked at."""
+    first = min(one.start for one in bad)
+    last = max(one.start for one in bad)
+    return sum(first <= run.began <= last and not run.shown for run in aggregator.open_runs()) > len(bad)
+
+
+def _is_surge(bad: Sequence[Sighting], aggregator: RunAggregator) -> bool:
+    """Whether bad runs alone begin far faster than all runs did before them."""
+    starts = sorted(one.start for one in bad)[-50:]
+    onset = bad[0].seen_at
+    before = [run.finished_at for run in aggregator.recent if run.finished_at and run.finished_at < onset]
+    if not before:
+        return True
+    return len(starts) - 1 > _SURGE * len(before) / (onset - before[0]) * (starts[-1] - starts[0])
