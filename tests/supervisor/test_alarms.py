@@ -228,7 +228,7 @@ def test_telemetry_that_arrives_late_is_history_unless_a_clock_explains_it(late,
     world.supervisor.report(Pull(agent="a", service="shop", environment="default", sent_at=world.now - clock_behind))
     for runs in (1, 100):
         for span in (span for _ in range(runs) for span in guarded_run(tool_fails=True, start=world.now - late)):
-            world.source.add(span, world.now)
+            world.source.add(replace(span, received=world.now), world.now)
         world.run(10)
     assert len(world.incidents) == incidents
     assert any("as history" in warning for warning in world.supervisor.warnings()) == (not incidents)

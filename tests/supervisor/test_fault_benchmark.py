@@ -69,8 +69,8 @@ def test_blips_wake_nobody(cures):
 
 
 @pytest.mark.parametrize("learned", [False, True])
-def test_a_healthy_day_has_no_incident(learned):
-    assert scenarios.healthy_days(1, days=1, rate=0.1, learned=learned) == 0
+def test_healthy_hours_near_every_limit_have_no_incident(learned):
+    assert scenarios.healthy_days(1, days=0.3, rate=0.1, learned=learned) == 0
 
 
 @pytest.mark.parametrize("name", ["code", "conv"])

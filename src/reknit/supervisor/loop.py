@@ -141,6 +141,7 @@ class LeaderLoop:
                 now=now,
             )
             self.monitors[scope].presence = self._fleet.presence(scope)
+            self.monitors[scope].aggregator.clock_behind = self._fleet.presence(scope).clock_behind
         return self.monitors[scope]
 
     def _undelivered(self, message_id: str) -> bool:

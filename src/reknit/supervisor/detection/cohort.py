@@ -6,6 +6,7 @@ first; when a burst is over, its slow runs come last. Either looks like a fault 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from statistics import fmean
 from typing import Final, NamedTuple
@@ -24,7 +25,7 @@ _RARE: Final = 0.2  # of the limit: a healthy share that no surge of that size c
 class Sighting(NamedTuple):
     """The share of bad events that a run showed at one look."""
 
-    start: float  # when the run began, or was last looked at
+    start: float  # its place in the order
     run: ObservedRun
     share: float
     seen_at: float
@@ -43,18 +44,25 @@ class CohortUnit:
         return sum(sighting.share for sighting in self.sightings) / len(self.sightings)
 
 
-def cohort(key: Key, own: Sequence[Sighting], first: float, last: float, aggregator: RunAggregator) -> list[Sighting]:
-    """What began between two times, in order: of these sightings, and of the runs that were seen before them."""
-    known = {sighting.run for sighting in own}
-    sightings = [*own, *(one for one in _earlier(key, first, aggregator) if one.run not in known)]
-    return sorted((one for one in sightings if first <= one.start <= last), key=attrgetter("start"))
+def cohort(key: Key, own: Sequence[Sighting], first: float, aggregator: RunAggregator) -> list[Sighting]:
+    """What began from this time on, in order: of these sightings, and of the runs that were seen before them."""
+    later_looks = [one for one in own if one.start > one.run.began + _COUNT_ANEW]
+    runs = dict.fromkeys(one.run for one in own if one.start <= one.run.began + _COUNT_ANEW)
+    runs |= dict.fromkeys(chain(aggregator.finished_since(first), aggregator.open_runs()))
+    sightings = [*later_looks, *filter(None, (_whole(run, key) for run in runs))]
+    return sorted((one for one in sightings if one.start >= first), key=attrgetter("start"))
 
 
-def _earlier(key: Key, since: float, aggregator: RunAggregator) -> Iterator[Sighting]:
-    for run in aggregator.finished_since(since):
-        tally = run.tallies.get(key)
-        if tally and tally.watched_at:
-            yield Sighting(run.began, run, tally.bad / tally.events, tally.watched_at)
+def start_of(run: ObservedRun, last_look: float, now: float) -> float:
+    """Where in the order a run's new events belong: at its start, unless it has gone on for long."""
+    return last_look if last_look > run.began + _COUNT_ANEW else min(run.began, now)
+
+
+def _whole(run: ObservedRun, key: Key) -> Sighting | None:
+    tally = run.tallies.get(key)
+    if tally is None or not tally.watched_at:
+        return None
+    return Sighting(start_of(run, 0.0, tally.watched_at), run, tally.bad_shown / tally.events_shown, tally.watched_at)
 
 
 def groupings(sightings: Sequence[Sighting], *, by_run: bool) -> Iterator[list[CohortUnit]]:
@@ -88,12 +96,17 @@ def wait_for_good_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggrega
     latest, duration = ended[-1]
     rate = aggregator.baseline.rate(key, latest.run.name)
     rare = rate.share <= _RARE * aggregator.measures[key.measure].limit
-    if rare and not _is_surge(bad, aggregator):
+    earlier = [run for run in aggregator.recent if run.finished_at and run.finished_at < bad[0].seen_at]
+    if rare and not _is_surge(bad, earlier):
         return 0.0
     healthy = aggregator.baseline.get(duration_series(latest.run.name))
-    if not healthy.count and _are_outnumbered(bad, aggregator):
-        return _LONGEST_WAIT
     usual = healthy.usual()
+    if not healthy.count:
+        if _are_outnumbered(bad, aggregator):
+            return _LONGEST_WAIT
+        # The few runs of a new name that have ended may all be the quick ones, so the service's others stand in.
+        if durations := sorted(run.closing.duration for run in earlier if run.closing):
+            usual = max(usual or (0.0, 0.0), (fmean(durations), durations[int(0.9 * len(durations))]))
     if usual is None or fmean(seconds for _, seconds in ended) >= _QUICKER * usual[0]:
         return 0.0
     return usual[1] + max(0.0, latest.seen_at - latest.run.began - duration)
@@ -106,11 +119,10 @@ def _are_outnumbered(bad: Sequence[Sighting], aggregator: RunAggregator) -> bool
     return sum(first <= run.began <= last and not run.shown for run in aggregator.open_runs()) > len(bad)
 
 
-def _is_surge(bad: Sequence[Sighting], aggregator: RunAggregator) -> bool:
+def _is_surge(bad: Sequence[Sighting], earlier: Sequence[ObservedRun]) -> bool:
     """Whether bad runs alone begin far faster than all runs did before them."""
-    starts = sorted(one.start for one in bad)[-50:]
-    onset = bad[0].seen_at
-    before = [run.finished_at for run in aggregator.recent if run.finished_at and run.finished_at < onset]
-    if not before:
+    if not earlier:
         return True
-    return len(starts) - 1 > _SURGE * len(before) / (onset - before[0]) * (starts[-1] - starts[0])
+    starts = sorted(one.start for one in bad)[-50:]
+    usual_rate = len(earlier) / (bad[0].seen_at - (earlier[0].finished_at or 0))
+    return len(starts) - 1 > _SURGE * usual_rate * (starts[-1] - starts[0])

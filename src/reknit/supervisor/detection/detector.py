@@ -16,10 +16,10 @@ from reknit.measures.stats import confidence_over
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.baseline import HealthyRate
-from reknit.supervisor.detection.cohort import CohortUnit, Sighting, cohort, groupings, wait_for_good_runs
+from reknit.supervisor.detection.cohort import CohortUnit, Sighting, cohort, groupings, start_of, wait_for_good_runs
 from reknit.supervisor.detection.cusums import CusumTests, cusum_tests
 from reknit.supervisor.detection.name_limits import without_ids
-from reknit.supervisor.detection.runs import Key
+from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _MONTH: Final = 30 * 86400
 _RATE_MEMORY: Final = 86400.0  # a daily cycle should not move the threshold
@@ -62,7 +62,7 @@ class Detector:
         """Add an observation to its stream, and give the alarm if it raises one."""
         key, run, share = observation
         tally = run.tallies[key]
-        start = tally.watched_at or min(run.began, now)
+        start = start_of(run, tally.watched_at, now)
         tally.watched_at = now
         excursion = self._excursions.get(key)
         if excursion is None and not share:
@@ -161,13 +161,14 @@ class Detector:
         if wait and last > now - wait:
             last = now - wait
             self._waiting[key] = now + max(0.2, wait / 30)
-        sightings = cohort(key, excursion.sightings, excursion.first_start, last, aggregator)
+        sightings = cohort(key, excursion.sightings, excursion.first_start, aggregator)
+        past = self._rates_before(key, excursion, sightings)
         excursion.skip = max(len(sightings), len(excursion.sightings)) // _REPLAY_COST
         measure = aggregator.measures[key.measure]
         by_run = aggregator.fixed_sessions or measure.target_kind == "session"
         risen = []
-        for units in groupings(sightings, by_run=by_run):
-            window, is_over = self._find_rise(key, excursion, units, set(bad))
+        for units in groupings([one for one in sightings if one.start <= last], by_run=by_run):
+            window, is_over = self._find_rise(key, past, units, {sighting.run for sighting in bad})
             if is_over and (alarm := _alarm(key, measure, window)).over_limit:
                 self.forget(key)
                 return alarm
@@ -177,12 +178,12 @@ class Detector:
         return None
 
     def _find_rise(
-        self, key: Key, excursion: _Excursion, units: Sequence[CohortUnit], new: set[Sighting]
+        self, key: Key, past: dict[str, HealthyRate], units: Sequence[CohortUnit], new: set[ObservedRun]
     ) -> tuple[Sequence[CohortUnit], bool]:
-        """The units in which a test passes at one of the new bad sightings, and whether they are over the limit."""
+        """The units in which a test passes at one of the new bad runs, and whether they are over the limit."""
         measure = self._aggregator.measures[key.measure]
-        tests = excursion.tests
-        rates = self._rates_before(key, excursion, units)
+        tests = cusum_tests(measure.limit, measure.is_relative)
+        rates = {name: rate.in_units() for name, rate in past.items()}
         scores = tests.start()
         starts = [0] * len(scores)
         bad_sums = [0.0]
@@ -198,7 +199,7 @@ class Detector:
             scores = tests.add(scores, share, rate.share)
             bad_sums.append(bad_sums[-1] + share)
             limit_sums.append(limit_sums[-1] + measure.limit_above(run.tallies[key].usual))
-            if not share or new.isdisjoint(unit.sightings):
+            if not share or new.isdisjoint(one.run for one in unit.sightings):
                 continue
             for test in tests.passed(scores, self.threshold):
                 start = starts[test]
@@ -210,15 +211,15 @@ class Detector:
                     break
         return units[over or risen], over is not None
 
-    def _rates_before(self, key: Key, excursion: _Excursion, units: Sequence[CohortUnit]) -> dict[str, HealthyRate]:
-        """Each run name's past, in units, without the runs that are about to be played."""
+    def _rates_before(self, key: Key, excursion: _Excursion, sightings: Sequence[Sighting]) -> dict[str, HealthyRate]:
+        """Each run name's past, without these runs."""
         rates: dict[str, HealthyRate] = {}
-        for sighting in (sighting for unit in units for sighting in unit.sightings):
+        for sighting in sightings:
             name = without_ids(sighting.run.name)
             if name not in rates:
                 rates[name] = replace(excursion.rates.get(name) or self._baseline.rate(key, name))
             rates[name].remove(sighting.share, is_new_unit=self._is_new_unit(sighting.run.turn))
-        return {name: rate.in_units() for name, rate in rates.items()}
+        return rates
 
 
 def _alarm(key: Key, measure: Measure, units: Sequence[CohortUnit]) -> Alarm:
