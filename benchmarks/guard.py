@@ -1,6 +1,7 @@
 """What the guard adds to a call, beside its peers; its import time; and its memory over a million calls.
 
 The peers are measured when PEERS_PYTHON names the interpreter of an environment with `langchain` and `litellm`.
+BASELINE_PYTHON names one with another version of Reknit, which then takes turns with this one.
 Telemetry is really encoded and sent, to a simulated supervisor that discards it. `--quick` leaves out the memory.
 """
 
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
@@ -28,6 +29,7 @@ COMPLETION = json.dumps(
         "usage": {"prompt_tokens": 20, "completion_tokens": 5, "total_tokens": 25},
     }
 ).encode()
+ROUNDS = 3
 Timed = Callable[[], object]
 
 
@@ -124,6 +126,39 @@ def overhead() -> dict[str, float]:
     return found
 
 
+def in_langchain() -> dict[str, float]:
+    """Processor time inside LangChain: for the guard and for the middleware, in one process."""
+    from langchain_core.tools import tool
+
+    import reknit
+    import reknit.testing
+    from benchmarks.guard_peers import STEPS, agents, search
+
+    reknit.init(service="benchmark", stop_loops=True)
+    lookup = tool(search)
+    runs = agents()
+
+    def tool_calls() -> None:
+        for step in range(STEPS):
+            lookup.invoke({"type": "tool_call", "name": "search", "args": {"query": f"shoes {step}"}, "id": "c"})
+
+    def medians(rounds: int, clock: Callable[[], float], *sides: tuple[Timed, bool]) -> list[float]:
+        times: list[list[float]] = [[] for _ in sides]
+        for _ in range(rounds):
+            for (work, guarded), taken in zip(sides, times, strict=True):
+                with nullcontext() if guarded else reknit.testing.off(), reknit.run("answer", budget_usd=1e6):
+                    start = clock()
+                    work()
+                    taken.append(1e6 * (clock() - start) / STEPS)
+        return [median(taken) for taken in times]
+
+    bare_call, guarded_call = medians(200, time.thread_time, (tool_calls, False), (tool_calls, True))
+    # An agent calls its tools on other threads, so its figures are for the process, and include the export.
+    sides = (runs["bare"], False), (runs["bare"], True), (runs["tool"], False)
+    bare, guarded, layered = medians(30, time.process_time, *sides)
+    return {"tool": guarded_call - bare_call, "turn": guarded - bare, "middleware": layered - bare}
+
+
 def memory() -> dict[str, float]:
     """Resident megabytes, at a pace that lets everything be exported."""
     import reknit
@@ -165,7 +200,15 @@ def main() -> None:
         found: dict[str, float] = json.loads(output.splitlines()[-1])
         return found
 
-    ours = measure(sys.executable, "guard", "overhead")
+    versions = {"Reknit": sys.executable}
+    if baseline := os.environ.get("BASELINE_PYTHON"):
+        versions["The baseline"] = baseline
+    figures = {}
+    for part in ("overhead", "in_langchain"):
+        rounds = [[measure(python, "guard", part) for python in versions.values()] for _ in range(ROUNDS)]
+        for version, taken in zip(versions, zip(*rounds, strict=True), strict=True):
+            figures[version, part] = {key: median(one[key] for one in taken) for key in taken[0]}
+    ours = figures["Reknit", "overhead"]
     print("| Added to each call, median | Tool call | Model call |\n|---|---|---|")
     print(f"| Reknit, with budgets, loop stopping and the span | {ours['tool']:.0f} µs | {ours['model']:.0f} µs |")
     if python := os.environ.get("PEERS_PYTHON"):
@@ -182,6 +225,14 @@ def main() -> None:
     print(
         f"| Reknit, mean CPU of all threads, with export | {ours['tool, CPU']:.0f} µs | {ours['model, CPU']:.0f} µs |"
     )
+    if baseline:
+        theirs = figures["The baseline", "overhead"]
+        print(f"| The baseline | {theirs['tool']:.0f} µs | {theirs['model']:.0f} µs |")
+        print(f"| The baseline, with export | {theirs['tool, CPU']:.0f} µs | {theirs['model, CPU']:.0f} µs |")
+
+    print("\n| Inside LangChain, CPU | A tool call | A turn | The tool middleware, a turn |\n|---|---|---|---|")
+    for version in versions:
+        print(f"| {version} |", *(f"{taken:.0f} µs |" for taken in figures[version, "in_langchain"].values()))
 
     starts = [measure(sys.executable, "guard", "import_time") for _ in range(5)]
     print("\n| Start | Median |\n|---|---|")
@@ -194,7 +245,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"overhead": overhead, "memory": memory, "import_time": import_time}
+    parts = {"overhead": overhead, "in_langchain": in_langchain, "memory": memory, "import_time": import_time}
     if sys.argv[-1] in parts:
         print(json.dumps(parts[sys.argv[-1]]()))
     else:

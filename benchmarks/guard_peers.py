@@ -21,7 +21,13 @@ def medians(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, fl
     return {name: 1e6 * median(taken) for name, taken in times.items()}
 
 
-def langchain() -> dict[str, float]:
+def search(query: str) -> str:
+    """Look something up."""
+    return query
+
+
+def agents() -> dict[str, Callable[[], object]]:
+    """A scripted agent: bare, with the tool middleware, and with the model middleware."""
     from langchain.agents import create_agent, middleware
     from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import AIMessage
@@ -38,15 +44,11 @@ def langchain() -> dict[str, float]:
             calls = [{"name": "search", "args": {"query": f"shoes {step}"}, "id": str(step)}] if step < STEPS else []
             return ChatResult(generations=[ChatGeneration(message=AIMessage("Hello.", tool_calls=calls))])
 
-    def search(query: str) -> str:
-        """Look something up."""
-        return query
-
     def agent(*layers: Any) -> Callable[[], object]:
         graph = create_agent(Scripted(), [search], middleware=layers)
         return lambda: graph.invoke({"messages": [("user", "What depth did the survey record?")]})
 
-    runs = {
+    return {
         "bare": agent(),
         "tool": agent(middleware.ToolCallLimitMiddleware(run_limit=1000), middleware.ToolRetryMiddleware()),
         "model": agent(
@@ -55,7 +57,10 @@ def langchain() -> dict[str, float]:
             middleware.ModelFallbackMiddleware(Scripted()),
         ),
     }
-    taken = medians(runs, 80)
+
+
+def langchain() -> dict[str, float]:
+    taken = medians(agents(), 80)
     return {
         "langchain tool": (taken["tool"] - taken["bare"]) / STEPS,
         "langchain model": (taken["model"] - taken["bare"]) / (STEPS + 1),

@@ -20,7 +20,7 @@ from reknit.guard import state
 from reknit.guard.client.connection import Connection
 from reknit.protocol import names, plan_names
 from reknit.protocol.leases import Lease
-from tests.guard.fakes import completion, reply
+from tests.guard.fakes import Supervisor, completion, reply
 
 
 def marker(place):
@@ -218,3 +218,31 @@ def test_a_planned_function_can_be_pickled_after_it_has_run(guarded):
     plan = reknit.Plan("Stay small", [reknit.Step("abs", require="args.x < 5")])
     job = reknit.run("job", plan=plan)(lambda x: reknit.tool(abs)(x))
     assert job(1) == cloudpickle.loads(cloudpickle.dumps(job))(1) == 1
+
+
+def test_otel_sdk_disabled_sends_no_telemetry_and_says_so(supervisor, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    reknit.init(service="support")
+    with pytest.raises(reknit.BudgetExceeded), reknit.run("job", budget=reknit.Budget(steps=1)):
+        for number in range(2):
+            reknit.tool(abs)(number)
+    assert (supervisor.flushed(), supervisor.resources) == ([], {})
+    last = supervisor.pulls[-1]
+    assert (last.cures, last.runs_started) == ((), 0)
+    assert "OTEL_SDK_DISABLED" in " ".join(last.warnings)
+
+
+def test_a_collector_that_asks_for_deltas_gets_them(supervisor, monkeypatch):
+    collector = Supervisor()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "Delta")
+    reknit.init(service="support")
+    for count in (3, 1):
+        for number in range(count):
+            reknit.tool(abs)(number)
+        assert reknit.flush(30)
+    reknit.shutdown()
+    collector.close()
+    delta, total = (one.metrics["reknit.tool.duration"].histogram for one in (collector, supervisor))
+    assert (delta.aggregation_temporality, delta.data_points[0].count) == (1, 1)
+    assert (total.aggregation_temporality, total.data_points[0].count) == (2, 4)

@@ -29,6 +29,8 @@ def control_flow(error: BaseException) -> str | None:
 
 def is_mcp_error(result: object) -> bool:
     """Whether an MCP result reports failure. Version 2 of the SDK renamed the field, and warns of the old name."""
+    if type(result) is str:
+        return False
     if type(result) is dict:
         return result.get("isError") is True
     said = getattr(result, "is_error", None)

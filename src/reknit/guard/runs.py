@@ -94,7 +94,8 @@ class RunState:
             self.stamps[names.SESSION] = session
         if attributes:
             self.stamps |= {key: attribute(value) for key, value in attributes.items()}
-        reported = names.FORK_OF not in self.stamps  # the supervisor ignores a fork's spans, and would miss them
+        # The supervisor ignores a fork's spans, and would miss them.
+        reported = guard.exports and names.FORK_OF not in self.stamps
         with guard.lock:  # so that starts are in the order that runs began
             guard.runs_started += reported
             if reported and name is not None:

@@ -83,7 +83,7 @@ def end_failed(call: ToolCall, result: Any) -> None:
 def note_raised(error: BaseException) -> None:
     """Tell the call under way what its tool raised, where the framework is about to make a message of that."""
     under_way = adapted.get()
-    if under_way is not None and isinstance(under_way[1], ToolCall):
+    if under_way is not None:
         under_way[1].raised = error
 
 

@@ -16,11 +16,17 @@ from opentelemetry.util.re import parse_env_headers
 from reknit.common.background import Unreachable, not_from_a_worker
 from reknit.guard.telemetry import application, otlp_json, sdk
 from reknit.guard.telemetry.destinations import SIGNALS, Prepare, Send
+from reknit.guard.telemetry.instruments import DeltaConverter
 
 _INSTALL: Final = "pip install opentelemetry-exporter-otlp"
 _LANGFUSE_PATH: Final = "/api/public/otel"  # it adds up the usage of every span
 _JSON_RETRIES: Final = 15  # about half a minute, which the SDK's exporter takes over its three tries
 _log = logging.getLogger("reknit")
+
+
+def is_switched_off() -> bool:
+    """Whether OTEL_SDK_DISABLED says that this process sends no telemetry."""
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
 def protocol(signal: str) -> str | None:
@@ -40,7 +46,7 @@ class CollectorClient:
         self.traces_endpoint: str | None = None
         self._resource = resource
         self._reported: set[str] = set()
-        if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        if is_switched_off():
             return
         for signal in SIGNALS:
             if (transport := protocol(signal)) is not None:
@@ -60,6 +66,10 @@ class CollectorClient:
             self.signals[signal] = partial(self._as_json, signal, exporter)
         else:
             self.signals[signal] = partial(self._through_sdk, signal, exporter)
+        if signal == "metrics" and _setting(signal, "TEMPORALITY_PREFERENCE").lower() in ("delta", "lowmemory"):
+            send_totals = self.signals[signal]
+            converter = DeltaConverter()
+            self.signals[signal] = lambda totals: send_totals(converter.convert(totals))
         if signal == "traces":
             self.traces_endpoint = getattr(exporter, "_endpoint", None)
             if _LANGFUSE_PATH in _setting(signal, "ENDPOINT"):

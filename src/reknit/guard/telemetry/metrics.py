@@ -1,13 +1,15 @@
 """Metrics, derived from finished spans off the caller's thread."""
 
 from collections import defaultdict
+from time import time_ns
 from typing import Any, Final
 
-from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricsData
+from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
 from opentelemetry.sdk.resources import Resource
 
 from reknit.guard.judging import grounding
+from reknit.guard.telemetry.instruments import BucketedValues, SummedValues
+from reknit.guard.telemetry.sdk import SCOPE
 from reknit.guard.telemetry.spans import ATTEMPT, CLIENT_RETRIES, LiveSpan
 from reknit.protocol import names
 
@@ -21,22 +23,28 @@ class Metrics:
     """One guard's histograms and counters."""
 
     def __init__(self, resource: Resource) -> None:
-        self._reader = InMemoryMetricReader()
-        self._provider = MeterProvider([self._reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        self._resource = resource
         self._values: defaultdict[str, set[str]] = defaultdict(set)
-        meter = self._provider.get_meter("reknit")
+        self._instruments: list[BucketedValues | SummedValues] = []
 
-        def histogram(name: str, unit: str, bounds: tuple[float, ...]) -> Any:
-            return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds)
+        def histogram(name: str, unit: str, bounds: tuple[float, ...]) -> BucketedValues:
+            instrument = BucketedValues(name, unit, bounds)
+            self._instruments.append(instrument)
+            return instrument
+
+        def counter(name: str, unit: str, *, monotonic: bool = True) -> SummedValues:
+            instrument = SummedValues(name, unit, monotonic=monotonic)
+            self._instruments.append(instrument)
+            return instrument
 
         self._tokens = histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
         self._cost = histogram(names.COST, "{USD}", _DOLLARS)
         self._model_seconds = histogram("gen_ai.client.operation.duration", "s", _SECONDS)
         self._tool_seconds = histogram("reknit.tool.duration", "s", _SECONDS)
         self._run_seconds = histogram("reknit.run.duration", "s", _SECONDS)
-        self._tool_errors = meter.create_counter("reknit.tool.errors", "{call}")
-        self._retries = meter.create_counter("reknit.retries", "{call}")
-        meter.create_up_down_counter("reknit.guard.up", "{process}").add(1)
+        self._tool_errors = counter("reknit.tool.errors", "{call}")
+        self._retries = counter("reknit.retries", "{call}")
+        counter("reknit.guard.up", "{process}", monotonic=False).add(1, {})
 
     def add(self, span: LiveSpan) -> None:
         """Count a finished span, unless it is a fork's."""
@@ -67,10 +75,11 @@ class Metrics:
         if retries := (ATTEMPT in found) + found.get(CLIENT_RETRIES, 0):
             self._retries.add(retries, self._labels(found, names.TOOL, names.REQUEST_MODEL))
 
-    def collect(self) -> MetricsData | None:
+    def collect(self) -> MetricsData:
         """The totals so far."""
-        data: MetricsData | None = self._reader.get_metrics_data()
-        return data
+        now = time_ns()
+        metrics = [metric for instrument in self._instruments if (metric := instrument.collect(now))]
+        return MetricsData([ResourceMetrics(self._resource, [ScopeMetrics(SCOPE, metrics, "")], "")])
 
     def _labels(self, found: dict[str, Any], *keys: str) -> dict[str, str]:
         labels = {}

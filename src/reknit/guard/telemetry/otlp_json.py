@@ -21,7 +21,11 @@ _LARGEST_BODY: Final = 4 * 2**20  # bytes; receivers refuse much more
 _SPAN_KIND_INTERNAL: Final = 1
 _SPAN_KIND_CLIENT: Final = 3
 _STATUS_CODE_ERROR: Final = 2
+_LONGEST_KEPT: Final = 128  # characters of an attribute that is kept encoded
+_MOST_KEPT: Final = 4096
 _NOT_FINITE: Final = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+_encoded_pairs: dict[tuple[str, str], msgspec.Raw] = {}
 
 
 def encode_in_parts(signal: str, resource: Resource, batch: Any) -> list[bytes]:
@@ -140,11 +144,21 @@ def _ids(trace_id: int, span_id: int) -> dict[str, str]:
     return {"traceId": f"{trace_id:032x}", "spanId": f"{span_id:016x}"}
 
 
-def _attributes(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [
-        {"key": key, "value": {"stringValue": value} if type(value) is str else _value(value)}
-        for key, value in attributes.items()
-    ]
+def _attributes(attributes: Mapping[str, Any]) -> list[Any]:
+    """Most pairs recur from span to span, and are encoded once."""
+    return [(type(pair[1]) is str and _encoded_pairs.get(pair)) or _attribute(*pair) for pair in attributes.items()]
+
+
+def _attribute(key: str, value: Any) -> Any:
+    if type(value) is not str:
+        return {"key": key, "value": _value(value)}
+    pair = {"key": key, "value": {"stringValue": value}}
+    if len(value) > _LONGEST_KEPT or not (type(key) is str and key.isascii() and value.isascii()):
+        return pair
+    if len(_encoded_pairs) >= _MOST_KEPT:
+        _encoded_pairs.clear()
+    encoded = _encoded_pairs[key, value] = msgspec.Raw(msgspec.json.encode(pair))
+    return encoded
 
 
 def _value(value: Any) -> dict[str, Any]:

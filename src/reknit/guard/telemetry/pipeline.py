@@ -14,11 +14,11 @@ from opentelemetry.sdk.resources import Resource
 
 from reknit.common.background import Worker
 from reknit.guard.telemetry import application, destinations, logs, otlp_json
-from reknit.guard.telemetry.collector import CollectorClient
+from reknit.guard.telemetry.collector import CollectorClient, is_switched_off
 from reknit.guard.telemetry.destinations import SIGNALS, Destination, Post, Send
 from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.guard.telemetry.metrics import Metrics
-from reknit.guard.telemetry.spans import LiveSpan, attribute, text
+from reknit.guard.telemetry.spans import LiveSpan, application_provider, attribute, text
 from reknit.protocol import names
 
 _METRICS_EVERY: Final = 5.0  # seconds
@@ -68,6 +68,8 @@ class Pipeline:
         self._metrics_due = 0.0
         batch = 32 if content else 512  # receivers refuse a request of more than a few megabytes
         to_supervisor = {signal: partial(self._request, post, signal) for signal in SIGNALS}
+        if is_switched_off():
+            to_supervisor.clear()
         self._destinations = [Destination("supervisor", to_supervisor, batch)]
         collector = CollectorClient(resource)
         if collector.signals:
@@ -100,7 +102,7 @@ class Pipeline:
         if span.attributes.get(names.KIND) == names.MODEL_CALL:
             span.reported_elsewhere = application.is_reported_elsewhere(span)
         self._finished.append(application.annotated(span) if self._content else span)
-        processors = getattr(trace.get_tracer_provider(), "_active_span_processor", None)
+        processors = getattr(application_provider(), "_active_span_processor", None)
         if processors is not None and span.flags.sampled:
             application.share(span, processors, self._resource, self._served)
         span.annotations = ()
@@ -130,8 +132,7 @@ class Pipeline:
                 self._metrics.add(span)
             if last or flushing or time.monotonic() >= self._metrics_due:
                 self._metrics_due = time.monotonic() + _METRICS_EVERY
-                if data := self._metrics.collect():
-                    self._offer("metrics", [data])
+                self._offer("metrics", [self._metrics.collect()])
 
     def _offer(self, signal: str, records: list[Any]) -> None:
         for destination in self._destinations:

@@ -6,7 +6,7 @@ It is an OpenTelemetry span, so an application's own spans nest above and below 
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from contextvars import Token
+from contextvars import ContextVar, Token
 from itertools import islice
 from numbers import Integral, Real
 from random import Random
@@ -30,6 +30,17 @@ _MOST_NESTING: Final = 3  # of lists within an attribute; a deeper one becomes t
 _ids = Random()  # our own, since applications seed the shared one
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_ids.seed)
+
+
+def _context_variable() -> ContextVar[context.Context]:
+    token = context.attach(context.get_current())
+    context.detach(token)
+    return token.var
+
+
+# OpenTelemetry's own variable and key, since its functions around them take a tenth of the guard's time on a call.
+_otel_context: Final = _context_variable()
+_SPAN_KEY: Final = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, context.Context())))
 
 
 class LiveSpan(trace.Span):
@@ -58,14 +69,14 @@ class LiveSpan(trace.Span):
         self.trace_id: int
         self.parent_id: int | None
         if parent is None:
-            parent = trace.get_current_span()
+            parent = _otel_context.get().get(_SPAN_KEY)  # type: ignore[assignment]
             if type(parent) is CurrentSpan:
                 # A thread that a run once started is not in its trace for ever.
                 parent = trace.INVALID_SPAN if parent.span.ended else parent.span
         if type(parent) is LiveSpan:
             self.join_trace(parent)
         else:
-            self._begin_under(parent)
+            self._begin_under(parent if isinstance(parent, trace.Span) else trace.INVALID_SPAN)
         self.started = time_ns()
 
     def join_trace(self, parent: "LiveSpan") -> None:
@@ -113,8 +124,8 @@ class LiveSpan(trace.Span):
 
     def activate(self) -> None:
         """Make it OpenTelemetry's current span."""
-        self._attached = trace.set_span_in_context(CurrentSpan(self))
-        self._token = context.attach(self._attached)
+        self._attached = context.Context({**_otel_context.get(), _SPAN_KEY: CurrentSpan(self)})
+        self._token = _otel_context.set(self._attached)
 
     def deactivate(self) -> None:
         """Put back the span that was current before, if this one still is."""
@@ -186,9 +197,14 @@ def current_span() -> trace.Span:
     return span.span if type(span) is CurrentSpan else span
 
 
+def application_provider() -> Any:
+    """The global tracer provider, if the application has set one."""
+    return trace._TRACER_PROVIDER  # `get_tracer_provider` searches the environment each time that there is none
+
+
 def application_sampler() -> Any:
     """The sampler of the application's global tracer provider, if it has set one."""
-    return getattr(trace.get_tracer_provider(), "sampler", None)
+    return getattr(application_provider(), "sampler", None)
 
 
 def text(value: object, limit: int = 4096) -> str:

@@ -58,6 +58,7 @@ class ToolCall(Call):
     _fingerprint: loops.CallFingerprint | None = None
     entered = False  # the gate let it through to the tool, or to what stands in for that
     raised: BaseException | None = None  # what the tool raised, if the framework made a result of it
+    returned: tuple[Any, str] | None = None  # its result and status, before a framework made a message of them
     _ran = False
     _passed: tuple[Interceptor, ...] = ()
 
@@ -120,8 +121,11 @@ class ToolCall(Call):
 
     def _interceptors(self) -> Sequence[Interceptor]:
         """Plans come first. They travel among the limits, and so reach all that a budget does."""
-        plans = [limit for limit in self.frame.limits if isinstance(limit, Interceptor)]
-        return [*plans, *self.run.interceptors]
+        interceptors = self.run.interceptors
+        for limit in reversed(self.frame.limits):
+            if isinstance(limit, Interceptor):
+                interceptors = [limit, *interceptors]
+        return interceptors
 
     def _pass(self, interceptors: Sequence[Interceptor]) -> Steps[None]:
         with self:
@@ -273,7 +277,7 @@ def _admitted(
 
 
 # The call that a framework's adapter has put through the gate, with its tool's name.
-adapted: ContextVar[tuple[str, Call] | None] = ContextVar("reknit_adapted", default=None)
+adapted: ContextVar[tuple[str, ToolCall] | None] = ContextVar("reknit_adapted", default=None)
 
 
 def passed(name: str) -> bool:

@@ -14,7 +14,9 @@ def end_call(call: ToolCall, result: Any, status: str | None = None) -> None:
             call.news = _without_ids(result)
         except Exception as error:
             call.guard.fault(f"reading the result of {call.name}", error)
-    if status == "error" or (_is_message(result) and getattr(result, "status", None) == "error"):
+        if _is_message(result) and getattr(result, "status", None) == "error":
+            status = "error"
+    if status == "error":
         tool_calls.end_failed(call, result)
     else:
         call.end(result)

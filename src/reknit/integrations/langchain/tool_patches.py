@@ -2,20 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from functools import partial, wraps
+from functools import wraps
 from types import ModuleType
 from typing import Any, Final
 
 from reknit.guard.errors import ReknitError
-from reknit.guard.tool_calls.gate import ToolCall
+from reknit.guard.tool_calls.gate import ToolCall, adapted
 from reknit.integrations import tool_calls
 from reknit.integrations.langchain import PATCH, results
 from reknit.integrations.langgraph.runs import asked_for
 from reknit.integrations.patching import require
-
-# What the latest tool returned, and its status, before LangChain made a message of it.
-_returned: ContextVar[list[Any] | None] = ContextVar("reknit_returned", default=None)
 
 # Which arguments are the model's. LangChain takes as long to work that out as the guard takes for all the rest.
 _model_arguments: dict[tuple[Any, ...], tuple[str, ...]] = {}
@@ -32,32 +28,21 @@ def patch(module: ModuleType) -> None:
     require(tool, "_filter_injected_args", "_injected_args_keys", "_to_args_and_kwargs")
     require(base, "_get_runnable_config_param")
 
-    def read(invoke: partial[Any]) -> _BaseToolCall | None:
-        return tool_calls.read(_BaseToolCall, base, invoke) if PATCH.enabled else None
-
     @wraps(run)
-    def guarded_run(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        invoke = partial(run, self, tool_input, *args, **kwargs)
-        request = read(invoke)
-        if request is None:
-            return invoke()
-        with request:
-            return tool_calls.guarded(request)
+    def guarded_run(*args: Any, **kwargs: Any) -> Any:
+        request = tool_calls.read(_BaseToolCall, base, run, args, kwargs) if PATCH.enabled else None
+        return run(*args, **kwargs) if request is None else tool_calls.guarded(request)
 
     @wraps(arun)
-    async def guarded_arun(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        invoke = partial(arun, self, tool_input, *args, **kwargs)
-        request = read(invoke)
-        if request is None:
-            return await invoke()
-        with request:
-            return await tool_calls.guarded_async(request)
+    async def guarded_arun(*args: Any, **kwargs: Any) -> Any:
+        request = tool_calls.read(_BaseToolCall, base, arun, args, kwargs) if PATCH.enabled else None
+        return await (arun(*args, **kwargs) if request is None else tool_calls.guarded_async(request))
 
     @wraps(format_output)
     def format_and_record(content: Any, artifact: Any, tool_call_id: str | None, name: str, status: str) -> Any:
-        returned = _returned.get()
-        if returned is not None:
-            returned[:] = content, status
+        under_way = adapted.get()
+        if under_way is not None and under_way[1].name == name:
+            under_way[1].returned = content, status
         return format_output(content, artifact, tool_call_id, name, status)
 
     for name in ("_handle_tool_error", "_handle_validation_error"):
@@ -77,31 +62,25 @@ def _noting_error(handle: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _BaseToolCall(tool_calls.FrameworkToolCall):
-    def __init__(self, base: Any, invoke: partial[Any]) -> None:
-        tool, given = invoke.args[:2]
+    def __init__(self, base: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tool = args[0]
+        given = args[1] if len(args) > 1 else kwargs["tool_input"]
         self._base = base
         self._tool = tool
         self._given = given
-        self._invoke = invoke
-        self._returned: list[Any] = []
+        self._run = run
+        self._args = args
+        self._kwargs = kwargs
         self.name = tool.name
-        self.id = invoke.keywords.get("tool_call_id")
+        self.id = kwargs.get("tool_call_id")
         self.function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
         if isinstance(given, dict):
             self.arguments = _from_model(tool, given)
         else:
             self.arguments = {next(iter(tool.args), "input"): given}
 
-    def __enter__(self) -> "_BaseToolCall":
-        self._outer = _returned.get()
-        _returned.set(self._returned)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        _returned.set(self._outer)
-
     def invoke(self) -> Any:
-        return self._invoke()
+        return self._run(*self._args, **self._kwargs)
 
     def fallback_arguments(self, fallback: Callable[..., Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         """As the tool would get them; but what LangChain injects, only if the fallback asks for it."""
@@ -110,7 +89,7 @@ class _BaseToolCall(tool_calls.FrameworkToolCall):
         wanted = inspect.signature(fallback).parameters
         kwargs = {key: value for key, value in kwargs.items() if key in own or key in wanted}
         if name := self._base._get_runnable_config_param(fallback):
-            kwargs[name] = self._invoke.keywords.get("config")
+            kwargs[name] = self._kwargs.get("config")
         return args, kwargs
 
     def output(self, result: Any) -> Any:
@@ -123,7 +102,7 @@ class _BaseToolCall(tool_calls.FrameworkToolCall):
         return self._base._format_output(tool_calls.refusal_text(error), None, self.id, self.name, "error")
 
     def end(self, call: ToolCall, output: Any) -> None:
-        result, status = self._returned or (output, None)
+        result, status = call.returned or (output, None)
         results.end_call(call, result, status)
 
 
