@@ -73,9 +73,13 @@ def time_checkpoints(folder: Path) -> dict[str, float]:
 
 def main() -> None:
     if shared := os.environ.get("REKNIT_SHARED"):
-        print("| Recorded runs, replayed | Stopped |\n|---|---|")
-        for name, (count, total) in replay(Path(shared)).items():
-            print(f"| {name} | {count} of {total} ({count / total:.1%}) |")
+        print("| Recorded runs, replayed | Stopped | Without `not_done_on` |\n|---|---|---|")
+        declared, undeclared = replay(Path(shared)), replay(Path(shared), declared=False)
+        for name in declared:
+            shares = (
+                f"{count} of {total} ({count / total:.1%}) |" for count, total in (declared[name], undeclared[name])
+            )
+            print(f"| {name} |", *shares)
     state.guard = state.GuardState(state.Settings())  # its spans are made, and go nowhere
     with tempfile.TemporaryDirectory() as folder:
         os.environ["REKNIT_HOME"] = folder

@@ -30,6 +30,7 @@ from starlette.testclient import TestClient
 import reknit
 from reknit import integrations
 from reknit.guard import state
+from reknit.integrations.steps import Invocation
 from reknit.protocol import names
 
 PLAN = reknit.Plan("Book one flight", [reknit.Step("book", times=None, require="args.price <= 400")])
@@ -219,6 +220,31 @@ def test_a_background_task_stays_under_its_runs_limits(limited):
 
     in_fastapi(view)
     assert booked == [300]
+
+
+def test_a_job_is_bound_however_late_and_a_thread_for_a_minute(limited):
+    go = threading.Event()
+
+    def later():
+        go.wait()
+        with Invocation("agent"), contextlib.suppress(reknit.ReknitError):
+            work()
+
+    for start, expected in [(ThreadPoolExecutor(1).submit, [300]), (start_thread, [300, 1200])]:
+        booked.clear()
+        go.clear()
+        with limited():
+            job = start(later)
+        state.guard.clock = (state.guard.clock() + 61).__float__
+        go.set()
+        job.join() if start is start_thread else job.exception()
+        assert booked == expected
+    assert "long after its run 'trip' ended" in " ".join(state.guard.warnings)
+
+
+def start_thread(function):
+    (thread := threading.Thread(target=function)).start()
+    return thread
 
 
 def test_a_response_that_nobody_reads_lets_its_run_end(spans):

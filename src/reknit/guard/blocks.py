@@ -84,7 +84,7 @@ class Block:
             outer = open_frame()
             left = current.get() or guard.default_frame
             if outer is None or outer.run.guard is not guard or self.leases is not None:
-                frame = self._new_run(guard, left=left)
+                frame = self._new_run(guard, left=left, outer=self._left_behind_by(left, guard))
             elif self.session in (None, outer.run.session) or names.FORK_OF in outer.run.stamps:
                 frame = self._new_step(outer)
             else:
@@ -94,7 +94,7 @@ class Block:
         if frame.span is frame.run.span:
             frame.run.opener = id(task_or_thread())
             if not self.explicit and outer is None:
-                frame.run.stop_if_lost()
+                frame.run.stop_if_lost(left)
         self.frame = frame
         if guard.on and (self.plan is not None or self.key is not None):
             from reknit.guard.plans.runner import PlanRunner  # late: it keeps `import reknit` light
@@ -199,6 +199,12 @@ class Block:
         self.frame.span.deactivate()
         if current.get() is self.frame:  # not so for a generator closed by another task
             current.set(self._outer)
+
+    def _left_behind_by(self, left: Frame | None, guard: state.GuardState) -> Frame | None:
+        """The ended run whose limits still bind this one: that of a background task which invokes a framework."""
+        if self.explicit or self.leases is not None or left is None or left.run.guard is not guard:
+            return None
+        return left if left.run.binds_calls() else None
 
     def _budget(self, default: Budget | None) -> Budget | None:
         budget = self.budget or default

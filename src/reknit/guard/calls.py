@@ -61,7 +61,7 @@ class Call:
             frame.limits = left.limits
             run.stop = left.run.stop
             return frame
-        run.stop_if_lost()
+        run.stop_if_lost(left)
         if guard.settings.budget:
             frame.limits = (Limit(guard.settings.budget, run.tally, "the run", run.began),)
         return frame

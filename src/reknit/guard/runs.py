@@ -37,6 +37,7 @@ class RunState:
     open_calls = 0
     ended_calls = 0
     open_blocks = 0
+    jobs = 0  # that it gave to a pool, and that are running
     waits = 0  # for a person
     largest_prompt: int | None = None
     largest_model: str | None = None
@@ -115,8 +116,13 @@ class RunState:
         """Count the run as failed, though it raises nothing. The reason is exported."""
         self.failure = text(reason)
 
-    def stop_if_lost(self) -> None:
+    def stop_if_lost(self, left: "Frame | None") -> None:
         """Stop a run that the guard opened by itself, if its work has left a run with limits in another process."""
+        if left is not None and left.limits and not left.run.binds_calls():
+            self.guard.warn(
+                f"a task or thread is making calls long after its run {left.run.name!r} ended, and so outside that"
+                " run's limits; wait for it inside the run, or open `with reknit.run(...)` in it"
+            )
         self.lost = lost.get()
         if self.lost is None:
             return
@@ -126,8 +132,8 @@ class RunState:
             self.stop = refusal
 
     def binds_calls(self) -> bool:
-        """Whether its limits hold for the code that it started: while it is open, and `LINGER_SECONDS` after."""
-        return self.ended is None or self.guard.clock() - self.ended < LINGER_SECONDS
+        """Whether its limits hold for the code that it started: while it or a job is running, and a while after."""
+        return self.ended is None or self.jobs > 0 or self.guard.clock() - self.ended < LINGER_SECONDS
 
     def cures(self) -> Sequence[Lease]:
         """The leases that this run is treated with now."""
@@ -185,6 +191,11 @@ class RunState:
         finally:
             with self.guard.lock:
                 self.waits -= 1
+
+    def count_jobs(self, change: int) -> None:
+        """Note that a job has begun or ended."""
+        with self.guard.lock:
+            self.jobs += change
 
     def leave(self) -> None:
         """Note that a block has closed. The run waits for any step or stream that outlives the first block."""

@@ -29,9 +29,13 @@ class Handoff(NamedTuple):
         frame_token = current.set(self.frame)
         lost_token = lost.set(self.lost_run)
         spans_token = context.attach(self.spans)
+        if self.frame is not None:
+            self.frame.run.count_jobs(1)
         try:
             yield
         finally:
+            if self.frame is not None:
+                self.frame.run.count_jobs(-1)
             context.detach(spans_token)
             lost.reset(lost_token)
             current.reset(frame_token)
