@@ -119,15 +119,13 @@ class Strands(Driver):
     async def stream(self):
         return "".join([event.get("data", "") async for event in self.agent().stream_async("Help.")])
 
-    def with_server(self, url, timeout=None):
+    def with_server(self, url):
         from mcp.client.streamable_http import streamable_http_client
         from strands.tools.mcp import MCPClient
 
         with MCPClient(lambda: streamable_http_client(url)) as client:
             agent = self.agent()
-            for tool in client.list_tools_sync():
-                tool.timeout = timeout
-                agent.tool_registry.register_tool(tool)
+            agent.tool_registry.process_tools(client.list_tools_sync())
             return str(agent("Help.")).strip()
 
 

@@ -1,9 +1,7 @@
 """Tools of a real MCP server, over HTTP on loopback, in the frameworks that come with a client."""
 
-import asyncio
 import socket
 import threading
-from datetime import timedelta
 
 import pytest
 import uvicorn
@@ -26,10 +24,8 @@ def shop():
     mcp = FastMCP("shop", log_level="CRITICAL")
 
     @mcp.tool()
-    async def stock(item: str) -> str:
+    def stock(item: str) -> str:
         """Count an item."""
-        if item == "slow":
-            await asyncio.sleep(60)
         if item == "broken":
             raise ConnectionError("The database is down.")
         return "Three left."
@@ -68,8 +64,11 @@ def test_a_loop_is_stopped(supervisor, model, shop, name):
         DRIVERS[name]().with_server(shop)
 
 
-def test_a_write_whose_timeout_strands_words_as_an_error_is_not_made_again(guarded, model, shop):
-    ask_for(model, "slow", "slow")
+def test_a_write_whose_answer_strands_could_not_read_is_not_made_again(guarded, model, shop, monkeypatch):
+    from strands.tools.mcp import MCPClient
+
+    monkeypatch.setattr(MCPClient, "map_mcp_content_to_tool_result_content", lambda self, content: 1 / 0)
+    ask_for(model, "pens", "pens")
     plan = reknit.Plan(goal="Once", steps=[reknit.Step("stock", times=1)])
     with pytest.raises(reknit.PlanViolation), reknit.run("once", plan=plan):
-        DRIVERS["strands"]().with_server(shop, timeout=timedelta(seconds=0.05))
+        DRIVERS["strands"]().with_server(shop)
