@@ -140,6 +140,7 @@ class Need(NamedTuple):
     most_usd: float | None
     capped: bool
     answer: AnswerSize | None = None  # if the guard is to choose the cap
+    doubt: float = 0.0  # the prompt may prove this many times its estimate larger, as the model has yet to count one
     exhausts: "Limit | None" = None  # the limit of which that cap is all that is left
 
 

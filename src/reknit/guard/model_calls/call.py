@@ -229,8 +229,11 @@ class ModelCall(PendingModelCall):
             self._charge_reservation(self.reservation.need, usage, cost)
 
     def _charge_reservation(self, reserved: Need, estimate: Usage, cost: float | None) -> None:
-        usd = max((reserved.most_usd or 0.0) - (cost or 0.0), 0.0)
-        tokens = max(reserved.most_tokens - estimate.input - estimate.output, 0)
+        """A model that has never counted a prompt is taken to count this one as densely as any does."""
+        most_usd = (reserved.most_usd or 0.0) + reserved.doubt * (reserved.prompt_usd or 0.0)
+        most_tokens = reserved.most_tokens + int(reserved.doubt * reserved.prompt_tokens)
+        usd = max(most_usd - (cost or 0.0), 0.0)
+        tokens = max(most_tokens - estimate.input - estimate.output, 0)
         self.span.attributes[ASSUMED_USD] = usd
         for tally in self.tallies():
             tally.assumed_usd += usd

@@ -36,12 +36,19 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
             answer = None
     least = 1 if answer is None else min(max(_LEAST_CAP, request.attempt.least_output), answer.most)
     most = cap or UNCAPPED_OUTPUT
-    if price is None:
-        return Need(request.model, prompt, None, prompt + least, prompt + most, None, None, cap is not None, answer)
     usd = prompt * input_rate
-    least_usd = usd + least * output_rate
-    most_usd = usd + most * output_rate
-    return Need(request.model, prompt, usd, prompt + least, prompt + most, least_usd, most_usd, cap is not None, answer)
+    return Need(
+        model=request.model,
+        prompt_tokens=prompt,
+        prompt_usd=usd if price else None,
+        least_tokens=prompt + least,
+        most_tokens=prompt + most,
+        least_usd=usd + least * output_rate if price else None,
+        most_usd=usd + most * output_rate if price else None,
+        capped=cap is not None,
+        answer=answer,
+        doubt=_DENSEST / _MARGIN - 1 if bounded and not facts.has_counted else 0.0,
+    )
 
 
 def _answer_size(request: OutgoingRequest, run: RunState, usd_per_token: float) -> AnswerSize:
@@ -92,6 +99,7 @@ def cost_of(request: OutgoingRequest, usage: Usage, answered_by: str | None) -> 
 def learn_model(request: OutgoingRequest, run: RunState, usage: Usage, answered_by: str | None) -> None:
     """Correct later reservations and caps by what a call was billed as."""
     facts = request.facts()
+    facts.has_counted |= not usage.estimated
     facts.answered_by = answered_by or facts.answered_by
     if usage.tier is not None and request.format.billing_tier(request.wire.body) is None:
         facts.tier = usage.tier

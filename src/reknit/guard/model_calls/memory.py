@@ -18,6 +18,7 @@ class ModelFacts:
     most_output: int | None = None  # it refuses a larger cap
     refused_caps: frozenset[str] = frozenset()  # the names of a cap that it does not take
     takes_usage_option: bool = True
+    has_counted: bool = False  # a prompt, so the estimates of its prompts have been corrected
     gives_usage: bool = True
     longest_answers: dict[str | None, int] = field(default_factory=dict)  # of late, in tokens, by run name
 

@@ -1,0 +1,95 @@
+"""Guards that share a folder stand for one machine's processes. None has a supervisor unless it says so."""
+
+import json
+from contextlib import suppress
+
+import pytest
+
+import reknit
+from reknit import Budget, BudgetExceeded, Price
+from reknit.formats import WireRequest
+from reknit.formats.chat import CHAT
+from reknit.guard.limits.daily import DailyTally
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.exchange import ModelExchange
+from reknit.guard.state import GuardState, Settings
+from reknit.protocol.leases import DayElsewhere
+from reknit.protocol.records import Scope
+from testkit.helpers import eventually
+
+ANSWER = json.dumps({"usage": {"prompt_tokens": 1, "completion_tokens": 100}}).encode()  # $1
+
+
+@pytest.fixture(autouse=True)
+def now(monkeypatch):
+    now = [1_800_000_000.0]
+    monkeypatch.setattr(DailyTally, "wall_clock", staticmethod(lambda: now[0]))
+    return now
+
+
+def process(service="shop"):
+    guard = GuardState(Settings(daily_budget=Budget(usd=10), prices={"m": Price(input=0, output=10_000)}))
+    guard.scope = Scope(service, "default")
+    return guard
+
+
+def exchange(guard, cap=100):
+    request = WireRequest("/chat/completions", {"model": "m", "messages": [], "max_tokens": cap})
+    return ModelExchange(guard, Endpoint(CHAT, "ours", ""), request)
+
+
+def spend(guard, calls=99):
+    with suppress(BudgetExceeded):
+        for done in range(calls):
+            one = exchange(guard)
+            assert list(one.begin().pauses(None)) == []
+            one.received(ANSWER, "application/json")
+            done += 1
+    return done
+
+
+def test_a_machines_processes_share_the_day_until_midnight(now):
+    first = process()
+    assert [spend(first, 4), spend(process(), 3), spend(first), spend(process())] == [4, 3, 3, 0]
+    assert spend(process("other")) == 10
+    now[0] += 86400
+    assert spend(first) == 10
+
+
+def test_a_call_waits_for_another_process_and_a_dead_ones_hold_is_charged(now):
+    dying = exchange(process(), cap=700).begin()
+    dying.span.deactivate()
+    waiting = exchange(process(), cap=400).begin().pauses(None)
+    assert next(waiting) < next(waiting)
+    now[0] += 31
+    with pytest.raises(BudgetExceeded):
+        list(waiting)
+    assert spend(process()) == 3
+
+
+@pytest.mark.parametrize(("away", "calls"), [(False, 6), (True, 2)])
+def test_a_machine_keeps_to_its_share_while_the_supervisor_is_away(away, calls):
+    tally = process().daily_tally()
+    report, _ = tally.report()
+    tally.hear(report, DayElsewhere(totals={"usd": 4}, spenders=2))
+    if away:
+        tally.hear(report, None)
+    assert spend(process()) == calls
+
+
+def test_it_holds_in_one_process_where_nothing_can_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("REKNIT_HOME", str(tmp_path / "file"))
+    guard = process()
+    assert spend(guard) == 10
+    assert any("REKNIT_HOME" in warning for warning in guard.warnings)
+
+
+def test_a_guard_reports_its_day(supervisor):
+    with pytest.raises(ValueError):
+        reknit.Guard(daily_budget=Budget(seconds=1))
+    reknit.init(service="support", daily_budget=Budget(steps=1))
+    reknit.tool(abs)(1)
+    with pytest.raises(BudgetExceeded):
+        reknit.tool(abs)(2)
+    eventually(lambda: any(pull.spent_today and pull.spent_today.totals["steps"] == 1 for pull in supervisor.pulls))
