@@ -15,16 +15,16 @@ def table():
 
 
 def test_a_useless_or_harmful_cure_is_seldom_healed(table):
-    assert table.false_healed.value <= 0.3, table.false_healed.wrong_seeds
+    assert table.false_healed.value < 0.01, table.false_healed.wrong_seeds
 
 
 def test_a_harmful_cure_is_taken_back(table):
-    assert table.taken_back.value >= 0.5, table.taken_back.wrong_seeds
+    assert table.taken_back.value >= 0.98, table.taken_back.wrong_seeds
 
 
 def test_a_working_cure_is_healed(table):
-    assert table.healed_with_scores.value >= 0.6, table.healed_with_scores.wrong_seeds
-    assert table.healed_without_scores.value >= 0.6, table.healed_without_scores.wrong_seeds
+    assert table.healed_with_scores.value >= 0.95, table.healed_with_scores.wrong_seeds
+    assert table.healed_without_scores.value >= 0.95, table.healed_without_scores.wrong_seeds
 
 
 def test_a_lasting_fault_gets_its_cure(table):

@@ -5,8 +5,9 @@ from typing import Final
 from rich.text import Text
 
 from reknit.cli.views.screen import Screen, ago, clock, moment, share, text
-from reknit.common.figures import dollars, percent
+from reknit.common.figures import dollars, elapsed, percent
 from reknit.presentation.incident_status import incident_status
+from reknit.presentation.trial_findings import findings
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Side, Stage
 
 _RUNS_SHOWN: Final = 5
@@ -76,13 +77,13 @@ def _show_treatment(screen: Screen, incident: Incident, treatment: AppliedCure) 
     verdict = text(judgement.verdict or "no verdict yet", "bold")
     screen.line(verdict, f": {judgement.reason}" if judgement.reason else "")
     held_out = {"holdout": judgement.holdout} if judgement.design == "holdout" else {}
-    _show_sides(screen, {"before": incident.before, **held_out, "treated": judgement.treated})
+    _show_sides(screen, {"before": incident.before_cure(treatment), **held_out, "treated": judgement.treated})
     if not held_out:
         screen.line("There was no holdout: this compares before with after.")
     if judgement.coverage is not None:
         screen.line(f"The lease reached the agents of {percent(judgement.coverage)} of the runs since the cure.")
-    for note in judgement.notes:
-        screen.line(note)
+    for finding in findings(treatment):
+        screen.line(finding)
     if treatment.ended_at:
         screen.line(f"Ended at {clock(treatment.ended_at)}: {treatment.ended_because}")
     else:
@@ -90,21 +91,25 @@ def _show_treatment(screen: Screen, incident: Incident, treatment: AppliedCure) 
 
 
 def _show_sides(screen: Screen, sides: dict[str, Side]) -> None:
-    screen.table(
-        ("", ">Units", ">Bad", ">95% interval", ">Runs failed", ">Cost a run", ">Score"),
-        (
-            (
-                name,
-                side.units,
-                share(side.share),
-                None if side.low is None else f"{share(side.low)} to {share(side.high)}",
-                share(side.failure_rate),
-                None if side.cost_usd is None else dollars(side.cost_usd),
-                None if side.score is None else f"{side.score:.2f}",
-            )
-            for name, side in sides.items()
-        ),
-    )
+    rows = {name: _cells(side) for name, side in sides.items()}
+    headers = list(_cells(Side()))
+    if all(side.seconds is None for side in sides.values()):  # no run has ended, or the record is the first release's
+        headers = [header for header in headers if header not in (">Served", ">Time", ">Steps?")]
+    screen.table(("", *headers), ((name, *(row[header] for header in headers)) for name, row in rows.items()))
+
+
+def _cells(side: Side) -> dict[str, object]:
+    return {
+        ">Units": side.units,
+        ">Bad": share(side.share),
+        ">95% interval": None if side.low is None else f"{share(side.low)} to {share(side.high)}",
+        ">Served": share(side.served),
+        ">Runs failed?": share(side.failure_rate),
+        ">Time": None if side.seconds is None else elapsed(side.seconds),
+        ">Steps?": None if side.steps is None else f"{side.steps:.1f}",
+        ">Cost a run": None if side.cost_usd is None else dollars(side.cost_usd),
+        ">Score": None if side.score is None else f"{side.score:.2f}",
+    }
 
 
 def _cure(record: CureSpec | AppliedCure) -> str:

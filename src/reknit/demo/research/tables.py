@@ -34,8 +34,9 @@ def sides(incident: Incident) -> dict[str, Side | None]:
     """The figures before the cure, in its holdout, and with it."""
     if not incident.treatments:
         return {"before": incident.before, "holdout": None, "after": None}
-    judgement = incident.treatments[-1].judgement
-    return {"before": incident.before, "holdout": judgement.holdout, "after": judgement.treated}
+    applied = incident.treatments[-1]
+    judgement = applied.judgement
+    return {"before": incident.before_cure(applied), "holdout": judgement.holdout, "after": judgement.treated}
 
 
 def traffic(runs: Sequence[RunSummary], width: int) -> Table:

@@ -15,6 +15,7 @@ from reknit.evidence.protocol import EvidenceError
 from reknit.measures.modes import is_absence
 from reknit.presentation import formats
 from reknit.presentation.incident_status import STATES, incident_status
+from reknit.presentation.trial_findings import findings
 from reknit.server.api import faults
 from reknit.server.api.approvals import approvals_of, list_approvals
 from reknit.server.api.cures import refusals
@@ -42,7 +43,7 @@ templates: Final = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(formats.FILTERS, status=incident_status)
+templates.filters.update(formats.FILTERS, status=incident_status, findings=findings)
 templates.globals.update(STATES=STATES, is_absence=is_absence)
 
 

@@ -270,7 +270,8 @@ class CureLifecycle:
 
     def _record(self, open_incident: OpenIncident, applied: AppliedCure, now: float) -> AppliedCure:
         found = applied.judgement
-        applied = open_incident.change_cure(applied, verdict_at=now, holdout=min(applied.holdout, CONTROL))
+        control = min(open_incident.trials[applied.id].counts.full_holdout, CONTROL)
+        applied = open_incident.change_cure(applied, verdict_at=now, holdout=control)
         open_incident.change(state="treating", cure=applied.cure, verdict=found.verdict, verdict_at=now)
         open_incident.stage(
             "verify", f"{found.verdict}: {found.reason}", now, {"lease": applied.id, "judgement": found}

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable
 
-from reknit.common.figures import dollars, number, percent
+from reknit.common.figures import dollars, elapsed, number, percent
 from reknit.common.time import format_duration, rfc3339
+from reknit.presentation.trial_findings import findings
 from reknit.store.incidents import AppliedCure, Incident, Side
 
 _MARKUP = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w)|:(?=//))")
@@ -43,7 +44,7 @@ def markdown(incident: Incident) -> str:
     if incident.refusal:
         lines.append(f"- Why nothing more was done: {_text(incident.refusal)}.")
     for applied in incident.treatments:
-        lines += ["", *_applied_cure(applied, incident.before)]
+        lines += ["", *_applied_cure(applied, incident.before_cure(applied))]
     lines += ["", "## Timeline", "", "| Time | Stage | By | What |", "|---|---|---|---|"]
     lines += [f"| {rfc3339(one.at)} | {one.name} | {_text(one.by)} | {_text(one.summary)} |" for one in incident.stages]
     return "\n".join(lines) + "\n"
@@ -59,8 +60,8 @@ def _applied_cure(applied: AppliedCure, before: Side) -> list[str]:
         "",
         f"**{found.verdict or 'No verdict yet'}.** {_text(found.reason)}",
         "",
-        "| Latest figures | Units | Bad | 95% interval | Runs failed | Cost a run | Score |",
-        "|---|---|---|---|---|---|---|",
+        "| Latest figures | Units | Bad | 95% interval | Served | Runs failed | Time | Steps | Cost a run | Score |",
+        "|---|---|---|---|---|---|---|---|---|---|",
         *(
             _row(name, side)
             for name, side in (("Before", before), ("Holdout", found.holdout), ("Treated", found.treated))
@@ -70,14 +71,13 @@ def _applied_cure(applied: AppliedCure, before: Side) -> list[str]:
     ]
     if found.coverage is not None:
         lines.append(f"- Coverage: {percent(found.coverage)} of runs began under the cure.")
-    for outcome, margin in (("run success", found.success_margin), ("the score", found.score_margin)):
-        if margin is not None:
-            lines.append(f"- A drop of {100 * margin:.0f} points in {outcome} from its healthy level is excluded.")
+    if found.run_ids:
+        lines.append(f"- Runs that showed the fault before it: {_text(', '.join(found.run_ids))}.")
     if found.failures_avoided is not None:
         lines.append(f"- Bad units avoided, against the holdout: {number(found.failures_avoided)}.")
     if found.usd_avoided is not None:
         lines.append(f"- Spend avoided, against the holdout: {_text(dollars(found.usd_avoided))}.")
-    return [*lines, *(f"- {_text(note)}" for note in found.notes)]
+    return [*lines, *(f"- {_text(note)}" for note in findings(applied))]
 
 
 def _row(name: str, side: Side) -> str:
@@ -89,7 +89,10 @@ def _row(name: str, side: Side) -> str:
         number(side.units),
         shown(side.share, percent),
         f"{shown(side.low, percent)} to {shown(side.high, percent)}",
+        shown(side.served, percent),
         shown(side.failure_rate, percent),
+        shown(side.seconds, elapsed),
+        shown(side.steps, "{:.1f}".format),
         shown(side.cost_usd, dollars),
         shown(side.score, "{:.2f}".format),
     )

@@ -62,6 +62,7 @@ class Counts(Comparison):
     decline: Cusum = field(default_factory=Cusum)  # that those have begun since the verdict
     excess: dict[str, Mean] = field(default_factory=dict)  # by measure: treated runs' share of slow or costly events
     ignored: Mean = field(default_factory=Mean)  # treated runs whose switched calls the first model answered
+    refused: Mean = field(default_factory=Mean)  # and those in which a provider refused the changed request
     recovery: Cusum = field(default_factory=Cusum)  # of the fault itself, apart from the cure
     lopsided: Bet = field(default_factory=Bet)  # that fewer treated units start than the split assigns
     judged: bool = False  # it has had a verdict, and is now only monitored
@@ -148,6 +149,7 @@ class Counts(Comparison):
             self.decline = Cusum()
 
     def _note_treated_run(self, run: ObservedRun) -> None:
+        self.refused.add(run.lists(names.REFUSED_LEASES, self.lease_id))
         if run.switch_ignored is not None:
             self.ignored.add(run.switch_ignored)
         worst: dict[str, float] = {}

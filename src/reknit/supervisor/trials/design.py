@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from math import log
 from typing import Final
 
@@ -79,9 +80,7 @@ def design_trial(
         deadline=now + deadline,
         expires_at=now + seconds,
         seconds=seconds,
-        judgement=Judgement(
-            design="holdout" if holdout else "before_after", before=before, run_ids=example_runs(alarm)
-        ),
+        judgement=Judgement(design="holdout" if holdout else "before_after", run_ids=example_runs(alarm)),
     )
     guarded = spec.kind.applied_by == "guard"
     counts = Counts(
@@ -107,9 +106,10 @@ def design_trial(
     )
     scores = dict.fromkeys(name for run in runs for name in run.scores)
     counts.outcomes = {name: _outcome(name, runs, alarm, counts.stops_runs) for name in (SUCCESS, *list(scores)[:10])}
-    _note_service_before(counts, runs, alarm, aggregator.baseline)
+    served = _note_service_before(counts, runs, alarm, aggregator.baseline)
     _note_prices_before(counts, alarm, aggregator.baseline)
-    return applied, counts
+    judgement = replace(applied.judgement, before=replace(before, served=served))
+    return replace(applied, judgement=judgement), counts
 
 
 def too_few_sessions(runs: Sequence[ObservedRun]) -> bool:
@@ -123,16 +123,18 @@ def example_runs(alarm: Alarm) -> tuple[str, ...]:
     return tuple(run.id for run in alarm.bad_runs[-10:])
 
 
-def _note_service_before(counts: Counts, runs: Sequence[ObservedRun], alarm: Alarm, baseline: Baseline) -> None:
-    """Fix how well users were served under the fault, and in what ways they were not."""
+def _note_service_before(counts: Counts, runs: Sequence[ObservedRun], alarm: Alarm, baseline: Baseline) -> float | None:
+    """Fix how well users were served under the fault, and in what ways they were not. Gives the share served."""
     spared = _mean(bool(failures(run)) for run in runs if run.closing and not run.suffered(alarm.key))
     counts.by_signs.healthy = _stand_in(spared)
     ended = [run for run in alarm.runs if run.closing]
     for outcome, scored in ((counts.by_signs, False), (counts.with_scores, True)):
         _set_before(outcome, _mean(counts.loss_of(run, baseline, scored=scored).harm for run in ended))
+    served = _mean(1 - counts.loss_of(run, baseline, scored=True).loss for run in ended)
     struck = [run for run in ended if run.suffered(alarm.key)]
     reasons = Counter(reason for run in struck for reason in counts.loss_of(run, baseline).reasons)
     counts.fault_reasons = [reason for reason, count in reasons.most_common(20) if count >= len(struck) / 4]
+    return served.value
 
 
 def _note_prices_before(counts: Counts, alarm: Alarm, baseline: Baseline) -> None:

@@ -58,4 +58,6 @@ def _notes(applied: AppliedCure, counts: Counts) -> tuple[str, ...]:
         notes.append(f"{counts.overdue} overdue runs were counted as bad.")
     if applied.kind.changes_model and counts.ignored.total:
         notes.append(f"The switch may not be happening: {wording.ignored(counts)}.")
+    if counts.refused.total:
+        notes.append(f"Some runs went without the cure: {wording.refused(counts)}.")
     return tuple(notes)

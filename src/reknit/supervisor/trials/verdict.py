@@ -92,8 +92,8 @@ class _Rules:
             return "harmful", harm
         if counts.began is None:
             return None, "The action has not been delivered."
-        if self.was_ignored() and counts.ignored.count >= _ENOUGH_REPLIES:
-            return "failed", f"The cure did not happen: {wording.ignored(counts)}."
+        if (why := self.why_unseen()) and max(counts.ignored.total, counts.refused.total) >= _ENOUGH_REPLIES:
+            return "failed", f"The cure did not happen: {why}."
         found: Finding | None = None
         if self.cured(counts.served):
             found = self.healed_unless(f"{self.figures(counts.served)}, under the limit of {percent(counts.limit)}")
@@ -143,16 +143,17 @@ class _Rules:
         is_throughout = (new.drop.value or 0.0) >= MARGINS[-1]
         return self.settled and not self.counts.stops_runs and is_throughout and new.dropped.evidence >= PROOF
 
-    def was_ignored(self) -> bool:
-        """Whether replies say that the first model still answers, with nothing to show otherwise.
+    def why_unseen(self) -> str | None:
+        """What shows that the cure is not happening: providers refuse it, or the first model still answers.
 
         Another deployment of the same model replies in the same name. A holdout can prove that such a switch mended
         errors or slowness, but not cost, which is worked out from the name.
         """
         counts = self.counts
-        if not self.applied.kind.changes_model or (counts.ignored.value or 0) <= 0.5:
-            return False
-        return not self.randomised or counts.aim == "usd"
+        if (counts.refused.value or 0) > 0.5:
+            return wording.refused(counts)
+        is_ignored = self.applied.kind.changes_model and (counts.ignored.value or 0) > 0.5
+        return wording.ignored(counts) if is_ignored and (not self.randomised or counts.aim == "usd") else None
 
     def cured(self, measured: Reading) -> bool:
         """Under the limit, and because of the cure."""
@@ -194,8 +195,8 @@ class _Rules:
         counts = self.counts
         if counts.lopsided.evidence >= PROOF:
             return "far fewer treated units are starting than the split assigns"
-        if self.was_ignored():
-            return wording.ignored(counts)
+        if why := self.why_unseen():
+            return why
         if counts.has_endings and not (_has_held(counts.by_signs) and _has_held(counts.users_served)):
             return "users are not shown to be served as well as in healthy times"
         if max(self.coverage.drop_by_run, self.coverage.drop_by_session) >= MARGINS[-1]:

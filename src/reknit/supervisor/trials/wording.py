@@ -61,6 +61,12 @@ def ignored(counts: Counts) -> str:
     return f"the replies in {runs.total:.0f} of {runs.count} treated runs named the first model"
 
 
+def refused(counts: Counts) -> str:
+    """That providers will not take the requests that the cure has changed."""
+    runs = counts.refused
+    return f"the provider refused the changed request in {runs.total:.0f} of {runs.count} treated runs"
+
+
 def checks(comparison: Comparison) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """What a verdict has looked at, and what it could not."""
     score = comparison.usual_score

@@ -1,0 +1,200 @@
+"""A verdict is about what users got: a cure that moves the failure elsewhere is not `healed`."""
+
+from dataclasses import replace
+
+import pytest
+
+from reknit.protocol import names, signs
+from reknit.protocol.leases import Lease, Start, held_out
+from reknit.supervisor.incidents.report import markdown
+from testkit.simulated import behaviours as agent
+from testkit.simulated.world import Call, Ending, World
+from testkit.worlds.choices import Choices
+from testkit.worlds.play import play
+from tests.supervisor.worlds import judged, opened, sick
+
+TOOL = {"fault_name": "tool errors", "cure": "break_circuit"}
+SLOW = {"fault_name": "slow model", "fault_share": 1.0}
+MOVED = {
+    "users time out": Choices(effect_name="hangs", harm_share=0.75, has_deadline=True, scores="every run"),
+    "it fails fast": Choices(effect_name="fails fast", on_error="apologises", **SLOW),
+    "an empty fallback": Choices(effect_name="blanks", on_error="retries", **TOOL),
+    "an error in disguise": Choices(effect_name="blanks", variant=3, on_error="retries", **TOOL),
+    "a heavy session fails": Choices(effect_name="hurts one group", sessions="heavy tenant", variant=1, **TOOL),
+    "more steps": Choices(effect_name="takes more steps", scores="every run", **SLOW),
+    "the switch is ignored": Choices(effect_name="is ignored", fault_name="cost spike", fault_share=1.0),
+}
+SLOW_MODEL = agent.live("slow_calls", agent.SWITCH)
+
+
+def notices(world):
+    return [notice.body["text"] for notice in world.told("notice")]
+
+
+@pytest.mark.parametrize("case", MOVED)
+def test_a_cure_that_moves_the_failure_is_taken_back(case):
+    outcome, world = play(MOVED[case])
+    assert set(outcome.verdicts) in ({"harmful"}, {"failed"})
+    assert not any(incident.in_force for incident in world.incidents)
+
+
+def test_with_no_scores_the_verdict_says_what_it_could_not_see():
+    _, world = play(Choices(effect_name="answers wrongly"))
+    [incident] = world.incidents
+    found = incident.treatments[0].judgement
+    assert found.verdict == "healed"
+    assert "Answers were not checked" in found.reason
+    assert found.unchecked == ("whether answers are right",)
+    assert "Not checked: whether answers are right." in markdown(incident)
+
+
+def test_with_no_scores_a_fallback_sends_a_notice():
+    world = sick()
+    judged(world)
+    assert "check the answers" in notices(world)[0]
+
+
+def slow_model(cured):
+    def behave(world, cures):
+        return cured(world) if cures else Ending(models=[Call(seconds=2 if world.fault else 0.3)])
+
+    return sick(behave, SLOW_MODEL)
+
+
+def test_runs_that_are_cancelled_count_with_a_guard_that_stamps_no_signs():
+    def cured(world):
+        return Ending(models=[Call()], attributes={names.BLAMELESS: "cancelled"} if world.chance(0.5) else {})
+
+    found = judged(slow_model(cured)).treatments[0].judgement
+    assert found.verdict == "harmful"
+    assert "answer was cancelled" in found.reason
+
+
+def test_users_who_leave_as_often_as_ever_are_no_fault_of_the_cure():
+    def behave(world, cures):
+        stamps = {names.BLAMELESS: "cancelled"} if world.chance(0.3) else {}
+        return replace(agent.sick_tool()(world, cures), attributes=stamps)
+
+    assert judged(sick(behave)).verdict == "healed"
+
+
+@pytest.mark.parametrize(("empty_under_cure", "healed"), [(0.3, True), (1.0, False)])
+def test_an_empty_result_counts_as_far_as_it_exceeds_the_healthy_share(empty_under_cure, healed):
+    def behave(world, cures):
+        failed = world.fault and not cures and world.chance(0.5)
+        empty = not failed and world.chance(empty_under_cure if cures else 0.3)
+        return Ending(tools=[Call(failed, attributes={signs.RESULT: signs.EMPTY} if empty else {})])
+
+    assert (judged(sick(behave)).verdict == "healed") == healed
+
+
+def test_quicker_calls_in_a_slower_run_have_failed():
+    world = slow_model(lambda world: Ending(models=[Call(seconds=0.3)] * 12))
+    found = judged(world).treatments[0].judgement
+    assert (found.verdict, world.leases) == ("failed", {})
+    assert "no quicker" in found.reason
+    assert (found.treated.steps, found.holdout.steps) == (12, 1)
+
+
+def test_where_users_were_not_served_a_dearer_cure_heals_and_states_its_price():
+    def behave(world, cures):
+        return replace(agent.provider_down(world, cures), cost=0.03 if cures else 0.01)
+
+    world = sick(behave, agent.live("model_errors", agent.SWITCH))
+    found = judged(world).treatments[0].judgement
+    assert found.verdict == "healed"
+    assert "A run costs $0.0300, 3.0 times as much as in healthy times." in found.reason
+    world.run(30)
+    assert sum("over the limit of 20% for cost_spike" in text for text in notices(world)) == 1
+
+
+@pytest.mark.parametrize(("answered", "verdict"), [("small-2024-07-18", "healed"), ("large-2024-11-20", "failed")])
+def test_a_saving_counts_only_if_the_reply_names_the_cheaper_model(answered, verdict):
+    def behave(world, cures):
+        reply = {names.REQUEST_MODEL: "small", names.RESPONSE_MODEL: answered} if cures else {}
+        return replace(agent.costly(None)(world, cures), models=[Call(attributes=reply)])
+
+    assert judged(sick(behave, agent.CHEAPER)).verdict == verdict
+
+
+def test_a_cure_whose_requests_are_refused_has_failed():
+    def behave(world, cures):
+        refused = {names.REFUSED_LEASES: ",".join(lease.id for lease in cures.values())}
+        return replace(agent.costly(None)(world, cures), attributes=refused)
+
+    found = judged(sick(behave, agent.CHEAPER)).treatments[0].judgement
+    assert (found.verdict, "provider refused" in found.reason) == ("failed", True)
+
+
+def test_a_service_with_no_guard_is_offered_none_of_a_guards_cures():
+    world = World(agent.sick_tool(), agent.CIRCUIT)
+    add = world.source.add
+
+    def from_another_instrumentor(span, now):
+        add(
+            replace(span, attributes={key: value for key, value in span.attributes.items() if key != names.RUN_ID}), now
+        )
+
+    world.source.add = from_another_instrumentor
+    world.pulling = False
+    world.warm_up().fault = True
+    incident = opened(world)
+    assert (incident.cure, incident.proposal) == (None, None)
+    assert "break_circuit needs a guard in support" in incident.refusal
+
+
+def pool_of_four(**options):
+    world = World(agent.sick_tool(1.0), agent.CIRCUIT, **options)
+    world.session = lambda: f"worker-{world.random.randrange(4)}"
+    world.warm_up().fault = True
+    return world
+
+
+@pytest.mark.parametrize("blip", [4, 30])
+def test_with_a_fixed_pool_of_sessions_the_circuit_closes_after_a_blip(blip):
+    world = pool_of_four()
+    world.run(blip)
+    assert [lease.by_run for lease, _ in world.leases.values()] == [True]
+    world.fault = False
+    assert world.run(120, until=lambda: not world.leases)
+    assert world.told("page") == []
+
+
+def test_guards_that_cannot_split_by_run_are_compared_before_with_after(monkeypatch):
+    under = Start.under
+    monkeypatch.setattr(Start, "under", lambda *start: replace(under(*start), by_run=()))
+    monkeypatch.setattr(Lease, "holds_out", lambda lease, _, session: held_out(lease.id, session, lease.holdout))
+    found = judged(pool_of_four()).treatments[0].judgement
+    assert (found.verdict, found.design) == ("healed", "before_after")
+
+
+def test_thin_traffic_gets_a_probe_so_that_the_cure_ends_with_the_fault():
+    world = sick(agent.sick_tool(0.9), rate=1 / 300)
+    world.step = 120
+    assert judged(world, 86400).treatments[0].judgement.design == "before_after"
+    assert [lease.holdout for lease, _ in world.leases.values()] == [0.05]
+
+
+def test_a_heavy_session_that_comes_after_the_verdict_and_fails_under_the_cure():
+    def behave(world, cures):
+        return replace(agent.sick_tool()(world, cures), failed=bool(cures) and world.current == "tenant")
+
+    def session():
+        world.current = "tenant" if world.verdicts and world.chance(0.7) else f"chat-{world.now}"
+        return world.current
+
+    world = World(behave, agent.CIRCUIT)
+    world.session = session
+    world.warm_up().fault = True
+    judged(world, count=2)
+    assert (world.verdicts, world.leases) == (["healed", "harmful"], {})
+
+
+def test_healed_is_withdrawn_when_answers_go_bad_under_a_total_outage():
+    def behave(world, cures):
+        stamps = {signs.RUN_SERVED: False, signs.RUN_UNSERVED: signs.BAD_ANSWER} if cures and world.verdicts else {}
+        return replace(agent.provider_down(world, cures), attributes=stamps)
+
+    world = sick(behave, agent.live("model_errors", agent.SWITCH))
+    [applied] = judged(world, count=2).treatments
+    assert (world.verdicts, applied.earlier_trials[0].verdict) == (["healed", "failed"], "healed")
