@@ -246,3 +246,10 @@ def test_a_collector_that_asks_for_deltas_gets_them(supervisor, monkeypatch):
     delta, total = (one.metrics["reknit.tool.duration"].histogram for one in (collector, supervisor))
     assert (delta.aggregation_temporality, delta.data_points[0].count) == (1, 1)
     assert (total.aggregation_temporality, total.data_points[0].count) == (2, 4)
+
+
+def test_too_many_attributes_do_not_cost_a_run_its_span(guarded):
+    with reknit.run("job", session="chat") as run:
+        run.set(**{f"pages{number}": ["x" * 4096] * 128 for number in range(41)}, **{names.SESSION: 5}, tier="gold")
+    [span] = guarded.flushed()
+    assert (span[names.SESSION], span["tier"], span.raw.ByteSize() < 2**21) == ("chat", "gold", True)

@@ -3,6 +3,8 @@
 from typing import Any, Final
 
 from reknit.guard import runs
+from reknit.guard.large_values import is_large
+from reknit.guard.telemetry.spans import attribute
 from reknit.protocol import names
 
 _RESERVED: Final = frozenset({names.KIND, names.RUN_ID, names.RUN_NAME, names.SESSION, names.TREATED, names.HOLDOUT})
@@ -40,6 +42,8 @@ class Run:
         for key, value in attributes.items():
             if key in _RESERVED:
                 self._state.guard.warn(f"run.set cannot change {key}, which the guard sets")
+            elif is_large([self._state.span.attributes, attribute(value)]):  # a receiver would refuse the whole span
+                self._state.guard.warn("run.set keeps about a megabyte of attributes on a run, and drops the rest")
             else:
                 self._state.span.set_attribute(key, value)
 

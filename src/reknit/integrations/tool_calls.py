@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, Final, Self, TypeVar
 
 from reknit.common.coroutines import wait_for
-from reknit.guard import outcomes
+from reknit.guard import outcomes, state
 from reknit.guard.active import active_guard
 from reknit.guard.errors import CircuitOpen, ReknitError
 from reknit.guard.telemetry.spans import text
@@ -51,13 +51,12 @@ class FrameworkToolCall:
 
 def read(kind: Callable[..., R], *args: Any) -> R | None:
     """Make a `kind` from the framework's objects. None if the guard is off or they are not as expected."""
-    guard = active_guard()
-    if not guard.on:
+    if not (state.guard.on or active_guard().on):
         return None
     try:
         return kind(*args)
     except Exception as error:
-        guard.fault("reading a tool call of a framework", error)
+        active_guard().fault("reading a tool call of a framework", error)
         return None
 
 

@@ -95,7 +95,7 @@ def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False
             aim ^= part
         elif role == "other" and not read_only:
             gist ^= hash((name, written.translate(None, b"0123456789.")))
-    return CallFingerprint(exact, gist, aim)
+    return tuple.__new__(CallFingerprint, (exact, gist, aim))  # its own constructor is Python, and slow
 
 
 def failure(said: Any) -> Failure:
@@ -142,11 +142,12 @@ class Loops:
         related = hash((call.aim, outcome, 2))
         stale = similar in self._seen
         if outcome is None or related not in self._seen:
-            self._staleness = 0
-            self._blocks = 0
-            self._nudged = False
-            self._repeated.clear()
-            self._varied.clear()
+            if self._repeated or self._varied:  # or else there is nothing to clear
+                self._staleness = 0
+                self._blocks = 0
+                self._nudged = False
+                self._repeated.clear()
+                self._varied.clear()
         elif not stale:
             self._staleness = max(self._staleness + _REWORDING, 0)
         elif exact in self._seen:
@@ -157,8 +158,7 @@ class Loops:
             self._varied.add(call.gist)
         if len(self._seen) > 6 * _MEMORY:
             self._seen = dict.fromkeys(list(self._seen)[-3 * _MEMORY :])
-        for seen in (exact, similar, related):
-            self._seen[seen] = None
+        self._seen[exact] = self._seen[similar] = self._seen[related] = None
 
         if self._staleness < _NUDGE_AT:
             return None

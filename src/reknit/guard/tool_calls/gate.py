@@ -15,12 +15,12 @@ from typing import Any, Final, Self
 
 from reknit.common.coroutines import Steps, run_steps, run_steps_async
 from reknit.cures import cure_named
-from reknit.guard import outcomes
+from reknit.guard import outcomes, state
 from reknit.guard.active import active_guard
 from reknit.guard.calls import Call
 from reknit.guard.errors import CircuitOpen, LoopDetected, ReknitError
 from reknit.guard.limits import loops
-from reknit.guard.runs import Frame
+from reknit.guard.runs import Frame, current
 from reknit.guard.state import GuardState, ToolOptions
 from reknit.guard.telemetry.spans import captured
 from reknit.protocol import names, signs
@@ -269,6 +269,9 @@ async def begin_async(
 def _admitted(
     name: str, arguments: Mapping[str, Any], options: ToolOptions | None, frame: Frame | None, owner: GuardState | None
 ) -> ToolCall | None:
+    here = current.get() if frame is None else None
+    if here is not None and here.run.guard is state.guard and here.run.ended is None and state.guard.on:
+        return ToolCall(state.guard, name, arguments, options, here)  # the usual case, for which one look is enough
     if frame is not None and (frame.detached or frame.run.guard.standalone):
         guard = frame.run.guard
     else:

@@ -116,4 +116,4 @@ def _from_model(tool: Any, given: dict[str, Any]) -> Mapping[str, Any]:
             _model_arguments.clear()
         kept = tuple(tool._filter_injected_args(given))
         _model_arguments[shape] = kept
-    return {name: given[name] for name in kept}
+    return given.copy() if len(kept) == len(given) else {name: given[name] for name in kept}
