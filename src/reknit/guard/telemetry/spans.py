@@ -11,7 +11,7 @@ from itertools import islice
 from numbers import Integral, Real
 from random import Random
 from time import time_ns
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import msgspec
 from opentelemetry import context, trace
@@ -69,7 +69,7 @@ class LiveSpan(trace.Span):
         self.trace_id: int
         self.parent_id: int | None
         if parent is None:
-            parent = _otel_context.get().get(_SPAN_KEY)  # type: ignore[assignment]
+            parent = cast("trace.Span | None", _otel_context.get().get(_SPAN_KEY))
             if type(parent) is CurrentSpan:
                 # A thread that a run once started is not in its trace for ever.
                 parent = trace.INVALID_SPAN if parent.span.ended else parent.span
