@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
 from reknit.evidence.recorded_signs import add_answer_signs, sign_of_recorded
 from reknit.formats import Usage, mentions_overflow
+from reknit.formats.faults import is_outage
 from reknit.formats.prices import listed_price
 from reknit.protocol import names, signs
 from reknit.protocol.records import Attributes, Span
@@ -331,6 +332,8 @@ def _blameless(span: Span, kind: str | None) -> str | None:
         if any(map(pattern.match, texts)):
             return reason
     if kind != _MODEL or any("RateLimit" in text or text == "429" for text in texts):  # "too many tokens" a minute
+        return None
+    if any(map(is_outage, texts)):
         return None
     if any(mentions_overflow(text) for text in texts):
         return "overflow"
