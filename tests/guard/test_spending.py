@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import anthropic
 import groq
+import grpc
 import httpx
 import httpx2
 import openai
@@ -193,3 +194,10 @@ def test_a_call_that_cannot_be_counted_has_no_cost_and_a_budget_refuses_it(super
         send(f"{provider.url}/api/chat", {"model": "free"})
     runs = [(run.attributes.get(names.RUN_COST), run[names.RUN_MODEL_CALLS]) for run in supervisor.flushed("run")]
     assert (runs, len(provider.requests)) == ([(None, 1), (0, 1), (0, 1)], 3)
+
+
+def test_a_budget_refuses_a_model_call_over_grpc(guarded, provider):
+    with grpc.insecure_channel(provider.url.removeprefix("http://")) as channel:
+        generate = channel.unary_unary("/google.ai.generativelanguage.v1beta.GenerativeService/GenerateContent")
+        with pytest.raises(BudgetExceeded, match="cannot be counted"), reknit.run("answer", budget_usd=1):
+            generate(b"", timeout=5)
