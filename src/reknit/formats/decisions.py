@@ -30,7 +30,8 @@ class DecisionsFormat(ResponsesFormat):
 
     def read_usage(self, counts: Any) -> Usage | None:
         """The usage. Its output is not billed, so it is whole without that."""
-        return super().read_usage({"output_tokens": 0, **members_of(counts)})
+        members = members_of(counts)
+        return super().read_usage({**members, "output_tokens": members.get("output_tokens") or 0})
 
     def read_answer(self, response: Any) -> Answer | None:
         """An answer with no text, which is a refusal if every question was refused."""

@@ -23,8 +23,8 @@ class ResponsesFormat(RoleContentFormat):
     history_key = "input"
     answer_key = "output"
     system_key = "instructions"
-    prompt_keys = ("input", "instructions", "tools", "text")  # `text` has the answer's schema, billed as input
-    usage_marks = ("input_tokens_details", "total_tokens")
+    prompt_keys: tuple[str, ...] = ("input", "instructions", "tools", "text")  # `text` has the answer's schema
+    usage_marks: tuple[str, ...] = ("input_tokens_details", "total_tokens")
     media_types = frozenset(
         {"input_image", "input_audio", "input_file", "computer_screenshot", "image_generation_call", "image", "file"}
     )

@@ -29,6 +29,9 @@ _BOUND_SETTINGS: Final = (
 )
 _DEPLOYMENT: Final = re.compile(r"(?<=/deployments/)[^/]+")  # Azure chooses the model by this, whatever the body says
 _REASONING_MODEL: Final = re.compile(r"(openai/)?(o\d|gpt-([5-9]|\d\d)(?!5-turbo))")  # OpenAI's
+_CACHE_KEYS: Final = frozenset(
+    {"cache_read_input_tokens", "cache_creation_input_tokens", "prompt_cache_hit_tokens", "cached_tokens"}
+)
 _SAMPLING: Final = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs")
 _BAD_REQUEST_CODES: Final = ("invalid_", "image_", "unsupported_", "empty_image", "failed_to_download_image")
 _SETTINGS: Final = frozenset(
@@ -311,6 +314,8 @@ def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key:
     output = count(members.get(output_key))
     if input is None or output is None:
         return None
+    if members.get(details_key) is None and _CACHE_KEYS.isdisjoint(members):
+        return Usage(input, max(output, (count(members.get("total_tokens")) or 0) - input))
     details = members_of(members.get(details_key))
     # Gateways and other providers have names of their own for the cache.
     read = (

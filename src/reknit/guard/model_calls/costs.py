@@ -103,6 +103,8 @@ def learn_model(request: OutgoingRequest, run: RunState, usage: Usage, answered_
     facts.answered_by = answered_by or facts.answered_by
     if usage.tier is not None and request.format.billing_tier(request.wire.body) is None:
         facts.tier = usage.tier
+    if request.cap is not None and usage.output > request.cap and not (usage.estimated or usage.parts):
+        request.guard.warn(f"{request.model} wrote more than its cap, so a budget can be passed by its answers")
     output = max(usage.output, request.cap or 0) if request.was_cut else usage.output
     facts.note_answer(run.name, output)
     run.tally.longest_answer = max(run.tally.longest_answer, output)

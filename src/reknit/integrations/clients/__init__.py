@@ -24,7 +24,10 @@ PATCHES: Final = (
     _client("groq", ("1",)),
     Patch(
         "http",
-        tuple(PatchTarget(module, "clients.http") for module in _HTTP_LIBRARIES),
+        (
+            *(PatchTarget(module, "clients.http") for module in _HTTP_LIBRARIES),
+            *(PatchTarget(module, "clients.grpc_calls") for module in ("grpc._channel", "grpc.aio._channel")),
+        ),
         when_off="model calls that the guard cannot count go unnoticed, and count in no budget",
     ),
 )
