@@ -3,12 +3,15 @@
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 from reknit.formats import FORMATS, Usage, WireRequest, format_for, mentions_overflow, read_any_usage
+from reknit.formats.base import CONVERSATION
+from reknit.formats.invoke import INVOKE, INVOKED_CHAT, INVOKED_MESSAGES, INVOKED_NOVA
 from reknit.formats.trimming import trim
+from testkit.aws_events import aws_chunk, aws_event
 
 LONG = "word " * 400
 USED = Usage(input=120, output=7, cache_read=100)
@@ -28,6 +31,7 @@ class Sample:
     stream: Callable[[dict], list[bytes]]  # from the counts; the text is in the second part
     stream_error: bytes
     overflow: dict
+    answered_by: str | None = "first-1"  # Bedrock's responses do not say
 
 
 def event(**data):
@@ -43,6 +47,53 @@ def posted(path, history_key, cap_key):
         return WireRequest(path, {"model": "first", history_key: history, cap_key: 50, "stream": stream})
 
     return request
+
+
+def gemini_request(history, stream=False):
+    method = "streamGenerateContent" if stream else "generateContent"
+    return WireRequest(
+        f"/v1beta/models/first:{method}", {"contents": history, "generationConfig": {"maxOutputTokens": 50}}
+    )
+
+
+def gemini_says(text, counts, **candidate):
+    candidate["content"] = {"role": "model", "parts": [{"text": text}]}
+    return {"modelVersion": "first-1", "candidates": [candidate], "usageMetadata": counts}
+
+
+def converse_request(history, stream=False):
+    path = "/model/first/converse-stream" if stream else "/model/first/converse"
+    return WireRequest(path, {"messages": history, "inferenceConfig": {"maxTokens": 50}})
+
+
+def converse_events(counts):
+    return {
+        "messageStart": {"role": "assistant"},
+        "contentBlockDelta": {"contentBlockIndex": 0, "delta": {"text": LONG + "é"}},
+        "messageStop": {"stopReason": "end_turn"},
+        "metadata": {"usage": counts},
+    }
+
+
+def invoked(sample, events, **members):
+    """A format's sample as InvokeModel carries it."""
+
+    def request(history, stream=False):
+        path = "/model/first/invoke-with-response-stream" if stream else "/model/first/invoke"
+        return WireRequest(path, {"messages": history, **members})
+
+    return replace(
+        sample,
+        request=request,
+        stream=lambda counts: [aws_chunk(one) for one in events(counts)],
+        stream_error=SAMPLES["converse"].stream_error,
+        overflow={"message": TOO_LONG},
+        answered_by=None,
+    )
+
+
+def events_of(sample):
+    return lambda counts: [json.loads(one.partition(b"data:")[2]) for one in sample.stream(counts) if b"{" in one]
 
 
 SAMPLES = {
@@ -110,12 +161,76 @@ SAMPLES = {
         stream_error=event(type="error", error={"message": "overloaded"}),
         overflow={"type": "error", "error": {"type": "invalid_request_error", "message": TOO_LONG}},
     ),
+    "gemini": Sample(
+        request=gemini_request,
+        user=lambda text: {"role": "user", "parts": [{"text": text}]},
+        tool_turn=lambda id, result: [
+            {
+                "role": "model",
+                "parts": [
+                    {"text": "THOUGHT", "thought": True},
+                    {"functionCall": {"id": id, "name": "f", "args": {}}, "thoughtSignature": "THOUGHT"},
+                ],
+            },
+            {"role": "user", "parts": [{"functionResponse": {"id": id, "name": "f", "response": {"result": result}}}]},
+        ],
+        picture=lambda data: {"role": "user", "parts": [{"inlineData": {"mimeType": "image/png", "data": data}}]},
+        counts={
+            "promptTokenCount": 110,
+            "toolUsePromptTokenCount": 10,
+            "cachedContentTokenCount": 100,
+            "candidatesTokenCount": 3,
+            "thoughtsTokenCount": 4,
+        },
+        response=lambda counts: gemini_says(LONG, counts, finishReason="STOP"),
+        stream=lambda counts: [
+            event(**gemini_says("", {"promptTokenCount": 110})),
+            event(**gemini_says(LONG + "é", {"promptTokenCount": 110})),
+            event(**gemini_says("", counts, finishReason="STOP")),
+        ],
+        stream_error=event(error={"code": 503, "message": "overloaded", "status": "UNAVAILABLE"}),
+        overflow={
+            "error": {"message": "The input token count (2000) exceeds the maximum number of tokens allowed (1000)."}
+        },
+    ),
+    "converse": Sample(
+        request=converse_request,
+        user=lambda text: user([{"text": text}]),
+        tool_turn=lambda id, result: [
+            {
+                "role": "assistant",
+                "content": [
+                    {"reasoningContent": {"reasoningText": {"text": "THOUGHT", "signature": id[1:]}}},
+                    {"toolUse": {"toolUseId": id, "name": "f", "input": {}}},
+                ],
+            },
+            user([{"toolResult": {"toolUseId": id, "content": [{"json": {"found": result}}]}}]),
+        ],
+        picture=lambda data: user([{"image": {"format": "png", "source": {"bytes": data}}}]),
+        counts={"inputTokens": 20, "outputTokens": 7, "cacheReadInputTokens": 100},
+        response=lambda counts: {"output": {"message": {"content": [{"text": LONG}]}}, "usage": counts},
+        stream=lambda counts: [aws_event(*one) for one in converse_events(counts).items()],
+        stream_error=aws_event("serviceUnavailableException", {"message": "overloaded"}, "exception"),
+        overflow={"message": TOO_LONG},
+        answered_by=None,
+    ),
 }
+SAMPLES["invoke_messages"] = invoked(
+    SAMPLES["messages"], events_of(SAMPLES["messages"]), anthropic_version="bedrock-2023-05-31", max_tokens=50
+)
+SAMPLES["invoke_chat"] = invoked(SAMPLES["chat"], events_of(SAMPLES["chat"]), max_tokens=50)
+SAMPLES["invoke_nova"] = invoked(
+    SAMPLES["converse"],
+    lambda counts: [dict([one]) for one in converse_events(counts).items()],
+    inferenceConfig={"maxTokens": 50},
+)
+DIALECTS = (INVOKED_MESSAGES, INVOKED_CHAT, INVOKED_NOVA)
+CONVERSATIONS = [one for one in (*FORMATS.values(), *DIALECTS) if one.writes_text and one.operation == CONVERSATION]
 
 
-@pytest.fixture(params=[name for name, format in FORMATS.items() if format.writes_text])
+@pytest.fixture(params=CONVERSATIONS, ids=lambda format: format.name)
 def format(request):
-    return FORMATS[request.param]
+    return request.param
 
 
 @pytest.fixture
@@ -137,8 +252,8 @@ def conversation(sample):
 
 def test_it_alone_serves_its_path(format, conversation):
     for path in (conversation.path, f"/proxy{conversation.path}"):
-        assert [one for one in FORMATS.values() if one.serves(path)] == [format]
-        assert format_for(path) is format
+        assert [one for one in FORMATS.values() if one.serves(path)] == [INVOKE if format in DIALECTS else format]
+        assert format_for(path).dialect(conversation) is format
     assert not any(map(format.serves, ("/embeddings", "/threads/1/messages", f"{conversation.path}/count_tokens")))
 
 
@@ -198,7 +313,7 @@ def test_a_switch_changes_the_model_and_drops_its_reasoning(format, conversation
 
 def test_it_reads_a_response(format, sample):
     response = format.read_response(sample.response(sample.counts))
-    assert (response.usage, response.model, response.error) == (USED, "first-1", None)
+    assert (response.usage, response.model, response.error) == (USED, sample.answered_by, None)
     assert format.tokens_in(response.answer) >= 500
     assert read_any_usage(sample.counts) == USED
 
@@ -216,7 +331,7 @@ def test_a_stream_reads_the_same_however_it_is_split(format, sample, size):
     for start in range(0, len(content), size):
         reader.feed(content[start : start + size])
     assert reader.close() == USED
-    assert (reader.model, reader.complete, reader.error) == ("first-1", True, None)
+    assert (reader.model, reader.complete, reader.error) == (sample.answered_by, True, None)
 
 
 def test_a_stream_that_is_cut_short_gives_only_an_estimate(format, sample):
@@ -242,3 +357,52 @@ def test_it_knows_an_overflow(format, sample):
     assert format.share_that_fits(message) == pytest.approx(0.4)
     assert not format.is_overflow(500, message)
     assert not format.is_overflow(400, format.error_message("no such model"))
+
+
+def test_a_budget_can_cap_it(format, conversation):
+    capped = format.with_output_cap(conversation.body, format.cap_names(conversation)[0], 20)
+    assert format.output_cap(capped) == 20
+
+
+def test_a_stream_is_split_at_its_events(format, sample):
+    first, second = sample.stream(sample.counts)[:2]
+    reader = format.stream_reader()
+    assert reader.event_end(bytearray(first[:-2]), 0) is None
+    assert reader.event_end(bytearray(first + second), 0) == len(first)
+
+
+COUNTED = {"amazon-bedrock-invocationMetrics": {"inputTokenCount": 120, "outputTokenCount": 0}}
+# A path, a body and a response with 120 tokens, for each format that takes one input rather than a conversation.
+SINGLE_INPUTS = [
+    ("/embeddings", {"model": "first", "input": [LONG]}, {"usage": {"prompt_tokens": 120}}),
+    ("/embeddings", {"model": "first", "input": [[7] * 500]}, {"usage": {"total_tokens": 120}}),
+    (
+        "/v1beta/models/first:batchEmbedContents",
+        {"requests": [{"content": {"parts": [{"text": LONG}]}}]},
+        {"usageMetadata": {"promptTokenCount": 120}},
+    ),
+    (
+        "/v1/publishers/google/models/first-embedding:predict",
+        {"instances": [{"content": LONG}]},
+        {"predictions": [{"embeddings": {"statistics": {"token_count": 60}}}] * 2},
+    ),
+    ("/model/first-embed/invoke", {"inputText": LONG}, {"inputTextTokenCount": 120}),
+    ("/model/first/invoke", {"texts": [LONG], "input_type": "search_query"}, COUNTED),
+    ("/model/first/invoke", {"prompt": LONG}, COUNTED),
+    ("/model/first/invoke", {"inputText": LONG}, {"inputTextTokenCount": 120, "results": [{"tokenCount": 0}]}),
+]
+
+
+@pytest.mark.parametrize(("path", "body", "response"), SINGLE_INPUTS)
+def test_a_single_input_is_weighed_and_counted(path, body, response):
+    request = WireRequest(path, body)
+    format = format_for(path).dialect(request)
+    assert format.model(request).startswith("first")
+    assert 500 <= format.prompt_tokens(body) < 520
+    assert format.read_response(response).usage == Usage(120, 0)
+    assert format.read_response({}).usage is None
+    if format.writes_text:
+        assert format.prompt_tokens(trim(format, body, 200)) <= 200
+    else:
+        assert trim(format, body, 200) is body
+        assert "vectors" in format.model_obstacle(request, "second")

@@ -10,7 +10,8 @@ from reknit.guard.signs import prompts
 from reknit.guard.signs.stamping import SignStamper
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import signs
-from tests.formats.test_contract import LONG, SAMPLES, event
+from testkit.aws_events import aws_event
+from tests.formats.test_contract import CONVERSATIONS, LONG, SAMPLES, event
 
 SCHEMA = {"type": "object", "required": ["city"]}
 
@@ -90,12 +91,54 @@ class Messages:
         yield event(type="message_delta", delta={"stop_reason": self.finishes[finish]})
 
 
-WRITERS = {"chat": Chat(), "responses": Responses(), "messages": Messages()}
+class Gemini:
+    finishes = {signs.STOP: "STOP", signs.LENGTH: "MAX_TOKENS", signs.FILTERED: "SAFETY"}
+    tools = {"tools": [{"functionDeclarations": [{"name": "f", "parameters_json_schema": SCHEMA}]}]}
+    schema = {"generationConfig": {"responseMimeType": "application/json", "responseJsonSchema": SCHEMA}}
+
+    def with_system(self, body, text):
+        return {**body, "systemInstruction": {"parts": [{"text": text}]}}
+
+    def whole(self, text, calls, finish):
+        parts = [{"text": "Hm.", "thought": True}, {"text": text}]
+        parts += [{"functionCall": {"name": name, "args": json.loads(given)}} for name, given in calls if "}" in given]
+        reason = self.finishes[finish] if len(parts) == 2 + len(calls) else "MALFORMED_FUNCTION_CALL"
+        return {"candidates": [{"content": {"parts": parts}, "finishReason": reason}]}
+
+    def stream(self, text, calls, finish):
+        yield from (event(candidates=[{"content": {"parts": [{"text": piece}]}}]) for piece in pieces(text))
+        yield event(**self.whole("", calls, finish))
+
+
+class Converse:
+    finishes = {signs.STOP: "end_turn", signs.LENGTH: "max_tokens", signs.FILTERED: "guardrail_intervened"}
+    tools = {"toolConfig": {"tools": [{"toolSpec": {"name": "f", "inputSchema": {"json": SCHEMA}}}]}}
+    schema = {"outputConfig": {"textFormat": {"structure": {"jsonSchema": {"schema": json.dumps(SCHEMA)}}}}}
+
+    def with_system(self, body, text):
+        return {**body, "system": [{"text": text}, {"cachePoint": {"type": "default"}}]}
+
+    def whole(self, text, calls, finish):
+        blocks = [{"reasoningContent": {"reasoningText": {"text": "Hm."}}}, {"text": text}]
+        for name, given in calls:
+            blocks.append({"toolUse": {"name": name, "input": json.loads(given) if "}" in given else {}}})
+        return {"output": {"message": {"content": blocks}}, "stopReason": self.finishes[finish]}
+
+    def stream(self, text, calls, finish):
+        yield from (aws_event("contentBlockDelta", {"delta": {"text": piece}}) for piece in pieces(text))
+        for n, (name, given) in enumerate(calls, 1):
+            yield aws_event("contentBlockStart", {"contentBlockIndex": n, "start": {"toolUse": {"name": name}}})
+            for piece in pieces(given):
+                yield aws_event("contentBlockDelta", {"contentBlockIndex": n, "delta": {"toolUse": {"input": piece}}})
+        yield aws_event("messageStop", {"stopReason": self.finishes[finish]})
+
+
+WRITERS = {"chat": Chat(), "responses": Responses(), "messages": Messages(), "gemini": Gemini(), "converse": Converse()}
 OSLO = '{"city": "Oslo"}'
 HUGE = json.dumps({"city": "O" * 3 * KEPT_CHARACTERS})
 
 
-@pytest.fixture(params=[name for name, format in FORMATS.items() if format.writes_text])
+@pytest.fixture(params=[name for name, format in FORMATS.items() if format in CONVERSATIONS])
 def format(request):
     return FORMATS[request.param]
 
@@ -157,11 +200,9 @@ def test_it_tells_the_parts_of_a_prompt_apart(format):
     body = writer.with_system(body | writer.tools, "s" * 40)
     sizes = prompts.sizes(format, body)
     assert format.system_prompt(body) == "s" * 40
-    assert (sizes[signs.SYSTEM_TOKENS], sizes[signs.RESULTS_TOKENS], sizes[signs.RESULTS_BY_TOOL]) == (
-        10,
-        1000,
-        "f=1000",
-    )
+    assert sizes[signs.SYSTEM_TOKENS] == 10
+    assert 1000 <= sizes[signs.RESULTS_TOKENS] < 1010  # some formats wrap a result in an object
+    assert sizes[signs.RESULTS_BY_TOOL] == f"f={sizes[signs.RESULTS_TOKENS]}"
     assert 100 < sizes[signs.HISTORY_TOKENS] < 250
     assert 0 < sizes[signs.TOOLS_TOKENS] < 30
     assert list(format.settings(body).values()) == [50]

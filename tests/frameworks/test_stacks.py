@@ -25,6 +25,7 @@ ASK = {
     "openai-agents": lambda url: DRIVERS["agents-sdk"](search).run(),
     "pydantic-ai": lambda url: DRIVERS["pydantic-ai"](search).run(),
 }
+CHECKED_IN_PROVIDERS = {"google-genai", "bedrock"}
 
 
 @pytest.mark.parametrize("patch", ASK)
@@ -35,4 +36,4 @@ def test_a_row_is_true(guarded, model, patch):
 def test_every_library_has_a_row_and_every_row_is_checked():
     listed = {patch for row in stacks.rows().values() for patch in stacks.patches_in(row)}
     assert listed == {name for name, patch in auto.patches().items() if any(one.tested for one in patch.targets)}
-    assert stacks.rows().keys() == ASK.keys() | separate.DRIVERS.keys()
+    assert stacks.rows().keys() == ASK.keys() | separate.DRIVERS.keys() | CHECKED_IN_PROVIDERS

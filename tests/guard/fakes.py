@@ -33,16 +33,20 @@ def lease(cure, id="L1", seconds_left=600, holdout=0.0, target_kind="service", t
 class Server:
     """`answer(path, headers, body)` gives a status, a content type, and bytes or an iterable of them."""
 
+    reply_headers = {}
+
     def __init__(self, port=0):
-        answer = self.answer
+        server = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
-                status, kind, content = answer(self.path, self.headers, body)
+                status, kind, content = server.answer(self.path, self.headers, body)
                 self.send_response(status)
                 self.send_header("Content-Type", kind)
                 self.send_header("Retry-After-Ms", "1")
+                for name, value in server.reply_headers.items():
+                    self.send_header(name, value)
                 self.end_headers()
                 for chunk in [content] if isinstance(content, bytes) else content:
                     self.wfile.write(chunk)

@@ -260,8 +260,8 @@ def test_an_overflow_that_stays_surfaces(supervisor, provider, ask, allowed, cal
 
 def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch):
     monkeypatch.setattr(auto, "_problems", [])
-    provider.respond = lambda request: reply({"data": [{"embedding": [0.1]}]})
-    client.embeddings.create(model="text-embedding-3-small", input="Hi")
+    provider.respond = lambda request: reply({"data": []})
+    client.images.generate(model="gpt-image-1", prompt="A cat")
     client.responses.create(model="gpt-4o", input="Hi", tools=[{"type": "web_search"}])
     client.responses.connect()  # which opens nothing until it is entered
     patch = Patch("openai", (), when_off="")
@@ -269,8 +269,8 @@ def test_what_is_not_guarded_is_reported(guarded, provider, client, monkeypatch)
     monkeypatch.setattr("reknit.integrations.clients.requests.patch", lambda module: None)
     auto._apply(patch, PatchTarget("newer", "clients.requests", "openai", ("0",)), ModuleType("newer"))
     reknit.shutdown()
-    embeddings, hosted, socket, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings
-    assert "embeddings are not guarded" in embeddings
+    images, hosted, socket, moved, newer = next(pull for pull in guarded.pulls if pull.leaving).warnings
+    assert "generations are not guarded" in images
     assert "web_search runs at the provider" in hosted
     assert "WebSocket" in socket
     assert "could not be hooked" in moved

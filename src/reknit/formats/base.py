@@ -13,6 +13,11 @@ from reknit.formats.usage import CacheLife, Usage
 Body = Mapping[str, Any]
 Speaker = Literal["system", "user", "assistant", "result"]  # a result is a tool's
 
+# Kinds of call, as the GenAI conventions name them.
+CONVERSATION: Final = "chat"
+TEXT_COMPLETION: Final = "text_completion"
+EMBEDDING: Final = "embeddings"
+
 _MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
 
 
@@ -41,6 +46,7 @@ class WireFormat(ABC):
     name: str
     prompt_keys: tuple[str, ...]  # the members of a body that are billed as input
     usage_marks: tuple[str, ...]  # keys that tell its usage object from another format's
+    operation: str = CONVERSATION
     writes_text = True  # False for an API that gives a short result, with no stream and no cap
     price_list: str | None = None  # the provider in genai-prices, for an API with prices of its own
 
@@ -49,6 +55,10 @@ class WireFormat(ABC):
     @abstractmethod
     def serves(self, path: str) -> bool:
         """Whether a POST to this path, with or without the base address's own, is a call in this format."""
+
+    def dialect(self, request: WireRequest) -> "WireFormat":
+        """The format to follow this request in: itself, unless its path carries bodies of several formats."""
+        return self
 
     @abstractmethod
     def model(self, request: WireRequest) -> Any:
@@ -167,6 +177,10 @@ class WireFormat(ABC):
         return body
 
     # Switching
+
+    def model_obstacle(self, request: WireRequest, model: str) -> str | None:
+        """Why the request cannot go to this model, whatever its size."""
+        return None
 
     def switch_obstacle(self, body: Body, window: int | None) -> str | None:
         """Why the request cannot go to a model with this context window."""

@@ -73,10 +73,8 @@ class MessagesFormat(RoleContentFormat):
 
     def refused_thoughts(self, body: Body, message: str) -> list[int]:
         """The ids of the thinking from the message that the error names."""
-        if not _BOUND_ELSEWHERE.search(message):
-            return []
-        place = _PLACE.search(message)
-        later = self.messages(body)[int(place[1]) if place else 0 :]
+        first = first_misbound(message)
+        later = [] if first is None else self.messages(body)[first:]
         ids = (_thought_id(block) for one in later for block in _blocks(one))
         return [id for id in ids if id is not None]
 
@@ -201,6 +199,14 @@ class _EventReader(JsonEventReader):
         if usage is None or self.complete:
             return usage
         return usage._replace(output=max(usage.output, self.output_estimate), estimated=True)
+
+
+def first_misbound(message: str) -> int | None:
+    """The index of the message whose thinking an error says is bound to another history; None for any other error."""
+    if not _BOUND_ELSEWHERE.search(message):
+        return None
+    place = _PLACE.search(message)
+    return int(place[1]) if place else 0
 
 
 def _billed_apart(iterations: list[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:

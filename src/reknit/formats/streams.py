@@ -38,6 +38,11 @@ class StreamReader(ABC):
         return event
 
 
+def as_event(document: bytes) -> bytes:
+    """A JSON document as one server-sent event. Its line breaks can only be blank space."""
+    return b"data:" + document.replace(b"\n", b" ") + b"\n\n"
+
+
 class ServerSentEvents:
     """Splits the bytes of a `text/event-stream` into the contents of its `data:` lines."""
 

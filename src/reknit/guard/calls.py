@@ -23,6 +23,7 @@ class Call:
     """A call inside a run: the one of `frame`, or else the one under way, or else a run of its own."""
 
     ended = False
+    takes_step = True
     asks_for_label = False  # it is a model call with a cap of a few tokens
     reservation: Reservation | None = None
     costs_money = False
@@ -123,7 +124,7 @@ class Call:
                 return False
             self.reservation = Reservation(granted, tallies, now)
         for tally in tallies:
-            tally.steps += 1
+            tally.steps += self.takes_step
         return True
 
     def over(self, limit: Limit, why: str) -> BudgetExceeded | None:

@@ -19,20 +19,16 @@ DISABLE_VARIABLE: Final = "REKNIT_DISABLE_PATCHES"
 
 # Clients whose calls the guard does not see.
 UNCOVERED: Final = (
-    "google.genai",
     "google.generativeai",
     "mistralai",
     "cohere",
     "ollama",
-    "litellm",
     "vertexai",
     "xai_sdk",
     "together",
     "fireworks",
     "llama_cpp",
-    "langchain_aws",
     "langchain_huggingface",
-    "pydantic_ai.models.bedrock",
     "pydantic_ai.models.huggingface",
 )
 

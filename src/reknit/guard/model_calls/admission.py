@@ -5,6 +5,7 @@ from time import time_ns
 from typing import Final
 
 from reknit.formats import WireRequest
+from reknit.formats.base import EMBEDDING
 from reknit.guard.calls import Call
 from reknit.guard.errors import BudgetExceeded
 from reknit.guard.limits.allowance import allowance
@@ -43,20 +44,23 @@ class PendingModelCall(Call):
         asked = text(endpoint.format.model(wire) or "unknown")
         attributes = {
             names.KIND: names.MODEL_CALL,
-            names.OPERATION: "chat",
+            names.OPERATION: endpoint.format.operation,
             names.PROVIDER: endpoint.provider,
             names.MODEL: asked,
             names.REQUEST_MODEL: asked,
         }
-        super().__init__(guard, f"chat {asked}", attributes, frame)
+        super().__init__(guard, f"{endpoint.format.operation} {asked}", attributes, frame)
         self.request = OutgoingRequest(endpoint, wire, attempt, asked, self.run, self.span)
+        self.embeds = endpoint.format.operation == EMBEDDING
+        self.takes_step = not self.embeds  # indexing a thousand passages is no loop
         self.activate()
         self.check_latch()
         self.follow(asked)
         try:
-            self.request.apply_cures()
-            guard.signs.stamp_prompt(self.span, endpoint.format, wire.body, self.request.wire.body)
-            self.asks_for_label = asks_for_label(endpoint.format.output_cap(wire.body))
+            if not self.embeds:
+                self.request.apply_cures()
+                guard.signs.stamp_prompt(self.span, endpoint.format, wire.body, self.request.wire.body)
+            self.asks_for_label = self.embeds or asks_for_label(endpoint.format.output_cap(wire.body))
         except Exception as error:
             guard.fault("changing a request", error)
         self._admitted = self._seek_admission()

@@ -184,7 +184,7 @@ class ModelCall(PendingModelCall):
         """Take the call out of the count of steps, as the same request is to be sent again."""
         with self.guard.lock:
             for tally in self.tallies():
-                tally.steps -= 1
+                tally.steps -= self.takes_step
 
     def _record(self, usage: Usage | None, cost: float | None, answered_by: object) -> None:
         attributes = self.span.attributes
@@ -217,7 +217,7 @@ class ModelCall(PendingModelCall):
         run.input_tokens += usage.input
         run.output_tokens += usage.output
         prompt = max(part.usage.input for part in usage.parts) if usage.parts else usage.input
-        if run.largest_prompt is None or prompt > run.largest_prompt:
+        if not self.embeds and (run.largest_prompt is None or prompt > run.largest_prompt):
             run.largest_prompt = prompt
             if not run.overflowed:
                 run.largest_model = self.request.asked

@@ -61,7 +61,8 @@ class ModelExchange:
 
     def __init__(self, guard: GuardState, endpoint: Endpoint, request: WireRequest, frame: Frame | None = None) -> None:
         self._guard = guard
-        self._endpoint = endpoint
+        dialect = endpoint.format.dialect(request)
+        self._endpoint = endpoint if dialect is endpoint.format else endpoint._replace(format=dialect)
         self._request = request
         self._frame = frame
 

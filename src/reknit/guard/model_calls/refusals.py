@@ -15,7 +15,8 @@ _UNKNOWN_SETTING: Final = re.compile(
     re.IGNORECASE,
 )
 _ANY_CAP: Final = re.compile(
-    r"max_?(completion_?|output_?|new_?)?tokens|(output|completion) tokens|the (completion|output)\b", re.IGNORECASE
+    r"max_?(completion_?|output_?|new_?)?tokens|(output|completion|maximum) tokens|the (completion|output)\b",
+    re.IGNORECASE,
 )
 _NUMBER: Final = re.compile(r"(?<![\w.-])\d{3,7}(?![\w-])")
 _SMALLEST_LIMIT: Final = 1000  # tokens; a smaller number in an error is no model's longest answer

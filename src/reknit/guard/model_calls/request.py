@@ -2,6 +2,7 @@
 
 from reknit.cures import cure_named
 from reknit.formats import Body, WireRequest
+from reknit.formats.base import CONVERSATION
 from reknit.formats.prices import Price, listed_price
 from reknit.formats.trimming import trim
 from reknit.guard.model_calls.attempt import Attempt
@@ -52,7 +53,7 @@ class OutgoingRequest:
             self._trim_estimate(self.attempt.trim_to, "trim_on_overflow", None)
         for lease in leases:
             cure_named(lease.cure).route_request(self, lease)
-        if self.attempt.cured:
+        if self.attempt.cured and self.format.operation == CONVERSATION:
             self._add_notes()  # last, or a trim would take one for the latest request
 
     def _add_notes(self) -> None:
@@ -138,7 +139,8 @@ class OutgoingRequest:
     def switch(self, model: str, lease: Lease | None) -> None:
         """Address the request to another model, if that can take it. Without a lease, a budget has asked for it."""
         cure = "cheaper_model" if lease is None else lease.cure
-        if why := self.format.switch_obstacle(self.wire.body, self.window(model)):
+        format = self.format
+        if why := format.model_obstacle(self.wire, model) or format.switch_obstacle(self.wire.body, self.window(model)):
             details = {names.CURE: cure, names.CHANGE: f"not sent to {model}: {why}"}
             self._span.add_event("reknit.not_cured", details)
         elif model != self.model:

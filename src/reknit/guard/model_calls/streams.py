@@ -53,8 +53,10 @@ class ResponseStream:
             self._call.guard.fault("reading a stream", error)
         self._awaits_reader()
         if relay is None:
+            if self._reader.error:  # the client is about to raise it, and may never read or close the rest
+                self.finish()
             return chunk
-        if not self._reader.over:
+        if not (self._reader.over or self._reader.error):
             return relay.take(held=False)
         self.finish(whole=True)
         return relay.take(held=self._call.cut is None)

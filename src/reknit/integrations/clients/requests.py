@@ -26,6 +26,8 @@ from reknit.guard.model_calls.exchange import HttpStatusError, ModelExchange
 from reknit.guard.model_calls.unseen import is_billed_route, note_unseen_call
 from reknit.guard.state import GuardState
 from reknit.integrations.clients import CLIENTS
+from reknit.integrations.clients.clouds import endpoint_of
+from reknit.integrations.clients.exchanges import exchange_under_way
 from reknit.integrations.clients.sending import sending
 from reknit.integrations.clients.streams import follow
 
@@ -225,6 +227,8 @@ def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
         return None
     if under_way is not None and under_way[0] is options:  # a wrapper above has this very request
         return None
+    if exchange_under_way() is not None:
+        return None
     try:
         if options.method.lower() != "post":
             return None
@@ -271,7 +275,9 @@ def _route(client: Any, provider: str, path: str) -> _Route | None:
     if format is None:
         return None
     address = str(url)
-    found = _DEPLOYMENT.fullmatch(address) if format.name == "chat" else None  # other calls go by their body
-    route = _Route(url, path, Endpoint(format, provider, address), *(found.groups() if found else ("", "")))
+    found = (
+        _DEPLOYMENT.fullmatch(address) if format.name in ("chat", "embeddings") else None
+    )  # other calls go by their body
+    route = _Route(url, path, endpoint_of(client, provider, format, address), *(found.groups() if found else ("", "")))
     client._reknit_route = route
     return route

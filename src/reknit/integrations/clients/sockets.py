@@ -13,14 +13,16 @@ def patch(module: ModuleType) -> None:
     """Note an unseen call whenever a resource of this module opens a WebSocket."""
     name = module.__name__.rpartition(".")[2].title()
     for resource in (getattr(module, name), getattr(module, f"Async{name}")):
-        resource.connect = _reported(resource.connect)
+        resource.connect = reported(resource.connect, "openai")
 
 
-def _reported(original: Callable[..., Any]) -> Callable[..., Any]:
+def reported(original: Callable[..., Any], library: str) -> Callable[..., Any]:
+    """Wrap a library's method that opens a WebSocket to a model."""
+
     @wraps(original)
     def connect(*args: Any, **kwargs: Any) -> Any:
         if active_guard().on:
-            note_unseen_call(active_guard(), "openai calls over a WebSocket")
+            note_unseen_call(active_guard(), f"{library} calls over a WebSocket")
         return original(*args, **kwargs)
 
     return connect

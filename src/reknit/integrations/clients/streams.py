@@ -1,7 +1,7 @@
 """Show the guard an HTTP response that its caller reads later, and hand the caller what the guard passes on."""
 
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,26 +14,10 @@ def follow(response: Any, stream: ResponseStream) -> None:
     kind = type(response)
 
     def iter_bytes(*args: Any, **kwargs: Any) -> Iterator[bytes]:
-        with _reading(stream):
-            for chunk in kind.iter_bytes(response, *args, **kwargs):
-                if passed := stream.feed(chunk):
-                    yield passed
-                if stream.is_cut():
-                    break
-                stream.awaits_provider()
-        if rest := stream.end():
-            yield rest
+        return relayed(kind.iter_bytes(response, *args, **kwargs), stream)
 
-    async def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
-        with _reading(stream):
-            async for chunk in kind.aiter_bytes(response, *args, **kwargs):
-                if passed := stream.feed(chunk):
-                    yield passed
-                if stream.is_cut():
-                    break
-                stream.awaits_provider()
-        if rest := stream.end():
-            yield rest
+    def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+        return relayed_async(kind.aiter_bytes(response, *args, **kwargs), stream)
 
     def close() -> None:
         stream.abandon()
@@ -50,8 +34,35 @@ def follow(response: Any, stream: ResponseStream) -> None:
     weakref.finalize(response, stream.finish).atexit = False
 
 
+def relayed(chunks: Iterable[bytes], stream: ResponseStream) -> Iterator[bytes]:
+    """The bytes that the guard passes on, as it reads these. The call is settled when they end."""
+    with reading(stream):
+        for chunk in chunks:
+            if passed := stream.feed(chunk):
+                yield passed
+            if stream.is_cut():
+                break
+            stream.awaits_provider()
+    if rest := stream.end():
+        yield rest
+
+
+async def relayed_async(chunks: AsyncIterable[bytes], stream: ResponseStream) -> AsyncIterator[bytes]:
+    """`relayed`, for bytes that are awaited."""
+    with reading(stream):
+        async for chunk in chunks:
+            if passed := stream.feed(chunk):
+                yield passed
+            if stream.is_cut():
+                break
+            stream.awaits_provider()
+    if rest := stream.end():
+        yield rest
+
+
 @contextmanager
-def _reading(stream: ResponseStream) -> Iterator[None]:
+def reading(stream: ResponseStream) -> Iterator[None]:
+    """A block that reads a response, and settles its call if that is broken off."""
     stream.awaits_provider()
     try:
         yield

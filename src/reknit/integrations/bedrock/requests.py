@@ -1,0 +1,181 @@
+"""Drive the guard's model calls from botocore and aiobotocore. Calls to every other service pass straight through.
+
+`_make_api_call` is above the signing and the client's own retries, and covers clients made earlier.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial, wraps
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Final
+
+import msgspec
+
+from reknit.formats import WireRequest, bedrock
+from reknit.formats.converse import CONVERSE
+from reknit.formats.invoke import INVOKE, with_counts
+from reknit.formats.members import members_of, without
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.exchange import HttpStatusError
+from reknit.integrations.bedrock import PATCH, bodies
+from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
+
+_ACTIONS: Final = {
+    "Converse": "converse",
+    "ConverseStream": "converse-stream",
+    "InvokeModel": "invoke",
+    "InvokeModelWithResponseStream": "invoke-with-response-stream",
+}
+
+
+class _Unanswered(Exception):
+    """Ends the client's own retries after a try that may have been billed, so that the next is admitted afresh."""
+
+    def __init__(self, error: BaseException, status: int | None) -> None:
+        self.error = error
+        self.status = status
+
+
+def patch(module: ModuleType) -> None:
+    """Patch `botocore.client` or `aiobotocore.client`."""
+    endpoints = import_module(f"{module.__package__}.endpoint")
+    if module.__package__ == "botocore":
+        module.BaseClient._make_api_call = _sync(module.BaseClient._make_api_call)
+        endpoints.Endpoint._needs_retry = _sync_retry(endpoints.Endpoint._needs_retry)
+    else:
+        module.AioBaseClient._make_api_call = _async(module.AioBaseClient._make_api_call)
+        endpoints.AioEndpoint._needs_retry = _async_retry(endpoints.AioEndpoint._needs_retry)
+
+
+def _sync(send: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(send)
+    def make_api_call(client: Any, operation_name: str, api_params: Any) -> Any:
+        if not _is_guarded(client, operation_name, api_params):
+            return send(client, operation_name, api_params)
+        return _BedrockExchange(client, operation_name, api_params, send).run()
+
+    return make_api_call
+
+
+def _async(send: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(send)
+    async def make_api_call(client: Any, operation_name: str, api_params: Any) -> Any:
+        if not _is_guarded(client, operation_name, api_params):
+            return await send(client, operation_name, api_params)
+        return await _BedrockExchange(client, operation_name, api_params, send).run_async()
+
+    return make_api_call
+
+
+def _is_guarded(client: Any, operation: str, params: Any) -> bool:
+    if operation not in _ACTIONS or not PATCH.active() or exchange_under_way() is not None:
+        return False
+    return client.meta.service_model.service_name == "bedrock-runtime" and isinstance(params.get("modelId"), str)
+
+
+def _sync_retry(needs_retry: Callable[..., bool]) -> Callable[..., bool]:
+    @wraps(needs_retry)
+    def decide(endpoint: Any, attempts: int, *args: Any, **kwargs: Any) -> bool:
+        exchange = exchange_under_way()
+        if not isinstance(exchange, _BedrockExchange):
+            return needs_retry(endpoint, attempts, *args, **kwargs)
+        retries = needs_retry(endpoint, exchange.tries + attempts, *args, **kwargs)
+        return retries and exchange.allows_retry(attempts, *args, **kwargs)
+
+    return decide
+
+
+def _async_retry(needs_retry: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(needs_retry)
+    async def decide(endpoint: Any, attempts: int, *args: Any, **kwargs: Any) -> Any:
+        exchange = exchange_under_way()
+        if not isinstance(exchange, _BedrockExchange):
+            return await needs_retry(endpoint, attempts, *args, **kwargs)
+        retries = await needs_retry(endpoint, exchange.tries + attempts, *args, **kwargs)
+        return retries and exchange.allows_retry(attempts, *args, **kwargs)
+
+    return decide
+
+
+class _BedrockExchange(ClientExchange):
+    tries = 0  # that the client made for earlier calls of this request
+    _content: bytes | None = None  # of InvokeModel's whole response
+
+    def __init__(self, client: Any, operation: str, params: dict[str, Any], send: Callable[..., Any]) -> None:
+        self._operation = operation
+        self._invokes = operation.startswith("Invoke")
+        if self._invokes and hasattr(params.get("body"), "read"):
+            params = {**params, "body": params["body"].read()}
+        self._params = params
+        self._send = partial(send, client, operation)
+        body = _decoded(params.get("body")) if self._invokes else without(params, "modelId")
+        endpoint, path = _route(client.meta.endpoint_url, params["modelId"], operation)
+        super().__init__(endpoint, WireRequest(path, body))
+
+    def send(self, wire: WireRequest) -> Any:
+        result = self._send(self._params_of(wire))
+        if self._operation == "InvokeModel":
+            self._content = bodies.read_ahead(result["body"])
+        return result
+
+    async def send_async(self, wire: WireRequest) -> Any:
+        result = await self._send(self._params_of(wire))
+        if self._operation == "InvokeModel":
+            self._content = await bodies.read_ahead_async(result["body"])
+        return result
+
+    def _params_of(self, wire: WireRequest) -> dict[str, Any]:
+        if wire is self.request:
+            return self._params
+        model = bedrock.model_in(wire.path)
+        if not self._invokes:
+            return {**wire.body, "modelId": model}
+        if wire.body is self.request.body:  # which may not be JSON
+            return {**self._params, "modelId": model}
+        return {**self._params, "modelId": model, "body": msgspec.json.encode(wire.body)}
+
+    def accepts(self, result: Any) -> bool:
+        if self._operation == "Converse":
+            return not self.exchange.answered(result)
+        if self._operation == "InvokeModel":
+            headers = members_of(result.get("ResponseMetadata")).get("HTTPHeaders", {})
+            return not self.exchange.answered(with_counts(_decoded(self._content), headers))
+        events = result["body" if self._invokes else "stream"]
+        bodies.follow(events, self.exchange.streaming("application/vnd.amazon.eventstream"))
+        return True
+
+    def allows_retry(
+        self, attempts: int, operation_model: Any, request_dict: Any, response: Any = None, caught_exception: Any = None
+    ) -> bool:
+        """Count a retry that the client has decided on, or raise if it must first be admitted as a new call."""
+        status = response[0].status_code if response else None
+        if self.call.is_charged_unanswered(caught_exception, status):
+            self.tries += attempts
+            raise _Unanswered(caught_exception or HttpStatusError(status or 0, ""), status)
+        self.call.note_client_retry()
+        return True
+
+    def resends_after(self, error: BaseException) -> bool:
+        if isinstance(error, _Unanswered):
+            if not self.exchange.failed(error.error, error.status):
+                self.call.return_step()
+            return True
+        if type(error).__name__ == "ParamValidationError":  # botocore has refused it, as Bedrock would
+            return self.exchange.failed(error, 400)
+        response = members_of(getattr(error, "response", None))
+        status = members_of(response.get("ResponseMetadata")).get("HTTPStatusCode")
+        return self.exchange.failed(error, status, response.get("Error"))
+
+
+@lru_cache(maxsize=256)
+def _route(url: str, model: str, operation: str) -> tuple[Endpoint, str]:
+    format = INVOKE if operation.startswith("Invoke") else CONVERSE
+    return Endpoint(format, "aws.bedrock", url), bedrock.path_for(model, _ACTIONS[operation])
+
+
+def _decoded(content: Any) -> dict[str, Any]:
+    """The members of a JSON object. InvokeModel may carry any other bytes, which have none."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return msgspec.json.decode(content, type=dict[str, Any])
+    return {}

@@ -1,0 +1,78 @@
+"""Drive one request of any client through a `ModelExchange`, with or without `await`."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+import anyio
+
+from reknit.formats import WireRequest
+from reknit.guard.active import active_guard
+from reknit.guard.model_calls.call import ModelCall
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.exchange import ModelExchange
+from reknit.integrations.clients.sending import sending
+
+
+class ClientExchange(ABC):
+    """One request in a client's own terms. Each client has a subclass. No client below it counts the request again."""
+
+    call: ModelCall  # the latest
+
+    def __init__(self, endpoint: Endpoint, request: WireRequest) -> None:
+        self.guard = active_guard()
+        self.request = request
+        self.exchange = ModelExchange(self.guard, endpoint, request)
+
+    @abstractmethod
+    def send(self, wire: WireRequest) -> Any:
+        """Have the client send this, and give its result."""
+
+    async def send_async(self, wire: WireRequest) -> Any:
+        """`send`, for a client that is awaited."""
+        return await self.send(wire)
+
+    @abstractmethod
+    def accepts(self, result: Any) -> bool:
+        """Report the client's result to `exchange`. False if the request is to be sent again."""
+
+    @abstractmethod
+    def resends_after(self, error: BaseException) -> bool:
+        """Report the client's exception to `exchange`. True if the request is to be sent again."""
+
+    def run(self) -> Any:
+        """Make the request, and give the client's result."""
+        while True:
+            with self:
+                for pause in self.call.pauses(threading.get_ident()):
+                    time.sleep(pause)
+                result = self.send(self.call.request.wire)
+                if self.accepts(result):
+                    return result
+
+    async def run_async(self) -> Any:
+        """`run`, for a client that is awaited."""
+        while True:
+            with self:
+                for pause in self.call.pauses(None):
+                    await anyio.sleep(pause)
+                result = await self.send_async(self.call.request.wire)
+                if self.accepts(result):
+                    return result
+
+    def __enter__(self) -> None:
+        self.call = self.exchange.begin()
+        sending.set((self, None))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        sending.set(None)
+        return error is not None and self.resends_after(error)
+
+
+def exchange_under_way() -> ClientExchange | None:
+    """The request that a client above is sending here, and has counted. A task that outlives it has none."""
+    under_way = sending.get()
+    if under_way is None or not isinstance(under_way[0], ClientExchange) or under_way[0].call.ended:
+        return None
+    return under_way[0]
