@@ -234,9 +234,8 @@ def test_cures_to_model_calls_reach_the_framework(supervisor, framework, model, 
 
     model.decide = decide
     assert framework(search).run(way) == "Done."
-    # The model that was asked for might have room, so it is tried before anything is cut.
-    assert [request["model"] for request in model.requests][:3] == ["gpt-4o-mini", "gpt-4o-mini", "gpt-4o"]
-    assert [span.failed for span in supervisor.flushed("model")] == [False, True, True, False]
+    assert {request["model"] for request in model.requests} == {"gpt-4o-mini"}
+    assert [span.failed for span in supervisor.flushed("model")] == [False, True, False]
 
 
 def assert_apart(supervisor, count):

@@ -213,7 +213,7 @@ SPOILT = [
     (lambda content: b"SQLite format 3\0" * 9, "not a file that `reknit backup` wrote"),
     (repacked(lambda plain: plain[: plain.rindex(b"\x82\xa4type\xa4_End") - 4]), "rows are missing"),
     (repacked(lambda plain: plain.replace(b"backup 1", b"backup 2", 1)), "A later version"),
-    (repacked(lambda plain: plain.replace(b"0001", b"0099", 1)), "A later version"),
+    (repacked(lambda plain: plain.replace(schema.revisions()[-1].encode(), b"0099", 1)), "A later version"),
 ]
 
 

@@ -47,6 +47,8 @@ def may_be_cures_fault(request: OutgoingRequest, status: int | None, message: st
     """Whether the request might have been taken without what cures changed."""
     if not request.cures or request.attempt.trim_to is not None:  # the user's own is known to be too long
         return False
+    if request.guard.settings.trim_on_overflow and request.format.is_overflow(status, message):  # that comes first
+        return False
     if request.model != request.asked:
         return status in _BAD_REQUEST or status in _NO_SUCH_MODEL
     return request.format.is_callers_fault(status, message) and not request.format.is_overflow(status, message)
