@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt
-NODE_TESTS := tests/evidence/node
+NODE_TESTS := tests/evidence/node tests/gateway/node
 SEPARATE := tests/frameworks/separate
 
 .PHONY: demo test lint installs frameworks
@@ -9,7 +9,7 @@ SEPARATE := tests/frameworks/separate
 demo: .venv/demo-installed
 	$(BIN)/reknit demo
 
-test: .venv/test-installed $(if $(shell command -v npm),$(NODE_TESTS)/node_modules)
+test: .venv/test-installed $(if $(shell command -v npm),$(NODE_TESTS:=/node_modules))
 	$(BIN)/pytest -n 3 --dist loadgroup $(TEST_OPTIONS)
 
 lint: .venv/test-installed
@@ -44,6 +44,6 @@ $(BIN)/uv:
 		--requirement $(SEPARATE)/requirements.txt --constraint $(SEPARATE)/constraints.txt
 	touch $@
 
-$(NODE_TESTS)/node_modules: $(NODE_TESTS)/package.json
-	cd $(NODE_TESTS) && npm install --silent --ignore-scripts --no-package-lock --no-audit --no-fund
+%/node_modules: %/package.json
+	cd $* && npm install --silent --ignore-scripts --no-package-lock --no-audit --no-fund
 	touch $@

@@ -13,7 +13,7 @@ USER 10001
 # A reknit.yaml mounted here is found by every command.
 WORKDIR /etc/reknit
 VOLUME /var/lib/reknit
-EXPOSE 7318 7317
+EXPOSE 7318 7317 7319
 HEALTHCHECK --start-period=30s CMD ["python", "-c", "import urllib.request as web; web.urlopen('http://127.0.0.1:7318/readyz', timeout=5)"]
 ENTRYPOINT ["reknit"]
 CMD ["serve", "--host", "0.0.0.0"]

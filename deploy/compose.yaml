@@ -1,6 +1,7 @@
 # Reknit beside the SigNoz of casting.yaml. Copy example.env to .env here and fill it in, then:
 #   docker compose up --build --detach
 #   docker compose run --rm apply
+# For the gateway as well, list its providers in reknit.yaml, and add --profile gateway before `up`.
 name: reknit
 
 x-reknit: &reknit
@@ -30,6 +31,25 @@ services:
       - ./reknit.yaml:/etc/reknit/reknit.yaml:ro
       - data:/var/lib/reknit
 
+  gateway:
+    <<: *reknit
+    profiles: [gateway]
+    restart: unless-stopped
+    # For TLS, mount a certificate and add --tls-cert and --tls-key.
+    command: [gateway, --host, 0.0.0.0, --grace, "120"]
+    stop_grace_period: 130s
+    ports: ["127.0.0.1:7319:7319"]
+    environment:
+      REKNIT_URL: http://reknit:7318
+      REKNIT_AGENT_TOKEN: ${REKNIT_AGENT_TOKEN:?see example.env}
+      OPENAI_API_KEY: ${OPENAI_API_KEY:-}
+    healthcheck:
+      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 7319), 5)"]
+      start_period: 30s
+    volumes:
+      - ./reknit.yaml:/etc/reknit/reknit.yaml:ro
+      - gateway:/var/lib/reknit # what has been spent today
+
   # Only this one, which runs for a moment, holds a key that can write.
   apply:
     <<: *reknit
@@ -47,3 +67,4 @@ networks:
 
 volumes:
   data:
+  gateway:

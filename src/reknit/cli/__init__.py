@@ -13,6 +13,7 @@ from reknit.cli.commands.backup import backup, restore
 from reknit.cli.commands.console import console
 from reknit.cli.commands.demo import demo
 from reknit.cli.commands.explain import explain
+from reknit.cli.commands.gateway import exec_command, gateway
 from reknit.cli.commands.incidents import incidents
 from reknit.cli.commands.mcp import mcp
 from reknit.cli.commands.reload import reload
@@ -26,6 +27,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _command in (
     demo,
     serve,
+    gateway,
     console,
     status,
     incidents,
@@ -40,6 +42,7 @@ for _command in (
     restore,
 ):
     app.command()(_command)
+app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
 for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz), ("tokens", tokens)):
     app.add_typer(_group.app, name=_name)
 

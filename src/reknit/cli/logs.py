@@ -1,4 +1,4 @@
-"""The supervisor's log, on standard error."""
+"""The supervisor's or the gateway's log, on standard error."""
 
 import json
 import logging
@@ -22,8 +22,9 @@ _SHORTEST: Final = 10  # hiding a word such as "postgres" wherever it stands wou
 class LogFormatter(logging.Formatter):
     """The log's lines, as text or JSON, with secrets hidden."""
 
-    def __init__(self, style: LogFormat) -> None:
+    def __init__(self, style: LogFormat, subject: str = "The supervisor") -> None:
         super().__init__()
+        self._subject = subject
         self._json = style == "json"
         in_variables = [value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
         self._secrets: list[Callable[[], Iterable[str]]] = [lambda: in_variables]
@@ -38,7 +39,7 @@ class LogFormatter(logging.Formatter):
         log.setLevel(logging.INFO)
         log.addHandler(handler)  # ahead of the one that copies this log to SigNoz
         log.propagate = False
-        sys.excepthook = lambda _, error, __: log.critical("The supervisor has failed", exc_info=error)
+        sys.excepthook = lambda _, error, __: log.critical("%s has failed", self._subject, exc_info=error)
         threading.excepthook = lambda failure: log.critical("A thread has failed", exc_info=failure.exc_value)
 
     def hide(self, secrets: Callable[[], Iterable[str]]) -> None:

@@ -8,8 +8,9 @@ from pydantic import Field, ModelWrapValidatorHandler, model_validator
 from reknit.config.console import Console
 from reknit.config.cures import Mode
 from reknit.config.failures import Failure, check_failure, measures_of
+from reknit.config.gateway import GatewaySettings, ProviderName, ProviderSettings
 from reknit.config.graphs import Graph
-from reknit.config.mistakes import Mistake
+from reknit.config.mistakes import Mistake, Path, suggest
 from reknit.config.models import Models
 from reknit.config.section import Section
 from reknit.config.signoz import SigNoz
@@ -38,6 +39,7 @@ class Service(Section):
     protect: tuple[str, ...] = ()
     policy: Policy = Policy()
     failures: dict[str, Failure] = {}
+    gateway: GatewaySettings = GatewaySettings()
 
 
 class Channel(Section):
@@ -80,6 +82,8 @@ class Config(Section):
     protect: tuple[str, ...] = ()
     failures: dict[str, Failure] = {}
     services: dict[str, Service] = {}
+    providers: dict[ProviderName, ProviderSettings] = {}
+    gateway: GatewaySettings = GatewaySettings()
     page: tuple[Channel, ...] = ()
     signoz: SigNoz | None = None
     graphs: dict[str, Graph] = {}
@@ -105,6 +109,21 @@ class Config(Section):
                 whole = _overlay(self.failures.get(name, Failure()), failure)
                 check_failure(("services", service_name, "failures", name), name, failure, whole, tuple(self.failures))
         return self
+
+    @model_validator(mode="after")
+    def _backups_are_declared(self) -> Self:
+        sections: dict[Path, GatewaySettings] = {("gateway",): self.gateway}
+        sections |= {("services", name, "gateway"): service.gateway for name, service in self.services.items()}
+        for path, section in sections.items():
+            for model, (provider, _) in section.failover.items():
+                if provider not in self.providers:
+                    advice = suggest(provider, self.providers) if self.providers else "add it to `providers`"
+                    raise Mistake((*path, "failover", model), f"unknown provider {provider!r}; {advice}")
+        return self
+
+    def gateway_for(self, service: str) -> GatewaySettings:
+        """What the gateway enforces for a service, whose keys override the top level's one by one."""
+        return _overlay(self.gateway, self.services.get(service, Service()).gateway)
 
     def rules(self, scope: Scope | None = None) -> Rules:
         """What holds for a service.

@@ -6,7 +6,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -41,15 +41,15 @@ class Tokens:
     Follows the files. While a role's cannot be used, its tokens stay as they were and `problem` says why.
     """
 
-    def __init__(self, clock: Clock = time.time) -> None:
+    def __init__(self, clock: Clock = time.time, roles: Sequence[Role] = ROLES) -> None:
         self.problem: str | None = None
         self._clock = clock
         self._lock = threading.Lock()
-        self._variables = {role: os.environ.get(token_variable(role), "").strip() for role in ROLES}
-        self._files = {role: token_file(role) for role in ROLES if not self._variables[role]}
+        self._variables = {role: os.environ.get(token_variable(role), "").strip() for role in roles}
+        self._files = {role: token_file(role) for role in roles if not self._variables[role]}
         self._accepted: dict[str, _Accepted] = {}  # by fingerprint
         self._looked_at = clock()
-        for role in ROLES:
+        for role in roles:
             if (path := self._files.get(role)) and not os.environ.get(file_variable(role)):
                 with _using(role, path):
                     _make(role, path)
@@ -80,7 +80,7 @@ class Tokens:
 
     def sources(self) -> list[str]:
         """The folders and variables that the tokens come from."""
-        variables = [token_variable(role) for role in ROLES if self._variables[role]]
+        variables = [token_variable(role) for role, value in self._variables.items() if value]
         return [*dict.fromkeys(str(path.parent) for path in self._files.values()), *variables]
 
     def _find(self, fingerprint: str) -> _Accepted | None:

@@ -51,6 +51,7 @@ class Excerpt:
 class ToolUse:
     """A call of one of the request's functions. Its arguments come as JSON text, or already parsed."""
 
+    id: str | None = None  # by which its result will name it
     name = ""
     parsed: Mapping[str, Any] | None = None
 
@@ -68,6 +69,7 @@ class ToolUse:
 class Answer:
     """What a model said. Of several choices, it is the first."""
 
+    id: str | None = None  # of the response, where a later request can name it
     finish: str | None = None
     another_choice_cut = False  # a later choice stopped at the cap
     filled_window = False  # it stopped because the context window was full
@@ -77,16 +79,34 @@ class Answer:
     def __init__(self) -> None:
         self.text = Excerpt()
         self.calls: dict[object, ToolUse] = {}
+        self.other_calls: list[ToolUse] = []  # of tools that the client runs, and that are not functions
+        self.item_ids: list[str] = []  # by which a later request may stand for its parts
         self.places: dict[object, object] = {}  # by its index in a stream, the key of the call that is being written
 
-    def call(self, key: object, name: object = None) -> ToolUse:
+    def call(self, key: object, name: object = None, id: object = None) -> ToolUse:
         """The call with this key, which is added if it is new."""
         call = self.calls.get(key) or ToolUse()
         if len(self.calls) < _MOST_CALLS:
             self.calls[key] = call
         if name and isinstance(name, str):
             call.name = name
+        if id and isinstance(id, str):
+            call.id = id
         return call
+
+    def add_other_call(self, id: object, name: object, given: object) -> None:
+        """Add the call of another kind of tool, with whatever it was given."""
+        self.has_more = True
+        if isinstance(id, str) and len(self.other_calls) < _MOST_CALLS:
+            call = ToolUse()
+            call.id = id
+            call.name = str(name)
+            call.add_arguments(given)
+            self.other_calls.append(call)
+
+    def awaited_calls(self) -> list[ToolUse]:
+        """The calls whose results the model waits for."""
+        return [*self.calls.values(), *self.other_calls]
 
     def note_finish(self, reason: object) -> None:
         """Keep the provider's finish reason, if this is one."""

@@ -155,18 +155,19 @@ def _read_choice(answer: Answer, choice: Mapping[str, Any], key: str) -> None:
         _read_function(answer, 0, message["function_call"])
     for place, call in enumerate(map(members_of, message.get("tool_calls") or ())):
         if not call.get("function"):
-            answer.has_more = True
+            custom = members_of(call.get("custom"))
+            answer.add_other_call(call.get("id"), custom.get("name"), custom.get("input"))
         elif call.get("id"):  # some servers give every call the same index
-            _read_function(answer, call["id"], call["function"])
+            _read_function(answer, call["id"], call["function"], call["id"])
             answer.places[call.get("index") or 0] = call["id"]
         else:
             index = place if call.get("index") is None else call["index"]
             _read_function(answer, answer.places.get(index, index), call["function"])
 
 
-def _read_function(answer: Answer, key: object, function: Any) -> None:
+def _read_function(answer: Answer, key: object, function: Any, id: object = None) -> None:
     members = members_of(function)
-    answer.call(key, members.get("name")).add_arguments(members.get("arguments"))
+    answer.call(key, members.get("name"), id).add_arguments(members.get("arguments"))
 
 
 CHAT: Final = register(ChatFormat())

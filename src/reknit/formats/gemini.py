@@ -329,7 +329,7 @@ def _read_part(answer: Answer, part: Mapping[str, Any]) -> None:
     if "text" in part:
         answer.text.add(part["text"])
     elif (call := member(part, "functionCall")) and call.get("name") and not member(call, "willContinue"):
-        answer.call(len(answer.calls), call["name"]).add_arguments(call.get("args"))
+        answer.call(len(answer.calls), call["name"], call.get("id")).add_arguments(call.get("args"))
     elif without_members(part, "thoughtSignature"):  # media, code, or a piece of a call
         answer.has_more = True
 

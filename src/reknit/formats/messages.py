@@ -236,7 +236,7 @@ def _read_block(answer: Answer, index: object, block: Mapping[str, Any]) -> None
     if kind == "text":
         answer.text.add(block.get("text"))
     elif kind == "tool_use":
-        answer.call(index, block.get("name")).add_arguments(block.get("input"))
+        answer.call(index, block.get("name"), block.get("id")).add_arguments(block.get("input"))
     elif kind not in ("thinking", "redacted_thinking"):
         answer.has_more = True
 

@@ -81,6 +81,7 @@ class ResponsesFormat(RoleContentFormat):
         if not isinstance(members.get("output"), list) or members.get("status") in ("queued", "in_progress"):
             return None
         answer = Answer()
+        answer.id = _id_of(members)
         answer.note_finish(_finish_reason(members))
         for item in members["output"]:
             _read_item(answer, members_of(item))
@@ -127,7 +128,13 @@ class _EventReader(JsonEventReader):
             response = members_of(event.get("response"))
             if response.get("output"):
                 self.answer = self._format.read_answer(response)
+            self._answer().id = _id_of(response)
             self._answer().note_finish(_finish_reason(response))
+
+
+def _id_of(members: Mapping[str, Any]) -> str | None:
+    id = members.get("id")
+    return id if isinstance(id, str) else None
 
 
 def _finish_reason(response: Mapping[str, Any]) -> Any:
@@ -136,8 +143,13 @@ def _finish_reason(response: Mapping[str, Any]) -> Any:
 
 def _read_item(answer: Answer, item: Mapping[str, Any]) -> None:
     kind = item.get("type") or "message"
+    if id := _id_of(item):
+        answer.item_ids.append(id)
     if kind == "function_call":
-        answer.call(len(answer.calls), item.get("name")).add_arguments(item.get("arguments"))
+        answer.call(len(answer.calls), item.get("name"), item.get("call_id")).add_arguments(item.get("arguments"))
+    elif item.get("call_id") and str(kind).endswith("_call"):
+        given = item.get("input") or item.get("action") or item.get("operation")
+        answer.add_other_call(item["call_id"], item.get("name") or kind, given)
     elif kind == "message":
         for part in map(members_of, item.get("content") or ()):
             answer.text.add(part.get("text"))

@@ -42,6 +42,7 @@ class RunState:
     largest_prompt: int | None = None
     largest_model: str | None = None
     overflowed = False
+    withdraws_tools = False  # a proxy cannot keep a tool from running, so it must not offer it
     stop: ReknitError | None = None
     failure: str | None = None
     note: str | None = None  # for the model, with its next call
@@ -95,8 +96,8 @@ class RunState:
             self.stamps[names.SESSION] = session
         if attributes:
             self.stamps |= {key: attribute(value) for key, value in attributes.items()}
-        # The supervisor ignores a fork's spans, and would miss them.
-        reported = guard.exports and names.FORK_OF not in self.stamps
+        # The supervisor would miss their spans: it ignores a fork's, and is not sent the others.
+        reported = guard.exports and names.FORK_OF not in self.stamps and names.REPORTED_ELSEWHERE not in self.stamps
         with guard.lock:  # so that starts are in the order that runs began
             guard.runs_started += reported
             if reported and name is not None:
@@ -242,7 +243,7 @@ class RunState:
         if self.failure is not None and span.error is None:
             mark_failed(span, "failed", self.failure)
         span.attributes.update(self.outcome.stamps(span.attributes, failed=span.error is not None))
-        span.ended = time_ns()
+        span.ended = span.ended or time_ns()  # a proxy learns only later that a run had ended
         self.failed_calls.clear()
         self.guard.emit(span)
 

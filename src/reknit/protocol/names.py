@@ -60,6 +60,7 @@ ESTIMATED: Final = "reknit.usage.estimated"
 
 # On a tool call
 TOOL: Final = "gen_ai.tool.name"
+REPORTED_ELSEWHERE: Final = "reknit.reported_elsewhere"  # in a gateway, by the agent's own guard; never exported
 SHORT_CIRCUIT: Final = "reknit.short_circuit"  # an open circuit kept the tool from running:
 FALLBACK: Final = "fallback"  # its fallback ran, and the span's status is the fallback's
 REFUSED: Final = "refused"  # it has none, and the span's status is an error

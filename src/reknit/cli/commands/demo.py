@@ -9,8 +9,11 @@ from reknit.cli.common import fail, print_json
 
 def demo(
     scenario: Annotated[
-        Literal["healing", "flight", "coding"],
-        typer.Option(help="'flight' stops a run that leaves its plan; 'coding' rewinds a failed run."),
+        Literal["healing", "flight", "coding", "gateway"],
+        typer.Option(
+            help="'flight' stops a run that leaves its plan; 'coding' rewinds a failed run; "
+            "'gateway' heals an agent that has no Reknit in it."
+        ),
     ] = "healing",
     fault: Annotated[
         list[str] | None,
@@ -35,8 +38,8 @@ def demo(
     from reknit.client.api import ApiError
     from reknit.demo.harness.processes import DemoError
 
-    if scenario != "healing" and (fault or rate is not None or model_url or model or (watch and scenario == "flight")):
-        takes = "only --json" if scenario == "flight" else "only --watch and --json"
+    if scenario != "healing" and (fault or rate is not None or model_url or model or (watch and scenario != "coding")):
+        takes = "only --watch and --json" if scenario == "coding" else "only --json"
         raise typer.BadParameter(f"{scenario} takes {takes}.", param_hint="--scenario")
     try:
         if scenario == "coding":
@@ -45,6 +48,8 @@ def demo(
             coding_demo(watch=watch, as_json=as_json)
         elif scenario == "flight":
             _flight(as_json)
+        elif scenario == "gateway":
+            _gateway(as_json)
         else:
             _healing(fault or [], rate, model_url, model, watch=watch, as_json=as_json)
     except (DemoError, ApiError) as error:
@@ -57,6 +62,16 @@ def _flight(as_json: bool) -> None:
     from reknit.demo.flight import scenario as flight
 
     result = flight.play(Console(stderr=as_json, highlight=False))
+    if as_json:
+        print_json(result)
+
+
+def _gateway(as_json: bool) -> None:
+    from rich.console import Console
+
+    from reknit.demo.proxied import scenario as proxied
+
+    result = proxied.play(Console(stderr=as_json, highlight=False))
     if as_json:
         print_json(result)
 

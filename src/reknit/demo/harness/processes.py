@@ -100,15 +100,13 @@ class Sandbox:
         command += ["--port", str(port), "--grpc-port", "0"]
         child = Child(name, self.folder, command, self._variables)
         self._children[name] = child
-        deadline = time.monotonic() + _START_SECONDS
-        with httpx2.Client(trust_env=False) as client:
-            while time.monotonic() < deadline:
-                child.check()
-                with contextlib.suppress(httpx2.TransportError):
-                    if client.get(f"http://127.0.0.1:{port}/healthz").is_success:
-                        return
-                time.sleep(0.1)
-        raise DemoError(f"The supervisor did not answer within {_START_SECONDS} s:\n{child.output_tail()}")
+        _await_answer(child, port)
+
+    def start_gateway(self, variables: Mapping[str, str]) -> str:
+        """Start a gateway that reports to this supervisor, and give its address once it answers."""
+        port = free_port()
+        _await_answer(self.start_agent("gateway", ["reknit", "gateway", "--port", str(port)], variables), port)
+        return f"http://127.0.0.1:{port}"
 
     def start_agent(self, name: str, command: list[str], variables: Mapping[str, str] | None = None) -> Child:
         """Start a module as an agent that reports to this supervisor."""
@@ -130,6 +128,18 @@ class Sandbox:
         """Raise DemoError if any process has ended."""
         for child in list(self._children.values()):
             child.check()
+
+
+def _await_answer(child: Child, port: int) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    with httpx2.Client(trust_env=False) as client:
+        while time.monotonic() < deadline:
+            child.check()
+            with contextlib.suppress(httpx2.TransportError):
+                if client.get(f"http://127.0.0.1:{port}/healthz").is_success:
+                    return
+            time.sleep(0.1)
+    raise DemoError(f"The {child.name} did not answer within {_START_SECONDS} s:\n{child.output_tail()}")
 
 
 def free_port() -> int:

@@ -22,6 +22,7 @@ _NEARLY: Final = 0.9  # of the guard's cap; an answer that stops well short of i
 class ModelCall(PendingModelCall):
     """One request to a model. Sleep its `pauses`, send `request.wire`, then call `end`, `fail` or `settle`."""
 
+    answer: Answer | None = None  # once it has been read to its end
     overflow: str | None = None  # the provider's words, if it refused the prompt for its length
     refusal = ""  # its words, if it refused the request with an error status
     guards_fault: refusals.GuardsFault | None = None  # what it refused, if that is something that the guard added
@@ -79,6 +80,7 @@ class ModelCall(PendingModelCall):
         if self._was_cut(answer, usage):
             self._note_cut()
             return
+        self.answer = answer
         if answer.filled_window:
             self.overflow = "the answer filled the context window"
         self.guard.signs.stamp_answer(

@@ -8,6 +8,7 @@ from reknit.formats.trimming import trim
 from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.memory import ModelFacts
+from reknit.guard.model_calls.withdrawal import without_blocked_tools
 from reknit.guard.runs import RunState
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
@@ -55,6 +56,15 @@ class OutgoingRequest:
             cure_named(lease.cure).route_request(self, lease)
         if self.attempt.cured and self.format.operation == CONVERSATION:
             self._add_notes()  # last, or a trim would take one for the latest request
+        if self._run.withdraws_tools:
+            self._withdraw_tools(leases)
+
+    def _withdraw_tools(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            body = without_blocked_tools(self.format, self.wire.body, lease, self._run, self._span)
+            if body is not self.wire.body:
+                self._set_body(body)
+                self._note_change(lease)
 
     def _add_notes(self) -> None:
         run = self._run

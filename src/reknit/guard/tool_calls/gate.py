@@ -191,7 +191,7 @@ class ToolCall(Call):
                 change = "its fallback ran instead" if self.fallback else "it has no fallback"
                 self.run.cured(self.span, lease.cure, f"{self.name} was not called; {change}", lease)
                 if self.fallback is None:
-                    self.refuse(CircuitOpen(f"The tool {self.name} is unavailable for now. Carry on without it."))
+                    self.refuse(CircuitOpen(unavailable(self.name)))
                 break
         self.entered = True
         return self
@@ -212,7 +212,7 @@ class ToolCall(Call):
                 with self.guard.lock:
                     action = run.loops.after(self._fingerprint, said)
                 if action and self._act_on_loop(action):
-                    run.note = f"Your last calls, to {self.name} among others, brought nothing new. {_WAY_OUT}"
+                    run.note = way_out(self.name)
         except Exception as fault:
             self.guard.fault(f"recording a call of {self.name}", fault)
         finally:
@@ -224,6 +224,16 @@ class ToolCall(Call):
             with self.guard.lock:
                 run.tool_calls += 1
             self.close()
+
+
+def unavailable(tool: str) -> str:
+    """What a model is told of a tool whose circuit is open."""
+    return f"The tool {tool} is unavailable for now. Carry on without it."
+
+
+def way_out(tool: str) -> str:
+    """What a model is told when it repeats itself."""
+    return f"Your last calls, to {tool} among others, brought nothing new. {_WAY_OUT}"
 
 
 def begin(

@@ -10,8 +10,10 @@ from typing import Any, Final
 from reknit.common.background import THREAD_PREFIX
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
+from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.unseen import is_model_route, note_unseen_call
 from reknit.integrations.clients import CLIENTS
+from reknit.integrations.clients.gateways import mark_for_gateway
 from reknit.integrations.clients.sending import sending
 
 Request = tuple[Any, Any, Any]  # the method, the address or the path, and the body
@@ -80,7 +82,10 @@ def _watch_async(kind: Any, name: str, read: Callable[..., Request]) -> None:
 
 def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the request is a model call that nothing has counted. Raises a ReknitError if it is refused."""
-    if sending.get() is not None:
+    under_way = sending.get()
+    if under_way is not None:
+        if under_way[1] is not None and read is _httpx_request:
+            _mark(args[0] if args else kwargs.get("request"), under_way[1])
         return False
     guard = active_guard()
     if not (guard.on and CLIENTS["http"].enabled) or threading.current_thread().name.startswith(THREAD_PREFIX):
@@ -102,6 +107,13 @@ def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[st
         guard.fault("reading an HTTP request", error)
         return False
     return True
+
+
+def _mark(request: Any, call: ModelCall) -> None:
+    try:
+        mark_for_gateway(request, call)
+    except Exception as error:
+        call.guard.fault("marking a request for the gateway", error)
 
 
 def _model_in(body: Any) -> str | None:

@@ -1,0 +1,269 @@
+"""Drive the guard's model calls from the gateway's requests."""
+
+import asyncio
+import zlib
+from contextlib import suppress
+from typing import Any, Final
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from reknit.common.coroutines import run_steps_async
+from reknit.formats import Body, WireRequest
+from reknit.formats.providers import provider_at
+from reknit.formats.turns import CHAT_TURNS
+from reknit.gateway import encodings
+from reknit.gateway.conversations import History
+from reknit.gateway.errors import Refusal
+from reknit.gateway.forwarding import (
+    LARGEST_RESPONSE,
+    UPSTREAM_ERRORS,
+    Forwarding,
+    read_whole,
+    readable,
+    unreachable,
+    without_key,
+)
+from reknit.gateway.headers import Outgoing, for_client
+from reknit.gateway.identity import Identity, read_identity
+from reknit.gateway.providers import Upstream
+from reknit.gateway.runs import Visit
+from reknit.gateway.services import GuardedService
+from reknit.guard.errors import ReknitError
+from reknit.guard.model_calls.call import ModelCall
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.exchange import HttpStatusError, ModelExchange
+from reknit.guard.model_calls.streams import ResponseStream
+from reknit.guard.model_calls.unseen import note_unseen_call
+from reknit.guard.telemetry.spans import text
+from reknit.protocol.gateway import KEY_HEADERS
+
+_RETRIED: Final = (408, 409, 429)  # by the providers' clients, beside any status from 500
+
+
+class _GuardFailed(Exception):
+    """The guard failed before anything was sent."""
+
+
+class GuardedRequest:
+    """A request that uses a model, from its place in a run to its last byte."""
+
+    _call: ModelCall | None = None
+    _error: BaseException | None = None  # why it brought no answer
+    _retry_after: float | None = None  # None if its client will not send it again by itself
+
+    def __init__(self, service: GuardedService, forwarding: Forwarding, largest_body: int) -> None:
+        self._guard = service.guard
+        self._runs = service.runs
+        self._forwarding = forwarding
+        self._route = forwarding.route
+        self._turns = forwarding.route.turns or CHAT_TURNS
+        encoding = forwarding.request.headers.get("Content-Encoding")
+        self._body = _parsed(encodings.decoded(forwarding.content, encoding, largest_body))
+
+    async def respond(self) -> web.StreamResponse:
+        """The response, which may have been sent already. Raises Refusal."""
+        try:
+            visit = self._enter()
+        except Exception as error:
+            self._guard.fault("placing a call in its run", error)
+            visit = self._runs.enter(Identity(), None)
+        try:
+            await self._prepare(visit)
+            if self._body is not None and self._route.format is not None:
+                with suppress(_GuardFailed):
+                    return await self._exchange(visit, self._body)
+            return await self._pass_uncounted(visit)
+        except ReknitError as stop:
+            self._error = stop
+            raise Refusal.of_stop(stop) from None
+        except BaseException as error:
+            self._error = self._error or error
+            if isinstance(error, asyncio.CancelledError):  # as when its client's timeout has passed
+                self._retry_after = 0.0
+            raise
+        finally:
+            self._leave(visit)
+
+    def _enter(self) -> Visit:
+        identity = read_identity(self._forwarding.request.headers)
+        turns = self._route.turns
+        body = self._body
+        if turns is None or body is None or identity.is_guarded:
+            return self._runs.enter(identity, None)
+        if identity.session is None and (held := turns.conversation_id(body)):
+            identity = identity._replace(session=text(held, 200))
+        try:
+            history = History(turns, body)
+        except (AttributeError, TypeError):  # the provider will say what is wrong with the messages
+            history = None
+        return self._runs.enter(identity, history)
+
+    async def _prepare(self, visit: Visit) -> None:
+        """Learn what the session has spent elsewhere. One that the gateway has just named has spent nothing."""
+        block = visit.run.block
+        if block is not None and visit.identity.session in self._guard.sessions.shared and visit.is_first:
+            await asyncio.shield(run_steps_async(block.prepare()))
+
+    def _leave(self, visit: Visit) -> None:
+        try:
+            if self._error is not None:
+                self._runs.failed(visit, self._error, self._retry_after)
+            else:
+                answer = self._call.answer if self._call else None
+                self._runs.answered(visit, answer, is_final=self._turns.must_call_tool(self._body or {}))
+        except Exception as error:
+            self._guard.fault("ending a call in its run", error)
+
+    async def _pass_uncounted(self, visit: Visit) -> web.StreamResponse:
+        """Forward a call that the guard cannot count, unless a budget would have to."""
+        model = self._body.get("model") if self._body else None
+        what = "calls that the gateway cannot read"
+        if self._route.format is None:
+            what = f"calls to {self._route.plain_path.rpartition('/')[2].rpartition(':')[2][:40]}"
+        note_unseen_call(self._guard, what, model if isinstance(model, str) else None, visit.frame)
+        return await self._forwarding.pass_through()
+
+    async def _exchange(self, visit: Visit, body: Body) -> web.StreamResponse:
+        route = self._route
+        assert route.format is not None
+        asked = WireRequest(route.plain_path, body)
+        endpoint = Endpoint(route.format, provider_at(route.provider.url) or self._turns.provider, route.provider.url)
+        exchange = ModelExchange(self._guard, endpoint, asked, visit.frame)
+        encodings.ask_for_readable(self._forwarding.outgoing.headers)
+        while True:
+            call = self._begin(exchange)
+            provider = route.provider
+            try:
+                for pause in call.pauses(None):
+                    await asyncio.sleep(pause)
+                async with await self._send(call, asked, provider) as reply:
+                    response = await self._respond_to(exchange, call, provider, reply)
+            except UPSTREAM_ERRORS as error:
+                if exchange.failed(_without_address(error)):
+                    continue
+                self._error = _without_address(error)
+                self._retry_after = 0.0
+                raise unreachable(provider, error) from None
+            except BaseException as error:
+                exchange.failed(error)
+                raise
+            if response is not None:
+                return response
+
+    def _begin(self, exchange: ModelExchange) -> ModelCall:
+        try:
+            self._call = exchange.begin()
+        except ReknitError:
+            raise
+        except Exception as error:
+            self._guard.fault("beginning a call", error)
+            raise _GuardFailed from error
+        return self._call
+
+    async def _send(self, call: ModelCall, asked: WireRequest, provider: Upstream) -> aiohttp.ClientResponse:
+        forwarding = self._forwarding
+        wire = call.request.wire
+        outgoing = forwarding.outgoing
+        content = forwarding.content
+        if wire.body is not asked.body:
+            content = msgspec.json.encode(wire.body)
+            outgoing = Outgoing(outgoing.headers.copy(), outgoing.query)
+            outgoing.headers.popall("Content-Encoding", None)
+        path = self._route.path if wire.path == asked.path else wire.path
+        return await forwarding.send(provider, path, outgoing, content)
+
+    async def _respond_to(
+        self, exchange: ModelExchange, call: ModelCall, provider: Upstream, reply: aiohttp.ClientResponse
+    ) -> web.StreamResponse | None:
+        """The client's response; None if the request is to be sent again."""
+        forwarding = self._forwarding
+        content_type = reply.headers.get("Content-Type", "")
+        if reply.status < 300 and call.request.format.asks_for_stream(call.request.wire):
+            return await self._relay(exchange.streaming(content_type), call, reply)
+        content = await read_whole(reply)
+        plain = readable(reply, content)
+        if reply.status < 300:
+            passed = exchange.received(plain, content_type)
+            if passed is None:
+                return None
+            return forwarding.whole_response(reply, content, None if passed is plain else passed)
+        if exchange.rejected(reply.status, self._without_any_key(provider, plain)):
+            return None
+        self._error = HttpStatusError(reply.status, "")
+        if reply.status >= 500 or reply.status in _RETRIED:
+            wait = reply.headers.get("Retry-After", "")
+            self._retry_after = float(wait) if wait.isdecimal() else 0.0
+        return forwarding.error_response(provider, reply, content)
+
+    def _without_any_key(self, provider: Upstream, content: bytes) -> bytes:
+        """An error's body as a span may quote it: without the client's own key either."""
+        headers = self._forwarding.request.headers
+        keys = [headers[name].rpartition(" ")[2] for name in KEY_HEADERS if name in headers]
+        for key in (*keys, self._forwarding.request.query.get("key", "")):
+            content = without_key(content, key)
+        return without_key(content, provider.key)
+
+    async def _relay(
+        self, stream: ResponseStream, call: ModelCall, reply: aiohttp.ClientResponse
+    ) -> web.StreamResponse:
+        """Pass a stream on as it comes. No more is read from the provider than the client has taken."""
+        forwarding = self._forwarding
+        headers = for_client(reply.headers)
+        headers.popall("Content-Length", None)
+        undo = encodings.decompressor(headers.get("Content-Encoding"))
+        if undo is not None:
+            del headers["Content-Encoding"]
+        try:
+            response = await forwarding.begin_response(reply, headers)
+            while not stream.is_cut():
+                stream.awaits_provider()
+                try:
+                    chunk = await reply.content.readany()
+                    if not chunk:
+                        break
+                    chunk = undo.decompress(chunk, LARGEST_RESPONSE) if undo else chunk
+                except (*UPSTREAM_ERRORS, zlib.error) as error:
+                    self._error = _without_address(error)
+                    self._retry_after = 0.0
+                    stream.finish(self._error)
+                    return forwarding.break_off()
+                if passed := stream.feed(chunk):
+                    await response.write(passed)
+            await response.write_eof(self._last_bytes(stream))
+        except (asyncio.CancelledError, ConnectionError):
+            stream.finish()
+            if call.answer is None:
+                raise asyncio.CancelledError from None
+            return forwarding.break_off()  # the client left as soon as it had all of the answer
+        finally:
+            stream.finish()
+        if call.span.error is not None and call.answer is None:
+            self._error = self._error or HttpStatusError(reply.status, "")
+            self._retry_after = 0.0
+        return response
+
+    def _last_bytes(self, stream: ResponseStream) -> bytes:
+        try:
+            return stream.end()
+        except ReknitError as stop:
+            self._error = stop
+            return Refusal.of_stop(stop).event(self._turns)
+
+
+def _parsed(content: bytes) -> dict[str, Any] | None:
+    try:
+        body = msgspec.json.decode(content)
+    except (ValueError, RecursionError):
+        return None
+    return body if isinstance(body, dict) else None
+
+
+def _without_address(error: BaseException) -> BaseException:
+    """The error as a span may quote it. Only a failure to connect is sure not to hold the query, and so a key."""
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return error
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return aiohttp.ConnectionTimeoutError("no connection was made")
+    return aiohttp.ClientConnectionError(f"the provider's response broke off ({type(error).__name__})")

@@ -1,0 +1,190 @@
+"""Sessions and runs, from headers or from the conversation."""
+
+import json
+from itertools import islice
+from time import time_ns
+
+import openai
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reknit
+from reknit.gateway.conversations import WaitingList
+from reknit.gateway.runs import QUIET_SECONDS
+from reknit.protocol import names, signs
+from testkit.gateway.replay import recorded_conversations, replay
+from testkit.helpers import eventually
+from tests.gateway import agents
+from tests.gateway.agents import CHAT, hello, openai_client
+from tests.guard.fakes import Supervisor, lease
+
+TOOLS = [{"type": "function", "function": {"name": "search"}}]
+
+
+def say(gateway, body, **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return gateway.http.post(CHAT, json=body, headers=headers).raise_for_status().json()["choices"][0]["message"]
+
+
+def result_of(message):
+    return {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Found it."}
+
+
+def of_calls(gateway, attribute):
+    return [call.attributes.get(attribute) for call in gateway.ended(names.MODEL_CALL)]
+
+
+def test_users_who_say_and_hear_the_same_words_are_kept_apart(gateway):
+    answers = [say(gateway, hello()) for _ in range(10)]
+    for answer in answers:
+        say(gateway, hello(answer, {"role": "user", "content": "Thanks"}))
+    sessions = of_calls(gateway, names.SESSION)
+    assert len(set(sessions[:10])) == 10 and sorted(sessions[:10]) == sorted(sessions[10:])
+    assert len(gateway.ended(names.RUN)) == 20
+
+
+def test_a_conversation_is_followed_though_its_client_rewrites_the_earlier_messages(gateway):
+    call = say(gateway, hello(tools=TOOLS))
+    summary = {"role": "user", "content": "A summary of all before."}
+    say(gateway, {"model": "gpt-4o", "messages": [summary, call, result_of(call)]})
+    assert gateway.ended(names.RUN)[0].attributes[names.RUN_MODEL_CALLS] == 2
+
+
+@pytest.mark.parametrize("header", ["Reknit-Session", "x-claude-code-session-id", "session-id", "x-session-id"])
+def test_a_header_names_the_session_and_no_other_session_continues_it(gateway, header):
+    call = say(gateway, hello(tools=TOOLS), **{header: "ann"})
+    say(gateway, hello(call, result_of(call)), **{header: "bob"})
+    say(gateway, hello(call, result_of(call)), **{header: "ann"})
+    assert of_calls(gateway, names.SESSION) == ["ann", "bob", "ann"]
+    assert [run.attributes[names.RUN_MODEL_CALLS] for run in gateway.ended(names.RUN)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Reknit-Run": "r1"},
+        {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"},
+        {"x-codex-turn-metadata": json.dumps({"turn_id": "t1"})},
+    ],
+)
+def test_a_named_run_lasts_until_it_is_quiet_and_its_budget_outlasts_that(start, headers):
+    gateway = start(budget={"steps": 3})
+    for _ in range(2):
+        say(gateway, hello(), **headers)
+    assert not gateway.ended(names.RUN)
+    last_call = gateway.ended(names.MODEL_CALL)[-1]
+    before_closing = time_ns()
+    gateway.settle(QUIET_SECONDS)
+    (run,) = gateway.ended(names.RUN)
+    assert run.attributes[names.RUN_MODEL_CALLS] == 2
+    assert last_call.ended <= run.ended <= before_closing
+    assert ("traceparent" in headers) == (run.trace_id == int("ab" * 16, 16))
+    assert [gateway.http.post(CHAT, json=hello(), headers=headers).status_code for _ in range(2)] == [200, 402]
+
+
+def test_a_trace_for_each_request_does_not_break_a_run_up(gateway):
+    call = say(gateway, hello(tools=TOOLS), traceparent=f"00-{'1' * 32}-{'1' * 16}-01")
+    say(gateway, hello(call, result_of(call)), traceparent=f"00-{'2' * 32}-{'1' * 16}-01")
+    assert len(set(of_calls(gateway, names.RUN_ID))) == 1
+
+
+def test_a_clients_own_retries_stay_in_their_run(gateway):
+    async def fail_every_other(request):
+        failing = len(gateway.provider.received) % 2
+        return web.json_response({}, status=500, headers={"Retry-After-Ms": "1"}) if failing else None
+
+    gateway.provider.respond = fail_every_other
+    agents.chat(gateway, False)
+    (run,) = gateway.ended(names.RUN)
+    assert (run.attributes[names.RUN_MODEL_CALLS], run.attributes[names.RUN_TOOL_CALLS]) == (4, 1)
+    assert run.attributes[signs.RUN_SERVED] is True
+
+
+def test_one_users_success_does_not_make_up_for_anothers_failure(gateway):
+    gateway.provider.failing = {"gpt-4o"}
+    with openai_client(gateway, max_retries=0) as client:
+        with pytest.raises(openai.InternalServerError):
+            client.chat.completions.create(**hello())
+        gateway.http.post(CHAT, json=hello())
+        gateway.provider.failing = set()
+        client.chat.completions.create(**hello())
+    say(gateway, hello())
+    gateway.settle(60)
+    assert sorted(run.attributes[signs.RUN_SERVED] for run in gateway.ended(names.RUN)) == [False, False, True, True]
+
+
+def test_sending_a_stopped_request_again_does_not_reset_its_budget(start):
+    gateway = start(budget={"steps": 2})
+    call = say(gateway, hello(tools=TOOLS))
+    for _ in range(3):
+        assert gateway.http.post(CHAT, json=hello(call, result_of(call))).status_code == 402
+    say(gateway, hello(call, result_of(call), {"role": "user", "content": "Never mind. Something else?"}))
+    assert len(set(of_calls(gateway, names.SESSION))) == 1
+
+
+def test_a_run_whose_tool_never_returns_is_not_counted_as_served(gateway):
+    agents.chat(gateway, False)
+    say(gateway, hello(tools=TOOLS))
+    gateway.settle(599)
+    assert len(gateway.ended(names.RUN)) == 1
+    gateway.settle(1)
+    assert gateway.ended(names.RUN)[1].attributes[signs.RUN_UNSERVED] == signs.CANCELLED
+
+
+def test_a_tool_that_only_carries_the_answer_ends_its_run(gateway):
+    for options, wait in [({"tool_choice": TOOLS[0]}, QUIET_SECONDS), ({}, 600), ({}, QUIET_SECONDS)]:
+        gateway.spans.clear()
+        say(gateway, hello(tools=TOOLS, **options))
+        gateway.settle(wait)
+        assert gateway.ended(names.RUN)[0].attributes[signs.RUN_SERVED] is True
+
+
+def test_a_second_gateway_takes_up_a_conversation_and_sees_its_tool(start):
+    first = start()
+    second = start()
+    call = say(first, hello(tools=TOOLS))
+    say(second, hello(call, result_of(call)))
+    assert second.ended(names.TOOL_CALL)[0].attributes[names.TOOL] == "search"
+
+
+@pytest.mark.parametrize("agent", [agents.chat, agents.messages])
+def test_with_the_guard_in_the_agent_too_a_call_is_counted_and_cured_once(start, monkeypatch, agent):
+    gateway = start(budget={"steps": 3})
+    switch = {"gpt-4o": "gpt-4.1", "gpt-4.1": "twice", "claude-haiku-4-5": "claude-sonnet-4-5"}
+    supervisor = Supervisor()
+    gateway.leases = supervisor.leases = (lease("switch_model", models=switch),)
+    monkeypatch.setenv("REKNIT_URL", supervisor.url)
+    monkeypatch.setenv("REKNIT_AGENT_TOKEN", agents.TOKEN)
+    try:
+        with reknit.Guard("support") as guard, guard.run("answer"):
+            eventually(guard._own.leases.current)
+            agent(gateway, False)
+            with pytest.raises(Exception, match="402"):  # the gateway's own limits still hold
+                agent(gateway, False)
+    finally:
+        supervisor.close()
+    assert {one.body["model"] for one in gateway.provider.received} <= {"gpt-4.1", "claude-sonnet-4-5"}
+    assert len(supervisor.spans(names.MODEL_CALL)) == 4
+    assert not gateway.spans and not gateway.guard.starts and not gateway.guard.runs_started
+    assert "reknit" not in str(gateway.provider.received[0].headers).lower()
+
+
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 4), max_size=3))))
+def test_each_thing_that_waits_is_taken_once_and_the_latest_first(steps):
+    waiting = WaitingList(3)
+    expected = {}
+    for number, (adds, keys) in enumerate(steps):
+        if adds:
+            waiting.add(str(number), keys)
+            expected = dict([*expected.items(), (str(number), keys)][-3:])
+        else:
+            found = next((thing for key in keys for thing in reversed(expected) if key in expected[thing]), None)
+            assert waiting.take(keys) == found
+            expected.pop(found, None)
+
+
+def test_public_conversations_are_put_in_their_runs(shared):
+    placed = replay(islice(recorded_conversations(shared), 150))
+    assert placed.calls > 1000 and placed.right_run >= 0.99
