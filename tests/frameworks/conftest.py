@@ -1,8 +1,10 @@
 import ssl
+from unittest import mock
 
 import pytest
 
 from reknit import integrations
+from reknit.guard.state import declared
 from tests.frameworks.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.scripted import Model
 from tests.guard.conftest import guarded, python, supervisor  # noqa: F401
@@ -14,6 +16,13 @@ collect_ignore = ["separate"]  # `make frameworks` runs them
 def no_certificates(monkeypatch):
     """Every new client would load them, which is slow, and nothing here speaks TLS."""
     monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *args, **kwargs: None)
+
+
+@pytest.fixture(autouse=True)
+def own_tool_options():
+    """`@reknit.tool` declares options by name for the whole process, and many tests have a tool named `search`."""
+    with mock.patch.dict(declared):
+        yield
 
 
 @pytest.fixture
