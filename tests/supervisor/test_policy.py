@@ -36,6 +36,12 @@ def test_a_refusal_pages_once_with_the_reason(config, reason):
     assert len(world.incidents) == 1
 
 
+def test_no_circuit_is_opened_on_a_connection_to_an_mcp_server():
+    incident = opened(sick(lambda world, cures: Ending(tools=[Call(world.fault, target="mcp:files")])))
+    assert incident.cure is None
+    assert "is a connection to a server" in incident.refusal
+
+
 def test_too_little_confidence_is_refused():
     world = sick(agent.sick_tool(0.4), agent.live("tool_errors", "break_circuit", min_confidence=0.99999))
     assert "confidence is under" in opened(world).refusal

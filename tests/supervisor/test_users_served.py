@@ -13,7 +13,7 @@ from testkit.worlds.choices import Choices
 from testkit.worlds.play import play
 from tests.supervisor.worlds import judged, opened, sick
 
-TOOL = {"fault_name": "tool errors", "cure": "break_circuit"}
+TOOL = {"fault_name": "tool errors", "fault_share": 0.6, "cure": "break_circuit"}
 SLOW = {"fault_name": "slow model", "fault_share": 1.0}
 MOVED = {
     "users time out": Choices(effect_name="hangs", harm_share=0.75, has_deadline=True, scores="every run"),
@@ -188,6 +188,21 @@ def test_a_heavy_session_that_comes_after_the_verdict_and_fails_under_the_cure()
     world.warm_up().fault = True
     judged(world, count=2)
     assert (world.verdicts, world.leases) == (["healed", "harmful"], {})
+
+
+def test_healed_stands_through_a_second_fault_that_strikes_both_sides():
+    def behave(world, cures):
+        stamps = {names.RUN_DRIFTED: bool(world.verdicts) and world.chance(0.5)}
+        return replace(agent.sick_tool()(world, cures), attributes=stamps)
+
+    world = sick(behave)
+    judged(world)
+    world.run(120)
+    assert (world.verdicts, world.incidents[0].verdict, world.incidents[1].failure) == (
+        ["healed"],
+        "healed",
+        "plan_drift",
+    )
 
 
 def test_healed_is_withdrawn_when_answers_go_bad_under_a_total_outage():

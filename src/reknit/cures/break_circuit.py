@@ -6,6 +6,7 @@ from reknit.cures.base import Cure, CureRefused, Params
 from reknit.cures.ports import IncidentFacts, PromptHistory
 from reknit.cures.registry import register
 from reknit.protocol.leases import Lease
+from reknit.protocol.signs import MCP_PREFIX
 
 
 @register
@@ -22,6 +23,8 @@ class BreakCircuit(Cure):
         """The options as they are, if the incident is a tool's."""
         if incident.target_kind != "tool":
             raise CureRefused(f"{self.name} needs a tool, and this incident's target is a {incident.target_kind}")
+        if incident.target.startswith(MCP_PREFIX):
+            raise CureRefused(f"{self.name} stops a tool's calls, and {incident.target} is a connection to a server")
         return dict(params)
 
     def blocks_tool(self, tool: str, lease: Lease) -> bool:

@@ -9,6 +9,7 @@ from statistics import NormalDist
 from typing import Final
 
 _STAKES: Final = (0.2, 0.55, 0.9)
+_BOLD_WEIGHTS: Final = (0.1, 0.3, 0.6)  # of the stakes, for a claim that is clear when it is true
 _RESERVE: Final = 0.1  # of a bet's capital, paid in later so that a change after a bad start can still show
 
 
@@ -67,6 +68,11 @@ class Bet:
     def evidence(self) -> float:
         """The capital, which began at 1 with its reserve: an e-value against the mean being zero or less."""
         return sum(self.capital) / len(self.capital)
+
+    @property
+    def bold_evidence(self) -> float:
+        """The capital of a gambler who favours high stakes. It is as valid, and shows a large effect sooner."""
+        return sum(held * weight for held, weight in zip(self.capital, _BOLD_WEIGHTS, strict=True))
 
 
 @dataclass(slots=True)

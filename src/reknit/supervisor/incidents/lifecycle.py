@@ -25,7 +25,7 @@ from reknit.supervisor.trials.holdout import CONTROL, holdout_now
 from reknit.supervisor.trials.judgement import judgement
 from reknit.supervisor.trials.outcomes import MARGINS
 from reknit.supervisor.trials.trial import Trial
-from reknit.supervisor.trials.verdict import DECLINED, RECOVERED, judge
+from reknit.supervisor.trials.verdict import RECOVERED, has_declined, judge
 
 TRIALS: Final = "trial "  # the prefix of their keys in the state store
 _SHORT_FAULT: Final = 120.0  # one that is over this soon did not need the cure, which is refunded
@@ -246,7 +246,7 @@ class CureLifecycle:
         """Why a trial's design or its verdict no longer stands, if it does not."""
         counts = trial.counts
         verdict = applied.judgement.verdict
-        if verdict == "healed" and counts.decline.score >= DECLINED:
+        if verdict == "healed" and has_declined(counts):
             return "its users have begun to go unserved in a new way"
         if trial.cannot_split:
             return "its guards cannot give each run its own side"

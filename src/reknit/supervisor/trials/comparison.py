@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Final, Literal
 
 from reknit.measures.stats import Mean
-from reknit.protocol import signs
+from reknit.protocol import names, signs
 from reknit.supervisor.detection import served
 from reknit.supervisor.detection.baseline import Baseline, duration_series, loss_series
 from reknit.supervisor.detection.runs import SUCCESS, Figures, Key, ObservedRun
@@ -77,7 +77,7 @@ class Comparison:
     def add_ending(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key] = ()) -> list[Loss]:
         """Count how a unit's runs ended, and give each one's loss.
 
-        A run that was lost to one of `other_faults` is compared between the sides, but not with healthy times.
+        A run that `is_excused` is compared between the sides, but not with healthy times.
         """
         figures = self.holdout if unit.held else self.treated
         losses = []
@@ -91,7 +91,7 @@ class Comparison:
                 loss = self.loss_of(run, baseline)
             else:
                 continue
-            excused = any(map(run.was_lost_to, other_faults))
+            excused = is_excused(run, unit.held, other_faults)
             losses.append(loss._replace(excused=excused))
             failed = run in unit.overdue or run.failed
             if failed is not None:
@@ -116,7 +116,7 @@ class Comparison:
         losses = []
         for run in unit.runs:
             figures.add_scores(run)
-            excused = any(map(run.was_lost_to, other_faults))
+            excused = is_excused(run, unit.held, other_faults)
             for name, value in run.scores.items():
                 healthy = baseline.mean(loss_series(name, run.name))
                 scores.setdefault(name, []).append(Loss(1 - value, 1 - value, healthy, excused))
@@ -194,6 +194,12 @@ class Comparison:
 
 
 PRICE_SERIES: Final[dict[PriceName, Callable[[str], str]]] = {"seconds": duration_series, "usd": served.cost_series}
+
+
+def is_excused(run: ObservedRun, held: bool, other_faults: Collection[Key]) -> bool:
+    """Whether a run went without another lease's cure, or was lost to one of these other faults."""
+    holdouts = [lease for lease in str(run.attributes.get(names.HOLDOUT, "")).split(",") if lease]
+    return len(holdouts) > held or any(map(run.was_lost_to, other_faults))
 
 
 def price_of(run: ObservedRun, name: PriceName) -> float | None:

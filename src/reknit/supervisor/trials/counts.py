@@ -14,6 +14,7 @@ from reknit.supervisor.trials.outcomes import MARGINS, Loss, Outcome, Unit
 # The failure modes that are about a price, and which.
 PRICE_MODES: Final[Mapping[str, PriceName]] = {"slow_calls": "seconds", "cost_spike": "usd"}
 
+_MASKED: Final = 0.25  # of a spared unit
 _UNSET: Final = Key("", "")
 _OVERDUE: Final = EventCount(events=1, bad=1, unserved=1, wasted=1)
 
@@ -60,6 +61,7 @@ class Counts(Comparison):
     waste: Reading = field(default_factory=Reading)  # and where it is not
     new_failures: Outcome = field(default_factory=Outcome)  # users left unserved in ways that the fault did not
     decline: Cusum = field(default_factory=Cusum)  # that those have begun since the verdict
+    spared: float = 0.0  # holdout units that have escaped them meanwhile
     excess: dict[str, Mean] = field(default_factory=dict)  # by measure: treated runs' share of slow or costly events
     ignored: Mean = field(default_factory=Mean)  # treated runs whose switched calls the first model answered
     refused: Mean = field(default_factory=Mean)  # and those in which a provider refused the changed request
@@ -147,6 +149,10 @@ class Counts(Comparison):
             self.decline.add(fault_step(loss, limit), now)
         elif loss > 0.5:  # it is not the cure's doing
             self.decline = Cusum()
+        else:  # a run that the old fault struck may not have got as far as the new one
+            self.spared += _MASKED if any(one.loss for one in losses) else 1.0
+        if not self.decline.score:
+            self.spared = 0.0
 
     def _note_treated_run(self, run: ObservedRun) -> None:
         self.refused.add(run.lists(names.REFUSED_LEASES, self.lease_id))

@@ -44,7 +44,8 @@ def design_trial(
 ) -> tuple[AppliedCure, Counts]:
     """A cure's record and its trial's empty counts. `holdout` is the share wanted, and `longest` caps the lease."""
     runs = [run for run in aggregator.recent if alarm.key in run.tallies] or list(alarm.runs)
-    by_run = incident.target_kind == "session" or too_few_sessions(runs)
+    in_heavy_session = any(run.heavy for run in alarm.bad_runs)
+    by_run = incident.target_kind == "session" or in_heavy_session or too_few_sessions(runs)
     # The recent runs may span an idle night, and an alarm's few runs tend to be a burst.
     rate = max(_rate(runs, by_run), _rate(alarm.runs, by_run) / 2, 1e-6)
     before = alarm.before if alarm.before.share is not None else incident.before

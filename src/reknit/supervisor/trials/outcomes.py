@@ -86,7 +86,8 @@ class Outcome:
 
     def margin(self, evidence: float) -> float | None:
         """The smallest drop from the healthy level that this much evidence excludes."""
-        return next((margin for margin, bet in zip(MARGINS, self.held, strict=True) if bet.evidence >= evidence), None)
+        bets = zip(MARGINS, self.held, strict=True)
+        return next((margin for margin, bet in bets if bet.bold_evidence >= evidence), None)
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from reknit.protocol.leases import held_out
 from reknit.store.state import Reported
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.runs import Key, ObservedRun
+from reknit.supervisor.trials.comparison import is_excused
 from reknit.supervisor.trials.counts import Counts
 from reknit.supervisor.trials.outcomes import Unit
 
@@ -126,7 +127,7 @@ class Trial:
             return
         self._coverage = None
         treated = not counts.guarded or run.lists(names.TREATED, self.lease_id)
-        if treated and run.closing and counts.concerns(run) and not any(map(run.was_lost_to, self._independent_faults)):
+        if treated and run.closing and counts.concerns(run) and not is_excused(run, False, self._independent_faults):
             loss = counts.loss_of(run, self._aggregator.baseline)
             self._drops.append((run.unit, loss.loss - (loss.healthy or 0.0)))
         if tally is None or not tally.events:

@@ -18,16 +18,18 @@ from reknit.supervisor.trials.trial import Coverage
 PROOF: Final = 400  # for what a verdict claims about the cure
 _LIKELY: Final = 100  # for `improved` and `failed`, which claim no success
 SUPPORT: Final = 20  # for what must hold besides
-_CORROBORATION: Final = 10  # that a proved drop is the cure's, which is then only taken back
+_CORROBORATION: Final = 10  # for what only sharpens another test
 RECOVERED_ON_TRIAL: Final = log(100)
 RECOVERED: Final = log(1000)  # this is monitored for hours, so it takes more
-DECLINED: Final = log(1e8)  # and this for as long, on every treated unit
+_DECLINED: Final = log(1e8)  # and this for as long, on every treated unit
+_SPARED: Final = 8
 
 _LOWER: Final = 0.7  # `improved` is at least 30% lower
 _CHEAPER: Final = 0.95  # of the price without the cure
 _NOISY: Final = 0.08  # a healthy loss from which the nearer margin would take hundreds of units to exclude
 _OUTSIDE_GRACE: Final = 60.0  # a restart or a deploy needs time to work
 _ENOUGH_REPLIES: Final = 10
+_ENOUGH_HELD_OUT: Final = 12  # units, to say that the treated side is no better
 
 Finding = tuple[Verdict | None, str]
 
@@ -47,6 +49,11 @@ def harm_suspected(counts: Counts) -> bool:
     return False
 
 
+def has_declined(counts: Counts) -> bool:
+    """Whether treated users have begun to go unserved in a new way since the verdict, and the holdout's have not."""
+    return counts.decline.score >= _DECLINED and (counts.spared >= _SPARED or not counts.full_holdout)
+
+
 def _was_hurt(outcome: Outcome) -> bool:
     """Whether the fault itself took an outcome far from its healthy level."""
     return (outcome.control.value or 0.0) >= (outcome.level.value or 0.0) + MARGINS[-1]
@@ -59,8 +66,8 @@ def _has_held(outcome: Outcome) -> bool:
     """
     is_wide = _was_hurt(outcome) or (outcome.level.value or 0.0) >= _NOISY
     allowed = MARGINS[-1] if is_wide else NEAR
-    margin = outcome.margin(SUPPORT)
-    return margin is not None and margin <= allowed and (outcome.drop.value or 0.0) <= allowed / 2
+    is_shown = outcome.margin(SUPPORT) is not None and (outcome.margin(_CORROBORATION) or 1.0) <= allowed
+    return is_shown and (outcome.drop.value or 0.0) <= allowed / 2
 
 
 def _looks_worse(outcome: Outcome) -> bool:
@@ -158,9 +165,10 @@ class _Rules:
     def cured(self, measured: Reading) -> bool:
         """Under the limit, and because of the cure."""
         if self.randomised:
-            return measured.under.evidence >= SUPPORT and measured.caused.bet.evidence >= PROOF
+            return measured.under.bold_evidence >= SUPPORT and measured.caused.bet.bold_evidence >= PROOF
         was_failing = (self.before.share or 0) > self.counts.limit
-        return was_failing and measured.under.evidence >= PROOF and (self.counts.acted >= 3 or not self.counts.guarded)
+        has_acted = self.counts.acted >= 3 or not self.counts.guarded
+        return was_failing and has_acted and measured.under.bold_evidence >= PROOF
 
     def figures(self, measured: Reading) -> str:
         treated = measured.caused.treated
@@ -237,7 +245,7 @@ class _Rules:
         if _is_much_lower(treated, control):
             return "improved", f"{shown} That is better than without the cure, but not near the healthy level."
         is_no_better = wilson(treated.total, treated.count, z=1.0)[0] > _LOWER * (control.value or 0)
-        if self.late or (is_no_better and outcome.against_holdout.holdout.count >= 12 * self.randomised):
+        if self.late or (is_no_better and outcome.against_holdout.holdout.count >= _ENOUGH_HELD_OUT * self.randomised):
             return "failed", f"{shown} The failure has moved, and users are not shown to be much better off."
         return None
 
@@ -294,7 +302,7 @@ def _is_much_lower(treated: Mean, control: Mean) -> bool:
 
 def _is_lower(price: Price) -> bool:
     """A bet sees a capped price, so the plain means must agree with it."""
-    is_shown = max(price.lower.bet.evidence, price.recovered.evidence) >= SUPPORT
+    is_shown = max(price.lower.bet.bold_evidence, price.recovered.bold_evidence) >= SUPPORT
     return is_shown and price.ratio is not None and price.ratio < _CHEAPER
 
 
@@ -304,5 +312,5 @@ def _is_no_lower(price: Price, *, late: bool) -> bool:
     if (price.treated.value or 0) < _CHEAPER * (price.holdout.value or 0):
         return False  # every run has become dearer since the trial began
     is_shown = price.unrecovered.evidence >= (SUPPORT if late else PROOF)
-    is_compared = price.holdout.count >= 12 or price.higher.bet.evidence >= _CORROBORATION
+    is_compared = price.holdout.count >= _ENOUGH_HELD_OUT or price.higher.bet.evidence >= _CORROBORATION
     return is_shown and (is_compared or late or not price.higher.bet.count)
