@@ -5,6 +5,7 @@ It joins the guard to the integrations, which the guard itself may not import.
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, Final, Self, TypeVar, overload
 
@@ -13,6 +14,7 @@ from reknit.guard import options, state
 from reknit.guard.active import active_guard
 from reknit.guard.blocks import Block, Key, checked_block
 from reknit.guard.limits.budgets import Budget
+from reknit.guard.model_calls.providers import read_failover
 from reknit.guard.options import ExportOptions, read_record
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.state import Settings, ToolOptions
@@ -36,6 +38,8 @@ def init(
     daily_budget: Budget | None = None,
     tools: Mapping[str, Mapping[str, Any]] | None = None,
     prices: Mapping[str, Price | Mapping[str, float]] | None = None,
+    providers: Mapping[str, object] | None = None,
+    failover: Mapping[str, tuple[str, str] | str] | None = None,
     capture_content: bool = False,
     logs: int | str | None = None,
     disable_patches: Iterable[str] = (),
@@ -54,7 +58,10 @@ def init(
         session_budget: For every session that declares none.
         daily_budget: For the whole service, across its processes, from midnight to midnight in UTC.
         tools: The options of `@reknit.tool` by tool name, for tools that you do not decorate.
-        prices: By model, where the list is silent or wrong.
+        prices: By model, where the list is silent or wrong. "spare/gpt-4o" is that model at the provider "spare".
+        providers: Your own clients of other providers, by name, for `failover` and for the cure `switch_model`.
+        failover: By model, the provider and the model that take its calls when it fails. A bare name is another model
+            of the same provider.
         capture_content: Export prompts, answers, tool arguments, results and error messages.
         logs: Export the application's own log records from this level up.
         disable_patches: The libraries to leave unpatched in this process, such as "langgraph".
@@ -67,6 +74,7 @@ def init(
     settings = _settings(
         stop_loops, trim_on_overflow, capture_content, budget, session_budget, daily_budget, tools, prices
     )
+    settings = _with_failover(settings, providers, failover)
     log_level = options.read_log_level(logs)
     disabled = integrations.disabled_patches(disable_patches)
     if state.stand_in is not None:
@@ -159,7 +167,7 @@ class Guard:
     Args:
         service: Whose telemetry this is.
         version, environment, stop_loops, trim_on_overflow, budget, session_budget, daily_budget, tools, prices,
-            capture_content, logs: As for `reknit.init`.
+            providers, failover, capture_content, logs: As for `reknit.init`.
 
     Example:
         billing = reknit.Guard(service="billing", budget=reknit.Budget(usd=0.10))
@@ -180,12 +188,15 @@ class Guard:
         daily_budget: Budget | None = None,
         tools: Mapping[str, Mapping[str, Any]] | None = None,
         prices: Mapping[str, Price | Mapping[str, float]] | None = None,
+        providers: Mapping[str, object] | None = None,
+        failover: Mapping[str, tuple[str, str] | str] | None = None,
         capture_content: bool = False,
         logs: int | str | None = None,
     ) -> None:
         settings = _settings(
             stop_loops, trim_on_overflow, capture_content, budget, session_budget, daily_budget, tools, prices
         )
+        settings = _with_failover(settings, providers, failover)
         log_level = options.read_log_level(logs)
         self._own = state.GuardState(settings)
         self._own.standalone = True
@@ -324,6 +335,15 @@ def _flush(guards: list[state.GuardState], timeout: float) -> bool:
 def _loaded_lifecycle() -> ModuleType | None:
     """Until it is loaded, no guard has connected."""
     return sys.modules.get("reknit.guard.lifecycle")
+
+
+def _with_failover(settings: Settings, providers: object, failover: object) -> Settings:
+    if providers is None and failover is None:
+        return settings
+    from reknit.integrations.clients.backups import declare_providers
+
+    declared = declare_providers({} if providers is None else providers)
+    return replace(settings, providers=declared, failover=read_failover({} if failover is None else failover, declared))
 
 
 def _settings(

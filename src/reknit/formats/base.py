@@ -47,6 +47,7 @@ class WireFormat(ABC):
     prompt_keys: tuple[str, ...]  # the members of a body that are billed as input
     usage_marks: tuple[str, ...]  # keys that tell its usage object from another format's
     operation: str = CONVERSATION
+    holds_history = False  # a request may continue an earlier response, which the provider keeps
     writes_text = True  # False for an API that gives a short result, with no stream and no cap
     price_list: str | None = None  # the provider in genai-prices, for an API with prices of its own
 
@@ -75,6 +76,10 @@ class WireFormat(ABC):
     def held_by_provider(self, body: Body) -> bool:
         """Whether the request continues a conversation that it does not contain."""
         return False
+
+    def continued_id(self, body: Body) -> str | None:
+        """The id of the response that the request continues, if it names one."""
+        return None
 
     def answers_later(self, body: Body) -> bool:
         """Whether the response only acknowledges the request, so that its usage will never be seen."""
@@ -193,6 +198,10 @@ class WireFormat(ABC):
     @abstractmethod
     def switch(self, request: WireRequest, model: str) -> WireRequest:
         """The request for another model, less the settings and the reasoning that are bound to the first."""
+
+    def rehost(self, request: WireRequest, model: str) -> WireRequest:
+        """The request for the same model at another provider, which knows it by this name."""
+        return self.switch(request, model)
 
     # The response
 

@@ -20,6 +20,7 @@ class MessagesFormat(RoleContentFormat):
     """The format of `/v1/messages`, in which a tool's result is a block of the user's message."""
 
     name = "messages"
+    holds_history = True
     history_key = "messages"
     answer_key = "content"
     system_key = "system"
@@ -42,6 +43,10 @@ class MessagesFormat(RoleContentFormat):
     def held_by_provider(self, body: Body) -> bool:
         """Whether the body continues a `thread`."""
         return "thread" in body and members_of(body["thread"]).get("type") == "continue"
+
+    def continued_id(self, body: Body) -> str | None:
+        """The `previous_message_id` of the body's `thread`."""
+        return members_of(body.get("thread")).get("previous_message_id")
 
     def billing_tier(self, body: Body) -> str | None:
         """The body's `speed`. Its `service_tier` draws on capacity that was paid for in advance."""

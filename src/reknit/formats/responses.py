@@ -20,6 +20,7 @@ class ResponsesFormat(RoleContentFormat):
     """The format of `/responses`, whose history is a list of items or a bare string."""
 
     name = "responses"
+    holds_history = True
     history_key = "input"
     answer_key = "output"
     system_key = "instructions"
@@ -44,6 +45,17 @@ class ResponsesFormat(RoleContentFormat):
     def held_by_provider(self, body: Body) -> bool:
         """Whether the body names an earlier response or a conversation."""
         return bool(body.get("previous_response_id") or body.get("conversation"))
+
+    def continued_id(self, body: Body) -> str | None:
+        """The body's `previous_response_id`."""
+        return body.get("previous_response_id")
+
+    def rehost(self, request: WireRequest, model: str) -> WireRequest:
+        """The request less its reasoning, which only the account that wrote it can find or decrypt."""
+        path, body = super().rehost(request, model)
+        if isinstance(self.history(body), list | tuple):
+            body = self.with_messages(body, self._without_thoughts(self.messages(body)))
+        return WireRequest(path, body)
 
     def answers_later(self, body: Body) -> bool:
         """Whether the body asks for a response in the background."""

@@ -180,6 +180,10 @@ class Call:
         if self.span is run.span:
             attributes.update(run.outcome.stamps({}, failed=False))
 
+    def emit(self, span: LiveSpan) -> None:
+        """Hand over its ended span."""
+        self.guard.emit(span)
+
     def close(self) -> None:
         """End and emit the span, and the run's too if it waited only for this call."""
         self.ended = True
@@ -197,7 +201,7 @@ class Call:
             run.failed_calls[self._identity] = span
         self._add_to_outcome()
         span.ended = time_ns()
-        guard.emit(span)
+        self.emit(span)
         with guard.lock:
             run.open_calls -= 1
             run.share_session()

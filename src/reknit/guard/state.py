@@ -15,6 +15,7 @@ from reknit.formats.prices import Price
 from reknit.guard.held_leases import HeldLeases
 from reknit.guard.limits.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
 from reknit.guard.model_calls.memory import ModelMemory
+from reknit.guard.model_calls.providers import Backup, DeclaredProvider
 from reknit.guard.signs.stamping import SignStamper
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol.leases import Start
@@ -68,6 +69,8 @@ class Settings:
     daily_budget: Budget | None = None
     tools: Mapping[str, ToolOptions] = field(default_factory=dict)
     prices: Mapping[str, Price] = field(default_factory=dict)
+    providers: Mapping[str, DeclaredProvider] = field(default_factory=dict)
+    failover: Mapping[str, Backup] = field(default_factory=dict)
 
 
 declared: dict[str, ToolOptions] = {}  # by `@reknit.tool`, for an adapter that meets the same tool

@@ -58,6 +58,14 @@ CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_creation.input_tokens"
 COST: Final = "gen_ai.usage.cost_usd"  # absent when unknown
 ESTIMATED: Final = "reknit.usage.estimated"
 
+# On a model call that went to a backup
+BACKUP: Final = "reknit.failover.backup"  # in words: "gpt-4.1 at spare"
+USUAL_COST: Final = "reknit.failover.usual_cost_usd"  # of the same tokens at the first provider; absent when unknown
+FAILOVER: Final = "reknit.failover.reason"
+AFTER_FAILURE: Final = "after_failure"  # the first provider failed this request, as a span of its own shows
+SKIPPED: Final = "skipped"  # the first provider's breaker was open
+CONTINUED: Final = "continued"  # the backup holds the conversation
+
 # On a tool call
 TOOL: Final = "gen_ai.tool.name"
 REPORTED_ELSEWHERE: Final = "reknit.reported_elsewhere"  # in a gateway, by the agent's own guard; never exported

@@ -13,11 +13,12 @@ from reknit.guard.limits.budgets import Limit, Need
 from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.costs import need_of
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.failover import Failover
 from reknit.guard.model_calls.request import OutgoingRequest
 from reknit.guard.runs import Frame
 from reknit.guard.signs.answers import asks_for_label
 from reknit.guard.state import GuardState
-from reknit.guard.telemetry.spans import captured, text
+from reknit.guard.telemetry.spans import LiveSpan, captured, text
 from reknit.protocol import names
 
 INPUT: Final = "gen_ai.input.messages"
@@ -39,7 +40,13 @@ class PendingModelCall(Call):
     _need: Need | None = None
 
     def __init__(
-        self, guard: GuardState, endpoint: Endpoint, wire: WireRequest, frame: Frame | None, attempt: Attempt
+        self,
+        guard: GuardState,
+        endpoint: Endpoint,
+        wire: WireRequest,
+        frame: Frame | None,
+        attempt: Attempt,
+        failover: Failover | None = None,
     ) -> None:
         asked = text(endpoint.format.model(wire) or "unknown")
         attributes = {
@@ -51,6 +58,9 @@ class PendingModelCall(Call):
         }
         super().__init__(guard, f"{endpoint.format.operation} {asked}", attributes, frame)
         self.request = OutgoingRequest(endpoint, wire, attempt, asked, self.run, self.span)
+        self._failover = failover
+        if failover is not None:
+            self.request.find_destination = failover.destination
         self.embeds = endpoint.format.operation == EMBEDDING
         self.takes_step = not self.embeds  # indexing a thousand passages is no loop
         self.activate()
@@ -63,7 +73,19 @@ class PendingModelCall(Call):
             self.asks_for_label = self.embeds or asks_for_label(endpoint.format.output_cap(wire.body))
         except Exception as error:
             guard.fault("changing a request", error)
+        if failover is not None:
+            try:
+                failover.route(self.request)
+            except Exception as error:
+                guard.fault("choosing a provider", error)
         self._admitted = self._seek_admission()
+
+    def emit(self, span: LiveSpan) -> None:
+        """Hand over its ended span, by way of any failover."""
+        if self._failover is None:
+            self.guard.emit(span)
+        else:
+            self._failover.emit(span, is_run=span is self.run.span)
 
     def pauses(self, blocked_thread: int | None) -> Iterator[float]:
         """Seconds to sleep until the call is admitted. Raises a ReknitError if it never can be.
@@ -107,12 +129,12 @@ class PendingModelCall(Call):
     def _need_under(self, limits: Sequence[Limit]) -> Need | None:
         """What to reserve, once any budget that is running low has switched the call to its cheaper model."""
         request = self.request
+        # A cheaper model is one of the caller's own provider.
+        may_switch = request.attempt.cured and request.provider is None and request.failover is None
         try:
             need = need_of(request, self.run, bounded=self.bounded)
             for limit in limits:
-                model = (
-                    limit.cheaper(need, self.guard.clock()) if limit.budget.cheaper and request.attempt.cured else None
-                )
+                model = limit.cheaper(need, self.guard.clock()) if limit.budget.cheaper and may_switch else None
                 if model and self.guard.acts:
                     request.switch(model, None)
                     need = need_of(request, self.run, bounded=self.bounded)

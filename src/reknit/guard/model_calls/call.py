@@ -194,11 +194,13 @@ class ModelCall(PendingModelCall):
             attributes[names.COST] = cost
         if isinstance(answered_by, str):
             attributes[names.RESPONSE_MODEL] = text(answered_by)
-            self.guard.signs.stamp_switch(self.span, self.request.asked, self.request.model, answered_by)
+            self._stamp_switch(answered_by)
         if self.overflow is not None and not self.guard.settings.trim_on_overflow:
             self.run.would(self.span, "trim_on_overflow", "the prompt would be trimmed and sent once more")
         if usage is None:
             return
+        if self.request.usual_price is not None:
+            attributes[names.USUAL_COST] = self.request.usual_price.of(usage)
         attributes[names.INPUT_TOKENS] = usage.input
         attributes[names.OUTPUT_TOKENS] = usage.output
         if usage.cache_read:
@@ -207,6 +209,15 @@ class ModelCall(PendingModelCall):
             attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
         if usage.estimated:
             attributes[names.ESTIMATED] = True
+
+    def _stamp_switch(self, answered_by: str) -> None:
+        request = self.request
+        if request.failover is not None:
+            return
+        if request.provider is None:
+            self.guard.signs.stamp_switch(self.span, request.asked, request.model, answered_by)
+        else:  # whatever it calls itself, it answered from another address
+            self.span.attributes[signs.SWITCH] = signs.FOLLOWED
 
     def _count_overflow(self) -> None:
         run = self.run

@@ -6,12 +6,17 @@ from typing import Any, Final
 import msgspec
 
 from reknit.formats import WireRequest
+from reknit.formats.members import members_of
 from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.costs import estimated_usage
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.failover import Failover
+from reknit.guard.model_calls.providers import Reach
 from reknit.guard.model_calls.resending import next_attempt
+from reknit.guard.model_calls.stream_start import StreamStart
 from reknit.guard.model_calls.streams import ResponseStream
+from reknit.guard.outcomes import mark_failed
 from reknit.guard.runs import Frame
 from reknit.guard.state import GuardState
 from reknit.protocol import names
@@ -39,6 +44,10 @@ class ModelExchange:
         request: What the caller wants to send. It is never changed, and is what `call.request.wire` still is
             if no cure or budget changes anything.
         frame: The call's place in a run. By default, that of the current context.
+        reach: The driver's way to the guard's declared providers. With one, the driver must send each call to
+            `call.request.provider`, unless that is None.
+        has_retries: Whether the driver's client sends a failed request again by itself. It must not do so while
+            `has_backup`, and gets those tries if the backup fails too.
 
     Example:
         >>> exchange = ModelExchange(guard, endpoint, WireRequest(path, body), frame)
@@ -59,22 +68,52 @@ class ModelExchange:
     _resends = 0
     _refused_before: str | None = None  # the run's refused leases, before this request added to them
 
-    def __init__(self, guard: GuardState, endpoint: Endpoint, request: WireRequest, frame: Frame | None = None) -> None:
+    def __init__(
+        self,
+        guard: GuardState,
+        endpoint: Endpoint,
+        request: WireRequest,
+        frame: Frame | None = None,
+        *,
+        reach: Reach | None = None,
+        has_retries: bool = False,
+    ) -> None:
         self._guard = guard
         dialect = endpoint.format.dialect(request)
         self._endpoint = endpoint if dialect is endpoint.format else endpoint._replace(format=dialect)
         self._request = request
         self._frame = frame
+        self._failover = None
+        if guard.settings.failover or guard.settings.providers:
+            self._failover = Failover(guard, endpoint, reach, has_retries=has_retries)
+
+    @property
+    def has_backup(self) -> bool:
+        """Whether the call under way goes to a backup if it fails."""
+        return self._failover is not None and self._failover.is_standing_by
+
+    @property
+    def failover_note(self) -> str | None:
+        """What the caller's error should add: what failover did, or why it could not help."""
+        return None if self._failover is None else self._failover.note
 
     def begin(self) -> ModelCall:
         """Start the next call. Raises a ReknitError if it is refused."""
-        self._call = ModelCall(self._guard, self._endpoint, self._request, self._frame, self._attempt)
+        failover = self._failover
+        try:
+            self._call = ModelCall(self._guard, self._endpoint, self._request, self._frame, self._attempt, failover)
+        except BaseException:
+            if failover is not None:
+                failover.withdraw()
+            raise
         return self._call
 
     def answered(self, response: Any) -> bool:
         """Report a whole response, parsed into JSON or a client's objects. True if the driver is to `begin` again."""
         call = self._take_call()
         call.end(response)
+        if self._failover is not None and call.span.error is None:
+            self._failover.answered(call.request, members_of(response).get("id"))
         return self._goes_on(call)
 
     def received(self, content: bytes, content_type: str) -> bytes | None:
@@ -83,20 +122,51 @@ class ModelExchange:
         Gives the bytes for the caller, or None if the driver is to `begin` again.
         """
         if self._is_events(content_type):
-            stream = self.streaming(content_type)
-            return stream.feed(content) + stream.end()
+            if start := self.stream_start(content_type):
+                start.feed(content)
+                start.feed(b"")
+            stream = self.started(start) if start else self.streaming(content_type)
+            return None if stream is None else stream.feed(content) + stream.end()
         try:
             response = msgspec.json.decode(content)
         except (ValueError, RecursionError) as error:
             self._guard.fault("following a response", error)
             call = self._take_call()
             call.settle(estimated_usage(call.request, 0), None)
+            self._goes_on(call)
             return content
         return None if self.answered(response) else content
 
     def streaming(self, content_type: str) -> ResponseStream:
         """Report a successful response whose bytes are still to come. The stream settles the call."""
-        return ResponseStream(self._take_call(), events=self._is_events(content_type))
+        call = self._take_call()
+        if self._failover is not None:
+            self._failover.answered(call.request, None)
+        return ResponseStream(call, events=self._is_events(content_type))
+
+    def stream_start(self, content_type: str) -> StreamStart | None:
+        """What to read of a successful response before its caller has any; None if it can go to `streaming` at once.
+
+        Report an exception in that reading with `failed`, and its end with `started`.
+        """
+        call = self._call
+        if call is None or self._failover is None or not self._failover.reads_ahead(call.request):
+            return None
+        return StreamStart(self._guard, call.request.format, events=self._is_events(content_type))
+
+    def started(self, start: StreamStart) -> ResponseStream | None:
+        """Report the start of a stream. Gives the stream, to be fed `start.content` first, or None to `begin` again."""
+        assert self._failover is not None
+        call = self._take_call()
+        if error := start.error():
+            call.note_error_in_response(error)
+            call.settle(None, None)
+        elif start.is_empty:
+            mark_failed(call.span, "empty_stream", "the provider ended its stream before any of the answer")
+            call.settle(estimated_usage(call.request, 0), None)
+        else:
+            self._failover.answered(call.request, start.response_id())
+        return None if self._goes_on(call) else ResponseStream(call, events=start.events)
 
     def rejected(self, status: int, content: bytes) -> bool:
         """Report a response with an error status. True if the driver is to `begin` again."""
@@ -115,10 +185,25 @@ class ModelExchange:
             return False
         call = self._take_call()
         call.fail(error, status, details, response)
-        return self._goes_on(call)
+        return self._goes_on(call, error, status)
 
-    def _goes_on(self, call: ModelCall) -> bool:
+    def _goes_on(self, call: ModelCall, error: BaseException | None = None, status: int | None = None) -> bool:
         """Whether the request is to be sent again, now that a call has ended."""
+        failover = self._failover
+        if failover is None:
+            return self._is_mended(call)
+        failover.ended(call, error, status)
+        if self._is_mended(call):
+            return True
+        if not failover.goes_on(call, error, status):
+            failover.release()
+            return False
+        self._attempt = Attempt(trim_to=self._attempt.trim_to, cured=self._attempt.cured)
+        call.return_step()
+        return True
+
+    def _is_mended(self, call: ModelCall) -> bool:
+        """Whether a change to the request may do better at the same provider."""
         if call.span.error is None and call.overflow is None:
             return False
         self._count_against_cures(call)

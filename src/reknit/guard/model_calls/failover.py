@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Final
 
 from reknit.guard.model_calls.breaker import Breaker
-from reknit.guard.model_calls.providers import Backup, Destination
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.providers import Backup, Destination, Reach
 from reknit.guard.model_calls.request import OutgoingRequest
 from reknit.guard.model_calls.unanswered import is_connection_error, may_be_billed
 from reknit.guard.state import GuardState
@@ -22,11 +23,12 @@ class Failover:
 
     Args:
         guard: Holds the backups and the breakers.
+        endpoint: Where the caller sends the request.
+        reach: The driver's way to a declared provider, if it has one.
         has_retries: Whether the caller's client would have sent the request again by itself.
     """
 
     is_standing_by = False  # the call under way has a backup that has not been tried
-    has_failed = False  # the first provider has failed this request
     note: str | None = None  # for the caller's error: what failover did, or why it could not help
     _backup: Destination | None = None
     _at_backup: str | None = None  # why the request goes there: names.AFTER_FAILURE or names.SKIPPED
@@ -36,9 +38,26 @@ class Failover:
     _began = 0.0
     _held_span: LiveSpan | None = None
 
-    def __init__(self, guard: GuardState, *, has_retries: bool) -> None:
+    def __init__(self, guard: GuardState, endpoint: Endpoint, reach: Reach | None, *, has_retries: bool) -> None:
         self._guard = guard
+        self._endpoint = endpoint
+        self._reach = reach
         self._has_retries = has_retries
+
+    def destination(self, backup: Backup) -> Destination | str:
+        """Where a model at a declared provider is, or else why this request cannot go there."""
+        own = self._endpoint
+        if backup.provider is None:
+            return Destination(None, own, backup.model)
+        provider = self._guard.settings.providers.get(backup.provider)
+        if provider is None:
+            return f"the provider {backup.provider} is not declared"
+        found = (
+            f"their client cannot reach the provider {provider.name}" if self._reach is None else self._reach(provider)
+        )
+        if isinstance(found, str):
+            return found
+        return Destination(None if found is own else provider, found, backup.model)
 
     def route(self, request: OutgoingRequest) -> None:
         """Address a call, once cures have changed it, to the backup if that is where it must go."""
@@ -74,8 +93,8 @@ class Failover:
             if request.provider is not None and request.format.holds_history and isinstance(response_id, str):
                 guard.models.note_holder(response_id, Backup(request.provider.name, request.model))
 
-    def failed(self, call: "ModelCall", error: BaseException | None, status: int | None) -> None:
-        """Tell the breaker of a call that has ended with no answer."""
+    def ended(self, call: "ModelCall", error: BaseException | None, status: int | None) -> None:
+        """Tell the breaker how a call has ended, unless it has heard of its answer."""
         breaker = self._breaker
         if breaker is None:
             return
@@ -108,7 +127,6 @@ class Failover:
         if not self._guard.acts:
             call.run.would(call.run.span, "failover", f"model {request.model} -> {self._backup}")
             return False
-        self.has_failed = True
         if self._obstacle is None and may_be_billed(error, status) and _calls_mcp(request):
             self._obstacle = _MAY_HAVE_ACTED
         if self._obstacle is None:
@@ -145,7 +163,7 @@ class Failover:
         backup = backups.get(request.model) or backups.get(request.asked)
         if backup is None:
             return None
-        found = request.destination(backup)
+        found = self.destination(backup)
         if isinstance(found, str):
             self._guard.warn(f"calls to {request.asked} cannot fail over: {found}")
             return None
@@ -169,7 +187,7 @@ class Failover:
     def _continues_elsewhere(self, request: OutgoingRequest) -> bool:
         """A conversation that began at a declared provider stays there, since the first knows nothing of it."""
         holder = self._guard.models.holders.get(request.format.continued_id(request.wire.body))
-        found = None if holder is None else request.destination(holder)
+        found = None if holder is None else self.destination(holder)
         if not isinstance(found, Destination):
             return False
         request.fail_over(found, names.CONTINUED)

@@ -1,11 +1,16 @@
 """What a guard has learned of models from their answers and refusals."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Final
+
+from reknit.guard.model_calls.breaker import Breaker
+from reknit.guard.model_calls.providers import Backup
 
 _MOST_MODELS: Final = 1000
 _MOST_RUN_NAMES: Final = 200
 _MOST_THOUGHTS: Final = 50_000
+_MOST_HELD_RESPONSES: Final = 50_000
 _DECAY: Final = 0.9  # of the longest answer, with each shorter one
 
 
@@ -30,13 +35,30 @@ class ModelFacts:
 
 
 class ModelMemory:
-    """One guard's facts by model, and the reasoning that its own changes have made invalid."""
+    """One guard's facts and breakers by model, and the reasoning that its own changes have made invalid."""
 
     has_changed_prompts = False
 
     def __init__(self) -> None:
         self.invalid_thoughts: set[int] = set()
         self._facts: dict[tuple[str, str, str], ModelFacts] = {}
+        self.holders = OrderedDict[str | None, Backup]()  # by a response's id: the declared provider that keeps it
+        self._breakers: dict[tuple[str, str], Breaker] = {}
+
+    def breaker(self, provider: str, model: str) -> Breaker:
+        """The breaker of a model at a provider, given by its name or its address. Call it under the guard's lock."""
+        found = self._breakers.get((provider, model))
+        if found is None:
+            if len(self._breakers) >= _MOST_MODELS:
+                self._breakers.clear()
+            found = self._breakers[provider, model] = Breaker()
+        return found
+
+    def note_holder(self, response_id: str, holder: Backup) -> None:
+        """Keep where a response came from, for a request that continues it. Call it under the guard's lock."""
+        self.holders[response_id] = holder
+        if len(self.holders) > _MOST_HELD_RESPONSES:
+            self.holders.popitem(last=False)
 
     def facts(self, url: str, path: str, model: str) -> ModelFacts:
         """What is known of a model. Whatever is forgotten is learned again."""

@@ -70,7 +70,7 @@ def _read_backup(model: object, given: object, providers: Mapping[str, DeclaredP
         raise TypeError(f"{where} takes a provider's name and a model, as in {_EXAMPLE}")
     provider, replacement = pair
     if not (_is_name(replacement) and (provider is None or _is_name(provider))):
-        raise TypeError(f"{where} takes two names with no spaces around them, as in {_EXAMPLE}; put clients in providers")
+        raise TypeError(f"{where} takes two names with no outer spaces, as in {_EXAMPLE}; put clients in providers")
     if provider is None and replacement in providers:
         raise ValueError(f"{where} names a provider and no model; write ({replacement!r}, {model!r})")
     if provider is None and replacement == model:
@@ -89,7 +89,7 @@ def _advice(provider: str, model: str, declared: Collection[str]) -> str:
 
     if model in declared:
         return f"the provider comes first: ({model!r}, {provider!r})"
-    if near := get_close_matches(provider, declared, 1):
+    if near := get_close_matches(provider, declared, 1, 0.7):
         return f"did you mean {near[0]!r}?"
     return "add it to providers" + (f", or use one of {sorted(declared)}" if declared else "")
 

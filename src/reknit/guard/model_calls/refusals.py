@@ -49,7 +49,9 @@ def may_be_cures_fault(request: OutgoingRequest, status: int | None, message: st
         return False
     if request.guard.settings.trim_on_overflow and request.format.is_overflow(status, message):  # that comes first
         return False
-    if request.model != request.asked:
+    if request.failover is not None:  # the backup's refusal says nothing of a cure
+        return False
+    if request.model != request.asked or request.provider is not None:
         return status in _BAD_REQUEST or status in _NO_SUCH_MODEL
     return request.format.is_callers_fault(status, message) and not request.format.is_overflow(status, message)
 

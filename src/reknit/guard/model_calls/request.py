@@ -1,18 +1,26 @@
 """A model call's request on its way out, and the changes that cures and budgets make to it."""
 
+from collections.abc import Callable
+from typing import Final
+
 from reknit.cures import cure_named
 from reknit.formats import Body, WireRequest
 from reknit.formats.base import CONVERSATION
+from reknit.formats.members import without
 from reknit.formats.prices import Price, listed_price
 from reknit.formats.trimming import trim
 from reknit.guard.model_calls.attempt import Attempt
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.memory import ModelFacts
+from reknit.guard.model_calls.providers import Backup, DeclaredProvider, Destination
 from reknit.guard.model_calls.withdrawal import without_blocked_tools
 from reknit.guard.runs import RunState
+from reknit.guard.signs.switches import is_same_model
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
+
+_CREDENTIALS: Final = frozenset({"api_key", "extra_headers"})  # some proxies take these in the body
 
 
 class OutgoingRequest:
@@ -26,6 +34,10 @@ class OutgoingRequest:
     cap_name = ""  # the setting that says so
     was_cut = False  # by that cap
     asks_for_usage = False  # for a budget, and unknown to the caller
+    provider: DeclaredProvider | None = None  # where it is to be sent, unless that is the one which the caller chose
+    failover: str | None = None  # why it goes to a backup, if it does
+    usual_price: Price | None = None  # that of the model which the backup stands in for
+    find_destination: Callable[[Backup], Destination | str] | None = None  # if any provider is declared
 
     def __init__(
         self, endpoint: Endpoint, wire: WireRequest, attempt: Attempt, asked: str, run: RunState, span: LiveSpan
@@ -151,8 +163,7 @@ class OutgoingRequest:
         cure = "cheaper_model" if lease is None else lease.cure
         format = self.format
         if why := format.model_obstacle(self.wire, model) or format.switch_obstacle(self.wire.body, self.window(model)):
-            details = {names.CURE: cure, names.CHANGE: f"not sent to {model}: {why}"}
-            self._span.add_event("reknit.not_cured", details)
+            self._note_not_sent(cure, model, why)
         elif model != self.model:
             self.wire = self.format.switch(self.wire, model)
             self._run.cured(self._span, cure, f"model {self.model} -> {model}", lease)
@@ -161,9 +172,55 @@ class OutgoingRequest:
             self.model = model
             self._span.attributes[names.REQUEST_MODEL] = model
 
+    def move(self, provider: str, model: str, lease: Lease) -> None:
+        """Address the request to a model at a declared provider, if that can take it."""
+        find = self.find_destination
+        found = find(Backup(provider, model)) if find else f"the provider {provider} is not declared"
+        if isinstance(found, str):
+            self.guard.warn(f"calls to {self.asked} cannot be switched: {found}")
+            self._note_not_sent(lease.cure, f"{model} at {provider}", found)
+        elif found.provider is self.provider:
+            self.switch(model, lease)
+        elif why := self.format.switch_obstacle(self.wire.body, None if model == self.model else self.window(model)):
+            self._note_not_sent(lease.cure, str(found), why)
+        else:
+            self._go_to(found, lease.cure, lease)
+            self._note_change(lease)
+            self.is_switched_by_lease = True
+
+    def fail_over(self, backup: Destination, why: str) -> None:
+        """Address the request to a backup, for one of the reasons that `names.FAILOVER` lists."""
+        self.usual_price = self.price(self.model, None, None)
+        self._go_to(backup, "failover", None)
+        self.failover = why
+        self.guard.models.has_changed_prompts = True  # the first provider may refuse the backup's reasoning
+        self._span.attributes[names.FAILOVER] = why
+        self._span.attributes[names.BACKUP] = str(backup)
+
+    def _go_to(self, place: Destination, cure: str, lease: Lease | None) -> None:
+        if is_same_model(self.model, place.model):
+            self.wire = self.format.rehost(self.wire, place.model)
+        else:
+            self.wire = self.format.switch(self.wire, place.model)
+        if not _CREDENTIALS.isdisjoint(self.wire.body):
+            self._set_body(without(self.wire.body, *_CREDENTIALS))
+        self._run.cured(self._span, cure, f"model {self.model} -> {place}", lease)
+        self.provider = place.provider
+        self.endpoint = place.endpoint
+        self.format = place.endpoint.format.dialect(self.wire)  # a cloud may frame the same events in its own way
+        self.model = place.model
+        attributes = self._span.attributes
+        attributes[names.REQUEST_MODEL] = place.model
+        attributes[names.PROVIDER] = place.endpoint.provider
+
+    def _note_not_sent(self, cure: str, place: str, why: str) -> None:
+        self._span.add_event("reknit.not_cured", {names.CURE: cure, names.CHANGE: f"not sent to {place}: {why}"})
+
     def price(self, model: str, answered_by: str | None, tier: str | None) -> Price | None:
         """The price of a call to a model: the user's, or else the listed one. That of the model that answers wins."""
         own = self.guard.settings.prices
+        if own and self.provider is not None and (price := own.get(f"{self.provider.name}/{model}")):
+            return price
         if own and (price := own.get(answered_by or model) or own.get(model)):
             return price
         return (self._listed_price(answered_by, tier) if answered_by else None) or self._listed_price(model, tier)

@@ -4,6 +4,7 @@ import re
 from typing import Any, Final
 
 from reknit.formats import WireFormat
+from reknit.guard.model_calls.streams import reader_for
 from reknit.guard.state import GuardState
 
 _LONGEST_HOLD_SECONDS: Final = 10.0  # a model may think for minutes, and its caller must hear that it is alive
@@ -20,10 +21,11 @@ class StreamStart:
     wants_more = True
     is_empty = False  # the response ended with no answer
 
-    def __init__(self, guard: GuardState, format: WireFormat) -> None:
+    def __init__(self, guard: GuardState, format: WireFormat, *, events: bool) -> None:
+        self.events = events
         self.content = b""
         self._guard = guard
-        self._reader = format.stream_reader()
+        self._reader = reader_for(format, events=events)
         self._until = guard.clock() + _LONGEST_HOLD_SECONDS
 
     def feed(self, chunk: bytes) -> None:

@@ -21,9 +21,8 @@ class ResponseStream:
     _reading = False
 
     def __init__(self, call: ModelCall, *, events: bool) -> None:
-        format = call.request.format
         self._call = call
-        self._reader = format.stream_reader() if events else _DocumentReader(format)
+        self._reader = reader_for(call.request.format, events=events)
         is_changed = call.request.cap is not None or call.request.asks_for_usage
         self._relay = _Relay(self._reader, hides_usage=call.request.asks_for_usage) if is_changed else None
         self._awaits_reader()
@@ -112,6 +111,11 @@ class ResponseStream:
         if usage is None and not was_refused:
             usage = estimated_usage(call.request, reader.output_estimate)
         call.settle(usage, reader.model)
+
+
+def reader_for(format: WireFormat, *, events: bool) -> StreamReader:
+    """A reader for a response that is events, or else one JSON document."""
+    return format.stream_reader() if events else _DocumentReader(format)
 
 
 class _Relay:

@@ -1,4 +1,4 @@
-"""Whether a provider may have billed a call that brought no answer."""
+"""A call that brought no answer: whether its connection failed, and whether the provider may have billed it."""
 
 from typing import Final
 
@@ -12,12 +12,16 @@ _NEVER_SENT: Final = frozenset(
         *("EndpointConnectionError", "ConnectTimeoutError"),
     }
 )
-_BROKEN_OFF: Final = frozenset(
-    {
-        *("APIConnectionError", "TransportError", "ClientConnectionError", "HTTPClientError", "ConnectionError"),
-        *("TimeoutError", "CancelledError", "Cancelled", "KeyboardInterrupt", "GreenletExit", "Timeout"),
-    }
+_CONNECTION: Final = frozenset(
+    {"APIConnectionError", "TransportError", "ClientConnectionError", "HTTPClientError", "ConnectionError"}
 )
+_GIVEN_UP: Final = ("TimeoutError", "CancelledError", "Cancelled", "KeyboardInterrupt", "GreenletExit", "Timeout")
+_BROKEN_OFF: Final = _CONNECTION.union(_GIVEN_UP)
+
+
+def is_connection_error(error: BaseException) -> bool:
+    """Whether an HTTP library says that a connection failed or timed out. A bare TimeoutError may be a caller's own."""
+    return any(kind.__name__ in _CONNECTION for kind in type(error).__mro__)
 
 
 def may_be_billed(error: BaseException | None, status: int | None) -> bool:

@@ -1,11 +1,13 @@
 """Whether a call that was sent to another model was answered by it."""
 
 import re
+from functools import lru_cache
 from typing import Final
 
 from reknit.protocol import signs
 
 _MOST_MODELS: Final = 1000
+_HOST_PREFIX: Final = re.compile(r"^([a-z-]+\.)+")  # as in Bedrock's us.anthropic.claude-...
 _RELEASE: Final = re.compile(r"([-@](\d{4}-\d\d-\d\d|\d{8}|\d{4}|\d{3}|latest))?(-v\d+:\d+|:latest)?$")
 
 
@@ -31,6 +33,12 @@ class AnsweringModels:
         if _family(answered) == _family(asked) != _family(sent):
             return signs.IGNORED
         return None if usual is None else signs.FOLLOWED
+
+
+@lru_cache(maxsize=_MOST_MODELS)
+def is_same_model(one: str, other: str) -> bool:
+    """Whether two names are one model's, as different providers write it."""
+    return _HOST_PREFIX.sub("", _family(one)) == _HOST_PREFIX.sub("", _family(other))
 
 
 def _family(model: str) -> str:

@@ -1,19 +1,14 @@
 """Send a request that was made for one client of openai, anthropic or groq through a declared provider's client."""
 
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, Final
 
-from reknit.formats import Body
+from reknit.formats import Body, format_for
+from reknit.guard.model_calls.unanswered import is_connection_error
+from reknit.integrations.clients.backups import PATHS, kind_of
 
-# Each library's paths for the wire formats that it speaks.
-PATHS: Final = {
-    "openai": {"chat": "/chat/completions", "responses": "/responses", "embeddings": "/embeddings"},
-    "anthropic": {"messages": "/v1/messages"},
-    "groq": {"chat": "/openai/v1/chat/completions"},
-}
-_RAW_RESPONSE: Final = "X-Stainless-Raw-Response"
 # A call's other headers may hold the first provider's key, or name its account.
 _PORTABLE_HEADERS: Final = ("accept", "anthropic-beta", "openai-beta")
 _LIBRARYS_HEADERS: Final = ("x-stainless-", "____stainless_")
@@ -23,27 +18,38 @@ _PORTABLE_OPTIONS: Final = (
 )
 
 
-def backup_options(options: Any, library: str, path: str, body: Body) -> Any:
+def backup_path(backup: Any, path: str) -> str | None:
+    """The path at which a backup's client takes calls in the format of this one; None if it takes none."""
+    kind = kind_of(type(backup))
+    format = format_for(path)
+    return PATHS[kind.library].get(format.name) if kind and format else None
+
+
+def backup_options(options: Any, backup: Any, path: str, body: Body) -> Any:
     """A request for a backup's client, with nothing in it that could be meant for the first provider alone."""
     given = options.__dict__
-    kept = {name: given[name] for name in _PORTABLE_OPTIONS if name in options.model_fields_set}
+    kept = {name: given[name] for name in _PORTABLE_OPTIONS if name in given}
     if isinstance(options.headers, Mapping):
         kept["headers"] = {name: value for name, value in options.headers.items() if _is_portable(name.lower())}
-    if options.url.endswith("?beta=true"):
-        path += "?beta=true"
-    return type(options).construct(method="post", url=path, json_data=body, **kept)
+    query = "?beta=true" if options.url.endswith("?beta=true") else ""
+    return type(options).construct(method="post", url=f"{backup_path(backup, path)}{query}", json_data=body, **kept)
 
 
 def _is_portable(header: str) -> bool:
     return header in _PORTABLE_HEADERS or header.startswith(_LIBRARYS_HEADERS)
 
 
-def connection_error(library: str, response: Any, error: Exception) -> Exception:
-    """What a library raises for this error of its HTTP client, when none of a response has been handed over."""
-    module = sys.modules[library]
-    is_timeout = any(kind.__name__ == "TimeoutException" for kind in type(error).__mro__)
-    made: Exception = (module.APITimeoutError if is_timeout else module.APIConnectionError)(request=response.request)
-    return made
+@contextmanager
+def connection_errors(library: str, response: Any) -> Iterator[None]:
+    """A block that reads a response before its caller has it, and so fails with the library's own errors."""
+    try:
+        yield
+    except Exception as error:
+        if not is_connection_error(error):
+            raise
+        module = sys.modules[library]
+        is_timeout = any(kind.__name__ == "TimeoutException" for kind in type(error).__mro__)
+        raise (module.APITimeoutError if is_timeout else module.APIConnectionError)(request=response.request) from error
 
 
 def add_to_message(error: BaseException, note: str) -> None:

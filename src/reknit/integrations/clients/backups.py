@@ -3,18 +3,27 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Final
+from functools import lru_cache
+from typing import Any, Final, NamedTuple
 
 from reknit.guard.model_calls.providers import DeclaredProvider
 
 _EXAMPLE: Final = '{"spare": openai.AzureOpenAI(...)}'
-_FORMATS: Final = {
-    "openai": ("chat", "responses", "embeddings"),
-    "anthropic": ("messages",),
-    "groq": ("chat",),
+# Each library's paths for the wire formats that it speaks.
+PATHS: Final = {
+    "openai": {"chat": "/chat/completions", "responses": "/responses", "embeddings": "/embeddings"},
+    "anthropic": {"messages": "/v1/messages"},
+    "groq": {"chat": "/openai/v1/chat/completions"},
 }
 _IS_ASYNC: Final = {"SyncAPIClient": False, "AsyncAPIClient": True}
 _DEFAULT_HTTP_CLIENTS: Final = ("SyncHttpxClientWrapper", "AsyncHttpxClientWrapper")
+
+
+class ClientKind(NamedTuple):
+    """What sort of client an object is."""
+
+    library: str
+    is_async: bool
 
 
 class ProviderClients:
@@ -38,12 +47,27 @@ def declare_providers(given: object) -> dict[str, DeclaredProvider]:
     return {name: _declare(name, clients) for name, clients in given.items()}
 
 
-def kind_of(client: object) -> tuple[str, bool] | None:
-    """A client's library, and whether it is async; None if it is of no library that Reknit can send with."""
-    for base in type(client).__mro__:
+def client_at(provider: DeclaredProvider, own: object) -> Any:
+    """The provider's client that can stand in for the caller's own, or else a string that says why none can."""
+    clients: ProviderClients = provider.handle
+    kind = kind_of(type(own))
+    if kind is None or kind.library != clients.library:
+        wanted = kind.library if kind else "their library"
+        return f"the provider {provider.name} is a client of {clients.library}; give it one of {wanted}"
+    client = clients.client(is_async=kind.is_async)
+    if client is None:
+        wanted = "async" if kind.is_async else "sync"
+        return f"the provider {provider.name} has no {wanted} client; give it both, as a pair"
+    return client
+
+
+@lru_cache(maxsize=256)
+def kind_of(client_class: type) -> ClientKind | None:
+    """None if a class is no client that Reknit can send with."""
+    for base in client_class.__mro__:
         library = base.__module__.partition(".")[0]
-        if base.__name__ in _IS_ASYNC and library in _FORMATS:
-            return library, _IS_ASYNC[base.__name__]
+        if base.__name__ in _IS_ASYNC and library in PATHS:
+            return ClientKind(library, _IS_ASYNC[base.__name__])
     return None
 
 
@@ -54,18 +78,16 @@ def _declare(name: object, given: object) -> DeclaredProvider:
     by_kind = {}
     libraries = set()
     for client in clients:
-        kind = kind_of(client)
+        kind = kind_of(type(client))
         if kind is None:  # its value may be or hold a key, so only its type is named
             found = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
-            raise TypeError(
-                f"providers[{name!r}] is {found}; give it a client of {', '.join(_FORMATS)}, as in {_EXAMPLE}"
-            )
-        libraries.add(kind[0])
-        by_kind[kind[1]] = client
+            raise TypeError(f"providers[{name!r}] is {found}; give it a client of {', '.join(PATHS)}, as in {_EXAMPLE}")
+        libraries.add(kind.library)
+        by_kind[kind.is_async] = client
     if len(libraries) > 1 or len(by_kind) < len(clients):
         raise ValueError(f"providers[{name!r}] takes one client, or a sync and an async one of the same library")
     library = libraries.pop()
-    return DeclaredProvider(name, ProviderClients(library, by_kind), _FORMATS[library])
+    return DeclaredProvider(name, ProviderClients(library, by_kind), tuple(PATHS[library]))
 
 
 def _counterpart(client: Any, library: str) -> Any:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
@@ -23,11 +23,16 @@ from reknit.guard.active import active_guard
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import HttpStatusError, ModelExchange
+from reknit.guard.model_calls.providers import DeclaredProvider
+from reknit.guard.model_calls.stream_start import StreamStart
 from reknit.guard.model_calls.unseen import is_billed_route, note_unseen_call
 from reknit.guard.state import GuardState
 from reknit.integrations.clients import CLIENTS
+from reknit.integrations.clients.backup_requests import add_to_message, backup_options, backup_path, connection_errors
+from reknit.integrations.clients.backups import client_at
 from reknit.integrations.clients.clouds import endpoint_of
 from reknit.integrations.clients.exchanges import exchange_under_way
+from reknit.integrations.clients.read_ahead import read_start, read_start_async
 from reknit.integrations.clients.sending import sending
 from reknit.integrations.clients.streams import follow
 
@@ -72,9 +77,18 @@ def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
             with attempts as call:
                 for pause in call.pauses(threading.get_ident()):
                     time.sleep(pause)
-                result = send(self, cast_to, attempts.options(call), *args, **kwargs)
-                if attempts.accepts(result):
+                backup, sent = attempts.prepare(call)
+                if backup is None:
+                    result = send(self, cast_to, sent, *args, **kwargs)
+                else:
+                    result = backup.request(cast_to, sent, *args, **kwargs)
+                if start := attempts.stream_start(result):
+                    with connection_errors(provider, _unread(result)):
+                        read_start(_unread(result), start)
+                if attempts.accepts(result, start):
                     return result
+                if start is not None:
+                    _response_in(result).close()
 
     return request
 
@@ -89,9 +103,18 @@ def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
             with attempts as call:
                 for pause in call.pauses(None):
                     await anyio.sleep(pause)
-                result = await send(self, cast_to, attempts.options(call), *args, **kwargs)
-                if attempts.accepts(result):
+                backup, sent = attempts.prepare(call)
+                if backup is None:
+                    result = await send(self, cast_to, sent, *args, **kwargs)
+                else:
+                    result = await backup.request(cast_to, sent, *args, **kwargs)
+                if start := attempts.stream_start(result):
+                    with connection_errors(provider, _unread(result)):
+                        await read_start_async(_unread(result), start)
+                if attempts.accepts(result, start):
                     return result
+                if start is not None:
+                    await _response_in(result).aclose()
 
     return request
 
@@ -142,10 +165,15 @@ class _Attempts:
 
     _unparsed: Any = None  # the response, once the client has gone on to parse it into the caller's schema
     _call: ModelCall
+    _used_tries = 0  # of those that the caller's client allows, by calls that it was kept from sending again
 
-    def __init__(self, guard: GuardState, route: "_Route", body: dict[str, Any], options: Any) -> None:
+    def __init__(self, guard: GuardState, client: Any, route: "_Route", body: dict[str, Any], options: Any) -> None:
         self._request = WireRequest(route.deployment + route.path, body)
-        self._exchange = ModelExchange(guard, route.endpoint, self._request)
+        self._retries = options.get_max_retries(client.max_retries) if guard.settings.failover else 0
+        self._exchange = ModelExchange(
+            guard, route.endpoint, self._request, reach=partial(_reach, client, route), has_retries=self._retries > 0
+        )
+        self._client = client
         self._guard = guard
         self._route = route
         self._options = options
@@ -166,33 +194,61 @@ class _Attempts:
             self._options.max_retries = error.retries_left
             return True
         status = getattr(error, "status_code", None)
-        return self._exchange.failed(error, status, getattr(error, "body", None), self._unparsed)
+        if self._exchange.failed(error, status, getattr(error, "body", None), self._unparsed):
+            return True
+        if (note := self._exchange.failover_note) and isinstance(error, Exception):
+            add_to_message(error, note)
+        return False
 
-    def options(self, call: ModelCall) -> Any:
-        """What to send, once the call is admitted."""
+    def prepare(self, call: ModelCall) -> tuple[Any, Any]:
+        """The client to send an admitted call with, or None for the caller's own, and what to send."""
+        request = call.request
+        backup = None
+        if request.provider is None:
+            options = self._own_options(request.wire)
+        else:
+            backup = client_at(request.provider, self._client)
+            options = backup_options(self._options, backup, self._route.path, request.wire.body)
+        if self._exchange.has_backup:  # which is a better try than the client's own next one
+            options = copy(options)
+            options.max_retries = 0
+            self._used_tries = 1
+        elif self._used_tries and request.failover is None:
+            self._options = copy(self._options)
+            self._options.max_retries = max(min(self._options.get_max_retries(self._retries), self._retries - 1), 0)
+            self._used_tries = 0
+            return self.prepare(call)
+        if callable(getattr(options, "post_parser", None)):
+            options = copy(options)
+            options.post_parser = self._parse
+        sending.set((options, call))
+        return backup, options
+
+    def _own_options(self, wire: WireRequest) -> Any:
         options = self._options
-        wire = call.request.wire
+        if options.headers:  # the client takes out the one that asks for a raw response, and the next try needs it
+            options = copy(options)
         if wire is not self._request:
             options = copy(options)
             options.json_data = wire.body
             options.extra_json = None
         if wire.path != self._request.path:
             options.url = self._route.root + wire.path + options.url.removeprefix(self._route.path)  # the query stays
-        if callable(getattr(options, "post_parser", None)):
-            options = copy(options)
-            options.post_parser = self._parse
-        sending.set((options, call))
         return options
 
     def _parse(self, response: Any) -> Any:
         self._unparsed = response
         return self._options.post_parser(response)
 
-    def accepts(self, result: Any) -> bool:
+    def stream_start(self, result: Any) -> StreamStart | None:
+        """What to read of the client's result before the caller has it, if anything."""
+        response = _unread(result) if self._guard.settings.failover or self._guard.settings.providers else None
+        return None if response is None else self._exchange.stream_start(response.headers.get("content-type", ""))
+
+    def accepts(self, result: Any, start: StreamStart | None) -> bool:
         """Report what the client returned. False if the request is to be sent again."""
-        members = getattr(result, "__dict__", {})
-        response: Any = members.get("http_response") or members.get("response")  # a raw response, or a stream
-        if not hasattr(response, "iter_bytes"):
+        response = _response_in(result)
+        if response is None:
             return not self._exchange.answered(result)
         try:
             content_type = response.headers.get("content-type", "")
@@ -201,12 +257,26 @@ class _Attempts:
             self._guard.fault("following a response", error)
             return not self._exchange.answered(None)
         if content is None:
-            follow(response, self._exchange.streaming(content_type))
-            return True
+            stream = self._exchange.streaming(content_type) if start is None else self._exchange.started(start)
+            if stream is not None:
+                follow(response, stream)
+            return stream is not None
         passed = self._exchange.received(content, content_type)
         if passed is not None and passed != content:
             response._content = passed
         return passed is not None
+
+
+def _response_in(result: Any) -> Any:
+    """The HTTP response of a raw response or of a stream; None for a parsed answer."""
+    members = getattr(result, "__dict__", {})
+    response = members.get("http_response") or members.get("response")
+    return response if hasattr(response, "iter_bytes") else None
+
+
+def _unread(result: Any) -> Any:
+    response = _response_in(result)
+    return None if getattr(response, "is_closed", True) else response
 
 
 class _Route(NamedTuple):
@@ -239,7 +309,7 @@ def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
         if options.extra_json:  # which overrides the body, model included
             merged = {**body, **options.extra_json}
             body = {key: value for key, value in merged.items() if type(value).__name__ != "Omit"}
-        return _Attempts(guard, route, body, options)
+        return _Attempts(guard, client, route, body, options)
     except Exception as error:
         guard.fault(f"reading a request of {provider}", error)
         return None
@@ -263,6 +333,18 @@ def _passing_by(provider: str, options: Any) -> Iterator[None]:
         yield
     finally:
         sending.reset(token)
+
+
+def _reach(client: Any, route: _Route, provider: DeclaredProvider) -> Endpoint | str:
+    """Where a client's call goes at a declared provider, or else why it cannot go there."""
+    backup = client_at(provider, client)
+    if isinstance(backup, str):
+        return backup
+    if backup is client:
+        return route.endpoint
+    path = backup_path(backup, route.path)
+    found = None if path is None else _route(backup, provider.handle.library, path)
+    return f"the provider {provider.name} does not speak their wire format" if found is None else found.endpoint
 
 
 def _route(client: Any, provider: str, path: str) -> _Route | None:
