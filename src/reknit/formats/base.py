@@ -200,8 +200,11 @@ class WireFormat(ABC):
         """The request for another model, less the settings and the reasoning that are bound to the first."""
 
     def rehost(self, request: WireRequest, model: str) -> WireRequest:
-        """The request for the same model at another provider, which knows it by this name."""
-        return self.switch(request, model)
+        """The request for the same model at another provider, which knows it by this name. Its settings stay."""
+        if self.model(request) == model:
+            return request
+        path, switched = self.switch(request, model)
+        return WireRequest(path, {**request.body, "model": model} if "model" in switched else request.body)
 
     # The response
 

@@ -145,10 +145,6 @@ class RoleContentFormat(WireFormat):
             body[self.history_key] = self._without_thoughts(self.messages(body))
         return WireRequest(_DEPLOYMENT.sub(quote(model, safe=""), request.path), body)
 
-    def rehost(self, request: WireRequest, model: str) -> WireRequest:
-        """The request with another `model`, and all its settings and reasoning."""
-        return WireRequest(_DEPLOYMENT.sub(quote(model, safe=""), request.path), {**request.body, "model": model})
-
     def _for_reasoning_model(self, body: Body) -> dict[str, Any]:
         """The body less what OpenAI's reasoning models refuse."""
         return without(body, *_SAMPLING)

@@ -163,7 +163,8 @@ class Failover:
         backup = backups.get(request.model) or backups.get(request.asked)
         if backup is None:
             return None
-        found = self.destination(backup)
+        obstacle = None if backup.model == request.model else request.format.model_obstacle(request.wire, backup.model)
+        found = obstacle or self.destination(backup)
         if isinstance(found, str):
             self._guard.warn(f"calls to {request.asked} cannot fail over: {found}")
             return None

@@ -161,8 +161,7 @@ class OutgoingRequest:
     def switch(self, model: str, lease: Lease | None) -> None:
         """Address the request to another model, if that can take it. Without a lease, a budget has asked for it."""
         cure = "cheaper_model" if lease is None else lease.cure
-        format = self.format
-        if why := format.model_obstacle(self.wire, model) or format.switch_obstacle(self.wire.body, self.window(model)):
+        if why := self._obstacle(model):
             self._note_not_sent(cure, model, why)
         elif model != self.model:
             self.wire = self.format.switch(self.wire, model)
@@ -181,7 +180,7 @@ class OutgoingRequest:
             self._note_not_sent(lease.cure, f"{model} at {provider}", found)
         elif found.provider is self.provider:
             self.switch(model, lease)
-        elif why := self.format.switch_obstacle(self.wire.body, None if model == self.model else self.window(model)):
+        elif why := self._obstacle(model):
             self._note_not_sent(lease.cure, str(found), why)
         else:
             self._go_to(found, lease.cure, lease)
@@ -212,6 +211,12 @@ class OutgoingRequest:
         attributes = self._span.attributes
         attributes[names.REQUEST_MODEL] = place.model
         attributes[names.PROVIDER] = place.endpoint.provider
+
+    def _obstacle(self, model: str) -> str | None:
+        format = self.format
+        if model == self.model:
+            return format.switch_obstacle(self.wire.body, None)
+        return format.model_obstacle(self.wire, model) or format.switch_obstacle(self.wire.body, self.window(model))
 
     def _note_not_sent(self, cure: str, place: str, why: str) -> None:
         self._span.add_event("reknit.not_cured", {names.CURE: cure, names.CHANGE: f"not sent to {place}: {why}"})

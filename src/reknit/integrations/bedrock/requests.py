@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial, wraps
+from functools import lru_cache, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Final
@@ -18,7 +18,9 @@ from reknit.formats.invoke import INVOKE, with_counts
 from reknit.formats.members import members_of, without
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import HttpStatusError
+from reknit.guard.model_calls.providers import DeclaredProvider
 from reknit.integrations.bedrock import PATCH, bodies
+from reknit.integrations.clients.backups import client_at
 from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
 
 _ACTIONS: Final = {
@@ -80,6 +82,8 @@ def _sync_retry(needs_retry: Callable[..., bool]) -> Callable[..., bool]:
         exchange = exchange_under_way()
         if not isinstance(exchange, _BedrockExchange):
             return needs_retry(endpoint, attempts, *args, **kwargs)
+        if exchange.exchange.has_backup:  # which is a better try than the client's own next one
+            return False
         retries = needs_retry(endpoint, exchange.tries + attempts, *args, **kwargs)
         return retries and exchange.allows_retry(attempts, *args, **kwargs)
 
@@ -92,6 +96,8 @@ def _async_retry(needs_retry: Callable[..., Any]) -> Callable[..., Any]:
         exchange = exchange_under_way()
         if not isinstance(exchange, _BedrockExchange):
             return await needs_retry(endpoint, attempts, *args, **kwargs)
+        if exchange.exchange.has_backup:
+            return False
         retries = await needs_retry(endpoint, exchange.tries + attempts, *args, **kwargs)
         return retries and exchange.allows_retry(attempts, *args, **kwargs)
 
@@ -108,10 +114,24 @@ class _BedrockExchange(ClientExchange):
         if self._invokes and hasattr(params.get("body"), "read"):
             params = {**params, "body": params["body"].read()}
         self._params = params
-        self._send = partial(send, client, operation)
+        self._client = client
+        self._make_call = send
         body = _decoded(params.get("body")) if self._invokes else without(params, "modelId")
         endpoint, path = _route(client.meta.endpoint_url, params["modelId"], operation)
-        super().__init__(endpoint, WireRequest(path, body))
+        self._endpoint = endpoint
+        has_retries = (client.meta.config.retries or {}).get("total_max_attempts") != 1
+        super().__init__(endpoint, WireRequest(path, body), self._reach, has_retries=has_retries)
+
+    def _reach(self, provider: DeclaredProvider) -> Endpoint | str:
+        backup = client_at(provider, self._client)
+        if isinstance(backup, str):
+            return backup
+        return self._endpoint if backup is self._client else self._endpoint._replace(url=backup.meta.endpoint_url)
+
+    def _send(self, params: dict[str, Any]) -> Any:
+        provider = self.call.request.provider
+        client = self._client if provider is None else client_at(provider, self._client)
+        return self._make_call(client, self._operation, params)
 
     def send(self, wire: WireRequest) -> Any:
         result = self._send(self._params_of(wire))
@@ -157,6 +177,7 @@ class _BedrockExchange(ClientExchange):
         return True
 
     def resends_after(self, error: BaseException) -> bool:
+        self.tries += self.exchange.has_backup
         if isinstance(error, _Unanswered):
             if not self.exchange.failed(error.error, error.status):
                 self.call.return_step()

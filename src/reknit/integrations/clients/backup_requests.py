@@ -52,8 +52,10 @@ def connection_errors(library: str, response: Any) -> Iterator[None]:
         raise (module.APITimeoutError if is_timeout else module.APIConnectionError)(request=response.request) from error
 
 
-def add_to_message(error: BaseException, note: str) -> None:
+def add_to_message(error: BaseException, note: str | None) -> None:
     """Make a client's error say more. It keeps its type, by which applications decide whether to try again."""
+    if note is None or not isinstance(error, Exception):
+        return
     with suppress(Exception):
         message = f"{error} (Reknit: {note})"
         error.args = (message, *error.args[1:])

@@ -15,7 +15,11 @@ PATHS: Final = {
     "anthropic": {"messages": "/v1/messages"},
     "groq": {"chat": "/openai/v1/chat/completions"},
 }
-_IS_ASYNC: Final = {"SyncAPIClient": False, "AsyncAPIClient": True}
+_FORMATS: Final = {
+    **{library: tuple(paths) for library, paths in PATHS.items()},
+    "google-genai": ("gemini",),
+    "Bedrock": ("converse", "invoke"),
+}
 _DEFAULT_HTTP_CLIENTS: Final = ("SyncHttpxClientWrapper", "AsyncHttpxClientWrapper")
 
 
@@ -24,6 +28,15 @@ class ClientKind(NamedTuple):
 
     library: str
     is_async: bool
+
+
+_KINDS: Final = {  # by the package and the name of a base class
+    **{(library, "SyncAPIClient"): ClientKind(library, False) for library in PATHS},
+    **{(library, "AsyncAPIClient"): ClientKind(library, True) for library in PATHS},
+    ("google", "BaseApiClient"): ClientKind("google-genai", False),  # which makes both kinds of call
+    ("botocore", "BaseClient"): ClientKind("Bedrock", False),
+    ("aiobotocore", "AioBaseClient"): ClientKind("Bedrock", True),
+}
 
 
 class ProviderClients:
@@ -65,9 +78,8 @@ def client_at(provider: DeclaredProvider, own: object) -> Any:
 def kind_of(client_class: type) -> ClientKind | None:
     """None if a class is no client that Reknit can send with."""
     for base in client_class.__mro__:
-        library = base.__module__.partition(".")[0]
-        if base.__name__ in _IS_ASYNC and library in PATHS:
-            return ClientKind(library, _IS_ASYNC[base.__name__])
+        if kind := _KINDS.get((base.__module__.partition(".")[0], base.__name__)):
+            return kind
     return None
 
 
@@ -77,17 +89,21 @@ def _declare(name: object, given: object) -> DeclaredProvider:
     clients = list(given) if isinstance(given, tuple | list) and given else [given]
     by_kind = {}
     libraries = set()
-    for client in clients:
+    for outer in clients:
+        client = getattr(outer, "_api_client", outer)  # google-genai's sends through this
         kind = kind_of(type(client))
-        if kind is None:  # its value may be or hold a key, so only its type is named
+        if kind is None or (kind.library == "Bedrock" and type(client).__name__ != "BedrockRuntime"):
+            # its value may be or hold a key, so only its type is named
             found = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
-            raise TypeError(f"providers[{name!r}] is {found}; give it a client of {', '.join(PATHS)}, as in {_EXAMPLE}")
+            raise TypeError(
+                f"providers[{name!r}] is {found}; give it a client of {', '.join(_FORMATS)}, as in {_EXAMPLE}"
+            )
         libraries.add(kind.library)
         by_kind[kind.is_async] = client
     if len(libraries) > 1 or len(by_kind) < len(clients):
         raise ValueError(f"providers[{name!r}] takes one client, or a sync and an async one of the same library")
     library = libraries.pop()
-    return DeclaredProvider(name, ProviderClients(library, by_kind), tuple(PATHS[library]))
+    return DeclaredProvider(name, ProviderClients(library, by_kind), _FORMATS[library])
 
 
 def _counterpart(client: Any, library: str) -> Any:
@@ -95,6 +111,8 @@ def _counterpart(client: Any, library: str) -> Any:
 
     The library's own `copy` lists the options, so it is run on a stand-in whose class makes the other kind.
     """
+    if library not in PATHS:
+        return None
     own = type(client)
     name = own.__name__.removeprefix("Async") if own.__name__.startswith("Async") else f"Async{own.__name__}"
     other = getattr(sys.modules[library], name, None)

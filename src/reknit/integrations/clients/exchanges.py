@@ -12,6 +12,8 @@ from reknit.guard.active import active_guard
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import ModelExchange
+from reknit.guard.model_calls.providers import Reach
+from reknit.integrations.clients.backup_requests import add_to_message
 from reknit.integrations.clients.sending import sending
 
 
@@ -20,10 +22,12 @@ class ClientExchange(ABC):
 
     call: ModelCall  # the latest
 
-    def __init__(self, endpoint: Endpoint, request: WireRequest) -> None:
+    def __init__(
+        self, endpoint: Endpoint, request: WireRequest, reach: Reach | None = None, *, has_retries: bool = False
+    ) -> None:
         self.guard = active_guard()
         self.request = request
-        self.exchange = ModelExchange(self.guard, endpoint, request)
+        self.exchange = ModelExchange(self.guard, endpoint, request, reach=reach, has_retries=has_retries)
 
     @abstractmethod
     def send(self, wire: WireRequest) -> Any:
@@ -67,7 +71,12 @@ class ClientExchange(ABC):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         sending.set(None)
-        return error is not None and self.resends_after(error)
+        if error is None:
+            return False
+        if self.resends_after(error):
+            return True
+        add_to_message(error, self.exchange.failover_note)
+        return False
 
 
 def exchange_under_way() -> ClientExchange | None:

@@ -196,8 +196,7 @@ class _Attempts:
         status = getattr(error, "status_code", None)
         if self._exchange.failed(error, status, getattr(error, "body", None), self._unparsed):
             return True
-        if (note := self._exchange.failover_note) and isinstance(error, Exception):
-            add_to_message(error, note)
+        add_to_message(error, self._exchange.failover_note)
         return False
 
     def prepare(self, call: ModelCall) -> tuple[Any, Any]:

@@ -13,12 +13,17 @@ from types import ModuleType
 from typing import Any, Final
 
 from reknit.formats import WireRequest, format_for
+from reknit.formats.base import EMBEDDING
 from reknit.formats.prices import listed_price
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.providers import DeclaredProvider
+from reknit.integrations.clients.backups import client_at
 from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
 from reknit.integrations.clients.parsed_streams import ParsedStream
 from reknit.integrations.google_genai import PATCH
 from reknit.integrations.patching import require
+
+Send = Callable[[Any, Any], Any]  # given a client and its request
 
 _ADDRESS: Final = re.compile(r"(\w+://[^/]*)([^?]*)(.*)")
 
@@ -35,7 +40,7 @@ def patch(module: ModuleType) -> None:
 def _sync(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     def request_once(client: Any, http_request: Any, *args: Any, **kwargs: Any) -> Any:
-        exchange = _exchange_for(client, http_request, lambda sent: send(client, sent, *args, **kwargs))
+        exchange = _exchange_for(client, http_request, lambda by, sent: send(by, sent, *args, **kwargs))
         return send(client, http_request, *args, **kwargs) if exchange is None else exchange.run()
 
     return request_once
@@ -44,23 +49,45 @@ def _sync(send: Callable[..., Any]) -> Callable[..., Any]:
 def _async(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     async def request_once(client: Any, http_request: Any, *args: Any, **kwargs: Any) -> Any:
-        exchange = _exchange_for(client, http_request, lambda sent: send(client, sent, *args, **kwargs))
+        exchange = _exchange_for(client, http_request, lambda by, sent: send(by, sent, *args, **kwargs))
         return await (send(client, http_request, *args, **kwargs) if exchange is None else exchange.run_async())
 
     return request_once
 
 
 class _GeminiExchange(ClientExchange):
-    def __init__(self, endpoint: Endpoint, path: str, http_request: Any, send: Callable[[Any], Any]) -> None:
-        super().__init__(endpoint, WireRequest(path, http_request.data))
+    def __init__(self, endpoint: Endpoint, path: str, client: Any, http_request: Any, send: Send) -> None:
+        super().__init__(endpoint, WireRequest(path, http_request.data), self._reach)
+        self._endpoint = endpoint
+        self._client = client
         self._http_request = http_request
         self._send = send
 
     def send(self, wire: WireRequest) -> Any:
+        if (provider := self.call.request.provider) is not None:
+            backup = client_at(provider, self._client)
+            return self._send(backup, self._request_for(backup, wire))
         sent = self._http_request
         if wire is not self.request:
             sent = replace(sent, url=sent.url.replace(self.request.path, wire.path, 1), data=wire.body)
-        return self._send(sent)
+        return self._send(self._client, sent)
+
+    def _request_for(self, backup: Any, wire: WireRequest) -> Any:
+        """The backup's client builds it, so that it has that client's address and headers, and none of the first's."""
+        models = "publishers/google/models" if backup.vertexai else "models"
+        query = "?alt=sse" if "alt=sse" in self._http_request.url.partition("?")[2] else ""
+        built = backup._build_request("post", f"{models}/{wire.path.rpartition('/')[2]}{query}", dict(wire.body))
+        return replace(built, timeout=built.timeout or self._http_request.timeout)
+
+    def _reach(self, provider: DeclaredProvider) -> Endpoint | str:
+        backup = client_at(provider, self._client)
+        if isinstance(backup, str):
+            return backup
+        if backup is self._client:
+            return self._endpoint
+        if self._endpoint.format.operation == EMBEDDING and bool(backup.vertexai) != bool(self._client.vertexai):
+            return "Vertex AI and the Gemini API take embeddings in different formats"
+        return Endpoint(self._endpoint.format, _provider_name(bool(backup.vertexai)), backup._http_options.base_url)
 
     def accepts(self, result: Any) -> bool:
         body = result.response_stream
@@ -79,12 +106,12 @@ class _GeminiExchange(ClientExchange):
         return self.exchange.failed(error, status if isinstance(status, int) else None, getattr(error, "details", None))
 
 
-def _exchange_for(client: Any, http_request: Any, send: Callable[[Any], Any]) -> _GeminiExchange | None:
+def _exchange_for(client: Any, http_request: Any, send: Send) -> _GeminiExchange | None:
     """None if the request is to pass by the guard."""
     if not PATCH.active() or exchange_under_way() is not None or not isinstance(http_request.data, dict):
         return None
     route = _route(http_request.url, bool(client.vertexai))
-    return None if route is None else _GeminiExchange(*route, http_request, send)
+    return None if route is None else _GeminiExchange(*route, client, http_request, send)
 
 
 @lru_cache(maxsize=256)
@@ -94,4 +121,8 @@ def _route(url: str, is_vertex: bool) -> tuple[Endpoint, str] | None:
     format = format_for(address[2]) if address else None
     if address is None or format is None:
         return None
-    return Endpoint(format, "gcp.vertex_ai" if is_vertex else "gcp.gemini", address[1]), address[2]
+    return Endpoint(format, _provider_name(is_vertex), address[1]), address[2]
+
+
+def _provider_name(is_vertex: bool) -> str:
+    return "gcp.vertex_ai" if is_vertex else "gcp.gemini"
