@@ -95,9 +95,8 @@ def _declare(name: object, given: object) -> DeclaredProvider:
         if kind is None or (kind.library == "Bedrock" and type(client).__name__ != "BedrockRuntime"):
             # its value may be or hold a key, so only its type is named
             found = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
-            raise TypeError(
-                f"providers[{name!r}] is {found}; give it a client of {', '.join(_FORMATS)}, as in {_EXAMPLE}"
-            )
+            libraries_known = ", ".join(_FORMATS)
+            raise TypeError(f"providers[{name!r}] is {found}; give it a client of {libraries_known}, as in {_EXAMPLE}")
         libraries.add(kind.library)
         by_kind[kind.is_async] = client
     if len(libraries) > 1 or len(by_kind) < len(clients):
