@@ -11,7 +11,7 @@ from reknit.guard.model_calls.stream_start import StreamStart
 
 def read_start(response: Any, start: StreamStart) -> None:
     """Feed `start` what it wants of a response. If that fails, the response is closed."""
-    replay = _replay_for(type(response), "SyncByteStream")(response.stream, iter(response.stream))
+    replay = _replay_for(type(response).__module__, "SyncByteStream")(response.stream, iter(response.stream))
     try:
         for chunk in _decoding(response, replay.record()).iter_bytes():
             start.feed(chunk)
@@ -27,7 +27,7 @@ def read_start(response: Any, start: StreamStart) -> None:
 
 async def read_start_async(response: Any, start: StreamStart) -> None:
     """`read_start`, for a response whose bytes are awaited."""
-    replay = _replay_for(type(response), "AsyncByteStream")(response.stream, aiter(response.stream))
+    replay = _replay_for(type(response).__module__, "AsyncByteStream")(response.stream, aiter(response.stream))
     try:
         async with aclosing(_decoding(response, replay.record_async()).aiter_bytes()) as chunks:
             async for chunk in chunks:
@@ -84,7 +84,7 @@ class _Replay:
 
 
 @cache
-def _replay_for(response_type: type, base: str) -> type[_Replay]:
+def _replay_for(module: str, base: str) -> type[_Replay]:
     """httpx and httpx2 each read only streams of their own classes."""
-    library = sys.modules[response_type.__module__.partition(".")[0]]
+    library = sys.modules[module.partition(".")[0]]
     return type("Replay", (_Replay, getattr(library, base)), {})
