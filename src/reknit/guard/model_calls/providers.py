@@ -76,7 +76,8 @@ def _read_backup(model: object, given: object, providers: Mapping[str, DeclaredP
     if provider is None and replacement == model:
         raise ValueError(f"{where} maps the model to itself; name another model, or a provider: ('spare', {model!r})")
     if provider is not None and provider not in providers:
-        raise ValueError(f"{where} names the provider {provider!r}, which is not declared; {_advice(*pair, providers)}")
+        advice = _advice(provider, replacement, providers)
+        raise ValueError(f"{where} names the provider {provider!r}, which is not declared; {advice}")
     return Backup(provider, replacement)
 
 

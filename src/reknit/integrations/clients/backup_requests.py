@@ -20,7 +20,7 @@ _PORTABLE_OPTIONS: Final = (
 
 def backup_path(backup: Any, path: str) -> str | None:
     """The path at which a backup's client takes calls in the format of this one; None if it takes none."""
-    kind = kind_of(type(backup))
+    kind = kind_of(backup)
     format = format_for(path)
     return PATHS[kind.library].get(format.name) if kind and format else None
 

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 from reknit.guard.model_calls.providers import DeclaredProvider
@@ -63,7 +62,7 @@ def declare_providers(given: object) -> dict[str, DeclaredProvider]:
 def client_at(provider: DeclaredProvider, own: object) -> Any:
     """The provider's client that can stand in for the caller's own, or else a string that says why none can."""
     clients: ProviderClients = provider.handle
-    kind = kind_of(type(own))
+    kind = kind_of(own)
     if kind is None or kind.library != clients.library:
         wanted = kind.library if kind else "their library"
         return f"the provider {provider.name} is a client of {clients.library}; give it one of {wanted}"
@@ -74,10 +73,9 @@ def client_at(provider: DeclaredProvider, own: object) -> Any:
     return client
 
 
-@lru_cache(maxsize=256)
-def kind_of(client_class: type) -> ClientKind | None:
-    """None if a class is no client that Reknit can send with."""
-    for base in client_class.__mro__:
+def kind_of(client: object) -> ClientKind | None:
+    """None if an object is no client that Reknit can send with."""
+    for base in type(client).__mro__:
         if kind := _KINDS.get((base.__module__.partition(".")[0], base.__name__)):
             return kind
     return None
@@ -91,7 +89,7 @@ def _declare(name: object, given: object) -> DeclaredProvider:
     libraries = set()
     for outer in clients:
         client = getattr(outer, "_api_client", outer)  # google-genai's sends through this
-        kind = kind_of(type(client))
+        kind = kind_of(client)
         if kind is None or (kind.library == "Bedrock" and type(client).__name__ != "BedrockRuntime"):
             # its value may be or hold a key, so only its type is named
             found = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
