@@ -190,6 +190,16 @@ def test_a_heavy_session_that_comes_after_the_verdict_and_fails_under_the_cure()
     assert (world.verdicts, world.leases) == (["healed", "harmful"], {})
 
 
+def test_a_restart_that_ends_a_silence_is_kept_though_half_the_runs_then_fail(monkeypatch):
+    monkeypatch.setenv("REKNIT_CURE_TOKEN", "token")
+    config = agent.live("telemetry_silence", {"call_webhook": {"url": "http://127.0.0.1:9/"}})
+    world = sick(lambda world, cures: Ending(failed=world.fault and world.chance(0.5)), config, rate=2)
+    world.exporting, world.fault, world.step = False, False, 5
+    opened(world)
+    world.exporting, world.fault = True, True
+    assert judged(world).verdict == "improved"
+
+
 def test_healed_stands_through_a_second_fault_that_strikes_both_sides():
     def behave(world, cures):
         stamps = {names.RUN_DRIFTED: bool(world.verdicts) and world.chance(0.5)}

@@ -35,7 +35,7 @@ class CrewSettings:
 
 def main(settings: CrewSettings) -> None:
     """Start a run for each question, at the settings' rate."""
-    reknit.init(service=settings.service)
+    reknit.init(service=settings.service, capture_content=True)  # so that the reviewer can read what it approves
     crew = Crew(
         _client(settings), httpx2.Client(base_url=settings.world_url, trust_env=False, timeout=30), model=settings.model
     )

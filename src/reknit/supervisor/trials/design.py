@@ -130,7 +130,9 @@ def _note_service_before(counts: Counts, runs: Sequence[ObservedRun], alarm: Ala
     counts.by_signs.healthy = _stand_in(spared)
     ended = [run for run in alarm.runs if run.closing]
     for outcome, scored in ((counts.by_signs, False), (counts.with_scores, True)):
-        _set_before(outcome, _mean(counts.loss_of(run, baseline, scored=scored).harm for run in ended))
+        losses = _mean(counts.loss_of(run, baseline, scored=scored).harm for run in ended)
+        # A silent service is not seen to serve anyone.
+        _set_before(outcome, Mean(_EARLIER_LOSSES, _EARLIER_LOSSES) if alarm.measure.is_absence else losses)
     served = _mean(1 - counts.loss_of(run, baseline, scored=True).loss for run in ended)
     struck = [run for run in ended if run.suffered(alarm.key)]
     reasons = Counter(reason for run in struck for reason in counts.loss_of(run, baseline).reasons)
