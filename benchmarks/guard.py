@@ -5,6 +5,7 @@ BASELINE_PYTHON names one with another version of Reknit, which then takes turns
 Telemetry is really encoded and sent, to a simulated supervisor that discards it. `--quick` leaves out the memory.
 """
 
+import inspect
 import json
 import os
 import subprocess
@@ -89,16 +90,19 @@ def calls(prompt: str) -> dict[str, tuple[Timed, Timed]]:
     class Unguarded(openai.OpenAI):
         request = openai.OpenAI.request.__wrapped__  # type: ignore[attr-defined]
 
-    def asker(kind: type[openai.OpenAI]) -> Timed:
+    class Unwatched(httpx2.Client):
+        send = inspect.unwrap(httpx2.Client.send)  # or a budget would refuse the call, as one that it cannot count
+
+    def asker(kind: type[openai.OpenAI], http: type[httpx2.Client]) -> Timed:
         headers = {"content-type": "application/json"}
         transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=COMPLETION, headers=headers))
-        client = kind(api_key="none", base_url="http://127.0.0.1", http_client=httpx2.Client(transport=transport))
+        client = kind(api_key="sk-none", base_url="http://127.0.0.1", http_client=http(transport=transport))
         return lambda: client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": prompt}])
 
     tool = reknit.tool(read_only=True)(search)
     return {
         "tool": (lambda: search("red shoes", 5), lambda: tool("red shoes", 5)),
-        "model": (asker(Unguarded), asker(openai.OpenAI)),
+        "model": (asker(Unguarded, Unwatched), asker(openai.OpenAI, httpx2.Client)),
     }
 
 

@@ -18,6 +18,8 @@ def is_large(value: Any) -> bool:
     """Whether its data passes about a megabyte or ten thousand items, as a circular value does."""
     if type(value) is str:
         return len(value) > LARGE
+    if type(value) in _SCALARS:
+        return False
     room = LARGE
     waiting = [value]
     while waiting:

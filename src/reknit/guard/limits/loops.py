@@ -45,6 +45,9 @@ class Failure(NamedTuple):
     digest: int
 
 
+_COMPARABLE: Final = (str, Failure)  # without being encoded
+
+
 class CallFingerprint(NamedTuple):
     """Hashes that stand for a tool call, so that no argument is kept."""
 
@@ -136,7 +139,7 @@ class Loops:
         """Note a call's result, or its `failure`, and say whether to nudge the model."""
         if isinstance(result, Failure):  # it wrote nothing, so any rewording of it is cosmetic
             call = call._replace(gist=call.aim)
-        outcome = result if isinstance(result, str | Failure) else _written(result)
+        outcome = result if isinstance(result, _COMPARABLE) else _written(result)
         exact = hash((call.exact, outcome, 0))
         similar = hash((call.gist, outcome, 1))
         related = hash((call.aim, outcome, 2))

@@ -11,6 +11,7 @@ _MOST_TOOLS: Final = 256
 _NEVER: Final = -1.0
 _UNREAD: Final = ""  # in place of the sign of an answer whose content was not recorded
 _ANSWERS: Final = (signs.OK, *signs.BAD_ANSWERS)
+_RESULTS: Final = (signs.OK, signs.EMPTY, signs.ERROR)
 
 
 class Attempts(Struct, omit_defaults=True, gc=False):
@@ -24,15 +25,17 @@ class Attempts(Struct, omit_defaults=True, gc=False):
 
     def add(self, began: float, ended: float, failure: str | None, sign: str | None) -> None:
         """Add a call. `failure` is one of `signs.UNSERVED`, or None if it brought an answer or a result."""
-        if failure == signs.CANCELLED:
+        if failure is None:
+            if began > self.success_began:
+                self.success_began = began
+            if ended > self.success_ended:
+                self.success_ended = ended
+        elif failure == signs.CANCELLED:
             self.cancelled_began = max(self.cancelled_began, began)
-        elif failure is not None:
-            self.failure = max(self.failure or (ended, failure), (ended, failure))
         else:
-            self.success_began = max(self.success_began, began)
-            self.success_ended = max(self.success_ended, ended)
-        if sign is not None:
-            self.sign = max(self.sign or (ended, sign), (ended, sign))
+            self.failure = max(self.failure or (ended, failure), (ended, failure))
+        if sign is not None and (self.sign is None or (ended, sign) > self.sign):
+            self.sign = (ended, sign)
 
     def shortfall(self) -> str | None:
         """Why a call was left with nothing in its place, if one was.
@@ -69,9 +72,10 @@ class RunOutcome(Struct, omit_defaults=True):
             return
         else:
             sign = call.get(signs.RESULT)
-            sign = sign if sign in (signs.OK, signs.EMPTY, signs.ERROR) else None
+            sign = sign if sign in _RESULTS else None
             failure = (signs.ERROR_RESULT if sign == signs.ERROR else signs.TOOL_FAILED) if failed else None
-            attempts = self._of_tool(str(call.get(names.TOOL)))
+            tool = str(call.get(names.TOOL))
+            attempts = self.tools.get(tool) or self._first_of_tool(tool)
             self.results += sign is not None
         attempts.add(began, ended, signs.CANCELLED if blameless == "cancelled" else failure, sign)
 
@@ -82,8 +86,8 @@ class RunOutcome(Struct, omit_defaults=True):
         self.models = self.models or Attempts()
         return self.models
 
-    def _of_tool(self, tool: str) -> Attempts:
-        attempts = self.tools.get(tool) or Attempts()
+    def _first_of_tool(self, tool: str) -> Attempts:
+        attempts = Attempts()
         if len(self.tools) < _MOST_TOOLS:
             self.tools[tool] = attempts
         return attempts

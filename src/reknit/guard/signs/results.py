@@ -46,7 +46,7 @@ _ENVELOPE: Final = frozenset(
 
 def sign_of_result(result: object) -> str:
     """OK, EMPTY or ERROR, by the result's shape and first words. None is empty. Nothing is iterated or called."""
-    return _sign(result, _DEEPEST)
+    return _of_text(result, _DEEPEST) if type(result) is str else _sign(result, _DEEPEST)
 
 
 def is_error(result: object) -> bool:

@@ -44,6 +44,8 @@ def note_start(span: Any) -> None:
 
 def is_reported_elsewhere(call: LiveSpan) -> bool:
     """Whether another instrumentor's span of a model call overlaps this one, in its trace or in this context."""
+    if not _by_trace:  # the application has begun no span
+        return False
     for reference in (*_latest.get(), *_by_trace.get(call.trace_id, deque()).copy()):
         span = reference()
         if span is None or (span.end_time or call.ended) < call.started:

@@ -11,7 +11,7 @@ from itertools import islice
 from numbers import Integral, Real
 from random import Random
 from time import time_ns
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import msgspec
 from opentelemetry import context, trace
@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_ids.seed)
 
 
-def _context_variable() -> ContextVar[context.Context]:
+def _context_variable() -> ContextVar[Any]:
     token = context.attach(context.get_current())
     context.detach(token)
     return token.var
@@ -69,7 +69,7 @@ class LiveSpan(trace.Span):
         self.trace_id: int
         self.parent_id: int | None
         if parent is None:
-            parent = cast("trace.Span | None", _otel_context.get().get(_SPAN_KEY))
+            parent = _otel_context.get().get(_SPAN_KEY)
             if type(parent) is CurrentSpan:
                 # A thread that a run once started is not in its trace for ever.
                 parent = trace.INVALID_SPAN if parent.span.ended else parent.span

@@ -120,12 +120,14 @@ def _namer(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str,
         parameters = list(inspect.signature(function).parameters.values())
     positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+    is_method = positional[:1] in (["self"], ["cls"])
 
     def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        arguments = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+        arguments = defaults.copy()
+        arguments.update(zip(positional, args), **kwargs)  # noqa: B905 - naming `strict` doubles the cost
         if len(args) > len(positional):
             arguments["args"] = args[len(positional) :]
-        if positional[:1] in (["self"], ["cls"]):
+        if is_method:
             arguments.pop(positional[0], None)
         return arguments
 
