@@ -72,7 +72,7 @@ class RoleContentFormat(WireFormat):
     def hosted_tools(self, body: Body) -> list[str]:
         """The types of the tools that run at the provider."""
         tools = body.get("tools")
-        if not isinstance(tools, list | tuple):
+        if not tools or not isinstance(tools, list | tuple):
             return []
         kinds = [members_of(tool).get("type") for tool in tools]
         return [kind for kind in kinds if isinstance(kind, str) and kind.startswith(_HOSTED_TOOLS)]
@@ -275,9 +275,11 @@ class JsonEventReader(StreamReader):
 
 def texts_in(content: Any) -> list[str]:
     """The texts of a message's content, which is a string or a list of parts."""
+    if isinstance(content, str):
+        return [content]
     if isinstance(content, list | tuple):
         return [text for part in content if isinstance(text := members_of(part).get("text"), str)]
-    return [content] if isinstance(content, str) else []
+    return []
 
 
 def schema_in(form: Any) -> Mapping[str, Any] | None:

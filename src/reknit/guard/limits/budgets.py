@@ -8,6 +8,8 @@ from math import inf
 from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
+
 from reknit.common.figures import dollars
 from reknit.guard.errors import BudgetExceeded
 from reknit.protocol.leases import Lease
@@ -117,7 +119,7 @@ class Tally:
         self.held_least_usd = 0.0
 
 
-class AnswerSize(NamedTuple):
+class AnswerSize(Struct, frozen=True):
     """What is known of the answer to a call that sets no cap, in tokens."""
 
     usd_per_token: float
@@ -128,7 +130,7 @@ class AnswerSize(NamedTuple):
     can_resend: bool  # if a cap cuts it short
 
 
-class Need(NamedTuple):
+class Need(Struct, frozen=True):
     """What a model call may use: `least` must fit, and `most` is reserved. Dollars are None at an unknown price."""
 
     model: str
@@ -209,7 +211,7 @@ class Limit:
     def answer_room(self, need: Need, *, held: bool) -> float:
         """The output tokens that fit beside the prompt of a call whose cap the guard chooses."""
         assert need.answer is not None
-        room = self.tokens_left(held=held) - need.prompt_tokens
+        room = inf if self.budget.tokens is None else self.tokens_left(held=held) - need.prompt_tokens
         usd = self.usd_left(held=held) - (need.prompt_usd or 0.0) + _ROUNDING
         if need.answer.usd_per_token:
             return min(room, usd / need.answer.usd_per_token)
@@ -250,11 +252,12 @@ class Reservation:
             if tally.reservations is None or self not in tally.reservations:  # the process has forked
                 continue
             tally.reservations.discard(self)
+            if not tally.reservations:
+                tally.forget_reservations()
+                continue
             tally.held_tokens -= need.most_tokens
             tally.held_usd -= need.most_usd or 0.0
             tally.held_least_usd -= need.least_usd or 0.0
-            if not tally.reservations:
-                tally.forget_reservations()
 
     def awaits_provider(self, now: float) -> None:
         """Note that the call waits for its provider, in this thread."""

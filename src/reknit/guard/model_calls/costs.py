@@ -5,6 +5,7 @@ from typing import Final
 
 from reknit.formats import Usage
 from reknit.guard.limits.budgets import UNCAPPED_OUTPUT, AnswerSize, Need
+from reknit.guard.model_calls.memory import ModelFacts
 from reknit.guard.model_calls.request import OutgoingRequest
 from reknit.guard.runs import RunState
 
@@ -30,7 +31,7 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
     cap = format.output_cap(body) if format.writes_text else 1
     answer = None
     if cap is None and bounded:
-        answer = _answer_size(request, run, output_rate)
+        answer = _answer_size(request, run, facts, output_rate)
         if request.usable_cap_name() is None:
             cap = answer.most
             answer = None
@@ -51,8 +52,7 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
     )
 
 
-def _answer_size(request: OutgoingRequest, run: RunState, usd_per_token: float) -> AnswerSize:
-    facts = request.facts()
+def _answer_size(request: OutgoingRequest, run: RunState, facts: ModelFacts, usd_per_token: float) -> AnswerSize:
     attempt = request.attempt
     usual = facts.longest_answers.get(run.name, 0)
     can_resend = request.can_resend()

@@ -48,4 +48,7 @@ def is_refusal(text: str) -> bool:
             if _DECLINES.match(opening, at):
                 return True
             at = opening.find(subject, at + 1)
-    return any(pattern.search(opening) for mark, pattern in _OBJECTIONS if mark in opening)
+    for mark, pattern in _OBJECTIONS:  # noqa: SIM110 - a generator takes twice as long
+        if mark in opening and pattern.search(opening):
+            return True
+    return False

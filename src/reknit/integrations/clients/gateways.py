@@ -23,12 +23,18 @@ def mark_for_gateway(request: Any, call: ModelCall) -> None:
     """Add the headers to an httpx request that carries Reknit's token. One for a provider has none, and is left."""
     if call.guard.scope is None:  # it reports to nobody, so the gateway must
         return
-    has_token = any(_is_token(name, value) for name, value in request.headers.raw if name.lower() in _PLACES)
-    if has_token or f"/{PRIVATE_PREFIX}" in call.request.endpoint.url:
+    if _has_token(request.headers) or f"/{PRIVATE_PREFIX}" in call.request.endpoint.url:
         request.headers[GUARDED_HEADER] = "1"
         request.headers.setdefault(RUN_HEADER, call.run.id)
         if call.run.session is not None:
             request.headers.setdefault(SESSION_HEADER, quote(call.run.session, safe=":@/+="))
+
+
+def _has_token(headers: Any) -> bool:
+    for name, value in headers.raw:  # noqa: SIM110 - a generator takes twice as long
+        if name.lower() in _PLACES and _is_token(name, value):
+            return True
+    return False
 
 
 @lru_cache(maxsize=64)
