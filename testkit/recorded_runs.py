@@ -29,12 +29,12 @@ def recorded_runs(shared: Path) -> Iterator[Recorded]:
             for row in map(json.loads, lines):
                 labels = row["labels"]
                 record = row["record"]
-                calls = _calls(record.get("traj") or record["messages"])
+                calls = calls_of(record.get("traj") or record["messages"])
                 succeeded = labels.get("reward") == 1 or labels.get("utility") is True
                 yield Recorded(calls, succeeded, labels.get("termination_reason") == "max_steps")
 
 
-def _calls(messages: list[dict[str, Any]]) -> Calls:
+def calls_of(messages: list[dict[str, Any]]) -> Calls:
     """The agent's own calls, each with its result. Results follow their calls in order; ids are not always unique."""
     calls: Calls = []
     waiting: list[dict[str, Any]] = []

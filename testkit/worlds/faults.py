@@ -45,6 +45,8 @@ FAULTS = {
     "failed runs": Fault(("run_failures",), _ROLL_BACK, reply=Reply(responses.UNPARSABLE)),
     "plan drift": Fault(("plan_drift",), _ROLL_BACK, weight=0.7, reply=Reply(responses.CANCEL_ORDER)),
     "dead process": Fault(("telemetry_silence",), ("call_webhook",), "process", weight=0.5),
+    "refusals": Fault(("bad_answers",), (*_SWITCH, *_ROLL_BACK), reply=Reply("I'm sorry, but I can't help with that.")),
+    "empty results": Fault(("empty_results",), ("break_circuit",), "tool", weight=0.7, result=Result([])),
 }
 
 

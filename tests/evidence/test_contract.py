@@ -12,7 +12,7 @@ from reknit.config.load import parse_config
 from reknit.evidence.protocol import EvidenceError, Point
 from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test, checker
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.records import Event, Link, Log, Scope
 from testkit.helpers import eventually
 from testkit.telemetry import guarded_run, new_id, span
@@ -245,6 +245,7 @@ def varied_traffic(start):
     for _ in range(240):
         stamp = {key: value for key, value in sometimes.items() if rng.random() < 0.15}
         stamp |= {names.SESSION: rng.choice("ab"), names.RUN_DRIFTED: rng.random() < 0.3}
+        stamp |= {key: rng.choice([signs.OK, signs.EMPTY]) for key in (signs.ANSWER, signs.RESULT)}
         stamp |= {"documents": rng.randrange(4), "region": rng.choice(["eu", "us"])}
         scope = dict(
             zip(Scope._fields, rng.choice([SHOP] * 4 + [Scope("shop", "staging"), Scope("desk")]), strict=True)

@@ -12,7 +12,7 @@ from reknit.cures import CURES
 from reknit.measures import modes
 from reknit.measures.modes import MODES
 from reknit.measures.predicates import checker
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 from reknit.provision.dashboards import dashboards
 from reknit.provision.rules import rules
@@ -35,6 +35,16 @@ def run(key, value):
 EVENTS = {
     "tool_errors/tool": ({}, span(names.TOOL_CALL), span(names.TOOL_CALL, error=True)),
     "model_errors/model": ({}, span(names.MODEL_CALL), span(names.MODEL_CALL, error=True)),
+    "empty_results/tool": (
+        {},
+        span(names.TOOL_CALL, {signs.RESULT: signs.OK}),
+        span(names.TOOL_CALL, {signs.RESULT: signs.EMPTY}),
+    ),
+    "bad_answers/model": (
+        {},
+        span(names.MODEL_CALL, {signs.ANSWER: signs.OK}),
+        span(names.MODEL_CALL, {signs.ANSWER: signs.REFUSED}),
+    ),
     "runaway_loop/run": ({}, span(names.RUN), run(names.RUN_LOOPED, True)),
     "context_overload/model": (
         {"over_tokens": 100},

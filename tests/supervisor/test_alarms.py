@@ -75,6 +75,17 @@ def test_a_clean_record_makes_a_few_failures_enough_and_survives_a_restart(state
     assert opened(world, 900).before.units <= 5
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_retries_do_not_hide_a_tool_that_fails_half_its_calls(seed):
+    def behave(world, cures):
+        calls = [Call(world.fault and world.chance(0.5))]
+        while calls[-1].failed and len(calls) < 3:
+            calls.append(Call(world.chance(0.5)))
+        return Ending(tools=calls)
+
+    assert opened(sick(behave, {}, seed=seed), 60).failure == "tool_errors"
+
+
 def test_each_run_name_has_its_own_healthy_rate():
     world = World(failing(lambda world: 0.28 if world.run_name() == "import" else 0.0), {}).warm_up(1500)
     for name in ("import", "answer") * 3:
@@ -211,6 +222,21 @@ def test_quick_failures_that_lead_a_batch_and_slow_runs_that_trail_a_burst_are_n
         world.run(2, step=0.5)
         world.rate = 1
         world.run(60, step=0.5)
+    assert world.incidents == []
+
+
+def test_a_batchs_second_night_is_not_judged_by_the_quickest_runs_of_its_first():
+    def behave(world, cures):
+        failed = world.chance(0.27)
+        return Ending(failed=failed, slowness=0.1 if failed else 1)
+
+    world = World(behave, {}, rate=1, length=5).warm_up(30)
+    world.run_name = lambda: "batch"
+    for _ in range(3):
+        world.rate = 100
+        world.run(2.8, step=0.5)
+        world.rate = 0
+        world.run(30, step=1)
     assert world.incidents == []
 
 

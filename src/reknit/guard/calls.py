@@ -10,6 +10,7 @@ from reknit.guard import outcomes
 from reknit.guard.errors import BudgetExceeded, ReknitError
 from reknit.guard.limits.allowance import allowance
 from reknit.guard.limits.budgets import Budget, Limit, Need, Reservation, Tally
+from reknit.guard.open_calls import FIRST_REPORT
 from reknit.guard.runs import Frame, RunState, current
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
@@ -41,8 +42,9 @@ class Call:
             elif span.parent_id is None:  # the frame was handed to another thread, but not OpenTelemetry's context
                 span.join_trace(frame.span)
             frame.run.open_calls += 1
+            self.run = frame.run
+            guard.open_calls[self] = FIRST_REPORT
         self.frame = frame
-        self.run = frame.run
         self._calls_before = frame.run.ended_calls
         attributes.update(frame.run.stamps)
         if frame.agent is not None:
@@ -204,6 +206,7 @@ class Call:
         self.emit(span)
         with guard.lock:
             run.open_calls -= 1
+            guard.open_calls.pop(self, None)
             run.share_session()
             if run.ended is not None and not run.open_calls:
                 run.export()

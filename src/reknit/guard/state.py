@@ -22,6 +22,7 @@ from reknit.protocol.leases import Start
 from reknit.protocol.records import Scope
 
 if TYPE_CHECKING:
+    from reknit.guard.calls import Call
     from reknit.guard.client.approvals import ApprovalsClient
     from reknit.guard.limits.daily import DailyTally
     from reknit.guard.runs import Frame, RunState
@@ -91,6 +92,7 @@ class GuardState:
         self.standalone = False  # a `reknit.Guard` holds it, so its runs stay its own whatever the default guard is
         self.declared: dict[str, ToolOptions] = {}  # by its own `tool` decorator
         self.open_runs: dict[RunState, None] = {}
+        self.open_calls: dict[Call, float] = {}  # each with the age at which it is next reported
         self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
         self.leases = HeldLeases(clock)
         self.sessions = SessionTallies(self._forgot_session)
@@ -172,6 +174,7 @@ def _reset_in_child() -> None:
     for one in all_guards():
         one.lock = threading.RLock()
         one.open_runs.clear()
+        one.open_calls.clear()
 
 
 if hasattr(os, "register_at_fork"):

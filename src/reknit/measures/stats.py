@@ -13,17 +13,22 @@ _BOLD_WEIGHTS: Final = (0.1, 0.3, 0.6)  # of the stakes, for a claim that is cle
 _RESERVE: Final = 0.1  # of a bet's capital, paid in later so that a change after a bad start can still show
 
 
-def fault_step(x: float, limit: float) -> float:
-    """A step of the CUSUM for a lasting fault. Its exponential has a mean of at most 1 up to a third of the limit."""
-    well = limit / 3
+def fault_step(x: float, limit: float, healthy: float = 0.0) -> float:
+    """A step of the CUSUM for a lasting fault. Its exponential has a mean of at most 1 up to the well share."""
+    well = _well_share(limit, healthy)
     sick = min(2 * limit, (1 + limit) / 2)
     return log(x * sick / well + (1 - x) * (1 - sick) / (1 - well))
 
 
-def recovery_step(x: float, limit: float) -> float:
+def recovery_step(x: float, limit: float, healthy: float = 0.0) -> float:
     """A step of the CUSUM for recovery. Its exponential has a mean of at most 1 from the limit upwards."""
-    well = limit / 3
+    well = _well_share(limit, healthy)
     return log(x * well / limit + (1 - x) * (1 - well) / (1 - limit))
+
+
+def _well_share(limit: float, healthy: float) -> float:
+    """The share that a stream returns to: a third of its limit, or its own healthy share if that is more."""
+    return max(limit / 3, min(healthy, 0.9 * limit))
 
 
 @dataclass(slots=True)

@@ -85,6 +85,19 @@ class DayElsewhere:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class OpenCall:
+    """A model call or a tool call that has been under way for some time. One that never ends sends no span."""
+
+    span_id: str
+    run_id: str
+    run_name: str | None = None
+    session: str | None = None
+    kind: Literal["model", "tool"]
+    target: str
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pull:
     """What a guard sends each time that it asks for leases."""
 
@@ -99,6 +112,7 @@ class Pull:
     starts: tuple[Start, ...] = ()  # oldest first; sent again until a reply acknowledges them
     runs_started: int = 0  # since the process began, under a lease or not
     runs_open: int = 0  # under way now, apart from any that wait for a person
+    open_calls: tuple[OpenCall, ...] = ()  # each is reported again when it has grown half as old again
     sent_at: float | None = None  # by its own wall clock
     leaving: bool = False  # a clean shutdown
     warnings: tuple[str, ...] = ()  # what it cannot guard, for `reknit status`

@@ -147,6 +147,7 @@ class Incident:
     recovered_at: Time | None = None
     closed_at: Time | None = None
     limit: float
+    healthy: float = 0.0  # the stream's share before the fault, where that was known
     threshold: float | None = None  # "too large", frozen for the incident's life
     confidence: float = 0.0
     before: Side = Side()  # fixed once a cure is applied; each trial has its own

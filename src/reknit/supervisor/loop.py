@@ -93,6 +93,9 @@ class LeaderLoop:
         self._outage.note(batch.trouble or failing, now)
         self._admit_starts(now)
         self._route(batch, now)
+        for scope, call, reported_at in self._fleet.take_open_calls(now):
+            if monitor := self._monitor_within_limit(scope, now):
+                monitor.aggregator.add_open_call(call, reported_at, now)
         self._look_back.note(batch, now)
         # While the feed is behind, a run that has not arrived may only be further on.
         can_see = batch.trouble is None and not batch.more and not blind

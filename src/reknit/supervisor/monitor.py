@@ -9,6 +9,7 @@ import msgspec
 from reknit.config.model import Rules
 from reknit.cures import cures_applied_by
 from reknit.evidence.protocol import Source
+from reknit.measures.modes import slow_calls
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol import names
 from reknit.protocol.records import Scope
@@ -31,6 +32,7 @@ from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.trials.trial import Trial
 
 LEARNED: Final = "learned "  # the prefix of its keys in the state store
+_ENOUGH_RUNS: Final = 30  # for a healthy share to be what a recovery returns to
 _MAX_OPEN_INCIDENTS: Final = 10  # open at once for one failure mode; further targets are listed on the latest
 _COMPARE_EVERY: Final = 2.0  # seconds between looks at how incidents bear on each other's trials
 
@@ -135,6 +137,8 @@ class ServiceMonitor:
         if not can_see:
             self._silence_detector.postpone(elapsed)
         elif silence := self.rules.silence:
+            if presence.busy_at and not silence.after and self._has_slow_calls():
+                presence = replace(presence, busy_at=0.0)  # runs that are stuck in those calls are the same fault
             alarm = self._silence_detector.alarm(presence, silence.after, now)
             if alarm:
                 self.on_alarm(alarm, now)
@@ -152,6 +156,9 @@ class ServiceMonitor:
         if self.learned.baseline.frozen:
             self.learned.baseline.frozen = any(open_incident.failing for open_incident in self.open_incidents.values())
 
+    def _has_slow_calls(self) -> bool:
+        return any(one.failing and one.incident.failure == slow_calls.MODE.name for one in self.open_incidents.values())
+
     def _note_other_faults(self) -> None:
         failing = {key: one.incident for key, one in self.open_incidents.items() if one.failing}
         for trial in self.trials():
@@ -162,7 +169,9 @@ class ServiceMonitor:
     def draft(self, alarm: Alarm, now: float) -> Incident:
         """The record that an alarm's incident would have, not yet stored."""
         incident = draft(self.scope, alarm, self.aggregator.threshold(alarm.key, alarm.run_name), now)
-        return replace(incident, trace_url=self._source.trace_url(incident.trace_id))
+        rate = self.learned.baseline.rate(alarm.key, alarm.run_name)
+        healthy = rate.share if rate.runs >= _ENOUGH_RUNS and rate.share < incident.limit else 0.0
+        return replace(incident, healthy=healthy, trace_url=self._source.trace_url(incident.trace_id))
 
     def open(self, alarm: Alarm, now: float, by: str = "reknit") -> OpenIncident:
         """Open an incident for an alarm, and stop learning what is healthy."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from math import inf
+from time import time_ns
 from typing import Final
 
 import msgspec
@@ -12,6 +13,7 @@ import msgspec
 from reknit.common.background import Unreachable, Worker
 from reknit.guard.client.connection import Connection
 from reknit.guard.limits.budgets import Tally
+from reknit.guard.open_calls import report_open_calls
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.protocol.leases import DaySpend, Pull, PullReply, Start
@@ -84,12 +86,15 @@ class LeasePoller:
     def _report(self) -> Pull:
         guard = self._guard
         applied = tuple(lease.id for lease in guard.leases.current()) if guard.acts else ()
+        with guard.lock:
+            open_calls = report_open_calls(guard.open_calls, time_ns() / 1e9)
         return replace(
             self._identity,
             revision=self._revision,
             applied=applied,
             runs_started=guard.runs_started,
             runs_open=guard.count_open_runs(),
+            open_calls=open_calls,
             warnings=tuple(guard.warnings),
             sent_at=time.time(),
         )

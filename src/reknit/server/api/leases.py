@@ -21,6 +21,7 @@ _PULL: Final = msgspec.json.Decoder(Pull)
 def _pull_schema() -> dict[str, Any]:
     _, parts = msgspec.json.schema_components([Pull])
     parts["Pull"]["properties"]["starts"]["items"] = parts["Start"]
+    parts["Pull"]["properties"]["open_calls"]["items"] = parts["OpenCall"]
     parts["Pull"]["properties"]["spent_today"]["anyOf"] = [parts["DaySpend"], {"type": "null"}]
     return {"required": True, "content": {"application/json": {"schema": parts["Pull"]}}}
 

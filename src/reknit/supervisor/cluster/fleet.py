@@ -1,7 +1,7 @@
 """The agents that are pulling leases."""
 
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Final
@@ -9,12 +9,13 @@ from typing import Final
 from reknit.common.figures import counted
 from reknit.common.time import format_duration
 from reknit.cures import cures_applied_by
-from reknit.protocol.leases import Pull
+from reknit.protocol.leases import OpenCall, Pull
 from reknit.protocol.records import Scope
 from reknit.replies import Agent
 
 GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
 _SKEW: Final = 30.0  # seconds; more than a slow request explains
+_MAX_OPEN_CALLS: Final = 10_000  # that wait for the leader's next turn
 _MAX_AGENTS: Final = 20_000
 
 
@@ -41,6 +42,7 @@ class Fleet:
         self._lock = threading.Lock()
         self._agents = OrderedDict[str, Agent]()  # the longest unheard first
         self._first_heard: dict[str, float] = {}  # of those agents
+        self._open_calls = deque[tuple[Scope, OpenCall, float]](maxlen=_MAX_OPEN_CALLS)
         self._left = OrderedDict[str, float]()  # when each said goodbye
         self._presence = OrderedDict[Scope, Presence]()  # the longest unheard first
         self.reports_of_starts = 0
@@ -53,9 +55,17 @@ class Fleet:
         scope = Scope(pull.service, pull.environment)
         with self._lock:
             self.reports_of_starts += bool(pull.starts)
+            self._open_calls += ((scope, call, now) for call in pull.open_calls)
             known = self._agents.get(pull.agent)
             if now >= (known.seen_at if known else self._left.get(pull.agent, now)):
                 self._note_agent(scope, pull, now)
+
+    def take_open_calls(self, now: float) -> list[tuple[Scope, OpenCall, float]]:
+        """The calls that have lately been reported as under way, each with the time of its report, and only once."""
+        with self._lock:
+            reports = [report for report in self._open_calls if report[2] > now - GONE_AFTER]
+            self._open_calls.clear()
+        return reports
 
     def agents(self, now: float) -> list[Agent]:
         """The agents that have pulled lately, by service."""

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from reknit.evidence.attributes import label
 from reknit.measures.definitions import Measure
 from reknit.protocol import names
+from reknit.protocol.leases import OpenCall
 from reknit.protocol.records import Log, Span
 from reknit.supervisor.detection.baseline import (
     SCORE_DELAYS,
@@ -36,6 +37,7 @@ _MAX_HELD: Final = 200  # calls of one run that wait for its name, or that were 
 _SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
 _FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
 _NEXT_LOOK: Final = 60.0  # and then again
+_LONGEST_CALL: Final = 86400.0
 _CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
 _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
 HISTORY: Final = 3600.0  # a record that arrives this long after its time says nothing of the present
@@ -178,6 +180,30 @@ class RunAggregator:
         if run.session is None and (session := attributes.get(names.SESSION)) is not None:
             run.session = label(session)
         self._count(run, span, self._by_kind.get(kind if isinstance(kind, str) else None, self._by_kind[None]), now)
+
+    def add_open_call(self, call: OpenCall, reported_at: float, now: float) -> None:
+        """Count a call that has not ended as slow, once it has outlasted its threshold. Its span may never come."""
+        one = next((one for one in self._by_kind.get(call.kind, ()) if one.size and one.kind == call.kind), None)
+        if one is None or not 0 <= call.seconds < _LONGEST_CALL:
+            return
+        run_name = label(call.run_name or "")
+        key, _ = one.stream(call.target, run_name)
+        if call.seconds <= (self.threshold(key, run_name) or inf):
+            return
+        run = self.run(call.run_id)
+        if run.finished_at is not None or call.span_id in run.counted_open or len(run.counted_open) >= _MAX_HELD:
+            return
+        if run.began == inf:
+            self._new.append(run)
+        run.began = min(run.began, reported_at - call.seconds)
+        run.name = run.name or run_name
+        if run.session is None and call.session is not None:
+            run.session = label(call.session)
+        run.counted_open += (label(call.span_id),)
+        if tally := self._tally_of(run, key, one, now):
+            tally.add(bad=True, stopped=False)
+        run.due = now
+        heapq.heappush(self._due, (now, next(self._serial), run))
 
     def add_log(self, log: Log, now: float) -> None:
         """Count a log record towards its run, or as a unit of its own if it has none."""

@@ -13,10 +13,12 @@ from typing import Final, NamedTuple
 
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.baseline import duration_series
+from reknit.supervisor.detection.healthy_values import FEWEST
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _COUNT_ANEW: Final = 600.0  # a run or session that goes on for hours is evidence more than once
 _LONGEST_WAIT: Final = 60.0  # for runs that are known to be under way
+_LATEST: Final = 12  # bad runs that are looked at; earlier ones may be from another time
 _QUICKER: Final = 0.8  # than a healthy run, for a bad one to have overtaken others
 _SURGE: Final = 3.0  # times the usual traffic
 _RARE: Final = 0.2  # of the limit: a healthy share that no surge of that size can bring over it
@@ -42,6 +44,12 @@ class CohortUnit:
     def share(self) -> float:
         """Its share of bad events."""
         return sum(sighting.share for sighting in self.sightings) / len(self.sightings)
+
+    def events(self, key: Key) -> tuple[float, float]:
+        """The bad events and all events of its average run."""
+        events = [sighting.run.tallies[key].events_shown for sighting in self.sightings]
+        bad = sum(sighting.share * count for sighting, count in zip(self.sightings, events, strict=True))
+        return bad / len(events), sum(events) / len(events)
 
 
 def cohort(key: Key, own: Sequence[Sighting], first: float, aggregator: RunAggregator) -> list[Sighting]:
@@ -90,12 +98,13 @@ def wait_for_good_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggrega
 
     It is 0 where they cannot have overtaken enough good ones to matter, so that an outage is not kept waiting.
     """
+    bad = bad[-_LATEST:]
     ended = [(one, one.run.closing.duration) for one in bad if one.run.closing]
     if not ended:
         return 0.0
     latest, duration = ended[-1]
     rate = aggregator.baseline.rate(key, latest.run.name)
-    rare = rate.share <= _RARE * aggregator.measures[key.measure].limit
+    rare = rate.runs >= FEWEST and rate.share <= _RARE * aggregator.measures[key.measure].limit
     earlier = [run for run in aggregator.recent if run.finished_at and run.finished_at < bad[0].seen_at]
     if rare and not _is_surge(bad, earlier):
         return 0.0
@@ -123,6 +132,6 @@ def _is_surge(bad: Sequence[Sighting], earlier: Sequence[ObservedRun]) -> bool:
     """Whether bad runs alone begin far faster than all runs did before them."""
     if not earlier:
         return True
-    starts = sorted(one.start for one in bad)[-50:]
+    starts = sorted(one.start for one in bad)
     usual_rate = len(earlier) / (bad[0].seen_at - (earlier[0].finished_at or 0))
     return len(starts) - 1 > _SURGE * usual_rate * (starts[-1] - starts[0])

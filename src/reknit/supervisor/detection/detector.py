@@ -188,6 +188,7 @@ class Detector:
         starts = [0] * len(scores)
         bad_sums = [0.0]
         limit_sums = [0.0]
+        event_sums = [(0.0, 0.0)]
         risen = slice(0, 0)
         over = None
         for index, unit in enumerate(units):
@@ -199,6 +200,8 @@ class Detector:
             scores = tests.add(scores, share, rate.share)
             bad_sums.append(bad_sums[-1] + share)
             limit_sums.append(limit_sums[-1] + measure.limit_above(run.tallies[key].usual))
+            bad_events, events = unit.events(key)
+            event_sums.append((event_sums[-1][0] + bad_events, event_sums[-1][1] + events))
             if not share or new.isdisjoint(one.run for one in unit.sightings):
                 continue
             for test in tests.passed(scores, self.threshold):
@@ -206,7 +209,14 @@ class Detector:
                 count = index + 1 - start
                 risen = slice(start, index + 1)
                 limit = (limit_sums[-1] - limit_sums[start]) / count
-                if confidence_over(bad_sums[-1] - bad_sums[start], count, limit) >= _SURE:
+                bad = bad_sums[-1] - bad_sums[start]
+                if bad > limit * count:
+                    # Retries make a run's share understate that of calls: half of them failing is a third by run.
+                    bad_events, events = (
+                        end - begin for begin, end in zip(event_sums[start], event_sums[-1], strict=True)
+                    )
+                    bad = max(bad, count * bad_events / events)
+                if confidence_over(bad, count, limit) >= _SURE:
                     over = risen
                     break
         return units[over or risen], over is not None
@@ -230,7 +240,9 @@ def _alarm(key: Key, measure: Measure, units: Sequence[CohortUnit]) -> Alarm:
 
 def _has_settled(key: Key, measure: Measure, units: Sequence[CohortUnit]) -> bool:
     usual = fmean(unit.sightings[0].run.tallies[key].usual for unit in units)
-    return len(units) >= _SETTLED and fmean(unit.share for unit in units) <= measure.limit_above(usual)
+    bad_events, events = map(sum, zip(*(unit.events(key) for unit in units), strict=True))
+    share: float = max(fmean(unit.share for unit in units), bad_events / events)
+    return len(units) >= _SETTLED and share <= measure.limit_above(usual)
 
 
 def _rates_of(units: Sequence[CohortUnit]) -> dict[str, HealthyRate]:

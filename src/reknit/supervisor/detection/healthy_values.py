@@ -81,11 +81,14 @@ class HealthyValues:
         return (self.p90 if self.count else self.early_most) + size.slack
 
     def usual(self) -> tuple[float, float] | None:
-        """The mean and the 90th percentile, of whatever values there are."""
-        if self.count:
-            return self.mean, self.p90
+        """The mean and the 90th percentile, of the admitted values or the waiting ones, whichever are larger.
+
+        A batch's quickest runs end first, and so may be all that has been admitted of it.
+        """
         values = sorted(value for _, value in self._samples())
-        return (fmean(values), values[int(0.9 * len(values))]) if values else None
+        if not values:
+            return (self.mean, self.p90) if self.count else None
+        return max(self.mean, fmean(values)), max(self.p90, values[int(0.9 * len(values))])
 
     def add(self, value: float, now: float) -> None:
         """Add a value that sets no threshold."""

@@ -30,7 +30,9 @@ def causes(
     order = _order(measures)
     for key in sorted(_suffered(alarm, stopping), key=lambda key: order.index(key.measure)):
         if _explains(key, alarm, measures, stopping):
-            yield _across_service(key, alarm, measures, recent)
+            cause = _across_service(key, alarm, measures, recent)
+            if cause.over_limit or not cause.measure.is_relative:  # at its healthy share, however high, it is no cause
+                yield cause
 
 
 def symptoms(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun]) -> Iterator[Alarm]:

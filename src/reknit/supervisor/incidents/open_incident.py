@@ -124,12 +124,12 @@ class OpenIncident:
         incident = self.incident
         self.progress.last_seen = now
         if not self.progress.has_lasted and now > self.progress.failing_since + _BLIP:
-            self.progress.lasting.add(fault_step(share, incident.limit), now)
+            self.progress.lasting.add(fault_step(share, incident.limit, incident.healthy), now)
             self.progress.has_lasted = self.progress.lasting.score >= log(1000)
         if incident.recovered_at is not None:
             self.progress.on_probation.add(share)
         elif not incident.in_force and incident.state != "closed":
-            self.progress.recovery.add(recovery_step(share, incident.limit), now)
+            self.progress.recovery.add(recovery_step(share, incident.limit, incident.healthy), now)
             if self.progress.recovery.score >= RECOVERED:
                 self.stage("verify", "The measure is back under its limit, with no cure in force.", now)
                 self.begin_probation(self.progress.recovery.since, now)
@@ -191,7 +191,7 @@ class OpenIncident:
         if incident.recovered_at is not None:
             if now < self.progress.probation_from + PROBATION:
                 return
-            if (self.progress.on_probation.value or 0.0) <= incident.limit / 2:
+            if (self.progress.on_probation.value or 0.0) <= (incident.healthy + incident.limit) / 2:
                 self.close(f"no relapse in {format_duration(PROBATION)}", now)
             else:  # still near the limit: the next alarm would be this same fault
                 self.progress.on_probation = Mean()

@@ -45,6 +45,7 @@ class Counts(Comparison):
     lease_id: str
     key: Key = _UNSET  # the incident's stream
     limit: float
+    healthy: float = 0.0  # the stream's share before the fault
     guarded: bool  # guards apply the cure; otherwise it is an outside action
     by_run: bool  # there are too few sessions to count
     late: bool  # the measure's events may come after the run's end, as scores and logs do
@@ -131,10 +132,10 @@ class Counts(Comparison):
         acted = any(run.lists(names.ACTED, self.lease_id) for run in unit.runs)
         self.acted += acted
         if unit.held:
-            self.recovery.add(recovery_step(unserved, self.limit), now)
+            self.recovery.add(recovery_step(unserved, self.limit, self.healthy), now)
         elif self.guarded and not unit.holdout:
             # With no holdout, the sign that the fault has gone is that the cure finds nothing to do.
-            self.recovery.add(recovery_step(max(unserved, acted), self.limit), now)
+            self.recovery.add(recovery_step(max(unserved, acted), self.limit, self.healthy), now)
 
     def _count_new_failures(self, unit: Unit, losses: Sequence[Loss], now: float) -> None:
         known = set(self.fault_reasons)

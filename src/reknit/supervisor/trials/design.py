@@ -57,7 +57,7 @@ def design_trial(
     usual_score, scored = aggregator.baseline.usual_score(run_names) or (None, 1.0)
     window = 0.0 if by_run else _session_length(runs)
     if holdout:
-        units = max(8 / share, RECOVERED_ON_TRIAL / recovery_step(0, incident.limit)) / holdout
+        units = max(8 / share, RECOVERED_ON_TRIAL / recovery_step(0, incident.limit, incident.healthy)) / holdout
     else:
         units = log(3 * PROOF) / log(1 + 0.9 * incident.limit / (1 - incident.limit))
     units = max(units, _UNITS_TO_HOLD / scored)
@@ -88,6 +88,7 @@ def design_trial(
         lease_id=applied.id,
         key=alarm.key,
         limit=incident.limit,
+        healthy=incident.healthy,
         guarded=guarded,
         by_run=by_run,
         late=alarm.measure.target_kind == "score" or alarm.measure.signal == "logs",
