@@ -5,6 +5,7 @@ import json
 import urllib.request
 from contextlib import suppress
 
+import aiohttp
 import anthropic
 import groq
 import grpc
@@ -173,7 +174,13 @@ def test_a_decision_is_counted_at_its_own_price(guarded, provider, client):
     assert provider.requests == [{"model": "gpt-6-luna", "input": "Hi", "questions": []}]
 
 
+async def with_aiohttp(url, body):
+    async with aiohttp.ClientSession() as session, session.post(url, json=body) as response:
+        await response.read()
+
+
 SENDERS = {
+    "aiohttp": lambda url, body: asyncio.run(with_aiohttp(url, body)),
     "httpx": lambda url, body: httpx.post(url, json=body),
     "httpx2, async": lambda url, body: asyncio.run(httpx2.AsyncClient().post(url, json=body)),
     "requests": lambda url, body: requests.post(url, json=body),

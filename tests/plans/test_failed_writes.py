@@ -5,7 +5,9 @@ import socket
 import urllib.error
 import urllib.request
 
+import fastapi
 import httpx2
+import openai
 import pydantic
 import pytest
 import requests
@@ -32,9 +34,9 @@ def attempts(charge):
     return number
 
 
-def bank(status, **reply):
+def bank(status, path="charge", **reply):
     client = httpx2.Client(transport=httpx2.MockTransport(lambda request: httpx2.Response(status, **reply)))
-    return lambda: client.post("http://127.0.0.1/charge").raise_for_status().json()["id"]
+    return lambda: client.post(f"http://127.0.0.1/{path}").raise_for_status().json()["id"]
 
 
 def unconnected(post):
@@ -66,6 +68,34 @@ def wrapped(inner):
     return charge
 
 
+def in_turn(*steps):
+    def charge():
+        for step in steps[:-1]:
+            with contextlib.suppress(Exception):
+                step()
+        steps[-1]()
+
+    return charge
+
+
+def redirected():
+    def answer(request):
+        return httpx2.Response(303 if request.method == "POST" else 404, headers={"location": "/receipt"})
+
+    client = httpx2.Client(transport=httpx2.MockTransport(answer), follow_redirects=True)
+    client.post("http://127.0.0.1/charge").raise_for_status()
+
+
+def own_status():
+    raise fastapi.HTTPException(422)
+
+
+def model_is_busy():
+    http = httpx2.Client(transport=httpx2.MockTransport(lambda request: httpx2.Response(429, json={})))
+    client = openai.OpenAI(base_url="http://127.0.0.1", api_key="none", http_client=http, max_retries=0)
+    client.chat.completions.create(model="gpt-4o", messages=[])
+
+
 def refused_inside():
     raise reknit.BudgetExceeded("a later call of the tool's own was refused")
 
@@ -83,11 +113,19 @@ MAY_HAVE = {
     "524": bank(524),
     "a retry that conflicts": after_handling(bank(502), bank(409)),
     "a second way after a 404": after_handling(bank(404), bank(200, json={})),
+    "a receipt that is not found": in_turn(bank(200), bank(404)),
+    "a receipt that cannot be reached": in_turn(bank(200), unconnected(with_requests)),
+    "a loop of tries": in_turn(bank(502), bank(429)),
+    "a redirect to a missing page": redirected,
+    "a status of the tool's own": own_status,
+    "a model that is busy": model_is_busy,
     "a refusal inside the tool": refused_inside,
     "a TypeError inside the tool": lambda: len(1),
 }
 HAS_NOT = {
     "402": bank(402),
+    "402 after signing in": in_turn(bank(200, "oauth/token"), bank(402)),
+    "refused twice": in_turn(bank(429), unconnected(with_requests), bank(429)),
     "429, wrapped": wrapped(bank(429)),
     "httpx": unconnected(httpx2.Client(trust_env=False).post),
     "requests": unconnected(with_requests),
@@ -100,11 +138,21 @@ def test_only_a_write_that_was_turned_away_may_be_tried_again(spans, case):
     assert attempts(reknit.tool(name="charge")((MAY_HAVE | HAS_NOT)[case])) == (1 if case in MAY_HAVE else 3)
 
 
+def test_a_tool_that_wrote_through_another_keeps_its_step(spans):
+    plan = reknit.Plan("Charge once", [reknit.Step("charge", times=1), reknit.Step("debit", times=None)])
+    charge = reknit.tool(name="charge")(in_turn(reknit.tool(name="debit")(lambda: None), bank(404)))
+    with pytest.raises(reknit.PlanViolation), reknit.run("pay", plan=plan):
+        in_turn(charge, charge)()
+
+
 def test_a_tool_that_was_never_entered_gives_its_step_back(spans):
     assert attempts(reknit.tool(name="charge")(lambda amount: None)) == 3
 
 
-@pytest.mark.parametrize(("result", "tries"), [("declined", 3), ("declined: HTTP 503", 1), ("declined: timed out", 1)])
+@pytest.mark.parametrize(
+    ("result", "tries"),
+    [("declined", 3), ("declined: HTTP 503", 1), ("declined: timed out", 1), ("declined: connection reset", 1)],
+)
 def test_a_result_may_say_that_nothing_was_written(spans, result, tries):
     assert attempts(reknit.tool(name="charge", failed_if=lambda said: "declined" in said)(lambda: result)) == tries
 

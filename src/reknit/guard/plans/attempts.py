@@ -15,6 +15,7 @@ from reknit.guard.plans import approvals, entries, rollback, rules
 from reknit.guard.plans.entries import CallBegan, CallChanged, Outcome, ViolationResolved, Write
 from reknit.guard.plans.failed_writes import may_have_happened
 from reknit.guard.plans.rules import Action, Assessment
+from reknit.guard.plans.sent_requests import SentRequests
 from reknit.guard.plans.state import PlanState
 from reknit.guard.plans.violations import Violation, left_open
 from reknit.guard.runs import Frame
@@ -44,6 +45,7 @@ class PlanAttempt(Limit, Interceptor):
         super().__init__(_NO_BUDGET, Tally(), "the plan", 0.0, inner=True)
         self.plan_state = plan_state
         self._open: dict[ToolCall, int] = {}
+        self._sent: dict[ToolCall, SentRequests] = {}
 
     def shortfall(self, need: Need | None, now: float, *, held: bool = False) -> None:
         """None: a plan limits no spending."""
@@ -62,13 +64,20 @@ class PlanAttempt(Limit, Interceptor):
         if store is not None and store.behind:
             with self._unless_stored(call):
                 yield store.flush
+        if not call.options.read_only:
+            self._sent[call] = SentRequests()
 
     def after(self, call: ToolCall, result: Any, error: BaseException | None) -> None:
         """Record in the journal how the call ended."""
+        sent = self._sent.pop(call, None)
+        if sent is not None:
+            sent.is_open = False
         if (id := self._open.pop(call, None)) is None:
             return
         plan_state = self.plan_state
-        outcome = _outcome(call, result, error)
+        outcome = _outcome(call, result, error, after_write=sent is not None and sent.may_have_written)
+        if sent is not None and outcome != "failed":
+            sent.note_write()  # for a tool that called this one
         entry = CallChanged(id, outcome, real=not call.answered)
         if outcome == "succeeded" and not call.options.read_only:
             plan_state.originals[id] = call.options, dict(call.arguments), result
@@ -206,14 +215,14 @@ class PlanAttempt(Limit, Interceptor):
                 raise
 
 
-def _outcome(call: ToolCall, result: Any, error: BaseException | None) -> Outcome:
+def _outcome(call: ToolCall, result: Any, error: BaseException | None, *, after_write: bool) -> Outcome:
     if error is None and (call.span.error is None or call.only_looks_failed):
         return "succeeded"
     if call.options.read_only or not call.entered:
         return "failed"
     failure = next((one for one in (error, call.raised) if one is not None), result)
     try:
-        return "unknown" if may_have_happened(failure, call.options.not_done_on) else "failed"
+        return "unknown" if may_have_happened(failure, call.options.not_done_on, after_write=after_write) else "failed"
     except Exception:  # a failure that cannot be read
         return "unknown"
 

@@ -20,27 +20,39 @@ _LOST_ANSWER: Final = re.compile(
     "|WriteError|IncompleteRead|ChunkedEncoding"
 )
 _SAYS_UNKNOWN: Final = re.compile(
-    r"timed?[ _-]?out|deadline exceeded|internal server error|bad gateway|(?:http|status|code|error)\W{1,4}5\d\d\b",
+    r"timed?[ _-]?out|deadline exceeded|internal server error|bad gateway|(?:http|status|code|error)\W{1,4}5\d\d\b"
+    r"|service unavailable|\b5\d\d server error|connection ?(?:reset|aborted|closed|lost)|disconnected|broken ?pipe",
     re.IGNORECASE,
 )
 _BAD_ARGUMENTS: Final = frozenset({"ValidationError", "ModelBehaviorError"})
 _FRAMEWORKS: Final = frozenset({"reknit", "pydantic", "langchain_core", "langgraph", "agents", "asyncio", "contextlib"})
 # What frameworks raise for an MCP result that says that the call failed.
 _MCP_FAILURES: Final = frozenset({"ToolException", "ModelRetry", "ToolFailed", "ToolError"})
-_REFUSED: Final = range(400, 499)  # 499 is a proxy's note that the client left
+REFUSED: Final = range(400, 499)  # 499 is a proxy's note that the client left
+# A tool that fails as it asks a model, or that raises a status for its own caller, may have written before.
+_MODEL_CLIENTS: Final = frozenset({"openai", "anthropic", "groq", "litellm"})
+_WEB_FRAMEWORKS: Final = frozenset({"fastapi", "starlette", "rest_framework", "litestar"})
 _LONGEST_CHAIN: Final = 10
 
 
-def may_have_happened(failure: object, not_done_on: tuple[type[BaseException], ...] = ()) -> bool:
-    """Whether a call that failed, with this error or this result, may have had its effect."""
+def may_have_happened(
+    failure: object, not_done_on: tuple[type[BaseException], ...] = (), *, after_write: bool = False
+) -> bool:
+    """Whether a call that failed, with this error or this result, may have had its effect.
+
+    With `after_write`, it had already sent something that was not turned away.
+    """
     if not isinstance(failure, BaseException) or _is_mcp_result(failure):
         return (_status(failure) or 0) >= 500 or bool(_SAYS_UNKNOWN.search(str(failure)[:2000]))
     if isinstance(failure, not_done_on) or _has_bad_arguments(failure):
         return False
     # A tool that tries again may be refused only because its first try got through.
-    if any(_lost_its_answer(error) for error in _chain(failure, causes_only=False)):
+    if after_write or any(_lost_its_answer(error) for error in _chain(failure, causes_only=False)):
         return True
-    return not any(_was_turned_away(error) for error in _chain(failure, causes_only=True))
+    causes = list(_chain(failure, causes_only=True))
+    if any(type(error).__module__.partition(".")[0] in _MODEL_CLIENTS for error in causes):
+        return True
+    return not any(map(_was_turned_away, causes))
 
 
 def _chain(first: BaseException, *, causes_only: bool) -> Iterator[BaseException]:
@@ -59,7 +71,8 @@ def _is_named(error: BaseException, pattern: re.Pattern[str]) -> bool:
 
 
 def _was_turned_away(error: BaseException) -> bool:
-    return _is_named(error, _NO_CONNECTION) or _status(error) in _REFUSED
+    is_own_answer = type(error).__module__.partition(".")[0] in _WEB_FRAMEWORKS
+    return _is_named(error, _NO_CONNECTION) or (_status(error) in REFUSED and not is_own_answer)
 
 
 def _lost_its_answer(error: BaseException) -> bool:

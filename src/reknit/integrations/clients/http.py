@@ -1,17 +1,20 @@
-"""Notice the model calls of clients that the guard does not know, where they reach an HTTP library."""
+"""Watch the HTTP libraries, for the model calls of unknown clients and for what a writing tool sends."""
 
 import re
 import threading
 from collections.abc import Callable
-from functools import wraps
+from contextlib import suppress
+from functools import partial, wraps
 from types import ModuleType
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from reknit.common.background import THREAD_PREFIX
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.unseen import is_model_route, note_unseen_call
+from reknit.guard.plans.sent_requests import SentRequests
+from reknit.guard.plans.sent_requests import under_way as write_under_way
 from reknit.integrations.clients import CLIENTS
 from reknit.integrations.clients.gateways import mark_for_gateway
 from reknit.integrations.clients.sending import sending
@@ -54,7 +57,11 @@ def _watch(kind: Any, name: str, read: Callable[..., Request]) -> None:
     @wraps(original)
     def send(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _notice(read, args, kwargs):
-            return original(self, *args, **kwargs)
+            sent = write_under_way()
+            if sent is None:
+                return original(self, *args, **kwargs)
+            with _Noting(sent, read, args, kwargs) as noting:
+                return noting.answered(original(self, *args, **kwargs))
         token = sending.set((self, None))  # one library may call another
         try:
             return original(self, *args, **kwargs)
@@ -70,7 +77,11 @@ def _watch_async(kind: Any, name: str, read: Callable[..., Request]) -> None:
     @wraps(original)
     async def send(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _notice(read, args, kwargs):
-            return await original(self, *args, **kwargs)
+            sent = write_under_way()
+            if sent is None:
+                return await original(self, *args, **kwargs)
+            with _Noting(sent, read, args, kwargs) as noting:
+                return noting.answered(await original(self, *args, **kwargs))
         token = sending.set((self, None))
         try:
             return await original(self, *args, **kwargs)
@@ -78,6 +89,36 @@ def _watch_async(kind: Any, name: str, read: Callable[..., Request]) -> None:
             sending.reset(token)
 
     setattr(kind, name, send)
+
+
+class _Noting:
+    """Tells a writing tool's record how one of its requests ended. A model call writes nothing."""
+
+    def __init__(
+        self, sent: SentRequests, read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._sent = sent
+        self._request = partial(read, *args, **kwargs)
+
+    def answered(self, response: Any) -> Any:
+        """Note a response, and give it back. `http.client` gives none here."""
+        with suppress(Exception):
+            for one in (*getattr(response, "history", ()), response):  # with the redirects that led to it
+                self._note(getattr(one, "status_code", None) or one.status)
+        return response
+
+    def _note(self, outcome: int | BaseException) -> None:
+        if sending.get() is None:
+            method, url, _ = self._request()
+            self._sent.note_request(method, str(url), outcome)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            with suppress(Exception):
+                self._note(error)
 
 
 def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
