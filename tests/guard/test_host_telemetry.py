@@ -220,16 +220,17 @@ def test_a_planned_function_can_be_pickled_after_it_has_run(guarded):
     assert job(1) == cloudpickle.loads(cloudpickle.dumps(job))(1) == 1
 
 
-def test_otel_sdk_disabled_sends_no_telemetry_and_says_so(supervisor, monkeypatch):
+def test_otel_sdk_disabled_silences_the_collector_and_not_the_supervisor(supervisor, monkeypatch):
+    collector = Supervisor()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     reknit.init(service="support")
-    with pytest.raises(reknit.BudgetExceeded), reknit.run("job", budget=reknit.Budget(steps=1)):
-        for number in range(2):
-            reknit.tool(abs)(number)
-    assert (supervisor.flushed(), supervisor.resources) == ([], {})
-    last = supervisor.pulls[-1]
-    assert (last.cures, last.runs_started) == ((), 0)
-    assert "OTEL_SDK_DISABLED" in " ".join(last.warnings)
+    with reknit.run("job"):
+        pass
+    assert len(supervisor.flushed("run")) == 1
+    assert "break_circuit" in supervisor.pulls[-1].cures
+    collector.close()
+    assert collector.resources == {}
 
 
 def test_a_collector_that_asks_for_deltas_gets_them(supervisor, monkeypatch):

@@ -23,7 +23,6 @@ from reknit.guard.options import ExportOptions
 from reknit.guard.runs import current
 from reknit.guard.signs.prompts import Fingerprints, fingerprint_secret
 from reknit.guard.state import GuardState
-from reknit.guard.telemetry.collector import is_switched_off
 from reknit.guard.telemetry.pipeline import Pipeline, describe
 from reknit.protocol import names
 from reknit.protocol.leases import Pull
@@ -53,11 +52,8 @@ def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> N
         service=str(found[names.SERVICE]),
         environment=str(found[names.ENVIRONMENT]),
         version=str(found[names.VERSION]) if names.VERSION in found else None,
-        cures=() if is_switched_off() else cures_applied_by("guard"),  # a cure that nobody can measure is not offered
+        cures=cures_applied_by("guard"),
     )
-    guard.exports = not is_switched_off()
-    if not guard.exports:
-        guard.warn("OTEL_SDK_DISABLED is set, so limits hold but no run is reported or cured")
     connection = Connection(export.url)
     pipeline = Pipeline(
         resource,

@@ -24,8 +24,8 @@ _JSON_RETRIES: Final = 15  # about half a minute, which the SDK's exporter takes
 _log = logging.getLogger("reknit")
 
 
-def is_switched_off() -> bool:
-    """Whether OTEL_SDK_DISABLED says that this process sends no telemetry."""
+def _is_switched_off() -> bool:
+    """Whether OTEL_SDK_DISABLED says that this process sends nothing to a collector."""
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
@@ -46,7 +46,7 @@ class CollectorClient:
         self.traces_endpoint: str | None = None
         self._resource = resource
         self._reported: set[str] = set()
-        if is_switched_off():
+        if _is_switched_off():
             return
         for signal in SIGNALS:
             if (transport := protocol(signal)) is not None:

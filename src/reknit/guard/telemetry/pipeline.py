@@ -14,7 +14,7 @@ from opentelemetry.sdk.resources import Resource
 
 from reknit.common.background import Worker
 from reknit.guard.telemetry import application, destinations, logs, otlp_json
-from reknit.guard.telemetry.collector import CollectorClient, is_switched_off
+from reknit.guard.telemetry.collector import CollectorClient
 from reknit.guard.telemetry.destinations import SIGNALS, Destination, Post, Send
 from reknit.guard.telemetry.flushing import FlushRequests
 from reknit.guard.telemetry.metrics import Metrics
@@ -68,8 +68,6 @@ class Pipeline:
         self._metrics_due = 0.0
         batch = 32 if content else 512  # receivers refuse a request of more than a few megabytes
         to_supervisor = {signal: partial(self._request, post, signal) for signal in SIGNALS}
-        if is_switched_off():
-            to_supervisor.clear()
         self._destinations = [Destination("supervisor", to_supervisor, batch)]
         collector = CollectorClient(resource)
         if collector.signals:
