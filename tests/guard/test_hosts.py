@@ -222,15 +222,15 @@ def test_a_background_task_stays_under_its_runs_limits(limited):
     assert booked == [300]
 
 
-def test_a_job_is_bound_however_late_and_a_thread_for_a_minute(limited):
+def test_a_job_or_a_thread_is_bound_however_late(limited):
     go = threading.Event()
 
     def later():
         go.wait()
-        with Invocation("agent"), contextlib.suppress(reknit.ReknitError):
+        with contextlib.suppress(reknit.ReknitError), Invocation("agent"):
             work()
 
-    for start, expected in [(ThreadPoolExecutor(1).submit, [300]), (start_thread, [300, 1200])]:
+    for start in (ThreadPoolExecutor(1).submit, start_thread):
         booked.clear()
         go.clear()
         with limited():
@@ -238,7 +238,7 @@ def test_a_job_is_bound_however_late_and_a_thread_for_a_minute(limited):
         state.guard.clock = (state.guard.clock() + 61).__float__
         go.set()
         job.join() if start is start_thread else job.exception()
-        assert booked == expected
+        assert booked == [300]
     assert "long after its run 'trip' ended" in " ".join(state.guard.warnings)
 
 
@@ -387,19 +387,21 @@ def test_a_fixture_and_a_context_manager_cover_the_code_after_their_yield(spans,
     assert (spans[0].attributes[names.RUN_ID], spans[0].attributes[names.AGENT]) == (run_from_a_fixture.id, "step")
 
 
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
 @pytest.mark.parametrize("first_stays_open", [False, True])
-def test_a_worker_that_the_first_run_started_serves_each_job_in_the_jobs_run(limited, first_stays_open):
-    jobs = queue.Queue()
+def test_a_worker_that_the_first_run_started_serves_each_job_in_the_jobs_run(limited, first_stays_open, kind):
+    jobs = getattr(queue, kind)()
+    done = threading.Semaphore(0)
 
     def serve():
         while price := jobs.get():
             attempt(price)
-            jobs.task_done()
+            done.release()
 
     def hand_over(*prices):
         for price in prices:
             jobs.put(price)
-        jobs.join()
+            assert done.acquire(timeout=30)
 
     def first():
         with limited():
@@ -418,6 +420,23 @@ def test_a_worker_that_the_first_run_started_serves_each_job_in_the_jobs_run(lim
     jobs.put(None)
     stream.close()
     assert booked == [300, 900, 901, 902, 301]
+
+
+def test_a_worker_leaves_a_run_that_queued_nothing(limited):
+    jobs = queue.Queue()
+    jobs.put(300)
+    with limited():
+        worker = start_thread(lambda: [(attempt(jobs.get()), jobs.task_done()) for _ in range(2)])
+        jobs.join()
+    jobs.put(900)
+    worker.join()
+    assert booked == [300, 900]
+
+
+def test_a_simple_queue_is_still_one():
+    assert isinstance(ThreadPoolExecutor(1)._work_queue, queue.SimpleQueue)
+    with pytest.raises(queue.Empty):
+        queue.SimpleQueue[int]().get_nowait()
 
 
 def test_so_does_a_task(limited):
@@ -497,6 +516,24 @@ def test_so_is_one_in_a_child_process():
         child.start()
         child.join()
     assert "another process" in results.get()
+
+
+@pytest.mark.parametrize("way", ["pipe", "manager"])
+def test_a_child_that_a_run_started_serves_the_jobs_that_others_send(way):
+    fork = multiprocessing.get_context("fork")
+    results = fork.SimpleQueue()
+    with fork.Manager() as manager:
+        settings = manager.dict(price=300)
+        jobs = manager.Queue()
+        near, far = fork.Pipe()
+        send, receive = (near.send, far.recv) if way == "pipe" else (jobs.put, jobs.get)
+        with reknit.run("trip", plan=PLAN):
+            child = fork.Process(target=lambda: results.put([attempt(settings.get("price")), attempt(receive())]))
+            child.start()
+        send(900)
+        child.join()
+    own, others = results.get()
+    assert ("another process" in own, others) == (True, "booked")
 
 
 def test_spawned_children_and_a_monkey_patched_process(tmp_path, python):

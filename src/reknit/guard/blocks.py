@@ -101,6 +101,8 @@ class Block:
 
             self._plan_runner = PlanRunner(frame, self.plan, self.key)
             frame.limits += (self._plan_runner.attempt(),)
+        if frame.limits:
+            frame.run.has_limits = True
         self.resume()
         return frame.run
 
@@ -204,6 +206,7 @@ class Block:
         """The ended run whose limits still bind this one: that of a background task which invokes a framework."""
         if self.explicit or self.leases is not None or left is None or left.run.guard is not guard:
             return None
+        left.run.warn_if_outlived()
         return left if left.run.binds_calls() else None
 
     def _budget(self, default: Budget | None) -> Budget | None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from reknit.guard.blocks import Block
     from reknit.guard.tool_calls.gate import Interceptor
 
-LINGER_SECONDS: Final = 60.0  # seconds for which a run's limits still bind the tasks and threads that it left behind
+LINGER_SECONDS: Final = 60.0  # for which the tasks and threads that a run left behind are still taken for its own
 
 
 class RunState:
@@ -42,6 +42,7 @@ class RunState:
     largest_prompt: int | None = None
     largest_model: str | None = None
     overflowed = False
+    has_limits = False  # a budget, a plan or a key
     withdraws_tools = False  # a proxy cannot keep a tool from running, so it must not offer it
     stop: ReknitError | None = None
     failure: str | None = None
@@ -76,6 +77,8 @@ class RunState:
             leases = ()
             attributes = {**(attributes or {}), names.FORK_OF: left.run.stamps[names.FORK_OF]}
             self.interceptors = left.run.interceptors
+        if left is not None and name is None:
+            left.run.warn_if_outlived()
         self.guard = guard
         self.span = span
         self.name = name
@@ -97,7 +100,7 @@ class RunState:
         if attributes:
             self.stamps |= {key: attribute(value) for key, value in attributes.items()}
         # The supervisor would miss their spans: it ignores a fork's, and is not sent the others.
-        reported = guard.exports and names.FORK_OF not in self.stamps and names.REPORTED_ELSEWHERE not in self.stamps
+        reported = names.FORK_OF not in self.stamps and names.REPORTED_ELSEWHERE not in self.stamps
         with guard.lock:  # so that starts are in the order that runs began
             guard.runs_started += reported
             if reported and name is not None:
@@ -119,11 +122,6 @@ class RunState:
 
     def stop_if_lost(self, left: "Frame | None") -> None:
         """Stop a run that the guard opened by itself, if its work has left a run with limits in another process."""
-        if left is not None and left.limits and not left.run.binds_calls():
-            self.guard.warn(
-                f"a task or thread is making calls long after its run {left.run.name!r} ended, and so outside that"
-                " run's limits; wait for it inside the run, or open `with reknit.run(...)` in it"
-            )
         self.lost = lost.get()
         if self.lost is None:
             return
@@ -133,8 +131,18 @@ class RunState:
             self.stop = refusal
 
     def binds_calls(self) -> bool:
-        """Whether its limits hold for the code that it started: while it or a job is running, and a while after."""
-        return self.ended is None or self.jobs > 0 or self.guard.clock() - self.ended < LINGER_SECONDS
+        """Whether the code that it started is still its own. With limits, that is so for as long as the code runs."""
+        if self.ended is None or self.jobs > 0 or self.guard.clock() - self.ended < LINGER_SECONDS:
+            return True
+        return self.has_limits
+
+    def warn_if_outlived(self) -> None:
+        """Say how to mend a worker that is still under the limits of this run, long after it ended."""
+        if self.has_limits and self.ended is not None and self.guard.clock() - self.ended >= LINGER_SECONDS:
+            self.guard.warn(
+                f"a task or thread is making calls long after its run {self.name!r} ended, and that run's limits still"
+                " bind it; if it serves other runs, open `with reknit.run(...)` in it for each job"
+            )
 
     def cures(self) -> Sequence[Lease]:
         """The leases that this run is treated with now."""

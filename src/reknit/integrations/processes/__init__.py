@@ -10,6 +10,8 @@ PATCH: Final = Patch(
         PatchTarget("multiprocessing.process", "processes.patches"),
         PatchTarget("multiprocessing.pool", "processes.patches"),
         PatchTarget("multiprocessing.queues", "processes.patches"),
+        PatchTarget("multiprocessing.connection", "processes.patches"),
+        PatchTarget("multiprocessing.managers", "processes.patches"),
         PatchTarget("concurrent.futures.process", "processes.patches"),
         PatchTarget("celery.signals", "processes.celery_signals"),
     ),

@@ -1,5 +1,6 @@
 """Mark the work that a run with limits hands to another process, so that its calls are refused there."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
@@ -22,6 +23,10 @@ def patch(module: ModuleType) -> None:
         case "multiprocessing.queues":
             module.Queue.get = _get(module.Queue.get)
             module.SimpleQueue.get = _get(module.SimpleQueue.get)
+        case "multiprocessing.connection":
+            module._ConnectionBase.recv = _receive(module._ConnectionBase.recv)
+        case "multiprocessing.managers":
+            module.BaseProxy._callmethod = _call_manager(module.BaseProxy._callmethod)
         case "concurrent.futures.process":
             module.ProcessPoolExecutor.submit = _submit(module.ProcessPoolExecutor.submit, ())
         case "multiprocessing.pool":
@@ -69,7 +74,7 @@ def _submit(original: Callable[..., Any], of_threads: type | tuple[()]) -> Calla
 
 
 def _get(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A process that takes jobs from a queue serves whoever puts them there, and not only the run that started it."""
+    """A process that takes jobs from a queue or a pipe serves whoever sends them, not only the run that started it."""
 
     @wraps(original)
     def get(*args: Any, **kwargs: Any) -> Any:
@@ -79,3 +84,26 @@ def _get(original: Callable[..., Any]) -> Callable[..., Any]:
         return item
 
     return get
+
+
+def _receive(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A manager's answers come through a pipe too, and are no jobs."""
+    get = _get(original)
+
+    @wraps(original)
+    def receive(self: Any) -> Any:
+        is_answer = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.managers"
+        return original(self) if is_answer else get(self)
+
+    return receive
+
+
+def _call_manager(original: Callable[..., Any]) -> Callable[..., Any]:
+    get = _get(original)
+
+    @wraps(original)
+    def call(self: Any, methodname: str, *args: Any, **kwargs: Any) -> Any:
+        takes_job = methodname.startswith("get") and "Queue" in self._token.typeid
+        return (get if takes_job else original)(self, methodname, *args, **kwargs)
+
+    return call

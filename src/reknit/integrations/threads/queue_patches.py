@@ -1,9 +1,10 @@
 """Have a worker that one run happened to start serve each job from its queue in the run that queued that job.
 
 A queue may also hold results, or things that are borrowed and given back. So a thread or task leaves the run that
-started it only once the queue has brought it a job of that run's, or that run has ended.
+started it only once the queue has brought it a job of that run's, or a new item after that run has ended.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +20,9 @@ from reknit.integrations.threads import PATCH
 from reknit.protocol import names
 
 _ATTRIBUTE: Final = "_reknit_jobs"
+_POOLS: Final = ("concurrent.futures.", "multiprocessing.")
 _MOST_ORPHANS: Final = 1024  # origins of items that left the queue by some other way than `get`
+_UNRECORDED: Final = Handoff(None, NO_RUN.spans, None)  # of an item that was queued before any run touched the queue
 
 
 class _Jobs:
@@ -35,7 +38,7 @@ class _Jobs:
         """Remove an item's origin, and give it."""
         origins = self.origins.get(id(item))
         if not origins:
-            return NO_RUN
+            return _UNRECORDED
         origin = origins.pop() if latest else origins.popleft()
         if not origins:
             del self.origins[id(item)]
@@ -44,12 +47,33 @@ class _Jobs:
 
 def patch(module: ModuleType) -> None:
     """Patch `queue` or `asyncio.queues`."""
+    if module.__name__ == "queue" and module.SimpleQueue.__module__ == "_queue":
+        vars(module)["SimpleQueue"] = _followed_simple_queue(module.SimpleQueue)
     kind = module.Queue
     if kind.__module__ != module.__name__:  # gevent's, which cannot be changed
         return
     put, get = ("put", "get") if module.__name__ == "queue" else ("put_nowait", "get_nowait")
     setattr(kind, put, _put(getattr(kind, put), module.LifoQueue))
     setattr(kind, get, _get(getattr(kind, get), module.LifoQueue))
+
+
+def _followed_simple_queue(original: Any) -> type:
+    """A subclass to stand in for `SimpleQueue`, whose own methods cannot be changed."""
+
+    class StandIn(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original) if cls is followed else super().__instancecheck__(instance)
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        # A pool's jobs are followed as they are submitted, and its queues must stay safe to use in a finaliser.
+        for_pool = str(sys._getframe(1).f_globals.get("__name__")).startswith(_POOLS)
+        return original() if for_pool else original.__new__(cls)
+
+    members = {"__new__": new, "__module__": "queue", "__doc__": original.__doc__}
+    members |= {name: _put(getattr(original, name), ()) for name in ("put", "put_nowait")}
+    members |= {name: _get(getattr(original, name), ()) for name in ("get", "get_nowait")}
+    followed = StandIn("SimpleQueue", (original,), members)
+    return followed
 
 
 def _jobs_of(queue: Any) -> _Jobs | None:
@@ -60,7 +84,7 @@ def _jobs_of(queue: Any) -> _Jobs | None:
     return jobs
 
 
-def _put(original: Callable[..., None], stack: type) -> Callable[..., None]:
+def _put(original: Callable[..., None], stack: type | tuple[()]) -> Callable[..., None]:
     @wraps(original)
     def put(self: Any, item: Any, *args: Any, **kwargs: Any) -> None:
         jobs = None if isinstance(self, stack) else _jobs_of(self)  # a stack is how connections are pooled
@@ -81,11 +105,14 @@ def _put(original: Callable[..., None], stack: type) -> Callable[..., None]:
     return put
 
 
-def _get(original: Callable[..., Any], stack: type) -> Callable[..., Any]:
+def _get(original: Callable[..., Any], stack: type | tuple[()]) -> Callable[..., Any]:
     @wraps(original)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, stack):
+            return original(self, *args, **kwargs)
+        jobs = _jobs_of(self)  # before the wait, so that what is put meanwhile is recorded
         item = original(self, *args, **kwargs)
-        jobs = None if isinstance(self, stack) else _jobs_of(self)
+        jobs = jobs or vars(self).get(_ATTRIBUTE)
         if jobs is not None:
             _take(jobs, item)
         return item
@@ -103,13 +130,15 @@ def _take(jobs: _Jobs, item: object) -> None:
         return
     if frame is not None and frame.run.opener == id(caller) and frame.run.ended is None:
         return
-    if caller in jobs.workers or _serves_others(frame, origin.frame):
+    if caller in jobs.workers or _serves_others(frame, origin):
         jobs.workers.add(caller)
         origin.adopt()
 
 
-def _serves_others(own: Frame | None, origin: Frame | None) -> bool:
-    return own is not None and origin is not None and (origin.run is own.run or own.run.ended is not None)
+def _serves_others(own: Frame | None, origin: Handoff) -> bool:
+    if own is None or origin is _UNRECORDED:
+        return False
+    return own.run.ended is not None or (origin.frame is not None and origin.frame.run is own.run)
 
 
 def _is_fork(frame: Frame | None) -> bool:
