@@ -25,7 +25,7 @@ ASK = {
     "openai-agents": lambda url: DRIVERS["agents-sdk"](search).run(),
     "pydantic-ai": lambda url: DRIVERS["pydantic-ai"](search).run(),
 }
-CHECKED_IN_PROVIDERS = {"google-genai", "bedrock"}
+CHECKED_WITH_THEIR_CLIENT = {"google-genai", "bedrock", "litellm"}
 
 
 @pytest.mark.parametrize("patch", ASK)
@@ -36,4 +36,4 @@ def test_a_row_is_true(guarded, model, patch):
 def test_every_library_has_a_row_and_every_row_is_checked():
     listed = {patch for row in stacks.rows().values() for patch in stacks.patches_in(row)}
     assert listed == {name for name, patch in auto.patches().items() if any(one.tested for one in patch.targets)}
-    assert stacks.rows().keys() == ASK.keys() | separate.DRIVERS.keys() | CHECKED_IN_PROVIDERS
+    assert stacks.rows().keys() == ASK.keys() | separate.DRIVERS.keys() | CHECKED_WITH_THEIR_CLIENT

@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from functools import lru_cache
 from typing import Any, Final
 from urllib.parse import quote, unquote
 
@@ -29,6 +30,7 @@ def action_in(path: str) -> str:
     return call[3] if call else ""
 
 
+@lru_cache(maxsize=256)
 def model_in(path: str) -> str | None:
     """The id of the model or the inference profile in a path, or its ARN."""
     call = _CALL.fullmatch(path)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Final
 from urllib.parse import quote, unquote
 
@@ -59,8 +60,7 @@ class GeminiFormat(WireFormat):
 
     def output_cap(self, body: Body) -> int | None:
         """The cap on one candidate, thoughts included, times the number of candidates."""
-        config = member(body, "generationConfig")
-        cap = positive_cap(member(config, "maxOutputTokens"))
+        cap = positive_cap(member(member(body, "generationConfig"), "maxOutputTokens"))
         return None if cap is None else cap * self.answer_count(body)
 
     def answer_count(self, body: Body) -> int:
@@ -222,7 +222,8 @@ class _ResponseReader(JsonEventReader):
     def _read_event(self, event: dict[str, Any]) -> None:
         self.model = event.get("modelVersion") or self.model
         self.error = event.get("error") or self.error
-        self._counts.update(members_of(event.get("usageMetadata")))
+        if "promptTokenCount" in members_of(event.get("usageMetadata")):  # whole, as a count may fall back to zero
+            self._counts = event["usageMetadata"]
         candidates = items(event.get("candidates"))
         self._queries = _queries(candidates) or self._queries
         for candidate in candidates:
@@ -241,6 +242,7 @@ class _ResponseReader(JsonEventReader):
         return usage._replace(output=max(usage.output, self.output_estimate), estimated=True)
 
 
+@lru_cache(maxsize=256)
 def model_in(path: str) -> str:
     """The model in the path of one of Google's methods."""
     return unquote(path.rpartition(":")[0].rpartition("/")[2])

@@ -16,7 +16,9 @@ def snake_case(name: str) -> str:
 
 def member(value: Any, name: str) -> Any:
     """A member in either spelling, or None."""
-    members = members_of(value)
+    if value is None:
+        return None
+    members = value if type(value) is dict else members_of(value)
     found = members.get(name)
     return members.get(snake_case(name)) if found is None else found
 

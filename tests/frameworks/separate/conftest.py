@@ -6,6 +6,7 @@ import pytest
 from testkit import offline  # noqa: F401
 from tests.frameworks.separate.drivers import ADAPTERS, DRIVERS
 from tests.frameworks.separate.scripted import AnyAgentModel
+from tests.providers.conftest import cloud  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

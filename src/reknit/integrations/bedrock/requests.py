@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache, wraps
 from importlib import import_module
 from types import ModuleType
@@ -29,6 +28,7 @@ _ACTIONS: Final = {
     "InvokeModel": "invoke",
     "InvokeModelWithResponseStream": "invoke-with-response-stream",
 }
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class _Unanswered(Exception):
@@ -197,6 +197,7 @@ def _route(url: str, model: str, operation: str) -> tuple[Endpoint, str]:
 
 def _decoded(content: Any) -> dict[str, Any]:
     """The members of a JSON object. InvokeModel may carry any other bytes, which have none."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return msgspec.json.decode(content, type=dict[str, Any])
-    return {}
+    try:
+        return _decode_object(content)
+    except (TypeError, ValueError, RecursionError):
+        return {}

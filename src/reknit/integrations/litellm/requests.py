@@ -1,0 +1,144 @@
+"""Drive the guard's model calls from LiteLLM, in the OpenAI formats that it takes and gives for every provider.
+
+Its public functions all go through `PublicDispatch`, so those that were imported before `init` are covered too.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Final
+
+from reknit.formats import WireFormat, WireRequest
+from reknit.formats.chat import CHAT
+from reknit.formats.embeddings import EMBEDDINGS
+from reknit.formats.members import members_of, without
+from reknit.formats.prices import listed_price
+from reknit.formats.responses import RESPONSES
+from reknit.guard.errors import ReknitError
+from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
+from reknit.integrations.litellm import PATCH, streams
+from reknit.integrations.litellm.routes import route_of
+
+Dispatch = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
+
+# For each of its routes: the format, its path, and the names of the first positional arguments.
+_ROUTES: Final = {
+    "chat_completions": (CHAT, "/chat/completions", ("model", "messages")),
+    "responses": (RESPONSES, "/responses", ("input", "model")),
+    "embeddings": (EMBEDDINGS, "/embeddings", ("model", "input")),
+}
+# With these a call only makes other calls, each of which is guarded, or it makes none.
+_INDIRECT: Final = ("fallbacks", "model_list", "mock_response", "mock_tool_calls")
+_CONNECTION: Final = ("client", "api_key", "litellm_logging_obj", "metadata", "litellm_metadata", "shared_session")
+
+
+def patch(module: ModuleType) -> None:
+    """Patch `litellm`."""
+    dispatch = import_module("litellm.rust_bridge.dispatch").PublicDispatch
+    dispatch.run = _sync(dispatch.run)
+    dispatch.arun = _async(dispatch.arun)
+    listed_price("")  # load the price list now, rather than during the first call
+
+
+def _sync(run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def dispatch(self: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], **how: Any) -> Any:
+        exchange = _exchange_for(self, args, kwargs, lambda *call: run(self, *call, **how))
+        return run(self, args, kwargs, **how) if exchange is None else exchange.run()
+
+    return dispatch
+
+
+def _async(run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    async def dispatch(self: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], **how: Any) -> Any:
+        exchange = _exchange_for(self, args, kwargs, lambda *call: run(self, *call, **how))
+        return await (run(self, args, kwargs, **how) if exchange is None else exchange.run_async())
+
+    return dispatch
+
+
+def _exchange_for(
+    dispatcher: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], dispatch: Dispatch
+) -> ClientExchange | None:
+    """None if the call is to pass by the guard."""
+    route = _ROUTES.get(dispatcher.route.value)
+    if route is None or not PATCH.active() or exchange_under_way() is not None or any(map(kwargs.get, _INDIRECT)):
+        return None
+    format, path, names = route
+    options = dict(zip(names, args, strict=False), **kwargs)
+    if not isinstance(options.get("model"), str):
+        return None
+    return _LiteLlmExchange(format, path, names, args, options, dispatch)
+
+
+class _LiteLlmExchange(ClientExchange):
+    """The guard sees the provider's own name for the model, so a switch stays at that provider, with its key."""
+
+    def __init__(
+        self,
+        format: WireFormat,
+        path: str,
+        names: tuple[str, ...],
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+        dispatch: Dispatch,
+    ) -> None:
+        route = route_of(options["model"], options.get("custom_llm_provider"))
+        url = str(options.get("api_base") or options.get("base_url") or "")
+        body = without(options, *_CONNECTION)
+        body["model"] = route.model
+        super().__init__(Endpoint(format, route.provider_name(), url), WireRequest(path, body))
+        self._route = route
+        self._positional = names[: len(args)]
+        self._other_args = args[len(names) :]
+        self._options = options
+        self._dispatch = dispatch
+
+    def __enter__(self) -> None:
+        try:
+            super().__enter__()
+        except ReknitError as refusal:
+            vars(refusal)["status_code"] = 400  # by which a router knows not to retry it
+            raise
+
+    def send(self, wire: WireRequest) -> Any:
+        result = self._dispatch(*self._arguments(wire))
+        if streams.is_unopened(result):
+            result.fetch_sync_stream()
+        return result
+
+    async def send_async(self, wire: WireRequest) -> Any:
+        result = await self._dispatch(*self._arguments(wire))
+        if streams.is_unopened(result):
+            await result.fetch_stream()
+        return result
+
+    def _arguments(self, wire: WireRequest) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        options = self._options
+        if wire is not self.request:
+            route = self._route
+            options = {**{key: options[key] for key in _CONNECTION if key in options}, **wire.body}
+            options["model"] = route.prefix + wire.body["model"].removeprefix(route.prefix)
+            if wire.body["model"] != route.model and not route.prefix and route.provider is not None:
+                options["custom_llm_provider"] = route.provider
+        positional = (*(options[name] for name in self._positional), *self._other_args)
+        return positional, without(options, *self._positional)
+
+    def accepts(self, result: Any) -> bool:
+        if streams.is_cached(result):
+            self.call.settle(None, None)
+        elif hasattr(result, "__next__") or hasattr(result, "__anext__"):
+            if self.call.request.asks_for_usage:
+                streams.hide_usage(result, self._options.get("stream_options"))
+            streams.follow(result, self.exchange.streaming("text/event-stream"), self._route.prefix)
+        else:
+            members = members_of(result)
+            model = str(members.get("model") or "").removeprefix(self._route.prefix)
+            return not self.exchange.answered({**members, "model": model or None})
+        return True
+
+    def resends_after(self, error: BaseException) -> bool:
+        return self.exchange.failed(error, getattr(error, "status_code", None))

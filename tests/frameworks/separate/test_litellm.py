@@ -1,0 +1,149 @@
+"""LiteLLM's library, to providers that it reaches through the openai client and to those that it calls itself."""
+
+import asyncio
+from dataclasses import dataclass
+
+import litellm
+import pytest
+from litellm import completion  # before init, as applications import it
+
+import reknit
+from reknit.protocol import names
+from testkit.helpers import eventually
+from tests.frameworks import stacks
+from tests.guard.fakes import lease
+from tests.providers.contract import *  # noqa: F403
+from tests.providers.fakes import INPUT, OUTPUT
+
+HELLO = [{"role": "user", "content": "Hi"}]
+BEDROCK = "us.anthropic.claude-{}-v1:0"
+# By prefix: the provider, a model, a cheaper one, and the first one's prices.
+PROVIDERS = {
+    "openai/": ("openai", "gpt-4o", "gpt-4o-mini", 2.5, 10),
+    "anthropic/": ("anthropic", "claude-sonnet-4-5", "claude-haiku-4-5", 3, 15),
+    "gemini/": ("gcp.gemini", "gemini-2.5-pro", "gemini-2.5-flash", 1.25, 10),
+    "bedrock/": ("aws.bedrock", BEDROCK.format("sonnet-4-5-20250929"), BEDROCK.format("haiku-4-5-20251001"), 3.3, 16.5),
+}
+
+
+@dataclass
+class LiteLlm:
+    url: str
+    prefix: str = "openai/"
+    awaited: bool = False
+    streams: bool = False
+
+    def __post_init__(self):
+        self.provider, self.model, self.cheaper, input, output = PROVIDERS[self.prefix]
+        self.usd = (INPUT * input + OUTPUT * output) / 1e6
+        self.where = {"api_base": self.url, "max_retries": 0}
+        self.where |= {"aws_region_name": "us-east-1"} if self.prefix == "bedrock/" else {"api_key": "none"}
+
+    def ask(self, results=(), cap=None):
+        messages = list(HELLO)
+        for id, result in enumerate(results):
+            call = {"id": f"t{id}", "type": "function", "function": {"name": "search", "arguments": "{}"}}
+            messages.append({"role": "assistant", "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": f"t{id}", "content": result})
+        tools = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+        options = {"tools": tools, "max_tokens": cap, "stream": self.streams, **self.where}
+        if self.prefix == "openai/" and self.streams:
+            options["stream_options"] = {"include_usage": True}
+        if self.awaited:
+            return asyncio.run(self._ask_async(messages, options))
+        response = completion(self.prefix + self.model, messages, **options)
+        return text_of(response) if self.streams else response.choices[0].message.content
+
+    async def _ask_async(self, messages, options):
+        response = await litellm.acompletion(model=self.prefix + self.model, messages=messages, **options)
+        return text_of([chunk async for chunk in response]) if self.streams else response.choices[0].message.content
+
+
+def text_of(chunks):
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+
+
+WAYS = [(prefix, awaited, streams) for prefix in PROVIDERS for awaited in (False, True) for streams in (False, True)]
+
+
+@pytest.fixture(params=WAYS, ids=str)
+def driver(request, cloud):
+    return LiteLlm(cloud.url, *request.param)
+
+
+def test_its_row_of_the_table_of_stacks_is_true(guarded, cloud):
+    stacks.assert_row_is_true("litellm", LiteLlm(cloud.url).ask, guarded, cloud)
+
+
+def test_a_budget_gets_a_streams_usage_unseen_by_the_caller(guarded, cloud):
+    def read():
+        stream = completion("openai/gpt-4o", HELLO, stream=True, **LiteLlm(cloud.url).where)
+        assert isinstance(stream, litellm.CustomStreamWrapper)
+        return [(chunk.choices, getattr(chunk, "usage", None)) for chunk in stream]
+
+    plain = read()
+    with reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        assert read() == plain
+    guessed, counted = guarded.flushed("model")
+    assert guessed[names.ESTIMATED] and names.ESTIMATED not in counted
+    assert (counted[names.INPUT_TOKENS], counted[names.OUTPUT_TOKENS]) == (INPUT, OUTPUT)
+
+
+def test_an_answer_that_the_budget_cut_short_never_passes_as_whole(guarded, cloud):
+    cloud.output = 50_000
+    with pytest.raises(reknit.BudgetExceeded, match="cut short"), reknit.run("ticket", budget=reknit.Budget(usd=0.1)):
+        LiteLlm(cloud.url, "gemini/", streams=True).ask()
+
+
+@pytest.mark.parametrize("model", ["gpt-4o", "openai/gpt-4o"])
+def test_a_switch_never_takes_a_key_to_another_provider(guarded, cloud, model):
+    guarded.grant(lease("switch_model", models={"gpt-4o": "claude-haiku-4-5"}))
+    completion(model, HELLO, **LiteLlm(cloud.url).where)
+    assert (cloud.paths, cloud.models) == (["/chat/completions"], ["claude-haiku-4-5"])
+
+
+def test_each_try_of_a_router_counts_once_and_a_refusal_is_not_retried(guarded, cloud):
+    models = {"first": LiteLlm(cloud.url), "second": LiteLlm(cloud.url, "anthropic/")}
+    listed = [{"model_name": n, "litellm_params": {"model": m.prefix + m.model, **m.where}} for n, m in models.items()]
+    router = litellm.Router(model_list=listed, fallbacks=[{"first": ["second"]}], num_retries=0)
+    cloud.failures = [503]
+    with pytest.raises(reknit.BudgetExceeded), reknit.run("ticket", budget=reknit.Budget(steps=2)):
+        router.completion(model="first", messages=HELLO)
+        router.completion(model="second", messages=HELLO, num_retries=3)
+    calls = [(call[names.PROVIDER], call.failed) for call in guarded.flushed("model")]
+    assert calls == [("openai", True), ("anthropic", False), ("anthropic", True)]
+    assert len(cloud.requests) == 2
+
+
+def test_each_of_a_calls_own_fallbacks_counts_at_its_own_price(guarded, cloud):
+    cloud.failures = [503]
+    where = LiteLlm(cloud.url).where
+    with reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        completion("openai/gpt-4o", HELLO, fallbacks=[{"model": "anthropic/claude-sonnet-4-5", **where}], **where)
+    assert [call[names.COST] for call in guarded.flushed("model")] == [0, pytest.approx(0.0045)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_from_its_cache_is_free(guarded, cloud, monkeypatch, stream):
+    monkeypatch.setattr(litellm, "cache", litellm.Cache())
+    completion("openai/gpt-4o", HELLO, **LiteLlm(cloud.url).where)
+    eventually(lambda: litellm.cache.cache.cache_dict)
+    list(completion("openai/gpt-4o", HELLO, stream=stream, **LiteLlm(cloud.url).where))
+    assert sum(bool(call[names.COST]) for call in guarded.flushed("model")) == len(cloud.requests)
+
+
+@pytest.mark.parametrize("prefix", ["openai/", "anthropic/"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_its_responses_count_once(guarded, cloud, prefix, stream):
+    driver = LiteLlm(cloud.url, prefix)
+    with reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        list(litellm.responses("Hi", prefix + driver.model, stream=stream, **driver.where))
+    [call] = guarded.flushed("model")
+    assert (call[names.COST], names.ESTIMATED in call) == (pytest.approx(driver.usd), False)
+
+
+def test_embeddings_count_once(guarded, cloud):
+    where = LiteLlm(cloud.url).where
+    litellm.embedding("text-embedding-3-small", ["Hi"], **where)
+    asyncio.run(litellm.aembedding(model="text-embedding-3-small", input=["Hi"], **where))
+    assert [call[names.COST] for call in guarded.flushed("model")] == [pytest.approx(INPUT * 0.02 / 1e6)] * 2
