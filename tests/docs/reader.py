@@ -24,6 +24,7 @@ NOT_RUN = {
     "reknit demo": _DEMO + "test_every_fault_is_taken_to_its_verdict runs it",
     "reknit demo --watch": _DEMO + "test_faults_are_switched_while_a_model_server_of_ones_own_is_watched runs it",
     "reknit demo --model-url": _DEMO + "test_faults_are_switched_while_a_model_server_of_ones_own_is_watched runs it",
+    "reknit gateway": "tests/gateway/test_commands.py::test_it_serves_tls_alone_reloads_and_drains runs it",
     "kubectl": "it needs a cluster",
     "SIGNOZ_URL=...": "it needs a real SigNoz",
 }

@@ -80,7 +80,7 @@ def test_exec_says_what_is_wrong(arguments, status, said):
     assert result.exit_code == status and said in result.output
 
 
-def test_it_serves_tls_with_no_supervisor_reloads_and_drains(gateway, tmp_path):
+def test_it_serves_tls_alone_reloads_and_drains(gateway, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "cert.pem")
     trusted = ssl.create_default_context()
@@ -129,7 +129,7 @@ def test_it_serves_tls_with_no_supervisor_reloads_and_drains(gateway, tmp_path):
         ("gateway: {budget: {usd: -1}}", "greater than or equal to 0"),
         ("gateway: {stop_loop: true}", "did you mean 'stop_loops'"),
         ("gateway: {daily_budget: {seconds: 5}}", "usd, tokens or steps"),
-        ("services: {s: {gateway: {failover: {gpt-4o: [spare, gpt-4.1]}}}}", "unknown provider 'spare'"),
+        ("services: {s: {gateway: {failover: {gpt-4o: [spare, gpt-4.1]}}}}", "'spare', which is not declared"),
     ],
 )
 def test_a_mistake_in_the_configuration_is_named(text, said):

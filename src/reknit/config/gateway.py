@@ -1,7 +1,7 @@
 """The `providers` and `gateway` sections: where the gateway may forward to, and what it enforces."""
 
 import re
-from typing import Annotated, Final, Self
+from typing import Annotated, Any, Final, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
@@ -98,7 +98,7 @@ class GatewaySettings(Section):
     stop_loops: bool = False
     trim_on_overflow: bool = False
     capture_content: bool = False
-    failover: dict[str, tuple[str, str]] = {}  # for a model: the backup's provider, and its model
+    failover: dict[str, Any] = {}  # as `reknit.init` takes it, and checked by the same code
     prices: dict[str, PriceSettings] = {}
     tools: dict[str, ToolSettings] = {}
     tool_timeout: Duration = 600.0  # for which a run waits for a tool's result

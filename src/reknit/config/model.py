@@ -10,11 +10,12 @@ from reknit.config.cures import Mode
 from reknit.config.failures import Failure, check_failure, measures_of
 from reknit.config.gateway import GatewaySettings, ProviderName, ProviderSettings
 from reknit.config.graphs import Graph
-from reknit.config.mistakes import Mistake, Path, suggest
+from reknit.config.mistakes import Mistake, Path
 from reknit.config.models import Models
 from reknit.config.section import Section
 from reknit.config.signoz import SigNoz
 from reknit.config.units import Age, ByteSize, Duration
+from reknit.guard.model_calls.providers import DeclaredProvider, read_failover
 from reknit.measures.definitions import Measure
 from reknit.measures.modes import FAILURES
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
@@ -114,11 +115,13 @@ class Config(Section):
     def _backups_are_declared(self) -> Self:
         sections: dict[Path, GatewaySettings] = {("gateway",): self.gateway}
         sections |= {("services", name, "gateway"): service.gateway for name, service in self.services.items()}
+        declared = {name: DeclaredProvider(name, None) for name in self.providers}
         for path, section in sections.items():
-            for model, (provider, _) in section.failover.items():
-                if provider not in self.providers:
-                    advice = suggest(provider, self.providers) if self.providers else "add it to `providers`"
-                    raise Mistake((*path, "failover", model), f"unknown provider {provider!r}; {advice}")
+            for model, backup in section.failover.items():
+                try:
+                    read_failover({model: backup}, declared)
+                except (TypeError, ValueError) as error:
+                    raise Mistake((*path, "failover", model), str(error)) from None
         return self
 
     def gateway_for(self, service: str) -> GatewaySettings:

@@ -18,6 +18,7 @@ CONVERSATION: Final = "chat"
 TEXT_COMPLETION: Final = "text_completion"
 EMBEDDING: Final = "embeddings"
 
+_MOST_PARTS: Final = 5_000_000
 _MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
 
 
@@ -127,15 +128,28 @@ class WireFormat(ABC):
 
     def tokens_in(self, value: Any) -> int:
         """The tokens in any part of a body or an answer. An estimate, as tokenizers are large and differ by model."""
-        if isinstance(value, str):
-            return (len(value) + 3) // 4 if value.isascii() else (len(value.encode(errors="replace")) + 2) // 3
-        if isinstance(value, dict):
-            if self.is_media(value):
-                return _MEDIA_TOKENS
-            return len(value) + sum(map(self.tokens_in, value.values()))
-        if isinstance(value, list | tuple):
-            return sum(map(self.tokens_in, value))
-        return self.tokens_in(plain(value)) if hasattr(value, "model_dump") else 0
+        # A long conversation has thousands of parts, so there is no call for each.
+        tokens = 0
+        parts = [value]
+        for part in parts:
+            if isinstance(part, str):
+                tokens += (len(part) + 3) // 4 if part.isascii() else (len(part.encode(errors="replace")) + 2) // 3
+                continue
+            if isinstance(part, dict):
+                if self.is_media(part):
+                    tokens += _MEDIA_TOKENS
+                else:
+                    tokens += len(part)
+                    parts += part.values()
+            elif part is None:
+                continue
+            elif isinstance(part, (list, tuple)):
+                parts += part
+            elif hasattr(part, "model_dump"):
+                parts.append(plain(part))
+            if len(parts) > _MOST_PARTS:
+                raise RecursionError("the value holds itself, or is far larger than any prompt")
+        return tokens
 
     def prompt_tokens(self, body: Body) -> int:
         """The estimated size of the prompt. Where no history is found, any member may be prompt, so all count."""

@@ -39,8 +39,8 @@ class EmbeddingsFormat(SinglePromptFormat):
 
     def tokens_in(self, value: Any) -> int:
         """The estimated tokens in an input, which may be given as a list of tokens."""
-        if isinstance(value, list | tuple) and value and isinstance(value[0], int):
-            return len(value)
+        if isinstance(value, list | tuple) and value:
+            return len(value) if isinstance(value[0], int) else sum(map(self.tokens_in, value))
         return super().tokens_in(value)
 
     def prompt_tokens(self, body: Body) -> int:

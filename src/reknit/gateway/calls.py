@@ -3,7 +3,9 @@
 import asyncio
 import zlib
 from contextlib import suppress
+from functools import partial
 from typing import Any, Final
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -11,34 +13,36 @@ from aiohttp import web
 
 from reknit.common.coroutines import run_steps_async
 from reknit.formats import Body, WireRequest
-from reknit.formats.providers import provider_at
 from reknit.formats.turns import CHAT_TURNS
 from reknit.gateway import encodings
 from reknit.gateway.conversations import History
 from reknit.gateway.errors import Refusal
 from reknit.gateway.forwarding import (
-    LARGEST_RESPONSE,
     UPSTREAM_ERRORS,
     Forwarding,
+    StreamedBody,
     read_whole,
     readable,
     unreachable,
     without_key,
 )
-from reknit.gateway.headers import Outgoing, for_client
+from reknit.gateway.headers import Outgoing, for_backup
 from reknit.gateway.identity import Identity, read_identity
 from reknit.gateway.providers import Upstream
+from reknit.gateway.routes import moved_path
 from reknit.gateway.runs import Visit
 from reknit.gateway.services import GuardedService
 from reknit.guard.errors import ReknitError
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import HttpStatusError, ModelExchange
+from reknit.guard.model_calls.providers import DeclaredProvider
 from reknit.guard.model_calls.streams import ResponseStream
 from reknit.guard.model_calls.unseen import note_unseen_call
 from reknit.guard.telemetry.spans import text
 from reknit.protocol.gateway import KEY_HEADERS
 
+FAILOVER_HEADER: Final = "Reknit-Failover"  # on an error: what failover did, or why it could not help
 _RETRIED: Final = (408, 409, 429)  # by the providers' clients, beside any status from 500
 
 
@@ -129,28 +133,37 @@ class GuardedRequest:
         route = self._route
         assert route.format is not None
         asked = WireRequest(route.plain_path, body)
-        endpoint = Endpoint(route.format, provider_at(route.provider.url) or self._turns.provider, route.provider.url)
-        exchange = ModelExchange(self._guard, endpoint, asked, visit.frame)
+        endpoint = route.provider.endpoint(route.format, self._turns.provider)
+        exchange = ModelExchange(self._guard, endpoint, asked, visit.frame, reach=partial(self._reach, endpoint))
         encodings.ask_for_readable(self._forwarding.outgoing.headers)
         while True:
             call = self._begin(exchange)
-            provider = route.provider
             try:
                 for pause in call.pauses(None):
                     await asyncio.sleep(pause)
-                async with await self._send(call, asked, provider) as reply:
-                    response = await self._respond_to(exchange, call, provider, reply)
-            except UPSTREAM_ERRORS as error:
+                async with await self._send(call, asked) as reply:
+                    response = await self._respond_to(exchange, call, reply)
+            except (*UPSTREAM_ERRORS, zlib.error) as error:
                 if exchange.failed(_without_address(error)):
                     continue
                 self._error = _without_address(error)
                 self._retry_after = 0.0
-                raise unreachable(provider, error) from None
+                raise unreachable(self._provider_of(call), error, exchange.failover_note) from None
             except BaseException as error:
                 exchange.failed(error)
                 raise
             if response is not None:
                 return response
+
+    def _reach(self, own: Endpoint, declared: DeclaredProvider) -> Endpoint:
+        provider: Upstream = declared.handle
+        return (
+            own if provider.name == self._route.provider.name else provider.endpoint(own.format, self._turns.provider)
+        )
+
+    def _provider_of(self, call: ModelCall) -> Upstream:
+        provider: Upstream = call.request.provider.handle if call.request.provider else self._route.provider
+        return provider
 
     def _begin(self, exchange: ModelExchange) -> ModelCall:
         try:
@@ -162,30 +175,35 @@ class GuardedRequest:
             raise _GuardFailed from error
         return self._call
 
-    async def _send(self, call: ModelCall, asked: WireRequest, provider: Upstream) -> aiohttp.ClientResponse:
+    async def _send(self, call: ModelCall, asked: WireRequest) -> aiohttp.ClientResponse:
         forwarding = self._forwarding
         wire = call.request.wire
+        provider = self._provider_of(call)
         outgoing = forwarding.outgoing
+        path = self._route.path
+        if provider is not self._route.provider:
+            outgoing = for_backup(outgoing, provider, self._turns.key_header)
+        if provider is not self._route.provider or wire.path != asked.path:
+            path = moved_path(wire.path, self._route.provider, provider)
         content = forwarding.content
         if wire.body is not asked.body:
             content = msgspec.json.encode(wire.body)
             outgoing = Outgoing(outgoing.headers.copy(), outgoing.query)
             outgoing.headers.popall("Content-Encoding", None)
-        path = self._route.path if wire.path == asked.path else wire.path
         return await forwarding.send(provider, path, outgoing, content)
 
     async def _respond_to(
-        self, exchange: ModelExchange, call: ModelCall, provider: Upstream, reply: aiohttp.ClientResponse
+        self, exchange: ModelExchange, call: ModelCall, reply: aiohttp.ClientResponse
     ) -> web.StreamResponse | None:
         """The client's response; None if the request is to be sent again."""
         forwarding = self._forwarding
-        content_type = reply.headers.get("Content-Type", "")
+        provider = self._provider_of(call)
         if reply.status < 300 and call.request.format.asks_for_stream(call.request.wire):
-            return await self._relay(exchange.streaming(content_type), call, reply)
+            return await self._stream(exchange, call, reply)
         content = await read_whole(reply)
         plain = readable(reply, content)
         if reply.status < 300:
-            passed = exchange.received(plain, content_type)
+            passed = exchange.received(plain, reply.headers.get("Content-Type", ""))
             if passed is None:
                 return None
             return forwarding.whole_response(reply, content, None if passed is plain else passed)
@@ -195,7 +213,10 @@ class GuardedRequest:
         if reply.status >= 500 or reply.status in _RETRIED:
             wait = reply.headers.get("Retry-After", "")
             self._retry_after = float(wait) if wait.isdecimal() else 0.0
-        return forwarding.error_response(provider, reply, content)
+        response = forwarding.error_response(provider, reply, content)
+        if note := exchange.failover_note:
+            response.headers[FAILOVER_HEADER] = quote(note, safe=" ,:;'()/")
+        return response
 
     def _without_any_key(self, provider: Upstream, content: bytes) -> bytes:
         """An error's body as a span may quote it: without the client's own key either."""
@@ -205,30 +226,40 @@ class GuardedRequest:
             content = without_key(content, key)
         return without_key(content, provider.key)
 
+    async def _stream(
+        self, exchange: ModelExchange, call: ModelCall, reply: aiohttp.ClientResponse
+    ) -> web.StreamResponse | None:
+        """Where there is a backup, nothing goes to the client until the answer has begun."""
+        content_type = reply.headers.get("Content-Type", "")
+        body = StreamedBody(reply)
+        start = exchange.stream_start(content_type)
+        if start is None:
+            return await self._relay(exchange.streaming(content_type), call, body, b"")
+        while start.wants_more:
+            start.feed(await body.read())
+        stream = exchange.started(start)
+        return None if stream is None else await self._relay(stream, call, body, start.content)
+
     async def _relay(
-        self, stream: ResponseStream, call: ModelCall, reply: aiohttp.ClientResponse
+        self, stream: ResponseStream, call: ModelCall, body: StreamedBody, first: bytes
     ) -> web.StreamResponse:
         """Pass a stream on as it comes. No more is read from the provider than the client has taken."""
         forwarding = self._forwarding
-        headers = for_client(reply.headers)
-        headers.popall("Content-Length", None)
-        undo = encodings.decompressor(headers.get("Content-Encoding"))
-        if undo is not None:
-            del headers["Content-Encoding"]
         try:
-            response = await forwarding.begin_response(reply, headers)
+            response = await forwarding.begin_response(body.reply, body.headers())
+            if first:
+                await response.write(stream.feed(first))
             while not stream.is_cut():
                 stream.awaits_provider()
                 try:
-                    chunk = await reply.content.readany()
-                    if not chunk:
-                        break
-                    chunk = undo.decompress(chunk, LARGEST_RESPONSE) if undo else chunk
+                    chunk = await body.read()
                 except (*UPSTREAM_ERRORS, zlib.error) as error:
                     self._error = _without_address(error)
                     self._retry_after = 0.0
                     stream.finish(self._error)
                     return forwarding.break_off()
+                if not chunk:
+                    break
                 if passed := stream.feed(chunk):
                     await response.write(passed)
             await response.write_eof(self._last_bytes(stream))
@@ -240,7 +271,7 @@ class GuardedRequest:
         finally:
             stream.finish()
         if call.span.error is not None and call.answer is None:
-            self._error = self._error or HttpStatusError(reply.status, "")
+            self._error = self._error or HttpStatusError(body.reply.status, "")
             self._retry_after = 0.0
         return response
 

@@ -71,8 +71,8 @@ def run_command(command: Sequence[str], config: Config, service: str, budget_usd
 
 def _providers(config: Config, service: str) -> dict[str, ProviderSettings]:
     """Where the command's clients would have gone without the gateway, and the service's backups."""
-    backups = {name for name, _ in config.gateway_for(service).failover.values()}
-    providers = {name: config.providers[name] for name in backups}
+    backups = {backup[0] for backup in config.gateway_for(service).failover.values() if not isinstance(backup, str)}
+    providers = {name: config.providers[name] for name in backups if name is not None}
     for name, (usual, variables) in _USUAL.items():
         variable = next((one for one in variables if os.environ.get(one, "").strip()), None)
         if variable is None:

@@ -120,6 +120,29 @@ class Forwarding:
         return self.base + rest
 
 
+class StreamedBody:
+    """The body of a response, read as it comes and with its encoding undone."""
+
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self.reply = reply
+        self._undo = encodings.decompressor(reply.headers.get("Content-Encoding"))
+
+    def headers(self) -> CIMultiDict[str]:
+        """The response's headers for the client, which may be sent more or fewer bytes."""
+        headers = for_client(self.reply.headers)
+        headers.popall("Content-Length", None)
+        if self._undo is not None:
+            del headers["Content-Encoding"]
+        return headers
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end. Raises one of UPSTREAM_ERRORS, or zlib.error."""
+        while chunk := await self.reply.content.readany():
+            if plain := self._undo.decompress(chunk, LARGEST_RESPONSE) if self._undo else chunk:
+                return plain
+        return b""
+
+
 def without_key(content: bytes, key: str | None) -> bytes:
     """An error's body without a key, which some providers quote when they refuse it."""
     return content.replace(key.encode(errors="replace"), b"***") if key and len(key) >= _SHORTEST_KEY else content
@@ -142,8 +165,10 @@ def readable(reply: aiohttp.ClientResponse, content: bytes) -> bytes:
     return encodings.decoded(content, reply.headers.get("Content-Encoding"), LARGEST_RESPONSE)
 
 
-def unreachable(provider: Upstream, error: BaseException) -> Refusal:
+def unreachable(provider: Upstream, error: BaseException, note: str | None = None) -> Refusal:
     """The refusal for a provider that gave no response. An error's own words may quote an address with a key."""
+    more = f"; {note}" if note else ""
     if isinstance(error, TimeoutError):
-        return Refusal(504, "provider_timeout", f"the provider {provider.name} accepts no connection")
-    return Refusal(502, "provider_unreachable", f"the provider {provider.name} did not answer ({type(error).__name__})")
+        return Refusal(504, "provider_timeout", f"the provider {provider.name} accepts no connection{more}")
+    why = f"the provider {provider.name} did not answer ({type(error).__name__}){more}"
+    return Refusal(502, "provider_unreachable", why)

@@ -9,7 +9,10 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from reknit.config.gateway import ProviderSettings
+from reknit.formats import WireFormat
+from reknit.formats.providers import provider_at
 from reknit.gateway.errors import GatewayError
+from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.protocol.tokens import is_loopback
 
 
@@ -23,6 +26,10 @@ class Upstream:
     path: str  # the rest of `url`
     key: str | None = field(repr=False)
     proxy: str | None = field(repr=False)  # from HTTPS_PROXY and its like
+
+    def endpoint(self, format: WireFormat, usual_provider: str) -> Endpoint:
+        """Its API in a format. At an unknown address, models have the usual provider's prices."""
+        return Endpoint(format, provider_at(self.url) or usual_provider, self.url)
 
     @classmethod
     def configured(cls, name: str, settings: ProviderSettings) -> Self:

@@ -57,7 +57,7 @@ class Proxy:
         """Take a configuration. If that raises GatewayError, nothing has changed."""
         self.providers = read_providers(config.providers)
         self._route_of = lru_cache(maxsize=1024)(partial(read_route, providers=self.providers))
-        self.services.configure(config)
+        self.services.configure(config, self.providers)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Answer a request."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from reknit.config.gateway import NAME
 from reknit.formats import WireFormat, format_for
@@ -42,6 +42,14 @@ def read_route(path: str, providers: Mapping[str, Upstream]) -> Route:
     format = format_for(plain_path) or format_for(plain_path.lower())
     turns = turns_of(format) if format else None
     return Route(service, provider, provider.path + added, plain_path, format, turns)
+
+
+def moved_path(plain_path: str, first: Upstream, provider: Upstream) -> str:
+    """The path at a provider for one at the first, which a cure may have given another model. Raises Refusal."""
+    path = quote(plain_path, safe="/:@%")
+    if leaves_base(path):
+        raise Refusal(400, "bad_path", "the model's name would lead out of the provider's address")
+    return path if provider is first else provider.path + path.removeprefix(first.path)
 
 
 def leaves_base(path: str) -> bool:

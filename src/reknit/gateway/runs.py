@@ -1,7 +1,7 @@
 """Runs for agents that have no SDK: when one begins, which calls belong to it, and when it has ended."""
 
 import heapq
-import secrets
+import random
 from asyncio import CancelledError
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -173,7 +173,7 @@ class RunTracker:
     def _run_for(self, identity: Identity, found: Continuation | None, *, is_conversation: bool) -> FollowedRun:
         session = identity.session or (found.session if found else None)
         if session is None and is_conversation:
-            session = f"conversation-{secrets.token_hex(8)}"
+            session = f"conversation-{random.getrandbits(64):016x}"
         if identity.run is None:
             return found.run if found and found.run else FollowedRun(session, is_named=False)
         name = (identity.session, identity.run)

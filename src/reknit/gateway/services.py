@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
@@ -10,9 +10,11 @@ from reknit.config.gateway import BudgetSettings, GatewaySettings
 from reknit.config.model import Config
 from reknit.formats.prices import Price
 from reknit.gateway.errors import Refusal
+from reknit.gateway.providers import Upstream
 from reknit.gateway.runs import RunTracker
 from reknit.guard import lifecycle, options
 from reknit.guard.limits.budgets import Budget, Limit
+from reknit.guard.model_calls.providers import DeclaredProvider, read_failover
 from reknit.guard.state import GuardState, Settings, ToolOptions
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
@@ -58,6 +60,7 @@ class GuardedServices:
     ) -> None:
         self.ready: dict[str, GuardedService] = {}
         self._config = config
+        self._providers: dict[str, DeclaredProvider] = {}
         self._connect = connect
         self._shared = shared
         self._on_span = on_span
@@ -72,12 +75,13 @@ class GuardedServices:
             self._starting[name] = asyncio.ensure_future(self._start(name))
         return await asyncio.shield(self._starting[name])
 
-    def configure(self, config: Config) -> None:
+    def configure(self, config: Config, providers: Mapping[str, Upstream]) -> None:
         """Take another configuration. Runs under way keep their budgets, and all spending stays counted."""
         self._config = config
+        self._providers = {name: DeclaredProvider(name, upstream) for name, upstream in providers.items()}
         for name, service in self.ready.items():
             settings = config.gateway_for(name)
-            service.guard.settings = _guard_settings(settings, config)
+            service.guard.settings = _guard_settings(settings, self._providers)
             service.runs.tool_timeout = settings.tool_timeout
 
     def close_due(self) -> None:
@@ -107,7 +111,7 @@ class GuardedServices:
     async def _start(self, name: str) -> GuardedService:
         config = self._config
         settings = config.gateway_for(name)
-        guard = GuardState(_guard_settings(settings, config))
+        guard = GuardState(_guard_settings(settings, self._providers))
         guard.standalone = True
         environment = config.services[name].environment if name in config.services else None
         if guard.on:
@@ -131,7 +135,7 @@ class GuardedServices:
         return emit
 
 
-def _guard_settings(settings: GatewaySettings, config: Config) -> Settings:
+def _guard_settings(settings: GatewaySettings, providers: Mapping[str, DeclaredProvider]) -> Settings:
     return Settings(
         mode=options.read_mode(),
         stop_loops=settings.stop_loops,
@@ -140,6 +144,8 @@ def _guard_settings(settings: GatewaySettings, config: Config) -> Settings:
         budget=_budget(settings.budget),
         session_budget=_budget(settings.session_budget),
         daily_budget=_budget(settings.daily_budget),
+        providers=providers,
+        failover=read_failover(settings.failover, providers),
         tools={name: ToolOptions(**tool.model_dump()) for name, tool in settings.tools.items()},
         prices={model: Price(**price.model_dump()) for model, price in settings.prices.items()},
     )

@@ -32,6 +32,7 @@ class OutgoingRequest:
     is_switched_by_lease = False
     cap: int | None = None  # the output tokens to which a budget has held it
     cap_name = ""  # the setting that says so
+    _measured: tuple[Body, int] | None = None  # a body, and the estimated size of its prompt
     was_cut = False  # by that cap
     asks_for_usage = False  # for a budget, and unknown to the caller
     provider: DeclaredProvider | None = None  # where it is to be sent, unless that is the one which the caller chose
@@ -97,6 +98,12 @@ class OutgoingRequest:
         if body is not self.wire.body:
             self.wire = WireRequest(self.wire.path, body)
 
+    def _set_option(self, body: Body) -> None:
+        """Take a body that has the same prompt, whose size then need not be estimated again."""
+        if self._measured is not None and self._measured[0] is self.wire.body:
+            self._measured = (body, self._measured[1])
+        self._set_body(body)
+
     def _note_change(self, lease: Lease | None) -> None:
         self.cures += (lease,)
         self.guard.models.has_changed_prompts = True
@@ -114,7 +121,7 @@ class OutgoingRequest:
         """Hold its answer to what a budget has reserved."""
         name = self.usable_cap_name()
         if name is not None:
-            self._set_body(self.format.with_output_cap(self.wire.body, name, tokens))
+            self._set_option(self.format.with_output_cap(self.wire.body, name, tokens))
             self.cap_name = name
             self.cap = self.format.output_cap(self.wire.body)
 
@@ -122,7 +129,7 @@ class OutgoingRequest:
         """Have the provider count its tokens, where it does so only if asked."""
         body = self.format.asking_for_usage(self.wire)
         if body is not None and self.attempt.asks_for_usage and self.facts().takes_usage_option:
-            self._set_body(body)
+            self._set_option(body)
             self.asks_for_usage = True
 
     def can_resend(self) -> bool:
@@ -135,7 +142,10 @@ class OutgoingRequest:
 
     def prompt_tokens(self) -> int:
         """The prompt's estimated size."""
-        return self.format.prompt_tokens(self.wire.body)
+        body = self.wire.body
+        if self._measured is None or self._measured[0] is not body:
+            self._measured = (body, self.format.prompt_tokens(body))
+        return self._measured[1]
 
     def density(self) -> float:
         """How many of the model's tokens one estimated token has been seen to take."""
