@@ -25,6 +25,7 @@ installs: .venv/test-installed
 # CrewAI, ADK, Strands, smolagents and LlamaIndex, in an environment of their own, since they need older libraries.
 frameworks: .venv/frameworks/installed
 	.venv/frameworks/bin/pytest -n 2 $(SEPARATE) $(TEST_OPTIONS)
+	PYTHONPATH=.venv/frameworks/openai-1 .venv/frameworks/bin/pytest $(SEPARATE)/test_openai.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -42,6 +43,7 @@ $(BIN)/uv:
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable . \
 		--requirement $(SEPARATE)/requirements.txt --constraint $(SEPARATE)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --target $(@D)/openai-1 --no-deps openai==1.109.1
 	touch $@
 
 %/node_modules: %/package.json

@@ -29,6 +29,20 @@ def signature_of(model):
     return base64.urlsafe_b64encode(model.encode()).decode()
 
 
+def chat_history(results):
+    """A question, and a finished tool call for each result."""
+    messages = [{"role": "user", "content": "Hi"}]
+    for id, result in enumerate(results):
+        call = {"id": f"t{id}", "type": "function", "function": {"name": "search", "arguments": "{}"}}
+        messages.append({"role": "assistant", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": f"t{id}", "content": result})
+    return messages
+
+
+def text_of(chunks):
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+
+
 class Cloud(Server):
     """Both services, and the three older formats that LiteLLM and the clouds' own clients reach."""
 

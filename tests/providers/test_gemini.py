@@ -85,6 +85,13 @@ def test_a_cap_over_the_models_own_is_taken_back(guarded, cloud):
     assert ["maxOutputTokens" in request["generationConfig"] for request in cloud.requests] == [True, False]
 
 
+def test_a_budget_refuses_an_interaction_which_it_cannot_count(guarded, cloud):
+    with pytest.raises(reknit.BudgetExceeded), reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        client = gemini_client(cloud.url)
+        client.interactions.create(model=Gemini.model, input="Hi")
+    assert cloud.requests == []
+
+
 def test_a_dropped_stream_is_charged_an_estimate(guarded, cloud):
     with gemini_client(cloud.url) as client:
         next(client.models.generate_content_stream(model=Gemini.model, contents="Hi"))

@@ -13,7 +13,7 @@ from testkit.helpers import eventually
 from tests.frameworks import stacks
 from tests.guard.fakes import lease
 from tests.providers.contract import *  # noqa: F403
-from tests.providers.fakes import INPUT, OUTPUT
+from tests.providers.fakes import INPUT, OUTPUT, chat_history, text_of
 
 HELLO = [{"role": "user", "content": "Hi"}]
 BEDROCK = "us.anthropic.claude-{}-v1:0"
@@ -40,11 +40,7 @@ class LiteLlm:
         self.where |= {"aws_region_name": "us-east-1"} if self.prefix == "bedrock/" else {"api_key": "none"}
 
     def ask(self, results=(), cap=None):
-        messages = list(HELLO)
-        for id, result in enumerate(results):
-            call = {"id": f"t{id}", "type": "function", "function": {"name": "search", "arguments": "{}"}}
-            messages.append({"role": "assistant", "tool_calls": [call]})
-            messages.append({"role": "tool", "tool_call_id": f"t{id}", "content": result})
+        messages = chat_history(results)
         tools = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
         options = {"tools": tools, "max_tokens": cap, "stream": self.streams, **self.where}
         if self.prefix == "openai/" and self.streams:
@@ -57,10 +53,6 @@ class LiteLlm:
     async def _ask_async(self, messages, options):
         response = await litellm.acompletion(model=self.prefix + self.model, messages=messages, **options)
         return text_of([chunk async for chunk in response]) if self.streams else response.choices[0].message.content
-
-
-def text_of(chunks):
-    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
 
 
 WAYS = [(prefix, awaited, streams) for prefix in PROVIDERS for awaited in (False, True) for streams in (False, True)]

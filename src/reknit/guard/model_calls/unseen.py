@@ -20,10 +20,11 @@ _SURELY_BILLED: Final = re.compile(
 )
 # Other APIs have these routes too, so they count only where the request names a model.
 _MAYBE_BILLED: Final = re.compile(
-    r"/(completions|embeddings|responses/compact|api/(chat|generate|embed)|v[12]/(chat|generate|embed|rerank))$"
+    r"/(completions|embeddings|interactions|responses/compact)$"
+    r"|/(api/(chat|generate|embed)|v[12]/(chat|generate|embed|rerank))$"
 )
 _BILLED_AT_PROVIDERS: Final = re.compile(
-    r"/(completions|embeddings|batches|runs|submit_tool_outputs|compact|videos(/edits|/extensions|/.+/remix)?)$"
+    r"/(completions|batches|runs|submit_tool_outputs|compact|videos(/edits|/extensions|/.+/remix)?)$"
     r"|/images/|/audio/(speech|transcriptions|translations)$"
 )
 

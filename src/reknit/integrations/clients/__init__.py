@@ -16,7 +16,7 @@ def _client(name: str, tested: tuple[str, ...], *others: PatchTarget) -> Patch:
 PATCHES: Final = (
     _client(
         "openai",
-        ("2.54", "3"),  # CrewAI needs the older one
+        ("1.109", "2.54", "3"),  # some frameworks need the older ones
         PatchTarget("openai.resources.realtime.realtime", "clients.sockets"),
         PatchTarget("openai.resources.responses.responses", "clients.sockets"),
     ),
