@@ -24,7 +24,7 @@ from benchmarks.guard import Sink
 from reknit.guard.active import active_guard
 from testkit import offline  # noqa: F401
 
-PAIRS = 1500
+PAIRS = 600
 QUESTION = "Where is my order? " * 100
 HELLO = [{"role": "user", "content": QUESTION}]
 CLAUDE = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
