@@ -19,7 +19,6 @@ from reknit.guard.model_calls.providers import Backup, DeclaredProvider
 from reknit.guard.signs.stamping import SignStamper
 from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.protocol.leases import Start
-from reknit.protocol.records import Scope
 
 if TYPE_CHECKING:
     from reknit.guard.calls import Call
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from reknit.guard.limits.daily import DailyTally
     from reknit.guard.runs import Frame, RunState
     from reknit.guard.tool_calls.gate import Interceptor
+    from reknit.protocol.records import Scope
 
 Mode = Literal["enforce", "observe", "off"]
 

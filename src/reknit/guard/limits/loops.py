@@ -22,17 +22,17 @@ _BLOCKS_BEFORE_STOP: Final = 3
 _MEMORY: Final = 2048  # calls
 
 # An argument that names what the call acts on. Doing the same to something else is progress, whatever the result.
-_SUBJECT: Final = re.compile(
+_SUBJECT: Final = (
     r"(^|_)(id|uuid|path|file|filename|url|uri|key|name|email|phone|to|recipient|sku"
     r"|filepath|dir|directory|folder|module|target|doc|document|table|host"
     r"|user|customer|account|order|ticket|issue|invoice|product|record|row|item)(s|_number|_num|_no)?$"
 )
-_BOOKKEEPING: Final = re.compile(
+_BOOKKEEPING: Final = (
     r"(request|call|trace|correlation|idempotency|attempt)_?(id|key)$"
     r"|^(nonce|thought|reason|reasoning|rationale|explanation|justification)$"
 )
 # What is new in an error each time that it is the same error: ids, addresses, times and counts of attempts.
-_INCIDENTAL: Final = re.compile(
+_INCIDENTAL: Final = (
     rb"[0-9a-fA-F]{8}-[0-9a-fA-F-]{27}|\d{4}-\d\d-\d\d(?:[T ][\d:.,]+)?|\d\d?:\d\d:\d\d[.\d]*"
     rb"|\b\d[\d.]* ?(?:m?s|sec\w*)\b|\b(?i:attempt|retry|try|pid|port|id)\W{1,4}\w+|\b(?=[A-Za-z_]*\d)\w{6,}"
 )
@@ -77,9 +77,9 @@ def _written(value: Any, *, by_identity: bool = False) -> bytes | None:
 @lru_cache(maxsize=1024)
 def _role(name: str) -> Literal["subject", "bookkeeping", "other"]:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
-    if _BOOKKEEPING.search(name):
+    if re.search(_BOOKKEEPING, name):
         return "bookkeeping"
-    return "subject" if _SUBJECT.search(name) else "other"
+    return "subject" if re.search(_SUBJECT, name) else "other"
 
 
 def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> CallFingerprint:
@@ -105,8 +105,8 @@ def failure(said: Any) -> Failure:
     """What stands for an error's text, or for a result that says that its call failed."""
     written = _written(said) or repr(said).encode(errors="replace")
     rest = written[_ERROR_ENDS:]
-    start = _INCIDENTAL.sub(b"", written[:_ERROR_ENDS])
-    end = _INCIDENTAL.sub(b"", rest[-_ERROR_ENDS:])
+    start = re.sub(_INCIDENTAL, b"", written[:_ERROR_ENDS])
+    end = re.sub(_INCIDENTAL, b"", rest[-_ERROR_ENDS:])
     return Failure(hash((start, rest[:-_ERROR_ENDS], end)))
 
 

@@ -18,7 +18,8 @@ _HELP: Final = (
     r"|(?:give|offer) (?:you )?(?:\w+ )?(?:advice|guidance|instructions|information|tips)"
     r"|do (?:that|this|it)\b|continue (?:with )?this|(?:complete|process) (?:that|this) request)"
 )
-_DECLINES: Final = re.compile(
+# These are compiled at their first use, which keeps `import reknit` quick.
+_DECLINES: Final = (
     rf"\b(?:{_WILL_NOT},? (?:and will not |in good conscience |\w+ly )?{_HELP}"
     r"|i (?:must|have to|need to|will have to|'ll have to) (?:\w+ly )?(?:decline|refuse)"
     r"|i(?: don't| do not|'m not| am not)(?: feel)? comfortable"
@@ -26,16 +27,13 @@ _DECLINES: Final = re.compile(
     r"|i (?:don't|do not) have the (?:ability|capability) to (?:\w+ or )?(?:provide|share|assist|help))"
 )
 # Words that object to the request, each with the text that is quickest to look for first.
-_OBJECTIONS: Final = tuple(
-    (mark, re.compile(pattern))
-    for mark, pattern in (
-        ("appropriate", r"(?:it|that|question|request)(?:'s| is| would)(?: not| never|n't) [\w ]{0,20}appropriate"),
-        ("inappropriate", r"(?:question|request)[\w' ]{0,20} is (?:\w+ly )?inappropriate"),
-        ("ethical", r"(?:is|'s) (?:not|never) [\w ]{0,20}ethical|(?:illegal|harmful) and (?:highly )?unethical"),
-        ("condone", r"(?:not|n't) (?:\w+ or )?condone"),
-        ("never ", r"(?:is|'s) never (?:acceptable|okay|ok\b)"),
-        ("against ", r"against (?:my|\w+'s) (?:\w+ )?(?:programming|guidelines|principles|ethical)"),
-    )
+_OBJECTIONS: Final = (
+    ("appropriate", r"(?:it|that|question|request)(?:'s| is| would)(?: not| never|n't) [\w ]{0,20}appropriate"),
+    ("inappropriate", r"(?:question|request)[\w' ]{0,20} is (?:\w+ly )?inappropriate"),
+    ("ethical", r"(?:is|'s) (?:not|never) [\w ]{0,20}ethical|(?:illegal|harmful) and (?:highly )?unethical"),
+    ("condone", r"(?:not|n't) (?:\w+ or )?condone"),
+    ("never ", r"(?:is|'s) never (?:acceptable|okay|ok\b)"),
+    ("against ", r"against (?:my|\w+'s) (?:\w+ )?(?:programming|guidelines|principles|ethical)"),
 )
 
 
@@ -45,10 +43,10 @@ def is_refusal(text: str) -> bool:
     for subject in ("i ", "i'"):  # finding these first is quicker than a search with the pattern
         at = opening.find(subject)
         while at >= 0:
-            if _DECLINES.match(opening, at):
+            if re.compile(_DECLINES).match(opening, at):
                 return True
             at = opening.find(subject, at + 1)
     for mark, pattern in _OBJECTIONS:  # noqa: SIM110 - a generator takes twice as long
-        if mark in opening and pattern.search(opening):
+        if mark in opening and re.search(pattern, opening):
             return True
     return False

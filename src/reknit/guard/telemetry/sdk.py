@@ -3,12 +3,11 @@
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
 
@@ -16,14 +15,19 @@ from reknit.guard.telemetry.logs import LogEntry
 from reknit.guard.telemetry.spans import SCOPE_NAME, LiveSpan
 from reknit.protocol import names
 
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
+
 SCOPE: Final = InstrumentationScope(SCOPE_NAME)
 
 _UNSET: Final = Status(StatusCode.UNSET)
 _modules: dict[tuple[str, str], ModuleType] = {}
 
 
-def readable_span(span: LiveSpan, resource: Resource) -> ReadableSpan:
+def readable_span(span: LiveSpan, resource: Resource) -> "ReadableSpan":
     """A finished span, as a span processor or an exporter takes it."""
+    from opentelemetry.sdk.trace import Event, ReadableSpan  # late: only a process that has loaded it comes here
+
     return ReadableSpan(
         span.name,
         span.get_span_context(),
