@@ -198,7 +198,7 @@ def test_it_tells_the_parts_of_a_prompt_apart(format):
     writer = WRITERS[format.name]
     body = sample.request([sample.user("q" * 400), *sample.tool_turn("1", LONG), *sample.tool_turn("2", LONG)]).body
     body = writer.with_system(body | writer.tools, "s" * 40)
-    sizes = prompts.sizes(format, body)
+    sizes = prompts.sizes(prompts.PromptParts(format, body))
     assert format.system_prompt(body) == "s" * 40
     assert sizes[signs.SYSTEM_TOKENS] == 10
     assert 1000 <= sizes[signs.RESULTS_TOKENS] < 1010  # some formats wrap a result in an object

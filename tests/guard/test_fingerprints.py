@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from reknit.formats.chat import CHAT
-from reknit.guard.signs.prompts import Fingerprints, fingerprint_secret, snapshot
+from reknit.guard.signs.prompts import Fingerprints, PromptParts, fingerprint_secret, snapshot
 from reknit.guard.signs.templates import Caller
 from reknit.protocol import signs
 
@@ -29,7 +29,8 @@ class Process:
 
     def call(self, system, session=None, **body):
         caller = Caller("clerk", session or str(self.runs), str(self.runs))
-        return self.fingerprints.of(CHAT, {"messages": [{"role": "system", "content": system}], **body}, caller)
+        parts = PromptParts(CHAT, {"messages": [{"role": "system", "content": system}], **body})
+        return self.fingerprints.of(parts, caller)
 
     def run(self, *prompts, session=None):
         self.runs += 1

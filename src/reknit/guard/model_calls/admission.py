@@ -106,8 +106,13 @@ class PendingModelCall(Call):
 
     def _seek_admission(self) -> bool:
         limits = self.limits()
-        costly = [limit for limit in limits if limit.budget.usd is not None or limit.budget.tokens is not None]
-        self.bounded = self.guard.acts and any(limit.lease is None for limit in costly)
+        costly = []
+        is_declared = False
+        for limit in limits:
+            if limit.budget.usd is not None or limit.budget.tokens is not None:
+                costly.append(limit)
+                is_declared |= limit.lease is None
+        self.bounded = is_declared and self.guard.acts
         self._need = self._need_under(costly) if costly else None
         if self.guard.settings.capture_content:
             self.span.attributes[INPUT] = captured(self.request.format.history(self.request.wire.body))

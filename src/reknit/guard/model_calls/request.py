@@ -1,6 +1,6 @@
 """A model call's request on its way out, and the changes that cures and budgets make to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from reknit.cures import cure_named
@@ -39,6 +39,7 @@ class OutgoingRequest:
     failover: str | None = None  # why it goes to a backup, if it does
     usual_price: Price | None = None  # that of the model which the backup stands in for
     find_destination: Callable[[Backup], Destination | str] | None = None  # if any provider is declared
+    _facts: ModelFacts | None = None  # until it is sent to another model
 
     def __init__(
         self, endpoint: Endpoint, wire: WireRequest, attempt: Attempt, asked: str, run: RunState, span: LiveSpan
@@ -60,7 +61,8 @@ class OutgoingRequest:
         if invalid := self.guard.models.invalid_thoughts:
             self._set_body(self.format.without_thoughts(self.wire.body, invalid))
         leases = self._run.cures() if self.attempt.cured else ()
-        leases = [lease for lease in leases if lease.target_kind != "model" or lease.target == self.asked]
+        if leases:
+            leases = [lease for lease in leases if lease.target_kind != "model" or lease.target == self.asked]
         for lease in leases:
             cure_named(lease.cure).change_prompt(self, lease)
         if self.attempt.trim_to is not None:
@@ -72,7 +74,7 @@ class OutgoingRequest:
         if self._run.withdraws_tools:
             self._withdraw_tools(leases)
 
-    def _withdraw_tools(self, leases: list[Lease]) -> None:
+    def _withdraw_tools(self, leases: Sequence[Lease]) -> None:
         for lease in leases:
             body = without_blocked_tools(self.format, self.wire.body, lease, self._run, self._span)
             if body is not self.wire.body:
@@ -110,12 +112,17 @@ class OutgoingRequest:
 
     def facts(self) -> ModelFacts:
         """What is known of the model that it goes to."""
-        return self.guard.models.facts(self.endpoint.url, self.wire.path, self.model)
+        if self._facts is None:
+            self._facts = self.guard.models.facts(self.endpoint.url, self.wire.path, self.model)
+        return self._facts
 
     def usable_cap_name(self) -> str | None:
         """The setting by which its output can be capped, if the model takes any."""
         refused = self.facts().refused_caps
-        return next((name for name in self.format.cap_names(self.wire) if name not in refused), None)
+        for name in self.format.cap_names(self.wire):
+            if name not in refused:
+                return name
+        return None
 
     def cap_output(self, tokens: int) -> None:
         """Hold its answer to what a budget has reserved."""
@@ -179,6 +186,7 @@ class OutgoingRequest:
             self._note_change(lease)
             self.is_switched_by_lease |= lease is not None
             self.model = model
+            self._facts = None
             self._span.attributes[names.REQUEST_MODEL] = model
 
     def move(self, provider: str, model: str, lease: Lease) -> None:
@@ -218,6 +226,7 @@ class OutgoingRequest:
         self.endpoint = place.endpoint
         self.format = place.endpoint.format.dialect(self.wire)  # a cloud may frame the same events in its own way
         self.model = place.model
+        self._facts = None
         attributes = self._span.attributes
         attributes[names.REQUEST_MODEL] = place.model
         attributes[names.PROVIDER] = place.endpoint.provider

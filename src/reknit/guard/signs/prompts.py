@@ -1,10 +1,11 @@
 """The fingerprints and the sizes of a prompt's parts. They are worked out after the call, off the caller's thread."""
 
 import os
-from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, Final
+from operator import itemgetter
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -17,6 +18,7 @@ from reknit.protocol.tokens import find_token
 KEY_VARIABLE: Final = "REKNIT_FINGERPRINT_KEY"
 _MOST_TOOLS_NAMED: Final = 8
 _LONGEST_NAME: Final = 64
+_MOST_TOOL_SETS: Final = 32
 
 
 def _as_json(value: Any) -> Any:
@@ -24,6 +26,40 @@ def _as_json(value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_as_json, order="sorted").encode
+_encode_as_given = msgspec.json.Encoder(enc_hook=_as_json).encode
+
+
+class _Tools(NamedTuple):
+    written: bytes  # the same in whatever order they and their members were given
+    tokens: int
+
+
+_NO_TOOLS: Final = _Tools(b"", 0)
+_tool_sets: dict[tuple[WireFormat, bytes], _Tools] = {}
+
+
+def _read_tools(format: WireFormat, definitions: Sequence[Any]) -> _Tools:
+    """An agent sends the same tools with every call, and it is quicker to recognise them than to read them."""
+    if not definitions:
+        return _NO_TOOLS
+    key = (format, _encode_as_given(definitions))
+    tools = _tool_sets.get(key)
+    if tools is None:
+        if len(_tool_sets) >= _MOST_TOOL_SETS:
+            _tool_sets.clear()
+        tools = _Tools(b"".join(sorted(map(_encode, definitions))), format.tokens_in(definitions))
+        _tool_sets[key] = tools
+    return tools
+
+
+class PromptParts:
+    """A request's body, with the parts that both its fingerprints and its sizes need."""
+
+    def __init__(self, format: WireFormat, body: Body) -> None:
+        self.format = format
+        self.body = body
+        self.system = format.system_prompt(body)
+        self.tools = _read_tools(format, format.tool_definitions(body))
 
 
 def snapshot(body: Body) -> Body:
@@ -45,15 +81,16 @@ class Fingerprints:
         self._key_id = blake2b(b"key", key=self._key, digest_size=2).hexdigest()
         self._templates = Templates()
         self._of_template = lru_cache(maxsize=32)(self._of_clauses)
+        self._of_recurring = lru_cache(maxsize=32)(self._digest)
 
-    def of(self, format: WireFormat, body: Body, caller: Caller) -> dict[str, str]:
+    def of(self, prompt: PromptParts, caller: Caller) -> dict[str, str]:
         """The fingerprints of a request, as attributes."""
-        found = {signs.SETTINGS_FINGERPRINT: self._digest(_encode(format.settings(body)))}
-        if tools := format.tool_definitions(body):
-            found[signs.TOOLS_FINGERPRINT] = self._digest(b"".join(sorted(map(_encode, tools))))
-        if system := format.system_prompt(body):
-            caller = caller._replace(agent=(caller.agent, found.get(signs.TOOLS_FINGERPRINT)))
-            template, settled = self._templates.of(system, caller)
+        found = {signs.SETTINGS_FINGERPRINT: self._of_recurring(_encode(prompt.format.settings(prompt.body)))}
+        if prompt.tools.written:
+            found[signs.TOOLS_FINGERPRINT] = self._of_recurring(prompt.tools.written)
+        if prompt.system:
+            agent = (caller.agent, found.get(signs.TOOLS_FINGERPRINT))
+            template, settled = self._templates.of(prompt.system, Caller(agent, caller.session, caller.run))
             found[signs.SYSTEM_FINGERPRINT if settled else signs.PROVISIONAL_FINGERPRINT] = self._of_template(template)
         return found
 
@@ -64,20 +101,22 @@ class Fingerprints:
         return f"{self._key_id}-{blake2b(content, key=self._key, digest_size=6).hexdigest()}"
 
 
-def sizes(format: WireFormat, body: Body) -> dict[str, Any]:
+def sizes(prompt: PromptParts) -> dict[str, Any]:
     """The estimated tokens in each part of a prompt, as attributes."""
-    messages = [message for message in format.messages(body) if format.speaker(message) != "system"]
-    by_tool: Counter[str] = Counter()
+    format = prompt.format
+    messages = [message for message in format.messages(prompt.body) if format.speaker(message) != "system"]
+    by_tool: dict[str, int] = {}
     for tool, result in format.tool_results(messages):
-        by_tool[tool] += format.tokens_in(result)
+        by_tool[tool] = by_tool.get(tool, 0) + format.tokens_in(result)
+    results = sum(by_tool.values())
     found: dict[str, Any] = {
-        signs.SYSTEM_TOKENS: format.tokens_in(format.system_prompt(body)),
-        signs.TOOLS_TOKENS: format.tokens_in(format.tool_definitions(body)),
-        signs.HISTORY_TOKENS: format.tokens_in(messages) - by_tool.total(),
-        signs.RESULTS_TOKENS: by_tool.total(),
+        signs.SYSTEM_TOKENS: format.tokens_in(prompt.system),
+        signs.TOOLS_TOKENS: prompt.tools.tokens,
+        signs.HISTORY_TOKENS: format.tokens_in(messages) - results,
+        signs.RESULTS_TOKENS: results,
     }
     if by_tool:
-        largest = by_tool.most_common(_MOST_TOOLS_NAMED)
+        largest = sorted(by_tool.items(), key=itemgetter(1), reverse=True)[:_MOST_TOOLS_NAMED]
         named = ",".join(f"{tool[:_LONGEST_NAME]}={tokens}" for tool, tokens in largest)
         found[signs.RESULTS_BY_TOOL] = named.encode(errors="replace").decode()
     return found

@@ -48,7 +48,9 @@ class SignStamper:
         get = span.attributes.get
         run = str(get(names.RUN_ID))
         caller = Caller((get(names.RUN_NAME), get(names.AGENT)), get(names.SESSION) or run, run)
-        return self.fingerprints.of(format, asked, caller) | prompts.sizes(format, sent)
+        parts = prompts.PromptParts(format, asked)
+        sizes = prompts.sizes(parts if sent is asked else prompts.PromptParts(format, sent))
+        return self.fingerprints.of(parts, caller) | sizes
 
     def sign_of_result(self, tool: str, result: object, *, read_only: bool) -> str:
         """The sign of a tool's result. None is empty only from a tool that reads, or that has given something else."""

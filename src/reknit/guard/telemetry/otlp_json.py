@@ -150,6 +150,8 @@ def _attributes(attributes: Mapping[str, Any]) -> list[Any]:
 
 
 def _attribute(key: str, value: Any) -> Any:
+    if type(value) is int:  # most of the rest are counts
+        return {"key": key, "value": {"intValue": str(value)}}
     if type(value) is not str:
         return {"key": key, "value": _value(value)}
     pair = {"key": key, "value": {"stringValue": value}}
