@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing
 import queue
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
@@ -19,6 +20,7 @@ import fastapi
 import flask
 import gevent.pool
 import gevent.threadpool
+import langgraph.func
 import pytest
 import sse_starlette
 import uvloop
@@ -240,6 +242,45 @@ def test_a_job_or_a_thread_is_bound_however_late(limited):
         job.join() if start is start_thread else job.exception()
         assert booked == [300]
     assert "long after its run 'trip' ended" in " ".join(state.guard.warnings)
+
+
+@pytest.mark.parametrize("form", ["generator", "by name", "async generator", "coroutine", "async with", "graph"])
+def test_what_a_block_returns_stays_under_its_limits(limited, form):
+    async def waits():
+        work()
+
+    async def drain(items):
+        return [item async for item in items]
+
+    def returns(make):
+        with limited():
+            return make()
+
+    def by_name():
+        with limited():
+            items = body()
+        return items  # noqa: RET504
+
+    async def returns_later():
+        async with limited():
+            return body()
+
+    with contextlib.suppress(reknit.ReknitError):
+        if form == "async generator":
+            asyncio.run(drain(returns(async_body)))
+        elif form == "coroutine":
+            asyncio.run(returns(waits))
+        elif form == "graph":
+            graph = langgraph.func.entrypoint()(lambda _: work())
+            list(returns(lambda: graph.stream(1)))
+        else:
+            items = {"by name": by_name, "async with": lambda: asyncio.run(returns_later())}.get(
+                form, lambda: returns(body)
+            )()
+            in_thread(lambda: next(items))
+            next(items)
+    assert booked == [300]
+    assert (attempt(1200), sys.getprofile()) == ("booked", None)
 
 
 def start_thread(function):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import urllib.request
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 import anthropic
@@ -73,6 +74,60 @@ def test_ten_uncapped_calls_run_together_in_ten_times_their_cost(guarded, stream
         return run._state.tally.tokens
 
     assert asyncio.run(main()) == 10 * 1005
+
+
+def fan_out(kind, respond, budget, calls, **options):
+    """The most requests that were in flight together, and the dollars that the run spent."""
+    flying = []
+    peaks = [0]
+
+    async def answer(request):
+        flying.append(request)
+        peaks.append(len(flying))
+        for _ in range(50):
+            await asyncio.sleep(0)
+        flying.pop()
+        return httpx2.Response(200, json=respond)
+
+    async def main():
+        client = kind(api_key="none", http_client=httpx2.AsyncClient(transport=httpx2.MockTransport(answer)))
+        client._platform = "Linux"  # or each first call looks it up in a thread
+        with suppress(BudgetExceeded), reknit.run("answer", budget_usd=budget) as run:
+            asked = [client.chat.completions.create(messages=HI, **options) for _ in range(calls)]
+            await asyncio.gather(*asked, return_exceptions=True)
+        return max(peaks), run._state.tally.usd
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("cap", [{}, {"max_tokens": 100}])
+def test_a_server_that_was_seen_to_ignore_a_cap_gets_room_for_its_answers(guarded, cap):
+    kind = partial(openai.AsyncOpenAI, base_url="http://127.0.0.1")
+    ask = partial(fan_out, kind, completion(5, 10_000), model="gpt-4o", **cap)  # $0.10 each
+    ask(0.05, 1)
+    assert ask(0.45, 30)[1] == pytest.approx(0.4, rel=0.01)
+    assert ask(2, 10)[0] == 10
+
+
+def test_a_deployment_names_its_model_before_parallel_calls_go_to_it(guarded):
+    kind = partial(openai.AsyncAzureOpenAI, azure_endpoint="http://127.0.0.1", api_version="2024-10-21")
+    ask = partial(fan_out, kind, completion(5, 1000, "gpt-4o"), max_tokens=1000)  # $0.01 each
+    assert ask(0.035, 10, model="gpt-4o-mini")[1] == pytest.approx(0.03, rel=0.01)
+    assert ask(0.11, 10, model="gpt-4o-mini")[0] == 10
+    assert ask(50, 10, model="gpt-4.1-mini")[0] == 10
+
+
+@pytest.mark.parametrize(("failure", "cost"), [("ReadTimeout", None), ("ConnectError", 0)])
+def test_with_no_budget_the_cost_of_a_timeout_is_unknown(guarded, failure, cost):
+    def answer(request):
+        raise getattr(httpx2, failure)("no answer")
+
+    http = httpx2.Client(transport=httpx2.MockTransport(answer))
+    client = openai.OpenAI(base_url="http://127.0.0.1", api_key="none", http_client=http, max_retries=0)
+    with reknit.run("answer"), suppress(openai.APIError):
+        client.chat.completions.create(model="gpt-4o", messages=HI)
+    assert guarded.flushed("model")[0].attributes.get(names.COST) == cost
+    assert guarded.spans("run")[0].attributes.get(names.RUN_COST) == cost
 
 
 def test_an_answer_cut_at_its_share_is_asked_for_again_in_the_same_step(guarded, provider, ask):

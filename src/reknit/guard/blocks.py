@@ -14,9 +14,10 @@ from uuid import UUID
 from opentelemetry import trace
 
 from reknit.common.coroutines import Steps, run_steps, run_steps_async
+from reknit.common.returns import on_return
 from reknit.guard import handle, outcomes, state
 from reknit.guard.active import active_guard
-from reknit.guard.current_frame import StackScope, generator_around, task_or_thread
+from reknit.guard.current_frame import StackScope, generator_around, task_or_thread, tie_to_frame
 from reknit.guard.generators import bracket_async_generator, bracket_generator
 from reknit.guard.late_results import keep_in_run
 from reknit.guard.limits.budgets import Budget, Limit, Tally
@@ -272,6 +273,8 @@ class Block:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
+        if error is None and self.explicit:
+            self._bind_result(sys._getframe(1))
 
     async def __aenter__(self) -> handle.Run:
         self._generator = generator_around(sys._getframe(1))
@@ -282,6 +285,15 @@ class Block:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
+        if error is None and self.explicit:
+            self._bind_result(sys._getframe(1))
+
+    def _bind_result(self, caller: FrameType) -> None:
+        """Keep a generator or a coroutine that is returned from inside the block under the block's limits."""
+        frame = self.frame
+        assert frame is not None
+        if frame.limits and frame.run.guard.on and caller.f_globals is not globals():  # a decorator has its own way
+            on_return(caller, functools.partial(tie_to_frame, frame, CurrentSpan(frame.span)))
 
     def fresh(self) -> Self:
         """A copy that has not been opened."""

@@ -7,11 +7,12 @@ Python frame, and each read first brings the variable into agreement with the ca
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, Token
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
-from types import FrameType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any, Final
 
 from opentelemetry import context, trace
@@ -25,28 +26,36 @@ _ENTERING: Final = frozenset({"__enter__", "__aenter__", "enter_context", "enter
 _FIXTURE_RUNNERS: Final = frozenset(
     {"_pytest", "pluggy", "pytest_asyncio", "behave", "litestar", "dishka", "taskiq_dependencies"}
 )
+_FRAME_ATTRIBUTES: Final = {GeneratorType: "gi_frame", AsyncGeneratorType: "ag_frame", CoroutineType: "cr_frame"}
 _SUSPENDS_ITS_BLOCK: Final = "reknit.guard.generators"
 
 
 class StackScope:
     """A run's frame that is current wherever one Python frame is on the call stack."""
 
-    __slots__ = ("_previous", "code", "frame", "span")
+    __slots__ = ("_previous", "code", "frame", "is_discarded", "span")
 
     def __init__(self, code: FrameType, frame: "Frame | None", span: trace.Span) -> None:
         self.code = code
         self.frame = frame
         self.span = span
+        self.is_discarded = False
         self._previous = _scopes.get(code)  # an outer block of the same generator
         _scopes[code] = self
 
     def close(self) -> None:
         """Untie the frame from the Python frame."""
-        if self._previous is None:
+        if self._previous is None or self._previous.is_discarded:
             _scopes.pop(self.code, None)
         else:
             _scopes[self.code] = self._previous
         _settled()
+
+    def discard(self) -> None:
+        """Untie it from a generator that is being collected. This touches no context, so a finaliser may call it."""
+        self.is_discarded = True
+        if _scopes.get(self.code) is self:
+            del _scopes[self.code]
 
 
 class _Visit:
@@ -136,6 +145,16 @@ def call_in_scope(frame: "Frame | None", function: Callable[..., Any], /, *args:
         return function(*args, **kwargs)
     finally:
         scope.close()
+
+
+def tie_to_frame(frame: "Frame", span: trace.Span, result: object) -> None:
+    """If a result is a generator or a coroutine, make a frame current whenever its code runs."""
+    if type(result) is tuple and result:  # as a Flask view returns
+        result = result[0]
+    name = _FRAME_ATTRIBUTES.get(type(result))
+    code = getattr(result, name) if name else None
+    if code is not None and code not in _scopes:
+        weakref.finalize(result, StackScope(code, frame, span).discard).atexit = False
 
 
 def generator_around(code: FrameType | None) -> FrameType | None:

@@ -42,6 +42,7 @@ class RunState:
     largest_prompt: int | None = None
     largest_model: str | None = None
     overflowed = False
+    has_uncounted_call = False  # one that brought no answer, and may have been billed
     has_limits = False  # a budget, a plan or a key
     withdraws_tools = False  # a proxy cannot keep a tool from running, so it must not offer it
     stop: ReknitError | None = None
@@ -244,6 +245,9 @@ class RunState:
             names.RUN_STOPPED: self.stop and self.stop.reason,
             names.ACTED: ",".join(self.acted) or None,
         }
+        if self.has_uncounted_call:  # what the other calls cost is a lower bound, and may still be a spike
+            totals[names.RUN_COST] = totals[names.RUN_COST] or None
+            totals[names.ESTIMATED] = True
         if self.session_tally is not None and self.session_tally.priced:
             totals[names.SESSION_COST] = self.session_tally.used("usd")
         span.attributes.update(self.stamps)

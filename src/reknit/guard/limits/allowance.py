@@ -12,6 +12,7 @@ _PARALLEL: Final = 10  # calls with no cap that always find room together
 _LONE_SHARE: Final = 2 / 3  # the most that a call takes on a guess, so that others can still join it
 _AMPLE: Final = 16_000  # tokens; where a share is more, and a cut answer can be asked for again, shares are smaller
 _SMALL_SHARE: Final = 1 / 40
+_DEARER: Final = 100  # about what a large model costs over a small one
 
 
 def allowance(need: Need, limits: Sequence[Limit], now: float) -> Need | Limit:
@@ -24,6 +25,8 @@ def allowance(need: Need, limits: Sequence[Limit], now: float) -> Need | Limit:
     for limit in limits:
         in_flight = limit.tally.calls_in_flight()
         if in_flight and limit.shortfall(_with_doubt(need, limit), now, held=True):
+            return limit
+        if in_flight and need.price_is_guess and _awaits_price(need, limit, now):
             return limit
         if answer is None or limit.lease is not None:
             continue
@@ -48,6 +51,15 @@ def allowance(need: Need, limits: Sequence[Limit], now: float) -> Need | Limit:
     usd = None if need.prompt_usd is None else need.prompt_usd + whole * answer.usd_per_token
     exhausts = tightest if whole + 1 > left else None
     return replace(need, most_tokens=need.prompt_tokens + whole, most_usd=usd, exhausts=exhausts)
+
+
+def _awaits_price(need: Need, limit: Limit, now: float) -> bool:
+    """Whether a call is to wait for another's answer to name the model, as a dearer one might not fit."""
+    if limit.lease is not None:
+        return False
+    same = [one for one in limit.tally.reservations or () if one.need.price_is_guess and one.need.model == need.model]
+    at_risk = (need.most_usd or 0.0) * (len(same) + 1) * _DEARER
+    return at_risk > limit.usd_left(held=False) and any(one.can_settle(now, None) for one in same)
 
 
 def _with_doubt(need: Need, limit: Limit) -> Need:

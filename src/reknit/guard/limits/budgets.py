@@ -143,6 +143,8 @@ class Need(Struct, frozen=True):
     capped: bool
     answer: AnswerSize | None = None  # if the guard is to choose the cap
     doubt: float = 0.0  # the prompt may prove this many times its estimate larger, as the model has yet to count one
+    overruns: bool = False  # its model has passed caps, so `most` is only its longest answer of late
+    price_is_guess: bool = False  # its first answer may show that it is a dearer model
     exhausts: "Limit | None" = None  # the limit of which that cap is all that is left
 
 
@@ -169,7 +171,7 @@ class Limit:
         if need is None:
             return None
         # A cure must not stop healthy runs merely for setting a generous cap.
-        whole = need.capped and self.lease is None
+        whole = (need.capped or (held and need.overruns and need.answer is None)) and self.lease is None
         if budget.tokens is not None:
             left = self.tokens_left(held=held)
             tokens = need.most_tokens if whole else need.least_tokens

@@ -28,6 +28,7 @@ class ModelCall(PendingModelCall):
     guards_fault: refusals.GuardsFault | None = None  # what it refused, if that is something that the guard added
     cures_refused = False  # the user's own request might have been taken
     cut: BudgetExceeded | None = None  # for the caller, if the guard's own cap cut the answer short
+    _cost_without_usage: float | None = 0.0  # unknown if the provider may have billed a call that it did not answer
 
     def end(self, response: Any) -> None:
         """Settle the call with its whole response: JSON, or the objects that a client parsed that into."""
@@ -66,6 +67,7 @@ class ModelCall(PendingModelCall):
         elif self.is_charged_unanswered(error, status):
             self.settle(costs.estimated_usage(self.request, 0), None)
         else:
+            self._cost_without_usage = None if may_be_billed(error, status) else 0.0
             self.settle(None, None)
 
     def is_charged_unanswered(self, error: BaseException | None, status: int | None) -> bool:
@@ -148,7 +150,7 @@ class ModelCall(PendingModelCall):
             return
         request = self.request
         model = answered_by if isinstance(answered_by, str) else None
-        cost: float | None = 0.0
+        cost = self._cost_without_usage
         if usage is not None:
             if self.reservation is not None:
                 usage = self._learn(usage, model)
@@ -164,6 +166,8 @@ class ModelCall(PendingModelCall):
                 self._count_overflow()
             if usage is not None:
                 self._charge(usage, cost)
+            elif cost is None:
+                self.run.has_uncounted_call = True
             if self.today is not None:
                 self.today.save()
         self.close()

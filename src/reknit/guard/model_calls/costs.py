@@ -37,6 +37,10 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
             answer = None
     least = 1 if answer is None else min(max(_LEAST_CAP, request.attempt.least_output), answer.most)
     most = cap or UNCAPPED_OUTPUT
+    overruns = bounded and facts.overrun > (cap or 0)
+    if overruns:  # no cap bounds it, so it needs room for an answer like those that it has given
+        least = max(least, cap or 0, min(facts.overrun, run.tally.longest_answer))
+        most = max(most, facts.overrun)
     usd = prompt * input_rate
     return Need(
         model=request.model,
@@ -46,10 +50,20 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
         most_tokens=prompt + most,
         least_usd=usd + least * output_rate if price else None,
         most_usd=usd + most * output_rate if price else None,
-        capped=cap is not None,
+        capped=cap is not None and not overruns,
         answer=answer,
         doubt=_DENSEST / _MARGIN - 1 if bounded and not facts.has_counted else 0.0,
+        overruns=overruns,
+        price_is_guess=bounded and _may_be_another_model(request, facts),
     )
+
+
+def _may_be_another_model(request: OutgoingRequest, facts: ModelFacts) -> bool:
+    """Whether it goes to a deployment, whose owner chose its name, that has yet to say which model it is."""
+    if facts.answered_by is not None or facts.has_counted or not facts.gives_usage:
+        return False
+    is_deployment = request.endpoint.provider.startswith("azure") or "/deployments/" in request.wire.path
+    return is_deployment and request.model not in request.guard.settings.prices
 
 
 def _answer_size(request: OutgoingRequest, run: RunState, facts: ModelFacts, usd_per_token: float) -> AnswerSize:
@@ -60,6 +74,7 @@ def _answer_size(request: OutgoingRequest, run: RunState, facts: ModelFacts, usd
     longest = attempt.most_output or facts.most_output or min(window, _LONGEST_ANSWER)
     most = longest * request.format.answer_count(request.wire.body)
     awaited: float = 2 * (run.tally.longest_answer if can_resend else max(usual, run.tally.longest_answer))
+    awaited = max(awaited, facts.overrun)
     if attempt.least_output:
         awaited = inf
     elif attempt.most_output:
@@ -103,11 +118,20 @@ def learn_model(request: OutgoingRequest, run: RunState, usage: Usage, answered_
     facts.answered_by = answered_by or facts.answered_by
     if usage.tier is not None and request.format.billing_tier(request.wire.body) is None:
         facts.tier = usage.tier
-    if request.cap is not None and usage.output > request.cap and not (usage.estimated or usage.parts):
-        request.guard.warn(f"{request.model} wrote more than its cap, so a budget can be passed by its answers")
+    passed_cap = _has_passed_cap(request, usage)
+    if passed_cap:
+        request.guard.warn(f"{request.model} wrote more than its cap, so a budget can be passed by one of its answers")
     output = max(usage.output, request.cap or 0) if request.was_cut else usage.output
-    facts.note_answer(run.name, output)
+    facts.note_answer(run.name, output, passed_cap=passed_cap)
     run.tally.longest_answer = max(run.tally.longest_answer, output)
+
+
+def _has_passed_cap(request: OutgoingRequest, usage: Usage) -> bool:
+    body = request.wire.body
+    cap = request.format.output_cap(body)
+    if cap is None or usage.estimated or usage.parts:
+        return False
+    return usage.output > cap + _LEAST_CAP and not request.format.hosted_tools(body)  # some count a few tokens more
 
 
 def learn_density(request: OutgoingRequest, usage: Usage) -> None:

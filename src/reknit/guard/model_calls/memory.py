@@ -25,10 +25,13 @@ class ModelFacts:
     takes_usage_option: bool = True
     has_counted: bool = False  # a prompt, so the estimates of its prompts have been corrected
     gives_usage: bool = True
+    overrun: int = 0  # its longest answer of late, in tokens, once one has passed its cap
     longest_answers: dict[str | None, int] = field(default_factory=dict)  # of late, in tokens, by run name
 
-    def note_answer(self, run_name: str | None, tokens: int) -> None:
+    def note_answer(self, run_name: str | None, tokens: int, *, passed_cap: bool) -> None:
         """Keep an answer's size."""
+        if passed_cap or self.overrun:
+            self.overrun = max(tokens, int(self.overrun * _DECAY))
         known = self.longest_answers
         if run_name in known or len(known) < _MOST_RUN_NAMES:
             known[run_name] = max(tokens, int(known.get(run_name, 0) * _DECAY))
