@@ -18,6 +18,7 @@ PEERS = ("litellm", "portkey", "tensorzero")
 LOADS = {"2 KB": load.prompt(2000), "100 KB": load.prompt(100_000), "stream": load.prompt(2000, stream=True)}
 CALLS = {"2 KB": [LOADS["2 KB"]], "100 KB": [LOADS["100 KB"]], "200th turn": load.conversation(200, 100_000)}
 ROUNDS = 3
+TIMED_CALLS = 150
 _SETTLING_SECONDS = 0.5  # for what a proxy does after its answers, such as sending telemetry
 
 
@@ -46,12 +47,14 @@ def throughput(targets, seconds):
 
 
 def latency(direct, targets):
-    print("Milliseconds added to the median call")
+    print("Milliseconds: added to the median call, and of the proxy's processor time for each call")
     for name, bodies in CALLS.items():
         for target in targets:
-            base, through = uvloop.run(load.median_seconds([direct, target], bodies, 100))
-            print(f"  {name:11}{target.name:11}{1000 * (through - base):8.2f}", flush=True)
+            used = cpu_seconds(target.process)
+            base, through = uvloop.run(load.median_seconds([direct, target], bodies, TIMED_CALLS))
             time.sleep(_SETTLING_SECONDS)
+            each = (cpu_seconds(target.process) - used) / TIMED_CALLS / len(bodies)
+            print(f"  {name:11}{target.name:11}{1000 * (through - base):8.2f}{1000 * each:8.2f}", flush=True)
 
 
 def speed(options):

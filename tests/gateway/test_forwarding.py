@@ -166,6 +166,11 @@ def test_what_cannot_be_counted_is_forwarded_unless_a_budget_must_hold(start, pa
     assert budget or names.RUN_COST not in gateway.ended(names.RUN)[0].attributes
 
 
+def test_an_uncounted_call_that_fails_is_not_a_run_that_served(gateway):
+    assert gateway.http.post(CHAT, content=b"{broken").status_code == 400
+    assert gateway.ended(names.RUN)[0].attributes[signs.RUN_SERVED] is False
+
+
 @pytest.mark.parametrize("messages", [None, 7, [1], [{"role": []}], [{"role": "assistant", "tool_calls": 3}, {}]])
 def test_odd_messages_are_left_to_the_provider(gateway, messages):
     answering(gateway, status=422, text="no")

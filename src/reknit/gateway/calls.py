@@ -127,7 +127,10 @@ class GuardedRequest:
         if self._route.format is None:
             what = f"calls to {self._route.plain_path.rpartition('/')[2].rpartition(':')[2][:40]}"
         note_unseen_call(self._guard, what, model if isinstance(model, str) else None, visit.frame)
-        return await self._forwarding.pass_through()
+        response = await self._forwarding.pass_through()
+        if response.status >= 400:
+            self._error = HttpStatusError(response.status, "")
+        return response
 
     async def _exchange(self, visit: Visit, body: Body) -> web.StreamResponse:
         route = self._route
