@@ -102,6 +102,19 @@ def test_a_clients_own_retries_stay_in_their_run(gateway):
     assert run.attributes[signs.RUN_SERVED] is True
 
 
+def test_a_failed_run_is_not_kept_waiting_once_its_clients_are_known_to_give_up(gateway):
+    gateway.provider.failing = {"gpt-4o"}
+
+    def runs_ended_by(retries):
+        gateway.spans.clear()
+        gateway.http.post(CHAT, json=hello(), headers={"x-stainless-retry-count": str(retries)})
+        ended = len(gateway.ended(names.RUN))
+        gateway.settle(10)
+        return ended
+
+    assert [runs_ended_by(retries) for retries in (0, 0, 1, 0, 1)] == [0, 1, 0, 0, 1]
+
+
 def test_one_users_success_does_not_make_up_for_anothers_failure(gateway):
     gateway.provider.failing = {"gpt-4o"}
     with openai_client(gateway, max_retries=0) as client:

@@ -14,6 +14,7 @@ from typing import Final
 from reknit.formats.answers import Answer
 from reknit.gateway.conversations import History, WaitingList
 from reknit.gateway.identity import Identity
+from reknit.gateway.retries import RetryWaits
 from reknit.gateway.tools import AwaitedCalls, SeenTools
 from reknit.guard.blocks import Block
 from reknit.guard.errors import ReknitError
@@ -26,8 +27,6 @@ CLIENT_RUN: Final = "reknit.gateway.client_run"  # on a run's span: the id that 
 MOST_CONVERSATIONS: Final = 50_000
 MOST_WAITING_RUNS: Final = 20_000
 QUIET_SECONDS: Final = 3.0  # after an answer, in which a run that its client names may go on
-_RETRY_SECONDS: Final = 10.0  # in which a client that does not count its retries has sent the next
-_LONGEST_RETRY_SECONDS: Final = 60.0
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +41,7 @@ class FollowedRun:
     calls_under_way: int = 0
     waiting: list["Continuation"] = field(default_factory=list)  # its answers whose tools' results have not come
     error: BaseException | None = None  # of its latest call
+    awaited_retry: int | None = None  # the count of retries in that call, while it waits for another
     quiet_since: int = 0  # in nanoseconds
     due: float | None = None  # when it is closed, by the guard's clock
 
@@ -83,6 +83,7 @@ class RunTracker:
         self._guard = guard
         self._shared = shared
         self._tools = SeenTools()
+        self._retries = RetryWaits()
         self._continuations = WaitingList[Continuation](MOST_CONVERSATIONS)
         self._named: OrderedDict[tuple[str | None, str], FollowedRun] = OrderedDict()
         self._quiet: dict[FollowedRun, None] = {}
@@ -109,6 +110,8 @@ class RunTracker:
         is_first = run.block is None
         frame = self._frame_of(run, identity)
         run.calls_under_way += 1
+        run.awaited_retry = None
+        self._retries.seen(identity.retries)
         run.due = None
         self._quiet.pop(run, None)
         if history and awaited:
@@ -150,8 +153,8 @@ class RunTracker:
             self._continuations.add(Continuation(run.session, run, failed_request=key), keys)
         wait = QUIET_SECONDS if run.is_named else 0.0
         if retry_after is not None and (is_known_again or run.is_named):
-            backoff = _RETRY_SECONDS if identity.retries is None else min(2.0**identity.retries, _RETRY_SECONDS)
-            wait = max(wait, min(retry_after, _LONGEST_RETRY_SECONDS) + backoff)
+            wait = max(wait, self._retries.seconds(identity.retries, retry_after))
+            run.awaited_retry = identity.retries
         self._leave(run, wait)
 
     def close_due(self) -> None:
@@ -160,6 +163,7 @@ class RunTracker:
         while self._deadlines and self._deadlines[0][0] <= now:
             due, _, run = heapq.heappop(self._deadlines)
             if run.due == due:
+                self._retries.gave_up(run.awaited_retry)
                 self._close(run)
         if len(self._deadlines) > 4 * len(self._quiet) + 1000:  # most are of runs that have gone on since
             self._deadlines = [entry for entry in self._deadlines if entry[2].due == entry[0]]
