@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 import threading
 
 import anthropic
@@ -301,6 +302,25 @@ def test_history_stays_with_the_provider_that_holds_it(agent):
     responses.create(model="gpt-4o", input="And then?", previous_response_id=begun.id)
     assert agent.counts() == (2, 2)
     assert agent.calls()[-1][names.FAILOVER] == names.CONTINUED
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(404, "Item with id 'rs_spare' not found."), (400, "The encrypted content for item rs_spare could not be verified.")],
+)
+def test_the_backups_reasoning_does_not_break_the_return_to_the_first_provider(agent, status, message):
+    def respond(request):
+        if "rs_spare" in json.dumps(request):
+            return reply({"error": {"message": message}}, status)
+        return reply({"id": "resp_first", "output": []})
+
+    agent.init().first.respond = respond
+    history = [*HI, {"type": "reasoning", "id": "rs_spare", "summary": []}, *HI]
+    later = [{"type": "reasoning", "id": "rs_first", "summary": []}, *HI]
+    agent.client.responses.create(model="gpt-4o", input=history)
+    agent.client.responses.create(model="gpt-4o", input=history + later)
+    assert agent.counts() == (3, 0)
+    assert agent.first.requests[-1]["input"] == [*HI, *HI, *later]
 
 
 def test_a_bare_name_is_another_model_of_the_same_provider(agent):

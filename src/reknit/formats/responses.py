@@ -1,6 +1,7 @@
 """OpenAI's responses."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, Final
 
 from reknit.formats.answers import Answer
@@ -14,6 +15,7 @@ from reknit.formats.usage import Usage
 # Items that are whole without their id. The calls of hosted tools are not.
 _OWN_ITEMS: Final = ("message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call")
 _HOSTED_CALLS: Final = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+_FOREIGN_REASONING: Final = re.compile(r"invalid_encrypted_content|\brs_\w+'? (not found|could not be verified)")
 
 
 class ResponsesFormat(RoleContentFormat):
@@ -56,6 +58,22 @@ class ResponsesFormat(RoleContentFormat):
         if isinstance(self.history(body), list | tuple):
             body = self.with_messages(body, self._without_thoughts(self.messages(body)))
         return WireRequest(path, body)
+
+    def refused_thoughts(self, body: Body, message: str) -> list[int]:
+        """The ids of all the body's reasoning, if an error says that some of it is another account's."""
+        if _FOREIGN_REASONING.search(message) is None:
+            return []
+        return [hash(item.get("id")) for item in self.messages(body) if item.get("type") == "reasoning"]
+
+    def without_thoughts(self, body: Body, ids: Container[int]) -> Body:
+        """The body with no reasoning up to the last that has one of these ids. Later reasoning stays."""
+        items = self.messages(body)
+        places = [place for place, item in enumerate(items) if item.get("type") == "reasoning"]
+        last = max((place for place in places if hash(items[place].get("id")) in ids), default=None)
+        if last is None:
+            return body
+        end = next((place for place in places if place > last), len(items))
+        return self.with_messages(body, [*self._without_thoughts(items[:end]), *items[end:]])
 
     def answers_later(self, body: Body) -> bool:
         """Whether the body asks for a response in the background."""

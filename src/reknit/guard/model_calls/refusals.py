@@ -8,6 +8,7 @@ from reknit.guard.model_calls.request import OutgoingRequest
 GuardsFault = Literal["thoughts", "usage option", "cap name", "cap size"]
 
 _BAD_REQUEST: Final = (400, 413, 422)
+_NOT_FOUND: Final = 404
 _NO_SUCH_MODEL: Final = (403, 404)
 _UNKNOWN_SETTING: Final = re.compile(
     r"unsupported|not supported|unrecognized|unknown|unexpected"
@@ -25,22 +26,24 @@ _SMALLEST_LIMIT: Final = 1000  # tokens; a smaller number in an error is no mode
 def guards_fault(request: OutgoingRequest, status: int | None, message: str) -> GuardsFault | None:
     """What the guard added, or made invalid, that the error names."""
     if status not in _BAD_REQUEST:
-        return None
+        return "thoughts" if status == _NOT_FOUND and _refuses_thoughts(request, message) else None
     if request.asks_for_usage and request.format.refuses_usage(message):
         return "usage option"
     if request.cap is not None and _ANY_CAP.search(message):
         return "cap name" if request.cap_name in message and _UNKNOWN_SETTING.search(message) else "cap size"
-    if _may_have_changed_history(request) and request.format.refused_thoughts(request.wire.body, message):
-        return "thoughts"
-    return None
+    return "thoughts" if _refuses_thoughts(request, message) else None
+
+
+def _refuses_thoughts(request: OutgoingRequest, message: str) -> bool:
+    return _may_have_changed_history(request) and bool(request.format.refused_thoughts(request.wire.body, message))
 
 
 def _may_have_changed_history(request: OutgoingRequest) -> bool:
     """Here, or in another process with the same options. Otherwise the application has, and must hear of it."""
     guard = request.guard
-    return guard.acts and (
-        guard.models.has_changed_prompts or guard.settings.stop_loops or guard.settings.trim_on_overflow
-    )
+    settings = guard.settings
+    changes_history = settings.stop_loops or settings.trim_on_overflow or bool(settings.providers)
+    return guard.acts and (guard.models.has_changed_prompts or changes_history)
 
 
 def may_be_cures_fault(request: OutgoingRequest, status: int | None, message: str) -> bool:
