@@ -306,7 +306,10 @@ def test_history_stays_with_the_provider_that_holds_it(agent):
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(404, "Item with id 'rs_spare' not found."), (400, "The encrypted content for item rs_spare could not be verified.")],
+    [
+        (404, "Item with id 'rs_spare' not found."),
+        (400, "The encrypted content for item rs_spare could not be verified."),
+    ],
 )
 def test_the_backups_reasoning_does_not_break_the_return_to_the_first_provider(agent, status, message):
     def respond(request):

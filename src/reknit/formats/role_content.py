@@ -141,7 +141,8 @@ class RoleContentFormat(WireFormat):
         if is_reasoning_model(model):
             body = self._for_reasoning_model(body)
         body["model"] = model
-        if isinstance(self.history(body), list | tuple):
+        history = self.history(body)
+        if isinstance(history, list | tuple) and _may_hold_thoughts(history):
             body[self.history_key] = self._without_thoughts(self.messages(body))
         return WireRequest(_DEPLOYMENT.sub(quote(model, safe=""), request.path), body)
 
@@ -347,6 +348,14 @@ def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key:
         lives = members_of(details.get("cache_creation_token_details") or members.get("cache_creation"))
         hour = min(count(lives.get("ephemeral_1h_input_tokens")) or 0, written)
     return Usage(input, output + max(beside, 0), read, written, hour)
+
+
+def _may_hold_thoughts(history: Sequence[Any]) -> bool:
+    """A quick look, since a long chat of plain texts is switched at every call of an outage."""
+    for message in history:
+        if type(message) is not dict or "role" not in message or type(message.get("content")) is list:
+            return True
+    return False
 
 
 def _from_user(text: str) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """Send a request that was made for one client of openai, anthropic or groq through a declared provider's client."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
+from functools import cache
 from typing import Any, Final
 
 from reknit.formats import Body, format_for
@@ -32,7 +34,15 @@ def backup_options(options: Any, backup: Any, path: str, body: Body) -> Any:
     if isinstance(options.headers, Mapping):
         kept["headers"] = {name: value for name, value in options.headers.items() if _is_portable(name.lower())}
     query = "?beta=true" if options.url.endswith("?beta=true") else ""
-    return type(options).construct(method="post", url=f"{backup_path(backup, path)}{query}", json_data=body, **kept)
+    made = copy(_blank(type(options).construct))
+    made.__dict__.update(kept, url=f"{backup_path(backup, path)}{query}", json_data=body, params={})
+    return made
+
+
+@cache
+def _blank(construct: Callable[..., Any]) -> Any:
+    """A library's options with nothing set. Making them takes several times as long as a copy."""
+    return construct(method="post", url="")
 
 
 def _is_portable(header: str) -> bool:
