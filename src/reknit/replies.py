@@ -27,6 +27,7 @@ class Agent:
     runs_started: int
     runs_open: int
     cures: tuple[str, ...] = ()  # those that it can apply
+    providers: tuple[str, ...] = ()  # those that it declares
     clock_ahead: float  # seconds; below zero, it is behind
     warnings: tuple[str, ...]
 

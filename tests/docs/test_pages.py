@@ -29,6 +29,7 @@ from testkit.telemetry import guarded_run
 from tests.docs import manual
 from tests.docs.reader import Reader
 from tests.frameworks.scripted import Model, call, results
+from tests.guard.fakes import reply
 
 PAGES = sorted({block.page for block in manual.blocks("python", *manual.SHELL)} - set(manual.SEPARATE_PAGES))
 SCENARIOS = {}
@@ -100,6 +101,16 @@ def guard(reader, world):
     eventually(lambda: len(world.runs()) == 2)
     runs = {run["service"]: (run["name"], run["status"], run["model_calls"], run["tool_calls"]) for run in world.runs()}
     assert runs == {"support": ("answer", "ok", 1, 1), "billing": ("refund", "ok", 1, 1)}
+
+
+@scenario("docs/failover.md")
+def failover(reader, world):
+    world.model.decide = lambda request: reply({}, 503)
+    with closing(Model()) as spare:
+        world.setenv("SPARE_URL", spare.url)
+        world.setenv("SPARE_KEY", "none")
+        reader.finish()
+    assert reader.names["reply"].model == "gpt-4.1"
 
 
 @scenario("docs/limits.md")

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import threading
+from math import inf
 
 import anthropic
 import httpx2
@@ -15,7 +16,7 @@ import reknit
 from reknit.guard import state
 from reknit.guard.model_calls.breaker import FAILURES_TO_OPEN, LONGEST_PAUSE_SECONDS
 from reknit.protocol import names, signs
-from tests.guard.fakes import EVENTS, Provider, chunk, completion, event, reply
+from tests.guard.fakes import EVENTS, Provider, chunk, completion, event, lease, reply
 
 HI = [{"role": "user", "content": "Hi"}]
 DONE = b"data: [DONE]\n\n"
@@ -380,3 +381,13 @@ def test_a_provider_that_is_no_client_is_refused_unquoted(agent, given):
     with pytest.raises(TypeError, match="give it a client of openai") as raised:
         reknit.init(providers={"spare": given})
     assert "sk-secret" not in str(raised.value)
+
+
+def test_a_lease_sends_calls_to_a_declared_provider(agent):
+    agent.init(failover={})
+    state.guard.leases.replace([lease("switch_model", seconds_left=inf, models={"gpt-4o": "gpt-4o"}, provider="spare")])
+    agent.ask()
+    (call,) = agent.calls()
+    assert (call[names.ACTED], call[signs.SWITCH]) == ("L1", signs.FOLLOWED)
+    assert agent.counts() == (0, 1)
+    assert json.dumps(HI, separators=(",", ":")) in agent.spare.heard[0]

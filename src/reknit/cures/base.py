@@ -86,6 +86,10 @@ class Cure:
         """The options, with those that the configuration left open worked out. Raises CureRefused."""
         return dict(params)
 
+    def provider_named(self, params: Params) -> str | None:
+        """The provider that an agent must have declared to take the cure, if any."""
+        return None
+
     # Conflicts and wording
 
     def touches(self, params: Params, incident: IncidentFacts) -> set[str]:

@@ -19,6 +19,9 @@ class ModelRequest(Protocol):
     def switch(self, model: str, lease: Lease) -> None:
         """Address it to another model, if that model can take it."""
 
+    def move(self, provider: str, model: str, lease: Lease) -> None:
+        """Address it to a model at a provider that the agent has declared, if that can take it."""
+
 
 class IncidentFacts(Protocol):
     """The incident that a cure is for."""

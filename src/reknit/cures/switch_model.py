@@ -10,11 +10,14 @@ from reknit.protocol.leases import Lease
 
 @register
 class SwitchModel(Cure):
-    """Sends calls to other models: `models` maps the one asked for to the one to use."""
+    """Sends calls to other models: `models` maps the one asked for to the one to use, at `provider` if given."""
 
     name = "switch_model"
     position = 4
-    options = (Option("models", dict[str, str], bounds={"min_length": 1}),)
+    options = (
+        Option("models", dict[str, str], bounds={"min_length": 1}),
+        Option("provider", str | None, None, bounds={"min_length": 1}),
+    )
     narrow = True
     may_lower_quality = True
     changes_model = True
@@ -25,18 +28,26 @@ class SwitchModel(Cure):
             raise CureRefused(f"{self.name} names no replacement for {incident.target}")
         return dict(params)
 
+    def provider_named(self, params: Params) -> str | None:
+        """Its `provider`."""
+        return params.get("provider")
+
     def touches(self, params: Params, incident: IncidentFacts) -> set[str]:
         """The models that it switches away from."""
         return {f"the model {model}" for model in _switches(params, incident)}
 
     def relies_on(self, params: Params, incident: IncidentFacts) -> set[str]:
         """The models that it switches to. Two cures may share one, but neither may switch away from it."""
-        return {f"the model {model}" for model in _switches(params, incident).values()}
+        place = f" at {provider}" if (provider := self.provider_named(params)) else ""
+        return {f"the model {model}{place}" for model in _switches(params, incident).values()}
 
     def route_request(self, request: ModelRequest, lease: Lease) -> None:
         """Send the request to its model's replacement, if there is one."""
         replacement = lease.params["models"].get(request.model)
-        if replacement:
+        provider = self.provider_named(lease.params)
+        if replacement and provider:
+            request.move(provider, replacement, lease)
+        elif replacement:
             request.switch(replacement, lease)
 
 

@@ -106,6 +106,7 @@ class Pull:
     environment: str
     version: str | None = None
     cures: tuple[str, ...] = UNLISTED_CURES  # those that it can apply
+    providers: tuple[str, ...] = ()  # the names of those that it declares, and so that a lease may name
     revision: str = ""  # from the last reply; while it is current, the supervisor may hold the request
     wait: bool = True  # False asks for an answer at once
     applied: tuple[str, ...] = ()  # the leases that it holds

@@ -10,6 +10,7 @@ from reknit.config.model import Rules
 from reknit.cures import cures_applied_by
 from reknit.evidence.protocol import Source
 from reknit.measures.modes import slow_calls
+from reknit.measures.modes.model_errors import MEASURE as MODEL_ERRORS
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol import names
 from reknit.protocol.records import Scope
@@ -17,6 +18,7 @@ from reknit.store.incidents import Incident
 from reknit.supervisor.cluster.fleet import Presence
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
+from reknit.supervisor.detection.backup_calls import describe_failover
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.detector import Detector
 from reknit.supervisor.detection.look_back import LOOK_BACK
@@ -89,6 +91,7 @@ class ServiceMonitor:
             incidents=[*self.closed, *(open_incident.incident for open_incident in self.open_incidents.values())],
             paused_by=self._switches.paused_by,
             guard_cures=self._guard_cures(now),
+            guard_providers=self.presence.providers if self.presence.heard_at else None,
             now=now,
         )
 
@@ -171,7 +174,16 @@ class ServiceMonitor:
         incident = draft(self.scope, alarm, self.aggregator.threshold(alarm.key, alarm.run_name), now)
         rate = self.learned.baseline.rate(alarm.key, alarm.run_name)
         healthy = rate.share if rate.runs >= _ENOUGH_RUNS and rate.share < incident.limit else 0.0
-        return replace(incident, healthy=healthy, trace_url=self._source.trace_url(incident.trace_id))
+        summary = " ".join(filter(None, (incident.summary, self._failover_account(alarm))))
+        return replace(incident, summary=summary, healthy=healthy, trace_url=self._source.trace_url(incident.trace_id))
+
+    def _failover_account(self, alarm: Alarm) -> str | None:
+        if alarm.measure.failure != MODEL_ERRORS.failure:
+            return None
+        # A backup's call that was made outside any run is a run of its own, and none of the alarm's.
+        since_onset = (run for run in self.aggregator.recent if (run.finished_at or 0) >= alarm.onset)
+        runs = dict.fromkeys([*alarm.runs, *since_onset])
+        return describe_failover((call for run in runs for call in run.backup_calls), alarm.key.target)
 
     def open(self, alarm: Alarm, now: float, by: str = "reknit") -> OpenIncident:
         """Open an incident for an alarm, and stop learning what is healthy."""
@@ -285,6 +297,8 @@ class ServiceMonitor:
         account = causes.account(alarm, suspects, symptom, self._since_last_cure())
         open_incident.change(confidence=account.confidence)
         open_incident.stage("diagnose", account.summary, now, account.evidence)
+        if failover := self._failover_account(alarm):
+            open_incident.stage("diagnose", failover, now)
         if symptom:
             open_incident.add_symptom(symptom, now)
         for other in causes.symptoms(alarm, self.aggregator.measures, self.aggregator.recent):

@@ -137,6 +137,7 @@ class Supervisor:
         """What `reknit status` should say of the agents and of this replica."""
         found = self.fleet.wrong_clocks(self.clock())
         found += self.fleet.missing_cures(self._cures_needed, self.clock())
+        found += self.fleet.missing_providers(self._providers_needed, self.clock())
         if not self.leading and self._lease_cache.snapshot.config not in ("", _digest(self.config)):
             found.append(f"The replica {self.name} has another configuration than the leader, {self.leader}.")
         return [*found, *self._detection_notes().warnings]
@@ -307,6 +308,11 @@ class Supervisor:
         entries = (entry for failure in self.config.rules(scope).failures.values() for entry in failure.cures)
         listed = {entry.name for entry in entries if entry.cure.applied_by == "guard"}
         return listed | self._lease_cache.cures_in_force(scope, self.clock())
+
+    def _providers_needed(self, scope: Scope) -> set[str]:
+        """Those that the cures in a scope's configuration name."""
+        entries = (entry for failure in self.config.rules(scope).failures.values() for entry in failure.cures)
+        return {provider for entry in entries if (provider := entry.cure.provider_named(entry.options.params()))}
 
     def _may_lead(self) -> bool:
         return self._election is None or self._election.held

@@ -91,6 +91,7 @@ class LeasePoller:
         return replace(
             self._identity,
             revision=self._revision,
+            providers=tuple(guard.settings.providers),
             applied=applied,
             runs_started=guard.runs_started,
             runs_open=guard.count_open_runs(),

@@ -17,6 +17,7 @@ GONE_AFTER: Final = 25.0  # a guard pulls at least every ten seconds
 _SKEW: Final = 30.0  # seconds; more than a slow request explains
 _MAX_OPEN_CALLS: Final = 10_000  # that wait for the leader's next turn
 _MAX_AGENTS: Final = 20_000
+_MAX_PROVIDERS: Final = 200  # of one service
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class Presence:
     clock_behind: float = 0.0  # the seconds by which the slowest of their clocks has been
     runs_started: int = 0  # by all of them, while this supervisor has been up
     cures: frozenset[str] = frozenset()  # that any of them has said it can apply
+    providers: frozenset[str] = frozenset()  # that any of them has declared
 
 
 class Fleet:
@@ -104,6 +106,21 @@ class Fleet:
                 )
         return warnings
 
+    def missing_providers(self, needed_by: Callable[[Scope], set[str]], now: float) -> list[str]:
+        """A warning for each version of a service whose guards do not declare a provider that its cures name."""
+        groups = Counter(
+            (Scope(agent.service, agent.environment), agent.version, agent.providers) for agent in self.agents(now)
+        )
+        warnings = []
+        for (scope, version, providers), count in groups.items():
+            if missing := needed_by(scope).difference(providers):
+                at_version = f" at version {version}" if version else ""
+                warnings.append(
+                    f"{counted(count, 'agent')} of {scope}{at_version} cannot be switched to "
+                    f"{' or '.join(sorted(missing))}, so runs there go without that cure. Add it to `providers` there."
+                )
+        return warnings
+
     def presence(self, scope: Scope) -> Presence:
         """What a service's guards have said of it."""
         return self._presence.get(scope) or Presence()
@@ -132,6 +149,7 @@ class Fleet:
             seen_at=now,
             applied=pull.applied,
             cures=pull.cures,
+            providers=pull.providers,
             runs_started=pull.runs_started,
             runs_open=pull.runs_open,
             clock_ahead=0.0 if pull.sent_at is None else round(pull.sent_at - now, 1),
@@ -184,6 +202,8 @@ def _after_pull(presence: Presence, pull: Pull, before: Agent | None, now: float
     if not presence.cures.issuperset(pull.cures):
         known = set(cures_applied_by("guard"))
         presence = replace(presence, cures=presence.cures | known.intersection(pull.cures))
+    if not presence.providers.issuperset(pull.providers) and len(presence.providers) < _MAX_PROVIDERS:
+        presence = replace(presence, providers=presence.providers.union(pull.providers[:_MAX_PROVIDERS]))
     if _open_runs(pull) and not pull.leaving:
         presence = replace(presence, busy_at=now, runs_open=presence.runs_open + _open_runs(pull))
     return presence

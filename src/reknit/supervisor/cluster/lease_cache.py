@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Final
 
+from reknit.cures import cure_named
 from reknit.protocol.leases import Lease, Pull, PullReply, Start
 from reknit.protocol.records import Scope
 from reknit.store.incidents import Incident
@@ -61,7 +62,7 @@ class LeaseCache:
         self._on_change = on_change
         self.snapshot = LeaseSnapshot()
         self._by_scope: dict[Scope, tuple[str, list[ScopedLease]]] = {}
-        self._cures: dict[str, str] = {}  # by lease id
+        self._leases: dict[str, Lease] = {}  # by id
 
     def update(self, snapshot: LeaseSnapshot) -> None:
         """Take a newer snapshot, and call `on_change` if its leases differ."""
@@ -69,7 +70,7 @@ class LeaseCache:
         self.snapshot = snapshot
         if snapshot.leases == before.leases:
             return
-        self._cures = {one.lease.id: one.lease.cure for one in snapshot.leases}
+        self._leases = {one.lease.id: one.lease for one in snapshot.leases}
         grouped: dict[Scope, list[ScopedLease]] = {}
         for scoped in snapshot.leases:
             grouped.setdefault(scoped.scope, []).append(scoped)
@@ -77,9 +78,9 @@ class LeaseCache:
         self._on_change()
 
     def reply_to(self, pull: Pull, now: float) -> PullReply:
-        """The leases in force for an agent: those of its scope whose cures it can apply."""
+        """The leases in force for an agent: those of its scope that it can apply."""
         revision, in_scope = self._by_scope.get(Scope(pull.service, pull.environment), ("none", []))
-        offered = [one for one in in_scope if one.expires_at > now and one.lease.cure in pull.cures]
+        offered = [one for one in in_scope if one.expires_at > now and _can_apply(pull, one.lease)]
         leases = tuple(replace(one.lease, seconds_left=one.expires_at - now) for one in offered)
         return PullReply(revision=revision, leases=leases)
 
@@ -90,17 +91,17 @@ class LeaseCache:
 
     def knows_leases_of(self, starts: Iterable[Start]) -> bool:
         """Whether it holds every lease that these runs began under."""
-        cures = self._cures
-        return all(lease_id in cures for start in starts for lease_id in start.holdouts)
+        leases = self._leases
+        return all(lease_id in leases for start in starts for lease_id in start.holdouts)
 
     def without_unlisted_cures(self, pull: Pull) -> Pull:
-        """A pull without its claims to leases whose cures the guard does not list.
+        """A pull without its claims to leases whose cures or providers the guard does not list.
 
         A guard takes any lease for applied, and a replica of an earlier release may have handed it one.
         """
-        cures = self._cures
+        leases = self._leases
         claimed = set(pull.applied).union(*(start.holdouts for start in pull.starts))
-        unlisted = {lease_id for lease_id in claimed if lease_id in cures and cures[lease_id] not in pull.cures}
+        unlisted = {lease_id for lease_id in claimed & leases.keys() if not _can_apply(pull, leases[lease_id])}
         if not unlisted:
             return pull
         starts = []
@@ -110,6 +111,11 @@ class LeaseCache:
                 starts.append(replace(start, holdouts=holdouts))
         applied = tuple(lease_id for lease_id in pull.applied if lease_id not in unlisted)
         return replace(pull, applied=applied, starts=tuple(starts))
+
+
+def _can_apply(pull: Pull, lease: Lease) -> bool:
+    """A guard of an earlier release lists no providers, and would send the other model to its own."""
+    return lease.cure in pull.cures and cure_named(lease.cure).provider_named(lease.params) in (None, *pull.providers)
 
 
 def _revision(leases: list[ScopedLease]) -> str:

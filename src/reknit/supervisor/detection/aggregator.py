@@ -167,7 +167,9 @@ class RunAggregator:
                 run.calls += 1
                 run.note_call(span, kind)
             if kind == names.MODEL_CALL and len(run.models) < _MAX_MODELS:
-                model = attributes.get(names.REQUEST_MODEL) or attributes.get(names.MODEL)
+                # A backup is an effect of its model's fault, and must not look like the cause.
+                sent = None if names.FAILOVER in attributes else attributes.get(names.REQUEST_MODEL)
+                model = sent or attributes.get(names.MODEL)
                 if model and model not in run.models:
                     run.models += (label(model),)
             if span.error and run.models_at_error is None:

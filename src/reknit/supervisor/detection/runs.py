@@ -10,10 +10,12 @@ from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 from reknit.store.incidents import Side
+from reknit.supervisor.detection.backup_calls import BackupCall
 
 SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
 _CONTENT: Final = 256  # characters; more than any name, or any value by which runs are contrasted
 _MAX_TARGETS: Final = 30  # of one run, whose last calls are kept
+_MAX_BACKUP_CALLS: Final = 20  # of one run, that are kept
 _RELEASE: Final = re.compile(r"(-\d{4}-\d\d-\d\d|-\d{8})$")  # the date by which a reply names a model's release
 
 
@@ -93,6 +95,7 @@ class ObservedRun:
     tallies: dict[Key, EventCount] = field(default_factory=dict)
     last_calls: dict[str, LastCall] = field(default_factory=dict)  # by target, such as "tool search"
     switch_ignored: bool | None = None  # a switched call was answered by the first model; None if no reply shows
+    backup_calls: tuple[BackupCall, ...] = ()
     shown: bool = False  # detection has seen some of its events
     scores: dict[str, float] = field(default_factory=dict)
     closing: Span | None = None
@@ -139,7 +142,10 @@ class ObservedRun:
         name = attributes.get(names.MODEL if is_model else names.TOOL)
         if name is None or attributes.get(names.BLAMELESS) in ("guard", "interrupt"):
             return
-        if is_model and (ignored := _switch_ignored(attributes)) is not None:
+        if is_model and names.FAILOVER in attributes:
+            if names.BLAMELESS not in attributes and len(self.backup_calls) < _MAX_BACKUP_CALLS:
+                self.backup_calls += (BackupCall.of(span),)
+        elif is_model and (ignored := _switch_ignored(attributes)) is not None:
             self.switch_ignored = ignored or bool(self.switch_ignored)
         target = f"{kind} {label(name)}"
         ended = span.start + span.duration

@@ -45,6 +45,7 @@ class Situation:
     incidents: Sequence[Incident]  # the open ones, and those of the last hour
     paused_by: str | None
     guard_cures: Collection[str]  # those that the service's guards can apply; none if it has no guard
+    guard_providers: Collection[str] | None = None  # those that they declare; None until one has been heard from
     now: float
 
     def applied_cures(self) -> Iterator[tuple[Incident, AppliedCure]]:
@@ -144,6 +145,9 @@ def check_safe(spec: CureSpec, incident: Incident, situation: Situation) -> None
     if spec.kind.applied_by == "guard" and spec.cure not in situation.guard_cures:
         why = "none of its guards can apply that" if situation.guard_cures else "no guard of it has been heard from"
         raise Refused(f"{spec.cure} needs a guard in {incident.service}, and {why}")
+    provider = spec.kind.provider_named(spec.params)
+    if provider is not None and situation.guard_providers is not None and provider not in situation.guard_providers:
+        raise Refused(f"{spec.cure} names the provider {provider}, which no guard of {incident.service} declares")
     try:
         check_ready(spec)
     except DeliveryError as error:
