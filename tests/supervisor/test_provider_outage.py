@@ -149,7 +149,6 @@ def test_an_agent_that_lacks_the_provider_is_left_out_of_the_trial(runner):
     )
     service.play(600, until=service.is_judged)
     judgement = service.cure().judgement
-    print(judgement)
     assert (judgement.verdict, judgement.treated.bad) == ("improved", 0)  # and not healed, as half the runs still fail
 
 
