@@ -26,8 +26,8 @@ from typing import Any
 import httpx2
 import openai
 
-ROUNDS = 15
-CALLS_A_ROUND = 40
+ROUNDS = 7
+CALLS_A_ROUND = 200  # about as many as one export takes when calls follow each other
 FIRST = "http://127.0.0.1:9/first"  # never connected to: the transport answers
 SPARE = "http://127.0.0.1:9/spare"
 PROMPTS = {"2 KB": 4, "100 KB": 200}  # messages of 500 characters
@@ -128,7 +128,7 @@ def measure_cost(peer_python: str | None) -> None:
             whole += 1e6 * (time.process_time() - began) / CALLS_A_ROUND
         state.guard = state.IDLE
         whole -= microseconds(lambda: spare.chat.completions.create(model="gpt-4.1", messages=prompt))
-        for _ in range(CALLS_A_ROUND):
+        for _ in range(CALLS_A_ROUND // 4):
             state.guard = state.IDLE
             bare = thread_time(lambda: spare.chat.completions.create(model="gpt-4.1", messages=prompt))
             state.guard = guard

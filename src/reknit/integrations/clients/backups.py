@@ -41,7 +41,8 @@ _KINDS: Final = {  # by the package and the name of a base class
 class ProviderClients:
     """One provider's clients: the sync one, the async one, or both."""
 
-    def __init__(self, library: str, by_kind: dict[bool, Any]) -> None:
+    def __init__(self, library: str, by_kind: dict[bool, Any], given: object) -> None:
+        self._given = given  # google-genai closes a client's connections when nothing refers to it
         self.library = library
         self._by_kind = by_kind
 
@@ -100,7 +101,7 @@ def _declare(name: object, given: object) -> DeclaredProvider:
     if len(libraries) > 1 or len(by_kind) < len(clients):
         raise ValueError(f"providers[{name!r}] takes one client, or a sync and an async one of the same library")
     library = libraries.pop()
-    return DeclaredProvider(name, ProviderClients(library, by_kind), _FORMATS[library])
+    return DeclaredProvider(name, ProviderClients(library, by_kind, clients), _FORMATS[library])
 
 
 def _counterpart(client: Any, library: str) -> Any:
