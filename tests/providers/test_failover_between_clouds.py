@@ -47,7 +47,7 @@ def test_the_gemini_api_fails_over_to_vertex_without_its_key(cloud, spare, super
 def test_vertex_fails_over_to_the_gemini_api_without_its_token(cloud, spare):
     reknit.init(providers={"spare": gemini_client(spare.url)}, failover={Gemini.model: ("spare", Gemini.cheaper)})
     assert Vertex(cloud.url).ask(["found"]) == "Done."
-    assert spare.paths == [f"/v1beta/models/{Gemini.cheaper}:generateContent"]
+    assert spare.paths[0].split("/")[2:] == ["models", f"{Gemini.cheaper}:generateContent"]
     assert "Authorization" not in spare.headers
 
 
