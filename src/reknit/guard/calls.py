@@ -153,7 +153,8 @@ class Call:
     def follow(self, identity: object) -> None:
         """Link to the attempt before, if this call repeats one that failed."""
         self._identity = identity
-        before = self.run.failed_calls.pop(identity, None)
+        failed_calls = self.run.failed_calls
+        before = failed_calls.pop(identity, None) if failed_calls else None
         if before is not None:
             self.span.add_link(before.get_span_context())
             self.span.attributes[ATTEMPT] = before.attributes.get(ATTEMPT, 1) + 1

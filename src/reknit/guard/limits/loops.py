@@ -65,10 +65,10 @@ def _as_json(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_as_json, order="deterministic").encode
 
 
-def _written(value: Any, *, by_identity: bool = False) -> bytes | None:
+def _written(value: Any, identity: int | None = None) -> bytes | None:
     try:
         if is_large(value):
-            value = sample(value), by_identity and id(value)
+            value = sample(value), identity
         return _encode(value)
     except Exception:  # an object that is not data, such as a connection
         return None
@@ -89,7 +89,7 @@ def identify(tool: str, arguments: Mapping[str, Any], *, read_only: bool = False
     aim = exact
     for name, value in arguments.items():
         # Two large values may differ only outside their samples, so each stands only for itself.
-        written = _written(value, by_identity=True) or b"<%x>" % id(value)
+        written = _written(value, id(value)) or b"<%x>" % id(value)
         part = hash((name, written))
         exact ^= part
         role = _role(name)

@@ -16,7 +16,8 @@ _DEEPEST: Final = 4  # wrappers around a result
 _MOST_MEMBERS: Final = 16  # of an object that only wraps a result
 
 _SAYS_ERROR: Final = re.compile(
-    r"(?:(?:\w+\.)*\w*(?:Error|Exception)|(?i:(?:an |tool |api |http |internal |server )?(?:error|exception)))"
+    r"(?:(?:\w++\.)*\w++(?:(?<=Error)|(?<=Exception))"  # a class's name, read without going back
+    r"|(?i:(?:an |tool |api |http |internal |server )?(?:error|exception)))"
     r"(?:\s*[:(]|\s*$| [45]\d\d\b|\s(?i:executing|calling|in|while|occurred)\b)"
     r"|Traceback \(most recent|Failed to "
     r"""|\{\s*["']error["']\s*:\s*(?:[Tt]rue|["'{][^"'}]|\{["']|\w+(?:Error|Exception)\()"""

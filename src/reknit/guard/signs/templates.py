@@ -63,9 +63,14 @@ class _Template:
         self.clauses = clauses
         self.varies = varies
         self.additions: _Common | None = None  # what its latest prompts have had in common besides
+        self._matched: Clauses | None = None  # the latest prompt that did, which is usually the next one too
 
     def matches(self, prompt: Clauses) -> bool:
-        return self.clauses <= prompt and (self.varies or not _adds_to(prompt, self.clauses))
+        if prompt is self._matched:
+            return True
+        if self.clauses <= prompt and (self.varies or not _adds_to(prompt, self.clauses)):
+            self._matched = prompt
+        return prompt is self._matched
 
 
 class Templates:

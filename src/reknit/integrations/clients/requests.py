@@ -225,10 +225,10 @@ class _Attempts:
 
     def _own_options(self, wire: WireRequest) -> Any:
         options = self._options
-        if options.headers:  # the client takes out the one that asks for a raw response, and the next try needs it
+        # The client takes out the header that asks for a raw response, and the next try needs it.
+        if options.headers or wire is not self._request:
             options = copy(options)
         if wire is not self._request:
-            options = copy(options)
             options.json_data = wire.body
             options.extra_json = None
         if wire.path != self._request.path:
