@@ -31,6 +31,13 @@ COMPLETION = json.dumps(
     }
 ).encode()
 ROUNDS = 3
+CASES = {
+    "With loop stopping and the span": ", no budget",
+    "The same under a budget": "",
+    "In a 1,000-step run": ", long run",
+    "With a 100 KB prompt": ", 100 KB",
+    "Mean CPU of all threads, with export": ", CPU",
+}
 Timed = Callable[[], object]
 
 
@@ -59,13 +66,14 @@ class Sink(BaseHTTPRequestHandler):
         pass
 
 
-def added(bare: Timed, guarded: Timed, *, runs: int, steps: int) -> float:
+def added(bare: Timed, guarded: Timed, *, runs: int, steps: int, budgeted: bool = True) -> float:
     """The difference of the medians in microseconds, with the two taking turns so that noise falls on both."""
     import reknit
 
     times: dict[Timed, list[float]] = {bare: [], guarded: []}
+    budget = reknit.Budget(usd=1e6, steps=10**6) if budgeted else None
     for _ in range(runs):
-        with reknit.run("answer", session="chat", budget=reknit.Budget(usd=1e6, steps=10**6)):
+        with reknit.run("answer", session="chat", budget=budget):
             for _ in range(steps):
                 for call, taken in times.items():
                     start = time.perf_counter()
@@ -113,6 +121,7 @@ def overhead() -> dict[str, float]:
     small = calls("What depth did the survey record?")
     for kind, pair in small.items():
         found[kind] = added(*pair, runs=300, steps=10)
+        found[f"{kind}, no budget"] = added(*pair, runs=100, steps=10, budgeted=False)
         found[f"{kind}, long run"] = added(*pair, runs=2, steps=1000)
     found["model, 100 KB"] = added(*calls("word " * 20_000)["model"], runs=50, steps=10)
     reknit.shutdown()  # or the export of the spans above would be charged to the first bare call below
@@ -184,12 +193,13 @@ def memory() -> dict[str, float]:
 
 
 def import_time() -> dict[str, float]:
-    start = time.perf_counter()
+    """Milliseconds of processor time."""
+    start = time.process_time()
     import reknit
 
-    imported = time.perf_counter()
+    imported = time.process_time()
     reknit.init(service="benchmark")
-    return {"import": 1e3 * (imported - start), "init": 1e3 * (time.perf_counter() - imported)}
+    return {"import": 1e3 * (imported - start), "init": 1e3 * (time.process_time() - imported)}
 
 
 def main() -> None:
@@ -208,40 +218,32 @@ def main() -> None:
     if baseline := os.environ.get("BASELINE_PYTHON"):
         versions["The baseline"] = baseline
     figures = {}
-    for part in ("overhead", "in_langchain"):
+    for part in ("overhead", "in_langchain", "import_time"):
         rounds = [[measure(python, "guard", part) for python in versions.values()] for _ in range(ROUNDS)]
         for version, taken in zip(versions, zip(*rounds, strict=True), strict=True):
             figures[version, part] = {key: median(one[key] for one in taken) for key in taken[0]}
-    ours = figures["Reknit", "overhead"]
-    print("| Added to each call, median | Tool call | Model call |\n|---|---|---|")
-    print(f"| Reknit, with budgets, loop stopping and the span | {ours['tool']:.0f} µs | {ours['model']:.0f} µs |")
+    print("| Added to each call, median | Version | Tool call | Model call |\n|---|---|---|---|")
+    for label, suffix in CASES.items():
+        for version in versions:
+            times = [figures[version, "overhead"].get(kind + suffix) for kind in ("tool", "model")]
+            print(f"| {label} | {version} |", *("|" if one is None else f"{one:.0f} µs |" for one in times))
     if python := os.environ.get("PEERS_PYTHON"):
         peers = measure(python, "guard_peers", url)
 
         def beside(peer: str, kind: str) -> str:
-            return f"{peers[peer]:,.0f} µs ({peers[peer] / ours[kind]:.1f} times)"
+            return f"{peers[peer]:,.0f} µs ({peers[peer] / figures['Reknit', 'overhead'][kind]:.1f} times)"
 
         middleware = f"{beside('langchain tool', 'tool')} | {beside('langchain model', 'model')}"
-        print(f"| LangChain's limit, retry and fallback middleware | {middleware} |")
-        print(f"| LiteLLM's Router | | {beside('litellm', 'model')} |")
-    print(f"| Reknit, in a 1,000-step run | {ours['tool, long run']:.0f} µs | {ours['model, long run']:.0f} µs |")
-    print(f"| Reknit, with a 100 KB prompt | | {ours['model, 100 KB']:.0f} µs |")
-    print(
-        f"| Reknit, mean CPU of all threads, with export | {ours['tool, CPU']:.0f} µs | {ours['model, CPU']:.0f} µs |"
-    )
-    if baseline:
-        theirs = figures["The baseline", "overhead"]
-        print(f"| The baseline | {theirs['tool']:.0f} µs | {theirs['model']:.0f} µs |")
-        print(f"| The baseline, with export | {theirs['tool, CPU']:.0f} µs | {theirs['model, CPU']:.0f} µs |")
+        print(f"| Limit, retry and fallback middleware | LangChain | {middleware} |")
+        print(f"| The Router | LiteLLM | | {beside('litellm', 'model')} |")
 
     print("\n| Inside LangChain, CPU | A tool call | A turn | The tool middleware, a turn |\n|---|---|---|---|")
     for version in versions:
         print(f"| {version} |", *(f"{taken:.0f} µs |" for taken in figures[version, "in_langchain"].values()))
 
-    starts = [measure(sys.executable, "guard", "import_time") for _ in range(5)]
-    print("\n| Start | Median |\n|---|---|")
-    for key, label in (("import", "`import reknit`"), ("init", "`reknit.init()`")):
-        print(f"| {label} | {median(start[key] for start in starts):.0f} ms |")
+    print("\n| Start, CPU | `import reknit` | `reknit.init()` |\n|---|---|---|")
+    for version in versions:
+        print(f"| {version} |", *(f"{taken:.0f} ms |" for taken in figures[version, "import_time"].values()))
     if "--quick" not in sys.argv:
         print("\n| After | Resident memory |\n|---|---|")
         for label, size in measure(sys.executable, "guard", "memory").items():

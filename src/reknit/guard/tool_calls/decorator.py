@@ -77,8 +77,11 @@ def decorate(
         guarded = gate.begin(label, named(args, kwargs), options, None, owner() if owner else None)
         if guarded is None:
             return function(*args, **kwargs)
-        with guarded:
+        try:
             result = _invoke(guarded, function, args, kwargs)
+        except BaseException as error:
+            guarded.fail(error)
+            raise
         guarded.end(result)
         return result
 
