@@ -406,3 +406,15 @@ def test_a_single_input_is_weighed_and_counted(path, body, response):
     else:
         assert trim(format, body, 200) is body
         assert "vectors" in format.model_obstacle(request, "second")
+
+
+def test_tools_that_are_changed_in_place_are_counted_afresh():
+    chat = FORMATS["chat"]
+    function = {"name": "find", "description": ""}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"type": "function", "function": function}]}
+    before = chat.prompt_tokens(body)
+    assert chat.prompt_tokens(body) == before
+    function["description"] = "word" * 100
+    assert chat.prompt_tokens(body) == before + 100
+    function["default"] = object()  # no longer JSON
+    assert chat.prompt_tokens(body) == before + 101

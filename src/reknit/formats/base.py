@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
+import msgspec
+
 from reknit.formats import faults, overflow
 from reknit.formats.answers import Answer
 from reknit.formats.members import plain
@@ -20,6 +22,10 @@ EMBEDDING: Final = "embeddings"
 
 _MOST_PARTS: Final = 5_000_000
 _MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
+_TOOLS_KEYS: Final = ("tools", "toolConfig")
+_MOST_TOOL_SETS: Final = 1024
+
+_counted_tools: dict[tuple[str, int], int] = {}  # tokens, by the format and a hash of the tools
 
 
 class WireRequest(NamedTuple):
@@ -155,7 +161,25 @@ class WireFormat(ABC):
         """The estimated size of the prompt. Where no history is found, any member may be prompt, so all count."""
         if not self.history(body):
             return self.tokens_in(list(body.values())) + len(body)
-        return sum([self.tokens_in(body[key]) for key in self.prompt_keys if key in body])
+        tokens = 0
+        for key in self.prompt_keys:
+            if key in body:
+                tokens += self._tokens_in_tools(body[key]) if key in _TOOLS_KEYS else self.tokens_in(body[key])
+        return tokens
+
+    def _tokens_in_tools(self, tools: Any) -> int:
+        """An agent sends the same tools with every call, and to recognise them takes a tenth as long as to count."""
+        try:
+            key = (self.name, hash(msgspec.json.encode(tools)))
+        except (TypeError, ValueError):  # they are not plain JSON
+            return self.tokens_in(tools)
+        tokens = _counted_tools.get(key)
+        if tokens is None:
+            if len(_counted_tools) >= _MOST_TOOL_SETS:
+                _counted_tools.clear()
+            tokens = self.tokens_in(tools)
+            _counted_tools[key] = tokens
+        return tokens
 
     # The history
 

@@ -42,6 +42,7 @@ _SETTINGS: Final = frozenset(
         *("output_config",),
     }
 )
+_NOT_DEFINING: Final = frozenset({"authorization", "headers", "cache_control"})  # members of a tool
 _SYSTEM_ROLES: Final = ("system", "developer")
 _THOUGHTS: Final = ("thinking", "redacted_thinking", "reasoning")
 
@@ -74,7 +75,7 @@ class RoleContentFormat(WireFormat):
         tools = body.get("tools")
         if not tools or not isinstance(tools, list | tuple):
             return []
-        kinds = [members_of(tool).get("type") for tool in tools]
+        kinds = [kind for tool in tools if (kind := members_of(tool).get("type")) != "function"]
         return [kind for kind in kinds if isinstance(kind, str) and kind.startswith(_HOSTED_TOOLS)]
 
     def is_media(self, part: dict[str, Any]) -> bool:
@@ -91,7 +92,9 @@ class RoleContentFormat(WireFormat):
         history = self.history(body)
         if isinstance(history, str):
             return [_from_user(history)]
-        return [plain(message) for message in history] if isinstance(history, list | tuple) else []
+        if not isinstance(history, list | tuple):
+            return []
+        return [message if type(message) is dict else plain(message) for message in history]
 
     def with_messages(self, body: Body, messages: list[Any]) -> Body:
         """The body with another history. A bare string stays one."""
@@ -196,7 +199,8 @@ class RoleContentFormat(WireFormat):
         tools = body.get("tools") or body.get("functions")
         if not isinstance(tools, list | tuple):
             return []
-        return [without(members_of(tool), "authorization", "headers", "cache_control") for tool in tools]
+        definitions = map(members_of, tools)
+        return [tool if _NOT_DEFINING.isdisjoint(tool) else without(tool, *_NOT_DEFINING) for tool in definitions]
 
     def settings(self, body: Body) -> Mapping[str, Any]:
         """The members that set sampling, reasoning, the cap and the answer's form."""

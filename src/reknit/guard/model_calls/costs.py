@@ -138,9 +138,8 @@ def learn_density(request: OutgoingRequest, usage: Usage) -> None:
     """Correct later estimates by the provider's count. Tables and code take far more tokens than prose."""
     if usage.estimated or usage.parts or usage.input < _SMALLEST_SAMPLE:
         return
-    body = request.wire.body
     estimate = estimated_usage(request, 0).input
-    if estimate < _SMALLEST_SAMPLE or request.format.held_by_provider(body) or request.format.hosted_tools(body):
+    if estimate < _SMALLEST_SAMPLE:
         return
     known = request.guard.density
     if request.model not in known and len(known) >= _MOST_MODELS:
@@ -148,5 +147,8 @@ def learn_density(request: OutgoingRequest, usage: Usage) -> None:
     seen = min(usage.input / estimate, _DENSEST)
     before = known.get(request.model, 1.0)
     # It moves in steps, and reluctantly downwards, since each move shifts a trim's cut and so empties the cache.
-    if seen > before or seen <= before - 0.5:
+    if before - 0.5 < seen <= before:
+        return
+    body = request.wire.body
+    if not (request.format.held_by_provider(body) or request.format.hosted_tools(body)):
         known[request.model] = max(ceil(4 * seen) / 4, 1.0)
