@@ -10,7 +10,7 @@ from testkit.gateway.provider import ANSWER
 from testkit.gateway.serving import KEYS, TOKEN
 from tests.gateway import agents
 from tests.gateway.agents import CHAT, hello
-from tests.guard.fakes import chunk, event
+from tests.guard.fakes import chunk, event, lease
 
 BACKUPS = {"gpt-4o": ["spare", "gpt-4.1"], "gemini-2.5-flash": ["spare", "gemini-2.5-pro"]}
 
@@ -62,3 +62,9 @@ def test_history_that_the_provider_holds_cannot_move_and_the_error_says_so(start
     reply = gateway.http.post("/support/main/responses", json=body)
     assert (reply.status_code, gateway.spare.received) == (500, [])
     assert "cannot move" in reply.headers["Reknit-Failover"]
+
+
+def test_a_lease_switches_to_a_declared_provider(gateway):
+    gateway.leases = [lease("switch_model", models={"gpt-4o": "gpt-4.1"}, provider="spare")]
+    assert agents.chat(gateway, False) == ANSWER
+    assert (len(gateway.provider.received), len(gateway.spare.received)) == (0, 2)
