@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import multiprocessing
 import queue
@@ -474,10 +475,47 @@ def test_a_worker_leaves_a_run_that_queued_nothing(limited):
     assert booked == [300, 900]
 
 
+def test_a_thread_that_no_run_started_serves_a_limited_runs_jobs_under_its_limits(limited):
+    jobs = queue.Queue()
+
+    def serve():
+        for price in iter(jobs.get, None):
+            attempt(price)
+
+    worker = start_thread(serve)
+    with contextlib.suppress(reknit.ReknitError), limited():
+        jobs.put(300)
+        jobs.put(1200)
+    jobs.put(900)
+    jobs.put(None)
+    worker.join()
+    assert booked == [300, 900]
+
+
+def test_a_handler_that_reads_a_runs_results_is_not_bound(limited):
+    results = queue.Queue()
+    with limited():
+        results.put(attempt())
+
+    def handle():
+        results.get()
+        attempt(900)
+
+    in_thread(lambda: handle())
+    assert booked == [300, 900]
+
+
 def test_a_simple_queue_is_still_one():
     assert isinstance(ThreadPoolExecutor(1)._work_queue, queue.SimpleQueue)
     with pytest.raises(queue.Empty):
         queue.SimpleQueue[int]().get_nowait()
+
+
+def test_a_queue_that_a_run_has_used_can_be_copied(limited):
+    jobs = asyncio.Queue()
+    with limited():
+        jobs.put_nowait(1)
+    assert copy.deepcopy(jobs).get_nowait() == 1
 
 
 def test_so_does_a_task(limited):

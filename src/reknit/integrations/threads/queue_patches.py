@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import wraps
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Final
 from weakref import WeakSet
 
@@ -33,6 +33,9 @@ class _Jobs:
         self.lock = threading.RLock()
         self.takers: WeakSet[object] = WeakSet()
         self.workers: WeakSet[object] = WeakSet()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Jobs, ()  # so that the user's queue can still be copied
 
     def forget(self, item: object, *, latest: bool = False) -> Handoff | None:
         """Remove an item's origin, and give it."""
@@ -114,13 +117,13 @@ def _get(original: Callable[..., Any], stack: type | tuple[()]) -> Callable[...,
         item = original(self, *args, **kwargs)
         jobs = jobs or vars(self).get(_ATTRIBUTE)
         if jobs is not None:
-            _take(jobs, item)
+            _take(jobs, item, sys._getframe(1))
         return item
 
     return get
 
 
-def _take(jobs: _Jobs, item: object) -> None:
+def _take(jobs: _Jobs, item: object, taker: FrameType) -> None:
     caller = task_or_thread()
     with jobs.lock:
         origin = jobs.forget(item)
@@ -130,7 +133,7 @@ def _take(jobs: _Jobs, item: object) -> None:
         return
     if frame is not None and frame.run.opener == id(caller) and frame.run.ended is None:
         return
-    if caller in jobs.workers or _serves_others(frame, origin):
+    if caller in jobs.workers or _serves_others(frame, origin) or _is_standing_worker(frame, origin, taker):
         jobs.workers.add(caller)
         origin.adopt()
 
@@ -139,6 +142,18 @@ def _serves_others(own: Frame | None, origin: Handoff) -> bool:
     if own is None or origin is _UNRECORDED:
         return False
     return own.run.ended is not None or (origin.frame is not None and origin.frame.run is own.run)
+
+
+def _is_standing_worker(own: Frame | None, origin: Handoff, taker: FrameType) -> bool:
+    """Whether a thread that no run started takes a limited run's job, in the very function that it was started with.
+
+    A request's handler that reads a run's results is deeper in its thread, and must not be bound.
+    """
+    if own is not None or origin.frame is None or not origin.frame.limits:
+        return False
+    if taker.f_globals.get("__name__") == "queue" and taker.f_back is not None:  # `get_nowait`
+        taker = taker.f_back
+    return taker.f_back is not None and taker.f_back.f_globals.get("__name__") == "threading"
 
 
 def _is_fork(frame: Frame | None) -> bool:
