@@ -206,3 +206,10 @@ def test_it_tells_the_parts_of_a_prompt_apart(format):
     assert 100 < sizes[signs.HISTORY_TOKENS] < 250
     assert 0 < sizes[signs.TOOLS_TOKENS] < 30
     assert list(format.settings(body).values()) == [50]
+
+
+def test_it_names_no_tool_that_the_request_does_not_declare(format):
+    sample = SAMPLES[format.name]
+    body = sample.request([sample.user("q"), *sample.tool_turn("1", LONG)]).body
+    sizes = prompts.sizes(prompts.PromptParts(format, body))
+    assert sizes[signs.RESULTS_BY_TOOL] == f"other={sizes[signs.RESULTS_TOKENS]}"

@@ -26,7 +26,11 @@ _ENTERING: Final = frozenset({"__enter__", "__aenter__", "enter_context", "enter
 _FIXTURE_RUNNERS: Final = frozenset(
     {"_pytest", "pluggy", "pytest_asyncio", "behave", "litestar", "dishka", "taskiq_dependencies"}
 )
-_FRAME_ATTRIBUTES: Final = {GeneratorType: "gi_frame", AsyncGeneratorType: "ag_frame", CoroutineType: "cr_frame"}
+_FRAME_ATTRIBUTES: Final[dict[type, str]] = {
+    GeneratorType: "gi_frame",
+    AsyncGeneratorType: "ag_frame",
+    CoroutineType: "cr_frame",
+}
 _SUSPENDS_ITS_BLOCK: Final = "reknit.guard.generators"
 
 

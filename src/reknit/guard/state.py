@@ -88,7 +88,6 @@ class GuardState:
         self.clock = clock
         self.on = settings.mode != "off"
         self.acts = settings.mode == "enforce"
-        self.exports = True  # unless OpenTelemetry is switched off
         self.standalone = False  # a `reknit.Guard` holds it, so its runs stay its own whatever the default guard is
         self.declared: dict[str, ToolOptions] = {}  # by its own `tool` decorator
         self.open_runs: dict[RunState, None] = {}

@@ -18,6 +18,7 @@ from reknit.protocol.tokens import find_token
 KEY_VARIABLE: Final = "REKNIT_FINGERPRINT_KEY"
 _MOST_TOOLS_NAMED: Final = 8
 _LONGEST_NAME: Final = 64
+_UNDECLARED: Final = "other"
 _MOST_TOOL_SETS: Final = 32
 
 
@@ -116,7 +117,19 @@ def sizes(prompt: PromptParts) -> dict[str, Any]:
         signs.RESULTS_TOKENS: results,
     }
     if by_tool:
-        largest = sorted(by_tool.items(), key=itemgetter(1), reverse=True)[:_MOST_TOOLS_NAMED]
+        largest = sorted(_by_declared_tool(prompt, by_tool).items(), key=itemgetter(1), reverse=True)[
+            :_MOST_TOOLS_NAMED
+        ]
         named = ",".join(f"{tool[:_LONGEST_NAME]}={tokens}" for tool, tokens in largest)
         found[signs.RESULTS_BY_TOOL] = named.encode(errors="replace").decode()
     return found
+
+
+def _by_declared_tool(prompt: PromptParts, by_tool: dict[str, int]) -> dict[str, int]:
+    """A name that the request does not declare was written by a model, and may hold a user's words."""
+    has_tools = bool(prompt.format.tool_definitions(prompt.body))
+    declared: dict[str, int] = {}
+    for tool, tokens in by_tool.items():
+        name = tool if has_tools and prompt.format.tool_schema(prompt.body, tool) is not None else _UNDECLARED
+        declared[name] = declared.get(name, 0) + tokens
+    return declared
