@@ -127,9 +127,8 @@ def sizes(prompt: PromptParts) -> dict[str, Any]:
 
 def _by_declared_tool(prompt: PromptParts, by_tool: dict[str, int]) -> dict[str, int]:
     """A name that the request does not declare was written by a model, and may hold a user's words."""
-    has_tools = bool(prompt.format.tool_definitions(prompt.body))
     declared: dict[str, int] = {}
     for tool, tokens in by_tool.items():
-        name = tool if has_tools and prompt.format.tool_schema(prompt.body, tool) is not None else _UNDECLARED
+        name = tool if prompt.format.tool_schema(prompt.body, tool) else _UNDECLARED
         declared[name] = declared.get(name, 0) + tokens
     return declared
