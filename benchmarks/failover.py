@@ -151,7 +151,7 @@ def measure_cost(peer_python: str | None) -> None:
             router = median(taken for taken, _ in theirs[1:])
             tried = sum(calls for _, calls in theirs[1:])
             print(
-                f"  the Router adds {router:,.0f} µs, {router / whole:.0f} times that; it tried the first {tried} times"
+                f"  the Router adds {router:,.0f} µs, {router / whole:.1f} times that; it tried the first {tried} times"
             )
     reknit.shutdown()
     if peer is not None:
