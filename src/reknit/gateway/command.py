@@ -96,10 +96,12 @@ async def _run(command: Sequence[str], proxy: Proxy, prefix: str) -> int:
     listener = listen("127.0.0.1", 0)
     base = f"http://127.0.0.1:{listener.getsockname()[1]}/{prefix}"
     async with serving(proxy, listener):
+        # First, or an early signal would leave the command running. The loop calls them only once `child` is set.
+        for name in () if sys.platform == "win32" else _PASSED_ON:
+            number = signal.Signals[name]
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command is to inherit
+                asyncio.get_running_loop().add_signal_handler(number, lambda one: _pass_on(child, one), name)
         child = subprocess.Popen(command, env=_environment(base), close_fds=False)  # ours are not inherited anyway
-        if sys.platform != "win32":
-            for name in _PASSED_ON:
-                asyncio.get_running_loop().add_signal_handler(signal.Signals[name], _pass_on, child, name)
         return await asyncio.to_thread(child.wait)
 
 
