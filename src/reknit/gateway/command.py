@@ -96,6 +96,7 @@ async def _run(command: Sequence[str], proxy: Proxy, prefix: str) -> int:
     listener = listen("127.0.0.1", 0)
     base = f"http://127.0.0.1:{listener.getsockname()[1]}/{prefix}"
     async with serving(proxy, listener):
+        child: subprocess.Popen[bytes]
         # First, or an early signal would leave the command running. The loop calls them only once `child` is set.
         for name in () if sys.platform == "win32" else _PASSED_ON:
             number = signal.Signals[name]
