@@ -40,7 +40,7 @@ class Marking(httpx2.HTTPTransport):
             return super().handle_request(request)
         body = json.loads(request.content)
         for spec in (one["spec"] for one in body["compositeQuery"]["queries"] if one["type"] == "builder_query"):
-            if re.fullmatch(r"trace_id = '\w+'", spec.get("filter", {}).get("expression", "")):
+            if re.fullmatch(r"span.trace_id = '\w+' AND \([^()]*\)", spec.get("filter", {}).get("expression", "")):
                 continue  # the supervisor's own spans, which carry no mark
             own = f"{'' if spec['signal'] == 'metrics' else 'resource.'}{MARK} = '{self.mark}'"
             spec["filter"] = {"expression": f"{own} AND ({spec['filter']['expression']})" if "filter" in spec else own}

@@ -159,7 +159,7 @@ def test_a_graphs_interrupt_is_no_failure(fields):
         ({"output.value": '{"content": [], "isError": true}'}, True),
         ({"traceloop.entity.output": "{'isError': True}"}, True),
         ({"gen_ai.tool.call.result": {"isError": True}}, True),
-        ({"output.value": '{"content": [], "isError": false}'}, False),
+        ({"output.value": '{"content": [{"text": "Found."}], "isError": false}'}, False),
         ({"output.value": json.dumps({"content": [{"text": '{"isError": true}'}]})}, False),
     ],
 )

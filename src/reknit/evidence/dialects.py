@@ -129,7 +129,7 @@ ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
             "ai.usage.cachedInputTokens",
         ),
         names.CACHE_WRITE_TOKENS: (
-            "gen_ai.usage.cache_write.input_tokens",
+            "gen_ai.usage.cache_creation.input_tokens",
             "gen_ai.usage.cache_creation_input_tokens",
             "gen_ai.usage.cache_write_input_tokens",
             "gen_ai.usage.details.cache_write_tokens",

@@ -54,7 +54,7 @@ RESPONSE_MODEL: Final = "gen_ai.response.model"
 INPUT_TOKENS: Final = "gen_ai.usage.input_tokens"  # cached ones included
 OUTPUT_TOKENS: Final = "gen_ai.usage.output_tokens"  # reasoning ones included
 CACHE_READ_TOKENS: Final = "gen_ai.usage.cache_read.input_tokens"
-CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_creation.input_tokens"
+CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_write.input_tokens"
 COST: Final = "gen_ai.usage.cost_usd"  # absent when unknown
 ESTIMATED: Final = "reknit.usage.estimated"
 

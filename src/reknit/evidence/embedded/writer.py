@@ -183,5 +183,5 @@ def _digest(record: bytes) -> bytes:
 def _listed_at(run: RunTotals, now: float) -> float | None:
     """Where a run stands in lists. One from a clock that is far ahead would otherwise head them until that time."""
     if run.started_at is not None and run.started_at > now + _MAX_CLOCK_AHEAD_SECONDS:
-        return now
+        return now + min((run.started_at - now) / 1e6, 60)  # which keeps the order of those that came together
     return run.started_at
