@@ -1,7 +1,7 @@
 """An alarm is about a change: what must raise one, and what must not."""
 
 from dataclasses import replace
-from itertools import count, permutations
+from itertools import count, permutations, repeat
 from math import exp
 
 import msgspec
@@ -16,7 +16,7 @@ from testkit.simulated import behaviours as agent
 from testkit.simulated import scenarios
 from testkit.simulated.world import SERVICE, Call, Ending, World
 from testkit.telemetry import guarded_run
-from tests.supervisor.worlds import opened, sick
+from tests.supervisor.worlds import judged, opened, sick
 
 CANCELLED = {names.BLAMELESS: signs.CANCELLED, signs.ENDING: signs.CANCELLED}
 ABANDONED = {names.BLAMELESS: signs.CANCELLED, signs.ENDING: signs.ABANDONED}
@@ -173,6 +173,18 @@ def test_run_names_that_differ_by_an_id_are_learned_as_one():
     world.run_name = lambda: f"GET /orders/{next(numbers)}"
     world.warm_up().fault = True
     assert opened(world, 20).failure == "slow_calls"
+
+
+@pytest.mark.parametrize(("ids", "target"), [(count(1000), "order #"), (repeat(2024), "order 2024")])
+def test_runs_whose_names_differ_by_an_id_are_one_target_of_an_alarm_and_its_cure(ids, target):
+    def behave(world, cures):
+        return Ending(models=[Call()], cost=0.1 if world.fault and not cures else 0.01)
+
+    world = World(behave, agent.CHEAPER)
+    world.run_name = lambda: f"order {next(ids)}"
+    world.warm_up().fault = True
+    incident = judged(world)
+    assert (incident.failure, incident.target, incident.verdict) == ("cost_spike", target, "healed")
 
 
 @pytest.mark.parametrize("healthy_runs", [12, 40, 95])

@@ -1,6 +1,7 @@
 """A verdict is about what users got: a cure that moves the failure elsewhere is not `healed`."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -223,3 +224,39 @@ def test_healed_is_withdrawn_when_answers_go_bad_under_a_total_outage():
     world = sick(behave, agent.live("model_errors", agent.SWITCH))
     [applied] = judged(world, count=2).treatments
     assert (world.verdicts, applied.earlier_trials[0].verdict) == (["healed", "failed"], "healed")
+
+
+def search_with_fallback(is_empty, fault=0.5):
+    def behave(world, cures):
+        if not cures:
+            failed = world.fault and world.chance(fault)
+            return Ending(tools=[Call(failed, attributes={} if failed else {signs.RESULT: signs.OK})], failed=failed)
+        result = signs.EMPTY if is_empty(world) else signs.OK
+        return Ending(tools=[Call(short_circuit=names.FALLBACK, attributes={signs.RESULT: result})])
+
+    return behave
+
+
+@pytest.mark.parametrize(("is_empty", "verdict"), [(False, "healed"), (True, "harmful")])
+def test_runs_whose_names_hold_ids_are_judged(is_empty, verdict):
+    numbers = count(1000)
+    world = World(search_with_fallback(lambda world: is_empty), agent.CIRCUIT)
+    world.run_name = lambda: f"order {next(numbers)}"
+    world.warm_up().fault = True
+    assert judged(world).verdict == verdict
+
+
+def test_a_run_name_that_first_comes_under_the_cure_is_measured_too():
+    world = sick(search_with_fallback(lambda world: world.run_name() == "report"))
+    assert judged(world).verdict == "healed"
+    world.run_name = lambda: "report"
+    assert world.run(300, until=lambda: "harmful" in world.verdicts)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("empty", [0, 0.5])
+def test_a_fault_that_was_there_from_the_first_run_is_not_the_healthy_level(empty, seed):
+    world = World(search_with_fallback(lambda world: world.chance(empty)), agent.CIRCUIT, seed=seed)
+    world.fault = True
+    judged(world)
+    assert ("healed" in world.verdicts) == (not empty)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Final, Literal
 
+from reknit.protocol.run_names import without_ids
+
 TargetKind = Literal["tool", "model", "run", "session", "score", "service"]
 
 # What a guard can apply if its pull lists no cures. This is part of the wire format, so it never grows.
@@ -39,7 +41,7 @@ class Lease:
     def covers(self, run_name: str | None, session: str | None) -> bool:
         """Whether a run is in the lease's scope, on either side."""
         if self.target_kind == "run":
-            return run_name == self.target
+            return run_name is not None and self.target in (run_name, without_ids(run_name))
         return self.target_kind != "session" or session == self.target
 
 

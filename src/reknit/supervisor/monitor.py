@@ -23,6 +23,7 @@ from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.detector import Detector
 from reknit.supervisor.detection.look_back import LOOK_BACK
 from reknit.supervisor.detection.runs import Key, ObservedRun
+from reknit.supervisor.detection.served import unlearn_fault
 from reknit.supervisor.detection.silence import ReportingRate, SilenceDetector
 from reknit.supervisor.diagnosis import causes
 from reknit.supervisor.incidents import policy
@@ -204,6 +205,7 @@ class ServiceMonitor:
 
     def _freeze(self, alarm: Alarm) -> None:
         self.learned.baseline.freeze(alarm.onset)
+        unlearn_fault(alarm.key, alarm.measure.limit, self.aggregator.recent, self.learned.baseline)
         self._work.remember(memory_key(self.scope), self.learned)
 
     def _observe(self, observation: Observation, now: float) -> None:

@@ -13,7 +13,9 @@ from reknit.measures.definitions import Measure
 from reknit.protocol import names
 from reknit.protocol.leases import OpenCall
 from reknit.protocol.records import Log, Span
+from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.baseline import (
+    MAX_SERIES,
     SCORE_DELAYS,
     Baseline,
     duration_series,
@@ -66,6 +68,7 @@ class RunAggregator:
         self.history_at = 0.0  # when a record last arrived too late to count
         self.cut_at = 0.0  # when a run last called more tools and models than are counted
         self._sessions = Counter[str]()  # of the recent runs
+        self._run_targets: dict[str, str] = {}  # by run name without its ids
         self._endings = 0
         self._tallies = 0
         compiled = [compile_measure(measure) for measure in measures]
@@ -132,7 +135,8 @@ class RunAggregator:
     def run_timeout(self, run_name: str) -> float:
         """How long a run may take before it is overdue."""
         healthy = self.baseline.get(duration_series(run_name))
-        durations = sorted(run.closing.duration for run in self.recent if run.closing and run.name == run_name)
+        alike = (run for run in self.recent if without_ids(run.name) == without_ids(run_name))
+        durations = sorted(run.closing.duration for run in alike if run.closing)
         lately = durations[int(0.99 * len(durations))] if durations else 0.0
         return max(10.0, 3 * max(lately, healthy.p99), min(1.2 * healthy.most, 1800.0))
 
@@ -313,7 +317,10 @@ class RunAggregator:
             self._tally(run, compile_measure(self.measures[measure_id]), span, now)
 
     def _tally(self, run: ObservedRun, one: CompiledMeasure, record: Span | Log, now: float) -> None:
-        key, series = one.stream(str(one.target(record)), run.name)
+        target = str(one.target(record))
+        if one.measure.target_key == names.RUN_NAME:
+            target = self._run_target(label(target))
+        key, series = one.stream(target, run.name)
         bad = self._is_too_large(one, record, series, now) if one.size else one.bad(record)
         if bad is None or (one.size and record.span_id in run.counted_open):
             return
@@ -321,6 +328,15 @@ class RunAggregator:
             run.span_id = record.span_id
         if tally := self._tally_of(run, key, one, now):
             tally.add(bad, one.stopped(record))
+
+    def _run_target(self, run_name: str) -> str:
+        """A run's target. Names that differ by an id share one, while `report 2024` alone keeps its name."""
+        kind = without_ids(run_name)
+        if kind == run_name or (kind not in self._run_targets and len(self._run_targets) >= MAX_SERIES):
+            return kind
+        if self._run_targets.setdefault(kind, run_name) != run_name:
+            self._run_targets[kind] = kind
+        return self._run_targets[kind]
 
     def _tally_of(self, run: ObservedRun, key: Key, one: CompiledMeasure, now: float) -> EventCount | None:
         tally = run.tallies.get(key)

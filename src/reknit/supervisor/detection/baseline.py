@@ -8,12 +8,14 @@ from typing import Any, Final
 from reknit.measures.definitions import Measure
 from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
+from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.healthy_values import BLOCK, HealthyValues
-from reknit.supervisor.detection.name_limits import make_room, without_ids
+from reknit.supervisor.detection.name_limits import make_room
 from reknit.supervisor.detection.runs import Key
 
 MAX_SERIES: Final = 1000  # and as many rates
 SIZE: Final = "size "  # begins the name of each series of sizes
+_LOSS: Final = "loss "
 _HUGE: Final = 1e15  # nothing real is this large, and what is not finite cannot be stored
 _MAX_SCORES: Final = 20
 _SCORING_MEMORY: Final = 100_000  # runs
@@ -108,6 +110,7 @@ class Baseline:
 
     def count_scoring(self, run_name: str, score: str | None, now: float) -> None:
         """Count a run of this name, or with `score` a score that such a run got."""
+        run_name = without_ids(run_name)
         if run_name not in self.scoring:
             if not self._has_room(self.scoring, now):
                 return
@@ -117,7 +120,7 @@ class Baseline:
 
     def usual_score(self, run_names: Collection[str]) -> tuple[str, float] | None:
         """The score that runs of these names get most, and the share of them that get it."""
-        known = [self.scoring[name] for name in {*run_names, ""} if name in self.scoring]
+        known = [self.scoring[name] for name in {*map(without_ids, run_names), ""} if name in self.scoring]
         counts = sum((Counter(one.scores) for one in known), Counter[str]())
         if not counts:
             return None
@@ -185,6 +188,13 @@ class Baseline:
         stream = f"{key.measure} {key.target}"
         self.series = {name: one for name, one in self.series.items() if name.partition("\n")[0] != SIZE + stream}
         self.rates = {name: rate for name, rate in self.rates.items() if name.partition("\n")[0] != stream}
+
+    def forget_losses(self, run_name: str) -> None:
+        """Drop how well the runs of one name fare when healthy, in every outcome."""
+        ending = f"\n{without_ids(run_name)}"
+        self.series = {
+            name: one for name, one in self.series.items() if not (name.startswith(_LOSS) and name.endswith(ending))
+        }
 
     def freeze(self, onset: float) -> None:
         """Stop learning. What came before the fault is kept, and the rest forgotten."""
@@ -258,12 +268,12 @@ def _rate_name(key: Key, run_name: str) -> str:
 
 def duration_series(run_name: str) -> str:
     """The name of the series of such runs' durations."""
-    return f"duration {run_name}"
+    return f"duration {without_ids(run_name)}"
 
 
 def loss_series(outcome: str, run_name: str) -> str:
     """The name of the series of such runs' losses in one outcome."""
-    return f"loss {outcome}\n{run_name}"
+    return f"{_LOSS}{outcome}\n{without_ids(run_name)}"
 
 
 def version_series(prompt: str, version: str) -> str:

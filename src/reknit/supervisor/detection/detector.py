@@ -13,12 +13,12 @@ from typing import Final
 
 from reknit.measures.definitions import Measure
 from reknit.measures.stats import confidence_over
+from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.baseline import HealthyRate
 from reknit.supervisor.detection.cohort import CohortUnit, Sighting, cohort, groupings, start_of, wait_for_good_runs
 from reknit.supervisor.detection.cusums import CusumTests, cusum_tests
-from reknit.supervisor.detection.name_limits import without_ids
 from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _MONTH: Final = 30 * 86400

@@ -1,12 +1,9 @@
 """The bound on how many names a service is learned by, and which names give way when it is reached."""
 
-import re
-from functools import lru_cache
 from typing import Final, Protocol, TypeVar
 
 _KNOWN: Final = 10  # values, with which a name is no one-off
 _IDLE: Final = 3600.0  # seconds without one, after which even such a name gives way
-_ID: Final = re.compile(r"(?=[a-f-]{0,12}\d)[0-9a-f][0-9a-f-]{7,}|\d{3,}", re.IGNORECASE)
 
 
 class Used(Protocol):
@@ -31,9 +28,3 @@ def make_room(table: dict[str, _U], now: float) -> bool:
     for name in spare[: max(1, len(table) // 10)]:
         del table[name]
     return bool(spare)
-
-
-@lru_cache(maxsize=4096)
-def without_ids(run_name: str) -> str:
-    """A run name as it is learned by: `order 18342` and `order 18343` are one kind of run."""
-    return _ID.sub("#", run_name)

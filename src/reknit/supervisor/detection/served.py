@@ -4,15 +4,21 @@ A failure, such as an error that nothing made up for, always means that it did n
 or a user who left, shows in healthy runs too, so its healthy share is learned and only the excess counts.
 """
 
+from collections.abc import Iterable
 from typing import Final
 
+from reknit.measures.stats import wilson
 from reknit.protocol import names, signs
+from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.baseline import Baseline, loss_series
-from reknit.supervisor.detection.runs import ObservedRun
+from reknit.supervisor.detection.runs import Key, ObservedRun
 
 FAILURES: Final = "\nfailures"  # the outcome that any failure makes up; no score is called that
 LOW_SCORE: Final = 0.5
 
+_UNHEALTHY: Final = 0.1  # of runs, lost to a stream with no healthy record
+_MOST: Final = 0.8
+_LONG_RECORD: Final = 1000  # runs
 _CALL_FAILURES: Final = {signs.FAILED: "failed", signs.ERROR: "returned an error"}
 _RUN_FAILURES: Final = {
     signs.LOOPED: "the run looped",
@@ -58,7 +64,8 @@ def weak_signs(run: ObservedRun) -> dict[str, bool]:
     if signs.RUN_SERVED not in attributes:
         cancelled |= any(call.sign == signs.CANCELLED for call in run.last_calls.values())
     bad_answer = why == signs.BAD_ANSWER
-    found = {f"{run.name} was cancelled": cancelled, f"{run.name} gave a bad answer": bad_answer}
+    name = without_ids(run.name)
+    found = {f"{name} was cancelled": cancelled, f"{name} gave a bad answer": bad_answer}
     for target, call in run.last_calls.items():
         if call.kind == names.MODEL_CALL:
             # A later answer from another model may be a stand-in for this one's, or only the next step.
@@ -86,7 +93,7 @@ def sign_series(sign: str) -> str:
 
 def cost_series(run_name: str) -> str:
     """The name of the series of such runs' costs."""
-    return f"cost {run_name}"
+    return f"cost {without_ids(run_name)}"
 
 
 def learn_service(run: ObservedRun, baseline: Baseline, now: float) -> None:
@@ -98,3 +105,22 @@ def learn_service(run: ObservedRun, baseline: Baseline, now: float) -> None:
         baseline.add(sign_series(sign), shown, now)
     if run.cost is not None:
         baseline.add(cost_series(run.name), run.cost, now)
+
+
+def unlearn_fault(key: Key, limit: float, runs: Iterable[ObservedRun], baseline: Baseline) -> None:
+    """Forget the healthy levels that were learned under a stream's fault, as when a service began with it.
+
+    A cure would otherwise be `healed` for serving users as badly as the fault did.
+    """
+    spared: dict[str, list[bool]] = {}
+    for run in runs:
+        if run.closing and not run.suffered(key):
+            spared.setdefault(without_ids(run.name), []).append(bool(failures(run)))
+    for name, losses in spared.items():
+        learned = baseline.get(loss_series(FAILURES, name))
+        lost_anyway = wilson(sum(losses), len(losses))[1]
+        rate = baseline.rate(key, name)
+        # A stream's rate is learned only while it looks well, so under a fault it falls behind the other series.
+        has_healthy_record = rate.share < limit and rate.runs >= min(_MOST * learned.count, _LONG_RECORD)
+        if not has_healthy_record and learned.mean - lost_anyway >= _UNHEALTHY:
+            baseline.forget_losses(name)

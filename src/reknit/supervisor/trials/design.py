@@ -8,6 +8,7 @@ from math import log
 from typing import Final
 
 from reknit.measures.stats import Mean, recovery_step, wilson
+from reknit.protocol.run_names import without_ids
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Judgement
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
@@ -53,7 +54,7 @@ def design_trial(
     full_holdout = holdout if spec.kind.may_hold_out else 0.0
     holdout = full_holdout if _THIN * rate * full_holdout * share >= 6 else 0.0
 
-    run_names = sorted({run.name for run in (*runs, *alarm.runs)})[:100]
+    run_names = sorted({without_ids(run.name) for run in (*runs, *alarm.runs)})[:100]
     usual_score, scored = aggregator.baseline.usual_score(run_names) or (None, 1.0)
     window = 0.0 if by_run else _session_length(runs)
     if holdout:

@@ -11,6 +11,7 @@ from reknit.evidence.attributes import label
 from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names
 from reknit.protocol.leases import held_out
+from reknit.protocol.run_names import without_ids
 from reknit.store.state import Reported
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.runs import Key, ObservedRun
@@ -85,7 +86,7 @@ class Trial:
             return
         if reported.received < counts.void_until:
             return
-        name = None if start.name is None else label(start.name)
+        name = None if start.name is None else without_ids(label(start.name))
         if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
             return
         took_own_side = self.lease_id in start.by_run or not start.session
@@ -126,6 +127,7 @@ class Trial:
         if counts.began is None or run.began < counts.began + _PROPAGATION:
             return
         self._coverage = None
+        self._note_run_name(run)
         treated = not counts.guarded or run.lists(names.TREATED, self.lease_id)
         if treated and run.closing and counts.concerns(run) and not is_excused(run, False, self._independent_faults):
             loss = counts.loss_of(run, self._aggregator.baseline)
@@ -136,6 +138,15 @@ class Trial:
         self._since_cure.append(None if covered else tally.bad / tally.events)
         if treated:
             self._treated.append(tally.wasted / tally.events)
+
+    def _note_run_name(self, run: ObservedRun) -> None:
+        """Count the later runs of a name that turns out to use the cure's target, such as a nightly batch."""
+        counts = self.counts
+        name = without_ids(run.name)
+        if not counts.narrow or not counts.run_names or name in counts.run_names or not counts.concerns(run):
+            return
+        # With too many names to list, every run counts.
+        counts.run_names = [*counts.run_names, name] if len(counts.run_names) < _MAX_RUN_NAMES else []
 
     def coverage(self) -> Coverage:
         """How far the cure reaches."""
