@@ -214,6 +214,8 @@ def text_block(text):
 RESULTS = {
     signs.ERROR: [
         "Error: cache is empty",
+        "Service unavailable, please try again later.",
+        "503 Service Temporarily Unavailable",
         "  ValueError('x')",
         "requests.exceptions.HTTPError: 502",
         "An error occurred while running the tool.",
@@ -232,6 +234,7 @@ RESULTS = {
     ],
     signs.EMPTY: [
         *("", " \n", [], {}, (), "[]", "{}", "null", "No results found.", "No good Google Search Result was found"),
+        "N/A",
         {"query": "pens", "results": [], "count": 0},
         {"content": [], "isError": False},
         text_block(""),
@@ -239,6 +242,7 @@ RESULTS = {
     ],
     signs.OK: [
         *(0, False, "0", "Error handling in Go", "Terror: a history", "No. 5 was found in the attic, under a rug"),
+        "The service is unavailable on Sundays.",
         ["Error: a line of the log"],
         {"error": None, "data": [1]},
         {"error": 0.03},

@@ -20,12 +20,14 @@ _SAYS_ERROR: Final = re.compile(
     r"|(?i:(?:an |tool |api |http |internal |server )?(?:error|exception)))"
     r"(?:\s*[:(]|\s*$| [45]\d\d\b|\s(?i:executing|calling|in|while|occurred)\b)"
     r"|Traceback \(most recent|Failed to "
+    r"|(?i:(?:503 |the )?service (?:is )?(?:temporarily |currently )?unavailable)(?:[.,:;!]|\s*$)"
     r"""|\{\s*["']error["']\s*:\s*(?:[Tt]rue|["'{][^"'}]|\{["']|\w+(?:Error|Exception)\()"""
 )
 # MCP's flag. Escaped, it is quoted content.
 _IS_ERROR: Final = re.compile(r"""(?<!\\)["']is(?:Error|_error)["']\s*:\s*[Tt]rue""")
 _SAYS_NOTHING: Final = re.compile(
-    r"(?:null|none|nothing(?: was)? found|not found|no (?:\w+ ){0,4}(?:results?|matches|found)\b[^\n.;:]{0,80})\.?\s*",
+    r"(?:null|none|n/a|nothing(?: was)? found|not found"
+    r"|no (?:\w+ ){0,4}(?:results?|matches|found)\b[^\n.;:]{0,80})\.?\s*",
     re.IGNORECASE,
 )
 _NO_ERROR: Final = ("none", "null", "ok", "false")
