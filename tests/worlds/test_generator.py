@@ -81,7 +81,7 @@ def test_users_get_through_the_guard_what_the_truth_says():
 
 
 def test_runs_overlap_and_are_cancelled_on_the_simulated_clock():
-    choices = Choices(fault_name="model hangs", fault_share=1.0, has_deadline=True, rate=0.2, long_runs=True)
+    choices = Choices(fault_name="model hangs", fault_share=1.0, has_deadline=True, rate=1.0)
     _, world = play(choices, horizon=10)
     spans = spans_of(world)
     assert all(EPOCH <= span.start <= span.received for span in spans)
