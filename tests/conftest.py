@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -20,6 +21,15 @@ def isolated(tmp_path_factory, monkeypatch):
         if name.startswith(("REKNIT_", "OTEL_")) and name != "REKNIT_SHARED":
             monkeypatch.delenv(name)
     monkeypatch.setenv("REKNIT_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command that is run in this process sets the level, which would hide warnings from later tests."""
+    log = logging.getLogger("reknit")
+    level = log.level
+    yield
+    log.setLevel(level)
 
 
 @pytest.fixture

@@ -69,8 +69,7 @@ def test_a_seam_is_as_the_guard_expects(guarded, seam):
 
 def test_the_installed_versions_are_the_tested_ones(guarded):
     for patch, target in TARGETS:
-        # Those drivers are checked in their own environment, and the test extras bring no aiohttp.
-        if patch.name not in separate.DRIVERS and target.module != "aiohttp.client":
+        if patch.name not in (*separate.DRIVERS, "litellm"):  # those are checked in their own environment
             import_module(target.module)
     assert auto._problems == []
 
