@@ -19,7 +19,7 @@ from reknit.formats.role_content import (
     texts_in,
 )
 from reknit.formats.streams import StreamReader
-from reknit.formats.usage import Usage
+from reknit.formats.usage import Usage, count
 from reknit.protocol import signs
 
 _CAP_NAMES: Final = ("max_completion_tokens", "max_tokens")
@@ -79,7 +79,17 @@ class ChatFormat(RoleContentFormat):
 
     def read_usage(self, counts: Any) -> Usage | None:
         """The usage, whose prompt tokens include the cached ones."""
-        return read_openai_usage(counts, "prompt_tokens", "completion_tokens", "prompt_tokens_details")
+        usage = read_openai_usage(counts, "prompt_tokens", "completion_tokens", "prompt_tokens_details")
+        members = members_of(counts)
+        heard = members_of(members.get("prompt_tokens_details")).get("audio_tokens")
+        made = members_of(members.get("completion_tokens_details"))
+        if usage is None or not (heard or made.get("audio_tokens") or made.get("image_tokens")):
+            return usage
+        return usage._replace(
+            input_audio=min(count(heard) or 0, usage.input - usage.cache_read),
+            output_audio=count(made.get("audio_tokens")) or 0,
+            output_image=count(made.get("image_tokens")) or 0,
+        )
 
     def read_answer(self, response: Any) -> Answer | None:
         """The first of the response's `choices`."""

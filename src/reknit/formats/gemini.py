@@ -139,7 +139,18 @@ class GeminiFormat(WireFormat):
         thoughts = count(member(counts, "thoughtsTokenCount")) or 0
         cached = count(member(counts, "cachedContentTokenCount")) or 0
         tier = _tier(member(counts, "serviceTier") or member(counts, "trafficType"))
-        return Usage(input, answer + thoughts, cached, tier=tier)
+        audio = _tokens_of(counts, "promptTokensDetails", "AUDIO")
+        if audio:
+            audio = max(min(audio - _tokens_of(counts, "cacheTokensDetails", "AUDIO"), prompt - cached), 0)
+        return Usage(
+            input,
+            answer + thoughts,
+            cached,
+            tier=tier,
+            input_audio=audio,
+            output_audio=_tokens_of(counts, "candidatesTokensDetails", "AUDIO"),
+            output_image=_tokens_of(counts, "candidatesTokensDetails", "IMAGE"),
+        )
 
     def read_response(self, response: Any) -> WireResponse:
         """What a response says. A stream that was asked for without `alt=sse` is a list of them."""
@@ -263,6 +274,13 @@ def _tier(name: object) -> str | None:
         return None
     last = name.rpartition("_")[2].lower()
     return last if last in ("flex", "priority") else "standard"
+
+
+def _tokens_of(counts: Any, details: str, modality: str) -> int:
+    for detail in items(member(counts, details)):
+        if member(detail, "modality") == modality:
+            return count(member(detail, "tokenCount")) or 0
+    return 0
 
 
 def _parts(content: Any) -> list[Any]:

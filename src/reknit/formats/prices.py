@@ -20,6 +20,9 @@ class Price:
         cache_read: The price of tokens read from the provider's cache. By default, that of `input`.
         cache_write: The price of tokens written to it. By default, that of `input`.
         cache_write_1h: The price of tokens cached for an hour. By default, that of `cache_write`.
+        input_audio: The price of the prompt's audio tokens. By default, that of `input`.
+        output_audio: The price of the answer's audio tokens. By default, that of `output`.
+        output_image: The price of the answer's image tokens. By default, that of `output`.
         search: Dollars for one hosted web search.
         window: The most tokens that the model takes. No cure switches a longer request to it.
         tiers: Pairs of a size and the price of a prompt over that many tokens, largest first.
@@ -36,12 +39,17 @@ class Price:
     cache_read: float | None = None
     cache_write: float | None = None
     cache_write_1h: float | None = None
+    input_audio: float | None = None
+    output_audio: float | None = None
+    output_image: float | None = None
     search: float = 0.0
     window: int | None = None
     tiers: tuple[tuple[int, "Price"], ...] = ()
 
     def __post_init__(self) -> None:
-        for rate in (self.input, self.output, self.cache_read or 0, self.cache_write or 0, self.cache_write_1h or 0):
+        cache = (self.cache_read or 0, self.cache_write or 0, self.cache_write_1h or 0)
+        media = (self.input_audio or 0, self.output_audio or 0, self.output_image or 0)
+        for rate in (self.input, self.output, *cache, *media):
             if not isinstance(rate, int | float) or not isfinite(rate) or rate < 0:
                 raise ValueError(f"a price is dollars for a million tokens, zero or more, not {rate!r}")
 
@@ -61,7 +69,17 @@ class Price:
             + (usage.cache_write - usage.cache_write_1h) * write
             + usage.cache_write_1h * hour
             + usage.output * self.output
+            + (self._media_premium(usage) if usage.input_audio or usage.output_audio or usage.output_image else 0)
         ) / 1e6 + usage.searches * self.search
+
+    def _media_premium(self, usage: Usage) -> float:
+        """What a call's audio and images cost beyond as many tokens of text, in millionths of a dollar."""
+        kinds = (
+            (usage.input_audio, self.input_audio, self.input),
+            (usage.output_audio, self.output_audio, self.output),
+            (usage.output_image, self.output_image, self.output),
+        )
+        return sum(tokens * (rate - text_rate) for tokens, rate, text_rate in kinds if rate is not None)
 
     def rates(self, prompt: int, cached_for: CacheLife | None) -> tuple[float, float]:
         """The most dollars for one token of a prompt of this size, and for one token of its answer."""
@@ -113,6 +131,9 @@ def _price(listed: Any, window: int | None, prompt: int = 0) -> Price:
         cache_read=rate("cache_read_mtok"),
         cache_write=rate("cache_write_mtok"),
         cache_write_1h=rate("cache_write_1h_mtok"),
+        input_audio=rate("input_audio_mtok"),
+        output_audio=rate("output_audio_mtok"),
+        output_image=rate("output_image_mtok"),
         search=(rate("web_searches_kcount") or 0.0) / 1000,
         window=window,
         tiers=tuple((start, _price(listed, window, start + 1)) for start in sorted(starts, reverse=True)),

@@ -17,6 +17,9 @@ class Usage(NamedTuple):
     estimated: bool = False
     tier: str | None = None  # the class of service that the provider says it billed, such as "priority"
     parts: tuple["UsagePart", ...] = ()  # where the counts above add up several requests that the provider made
+    input_audio: int = 0  # the part of the input that is audio, and was not read from the cache
+    output_audio: int = 0
+    output_image: int = 0
 
 
 class UsagePart(NamedTuple):
