@@ -4,6 +4,7 @@ import io
 import json
 
 import anthropic
+import boto3
 import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError, ParamValidationError
@@ -110,3 +111,15 @@ def test_anthropics_own_client_for_bedrock_is_counted_at_bedrocks_prices(guarded
     [call] = guarded.flushed("model")
     assert (call[names.PROVIDER], call[names.COST]) == ("aws.bedrock", pytest.approx(Converse.usd))
     assert names.ESTIMATED not in call
+
+
+def test_an_agents_call_is_refused_by_a_budget_and_else_has_an_unknown_cost(guarded, cloud, monkeypatch):
+    sent = []
+    monkeypatch.setattr(cloud, "answer", lambda path, *_: sent.append(path) or (200, "application/json", b"{}"))
+    agents = boto3.client("bedrock-agent-runtime", endpoint_url=cloud.url, region_name="us-east-1")
+    with pytest.raises(reknit.BudgetExceeded, match="InvokeAgent"), reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        agents.invoke_agent(agentId="A", agentAliasId="B", sessionId="s1", inputText="Hi")
+    with reknit.run("ticket"):
+        agents.retrieve_and_generate(input={"text": "Hi"})
+    assert sent == ["/retrieveAndGenerate"]
+    assert names.COST not in guarded.flushed("model")[-1]

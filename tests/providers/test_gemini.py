@@ -136,3 +136,12 @@ def test_a_streams_last_counts_replace_all_the_earlier_ones():
     counts = {"promptTokenCount": 80, "thoughtsTokenCount": 70}
     reader.feed(event({"candidates": [{"finishReason": "STOP"}], "usageMetadata": counts}))
     assert reader.close() == Usage(80, 70)
+
+
+def test_a_budget_refuses_a_batch_and_deep_research(guarded, cloud):
+    client = gemini_client(cloud.url)
+    with pytest.raises(reknit.BudgetExceeded), reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        client.batches.create(model=Gemini.model, src=[{"contents": [{"parts": [{"text": "Hi"}]}]}])
+    with pytest.raises(reknit.BudgetExceeded), reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        client.interactions.create(agent="deep-research-pro-preview-12-2025", input="Hi", background=True)
+    assert not cloud.requests

@@ -139,3 +139,17 @@ def test_embeddings_count_once(guarded, cloud):
     litellm.embedding("text-embedding-3-small", ["Hi"], **where)
     asyncio.run(litellm.aembedding(model="text-embedding-3-small", input=["Hi"], **where))
     assert [call[names.COST] for call in guarded.flushed("model")] == [pytest.approx(INPUT * 0.02 / 1e6)] * 2
+
+
+def test_what_it_sends_from_rust_is_refused_by_a_budget_and_else_has_an_unknown_cost(guarded, cloud):
+    def ask():
+        options = {"model": "anthropic/claude-sonnet-4-5", "messages": HELLO, "max_tokens": 200}
+        options |= {"api_base": cloud.url, "api_key": "none"}
+        return asyncio.run(litellm.anthropic.messages.acreate(**options))
+
+    with pytest.raises(reknit.BudgetExceeded, match="messages"), reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        ask()
+    with reknit.run("ticket"):
+        ask()
+    assert len(cloud.requests) == 1
+    assert names.COST not in guarded.flushed("model")[-1]

@@ -14,6 +14,7 @@ from reknit.protocol import names
 # Routes that name their model, or that nothing but a model's API has.
 _SURELY_BILLED: Final = re.compile(
     r":(stream)?(generateContent|rawPredict)$|:(batchE|e)mbedContents?$|/models/[^/]+:predict(LongRunning)?$"
+    r"|:(batchGenerateContent|asyncBatchEmbedContent)$|/locations/[^/]+/batchPredictionJobs$"
     r"|/model/.+/(converse|converse-stream|invoke|invoke-with-response-stream)$|/chat/completions$"
     r"|/v1/(audio/(speech|transcriptions|translations)|images/(generations|edits|variations)|messages/batches)$",
     re.IGNORECASE,
@@ -21,11 +22,11 @@ _SURELY_BILLED: Final = re.compile(
 # Other APIs have these routes too, so they count only where the request names a model.
 _MAYBE_BILLED: Final = re.compile(
     r"/(completions|embeddings|interactions|responses/compact)$"
-    r"|/(api/(chat|generate|embed)|v[12]/(chat|generate|embed|rerank))$"
+    r"|/(api/(chat|generate|embed)|v[12]/(chat|complete|generate|embed|ocr|rerank))$"
 )
 _BILLED_AT_PROVIDERS: Final = re.compile(
     r"/(completions|batches|runs|submit_tool_outputs|compact|videos(/edits|/extensions|/.+/remix)?)$"
-    r"|/images/|/audio/(speech|transcriptions|translations)$"
+    r"|/images/|/audio/(speech|transcriptions|translations)$|/realtime/calls$"
 )
 
 

@@ -15,9 +15,11 @@ from reknit.formats import WireRequest, bedrock
 from reknit.formats.converse import CONVERSE
 from reknit.formats.invoke import INVOKE, with_counts
 from reknit.formats.members import members_of, without
+from reknit.guard.active import active_guard
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import HttpStatusError
 from reknit.guard.model_calls.providers import DeclaredProvider
+from reknit.guard.model_calls.unseen import note_unseen_call
 from reknit.integrations.bedrock import PATCH, bodies
 from reknit.integrations.clients.backups import client_at
 from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
@@ -27,6 +29,18 @@ _ACTIONS: Final = {
     "ConverseStream": "converse-stream",
     "InvokeModel": "invoke",
     "InvokeModelWithResponseStream": "invoke-with-response-stream",
+}
+# The operations that run models and cannot be counted, each with its service.
+_UNCOUNTED: Final = {
+    **dict.fromkeys(
+        (
+            *("InvokeAgent", "InvokeInlineAgent", "InvokeFlow", "StartFlowExecution", "OptimizePrompt", "Rerank"),
+            *("RetrieveAndGenerate", "RetrieveAndGenerateStream", "AgenticRetrieveStream", "GenerateQuery"),
+        ),
+        "bedrock-agent-runtime",
+    ),
+    "StartAsyncInvoke": "bedrock-runtime",
+    "CreateModelInvocationJob": "bedrock",
 }
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -54,6 +68,7 @@ def _sync(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     def make_api_call(client: Any, operation_name: str, api_params: Any) -> Any:
         if not _is_guarded(client, operation_name, api_params):
+            _note_if_uncounted(client, operation_name, api_params)
             return send(client, operation_name, api_params)
         return _BedrockExchange(client, operation_name, api_params, send).run()
 
@@ -64,6 +79,7 @@ def _async(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     async def make_api_call(client: Any, operation_name: str, api_params: Any) -> Any:
         if not _is_guarded(client, operation_name, api_params):
+            _note_if_uncounted(client, operation_name, api_params)
             return await send(client, operation_name, api_params)
         return await _BedrockExchange(client, operation_name, api_params, send).run_async()
 
@@ -74,6 +90,13 @@ def _is_guarded(client: Any, operation: str, params: Any) -> bool:
     if operation not in _ACTIONS or not PATCH.active() or exchange_under_way() is not None:
         return False
     return client.meta.service_model.service_name == "bedrock-runtime" and isinstance(params.get("modelId"), str)
+
+
+def _note_if_uncounted(client: Any, operation: str, params: Any) -> None:
+    """Raises BudgetExceeded if a budget would have to count the call."""
+    service = _UNCOUNTED.get(operation)
+    if service is not None and PATCH.active() and client.meta.service_model.service_name == service:
+        note_unseen_call(active_guard(), f"Bedrock's {operation} calls", params.get("modelId"))
 
 
 def _sync_retry(needs_retry: Callable[..., bool]) -> Callable[..., bool]:

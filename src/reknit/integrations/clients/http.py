@@ -21,7 +21,8 @@ from reknit.integrations.clients.sending import sending
 
 Request = tuple[Any, Any, Any]  # the method, the address or the path, and the body
 
-_MODEL_IN_BODY: Final = re.compile(rb'"model"\s*:\s*"([\w./:@-]{1,200})"')
+# Gemini's Deep Research is named as an agent, in place of a model.
+_MODEL_IN_BODY: Final = re.compile(rb'"(?:model"\s*:\s*"|agent"\s*:\s*"(?=deep-research))([\w./:@-]{1,200})"')
 _MODEL_IN_PATH: Final = re.compile(r"/models?/([\w.%@-]{1,200})")
 
 

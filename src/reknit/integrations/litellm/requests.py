@@ -15,8 +15,10 @@ from reknit.formats.embeddings import EMBEDDINGS
 from reknit.formats.members import members_of, without
 from reknit.formats.prices import listed_price
 from reknit.formats.responses import RESPONSES
+from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.unseen import note_unseen_call
 from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
 from reknit.integrations.litellm import PATCH, streams
 from reknit.integrations.litellm.routes import route_of
@@ -29,6 +31,7 @@ _ROUTES: Final = {
     "responses": (RESPONSES, "/responses", ("input", "model")),
     "embeddings": (EMBEDDINGS, "/embeddings", ("model", "input")),
 }
+_FREE_ROUTES: Final = ("token_counter", "tokenizer")
 # With these a call only makes other calls, each of which is guarded, or it makes none.
 _INDIRECT: Final = ("fallbacks", "model_list", "mock_response", "mock_tool_calls")
 _CONNECTION: Final = ("client", "api_key", "litellm_logging_obj", "metadata", "litellm_metadata", "shared_session")
@@ -39,6 +42,9 @@ def patch(module: ModuleType) -> None:
     dispatch = import_module("litellm.rust_bridge.dispatch").PublicDispatch
     dispatch.run = _sync(dispatch.run)
     dispatch.arun = _async(dispatch.arun)
+    runtime: Any = import_module("litellm.rust_bridge.runtime")
+    runtime.run = _noting_native(runtime.run)
+    runtime.arun = _noting_native(runtime.arun)
     listed_price("")  # load the price list now, rather than during the first call
 
 
@@ -58,6 +64,23 @@ def _async(run: Callable[..., Any]) -> Callable[..., Any]:
         return await (run(self, args, kwargs, **how) if exchange is None else exchange.run_async())
 
     return dispatch
+
+
+def _noting_native(run: Callable[..., Any]) -> Callable[..., Any]:
+    """What LiteLLM sends from Rust passes no HTTP library, so it is noticed here or not at all."""
+
+    @wraps(run)
+    def run_either(context: Any, *, native: Callable[[Any], Any], **how: Any) -> Any:
+        def noted(hook: Any) -> Any:
+            route = context.route.value
+            if route not in _FREE_ROUTES and PATCH.active() and exchange_under_way() is None:
+                model = route_of(context.model, context.provider).model if context.model else None
+                note_unseen_call(active_guard(), f"LiteLLM's {route} calls", model)
+            return native(hook)
+
+        return run(context, native=noted, **how)
+
+    return run_either
 
 
 def _exchange_for(
