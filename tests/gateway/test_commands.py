@@ -156,3 +156,26 @@ def test_the_manifests_ask_for_what_the_gateway_has(gateway):
         ("reknit.yaml", composed["environment"]),
     ]:
         assert all(provider.key_env in variables for provider in load_config(DEPLOY / file).providers.values())
+
+
+def test_exec_keeps_two_addresses_of_one_library_apart(gateway, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_BASE_URL", gateway.provider.url)
+    monkeypatch.setenv("OPENAI_API_BASE", gateway.spare.url)
+    script = (
+        "import os, urllib.request as web\n"
+        "for name in 'OPENAI_BASE_URL', 'OPENAI_API_BASE':\n"
+        "    web.urlopen(web.Request(os.environ[name] + '/models', None, {'Authorization': name}))"
+    )
+    assert subprocess.run([*REKNIT, "exec", "--", sys.executable, "-c", script], **PIPES).returncode == 0
+    keys = [[sent.headers["Authorization"] for sent in one.received] for one in (gateway.provider, gateway.spare)]
+    assert keys == [["OPENAI_BASE_URL"], ["OPENAI_API_BASE"]]
+
+
+def test_exec_passes_on_the_status_with_no_input_and_no_reader(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["sh", "-c", '"$@" <&-', "sh", *REKNIT, "exec", "--", "sh", "-c", "exit 7"]
+    status = subprocess.call(command, cwd=tmp_path, stderr=writer)
+    os.close(writer)
+    assert status == 7

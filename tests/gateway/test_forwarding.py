@@ -278,3 +278,40 @@ def test_a_stream_that_breaks_off_does_not_pass_for_whole(gateway):
     with pytest.raises(httpx2.RemoteProtocolError):
         gateway.http.post(CHAT, json=hello(stream=True))
     assert gateway.ended(names.MODEL_CALL)[0].error and gateway.ended(names.RUN)[0].error
+
+
+def test_a_stream_whose_events_are_compressed_one_by_one_passes_whole(gateway):
+    events = [b'data: {"choices":[{"index":0,"delta":{"content":"Hi"}}]}\n\n'] * 3 + [b"data: [DONE]\n\n"]
+    headers = {"Content-Encoding": "gzip", "Content-Type": "text/event-stream"}
+    answering(gateway, body=b"".join(map(gzip.compress, events)), headers=headers)
+    assert gateway.http.post(CHAT, json={**hello(), "stream": True}).content == b"".join(events)
+
+
+def test_a_long_header_of_the_providers_passes(gateway):
+    answering(gateway, text=json.dumps(completion()), headers={"X-Long": "a" * 12_000})
+    assert gateway.http.post(CHAT, json=hello()).headers["X-Long"] == "a" * 12_000
+
+
+def test_a_text_that_was_cut_inside_an_emoji_is_counted_and_passes_unchanged(start):
+    gateway = start(budget={"usd": 1})
+    content = b'{"model":"gpt-4o","max_tokens":200,"messages":[{"role":"user","content":"Hi \\ud83d"}]}'
+    assert gateway.http.post(CHAT, content=content).status_code == 200
+    assert gateway.provider.received[0].content == content
+    assert gateway.ended(names.MODEL_CALL)[0].attributes[names.INPUT_TOKENS] == 1000
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "models/gemini-2.5-pro:batchGenerateContent",
+        "models/gemini-embedding-001:asyncBatchEmbedContent",
+        "projects/p/locations/l/batchPredictionJobs",
+        "realtime/calls",
+        "complete",
+        "ocr",
+    ],
+)
+def test_a_budget_refuses_a_billed_route_that_it_cannot_count(start, path):
+    gateway = start(budget={"usd": 1})
+    assert gateway.http.post(f"/support/main/{path}", json={}).status_code == 402
+    assert not gateway.provider.received

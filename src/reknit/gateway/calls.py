@@ -1,6 +1,7 @@
 """Drive the guard's model calls from the gateway's requests."""
 
 import asyncio
+import json
 import zlib
 from contextlib import suppress
 from functools import partial
@@ -288,7 +289,10 @@ class GuardedRequest:
 
 def _parsed(content: bytes) -> dict[str, Any] | None:
     try:
-        body = msgspec.json.decode(content)
+        try:
+            body = msgspec.json.decode(content)
+        except ValueError:  # JavaScript writes half a character where a text was cut inside an emoji
+            body = msgspec.json.decode(json.dumps(json.loads(content), ensure_ascii=False).encode(errors="replace"))
     except (ValueError, RecursionError):
         return None
     return body if isinstance(body, dict) else None

@@ -73,17 +73,32 @@ def _providers(config: Config, service: str) -> dict[str, ProviderSettings]:
     """Where the command's clients would have gone without the gateway, and the service's backups."""
     backups = {backup[0] for backup in config.gateway_for(service).failover.values() if not isinstance(backup, str)}
     providers = {name: config.providers[name] for name in backups if name is not None}
-    for name, (usual, variables) in _USUAL.items():
-        variable = next((one for one in variables if os.environ.get(one, "").strip()), None)
-        if variable is None:
-            providers[name] = config.providers.get(name) or ProviderSettings(url=usual)
-        elif why := address_mistake(os.environ[variable].strip()):
+    for variable, name in _provider_names().items():
+        address = _address_in(variable)
+        if not address:
+            continue
+        if why := address_mistake(address):
             raise GatewayError(f"{variable}: {why}.")
-        elif name in backups:
+        if name in backups:
             raise GatewayError(f"{variable} is set, and reknit.yaml has a backup named {name}. Rename that provider.")
-        else:
-            providers[name] = ProviderSettings(url=os.environ[variable].strip())
+        providers[name] = ProviderSettings(url=address)
+    for name, (usual, _) in _USUAL.items():
+        providers.setdefault(name, config.providers.get(name) or ProviderSettings(url=usual))
     return providers
+
+
+def _provider_names() -> dict[str, str]:
+    """The provider for each variable. Two that hold different addresses stay apart, since each has its own key."""
+    names = {}
+    for name, (_, variables) in _USUAL.items():
+        first = next(filter(None, map(_address_in, variables)), "")
+        for variable in variables:
+            names[variable] = name if _address_in(variable) in ("", first) else variable.lower()
+    return names
+
+
+def _address_in(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
 
 
 def _connect_if_known(guard: GuardState, service: str, environment: str | None) -> None:
@@ -107,7 +122,7 @@ async def _run(command: Sequence[str], proxy: Proxy, prefix: str) -> int:
 
 
 def _environment(base: str) -> dict[str, str]:
-    variables = {one: f"{base}/{name}" for name, (_, names) in _USUAL.items() for one in names}
+    variables = {variable: f"{base}/{name}" for variable, name in _provider_names().items()}
     if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):  # a proxy cannot reach the gateway
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         direct = direct if direct == "*" else ",".join(filter(None, (direct, "127.0.0.1")))

@@ -20,6 +20,7 @@ from reknit.gateway.routes import Route, leaves_base
 UPSTREAM_ERRORS: Final = (aiohttp.ClientError, TimeoutError)
 CONNECT_SECONDS: Final = 10.0
 LARGEST_RESPONSE: Final = 256 * 2**20  # of one that is read whole
+LONGEST_HEADER: Final = 2**16  # bytes, in either direction
 _READ_AHEAD: Final = 32 * 2**10  # bytes of a response, for a client that reads slowly
 _SHORTEST_KEY: Final = 10
 
@@ -37,6 +38,7 @@ def provider_client() -> aiohttp.ClientSession:
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         auto_decompress=False,
         read_bufsize=_READ_AHEAD,
+        max_field_size=LONGEST_HEADER,
     )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import os
 import socket
 import ssl
 import sys
@@ -14,7 +15,7 @@ from aiohttp import web
 
 from reknit.formats.prices import listed_price
 from reknit.gateway.errors import ERROR_HEADER, GatewayError
-from reknit.gateway.forwarding import provider_client
+from reknit.gateway.forwarding import LONGEST_HEADER, provider_client
 from reknit.gateway.proxy import Proxy
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class _Connections(web.Server):
             access_log=None,
             logger=_http_log,
             keepalive_timeout=IDLE_SECONDS,
-            max_field_size=2**16,
+            max_field_size=LONGEST_HEADER,
             lingering_time=2.0,
         )
         self.count = 0
@@ -137,6 +138,10 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(main)
     import uvloop
 
+    # libuv aborts at closing a descriptor under 3, so those that are free are filled. No child inherits them.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    os.close(descriptor)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(main)
 

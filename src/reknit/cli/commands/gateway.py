@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -160,7 +161,10 @@ def exec_command(
     except OSError as error:
         typer.echo(f"Cannot run {plain(command[0])}: {error.strerror}.", err=True)
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
-    typer.echo(_spending(outcome, budget_usd), err=True)
+    try:
+        typer.echo(_spending(outcome, budget_usd), err=True)
+    except OSError:  # as when a pipe's reader has left; the flush at exit would fail too, and replace the status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     raise typer.Exit(outcome.status)
 
 

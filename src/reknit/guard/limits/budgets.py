@@ -184,7 +184,8 @@ class Limit:
         if usd is None and self.lease is None:
             return (
                 f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; give it with "
-                f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}})"
+                f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}}), "
+                "or for a gateway under gateway.prices in reknit.yaml"
             )
         left = self.usd_left(held=held)
         if usd and usd > left + _ROUNDING:
