@@ -25,9 +25,8 @@ def switches():
     return FaultSwitches(faults.FAULTS, lambda conditions: None)
 
 
-def ask(world, text="station 1234", model="gpt-4o-mini", session="one"):
-    headers = {"X-Gateway-Session": session}
-    with openai.OpenAI(base_url=f"{world.url}/v1", api_key="none", max_retries=0, default_headers=headers) as client:
+def ask(world, text="station 1234", model="gpt-4o-mini"):
+    with openai.OpenAI(base_url=f"{world.url}/v1", api_key="none", max_retries=0) as client:
         return client.chat.completions.create(model=model, messages=[{"role": "user", "content": text}])
 
 
@@ -47,11 +46,14 @@ def test_only_the_overloaded_model_fails(world):
 
 
 def test_a_stuck_gateway_holds_old_sessions_and_serves_new_ones(world):
-    ask(world, session="old")
+    def check(session):
+        httpx2.get(f"{world.url}/session", headers={"X-Gateway-Session": session}, timeout=60, trust_env=False)
+
+    check("old")
     world.set(Conditions(gateway_stuck=True))
-    held = threading.Thread(target=ask, args=(world,), kwargs={"session": "old"})
+    held = threading.Thread(target=check, args=("old",))
     held.start()
-    ask(world, session="new")
+    check("new")
     held.join(0.3)
     assert held.is_alive()
     world.set(Conditions())

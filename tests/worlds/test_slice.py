@@ -7,6 +7,7 @@ from testkit.worlds.play import play
 from testkit.worlds.table import Table
 
 SEEDS = range(32)
+pytestmark = pytest.mark.xdist_group("worlds")  # so that they are played once
 
 
 @pytest.fixture(scope="module")

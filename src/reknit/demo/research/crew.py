@@ -76,6 +76,7 @@ class Crew:
         """Answer and file one question about a station, as one run."""
         question = f"What depth did survey station {station} record?"
         with reknit.run("research", plan=_PLAN) as run:
+            self._services.get("/session", timeout=None).raise_for_status()  # no span covers this, so a hang is silent
             plan = self._ask("orchestrator", question)
             if plan.startswith("REFUSED"):
                 run.fail("the orchestrator refused the question")

@@ -36,9 +36,9 @@ class CrewSettings:
 def main(settings: CrewSettings) -> None:
     """Start a run for each question, at the settings' rate."""
     reknit.init(service=settings.service, capture_content=True)  # so that the reviewer can read what it approves
-    crew = Crew(
-        _client(settings), httpx2.Client(base_url=settings.world_url, trust_env=False, timeout=30), model=settings.model
-    )
+    session = {"X-Gateway-Session": uuid.uuid4().hex}
+    services = httpx2.Client(base_url=settings.world_url, headers=session, trust_env=False, timeout=30)
+    crew = Crew(_client(settings), services, model=settings.model)
     # Questions are dropped while every slot is taken, so that a slow model or machine builds no backlog.
     slots = threading.Semaphore(2 if settings.model_url else 40)
 
@@ -67,7 +67,6 @@ def _client(settings: CrewSettings) -> openai.OpenAI:
         base_url=f"{settings.world_url}/v1",
         api_key="simulated",
         max_retries=0,
-        default_headers={"X-Gateway-Session": uuid.uuid4().hex},
         http_client=openai.DefaultHttpxClient(trust_env=False),
     )
 

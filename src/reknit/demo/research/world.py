@@ -79,12 +79,14 @@ class World:
     def _answer(self, request: Request) -> Reply:
         match request.method, request.path:
             case "POST", "/v1/chat/completions":
-                self._pass_gateway(request.headers.get("X-Gateway-Session", ""))
                 return provider.complete(msgspec.json.decode(request.body, type=ChatRequest), self._conditions)
             case "POST", "/search":
                 return self._archive.search(msgspec.json.decode(request.body, type=Query), self._conditions)
             case "POST", "/snapshot":
                 return self._archive.snapshot(msgspec.json.decode(request.body, type=Query), self._conditions)
+            case "GET", "/session":
+                self._pass_gateway(request.headers.get("X-Gateway-Session", ""))
+                return 200, {}
             case "GET", "/release":
                 return 200, self._release()
         return error_reply(404, "the simulated world has no such address")

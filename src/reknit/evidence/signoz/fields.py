@@ -15,11 +15,11 @@ _OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
         *(names.TOOL, names.SHORT_CIRCUIT, names.ERROR_TYPE, names.BLAMELESS, names.SCORE_NAME),
         *(signs.ENDING, signs.FINISH, signs.ANSWER, signs.SWITCH, signs.RESULT, signs.RUN_UNSERVED, signs.MCP_SERVER),
         *(signs.SYSTEM_FINGERPRINT, signs.PROVISIONAL_FINGERPRINT, signs.TOOLS_FINGERPRINT, signs.SETTINGS_FINGERPRINT),
-        signs.RESULTS_BY_TOOL,
+        *(signs.RESULTS_BY_TOOL, names.FAILOVER, names.BACKUP),
     ),
     "number": (
         *(names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS, names.CACHE_WRITE_TOKENS),
-        *(names.COST, names.SCORE_VALUE),
+        *(names.COST, names.USUAL_COST, names.SCORE_VALUE),
         *(signs.SYSTEM_TOKENS, signs.TOOLS_TOKENS, signs.HISTORY_TOKENS, signs.RESULTS_TOKENS),
     ),
     "bool": (names.ESTIMATED, signs.RUN_SERVED),

@@ -138,9 +138,11 @@ class _Rules:
 
     def is_to_blame(self, name: str, outcome: Outcome) -> bool:
         """Whether a drop is the cure's, rather than a second fault's or the first one's growing."""
-        if outcome.against_holdout.bet.evidence >= _CORROBORATION:
+        # A healed cure stands for hours and meets every later fault, so weak evidence would in the end blame it.
+        needed = _LIKELY if self.applied.judgement.verdict == "healed" else _CORROBORATION
+        if outcome.against_holdout.bet.evidence >= needed:
             return True
-        return name == SERVED and self.brought_new_failures(_CORROBORATION)
+        return name == SERVED and self.brought_new_failures(needed)
 
     def brought_new_failures(self, evidence: float) -> bool:
         """Whether users go unserved under the cure in ways that they did not under the fault."""
