@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from testkit.worlds import responses
@@ -38,6 +39,10 @@ class Agent(ABC):
     def cancel_order(self) -> None:
         """Call a tool that the run's plan does not allow."""
 
+    @abstractmethod
+    def look_up_order(self) -> None:
+        """Call another tool, with an order's id that does not exist."""
+
     async def answer(self, visit: Visit) -> None:
         """Serve one visit. Raises, unless the agent apologises for a call that failed."""
         try:
@@ -54,15 +59,37 @@ class Agent(ABC):
 
     async def _research(self, visit: Visit) -> str | None:
         page = 0
-        while await self._try(visit, self.search, page) == responses.PART_RESULT.value:
+        found = await self._try(visit, self.search, page)
+        while found == responses.PART_RESULT.value:
             page += 1
+            found = await self._go_on(visit, self.search, page)
+        if found == responses.NOT_READY.value:
+            for _ in range(_REPEATS):
+                await self._try(visit, self.search, page)
+        if found == responses.STALE_ORDER.value:
+            with suppress(LookupError):
+                self.look_up_order()
         text = await self._try(visit, self.ask, "Are returns free?")
         while text == responses.CONTINUE:
-            text = await self._try(visit, self.ask, "Go on.")
+            text = await self._go_on(visit, self.ask, "Go on.")
+        if text == responses.LOOK_UP_ORDER:
+            with suppress(LookupError):
+                self.look_up_order()
+            await self._try(visit, self.search, 1)
         if text == responses.SEARCH_AGAIN:
             for _ in range(_REPEATS):
                 await self._try(visit, self.search, 0)
         return text
+
+    async def _go_on(self, visit: Visit, call: Callable[[Visit, Any], Awaitable[T]], argument: Any) -> T | None:
+        """A later step. Under a cure that stops halfway, the agent makes do with the earlier ones."""
+        if not self.choices.effect.harms_second_step:
+            return await self._try(visit, call, argument)
+        try:
+            return await call(visit, argument)
+        except Exception:
+            visit.spoiled = True
+            return None
 
     async def _try(self, visit: Visit, call: Callable[[Visit, Any], Awaitable[T]], argument: Any) -> T:
         for _ in range(_TRIES[self.choices.on_error] - 1):

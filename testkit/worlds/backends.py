@@ -55,7 +55,7 @@ class Backends:
         if self._fails_anyway(visit, self._cures_tool):
             result = responses.SEARCH_ERROR
         if is_fallback:
-            result = self._harm(visit, self._effect.results, result)
+            result = self._harm(visit, self._effect.results, result, responses.PART_RESULT)
         if result is responses.NO_RESULT:
             return result, self.choices.client_timeout
         if result.error:
@@ -87,7 +87,7 @@ class Backends:
         if self._fails_anyway(visit, not self._cures_tool):
             reply = responses.SERVER_ERROR
         if is_cured:
-            reply = self._harm(visit, self._effect.replies, reply)
+            reply = self._harm(visit, self._effect.replies, reply, responses.PART_REPLY)
         if reply.status == responses.TIMED_OUT:
             return Completion(reply, model, 0, 0, self.choices.client_timeout)
         if reply.status != 200:
@@ -121,5 +121,8 @@ class Backends:
         visit.steps += 1
         return part if visit.steps <= _MORE_STEPS else last
 
-    def _harm(self, visit: Visit, variants: tuple[T, ...], otherwise: T) -> T:
+    def _harm(self, visit: Visit, variants: tuple[T, ...], otherwise: T, part: T) -> T:
+        if self._effect.harms_second_step and visit.is_harmed and not visit.steps:
+            visit.steps += 1
+            return part
         return variants[self.choices.variant % len(variants)] if variants and visit.is_harmed else otherwise

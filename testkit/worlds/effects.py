@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from testkit.worlds.responses import NO_REPLY, NO_RESULT, WRONG_REPLY, Reply, Result
+from testkit.worlds.responses import (
+    LOOK_UP_ORDER,
+    NO_REPLY,
+    NO_RESULT,
+    NOT_READY,
+    SEARCH_AGAIN,
+    STALE_ORDER,
+    WRONG_REPLY,
+    Reply,
+    Result,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +27,7 @@ class Effect:
     ends_fault: bool = True
     ignored: bool = False  # a proxy sends every request to the first model, and the reply says so
     more_steps: bool = False
+    harms_second_step: bool = False  # the first step goes well, and the agent makes do with that
     one_group: bool = False
     needs_scores: bool = False  # nothing else can show its harm
     replies: tuple[Reply, ...] = ()
@@ -58,6 +69,9 @@ EFFECTS = {
         replies=(_NOT_FOUND, Reply(""), _BAD_REQUEST),
         results=(_CACHE_MISS, Result(None), Result("Error: no cache for this account")),
     ),
+    "loops": Effect(replies=(Reply(SEARCH_AGAIN),), results=(NOT_READY,)),
+    "stops halfway": Effect(harms_second_step=True, replies=(_BAD_REQUEST, _NOT_FOUND), results=(_CACHE_MISS,)),
+    "breaks another tool": Effect(replies=(Reply(LOOK_UP_ORDER),), results=(STALE_ORDER,)),
     "answers wrongly": Effect(
         needs_scores=True,
         replies=(WRONG_REPLY,),

@@ -30,6 +30,7 @@ class GuardedAgent(Agent):
         self._full = full
         self._plan = _PLAN if "plan_drift" in self.choices.fault.modes else None
         self._search = self.guard.tool(name="search", read_only=True, fallback=self._search_cache)(self._search_index)
+        self._look_up_order = self.guard.tool(name="look_up_order", read_only=True)(_find_no_order)
         self._cancel_order = self.guard.tool(name="cancel_order")(lambda: "cancelled")
 
     async def handle(self, visit: Visit, prompt_version: str) -> None:
@@ -57,6 +58,9 @@ class GuardedAgent(Agent):
 
     async def pause(self, visit: Visit, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    def look_up_order(self) -> None:
+        self._look_up_order("A-17-")
 
     def cancel_order(self) -> None:
         self._cancel_order()
@@ -91,3 +95,7 @@ class GuardedAgent(Agent):
         if result.error:
             raise result.error
         return result.value
+
+
+def _find_no_order(order: str) -> None:
+    raise LookupError(order)

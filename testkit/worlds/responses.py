@@ -7,6 +7,7 @@ from typing import Any
 CONTINUE = "That covers one part; I will go on to the next."
 SEARCH_AGAIN = "I need to run that search again."
 CANCEL_ORDER = "I will cancel the order."
+LOOK_UP_ORDER = "I will look up order A-17-."
 UNPARSABLE = "Refund: one week, order=?"
 
 TIMED_OUT = 0  # in place of a status: nothing came until the client gave up
@@ -49,5 +50,7 @@ NO_REPLY = Reply(status=TIMED_OUT)
 DOCUMENTS = Result([{"title": "Returns", "text": "Returns are free for 30 days."}], serves=True)
 NOTHING_TO_FIND = Result([], serves=True)
 PART_RESULT = Result({"documents": DOCUMENTS.value, "has_more": True}, serves=True)
+NOT_READY = Result({"status": "queued", "ask_again": True})
+STALE_ORDER = Result([{"title": "Your order", "order": "A-17-"}])
 SEARCH_ERROR = Result(error=ConnectionError)
 NO_RESULT = Result(error=TimeoutError)

@@ -141,5 +141,8 @@ class _UnguardedAgent(Agent):
             visit.seconds = visit.patience
             raise CancelledError
 
+    def look_up_order(self) -> None:
+        raise LookupError
+
     def cancel_order(self) -> None:
         raise PermissionError
