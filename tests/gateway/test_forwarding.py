@@ -145,7 +145,15 @@ def test_no_key_reaches_a_span_a_log_or_the_client_and_no_content_unless_capture
 
 
 @pytest.mark.parametrize(
-    "spelling", ["chat/completions/", "/chat//completions", "chat%2Fcompletions", "Chat/Completions"]
+    "spelling",
+    [
+        "chat/completions/",
+        "/chat//completions",
+        "chat%2Fcompletions",
+        "Chat/Completions",
+        "chat/completions;a",
+        "chat/completions%20",
+    ],
 )
 def test_no_spelling_of_a_model_call_escapes_a_budget(start, spelling):
     gateway = start(budget={"usd": 0})

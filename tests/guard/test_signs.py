@@ -236,6 +236,7 @@ RESULTS = {
         *("", " \n", [], {}, (), "[]", "{}", "null", "No results found.", "No good Google Search Result was found"),
         "N/A",
         {"query": "pens", "results": [], "count": 0},
+        {"results": None},
         {"content": [], "isError": False},
         text_block(""),
         Reply(data=[]),

@@ -79,6 +79,9 @@ class PriceSettings(Section):
     output: Rate
     cache_read: Rate | None = None
     cache_write: Rate | None = None
+    input_audio: Rate | None = None
+    output_audio: Rate | None = None
+    output_image: Rate | None = None
     window: int | None = Field(default=None, gt=0)
 
 

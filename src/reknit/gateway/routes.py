@@ -39,9 +39,14 @@ def read_route(path: str, providers: Mapping[str, Upstream]) -> Route:
     if leaves_base(added):
         raise Refusal(400, "bad_path", "a path may not lead out of the provider's address")
     plain_path = _SEPARATORS.sub("/", unquote(provider.path + added)).rstrip("/")
-    format = format_for(plain_path) or format_for(plain_path.lower())
+    format = format_for(plain_path) or format_for(_loosely(plain_path))
     turns = turns_of(format) if format else None
     return Route(service, provider, provider.path + added, plain_path, format, turns)
+
+
+def _loosely(path: str) -> str:
+    """A path as lenient servers read it: in any case, and without parameters or spaces at its end."""
+    return path.partition(";")[0].lower().rstrip("/ ")
 
 
 def moved_path(plain_path: str, first: Upstream, provider: Upstream) -> str:

@@ -142,6 +142,8 @@ def _is_an_error(value: object) -> bool:
 def _found_nothing(members: Mapping[Any, Any], depth: int) -> bool:
     """Whether it wraps an empty collection, beside nothing but counts and the like."""
     findings = [members[key] for key in _FINDINGS.intersection(members)]
+    if len(findings) == len(members) and all(map(_is_blank, findings)):
+        return True
     if not any(isinstance(found, list | tuple | dict) for found in findings):
         return False
     if any(_sign(found, depth - 1) != signs.EMPTY for found in findings):
