@@ -59,15 +59,21 @@ def started(folder, *arguments):
 
 @pytest.mark.timeout(600)
 @pytest.mark.xdist_group("demo")  # two demos at once would leave neither enough of the processor
+def first_verdict(incident):
+    return next(stage["summary"].partition(":")[0] for stage in incident["stages"] if stage["name"] == "verify")
+
+
 def test_every_fault_is_taken_to_its_verdict(tmp_path):
     # A restart is judged only after the slowest runs would have ended, so it is quickest before any are slow.
     order = sorted(FAULTS, key=lambda name: name != "telemetry_silence")
     with started(tmp_path, "--json", "--rate", "30", *(f"--fault={name}" for name in order)) as demo:
         assert demo.process.wait() == 0, demo.said()
     incidents = json.loads(demo.printed())["incidents"]
-    assert [(found["failure"], found["cure"], found["verdict"]) for found in incidents] == [
+    # Each fault stays on, so a later one can put an earlier cure on trial again, which the demo does not wait for.
+    assert [(found["failure"], found["cure"], first_verdict(found)) for found in incidents] == [
         (name, FAULTS[name].cure, "healed") for name in order
     ], demo.said()
+    assert [cure["cure"] for found in incidents for cure in found["treatments"] if cure["ended_at"]] == [], demo.said()
     told = {one["failure"]: " ".join(stage["summary"] for stage in one["stages"]) for one in incidents}
     assert "gen_ai.request.model = gpt-4-turbo in" in told["cost_spike"]
     assert "simulated" in demo.said()

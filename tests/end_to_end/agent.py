@@ -8,11 +8,17 @@ from pathlib import Path
 import reknit
 
 
-@reknit.tool(read_only=True, fallback=lambda: print("fallback", flush=True))
+def from_cache():
+    print("fallback", flush=True)
+    return ["a cached document"]
+
+
+@reknit.tool(read_only=True, fallback=from_cache)
 def search():
     print("tool", flush=True)
     if Path("broken").exists() and random.random() < 0.5:
         raise ConnectionError("the search service is down")
+    return ["a document"]
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import copy
 import gc
 import multiprocessing
@@ -482,7 +483,7 @@ def test_a_thread_that_no_run_started_serves_a_limited_runs_jobs_under_its_limit
         for price in iter(jobs.get, None):
             attempt(price)
 
-    worker = start_thread(serve)
+    worker = contextvars.Context().run(start_thread, serve)  # whatever an earlier test left open in this thread
     with contextlib.suppress(reknit.ReknitError), limited():
         jobs.put(300)
         jobs.put(1200)

@@ -121,11 +121,12 @@ def test_a_caller_does_not_wait_for_ever_for_its_own_stream(guarded, release, as
     monkeypatch.setattr(budgets, "UNREAD", 0.05)
     with reknit.run("answer", budget_usd=ROOM_FOR_ONE):
         stream = ask(stream=True, **CAP)
-        for _ in range(2):  # unread, then half read
-            with pytest.raises(BudgetExceeded, match="close open streams"):
-                ask(**CAP)
-            release.set()
-            next(stream)
+        with pytest.raises(BudgetExceeded, match="close open streams"):
+            ask(**CAP)
+        next(stream)  # before the rest is sent, or one read could bring it all and end the call
+        with pytest.raises(BudgetExceeded, match="close open streams"):
+            ask(**CAP)
+        release.set()
         stream.close()
         ask()
     assert names.RUN_STOPPED not in guarded.flushed("run")[0]

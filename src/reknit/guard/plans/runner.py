@@ -81,8 +81,9 @@ def _finish(plan_state: PlanState, failed: bool) -> None:
     run = plan_state.run
     plan_state.closed.set()
     if plan_state.plan is not None:
-        in_doubt = any(call.state in ("begun", "unknown") for call in journal.calls)
-        gave_up = bool(plan_state.plan.steps) and journal.left_undone()
+        with plan_state.lock:  # a thread of the run may still be making calls
+            in_doubt = any(call.state in ("begun", "unknown") for call in journal.calls)
+            gave_up = bool(plan_state.plan.steps) and journal.left_undone()
         ended_badly = failed or run.failure is not None or in_doubt or gave_up
         drifted = bool(journal.unresolved) or bool(journal.rollbacks and ended_badly)
         if plan_state.paused and not failed:  # the run that resumes it will tell how it kept to its plan
