@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import copy
 import gc
 import multiprocessing
@@ -36,6 +35,7 @@ from reknit import integrations
 from reknit.guard import state
 from reknit.integrations.steps import Invocation
 from reknit.protocol import names
+from reknit.rewind.fork import thread_patches
 
 PLAN = reknit.Plan("Book one flight", [reknit.Step("book", times=None, require="args.price <= 400")])
 LIMITS = {"plan": {"plan": PLAN}, "budget": {"budget": reknit.Budget(steps=1)}}
@@ -476,14 +476,17 @@ def test_a_worker_leaves_a_run_that_queued_nothing(limited):
     assert booked == [300, 900]
 
 
-def test_a_thread_that_no_run_started_serves_a_limited_runs_jobs_under_its_limits(limited):
+@pytest.mark.parametrize("after_a_fork", [False, True])
+def test_a_thread_that_no_run_started_serves_a_limited_runs_jobs_under_its_limits(limited, after_a_fork):
+    if after_a_fork:  # which wraps the queue's methods again
+        thread_patches.install()
     jobs = queue.Queue()
 
     def serve():
         for price in iter(jobs.get, None):
             attempt(price)
 
-    worker = contextvars.Context().run(start_thread, serve)  # whatever an earlier test left open in this thread
+    worker = start_thread(serve)
     with contextlib.suppress(reknit.ReknitError), limited():
         jobs.put(300)
         jobs.put(1200)

@@ -21,6 +21,7 @@ from reknit.protocol import names
 
 _ATTRIBUTE: Final = "_reknit_jobs"
 _POOLS: Final = ("concurrent.futures.", "multiprocessing.")
+_WRAPPERS: Final = ("queue", "reknit")  # `get_nowait`, and rewind's own patch of `get`
 _MOST_ORPHANS: Final = 1024  # origins of items that left the queue by some other way than `get`
 _UNRECORDED: Final = Handoff(None, NO_RUN.spans, None)  # of an item that was queued before any run touched the queue
 
@@ -151,9 +152,13 @@ def _is_standing_worker(own: Frame | None, origin: Handoff, taker: FrameType) ->
     """
     if own is not None or origin.frame is None or not origin.frame.limits:
         return False
-    if taker.f_globals.get("__name__") == "queue" and taker.f_back is not None:  # `get_nowait`
+    while taker.f_back is not None and _package_of(taker) in _WRAPPERS:
         taker = taker.f_back
-    return taker.f_back is not None and taker.f_back.f_globals.get("__name__") == "threading"
+    return taker.f_back is not None and _package_of(taker.f_back) == "threading"
+
+
+def _package_of(code: FrameType) -> str:
+    return str(code.f_globals.get("__name__")).partition(".")[0]
 
 
 def _is_fork(frame: Frame | None) -> bool:
