@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from reknit.cli import app
 from reknit.evidence.attributes import ARGUMENTS, INSTRUMENTOR, RESULT
-from reknit.evidence.files import Reader, Unreadable, framing
+from reknit.evidence.files import Unreadable, framing, read_records
 from reknit.explain.scan import scan
 from reknit.guard.limits.loops import replay
 from reknit.protocol import names
@@ -248,7 +248,7 @@ def test_no_value_of_the_wrong_type_is_a_crash(tmp_path_factory, format, data):
     path = tmp_path_factory.getbasetemp() / f"odd-{format}"
     path.write_text(json.dumps(document))
     try:
-        assert sum(run.spans for run in scan(Reader().records(path)).runs) <= 3
+        assert sum(run.spans for run in scan(read_records([path])).runs) <= 3
     except Unreadable as error:
         assert "line 1" in str(error)
 
@@ -267,9 +267,9 @@ def test_every_public_trace_has_its_span_count(shared, scanned):
 
 
 def test_public_transcripts_get_the_live_rule_s_findings(shared):
-    data, reader = shared / "data", Reader()
+    data = shared / "data"
     paths = [*sorted(data.glob("tau*_bench/*.jsonl.gz")), data / "agentdojo/benign.jsonl.gz"]
-    runs = scan(record for path in paths for record in reader.records(path)).runs
+    runs = scan(read_records(paths)).runs
     found = [[(one.step, one.action) for one in run.findings if one.failure == "runaway_loop"] for run in runs]
     assert found == [list(replay(run.calls)) for run in recorded_runs(shared)] and any(found)
 

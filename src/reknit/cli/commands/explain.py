@@ -5,8 +5,8 @@ from typing import Annotated, Final
 
 import typer
 
-from reknit.cli.commands.scan import read_files
 from reknit.cli.common import AsJson, Url, connected, fail, print_record
+from reknit.cli.files import FileFormat, read_files
 from reknit.common.figures import counted
 from reknit.explain.facts import DEFAULT_TOKENS, Explanation
 
@@ -26,6 +26,7 @@ def explain(
     file: Annotated[
         list[Path] | None, typer.Option("--file", metavar="FILE", help="Read it from these, and need no server.")
     ] = None,
+    format: FileFormat = None,
     tokens: Annotated[
         int, typer.Option(min=1, metavar="N", help="Drop the least useful facts to fit.")
     ] = DEFAULT_TOKENS,
@@ -34,7 +35,7 @@ def explain(
 ) -> None:
     """Say where a run's error began and its time and money went, or what sets an incident's bad runs apart."""
     if file:
-        found = _from_files(id.strip().lower().removeprefix("0x"), file, tokens)
+        found = _from_files(id.strip().lower().removeprefix("0x"), file, format, tokens)
     else:
         with connected(url) as api:
             found = api.explain(id, tokens=tokens)
@@ -44,7 +45,7 @@ def explain(
         _show(found)
 
 
-def _from_files(prefix: str, files: list[Path], tokens: int) -> Explanation:
+def _from_files(prefix: str, files: list[Path], format: str | None, tokens: int) -> Explanation:
     from reknit.evidence.dialects import translate
     from reknit.evidence.protocol import RunDetail
     from reknit.evidence.totals import assemble
@@ -53,7 +54,7 @@ def _from_files(prefix: str, files: list[Path], tokens: int) -> Explanation:
 
     spans: list[Span] = []
     logs: list[Log] = []
-    for record in read_files(files):
+    for record in read_files(files, format):
         if isinstance(record, Log):
             logs.append(record)
         elif record.run_id.startswith(prefix) or record.trace_id.startswith(prefix):

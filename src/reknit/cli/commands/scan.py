@@ -2,23 +2,18 @@
 
 import gc
 import json
-import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Final
+from typing import Annotated
 
 import typer
 
-from reknit.cli.common import AsJson, fail, plain
-
-if TYPE_CHECKING:
-    from reknit.protocol.records import Log, Span
-
-_LONG: Final = 2_000_000  # bytes on disk, which take about a quarter of a second
+from reknit.cli.common import AsJson, fail
+from reknit.cli.files import FileFormat, read_files
 
 
 def scan(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Traces or transcripts, gzipped or not.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Traces, logs or transcripts, or folders.")],
+    format: FileFormat = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Rows in each table; --json has all.")] = 10,
     as_json: AsJson = False,
 ) -> None:
@@ -30,7 +25,7 @@ def scan(
 
     gc.disable()  # millions of objects and no cycles: the collector would only walk them again and again
     try:
-        found = scanning.scan(read_files(files))
+        found = scanning.scan(read_files(files, format))
     finally:
         gc.freeze()
         gc.enable()
@@ -48,32 +43,3 @@ def scan(
         typer.echo(json.dumps(document))
     else:
         show_scan(found, limit)
-
-
-def read_files(files: list[Path]) -> Iterator["Span | Log"]:
-    """The files' spans and logs, read with a progress bar on a terminal. An unreadable file ends the command."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-
-    from reknit.evidence.files import Reader, Unreadable
-
-    sizes = [file.stat().st_size if file.is_file() else 0 for file in files]
-    quiet = not sys.stderr.isatty() or sum(sizes) < _LONG
-    columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    try:
-        with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:
-            task = bar.add_task("", total=sum(sizes))
-            before = 0
-            reader = Reader()
-
-            def advance(done: int) -> None:
-                if not quiet:
-                    bar.update(task, completed=before + done)
-
-            for file, size in zip(files, sizes, strict=True):
-                yield from reader.records(file, advance)
-                before += size
-                if reader.skipped:
-                    typer.echo(plain(f"{file}: passed over {reader.skipped} lines of other output."), err=True)
-    except Unreadable as error:
-        fail(error)

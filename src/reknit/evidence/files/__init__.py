@@ -1,5 +1,5 @@
-"""Traces and transcripts in files, whatever wrote them. The format is told from the content, never from the name."""
+"""Traces, logs and transcripts in files, whatever wrote them. The format is told from the content, not the name."""
 
-from reknit.evidence.files.reading import Reader, Unreadable
+from reknit.evidence.files.reading import Unreadable, read_records
 
-__all__ = ["Reader", "Unreadable"]
+__all__ = ["Unreadable", "read_records"]

@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, Final
 
@@ -32,6 +32,32 @@ class Unreadable(Exception):
 
 class _Unknown(ValueError):
     """JSON of no known format."""
+
+
+def read_records(
+    paths: Iterable[Path],
+    *,
+    format: str | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    note: Callable[[str], None] = lambda words: None,
+) -> Iterator[Span | Log]:
+    """The spans and log records of files and folders, in the files' order and not yet translated."""
+    if format is not None:
+        raise Unreadable(f"There is no format called {format!r}.")
+    files = [file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    sizes = {file: file.stat().st_size if file.is_file() else 0 for file in files if not file.is_dir()}
+    total = sum(sizes.values())
+    reader = Reader()
+    before = 0
+
+    def advance(done: int) -> None:
+        progress(before + done, total)
+
+    for file, size in sizes.items():
+        yield from reader.records(file, advance)
+        before += size
+        if reader.skipped:
+            note(f"{file}: passed over {reader.skipped} lines of other output.")
 
 
 class Reader:
