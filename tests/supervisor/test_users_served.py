@@ -260,3 +260,30 @@ def test_a_fault_that_was_there_from_the_first_run_is_not_the_healthy_level(empt
     world.fault = True
     judged(world)
     assert ("healed" in world.verdicts) == (not empty)
+
+
+@pytest.mark.parametrize(("usual", "under_cure", "healed"), [(0, 3, False), (1, 3, False), (3, 3, True), (0, 0, True)])
+def test_every_result_of_a_run_counts_and_not_only_the_last(usual, under_cure, healed):
+    def behave(world, cures):
+        if world.fault and not cures and world.chance(0.5):
+            return Ending(tools=[Call(True)], failed=True)
+        empty = under_cure if cures else usual
+        results = [signs.EMPTY] * empty + [signs.OK] * (4 - empty)
+        return Ending(tools=[Call(attributes={signs.RESULT: result}) for result in results])
+
+    assert (judged(sick(behave)).verdict == "healed") == healed
+
+
+@pytest.mark.parametrize("calls", [1, 8])
+@pytest.mark.parametrize("empty", [0.4, 1.0])
+def test_with_no_history_the_calls_that_the_tool_answered_say_how_often_it_finds_nothing(empty, calls):
+    def behave(world, cures):
+        def call():
+            if not cures and world.chance(0.5):
+                return Call(True)
+            return Call(attributes={signs.RESULT: signs.EMPTY if world.chance(empty) else signs.OK})
+
+        tools = [call() for _ in range(calls)]
+        return Ending(tools=tools, failed=any(one.failed for one in tools))
+
+    assert judged(World(behave, agent.CIRCUIT)).verdict == "healed"

@@ -70,12 +70,20 @@ class EventCount:
 
 
 class LastCall(NamedTuple):
-    """How a run's latest call to one model or tool ended."""
+    """How a run's latest call to one model or tool ended, and how many of all its calls there found nothing."""
 
     kind: str
     ended: float
     sign: str  # FAILED, CANCELLED, or the sign of its answer or result
     refused: bool  # by an open circuit
+    results: int  # of a tool, empty or not
+    empty_results: int
+
+    def merged_with(self, other: "LastCall") -> "LastCall":
+        """The later of the two, with the results of both."""
+        kind, ended, sign, refused, _, _ = other if other.ended >= self.ended else self
+        results = self.results + other.results
+        return LastCall(kind, ended, sign, refused, results, self.empty_results + other.empty_results)
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -136,7 +144,7 @@ class ObservedRun:
         return max(self.calls, sum(total for total in totals if isinstance(total, int) and 0 <= total < 1e9))
 
     def note_call(self, span: Span, kind: str) -> None:
-        """Keep how a model call or a tool call ended, if it is the latest to its target."""
+        """Count a call's result, and keep how it ended if it is the latest to its model or tool."""
         attributes = span.attributes
         is_model = kind == names.MODEL_CALL
         name = attributes.get(names.MODEL if is_model else names.TOOL)
@@ -150,9 +158,13 @@ class ObservedRun:
         target = f"{kind} {label(name)}"
         ended = span.start + span.duration
         known = self.last_calls.get(target)
-        if ended >= known.ended if known else len(self.last_calls) < _MAX_TARGETS:
-            refused = attributes.get(names.SHORT_CIRCUIT) == names.REFUSED
-            self.last_calls[target] = LastCall(kind, ended, _sign_of(span, is_model), refused)
+        if known is None and len(self.last_calls) >= _MAX_TARGETS:
+            return
+        sign = _sign_of(span, is_model)
+        refused = attributes.get(names.SHORT_CIRCUIT) == names.REFUSED
+        is_result = not is_model and sign in (signs.OK, signs.EMPTY)
+        call = LastCall(kind, ended, sign, refused, is_result, is_result and sign == signs.EMPTY)
+        self.last_calls[target] = known.merged_with(call) if known else call
 
     def share(self, key: Key) -> float | None:
         """The share of its events in a stream that were bad. With no events it is None, which is no evidence."""

@@ -4,9 +4,10 @@ A failure, such as an error that nothing made up for, always means that it did n
 or a user who left, shows in healthy runs too, so its healthy share is learned and only the excess counts.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Final
 
+from reknit.measures.modes import empty_results
 from reknit.measures.stats import wilson
 from reknit.protocol import names, signs
 from reknit.protocol.run_names import without_ids
@@ -56,8 +57,8 @@ def failures(run: ObservedRun, *, but_refusals: bool = False) -> list[str]:
     return found
 
 
-def weak_signs(run: ObservedRun) -> dict[str, bool]:
-    """Each weak sign that a finished run could have shown, in words, and whether it did."""
+def weak_signs(run: ObservedRun) -> dict[str, float]:
+    """Each weak sign that a finished run could have shown, in words, and how far it did, from 0 to 1."""
     attributes = run.attributes
     why = attributes.get(signs.RUN_UNSERVED)
     cancelled = why == signs.CANCELLED or attributes.get(names.BLAMELESS) == signs.CANCELLED
@@ -65,18 +66,35 @@ def weak_signs(run: ObservedRun) -> dict[str, bool]:
         cancelled |= any(call.sign == signs.CANCELLED for call in run.last_calls.values())
     bad_answer = why == signs.BAD_ANSWER
     name = without_ids(run.name)
-    found = {f"{name} was cancelled": cancelled, f"{name} gave a bad answer": bad_answer}
+    found: dict[str, float] = {f"{name} was cancelled": cancelled, f"{name} gave a bad answer": bad_answer}
     for target, call in run.last_calls.items():
         if call.kind == names.MODEL_CALL:
             # A later answer from another model may be a stand-in for this one's, or only the next step.
             unanswered = call.sign != signs.OK and not (cancelled or bad_answer)
             found[f"{target} gave no good answer"] = unanswered and attributes.get(signs.RUN_SERVED) is True
-        elif call.sign in (signs.OK, signs.EMPTY):
-            found[f"{target} returned nothing"] = call.sign == signs.EMPTY
+        elif call.results:
+            found[empty_sign(target)] = call.empty_results / call.results
     return found
 
 
-def low_scores(run: ObservedRun) -> dict[str, bool]:
+def signs_apart_from(fault: Key, run: ObservedRun, shown: Mapping[str, float]) -> Mapping[str, float]:
+    """Those of a run's weak signs that a fault cannot have brought about.
+
+    A tool that often fails or is slow still finds what it usually does, in the calls that it answers.
+    """
+    if not run.suffered(fault):
+        return shown
+    if fault.measure == empty_results.MEASURE.id:
+        return {}
+    return {name: share for name, share in shown.items() if name == empty_sign(fault.called)}
+
+
+def empty_sign(target: str) -> str:
+    """The weak sign that a tool, named as in a run's last calls, found nothing."""
+    return f"{target} returned nothing"
+
+
+def low_scores(run: ObservedRun) -> dict[str, float]:
     """The weak signs in a run's scores."""
     return {low_score_sign(name): value < LOW_SCORE for name, value in run.scores.items()}
 

@@ -30,6 +30,13 @@ class WeakSign:
     healthy: float
     treated: Mean = field(default_factory=Mean)
     holdout: Mean = field(default_factory=Mean)
+    usual: Mean | None = None  # with no healthy history: the runs without the change that stand in for it
+
+    def add_usual(self, shown: float) -> None:
+        """Count a run that shows what is usual, unless history has already said."""
+        if self.usual is not None:
+            self.usual.add(shown)
+            self.healthy = self.usual.value or 0.0
 
     @property
     def weight(self) -> float:
@@ -102,7 +109,7 @@ class Comparison:
         self._add_prices(unit)
         for run in unit.runs:
             if run.closing and run not in unit.overdue:
-                self._note_signs(unit, served.weak_signs(run), baseline)
+                self._note_signs(unit, run, served.weak_signs(run), baseline)
         if not unit.held:
             self._note_treated(unit, losses)
         if not self.usual_score:
@@ -131,7 +138,7 @@ class Comparison:
             self.with_scores.add(unit, losses)
             _add_served(figures, losses)
             for run in unit.runs:
-                self._note_signs(unit, served.low_scores(run), baseline)
+                self._note_signs(unit, run, served.low_scores(run), baseline)
 
     def loss_of(self, run: ObservedRun, baseline: Baseline, *, scored: bool = False) -> Loss:
         """How far a finished run failed its user. With `scored`, its scores are in and count too."""
@@ -147,13 +154,22 @@ class Comparison:
             weight = sign.weight
             healthy_service *= 1 - weight * sign.healthy
             if shown and weight:
-                loss = max(loss, weight)
+                loss = max(loss, weight * shown)
                 reasons.append(name)
         return Loss(loss, max(loss, self.was_doomed(run)), 1 - healthy_service, reasons=tuple(reasons))
 
     def was_doomed(self, run: ObservedRun) -> bool:
         """Whether the run counts as lost on either side, so that ending it early is no harm."""
         return False
+
+    def usual_signs(self, run: ObservedRun, shown_signs: Mapping[str, float]) -> Mapping[str, float]:
+        """Those weak signs of a run without the change that are as they would be in healthy times."""
+        return shown_signs
+
+    def note_usual(self, run: ObservedRun, shown_signs: Mapping[str, float], baseline: Baseline) -> None:
+        """Learn from a run without the change how often each weak sign shows, where no history says."""
+        for name, shown in self.usual_signs(run, shown_signs).items():
+            self._weak_sign(name, baseline).add_usual(shown)
 
     def _healthy_failures(self, run: ObservedRun, baseline: Baseline) -> float:
         learned = baseline.mean(loss_series(served.FAILURES, run.name))
@@ -162,12 +178,15 @@ class Comparison:
     def _weak_sign(self, name: str, baseline: Baseline) -> WeakSign:
         sign = self.weak_signs.get(name)
         if sign is None:
-            sign = WeakSign(baseline.mean(served.sign_series(name)) or 0.0)
+            learned = baseline.mean(served.sign_series(name))
+            sign = WeakSign(0.0, usual=Mean()) if learned is None else WeakSign(learned)
             if len(self.weak_signs) < _MAX_NAMES:
                 self.weak_signs[name] = sign
         return sign
 
-    def _note_signs(self, unit: Unit, shown_signs: Mapping[str, bool], baseline: Baseline) -> None:
+    def _note_signs(self, unit: Unit, run: ObservedRun, shown_signs: Mapping[str, float], baseline: Baseline) -> None:
+        if unit.held:
+            self.note_usual(run, shown_signs, baseline)
         for name, shown in shown_signs.items():
             sign = self._weak_sign(name, baseline)
             (sign.holdout if unit.held else sign.treated).add(shown)

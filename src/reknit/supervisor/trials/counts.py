@@ -8,6 +8,7 @@ from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, fault_step, r
 from reknit.protocol import names
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.runs import EventCount, Key, ObservedRun
+from reknit.supervisor.detection.served import signs_apart_from
 from reknit.supervisor.trials.comparison import Comparison, PriceName
 from reknit.supervisor.trials.outcomes import MARGINS, Loss, Outcome, Unit
 
@@ -115,6 +116,10 @@ class Counts(Comparison):
     def was_doomed(self, run: ObservedRun) -> bool:
         """Whether the run had the fault that the cure is meant to stop runs for."""
         return self.stops_runs and run.suffered(self.key)
+
+    def usual_signs(self, run: ObservedRun, shown_signs: Mapping[str, float]) -> Mapping[str, float]:
+        """Those weak signs of a run without the cure that the fault cannot have brought about."""
+        return signs_apart_from(self.key, run, shown_signs)
 
     def concerns(self, run: ObservedRun) -> bool:
         """Whether the cure can have touched a run. Others would only dilute what it did."""

@@ -8,13 +8,14 @@ from math import log
 from typing import Final
 
 from reknit.measures.stats import Mean, recovery_step, wilson
+from reknit.protocol import names
 from reknit.protocol.run_names import without_ids
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Judgement
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.runs import SUCCESS, ObservedRun, fixed_sessions
-from reknit.supervisor.detection.served import failures
+from reknit.supervisor.detection.served import failures, low_scores, weak_signs
 from reknit.supervisor.trials.comparison import PRICE_SERIES, price_of
 from reknit.supervisor.trials.counts import PRICE_MODES, Counts
 from reknit.supervisor.trials.outcomes import Outcome
@@ -130,6 +131,9 @@ def _note_service_before(counts: Counts, runs: Sequence[ObservedRun], alarm: Ala
     """Fix how well users were served under the fault, and in what ways they were not. Gives the share served."""
     spared = _mean(bool(failures(run)) for run in runs if run.closing and not run.suffered(alarm.key))
     counts.by_signs.healthy = _stand_in(spared)
+    for run in runs:
+        if run.closing and not run.attributes.get(names.TREATED):
+            counts.note_usual(run, weak_signs(run) | low_scores(run), baseline)
     ended = [run for run in alarm.runs if run.closing]
     for outcome, scored in ((counts.by_signs, False), (counts.with_scores, True)):
         losses = _mean(counts.loss_of(run, baseline, scored=scored).harm for run in ended)
