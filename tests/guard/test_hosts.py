@@ -8,6 +8,7 @@ import multiprocessing
 import queue
 import sys
 import threading
+import types
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -509,6 +510,77 @@ def test_a_handler_that_reads_a_runs_results_is_not_bound(limited):
     assert booked == [300, 900]
 
 
+def test_a_task_that_no_run_started_serves_a_limited_runs_jobs_under_its_limits(limited):
+    async def serve(jobs):
+        while price := await jobs.get():
+            attempt(price)
+
+    async def main():
+        jobs = asyncio.Queue()
+        worker = asyncio.create_task(serve(jobs))
+        async with limited():
+            await jobs.put(300)
+            await jobs.put(1200)
+        await jobs.put(900)
+        await jobs.put(None)
+        await worker
+
+    asyncio.run(main())
+    assert booked == [300, 900]
+
+
+@pytest.mark.parametrize("reader", ["main task", "stream"])
+def test_a_coroutine_that_reads_a_runs_results_is_not_bound(limited, reader):
+    async def produce(results):
+        async with limited():
+            await results.put(attempt())
+
+    async def read():
+        results = asyncio.Queue()
+        producer = asyncio.create_task(produce(results))
+        await results.get()
+        await producer
+        attempt(900)
+
+    async def handle():
+        await read()
+
+    async def serve():
+        await asyncio.create_task(handle())
+
+    asyncio.run(read() if reader == "main task" else serve())
+    assert booked == [300, 900]
+
+
+WRAPPINGS = {
+    "dict": (lambda stream: {"stream": stream}, lambda held: held["stream"]),
+    "tuple": (lambda stream: (200, stream), lambda held: held[1]),
+    "object": (lambda stream: types.SimpleNamespace(stream=stream), lambda held: held.stream),
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("decorated", [False, True])
+def test_a_generator_that_a_run_returns_inside_another_object_keeps_its_limits(limited, wrapping, decorated):
+    wrap, unwrap = WRAPPINGS[wrapping]
+
+    def block():
+        with limited():
+            return wrap(body())
+
+    held = limited()(lambda: wrap(body()))() if decorated else block()
+    list(unwrap(held))
+    attempt(900)
+    assert booked == [300, 900]
+
+
+def test_a_generator_that_was_under_way_before_a_run_is_not_bound_by_being_returned(limited):
+    stream = body()
+    next(stream)
+    list(limited()(lambda: {"stream": stream})()["stream"])
+    assert booked == [300, 1200]
+
+
 def test_a_simple_queue_is_still_one():
     assert isinstance(ThreadPoolExecutor(1)._work_queue, queue.SimpleQueue)
     with pytest.raises(queue.Empty):
@@ -617,6 +689,30 @@ def test_a_child_that_a_run_started_serves_the_jobs_that_others_send(way):
         child.join()
     own, others = results.get()
     assert ("another process" in own, others) == (True, "booked")
+
+
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue", "JoinableQueue"])
+def test_a_child_refuses_a_limited_runs_job_from_a_queue_and_no_other(kind):
+    fork = multiprocessing.get_context("fork")
+    jobs = getattr(fork, kind)()
+    results = fork.SimpleQueue()
+
+    def serve():
+        answers = [attempt(price) for price in iter(jobs.get, None)]
+        with reknit.run("report", plan=PLAN):
+            results.put(answers)
+
+    child = fork.Process(target=serve, daemon=True)
+    child.start()
+    with reknit.run("trip", plan=PLAN):
+        jobs.put(1200)
+    jobs.put(900)
+    jobs.put(None)
+    own, others = results.get()
+    child.join()
+    assert "another process" in own
+    assert others == "booked"
+    assert attempt() == "booked"  # a result is no job
 
 
 def test_spawned_children_and_a_monkey_patched_process(tmp_path, python):

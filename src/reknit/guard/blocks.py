@@ -295,6 +295,15 @@ class Block:
         if frame.limits and frame.run.guard.on and caller.f_globals is not globals():  # a decorator has its own way
             on_return(caller, functools.partial(tie_to_frame, frame, CurrentSpan(frame.span)))
 
+    def _keep(self, result: object) -> Any:
+        """Keep what a decorated function returns in the run or, if it only holds a generator, under its limits."""
+        kept = keep_in_run(result)
+        frame = self.frame
+        assert frame is not None
+        if kept is result and frame.limits and frame.run.guard.on:
+            tie_to_frame(frame, CurrentSpan(frame.span), result)
+        return kept
+
     def fresh(self) -> Self:
         """A copy that has not been opened."""
         return replace(self, frame=None, holds=0, _plan_runner=None, _outer=None, _is_current=False, _scope=None)
@@ -325,7 +334,7 @@ class Block:
                     with _Attempt(block) as attempt:
                         result = function(*args, **kwargs)
                     if attempt.rollback is None:
-                        return keep_in_run(result)
+                        return block._keep(result)
                     run_steps(attempt.rollback)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -335,7 +344,7 @@ class Block:
                     with _Attempt(block) as attempt:
                         result = await function(*args, **kwargs)
                     if attempt.rollback is None:
-                        return keep_in_run(result)
+                        return block._keep(result)
                     await run_steps_async(attempt.rollback)
 
         if self.key is not None and not callable(self.key):

@@ -5,12 +5,14 @@ its first reader, and is missing for the next. A block that a generator opens is
 Python frame, and each read first brings the variable into agreement with the call stack.
 """
 
+import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar, Token
+from dis import opname
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any, Final
@@ -31,6 +33,7 @@ _FRAME_ATTRIBUTES: Final[dict[type, str]] = {
     AsyncGeneratorType: "ag_frame",
     CoroutineType: "cr_frame",
 }
+_MOST_PARTS: Final = 64
 _SUSPENDS_ITS_BLOCK: Final = "reknit.guard.generators"
 
 
@@ -152,13 +155,25 @@ def call_in_scope(frame: "Frame | None", function: Callable[..., Any], /, *args:
 
 
 def tie_to_frame(frame: "Frame", span: trace.Span, result: object) -> None:
-    """If a result is a generator or a coroutine, make a frame current whenever its code runs."""
-    if type(result) is tuple and result:  # as a Flask view returns
-        result = result[0]
-    name = _FRAME_ATTRIBUTES.get(type(result))
-    code = getattr(result, name) if name else None
-    if code is not None and code not in _scopes:
-        weakref.finalize(result, StackScope(code, frame, span).discard).atexit = False
+    """Make a frame current whenever a result's code runs, if it is or holds a generator or a coroutine."""
+    for part in (result, *_parts_of(result)):
+        name = _FRAME_ATTRIBUTES.get(type(part))
+        code = getattr(part, name) if name else None
+        if code is not None and code not in _scopes and (part is result or _is_unstarted(code)):
+            weakref.finalize(part, StackScope(code, frame, span).discard).atexit = False
+
+
+def _parts_of(result: object) -> Iterable[object]:
+    """The first items or attributes of a result. The collector lists them without running any of the user's code."""
+    if type(result) in _FRAME_ATTRIBUTES or (isinstance(result, list | tuple | dict) and len(result) > _MOST_PARTS):
+        return ()
+    parts = gc.get_referents(result)[:_MOST_PARTS]
+    attributes = [part for part in parts if type(part) is dict and len(part) <= _MOST_PARTS]
+    return parts + gc.get_referents(*attributes)
+
+
+def _is_unstarted(code: FrameType) -> bool:
+    return opname[code.f_code.co_code[code.f_lasti]] in ("RETURN_GENERATOR", "POP_TOP")  # the second from Python 3.13
 
 
 def generator_around(code: FrameType | None) -> FrameType | None:

@@ -1,8 +1,10 @@
 """Mark the work that a run with limits hands to another process, so that its calls are refused there."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,8 @@ from reknit.integrations.handoffs import NO_RUN, outside_any_run
 from reknit.integrations.processes import PATCH
 from reknit.integrations.threads.patches import POOL_METHODS, starting_workers
 
+_arrived: ContextVar[LostRun | None] = ContextVar("reknit_arrived", default=None)  # the run of the item just received
+
 
 def patch(module: ModuleType) -> None:
     """Patch one of the modules that start processes or feed them."""
@@ -21,8 +25,10 @@ def patch(module: ModuleType) -> None:
         case "multiprocessing.process":
             module.BaseProcess.start = _start(module.BaseProcess.start)
         case "multiprocessing.queues":
-            module.Queue.get = _get(module.Queue.get)
-            module.SimpleQueue.get = _get(module.SimpleQueue.get)
+            for kind in (module.Queue, module.SimpleQueue):
+                kind.get = _get(kind.get)
+            for kind in (module.Queue, module.SimpleQueue, module.JoinableQueue):
+                kind.put = _put(kind.put)
         case "multiprocessing.connection":
             module._ConnectionBase.recv = _receive(module._ConnectionBase.recv)
         case "multiprocessing.managers":
@@ -73,14 +79,43 @@ def _submit(original: Callable[..., Any], of_threads: type | tuple[()]) -> Calla
     return submit
 
 
+class _Job:
+    """An item that a run with limits puts in a queue between processes. It is unpickled as the item itself."""
+
+    def __init__(self, run: LostRun, item: object) -> None:
+        self._arguments = (run, os.getpid(), item)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._arguments
+
+
+def _arrive(run: LostRun, sender: int, item: object) -> object:
+    """What a parent sends its child is a job. What goes any other way may be a result, and binds nobody."""
+    from multiprocessing import parent_process  # late: it keeps `init` light
+
+    parent = parent_process()
+    if parent is not None and parent.pid == sender:
+        _arrived.set(run)
+    return item
+
+
+def _put(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def put(self: Any, obj: object, *args: Any, **kwargs: Any) -> None:
+        run = leaving()
+        original(self, obj if run is None else _Job(run, obj), *args, **kwargs)
+
+    return put
+
+
 def _get(original: Callable[..., Any]) -> Callable[..., Any]:
     """A process that takes jobs from a queue or a pipe serves whoever sends them, not only the run that started it."""
 
     @wraps(original)
     def get(*args: Any, **kwargs: Any) -> Any:
+        _arrived.set(None)
         item = original(*args, **kwargs)
-        if lost.get() is not None:
-            lost.set(None)
+        lost.set(_arrived.get())
         return item
 
     return get

@@ -21,7 +21,7 @@ from reknit.protocol import names
 
 _ATTRIBUTE: Final = "_reknit_jobs"
 _POOLS: Final = ("concurrent.futures.", "multiprocessing.")
-_WRAPPERS: Final = ("queue", "reknit")  # `get_nowait`, and rewind's own patch of `get`
+_WRAPPERS: Final = ("queue", "asyncio", "reknit")  # the queue's other methods, and rewind's patch of `get`
 _MOST_ORPHANS: Final = 1024  # origins of items that left the queue by some other way than `get`
 _UNRECORDED: Final = Handoff(None, NO_RUN.spans, None)  # of an item that was queued before any run touched the queue
 
@@ -134,7 +134,7 @@ def _take(jobs: _Jobs, item: object, taker: FrameType) -> None:
         return
     if frame is not None and frame.run.opener == id(caller) and frame.run.ended is None:
         return
-    if caller in jobs.workers or _serves_others(frame, origin) or _is_standing_worker(frame, origin, taker):
+    if caller in jobs.workers or _serves_others(frame, origin) or _is_standing_worker(caller, frame, origin, taker):
         jobs.workers.add(caller)
         origin.adopt()
 
@@ -145,16 +145,29 @@ def _serves_others(own: Frame | None, origin: Handoff) -> bool:
     return own.run.ended is not None or (origin.frame is not None and origin.frame.run is own.run)
 
 
-def _is_standing_worker(own: Frame | None, origin: Handoff, taker: FrameType) -> bool:
-    """Whether a thread that no run started takes a limited run's job, in the very function that it was started with.
+def _is_standing_worker(caller: Any, own: Frame | None, origin: Handoff, taker: FrameType) -> bool:
+    """Whether a thread or task that no run started takes a limited run's job, in the function that it began with.
 
-    A request's handler that reads a run's results is deeper in its thread, and must not be bound.
+    A request's handler that reads a run's results is deeper in its thread or task, and must not be bound.
     """
     if own is not None or origin.frame is None or not origin.frame.limits:
         return False
     while taker.f_back is not None and _package_of(taker) in _WRAPPERS:
         taker = taker.f_back
-    return taker.f_back is not None and _package_of(taker.f_back) == "threading"
+    if isinstance(caller, threading.Thread):
+        return taker.f_back is not None and _package_of(taker.f_back) == "threading"
+    return getattr(caller.get_coro(), "cr_frame", None) is taker and not _is_main_task(caller)
+
+
+def _is_main_task(task: Any) -> bool:
+    """Whether this is the task that `asyncio.run` waits for: like a main thread, it reads results."""
+    code = sys._getframe()
+    while code.f_back is not None:
+        code = code.f_back
+        waits = _package_of(code) == "asyncio" and code.f_code.co_name in ("run", "run_until_complete")
+        if waits and any(local is task for local in code.f_locals.values()):
+            return True
+    return False
 
 
 def _package_of(code: FrameType) -> str:
