@@ -22,8 +22,20 @@ def test_an_approved_proposal_is_verified_and_recorded(state_store):
     assert [(one.by, one.action, one.incident_id) for one in state_store.actions()] == [
         ("on-call", "approve", incident.id)
     ]
+
+
+def test_an_action_that_is_sent_twice_is_done_once(state_store):
+    world = sick(config={}, state_store=state_store)
+    id = opened(world).id
+    first = controls(world).approve(id)
+    assert controls(world).approve(id).treatments == first.treatments
+    for some_id in (first.treatments[0].id, first.treatments[0].id, id):
+        assert controls(world).revert(some_id).in_force == ()
+    for paused in (True, True, False, False):
+        controls(world).pause(paused)
+    assert [one.action for one in state_store.actions()] == ["resume", "pause", "revert", "approve"]
     with pytest.raises(Refused, match="no proposal"):
-        controls(world).approve(incident.id)
+        controls(world).approve(id)
 
 
 @pytest.mark.parametrize(("fault", "verdict"), [(True, "healed"), (False, "self_resolved")])

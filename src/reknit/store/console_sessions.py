@@ -1,6 +1,6 @@
-"""The console's sign-in links and sessions, by the digests of their secrets."""
+"""The console's sign-in links, sessions and submitted forms, by the digests of their secrets."""
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import delete, insert, select, update
 
 from reknit.store.database import Database
 from reknit.store.tables.replicas import console_sessions
@@ -22,6 +22,19 @@ class ConsoleSessionStore:
         with self._database.write() as db:
             db.execute(delete(console_sessions).where(console_sessions.c.digest.in_(alike.offset(most - 1))))
             db.execute(insert(console_sessions).values(digest=digest, kind=kind, expires_at=expires_at, record=record))
+
+    def claim(self, digest: str, kind: str, record: str, *, expires_at: float, most: int) -> str | None:
+        """Add a record unless its digest is taken, and in that case give the record that has it."""
+        with self._database.write() as db:
+            taken: str | None = db.scalar(select(console_sessions.c.record).where(console_sessions.c.digest == digest))
+            if taken is None:
+                self.add(digest, kind, record, expires_at=expires_at, most=most)
+        return taken
+
+    def change(self, digest: str, record: str) -> None:
+        """Replace the record under a digest."""
+        with self._database.write() as db:
+            db.execute(update(console_sessions).where(console_sessions.c.digest == digest).values(record=record))
 
     def find(self, digest: str, now: float) -> str | None:
         """The record under a digest, unless it has expired."""

@@ -54,10 +54,12 @@ class Controls(Actor):
 
     @on_leader
     def approve(self, incident_id: str) -> Incident:
-        """Apply the cure that an incident proposes."""
+        """Apply the cure that an incident proposes. Approving again changes nothing, while that cure is in force."""
         with self._supervisor.leader_transaction() as (loop, now):
             monitor, open_incident = _find_incident(loop, incident_id)
             if (spec := open_incident.incident.proposal) is None:
+                if any(applied.by != "reknit" for applied in open_incident.incident.in_force[-1:]):
+                    return open_incident.incident
                 raise Refused(
                     f"incident {open_incident.incident.id} has no proposal; it is {open_incident.incident.state}"
                 )
@@ -81,9 +83,12 @@ class Controls(Actor):
     def revert(self, some_id: str) -> Incident:
         """End a cure, or all of an incident's.
 
-        The incident is then the operator's: nothing else is tried, and nobody is paged for it.
+        The incident is then the operator's: nothing else is tried, and nobody is paged for it. Reverting again
+        changes nothing.
         """
         with self._supervisor.leader_transaction() as (loop, now):
+            if incident := _already_reverted(loop, some_id):
+                return incident
             monitor, open_incident, applied_cures = _in_force(loop, some_id)
             for applied in applied_cures:
                 monitor.lifecycle.end(open_incident, applied, REVERTED, f"Reverted {applied.cure}.", now, self._by)
@@ -121,10 +126,12 @@ class Controls(Actor):
     def pause(self, paused: bool) -> None:
         """Stop or allow new cures. Those in force are still judged, renewed and reverted."""
         with self._supervisor.leader_transaction() as (loop, now):
+            if paused == (loop.switches.paused_by is not None):
+                return
             loop.switches.paused_by = self._by if paused else None
             loop.work.remember(SWITCHES, loop.switches)
             action, done = ("pause", "Paused") if paused else ("resume", "Resumed")
-            self._record(loop.work, action, f"{done} new action.", now)
+            self._record(loop.work, action, f"{done} new cures.", now)
 
     def test_page(self) -> list[str | None]:
         """Page every channel and resolve the page. Gives each channel's error, or None."""
@@ -198,6 +205,18 @@ def _find_incident(loop: LeaderLoop, some_id: str) -> tuple[ServiceMonitor, Open
             ):
                 return monitor, open_incident
     raise UnknownTarget(f"no open incident or cure in force has the id {some_id!r}")
+
+
+def _already_reverted(loop: LeaderLoop, some_id: str) -> Incident | None:
+    """The open incident in which an operator has reverted this cure, or all of whose cures they have."""
+    for monitor in loop.monitors.values():
+        for open_incident in monitor.open_incidents.values():
+            incident = open_incident.incident
+            named = [applied for applied in incident.treatments if some_id in (applied.id, incident.id)]
+            has_ended = bool(named) and all(applied.ended_at is not None for applied in named)
+            if has_ended and incident.taken_by and any(applied.ended_because == REVERTED for applied in named):
+                return incident
+    return None
 
 
 def _in_force(loop: LeaderLoop, some_id: str) -> tuple[ServiceMonitor, OpenIncident, list[AppliedCure]]:

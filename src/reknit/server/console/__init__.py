@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from reknit.server.auth import Caller
-from reknit.server.console import assets
+from reknit.server.console import assets, routing
 from reknit.server.console.pages import approvals, ask, costs, demo, incidents, overview, rewind, runs, signin
 from reknit.server.console.sessions import ConsoleSessions
 from reknit.server.services import Services
@@ -25,6 +25,8 @@ def mount(app: FastAPI, services: Services) -> None:
     if settings.enabled:
         for part in PARTS:
             app.include_router(part.router, include_in_schema=False)
+        for status in (404, 405):
+            app.add_exception_handler(status, routing.unknown_address)
 
 
 def sign_in_link(app: FastAPI, url: str) -> str | None:

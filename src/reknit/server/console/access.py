@@ -1,5 +1,6 @@
 """Which requests the console answers. A page takes `session: Reader`, and an action `caller: Actor`."""
 
+import re
 from hmac import compare_digest
 from ipaddress import ip_address
 from typing import Annotated
@@ -9,6 +10,9 @@ from fastapi import Depends, Form, HTTPException, Request
 
 from reknit.server.auth import Caller
 from reknit.server.console.sessions import ConsoleSession, ConsoleSessions
+from reknit.server.console.submissions import Submissions
+from reknit.server.services import Services
+from reknit.store.console_sessions import ConsoleSessionStore
 
 
 def cookie_name(request: Request) -> str:
@@ -30,6 +34,18 @@ def session_of(request: Request) -> ConsoleSession | None:
         request.state.session = sessions_of(request).cookies.find(request.cookies.get(cookie_name(request), ""))
     session: ConsoleSession | None = request.state.session
     return session
+
+
+def submissions_of(request: Request) -> Submissions | None:
+    """The forms that the request's session has sent, if it has a session."""
+    services: Services = request.app.state.services
+    session = session_of(request)
+    return Submissions(ConsoleSessionStore(services.database), session, services.supervisor.clock) if session else None
+
+
+def is_own_page(address: str) -> bool:
+    """Whether a redirect to this address stays in the console."""
+    return re.fullmatch(r"/([\w?][\w./%?&=+*~-]*)?", address, re.ASCII) is not None
 
 
 def check_source(request: Request) -> None:

@@ -6,7 +6,7 @@ from typing import Final
 from fastapi import Request, Response
 from starlette.staticfiles import StaticFiles
 
-from reknit.server.console.rendering import page_router
+from reknit.server.console.routing import page_router
 
 router = page_router()
 

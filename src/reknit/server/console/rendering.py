@@ -1,40 +1,21 @@
-"""What every page shares: its checks, its headers, its frame, and how it fails."""
+"""Templates as responses, with what every page's frame needs."""
 
-from collections.abc import Callable, Coroutine
-from http import HTTPStatus
 from typing import Any, Final
 from urllib.parse import quote, urlencode
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
-from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from reknit.evidence.protocol import EvidenceError
 from reknit.measures.modes import is_absence
 from reknit.presentation import formats
 from reknit.presentation.incident_status import STATES, incident_status
 from reknit.presentation.trial_findings import findings
 from reknit.server.api import faults
 from reknit.server.api.approvals import approvals_of, list_approvals
-from reknit.server.api.cures import refusals
-from reknit.server.console.access import check_source, session_of
+from reknit.server.console.access import session_of, submissions_of
+from reknit.server.console.submissions import MISTAKE_PARAMETER, Submission, new_token
 from reknit.server.services import Services
-from reknit.store import database
-from reknit.supervisor.errors import NoLeader
-
-# Scripts come only from here. Bars are sized by style attributes.
-_HEADERS: Final = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; img-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Cache-Control": "no-store",
-}
 
 templates: Final = Environment(
     loader=PackageLoader("reknit.server.console"),
@@ -44,47 +25,28 @@ templates: Final = Environment(
     lstrip_blocks=True,
 )
 templates.filters.update(formats.FILTERS, status=incident_status, findings=findings)
-templates.globals.update(STATES=STATES, is_absence=is_absence)
-
-
-class _PageRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        answer = super().get_route_handler()
-
-        async def guarded(request: Request) -> Response:
-            try:
-                check_source(request)
-                with refusals():
-                    response = await answer(request)
-            except HTTPException as error:
-                response = _failure(request, error.status_code, error.detail)
-            except RequestValidationError as error:
-                problems = (f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors())
-                response = _failure(request, 422, " ".join(problems))
-            except (EvidenceError, NoLeader) as error:
-                response = _failure(request, 503, str(error))
-            except database.UNAVAILABLE as error:
-                response = _failure(request, 503, database.explain(error))
-            for name, value in _HEADERS.items():
-                response.headers.setdefault(name, value)
-            return response
-
-        return guarded
-
-
-def page_router() -> APIRouter:
-    """A router whose routes get the console's checks, headers and error pages."""
-    return APIRouter(route_class=_PageRoute)
+templates.globals.update(STATES=STATES, is_absence=is_absence, submission_token=new_token)
 
 
 def page(request: Request, template: str, **values: Any) -> HTMLResponse:
-    """A page in the frame, with the counts that its menu shows."""
+    """A page in the frame, with the counts that its menu shows.
+
+    After a form's mistake, `mistake` is its message and `typed` has the form's fields. Otherwise both are empty.
+    """
     services: Services = request.app.state.services
     waiting = {
         "incidents": len(services.state_store.open_incidents()),
         "approvals": len(list_approvals(approvals_of(services), "pending", 100)),
     }
-    return render(request, template, waiting=waiting, now=services.supervisor.clock(), **values)
+    sent = _refused_submission(request)
+    shared = {"waiting": waiting, "now": services.supervisor.clock(), "mistake": sent.problem, "typed": sent.typed}
+    return render(request, template, **shared, **values)
+
+
+def _refused_submission(request: Request) -> Submission:
+    id = request.query_params.get(MISTAKE_PARAMETER)
+    own = submissions_of(request)
+    return (own.find(id) if own and id else None) or Submission()
 
 
 def render(request: Request, template: str, *, code: int = 200, **values: Any) -> HTMLResponse:
@@ -92,7 +54,8 @@ def render(request: Request, template: str, *, code: int = 200, **values: Any) -
 
     def here(**changes: object) -> str:
         """This page's link, with other parameters."""
-        query = urlencode({key: value for key, value in {**request.query_params, **changes}.items() if value})
+        parameters = {**request.query_params, MISTAKE_PARAMETER: None, **changes}
+        query = urlencode({key: value for key, value in parameters.items() if value})
         return quote(request.scope["path"]) + (f"?{query}" if query else "")
 
     shared = {
@@ -101,6 +64,7 @@ def render(request: Request, template: str, *, code: int = 200, **values: Any) -
         "here": here,
         "in_demo": faults.in_demo(),
         "waiting": {},
+        "mistake": None,
     }
     text = templates.get_template(template).render({**shared, **values})
     return HTMLResponse(text.encode(errors="replace"), code)
@@ -109,11 +73,3 @@ def render(request: Request, template: str, *, code: int = 200, **values: Any) -
 def go_to(*path: str) -> RedirectResponse:
     """A redirect to the page with these path segments."""
     return RedirectResponse("/" + "/".join(quote(part, safe="") for part in path), 303)
-
-
-def _failure(request: Request, code: int, message: str) -> Response:
-    if code == 401:
-        wanted = f"{quote(request.scope['path'])}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
-        return RedirectResponse("/sign-in" + (f"?{urlencode({'next': wanted})}" if wanted != "/" else ""), 303)
-    title = "Refused" if code == 409 else HTTPStatus(code).phrase.capitalize()
-    return render(request, "error.html", code=code, title=title, message=message)

@@ -12,7 +12,8 @@ from reknit.protocol.records import Span
 from reknit.server.api import approvals, reports
 from reknit.server.console import forms
 from reknit.server.console.access import Actor, Reader
-from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.console.rendering import go_to, page
+from reknit.server.console.routing import page_router
 from reknit.server.services import Running
 
 router = page_router()

@@ -7,7 +7,8 @@ from fastapi import Form, HTTPException, Query, Request, Response
 from reknit.server.api import explain, reports
 from reknit.server.console import forms
 from reknit.server.console.access import Reader, Sender
-from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.console.rendering import go_to, page
+from reknit.server.console.routing import page_router
 from reknit.server.services import Running
 
 router = page_router()

@@ -9,7 +9,8 @@ from reknit.evidence.protocol import Dimension, Spend
 from reknit.server.api import reports
 from reknit.server.console.access import Reader
 from reknit.server.console.recent import recent
-from reknit.server.console.rendering import page, page_router
+from reknit.server.console.rendering import page
+from reknit.server.console.routing import page_router
 from reknit.server.services import Running
 
 router = page_router()

@@ -6,7 +6,8 @@ from fastapi import Form, Request, Response
 
 from reknit.server.api import faults, reports
 from reknit.server.console.access import Actor, Reader
-from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.console.rendering import go_to, page
+from reknit.server.console.routing import page_router
 from reknit.server.services import Running
 
 router = page_router()

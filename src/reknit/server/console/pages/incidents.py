@@ -11,7 +11,8 @@ from reknit.server.api import cures, reports, series
 from reknit.server.console import chart
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.recent import recent
-from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.console.rendering import go_to, page
+from reknit.server.console.routing import page_router
 from reknit.server.services import Running
 from reknit.store.incidents import StageName
 from reknit.supervisor.controls import Controls

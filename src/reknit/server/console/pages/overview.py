@@ -15,7 +15,8 @@ from reknit.rewind.names import FORKS_SERVICE
 from reknit.server.api import cures, reports, rewind, series, status
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.recent import recent
-from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.console.rendering import go_to, page
+from reknit.server.console.routing import page_router
 from reknit.server.services import Running
 from reknit.store.incidents import Incident
 from reknit.supervisor.controls import Controls

@@ -8,7 +8,8 @@ from reknit.rewind.records import Timeline
 from reknit.server.api import rewind
 from reknit.server.console import forms
 from reknit.server.console.access import Actor, Reader
-from reknit.server.console.rendering import go_to, page, page_router
+from reknit.server.console.rendering import go_to, page
+from reknit.server.console.routing import page_router
 
 router = page_router()
 

@@ -1,6 +1,5 @@
 """Signing in and out. A link's code is in its fragment, which browsers send to no server and so to no log."""
 
-import re
 from typing import Annotated
 
 from fastapi import APIRouter, Form, HTTPException, Request, Response
@@ -8,8 +7,9 @@ from fastapi.responses import RedirectResponse
 
 from reknit.replies import SignInLink
 from reknit.server.auth import Caller, Viewer
-from reknit.server.console.access import Sender, cookie_name, session_of, sessions_of
-from reknit.server.console.rendering import go_to, page_router, render
+from reknit.server.console.access import Sender, cookie_name, is_own_page, session_of, sessions_of
+from reknit.server.console.rendering import go_to, render
+from reknit.server.console.routing import page_router
 from reknit.server.console.sessions import LINK_SECONDS, SESSION_SECONDS, ConsoleSessions
 from reknit.server.services import Running
 
@@ -35,7 +35,7 @@ def make_link(request: Request, services: Running, caller: Viewer, as_viewer: bo
 @router.get("/sign-in")
 def show_form(request: Request, next: str = "/") -> Response:
     """The sign-in page."""
-    return render(request, "sign_in.html", next=next, problem=None)
+    return render(request, "sign_in.html", next=next, problem=None, name="")
 
 
 @router.post("/sign-in")
@@ -50,20 +50,19 @@ def sign_in(
     """Begin a session, from a link's code or a token."""
     sessions = sessions_of(request)
     current = session_of(request)
-    is_own_page = re.fullmatch(r"/(\w[\w./%?&=+*~-]*)?", next, re.ASCII)
-    onward = RedirectResponse(next if is_own_page else "/", 303)
+    onward = RedirectResponse(next if is_own_page(next) else "/", 303)
     if code:
         link = sessions.links.take(code)
         if link is None:
             problem = "That link has been used, or has run out. Ask for another, or give a token."
-            return onward if current else render(request, "sign_in.html", code=403, next=next, problem=problem)
+            return onward if current else render(request, "sign_in.html", code=403, next=next, problem=problem, name="")
         caller = link.caller
     elif (role := services.tokens.role_of(token.strip())) in ("viewer", "operator"):
         name = "".join(filter(str.isprintable, name)).strip()
         caller = Caller(role, name or role, services.tokens.fingerprint(token.strip()))
     else:
         problem = "That is not this supervisor's viewer or operator token."
-        return render(request, "sign_in.html", code=403, next=next, problem=problem)
+        return render(request, "sign_in.html", code=403, next=next, problem=problem, name=name)
     sessions.cookies.take(request.cookies.get(cookie_name(request), ""))
     onward.set_cookie(
         cookie_name(request),

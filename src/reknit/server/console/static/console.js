@@ -3,6 +3,8 @@
 import { morph } from "./morph.js";
 
 const EVERY = 2000;
+const UPDATE_TIMEOUT = 10_000;
+const STEER_TIMEOUT = 30_000;
 const CLOCK = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
 const FORMS = {
   clock: new Intl.DateTimeFormat(undefined, CLOCK),
@@ -11,8 +13,10 @@ const FORMS = {
 const STATES = { live: "Live", paused: "Paused", lost: "Not updating" };
 
 let paused = false;
+let lost = false; // the supervisor did not answer the last request
 let latest = 0; // an answer to an earlier request is dropped
 let steering = 0; // requests that a person made, which an update must not overtake
+let leaving = false; // a form has been sent, and a second click must send the very same one
 
 function localise(root) {
   for (const time of root.querySelectorAll("time[data-form]")) {
@@ -21,20 +25,28 @@ function localise(root) {
   }
 }
 
-function showState(state) {
+function showState() {
   const button = document.getElementById("live");
+  const state = paused ? "paused" : lost ? "lost" : hasSelection() ? "paused" : "live";
   if (!button || button.dataset.state === state) return;
   button.dataset.state = state;
   button.lastElementChild.textContent = STATES[state];
 }
 
-async function load(url, options = {}) {
+// An update would undo a selection, so there is none while someone copies text.
+function hasSelection() {
+  return !getSelection().isCollapsed;
+}
+
+async function load(url, options, timeout) {
   const mine = ++latest;
-  const reply = await fetch(url, { ...options, signal: AbortSignal.timeout(30_000) });
+  const reply = await fetch(url, { ...options, signal: AbortSignal.timeout(timeout) });
   const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
   if (mine !== latest) return;
   if (new URL(reply.url).pathname === "/sign-in") return location.reload();
   if (!reply.ok && !options.method) throw new Error(reply.statusText);
+  if (!steering && (paused || hasSelection())) return;
+  if (options.method && reply.redirected) history.replaceState(null, "", reply.url);
   localise(fresh);
   const app = fresh.getElementById("app");
   // Rows stay put while someone is about to choose one.
@@ -45,10 +57,11 @@ async function load(url, options = {}) {
   document.dispatchEvent(new Event("updated"));
 }
 
-async function steer(url, options) {
+async function steer(url, options = {}) {
   steering++;
   try {
-    await load(url, options);
+    await load(url, options, STEER_TIMEOUT);
+    resetChoices();
   } catch {
     location.reload(); // which shows what is wrong
   } finally {
@@ -57,14 +70,21 @@ async function steer(url, options) {
 }
 
 async function keepLive() {
-  const wanted = document.querySelector("[data-live]") && !paused && !document.hidden;
-  if (wanted && !steering && getSelection().isCollapsed) {
-    await load(location.href).then(
-      () => showState(paused ? "paused" : "live"),
-      () => showState("lost"),
+  if (document.querySelector("[data-live]") && !paused && !document.hidden && !steering && !leaving) {
+    lost = await load(location.href, {}, UPDATE_TIMEOUT).then(
+      () => false,
+      () => true,
     );
+    showState();
   }
   setTimeout(keepLive, EVERY);
+}
+
+// A filter shows what the figures beside it are of, whatever was chosen in it before.
+function resetChoices() {
+  for (const choice of document.querySelectorAll("[data-submit]")) {
+    choice.selectedIndex = Math.max(0, [...choice.options].findIndex((option) => option.defaultSelected));
+  }
 }
 
 function switchTheme() {
@@ -90,19 +110,39 @@ document.addEventListener("click", (event) => {
     steer(link.href);
   } else if (event.target.closest("#live")) {
     paused = !paused;
-    showState(paused ? "paused" : "live");
+    showState();
   } else if (event.target.closest("[data-theme-switch]")) {
     switchTheme();
   }
 });
 
 document.addEventListener("submit", (event) => {
-  if (!event.target.matches("[data-soft]")) return;
-  event.preventDefault();
-  steer(event.target.action, { method: "POST", body: new URLSearchParams(new FormData(event.target)) });
+  const form = event.target;
+  if (form.matches("[data-soft]")) {
+    event.preventDefault();
+    steer(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+  } else if (form.method === "post" && !event.defaultPrevented) {
+    leaving = true;
+    latest++;
+    setTimeout(() => (leaving = false), UPDATE_TIMEOUT); // the person may have stopped the browser
+  }
 });
 
-document.addEventListener("change", (event) => event.target.matches("[data-submit]") && event.target.form.submit());
+// A choice made with the pointer is final. The keyboard goes through the choices, and Enter sends one.
+let choosingByKey = false;
+document.addEventListener("pointerdown", () => (choosingByKey = false));
+document.addEventListener("change", (event) => {
+  if (event.target.matches("[data-submit]") && !choosingByKey) event.target.form.submit();
+});
+document.addEventListener("keydown", (event) => {
+  if (!event.target.matches("[data-submit]")) return;
+  choosingByKey = event.key !== "Enter";
+  if (event.key !== "Enter") return;
+  event.preventDefault();
+  event.target.form.submit();
+});
+document.addEventListener("keyup", () => (choosingByKey = false));
+document.addEventListener("selectionchange", showState);
 
 document.addEventListener("keydown", (event) => {
   if (event.metaKey || event.ctrlKey || event.altKey || event.target.matches("input, textarea, select")) return;
@@ -119,6 +159,10 @@ document.addEventListener("keydown", (event) => {
 
 addEventListener("popstate", () => document.getElementById("app") && steer(location.href));
 addEventListener("hashchange", signInByLink);
+addEventListener("pageshow", (event) => {
+  leaving = false;
+  if (event.persisted) document.querySelectorAll("form.filters").forEach((form) => form.reset());
+});
 
 signInByLink();
 localise(document);
