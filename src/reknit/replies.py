@@ -93,6 +93,7 @@ class Reloaded:
     need_restart: list[str]  # keys that keep their old values until then
     certificate: bool  # whether there is one, which was read again
     replicas: bool  # whether there may be others, each of which now reads its own file
+    warnings: tuple[str, ...] = ()  # of configured names that were never shown
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,6 +9,8 @@ from reknit.protocol.leases import Lease
 
 Params = Mapping[str, Any]  # a cure's options and their values, as JSON
 Applier = Literal["guard", "supervisor", "person"]
+# A model is one that the agent asks for, a replacement one that calls are sent to instead, and a version a prompt's.
+NameKind = Literal["model", "replacement", "tool", "prompt", "version", "knob"]
 
 REQUIRED: Final = ...
 
@@ -38,6 +40,15 @@ class Option:
     is_url: bool = field(default=False, kw_only=True)
     check: Callable[[Any], Any] | None = field(default=None, kw_only=True)
     filled_in: bool = field(default=False, kw_only=True)
+
+
+class NamedThing(NamedTuple):
+    """Something of the agent's that an option names, and which must be spelt as the agent spells it."""
+
+    kind: NameKind
+    name: str
+    prompt: str = ""  # whose version it is
+    replaces: str = ""  # the model whose replacement it is
 
 
 class RunLimits(NamedTuple):
@@ -89,6 +100,10 @@ class Cure:
     def provider_named(self, params: Params) -> str | None:
         """The provider that an agent must have declared to take the cure, if any."""
         return None
+
+    def things_named(self, params: Params) -> list[NamedThing]:
+        """The models, prompts and knobs in the options, so that one which the agent never shows is warned of."""
+        return []
 
     # Conflicts and wording
 

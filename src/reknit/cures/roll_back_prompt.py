@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reknit.cures.base import Cure, CureRefused, Option, Params, entry_of
+from reknit.cures.base import Cure, CureRefused, NamedThing, Option, Params, entry_of
 from reknit.cures.ports import IncidentFacts, PromptHistory
 from reknit.cures.registry import register
 from reknit.protocol.leases import Lease
@@ -30,6 +30,12 @@ class RollBackPrompt(Cure):
         if not found:
             raise CureRefused(f"{self.name} finds no other prompt version that measured healthy")
         return {**params, "prompts": found}
+
+    def things_named(self, params: Params) -> list[NamedThing]:
+        """Its prompts, and their versions."""
+        prompts = params["prompts"]
+        versions = [NamedThing("version", version, prompt=name) for name, version in prompts.items()]
+        return [*(NamedThing("prompt", name) for name in prompts), *versions]
 
     def touches(self, params: Params, incident: IncidentFacts) -> set[str]:
         """The prompts that it rolls back."""

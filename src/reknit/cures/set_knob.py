@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reknit.cures.base import Cure, Option, Params, entry_of
+from reknit.cures.base import Cure, NamedThing, Option, Params, entry_of
 from reknit.cures.ports import IncidentFacts
 from reknit.cures.registry import register
 from reknit.protocol.leases import Lease
@@ -16,6 +16,10 @@ class SetKnob(Cure):
     position = 3
     may_lower_quality = True
     options = (Option("values", dict[str, bool | int | float | str], bounds={"min_length": 1}),)
+
+    def things_named(self, params: Params) -> list[NamedThing]:
+        """Its knobs."""
+        return [NamedThing("knob", name) for name in params["values"]]
 
     def touches(self, params: Params, incident: IncidentFacts) -> set[str]:
         """The knobs that it sets."""

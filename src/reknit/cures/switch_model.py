@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reknit.cures.base import Cure, CureRefused, Option, Params
+from reknit.cures.base import Cure, CureRefused, NamedThing, Option, Params
 from reknit.cures.ports import IncidentFacts, ModelRequest, PromptHistory
 from reknit.cures.registry import register
 from reknit.protocol.leases import Lease
@@ -31,6 +31,14 @@ class SwitchModel(Cure):
     def provider_named(self, params: Params) -> str | None:
         """Its `provider`."""
         return params.get("provider")
+
+    def things_named(self, params: Params) -> list[NamedThing]:
+        """Its models. Another provider names its own as it likes, so a replacement there cannot be checked."""
+        models = params["models"]
+        asked = [NamedThing("model", model) for model in models]
+        if self.provider_named(params):
+            return asked
+        return [*asked, *(NamedThing("replacement", sent, replaces=model) for model, sent in models.items())]
 
     def touches(self, params: Params, incident: IncidentFacts) -> set[str]:
         """The models that it switches away from."""

@@ -115,6 +115,13 @@ def listed_price(
     return None
 
 
+def listed_models() -> set[str]:
+    """The name of every model in genai-prices."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    return {model.id for provider in get_snapshot().providers for model in provider.models}
+
+
 def _price(listed: Any, window: int | None, prompt: int = 0) -> Price:
     def rate(key: str) -> float | None:
         value = getattr(listed, key)

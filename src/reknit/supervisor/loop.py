@@ -23,6 +23,7 @@ from reknit.supervisor.incidents.lifecycle import TRIALS
 from reknit.supervisor.incidents.open_incident import PROGRESS, OpenIncident, Progress
 from reknit.supervisor.incidents.policy import HOUR, REVERTED
 from reknit.supervisor.incidents.switches import stored_switches
+from reknit.supervisor.inventory.recorder import InventoryRecorder
 from reknit.supervisor.monitor import LEARNED, Learned, ServiceMonitor, memory_key
 from reknit.supervisor.outbox.outage import EvidenceOutage
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
@@ -50,6 +51,7 @@ class LeaderLoop:
         self.switches = stored_switches(state_store)
         self._outage = EvidenceOutage(self.work, state_store)
         self.monitors: dict[Scope, ServiceMonitor] = {}
+        self.inventories = InventoryRecorder(state_store, self.work)
         self._about = about
         self._snapshot: LeaseSnapshot | None = None
         self._reports_read = -1
@@ -97,6 +99,7 @@ class LeaderLoop:
             if monitor := self._monitor_within_limit(scope, now):
                 monitor.aggregator.add_open_call(call, reported_at, now)
         self._look_back.note(batch, now)
+        self.inventories.save(now)
         # While the feed is behind, a run that has not arrived may only be further on.
         can_see = batch.trouble is None and not batch.more and not blind
         for monitor in self.monitors.values():
@@ -197,6 +200,8 @@ class LeaderLoop:
                 monitor = next((one for one in self.monitors.values() if one.aggregator.knows(span.run_id)), monitor)
             if monitor:
                 monitor.aggregator.add_span(span, now)
+                if kind != names.SCORE:
+                    self.inventories.add(span, now)
         for record in batch.logs:
             if monitor := self._monitor_within_limit(record.scope, now):
                 monitor.aggregator.add_log(record, now)
@@ -225,6 +230,7 @@ class LeaderLoop:
     def _forget(self, scope: Scope) -> None:
         del self.monitors[scope]
         self.work.forget(memory_key(scope))
+        self.inventories.forget(scope)
 
     def _survey(self, now: float) -> None:
         """Share the memory out, and bring up to date what `reknit status` says of detection."""
@@ -242,6 +248,7 @@ class LeaderLoop:
         """Save what has been learned, and drop the services and starts that are no longer needed."""
         self._tidied_at = now
         self._make_room(now)
+        self.inventories.save(now, at_once=True)
         if self.notes != self._stored_notes:  # for the other replicas
             self.work.remember(NOTES_KEY, self.notes)
             self._stored_notes = self.notes

@@ -15,6 +15,8 @@ def reload(url: Url = None, as_json: AsJson = False) -> None:
     typer.echo(plain(f"Now in force: {', '.join(done.changed)}." if done.changed else "No key took a new value."))
     if done.need_restart:
         typer.echo(plain(f"Not in force until a restart: {', '.join(done.need_restart)}."))
+    for warning in done.warnings:
+        typer.echo(plain(f"Warning: {warning}"))
     if done.certificate:
         typer.echo("The certificate was read again.")
     if done.replicas:

@@ -13,6 +13,7 @@ from reknit.protocol.records import Scope
 from reknit.replies import Agent, CureInForce, ReplicaStatus, SupervisorStatus
 from reknit.server.auth import VIEWER
 from reknit.server.services import Running
+from reknit.supervisor.inventory.unknown_names import stored_unknown_names
 
 router = APIRouter(tags=["Status"])
 
@@ -36,6 +37,7 @@ def get_status(services: Running) -> SupervisorStatus:
     problems = [f"The evidence cannot be read: {error}"] if error else list(_missing(latest, bool(services.signoz)))
 
     warnings = [*services.warnings, *supervisor.warnings(), *filter(None, [services.tokens.problem])]
+    warnings += stored_unknown_names(supervisor.config, services.state_store)
     signoz = None
     if services.signoz:
         signoz, its_problems, its_warnings = services.signoz.report()

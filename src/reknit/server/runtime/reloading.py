@@ -20,6 +20,7 @@ from reknit.server.services import Services
 from reknit.store.incidents import Action
 from reknit.store.state import StateChanges
 from reknit.supervisor.errors import NoLeader
+from reknit.supervisor.inventory.unknown_names import stored_unknown_names
 
 _ASKED: Final = "reload"  # a key of the state store, which changes when every replica is to reload
 
@@ -46,6 +47,7 @@ class Reloader:
         self._certificate = certificate
         self._set_console = set_console
         self._warnings: list[str] = []
+        self._unknown_names: list[str] = []
         self._lock = threading.RLock()
         self._asked = self._last_asked()
 
@@ -86,7 +88,18 @@ class Reloader:
             need_restart=need_restart,
             certificate=self._certificate is not None,
             replicas=services.database.shared,
+            warnings=tuple(self.check_names()),
         )
+
+    def check_names(self) -> list[str]:
+        """The warnings of configured names that were never shown. Those that are new are logged."""
+        with self._lock:
+            warnings = stored_unknown_names(self._services.supervisor.config, self._services.state_store)
+            for warning in warnings:
+                if warning not in self._unknown_names:
+                    _log.warning("%s", warning)
+            self._unknown_names = warnings
+        return warnings
 
     def follow_others(self) -> None:
         """Reload, if another replica was asked to since the last look."""

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from reknit.server.services import Services
 _GRACE: Final = 5  # seconds for requests under way at shutdown
 _BACKLOG: Final = 4096
 _FOLLOW_EVERY: Final = 1.0  # seconds between looks for a reload that another replica was asked for
+_CHECK_NAMES_EVERY: Final = 30.0
 
 _log = logging.getLogger("reknit.server")
 
@@ -124,6 +126,7 @@ class Server(uvicorn.Server):
         self._grpc_port = self._port - 1 if grpc_port is None else grpc_port
         self._plain: asyncio.Server | None = None
         self._reload_asked = False
+        self._names_due_at = 0.0
         self._reloading = Worker(
             "reload",
             self._reload_if_asked,
@@ -186,6 +189,9 @@ class Server(uvicorn.Server):
             elif self._services.database.shared:
                 with suppress(SQLAlchemyError):  # the loop reports it
                     self._reloader.follow_others()
+        if time.monotonic() >= self._names_due_at:  # a first start knows no service until its telemetry comes
+            self._names_due_at = time.monotonic() + _CHECK_NAMES_EVERY
+            self._reloader.check_names()
 
     async def _plain_url(self, reached: tuple[str, int]) -> str:
         """The certificate names the supervisor as others know it, so under TLS a port on loopback is opened."""
