@@ -1,7 +1,9 @@
 """How a failure is recognised, and recorded on a span."""
 
+import os
 from contextlib import suppress
-from os.path import basename
+from os.path import basename, dirname
+from traceback import walk_tb
 from typing import Final
 
 from reknit.guard.errors import ReknitError
@@ -18,6 +20,14 @@ NOT_FAILURES: Final = {
     "KeyboardInterrupt": "cancelled",
     "GraphBubbleUp": "interrupt",
 }
+
+_OWN_FOLDER: Final = dirname(dirname(__file__))
+_LIBRARY_FOLDERS: Final = (
+    dirname(os.__file__) + os.sep,
+    os.path.join(_OWN_FOLDER, "guard", ""),
+    os.path.join(_OWN_FOLDER, "integrations", ""),
+    "<",  # frozen or generated code
+)
 
 
 def control_flow(error: BaseException) -> str | None:
@@ -55,18 +65,45 @@ def record(span: LiveSpan, error: BaseException, *, content: bool) -> None:
     if isinstance(error, ReknitError):
         mark_failed(span, kind, f"{kind}: {error.exported or _message(error)}")
         return
+    status = _note_origin(span, error)
     if content:
         mark_failed(span, kind, f"{kind}: {_message(error)}")
-        return
-    place = ""
-    step = error.__traceback__
-    while step is not None:
-        place = f" at {basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}"
-        step = step.tb_next
-    status = None
+    elif status is not None:
+        mark_failed(span, kind, f"{kind}: HTTP {status}")
+    else:
+        place = span.attributes.get(names.ERROR_PLACE)
+        mark_failed(span, kind, f"{kind} at {place}" if place else kind)
+
+
+def note_returned_error(span: LiveSpan, result: object) -> None:
+    """Record the type and origin of an exception that a tool gave as its result, or under `error` in it."""
+    error = result.get("error") if isinstance(result, dict) else result
+    if isinstance(error, BaseException):
+        span.attributes[names.RETURNED_ERROR] = text(type(error).__name__, 100)
+        _note_origin(span, error)
+
+
+def _note_origin(span: LiveSpan, error: BaseException) -> int | None:
+    """Record where an exception arose and its HTTP status, and give that status."""
+    if place := _place(error):
+        span.attributes[names.ERROR_PLACE] = text(place, 100)
     with suppress(Exception):  # an exception's own attributes may raise
-        status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
-    mark_failed(span, kind, f"{kind}: HTTP {status}" if isinstance(status, int) else kind + place)
+        for holder in (error, getattr(error, "response", None)):
+            status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
+            if isinstance(status, int) and 100 <= status < 600:
+                span.attributes[names.HTTP_STATUS] = int(status)
+                return int(status)
+    return None
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line of a traceback that is in no library, or else its innermost."""
+    steps = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    own = [step for step in steps if not step[0].startswith(_LIBRARY_FOLDERS) and f"-packages{os.sep}" not in step[0]]
+    if not steps:
+        return ""
+    path, line = (own or steps)[-1]
+    return f"{basename(path)}:{line}"
 
 
 def _message(error: BaseException) -> str:

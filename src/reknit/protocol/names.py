@@ -75,6 +75,9 @@ REFUSED: Final = "refused"  # it has none, and the span's status is an error
 
 # On either
 ERROR_TYPE: Final = "error.type"
+ERROR_PLACE: Final = "reknit.error.place"  # the last line of the application's own code that it passed: "tools.py:40"
+HTTP_STATUS: Final = "reknit.error.http_status"
+RETURNED_ERROR: Final = "reknit.error.returned"  # the type of the exception that a tool gave in its result
 # Why the call says nothing of its target's health: guard, cancelled, interrupt, overflow, bad_request or unseen.
 BLAMELESS: Final = "reknit.blameless"
 

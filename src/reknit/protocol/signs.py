@@ -35,6 +35,7 @@ IGNORED: Final = "ignored"  # the first model answered all the same
 # On a tool call that returned, or whose fallback did: OK, EMPTY or ERROR
 RESULT: Final = "reknit.result"
 ERROR: Final = "error"  # the result says that the call failed, and the span's status is an error too
+RESULT_ITEMS: Final = "reknit.result.items"  # its length, if it is a list
 
 # On a run's span, and on a call made outside any run
 RUN_SERVED: Final = "reknit.run.served"  # true if no sign says that its user went unserved; scores play no part

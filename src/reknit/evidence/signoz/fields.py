@@ -2,7 +2,7 @@
 
 from typing import Final, Literal
 
-from reknit.protocol import names, signs
+from reknit.protocol import names, plan_names, signs
 
 DataType = Literal["string", "number", "bool"]
 DATA_TYPES: Final[tuple[DataType, ...]] = ("string", "number", "bool")
@@ -16,10 +16,11 @@ _OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
         *(signs.ENDING, signs.FINISH, signs.ANSWER, signs.SWITCH, signs.RESULT, signs.RUN_UNSERVED, signs.MCP_SERVER),
         *(signs.SYSTEM_FINGERPRINT, signs.PROVISIONAL_FINGERPRINT, signs.TOOLS_FINGERPRINT, signs.SETTINGS_FINGERPRINT),
         *(signs.RESULTS_BY_TOOL, names.FAILOVER, names.BACKUP),
+        *(names.ERROR_PLACE, names.RETURNED_ERROR, plan_names.RULES),
     ),
     "number": (
         *(names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS, names.CACHE_WRITE_TOKENS),
-        *(names.COST, names.USUAL_COST, names.SCORE_VALUE),
+        *(names.COST, names.USUAL_COST, names.SCORE_VALUE, names.HTTP_STATUS, signs.RESULT_ITEMS),
         *(signs.SYSTEM_TOKENS, signs.TOOLS_TOKENS, signs.HISTORY_TOKENS, signs.RESULTS_TOKENS),
     ),
     "bool": (names.ESTIMATED, signs.RUN_SERVED),

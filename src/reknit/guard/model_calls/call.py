@@ -126,6 +126,8 @@ class ModelCall(PendingModelCall):
         """Mark a failure that is not the model's, and give the provider's words."""
         request = self.request
         attributes = self.span.attributes
+        if status is not None:
+            attributes[names.HTTP_STATUS] = status
         message = request.format.error_message(details)
         if blame := refusals.guards_fault(request, status, message):
             attributes[names.BLAMELESS] = "guard"

@@ -71,6 +71,7 @@ class Violation:
         call = self.call
         violated = self._scored()
         self.violated = violated
+        call.span.attributes[plan_names.RULES] = ",".join(self.rules)
         action = self._respond(violated, can_ask=approvals.asks(plan_state))
         ending = ""
         if not run.guard.acts:

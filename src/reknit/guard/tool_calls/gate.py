@@ -147,8 +147,11 @@ class ToolCall(Call):
                 sign = signs.OK
             self.only_looks_failed = sign == signs.ERROR
         self.span.attributes[signs.RESULT] = sign
+        if type(result) is list:
+            self.span.attributes[signs.RESULT_ITEMS] = len(result)
         if sign == signs.ERROR:
             outcomes.mark_failed(self.span, "failed_result", "the tool's result says that it failed")
+            outcomes.note_returned_error(self.span, self.raised or result)
 
     def _check_loop(self) -> None:
         run = self.run

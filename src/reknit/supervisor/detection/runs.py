@@ -11,6 +11,7 @@ from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 from reknit.store.incidents import Side
 from reknit.supervisor.detection.backup_calls import BackupCall
+from reknit.supervisor.detection.profile import RunProfile
 
 SUCCESS: Final = ""  # the outcome that is the run's own success; every other is a score, by its name
 _CONTENT: Final = 256  # characters; more than any name, or any value by which runs are contrasted
@@ -102,6 +103,7 @@ class ObservedRun:
     models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, EventCount] = field(default_factory=dict)
     last_calls: dict[str, LastCall] = field(default_factory=dict)  # by target, such as "tool search"
+    profile: RunProfile = field(default_factory=RunProfile)
     switch_ignored: bool | None = None  # a switched call was answered by the first model; None if no reply shows
     backup_calls: tuple[BackupCall, ...] = ()
     shown: bool = False  # detection has seen some of its events
@@ -145,6 +147,7 @@ class ObservedRun:
 
     def note_call(self, span: Span, kind: str) -> None:
         """Count a call's result, and keep how it ended if it is the latest to its model or tool."""
+        self.profile.add(span, kind, after_error=self.models_at_error is not None)
         attributes = span.attributes
         is_model = kind == names.MODEL_CALL
         name = attributes.get(names.MODEL if is_model else names.TOOL)

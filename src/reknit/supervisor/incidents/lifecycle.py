@@ -78,9 +78,11 @@ class CureLifecycle:
             open_incident.escalate(decision.reason, now, decision.spec)
         elif decision.spec != open_incident.incident.proposal:
             approval = f"reknit cures approve {open_incident.incident.id}"
-            open_incident.stage("decide", f"Would apply {decision.spec.description}, but {decision.reason}.", now)
+            offer = f"Reknit can apply {decision.spec.description}"
+            waits = f"{offer}, and waits for approval since {decision.reason}."
+            open_incident.stage("decide", waits, now, {"passed_over": decision.passed_over})
             open_incident.change(state="proposed", proposal=decision.spec, refusal=decision.reason)
-            open_incident.notify(f"Would apply {decision.spec.description}. To approve: {approval}", now, once=True)
+            open_incident.notify(f"{offer}. To approve: {approval}", now, once=True)
         return False
 
     def relapse(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:

@@ -34,6 +34,7 @@ class Decision:
     spec: CureSpec | None
     live: bool  # with a spec: apply it, rather than propose it
     reason: str
+    passed_over: tuple[str, ...] = ()  # with a proposal: why other cures could not be offered
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,7 +96,7 @@ def decide(incident: Incident, alarm: Alarm, situation: Situation, *, only: str 
             live_refused |= live
     if proposal and not live_refused:
         needs = "the policy is a dry run" if failure.cures else "the policy is a dry run and lists no cure"
-        return Decision(proposal, False, "; ".join([*dict.fromkeys(reasons), needs]))
+        return Decision(proposal, False, needs, tuple(dict.fromkeys(reasons)))
     unlisted = f"{only} is not listed" if only else "no cure is listed"
     return Decision(None, False, "; ".join(dict.fromkeys(reasons)) or f"{unlisted} for {incident.failure}")
 
