@@ -7,6 +7,7 @@ from reknit.measures.definitions import Measure
 from reknit.protocol.leases import Start
 from reknit.protocol.records import Log, Span
 from reknit.store.incidents import Incident, Message
+from reknit.store.rollouts import Rollout
 from reknit.store.state import Reported, StateChanges, StateStore
 
 
@@ -71,6 +72,7 @@ class MemoryStateStore(StateStore):
 
     def __init__(self) -> None:
         self._incidents: dict[str, Incident] = {}
+        self._rollouts: dict[str, Rollout] = {}
         self._messages: list[tuple[float, Message]] = []
         self._starts: list[Reported] = []
         self._seq = 0
@@ -84,8 +86,9 @@ class MemoryStateStore(StateStore):
         return
 
     def commit(self, changes: StateChanges) -> None:
-        """Keep the incidents and the messages."""
+        """Keep the incidents, the rollouts and the messages."""
         self._incidents.update(changes.incidents)
+        self._rollouts.update(changes.rollouts)
         self._messages += [(0.0, message) for message in changes.messages]
 
     def incidents(self, limit: int = 100) -> list[Incident]:
@@ -99,6 +102,14 @@ class MemoryStateStore(StateStore):
     def closed_since(self, time: float) -> list[Incident]:
         """None, as at a first start."""
         return []
+
+    def rollouts_since(self, time: float) -> list[Rollout]:
+        """None, as at a first start."""
+        return []
+
+    def rollout(self, rollout_id: str) -> Rollout | None:
+        """The rollout with this id, if there is one."""
+        return self._rollouts.get(rollout_id)
 
     def recall(self, prefix: str, kind: type) -> dict:
         """Nothing, since no value is kept."""

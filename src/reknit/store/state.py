@@ -11,6 +11,7 @@ from sqlalchemy import Select, delete, insert, select, update
 from reknit.protocol.leases import Start
 from reknit.store.database import Database, as_text
 from reknit.store.incidents import Action, Incident, Message
+from reknit.store.rollouts import Rollout
 from reknit.store.shared_spend import SharedSpendStore
 from reknit.store.tables import state as tables
 
@@ -27,13 +28,14 @@ class StateChanges:
     """What must be stored together or not at all."""
 
     incidents: dict[str, Incident] = field(default_factory=dict)
+    rollouts: dict[str, Rollout] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
     withdrawn: list[str] = field(default_factory=list)  # ids of messages that must no longer be sent
     actions: list[Action] = field(default_factory=list)
     memory: dict[str, Any] = field(default_factory=dict)  # None forgets a key
 
     def __bool__(self) -> bool:
-        return bool(self.incidents or self.messages or self.withdrawn or self.actions or self.memory)
+        return bool(self.incidents or self.rollouts or self.messages or self.withdrawn or self.actions or self.memory)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,12 @@ class StateStore:
                 db.execute(
                     upsert(tables.incidents).values(row).on_conflict_do_update(index_elements=["id"], set_=mutable)
                 )
+            for rollout in changes.rollouts.values():
+                mutable = {"ended_at": rollout.ended_at, "record": as_text(rollout)}
+                row = {"id": rollout.id, "started_at": rollout.started_at, **mutable}
+                db.execute(
+                    upsert(tables.rollouts).values(row).on_conflict_do_update(index_elements=["id"], set_=mutable)
+                )
             for message in changes.messages:
                 row = {"id": message.id, "due": 0.0, "record": as_text(message)}
                 db.execute(upsert(tables.outbox).values(row).on_conflict_do_nothing(index_elements=["id"]))
@@ -109,6 +117,23 @@ class StateStore:
     def incident(self, incident_id: str) -> Incident | None:
         """The incident with this id, if there is one."""
         found = self._records(select(tables.incidents.c.record).where(tables.incidents.c.id == incident_id), Incident)
+        return found[0] if found else None
+
+    def rollouts(self, limit: int = 100) -> list[Rollout]:
+        """The rollouts that have not ended and then the latest that have, each newest first."""
+        table = tables.rollouts
+        query = select(table.c.record).order_by(table.c.ended_at.is_not(None), table.c.started_at.desc())
+        return self._records(query.limit(limit), Rollout)
+
+    def rollouts_since(self, time: float) -> list[Rollout]:
+        """The rollouts that had not ended by this time, oldest first."""
+        table = tables.rollouts
+        query = select(table.c.record).where(table.c.ended_at.is_(None) | (table.c.ended_at > time))
+        return self._records(query.order_by(table.c.started_at), Rollout)
+
+    def rollout(self, rollout_id: str) -> Rollout | None:
+        """The rollout with this id, if there is one."""
+        found = self._records(select(tables.rollouts.c.record).where(tables.rollouts.c.id == rollout_id), Rollout)
         return found[0] if found else None
 
     def actions(self, limit: int = 100) -> list[Action]:

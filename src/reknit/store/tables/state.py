@@ -14,6 +14,15 @@ incidents = Table(
     Column("record", Text, nullable=False),
 )
 
+rollouts = Table(
+    "rollouts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("started_at", Double, nullable=False, index=True),
+    Column("ended_at", Double, index=True),
+    Column("record", Text, nullable=False),
+)
+
 starts = Table(
     "starts",
     metadata,

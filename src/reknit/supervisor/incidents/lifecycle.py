@@ -33,8 +33,6 @@ _MAX_TRIALS: Final = 10  # whose records a cure keeps: its first, and its latest
 _SAVE_EVERY: Final = 2.0
 _RUNS_TO_TELL: Final = 10  # before a notice about a cure's price
 _ENOUGH_BEFORE: Final = 8  # units without a cure, to stand for the fault
-_ABSENCE: Final = 20.0  # since a trial was last saved; a takeover is over sooner
-_BACKLOG: Final = 10.0  # seconds that guards take to report the starts that they have been holding
 
 # What may follow each verdict while the cure stays in force.
 _NEXT: Final[dict[Verdict | None, tuple[Verdict, ...]]] = {
@@ -147,21 +145,13 @@ class CureLifecycle:
         return applied
 
     def resume(self, open_incident: OpenIncident, applied: AppliedCure, counts: Counts, now: float) -> None:
-        """Take up a stored trial.
-
-        Spans may have been lost while no supervisor was at work, and their runs would be overdue, and so bad.
-
-        Every run of that time is left out, however it went, so that those which really hung are not hidden.
-        """
+        """Take up a stored trial."""
         counts.key = open_incident.key  # the first release stored neither of these
         counts.full_holdout = counts.full_holdout or applied.holdout
-        absence = now - max(counts.saved_at, applied.started_at)
-        if absence > _ABSENCE:
-            counts.saved_at = now
-            counts.void_until = now + _BACKLOG
+        if lost := counts.skip_absence(applied.started_at, now):
             open_incident.work.remember(TRIALS + applied.id, counts)
             if applied.judgement.verdict is None:
-                open_incident.change_cure(applied, deadline=applied.deadline + absence + _BACKLOG)
+                open_incident.change_cure(applied, deadline=applied.deadline + lost)
         self._begin(open_incident, counts)
 
     def _begin(self, open_incident: OpenIncident, counts: Counts) -> None:
@@ -169,8 +159,7 @@ class CureLifecycle:
 
     def save(self, open_incident: OpenIncident, trial: Trial, now: float) -> None:
         """Store a trial's counts, as they stood at this time."""
-        trial.counts.saved_at = now
-        trial.counts.resume_from = trial.oldest_wait() or now
+        trial.mark_saved(now)
         open_incident.work.remember(TRIALS + trial.lease_id, trial.counts)
 
     def review(self, open_incident: OpenIncident, now: float, *, can_see: bool) -> None:

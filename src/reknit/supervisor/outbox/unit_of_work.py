@@ -5,6 +5,7 @@ from typing import Any
 
 from reknit.config.model import Channel
 from reknit.store.incidents import Action, Incident
+from reknit.store.rollouts import Rollout
 from reknit.store.state import StateChanges, StateStore
 from reknit.supervisor.outbox.writer import OutboxWriter
 
@@ -20,6 +21,15 @@ class UnitOfWork:
     def changes_incidents(self) -> bool:
         """Whether an incident has changed since the last commit."""
         return bool(self._incidents)
+
+    @property
+    def changes_rollouts(self) -> bool:
+        """Whether a rollout has changed since the last commit."""
+        return bool(self._rollouts)
+
+    def save_rollout(self, rollout: Rollout) -> None:
+        """Store a rollout as it now is."""
+        self._rollouts[rollout.id] = rollout
 
     def save(self, incident: Incident) -> None:
         """Store an incident as it now is."""
@@ -41,6 +51,7 @@ class UnitOfWork:
         """Store everything in one transaction, and begin afresh."""
         changes = StateChanges(
             incidents=self._incidents,
+            rollouts=self._rollouts,
             messages=self.outbox.messages,
             withdrawn=self.outbox.withdrawn,
             actions=self.actions,
@@ -54,4 +65,5 @@ class UnitOfWork:
         self.outbox = OutboxWriter(self._channels)
         self.actions: list[Action] = []
         self._incidents: dict[str, Incident] = {}
+        self._rollouts: dict[str, Rollout] = {}
         self._memory: dict[str, Any] = {}

@@ -9,8 +9,9 @@ from reknit.protocol import names
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.runs import EventCount, Key, ObservedRun
 from reknit.supervisor.detection.served import signs_apart_from
-from reknit.supervisor.trials.comparison import Comparison, PriceName
+from reknit.supervisor.trials.comparison import PriceName
 from reknit.supervisor.trials.outcomes import MARGINS, Loss, Outcome, Unit
+from reknit.supervisor.trials.units import TrialCounts
 
 # The failure modes that are about a price, and which.
 PRICE_MODES: Final[Mapping[str, PriceName]] = {"slow_calls": "seconds", "cost_spike": "usd"}
@@ -39,22 +40,15 @@ class Reading:
 
 
 @dataclass(slots=True, kw_only=True)
-class Counts(Comparison):
+class Counts(TrialCounts):
     """One cure's trial: its design, the comparison of its sides, and what is particular to its incident."""
 
     # Fixed when the cure is applied
-    lease_id: str
     key: Key = _UNSET  # the incident's stream
     limit: float
     healthy: float = 0.0  # the stream's share before the fault
-    guarded: bool  # guards apply the cure; otherwise it is an outside action
-    by_run: bool  # there are too few sessions to count
     late: bool  # the measure's events may come after the run's end, as scores and logs do
-    narrow: bool  # the cure touches only the runs that use its target
-    run_names: list[str]  # those that use it
-    window: float  # the seconds over which a session's runs make up its unit
     stops_runs: bool  # cutting bad runs short is the cure's purpose
-    began: float | None  # None until an outside action has been delivered
     full_holdout: float = 0.0  # the most that may go without the cure
     aim: PriceName | None = None  # the price that the cure must lower, if the fault is slowness or cost
     fault_reasons: list[str] = field(default_factory=list)  # how the fault left users unserved
@@ -69,21 +63,10 @@ class Counts(Comparison):
     refused: Mean = field(default_factory=Mean)  # and those in which a provider refused the changed request
     recovery: Cusum = field(default_factory=Cusum)  # of the fault itself, apart from the cure
     lopsided: Bet = field(default_factory=Bet)  # that fewer treated units start than the split assigns
-    judged: bool = False  # it has had a verdict, and is now only monitored
     worked_around: bool = False  # it was healed with calls refused, on the word of the scores
     prices_told: list[str] = field(default_factory=list)  # the modes over whose limits a notice has said it is
     acted: int = 0
     overdue: int = 0
-    last_unit_at: float = 0.0
-
-    ended_seq: int = -1  # the last start whose ending is counted,
-    done_seq: int = -1  # and whose scores are
-    resume_from: float | None = None
-    saved_at: float = 0.0
-    void_until: float = 0.0  # starts that were reported before this do not count
-    sessions: list[str] = field(default_factory=list)
-    run_timeouts: dict[str, float] = field(default_factory=dict)  # by run name, which a new leader could not relearn
-    score_timeout: float = 0.0
 
     def awaits(self, unit: Unit) -> bool:
         """Whether something that the verdict needs may still come."""

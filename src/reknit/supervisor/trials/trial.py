@@ -1,34 +1,20 @@
-"""Which units count towards a cure's verdict, and in what order."""
+"""A cure's trial: its units, and how far the cure reaches."""
 
-import heapq
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import count
 from typing import Final
 
-from reknit.evidence.attributes import label
 from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names
-from reknit.protocol.leases import held_out
 from reknit.protocol.run_names import without_ids
-from reknit.store.state import Reported
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.runs import Key, ObservedRun
 from reknit.supervisor.trials.comparison import is_excused
 from reknit.supervisor.trials.counts import Counts
-from reknit.supervisor.trials.outcomes import Unit
+from reknit.supervisor.trials.units import MAX_RUN_NAMES, UnitCounter
 
-_MAX_UNITS: Final = 20_000  # remembered, so as to count each once; and waiting
-_KEPT_SESSIONS: Final = 2000  # across a restart
-_SESSION_RUNS: Final = 50
-_COUNT_ANEW: Final = 600.0
 _PROPAGATION: Final = 1.0  # a run that began this soon after the cure is not held against its coverage
-_RELEARNED: Final = 100  # runs, after which a new leader knows how long they take as well as the last one did
-_MAX_RUN_NAMES: Final = 200
-_BUSY_TIMEOUTS: Final = 3  # a run whose calls keep arriving is given this many times as long
-_UNSPLIT_STARTS: Final = 10
-_UNSPLIT_GRACE: Final = 5.0  # seconds for guards to hear that a lease now splits by run
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,66 +30,17 @@ class Coverage:
     other_faults: bool = False  # the service has another fault just now
 
 
-class Trial:
-    """Feeds units to one cure's counts.
-
-    Units are counted in the order that they started, which cannot depend on how they went.
-    """
+class Trial(UnitCounter[Counts]):
+    """Feeds units to one cure's counts, and measures its coverage."""
 
     def __init__(self, counts: Counts, aggregator: RunAggregator, lag: float) -> None:
-        self.lease_id = counts.lease_id
+        super().__init__(counts, aggregator, lag)
         self.key = counts.key
-        self.counts = counts
-        self._aggregator = aggregator
-        self._lag = lag
-        self._running = deque[Unit]()
-        self._scoring = deque[Unit]()
-        self._open_sessions: dict[str, Unit] = {}
-        self._counted_at: OrderedDict[str, float] = OrderedDict.fromkeys(counts.sessions, counts.last_unit_at)
-        self._seen: list[tuple[float, int, ObservedRun]] = []
-        self._serial = count()
         self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
         self._treated = deque[float](maxlen=200)
         self._drops = deque[tuple[str, float]](maxlen=200)  # a treated run's unit, and its drop from healthy
         self._coverage: Coverage | None = None
         self._has_other_faults = False
-        self._independent_faults: set[Key] = set()
-        self._split_starts = 0
-        self._unsplit_starts = 0  # from guards that cannot give a run its own side
-        self._resumed_after = counts.done_seq
-        self._resumed_endings = counts.ended_seq
-        self._run_timeouts: dict[str, float] = {}
-        self._blind = 0.0  # seconds without evidence, which no run's time includes
-        self._score_wait = 0.0
-        self._timeouts_at = float("-inf")
-
-    def admit(self, reported: Reported, now: float) -> None:
-        """Take a start that a guard reported."""
-        start = reported.start
-        counts = self.counts
-        share = start.holdouts.get(self.lease_id)
-        if share is None or reported.seq <= counts.done_seq:
-            return
-        if reported.received < counts.void_until:
-            return
-        name = None if start.name is None else without_ids(label(start.name))
-        if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
-            return
-        took_own_side = self.lease_id in start.by_run or not start.session
-        if counts.by_run and share and not took_own_side:
-            self._unsplit_starts += reported.received > (counts.began or 0) + _UNSPLIT_GRACE
-            return
-        self._split_starts += 1
-        held = held_out(self.lease_id, start.run_id if took_own_side else start.session or "", share)
-        session = None if counts.by_run or not start.session else label(start.session)
-        timeout = self._wait_for(name or "")
-        runs = [self._aggregator.run(start.run_id)]
-        self._enter(Unit(runs, session, held, share, reported.seq, reported.received, now + timeout, timeout))
-
-    @property
-    def cannot_split(self) -> bool:
-        """Whether the guards are of a release in which only sessions take sides, though runs were to."""
-        return self._unsplit_starts >= _UNSPLIT_STARTS and not self._split_starts
 
     def note_other_faults(self, others: Collection[Key], independent: Iterable[Key]) -> None:
         """Take the service's other faults. Those that are `independent` of the cure are not held against it."""
@@ -111,14 +48,6 @@ class Trial:
         if self._has_other_faults != bool(others):
             self._has_other_faults = bool(others)
             self._coverage = None
-
-    def appeared(self, run: ObservedRun) -> None:
-        """Take a run whose first span has arrived.
-
-        An action outside the agent reaches every run, and no guard reports for it: its units come from the spans.
-        """
-        if not self.counts.guarded and self.counts.began is not None and len(self._seen) < _MAX_UNITS:
-            heapq.heappush(self._seen, (run.began, next(self._serial), run))
 
     def finished(self, run: ObservedRun) -> None:
         """Count a finished run towards the cure's coverage."""
@@ -146,7 +75,7 @@ class Trial:
         if not counts.narrow or not counts.run_names or name in counts.run_names or not counts.concerns(run):
             return
         # With too many names to list, every run counts.
-        counts.run_names = [*counts.run_names, name] if len(counts.run_names) < _MAX_RUN_NAMES else []
+        counts.run_names = [*counts.run_names, name] if len(counts.run_names) < MAX_RUN_NAMES else []
 
     def coverage(self) -> Coverage:
         """How far the cure reaches."""
@@ -179,108 +108,3 @@ class Trial:
         tally = run.tallies[self.key]
         refused = self.counts.worked_around and tally.unserved > tally.wasted
         return not refused and not run.lists(names.HOLDOUT, self.lease_id)
-
-    def advance(self, now: float) -> None:
-        """Count the units that have ended or are overdue, and then those whose scores are in."""
-        counts = self.counts
-        baseline = self._aggregator.baseline
-        if now - self._timeouts_at >= 5:
-            self._run_timeouts = {}
-            self._timeouts_at = now
-            counts.score_timeout = self._relearned(self._aggregator.score_timeout(), counts.score_timeout)
-            self._score_wait = counts.score_timeout + self._lag
-        self._admit_seen(now)
-        while self._running and self._has_ended(self._running[0], now):
-            unit = self._running.popleft()
-            self._open_sessions.pop(unit.session or "", None)
-            if any(run.began < self._aggregator.read_from for run in unit.runs):
-                continue  # a bad call may be among those not read, and the run would pass for a good one
-            if unit.seq > self._resumed_endings:
-                counts.count_ending(unit, baseline, self._independent_faults, now)
-                counts.ended_seq = max(counts.ended_seq, unit.seq)
-            self._scoring.append(unit)
-        while self._scoring:
-            unit = self._scoring[0]
-            ended = max(run.finished_at or 0 for run in unit.runs)
-            if now < ended + self._score_wait and counts.awaits(unit):
-                break
-            self._scoring.popleft()
-            counts.count_scores(unit, baseline, self._independent_faults, now)
-            counts.done_seq = max(counts.done_seq, unit.seq)
-            if unit.session:
-                counts.sessions = [*counts.sessions[1 - _KEPT_SESSIONS :], unit.session]
-
-    def oldest_wait(self) -> float | None:
-        """When the earliest start that is not yet fully counted was reported: where a restart must read from."""
-        waiting = self._scoring or self._running
-        if waiting:
-            return waiting[0].reported_at
-        return self._seen[0][0] if self._seen else None
-
-    def postpone(self, seconds: float) -> None:
-        """Leave out the time of an outage of the evidence source, which is no fault of the runs."""
-        self._blind += seconds
-
-    def _has_ended(self, unit: Unit, now: float) -> bool:
-        if unit.session and now < unit.reported_at + self.counts.window:
-            return False
-        unfinished = [run for run in unit.runs if run.finished_at is None]
-        if not unfinished or not self.counts.has_endings:
-            return True
-        # A run is overdue only while others are arriving. If none are, the telemetry may be what is missing.
-        seen_until = self._aggregator.last_seen - self._blind
-        if seen_until <= unit.due:
-            return False
-        is_busy = all(run.arrived > self._aggregator.last_seen - unit.timeout for run in unfinished)
-        if is_busy and seen_until <= unit.due + (_BUSY_TIMEOUTS - 1) * unit.timeout:
-            return False
-        unit.overdue = unfinished
-        return True
-
-    def _wait_for(self, run_name: str) -> float:
-        if run_name not in self._run_timeouts:
-            stored = self.counts.run_timeouts
-            timeout = self._relearned(self._aggregator.run_timeout(run_name), stored.get(run_name, 0.0))
-            if run_name in stored or len(stored) < _MAX_RUN_NAMES:
-                stored[run_name] = timeout
-            self._run_timeouts[run_name] = timeout + self._lag
-        return self._run_timeouts[run_name]
-
-    def _relearned(self, timeout: float, stored: float) -> float:
-        """A new leader has seen few runs, and those are the quick ones, so what the last one knew still stands."""
-        return timeout if len(self._aggregator.recent) >= _RELEARNED else max(timeout, stored)
-
-    def _admit_seen(self, now: float) -> None:
-        # Waiting out the slowest run is what puts these in the order of their starts.
-        wait = max(map(self._wait_for, self.counts.run_names or [""])) if self._seen else 0.0
-        while self._seen and self._seen[0][0] + wait <= now:
-            run = heapq.heappop(self._seen)[2]
-            seq = int(run.began * 1e6)  # no guard numbers these, and a restart must know which were counted
-            if run.began >= (self.counts.began or 0) and seq > self._resumed_after:
-                session = None if self.counts.by_run else run.session
-                self._enter(Unit([run], session, False, 0.0, seq, run.began, run.began + wait))
-
-    def _enter(self, unit: Unit) -> None:
-        (run,) = unit.runs
-        now = unit.reported_at
-        unit.due -= self._blind
-        first = self._open_sessions.get(unit.session or "")
-        if first and now < first.reported_at + self.counts.window:
-            if run not in first.runs and len(first.runs) < _SESSION_RUNS:
-                first.runs.append(run)
-                first.due = max(first.due, unit.due)
-            return
-        # A verdict counts a session once. The monitoring that follows would go blind if sessions never counted again.
-        name = unit.session or run.id
-        counted_at = self._counted_at.get(name)
-        if counted_at is not None and not (unit.session and self.counts.judged and now > counted_at + _COUNT_ANEW):
-            return
-        if len(self._running) + len(self._scoring) >= _MAX_UNITS:
-            return
-        self._counted_at[name] = now
-        self._counted_at.move_to_end(name)
-        if len(self._counted_at) > _MAX_UNITS:
-            self._counted_at.popitem(last=False)
-        self._running.append(unit)
-        if unit.session:
-            self._open_sessions[unit.session] = unit
