@@ -4,7 +4,7 @@ INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt
 NODE_TESTS := tests/evidence/node tests/gateway/node
 SEPARATE := tests/frameworks/separate
 
-.PHONY: demo test lint installs frameworks
+.PHONY: demo test lint installs frameworks reference
 
 demo: .venv/demo-installed
 	$(BIN)/reknit demo
@@ -17,6 +17,10 @@ lint: .venv/test-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# docs/reference.md and docs/commands.md, from the docstrings.
+reference: .venv/test-installed
+	$(BIN)/python -m testkit.reference
 
 # Both distributions, installed outside the checkout: from wheels, from git, and with their lowest versions.
 installs: .venv/test-installed

@@ -164,10 +164,7 @@ class Guard:
 
     It reports until `shutdown`, the end of its `with` block or the end of the process, so make it once.
 
-    Args:
-        service: Whose telemetry this is.
-        version, environment, stop_loops, trim_on_overflow, budget, session_budget, daily_budget, tools, prices,
-            providers, failover, capture_content, logs: As for `reknit.init`.
+    Its arguments mean the same as those of `reknit.init`.
 
     Example:
         billing = reknit.Guard(service="billing", budget=reknit.Budget(usd=0.10))

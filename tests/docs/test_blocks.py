@@ -8,19 +8,28 @@ import yaml
 
 from reknit.config.load import parse_config
 from reknit.protocol.roles import DEFAULT_PORT
+from testkit import reference
 from tests.docs import manual
 from tests.docs.reader import NOT_RUN, check_without_running, is_run
 
 OUTPUT = "text"
+FRAGMENT = "py"  # a signature, or an example from a docstring
 LINES = [line for block in manual.blocks(*manual.SHELL) for line in block.commands()]
 
 
 def test_every_block_is_of_a_kind_that_is_run_or_is_marked_as_output():
     known = ("python", "yaml", "json", *manual.SHELL, OUTPUT)
+    assert {block.page for block in manual.blocks(FRAGMENT)} == {"docs/reference.md"}
+    known += (FRAGMENT,)
     assert [str(block) for block in manual.blocks() if block.language not in known] == []
     hidden = re.compile(r"^(\$|reknit|import|pip) ", re.MULTILINE)
     assert [str(block) for block in manual.blocks(OUTPUT) if hidden.search(block.text)] == []
     assert [str(block) for block in manual.blocks(*manual.SHELL) if not block.commands()] == []
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    page = reference.DOCS / "reference.md"
+    assert page.read_text() == reference.pages()[page], "run `make reference`"
 
 
 @pytest.mark.parametrize("block", manual.blocks("yaml"), ids=str)
