@@ -77,7 +77,8 @@ def test_the_page_can_be_followed(page, tmp_path, monkeypatch, request):
 
 @scenario("README.md")
 def readme(reader, world):
-    world.model.decide = lambda request: request["messages"][-1]["content"]
+    reader.monkeypatch.delenv("OPENAI_BASE_URL")
+    reader.monkeypatch.delenv("OPENAI_API_KEY")
     reader.command()
     world.setenv("REKNIT_URL", reader.served.url)
     (reader.folder / "agent.py").write_text(reader.programs.popleft().text)
@@ -111,6 +112,27 @@ def failover(reader, world):
         world.setenv("SPARE_KEY", "none")
         reader.finish()
     assert reader.names["reply"].model == "gpt-4.1"
+
+
+@scenario("docs/guides/survive-an-outage.md")
+def outage(reader, world):
+    printed = world.fixture("capsys")
+    world.setenv("SPARE_URL", world.model.url)
+    world.setenv("SPARE_KEY", "none")
+    reader.finish()
+    assert printed.readouterr().out == "gpt-4.1\n"
+
+
+@scenario("docs/guides/guard-an-agent.md")
+def first_guide(reader, world):
+    reader.command()
+    world.setenv("REKNIT_URL", reader.served.url)
+    reader.python()
+    assert [(run["session"], run["model_calls"], run["tool_calls"]) for run in world.runs()] == [("chat-17", 1, 1)]
+    assert "support" in reader.command()
+    assert "answer" in reader.command()
+    (reader.folder / "reknit.yaml").write_text(reader.yaml())
+    assert "Now in force" in reader.command()
 
 
 @scenario("docs/limits.md")

@@ -31,7 +31,7 @@ class Price:
         ValueError: If a price for tokens is negative, or not a finite number.
 
     Example:
-        >>> reknit.init(service="support", prices={"our-llama": reknit.Price(input=0.2, output=0.6, window=8192)})
+        reknit.init(service="support", prices={"our-llama": reknit.Price(input=0.2, output=0.6, window=8192)})
     """
 
     input: float
