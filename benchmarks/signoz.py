@@ -30,6 +30,7 @@ from reknit.config.signoz import SigNoz
 from reknit.demo.harness.processes import Child, Sandbox
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.client import Client
+from reknit.evidence.signoz.selection import MeasuredRecords
 from reknit.measures.modes import BUILT_IN
 from reknit.provision.rules import channel, rules
 from testkit.signoz.sources import LIVE, live, simulated
@@ -132,7 +133,9 @@ def feed_speed(runs: int, real: bool) -> str:
         source.transport.exchanges = None
 
         def poll() -> int:
-            return sum(map(len, Arrivals(source.client, BUILT_IN, now, source.evidence.lag).poll(now + 30)))
+            return sum(
+                map(len, Arrivals(source.client, MeasuredRecords(BUILT_IN), now, source.evidence.lag).poll(now + 30))
+            )
 
         if not real:
             slow_to_answer(source.server)

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from reknit.config.load import parse_config
 from reknit.evidence.attributes import INSTRUMENTOR
 from reknit.evidence.dialects import translate
-from reknit.evidence.embedded.feed import SETTLE
-from reknit.evidence.totals import assemble
+from reknit.evidence.totals import SETTLE, assemble
 from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Scope

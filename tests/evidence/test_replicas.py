@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from reknit.evidence.embedded.feed import SETTLE
 from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.evidence.totals import SETTLE
 from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Scope

@@ -19,6 +19,7 @@ import reknit
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.health import check_access
+from reknit.evidence.signoz.selection import MeasuredRecords
 from reknit.guard import state
 from reknit.guard.client.poller import pull_leases
 from reknit.guard.plans import entries
@@ -216,7 +217,11 @@ def test_a_spoilt_reply_from_signoz_is_an_answer_or_an_evidence_error():
             "signals": lambda: setattr(evidence, "_signals", (0, [])) or evidence.signals(),
             "begun": lambda: evidence.runs_begun(now - 60, now),
             "access": lambda: check_access(source.client, ""),
-            "feed": lambda: [one for some in Arrivals(source.client, BUILT_IN, now - 60, 5).poll(now) for one in some],
+            "feed": lambda: [
+                one
+                for some in Arrivals(source.client, MeasuredRecords(BUILT_IN), now - 60, 5).poll(now)
+                for one in some
+            ],
         }
         asks = {}
         for name, ask in questions.items():

@@ -9,6 +9,7 @@ from reknit.config.model import Config
 from reknit.config.signoz import SigNoz
 from reknit.evidence.signoz.arrivals import Arrivals
 from reknit.evidence.signoz.queries import COUNT, query
+from reknit.evidence.signoz.selection import MeasuredRecords
 from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test
 from reknit.protocol import names
@@ -37,7 +38,7 @@ def send(source):
 def ask(source, run):
     """Through the product's own code, so that what is recorded is what it sends."""
     evidence, client, now = source.evidence, source.client, source.now()
-    arrivals = Arrivals(client, CONFIG.all_measures(), now, evidence.lag)
+    arrivals = Arrivals(client, MeasuredRecords(CONFIG.all_measures()), now, evidence.lag)
     rule = next(one for one in rules(CONFIG, SigNoz(), "reknit") if "tool_errors-for" in one["alert"])
     scope, window = Scope(awkward.SERVICE, 'pro"d'), {"start": now, "end": now + 60, "step": 10}
     quirks = (

@@ -14,6 +14,7 @@ from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.fields import SELECTED, TYPES
 from reknit.evidence.signoz.filters import COLUMNS
 from reknit.evidence.signoz.health import Sampling, check_access
+from reknit.evidence.signoz.selection import MeasuredRecords
 from reknit.measures.modes import BUILT_IN
 from reknit.measures.predicates import Test, keys
 from reknit.protocol import names, signs
@@ -27,7 +28,7 @@ STEP = {names.KIND: names.STEP}
 
 
 def following(source):
-    arrivals = Arrivals(source.client, BUILT_IN, source.now(), source.evidence.lag)
+    arrivals = Arrivals(source.client, MeasuredRecords(BUILT_IN), source.now(), source.evidence.lag)
     return lambda: [record for records in arrivals.poll(source.now()) for record in records]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
-from reknit.evidence.recorded_signs import add_answer_signs, sign_of_recorded
+from reknit.evidence.recorded_signs import ANSWER_CONTENT, READ_FOR_ANSWERS, add_answer_signs, sign_of_recorded
 from reknit.formats import Usage, mentions_overflow
 from reknit.formats.faults import is_outage
 from reknit.formats.prices import listed_price
@@ -171,6 +171,19 @@ TOOL_RESULTS: Final = (
     "gen_ai.choice.message",
     "data.output.response",
 )
+_PARAMETERS: Final = "llm.invocation_parameters"
+
+# The attributes that `translate` reads, besides a tool's result; and those that hold what a model or a tool said.
+READ: Final = frozenset(
+    {
+        *(marker.key for marker in MARKERS),
+        *(key for aliases in ALIASES.values() for name, others in aliases.items() for key in (name, *others)),
+        *(names.ERROR_TYPE, INSTRUMENTOR, _PARAMETERS, _INPUT_COST, _OUTPUT_COST),
+        *READ_FOR_ANSWERS,
+    }
+)
+CONTENT: Final = frozenset({*ANSWER_CONTENT, *TOOL_RESULTS, _PARAMETERS})
+
 _ASKED_MODEL: Final = re.compile(r'"model(?:_name)?"\s*:\s*"([^"\\]+)"')
 
 # An exception that says nothing of a target's health, by its type or the start of its message.
@@ -264,7 +277,7 @@ def _marked(attributes: Attributes) -> tuple[str, str] | None:
 def _model_call(attributes: dict[str, Any]) -> None:
     asked = attributes.get(names.REQUEST_MODEL)
     # OpenInference names the model that answered, and keeps the one that was asked for among the parameters.
-    if not asked and (found := _ASKED_MODEL.search(str(attributes.get("llm.invocation_parameters", "")))):
+    if not asked and (found := _ASKED_MODEL.search(str(attributes.get(_PARAMETERS, "")))):
         asked = found[1]
     answered = attributes.get(names.RESPONSE_MODEL)
     model = attributes[names.MODEL] = attributes[names.REQUEST_MODEL] = label(asked or answered or "unknown")

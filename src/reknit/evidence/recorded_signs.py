@@ -48,6 +48,8 @@ _MESSAGES: Final = "gen_ai.output.messages"
 _REFUSAL: Final = "gen_ai.completion.0.refusal"
 _ANSWER_KEYS: Final = frozenset({*_FINISH_REASONS, *_TEXTS, *_MORE, _MESSAGES, _REFUSAL})
 _CAP: Final = "gen_ai.request.max_tokens"
+ANSWER_CONTENT: Final = _ANSWER_KEYS - {*_FINISH_REASONS}
+READ_FOR_ANSWERS: Final = _ANSWER_KEYS | {_CAP}
 _NO_VALUE: Final = ("", "null", "None")  # as a tool that only writes is recorded
 
 

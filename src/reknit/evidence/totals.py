@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
 from msgspec import Struct
 
@@ -14,6 +14,10 @@ from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, t
 from reknit.guard.signs.outcome import RunOutcome
 from reknit.protocol import names, signs
 from reknit.protocol.records import RunSummary, Span
+
+# How long another instrumentor's spans are held back, so that a root which came first is read with its run's totals.
+# It outlasts the five seconds for which OpenTelemetry's SDKs batch.
+SETTLE: Final = 6.0
 
 
 class CallTotals(Struct, array_like=True, gc=False):
@@ -252,6 +256,11 @@ def needs_totals(span: Span) -> bool:
 def stand_in_id(span: Span) -> str:
     """The id of the run's span that is made up for a root which is itself a call."""
     return blake2b(span.trace_id.encode(), digest_size=8).hexdigest()
+
+
+def under_its_run(span: Span) -> Span:
+    """The span as a feed gives it. A root that is itself a call must not close the run as well as its stand-in does."""
+    return replace(span, parent_id=stand_in_id(span)) if needs_totals(span) and call_kind(span) else span
 
 
 def _closing(span: Span, totals: RunTotals) -> Span:

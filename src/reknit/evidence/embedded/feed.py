@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
@@ -14,14 +13,10 @@ from sqlalchemy import Connection, LargeBinary, Table, Text, bindparam, cast, fu
 from reknit.common.time import Clock
 from reknit.evidence.embedded.rows import with_arrival
 from reknit.evidence.protocol import Batch
-from reknit.evidence.repeats import call_kind
-from reknit.evidence.totals import needs_totals, stand_in_id
+from reknit.evidence.totals import SETTLE, under_its_run
 from reknit.protocol.records import Log, Span
 from reknit.store.tables.telemetry import logs, spans
 
-# How long another instrumentor's spans are held back, so that a root which came first is read with its run's totals.
-# It outlasts the five seconds for which OpenTelemetry's SDKs batch.
-SETTLE: Final = 6.0
 PAGE: Final = 4096  # rows a read
 _PAGE_SIZE: Final = 4 * 2**20  # where spans carry whole prompts, a page ends sooner
 _FAR_BEHIND: Final = 8  # pages
@@ -147,7 +142,7 @@ class StoreFeed:
                     rows[cursor], positions[cursor] = cursor.read(connection, position, newest or 0)
                     pages_left += max(0, (newest or 0) - positions[cursor].after) / positions[cursor].reach
         found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
-        found += [_under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
+        found += [under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
         batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
         self._positions = positions
         self._read_to = None if batch.more else ends  # last, so that an error loses nothing
@@ -157,8 +152,3 @@ class StoreFeed:
     def close(self) -> None:
         """Stop holding writers back."""
         self._backpressure.note(0)
-
-
-def _under_its_run(span: Span) -> Span:
-    """A root that is itself a call must not close the run as well as its stand-in does."""
-    return replace(span, parent_id=stand_in_id(span)) if needs_totals(span) and call_kind(span) else span

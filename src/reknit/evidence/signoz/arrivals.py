@@ -17,12 +17,9 @@ from typing import Final, NamedTuple
 from reknit.evidence.protocol import EvidenceError
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.client import Client
-from reknit.evidence.signoz.fields import TYPES
-from reknit.evidence.signoz.filters import COLUMNS, CONTEXTS, Filter, Signal, among, both, compiled, either, negated
+from reknit.evidence.signoz.filters import CONTEXTS, Filter, Signal, among, both, either
 from reknit.evidence.signoz.queries import COUNT, Json, query
-from reknit.measures.definitions import Measure
-from reknit.measures.predicates import Test, keys
-from reknit.protocol import names
+from reknit.evidence.signoz.selection import Selection
 from reknit.protocol.records import Log, Span
 
 LATEST: Final = 600  # seconds after its end, by the agent's clock, that a record may arrive and still be found
@@ -81,22 +78,15 @@ class _Cell:
 class Arrivals:
     """The records that have reached SigNoz since a time, found poll by poll."""
 
-    def __init__(self, client: Client, measures: Sequence[Measure], since: float, lag: float) -> None:
+    def __init__(self, client: Client, selection: Selection, since: float, lag: float) -> None:
         self._client = client
+        self._selection = selection
         self._lag = lag
         self._oldest = since - lag  # whatever ended earlier had arrived before `since`
         self.read_until = since
         self._swept_at = float("-inf")
-        # Runs are read whole, since diagnosis contrasts their attributes; so is what a user's own mode looks at.
-        own = (compiled(one.event) for one in measures if one.signal == "traces" and not _only_known_keys(one))
-        self._whole = either(compiled(Test(names.KIND, "=", names.RUN)), *own)
-        events = (compiled(one.event) for one in measures if one.signal == "traces" and not _has_kind(one))
-        self._wanted: dict[Signal, Filter] = {
-            "traces": either(compiled(Test(names.KIND, "exists")), *events),
-            "logs": either(*(compiled(one.event, "logs") for one in measures if one.signal == "logs")),
-        }
         self._cells: dict[_Grid, dict[_Place, _Cell]] = {
-            grid: {} for grid in (_SHORT, _LOGS, _LONG) if self._wanted[grid.signal]
+            grid: {} for grid in (_SHORT, _LOGS, _LONG) if self._selection.wanted(grid.signal)
         }
 
     def poll(self, now: float) -> Iterator[list[Record]]:
@@ -133,7 +123,9 @@ class Arrivals:
         starts = [int(oldest - high) // grid.step * grid.step for high in grid.edges[1:]]
         where = either(*(both(grid.band(band), grid.between(start, end)) for band, start in enumerate(starts)))
         by_band = [f"countIf({grid.band(band)})" for band in range(len(starts))] if len(starts) > 1 else [COUNT]
-        asked = query("A", both(where, self._wanted[grid.signal]), *by_band, signal=grid.signal, stepInterval=grid.step)
+        asked = query(
+            "A", both(where, self._selection.wanted(grid.signal)), *by_band, signal=grid.signal, stepInterval=grid.step
+        )
         (lines,) = self._client.lines(min(starts), end, asked)
         return {_Place(start, line.aggregation): int(count) for line in lines for start, count in line.values.items()}
 
@@ -147,7 +139,9 @@ class Arrivals:
         found: Counter[_Place] = Counter()
         wanted: dict[int, Json] = {}
         with self._client.reading():
-            listings = [[rows.listing("A", both(part, self._wanted[signal]), signal)] for part in _shares(grid, known)]
+            listings = [
+                [rows.listing("A", both(part, self._selection.wanted(signal)), signal)] for part in _shares(grid, known)
+            ]
             for row in self._rows(window, listings):
                 place = grid.place(row)
                 identity = _identity(row)
@@ -159,7 +153,7 @@ class Arrivals:
             for first in range(0, len(ids), _IDS_A_QUERY):
                 chosen = among(f"{CONTEXTS[signal]}.{rows.ID[signal]}", ids[first : first + _IDS_A_QUERY])
                 parts.append(both(_within(grid, known), chosen))
-            read = rows.read_span if signal == "traces" else rows.read_log
+            read = self._selection.read_span if signal == "traces" else rows.read_log
             fetched = self._rows(window, [self._queries(signal, part) for part in parts])
             parsed: list[tuple[_Place, int, Record]] = [(grid.place(row), _identity(row), read(row)) for row in fetched]
             found.update(place for place, _, _ in parsed if place in fresh)
@@ -178,10 +172,10 @@ class Arrivals:
         return sorted(records, key=_end), sum(count - cells[place].count for place, count in counts.items())
 
     def _queries(self, signal: Signal, where: Filter) -> list[Json]:
-        where = both(where, self._wanted[signal])
+        where = both(where, self._selection.wanted(signal))
         if signal == "logs":
             return [rows.whole("A", where, signal)]
-        return [rows.whole("A", both(where, self._whole)), rows.essentials("B", both(where, negated(self._whole)))]
+        return self._selection.span_queries(where)
 
     def _rows(self, window: tuple[int, int], requests: Sequence[list[Json]]) -> Iterator[Json]:
         if len(requests) == 1:
@@ -242,13 +236,3 @@ def _identity(row: Json) -> int:
 
 def _end(record: Record) -> float:
     return record.time if isinstance(record, Log) else record.start + record.duration
-
-
-def _has_kind(measure: Measure) -> bool:
-    parts = getattr(measure.event, "parts", ())
-    return any(isinstance(part, Test) and part.key == names.KIND for part in parts)
-
-
-def _only_known_keys(measure: Measure) -> bool:
-    used = {*keys(measure.event), *keys(measure.bad), *keys(measure.stopped), measure.target_key or names.KIND}
-    return used <= {*TYPES, *COLUMNS}

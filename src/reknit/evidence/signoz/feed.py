@@ -9,7 +9,8 @@ from typing import Final
 from reknit.common.background import Backoff, Worker
 from reknit.common.time import Clock, format_duration
 from reknit.evidence.protocol import Batch, EvidenceError
-from reknit.evidence.signoz.arrivals import Arrivals, Record
+from reknit.evidence.signoz.arrivals import Record
+from reknit.evidence.signoz.unguarded import WithUnguarded
 from reknit.protocol.records import Log, Span
 
 PAGE: Final = 4096  # records a read
@@ -27,7 +28,7 @@ class PollingFeed:
     `quiet_limit` is how long SigNoz may show nothing new, if something is known to be sent all the time.
     """
 
-    def __init__(self, arrivals: Arrivals, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
+    def __init__(self, arrivals: WithUnguarded, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
         self._arrivals = arrivals
         self._clock = clock
         self._every = every

@@ -6,6 +6,7 @@ from typing import Any, Final
 from reknit.evidence.signoz.fields import TYPES
 from reknit.evidence.signoz.filters import COLUMNS, CONTEXTS, Filter, Signal, both, compiled, expression
 from reknit.measures.definitions import Measure
+from reknit.measures.predicates import Not, Test, all_of
 from reknit.protocol import names
 
 Json = dict[str, Any]
@@ -16,6 +17,7 @@ SHARE: Final = "F1"
 COUNT: Final = "count()"
 SPANS: Final = "count_distinct(span_id)"  # SigNoz keeps a span that was sent twice, twice
 GUARD_METRIC: Final = "reknit.guard.up"
+IN_A_RUN: Final = compiled(all_of(Test(names.RUN_ID, "exists"), Not(Test(names.KIND, "=", names.SCORE))))
 
 _RESOURCES: Final = (names.SERVICE, names.ENVIRONMENT, names.VERSION, names.INSTANCE)
 

@@ -1,5 +1,6 @@
 """Raw queries, and their rows as records."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Final
@@ -11,13 +12,13 @@ from reknit.evidence.signoz.fields import SELECTED
 from reknit.evidence.signoz.filters import Filter, Signal
 from reknit.evidence.signoz.queries import Json, column, field, order, query
 from reknit.protocol import names
-from reknit.protocol.records import Event, Link, Log, Span
+from reknit.protocol.records import Event, Link, Log, Scope, Span
 
 ID: Final[dict[Signal, str]] = {"traces": "span_id", "logs": "id"}
 
-_ESSENTIALS: Final = [
+_OF_ANY_SPAN: Final = [
     *map(column, ("parent_span_id", "name", "duration_nano", "has_error", "status_message")),
-    *map(field, (names.SERVICE, names.ENVIRONMENT, names.VERSION, *SELECTED)),
+    *map(field, (names.SERVICE, names.ENVIRONMENT, names.VERSION)),
 ]
 
 
@@ -40,7 +41,12 @@ def whole(name: str, where: Filter, signal: Signal = "traces") -> Json:
 
 def essentials(name: str, where: Filter) -> Json:
     """The query for spans without their content, oldest first."""
-    return query(name, where, order=order("timestamp", "span_id"), selectFields=_ESSENTIALS)
+    return with_attributes(name, where, SELECTED)
+
+
+def with_attributes(name: str, where: Filter, keys: Iterable[str]) -> Json:
+    """The query for spans with only these attributes, oldest first."""
+    return query(name, where, order=order("timestamp", "span_id"), selectFields=[*_OF_ANY_SPAN, *map(field, keys)])
 
 
 def listing(name: str, where: Filter, signal: Signal) -> Json:
@@ -60,8 +66,8 @@ def nanoseconds(time: str | int) -> int:
     return _second(time[:19] + zone) * 10**9 + int(time[20 : len(time) - len(zone)].ljust(9, "0"))
 
 
-def read_span(row: Json) -> Span:
-    """The span in a row of `whole` or `essentials`."""
+def read_span(row: Json, keys: Iterable[str] = SELECTED) -> Span:
+    """The span in a row of `whole` or `essentials`, or in one of `with_attributes` for these keys."""
     msgspec.convert(row, _SpanColumns)
     resource = row.get("resource", row) or {}
     version = resource.get(names.VERSION)
@@ -69,7 +75,7 @@ def read_span(row: Json) -> Span:
     if "attributes" in row:
         attributes = row["attributes"] or {}
     else:
-        attributes = {key: value for key in SELECTED if (value := row.get(key)) is not None}
+        attributes = {key: value for key in keys if (value := row.get(key)) is not None}
     return Span(
         service=label(resource.get(names.SERVICE) or "unknown_service"),
         environment=label(resource.get(names.ENVIRONMENT) or names.DEFAULT_ENVIRONMENT),
@@ -92,6 +98,11 @@ def read_span(row: Json) -> Span:
             Link(one["traceId"], one["spanId"]) for one in row.get("links") or () if one.get("spanId") != parent_id
         ),
     )
+
+
+def read_scope(service: str | None, environment: str | None) -> Scope:
+    """The scope of a group of rows."""
+    return Scope(label(service or "unknown_service"), label(environment or names.DEFAULT_ENVIRONMENT))
 
 
 def read_log(row: Json) -> Log:

@@ -17,7 +17,9 @@ from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
 from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
 from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
-from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, SPANS, counts, metric, order, query
+from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, IN_A_RUN, SPANS, counts, metric, order, query
+from reknit.evidence.signoz.selection import MeasuredRecords
+from reknit.evidence.signoz.unguarded import WithUnguarded
 from reknit.evidence.totals import assemble
 from reknit.measures.definitions import Measure, live
 from reknit.measures.predicates import Not, Test, all_of
@@ -33,7 +35,6 @@ _FINEST_STEP: Final = 5
 _MOST_STEPS: Final = 1500
 
 _SCOPE: Final = (names.SERVICE, names.ENVIRONMENT)
-_IN_A_RUN: Final = compiled(all_of(Test(names.RUN_ID, "exists"), Not(Test(names.KIND, "=", names.SCORE))))
 _FROM_AN_AGENT: Final = compiled(all_of(Test(names.KIND, "exists"), Not(Test(names.KIND, "=", names.HEAL))))
 _MODEL_CALL: Final = Test(names.KIND, "=", names.MODEL_CALL)
 _SPEND_BY: Final[dict[Dimension, str]] = {
@@ -80,7 +81,8 @@ class SigNozEvidence:
 
     def follow(self, since: float, measures: Sequence[Measure]) -> PollingFeed:
         """A feed of what these measures need, from `since` on."""
-        arrivals = Arrivals(self.client, measures, since, self.lag)
+        measured = Arrivals(self.client, MeasuredRecords(measures), since, self.lag)
+        arrivals = WithUnguarded(measured, self.client, measures, self.lag)
         limit = None if self._beat is None else self.lag + 3 * self._beat
         feed = PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit)
         self._feeds = [*self.feeds, feed]
@@ -117,7 +119,7 @@ class SigNozEvidence:
         """The latest runs, newest first."""
         now = self.clock()
         began = "min(timestamp)"
-        where = both(_IN_A_RUN, service is None or of_service(service))
+        where = both(IN_A_RUN, service is None or of_service(service))
         newest = query("A", where, began, by=[names.RUN_ID], order=order(began, direction="desc"))
         newest["spec"]["limit"] = min(limit, PAGE)
         for back in _LOOK_BACK_SECONDS:
@@ -139,7 +141,7 @@ class SigNozEvidence:
 
     def run(self, run_id: str) -> RunDetail | None:
         """A run by its id or its trace's. Of a trace that holds several runs, the earliest."""
-        if _is_trace_id(run_id) and (first := self._spans(both(_of_trace(run_id), _IN_A_RUN), HISTORY)):
+        if _is_trace_id(run_id) and (first := self._spans(both(_of_trace(run_id), IN_A_RUN), HISTORY)):
             run_id = first[0].run_id
         chosen = compiled(Test(names.RUN_ID, "=", run_id))
         now = self.clock()
@@ -172,10 +174,10 @@ class SigNozEvidence:
 
     def runs_begun(self, start: float, end: float) -> dict[Scope, int]:
         """How many runs left any span in this time."""
-        where = both(_IN_A_RUN, compiled(Test(names.RUN_NAME, "exists")))
+        where = both(IN_A_RUN, compiled(Test(names.RUN_NAME, "exists")))
         (found,) = self.client.scalars(start, end, query("A", where, f"count_distinct({names.RUN_ID})", by=_SCOPE))
         with self.client.reading():
-            return {_scope(service, environment): int(count) for service, environment, count in found}
+            return {rows.read_scope(service, environment): int(count) for service, environment, count in found}
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
         """Spend by a dimension, costliest first, from the start of the hour of `since`."""
@@ -221,14 +223,14 @@ class SigNozEvidence:
         (traces,) = self.client.scalars(*window, query("A", _FROM_AN_AGENT, last, by=_SCOPE))
         with self.client.reading():
             for line in guards:
-                found[_scope(*map(line.labels.get, _SCOPE))]["metrics"] = min(now, max(line.values) + 60)
+                found[rows.read_scope(*map(line.labels.get, _SCOPE))]["metrics"] = min(now, max(line.values) + 60)
             for service, environment, at in traces:
-                found[_scope(service, environment)]["traces"] = rows.nanoseconds(at) / 1e9
+                found[rows.read_scope(service, environment)]["traces"] = rows.nanoseconds(at) / 1e9
             guarded = either(*(of_service(*scope, "logs") for scope in sorted(found)))
             # Not max(timestamp), which for logs passes over any time that a float cannot hold exactly.
             asked = query("A", guarded, COUNT, signal="logs", by=_SCOPE, stepInterval=_LOG_STEP)
             for line in self.client.lines(*window, asked)[0]:
-                found[_scope(*map(line.labels.get, _SCOPE))]["logs"] = min(now, max(line.values) + _LOG_STEP)
+                found[rows.read_scope(*map(line.labels.get, _SCOPE))]["logs"] = min(now, max(line.values) + _LOG_STEP)
         known = [
             Signals(service=scope.service, environment=scope.environment, **found[scope]) for scope in sorted(found)
         ]
@@ -242,10 +244,6 @@ class SigNozEvidence:
 
     def _linked(self, run: RunSummary) -> RunSummary:
         return replace(run, trace_url=self.trace_url(run.trace_id))
-
-
-def _scope(service: str | None, environment: str | None) -> Scope:
-    return Scope(str(service or "unknown_service"), str(environment or names.DEFAULT_ENVIRONMENT))
 
 
 def _is_trace_id(text: str) -> bool:
