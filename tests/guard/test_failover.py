@@ -7,12 +7,14 @@ import threading
 from math import inf
 
 import anthropic
+import groq
 import httpx2
 import openai
 import pydantic
 import pytest
 
 import reknit
+from reknit.formats.families import why_not_served
 from reknit.guard import state
 from reknit.guard.model_calls.breaker import FAILURES_TO_OPEN, LONGEST_PAUSE_SECONDS
 from reknit.protocol import names, signs
@@ -337,7 +339,7 @@ def test_a_bare_name_is_another_model_of_the_same_provider(agent):
 def test_a_backup_that_cannot_work_is_reported_before_any_outage(agent):
     agent.first.respond = healthy
     agent.init(agent.client, failover={"gpt-4o": ("spare", "gpt-4o")}).ask()
-    assert "calls to gpt-4o already go to its backup, so they cannot fail over" in state.guard.warnings
+    assert "calls to gpt-4o already go to its backup, so they cannot fail over; name another" in state.guard.warnings
     other = anthropic.Anthropic(base_url=agent.spare.url, api_key="key", http_client=agent.http)
     agent.init(other, failover={"our-llama": ("spare", "claude-sonnet-4-5")}).ask(model="our-llama")
     assert any("calls to our-llama cannot fail over" in warning for warning in state.guard.warnings)
@@ -391,3 +393,33 @@ def test_a_lease_sends_calls_to_a_declared_provider(agent):
     assert (call[names.ACTED], call[signs.SWITCH]) == ("L1", signs.FOLLOWED)
     assert agent.counts() == (0, 1)
     assert json.dumps(HI, separators=(",", ":")) in agent.spare.heard[0]
+
+
+@pytest.mark.parametrize(
+    ("library", "url", "failover", "advice"),
+    [
+        (openai.OpenAI, "https://api.openai.com/v1", {"ours": "claude-haiku-4-5"}, "has no model claude-haiku-4-5"),
+        (anthropic.Anthropic, "https://api.anthropic.com", {"ours": "gpt-4.1"}, "is Anthropic's API"),
+        (anthropic.Anthropic, "http://127.0.0.1:9", {"ft:gpt-4o:acme::1": "ours"}, "give it a client of openai"),
+        (anthropic.Anthropic, "http://127.0.0.1:9", {"models/gemini-3-pro": "ours"}, "a client of google-genai"),
+        (groq.Groq, "http://127.0.0.1:9", {"gpt-4o": "llama-3.3-70b"}, "give it a client of openai"),
+        (groq.Groq, "http://127.0.0.1:9", {"us.amazon.nova-pro-v1:0": "ours"}, "give it a client of Bedrock"),
+    ],
+)
+def test_a_backup_that_is_sure_not_to_work_is_refused_at_init(agent, library, url, failover, advice):
+    backup = library(base_url=url, api_key="key")  # nothing is sent to it
+    with pytest.raises(ValueError, match=advice):
+        agent.init(backup, failover={model: ("spare", other) for model, other in failover.items()})
+
+
+def test_what_only_a_call_can_show_is_logged_with_its_fix_while_the_provider_is_healthy(agent, caplog):
+    agent.first.respond = healthy
+    other = anthropic.Anthropic(base_url=agent.spare.url, api_key="key", http_client=agent.http)
+    agent.init(other, failover={"ours": ("spare", "theirs")}).ask(model="ours")
+    assert "cannot fail over: the provider spare is a client of anthropic; give it one of openai" in caplog.text
+
+
+def test_an_api_that_lacks_the_calls_format_is_no_backup():
+    assert "does not speak the wire format 'messages'" in why_not_served("ours", "https://api.openai.com", "messages")
+    assert why_not_served("claude-haiku-4-5", "https://api.anthropic.com/v1", "chat") is None
+    assert why_not_served("claude-haiku-4-5", "https://proxy.example", "gemini") is None

@@ -12,6 +12,7 @@ from tests.guard.fakes import EVENTS, JSON, Server, event
 
 INPUT, OUTPUT, THOUGHTS = 1000, 100, 60  # the thoughts are part of the output
 LONGEST_ANSWER = 64_000
+FALSE_STARTS = ("error", "hangs up", "ends")
 FOREIGN_SIGNATURE = "skip_thought_signature_validator"
 
 
@@ -50,6 +51,7 @@ class Cloud(Server):
     output = OUTPUT  # the tokens that the answer takes, unless a cap is lower
     window = 1_000_000  # in characters of JSON
     breaks_off = False  # a stream ends in an error
+    false_start = None  # one of FALSE_STARTS: how a stream fails before any of its answer
 
     def __init__(self):
         self.requests, self.models, self.paths = [], [], []
@@ -62,6 +64,21 @@ class Cloud(Server):
         self.calls = list(calls)
 
     def answer(self, path, headers, body):
+        status, kind, content = self._answer(path, body)
+        if self.false_start is None or status != 200:
+            return status, kind, content
+        if self.false_start == "hangs up":
+            self.reply_headers["Content-Length"] = "1000000"
+        is_gemini = "/models/" in path
+        opening = [] if is_gemini or "/chat/" in path else content[:1]  # an event that has none of the answer
+        if self.false_start != "error":
+            return status, kind, opening
+        if kind == AWS_EVENTS:
+            return status, kind, [*opening, aws_event("throttlingException", {"message": "overloaded"}, "exception")]
+        error = {"error": {"code": 503, "type": "overloaded_error", "message": "overloaded", "status": "UNAVAILABLE"}}
+        return status, kind, [*opening, event(error if is_gemini else {"type": "error", **error})]
+
+    def _answer(self, path, body):
         path = unquote(path.partition("?")[0])
         request = json.loads(body)
         in_path = re.search(r"/model/(.+)/[\w-]+$|/models/([^:]+):", path)

@@ -1,6 +1,7 @@
 """Failover between two clients of Gemini, of Bedrock, and of Anthropic's clouds."""
 
 import asyncio
+import threading
 from contextlib import closing
 
 import anthropic
@@ -10,8 +11,8 @@ from botocore.exceptions import ClientError
 
 import reknit
 from reknit.protocol import names
-from tests.providers.drivers import CLAUDE, HAIKU, Converse, Gemini, Vertex, bedrock_client, gemini_client
-from tests.providers.fakes import Cloud
+from tests.providers.drivers import CLAUDE, HAIKU, Converse, Gemini, Invoke, Vertex, bedrock_client, gemini_client
+from tests.providers.fakes import FALSE_STARTS, Cloud
 
 
 class Spare(Cloud):
@@ -56,6 +57,52 @@ def test_bedrock_fails_over_to_another_client(cloud, spare, streams):
     reknit.init(providers={"spare": bedrock_client(spare.url)}, failover={CLAUDE: ("spare", HAIKU)})
     assert Converse(cloud.url, streams=streams).ask(["found"]) == "Done."
     assert (cloud.models, spare.models) == ([CLAUDE], [HAIKU])
+
+
+@pytest.mark.parametrize("how", FALSE_STARTS)
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("kind", [Gemini, Converse, Invoke])
+def test_a_stream_that_fails_before_its_answer_fails_over(cloud, supervisor, kind, awaited, how):
+    def answer(path, headers, body):
+        cloud.false_start = None if cloud.requests else how
+        return Cloud.answer(cloud, path, headers, body)
+
+    cloud.answer = answer
+    reknit.init(failover={kind.model: kind.cheaper})
+    assert kind(cloud.url, awaited, streams=True).ask() == "Done."
+    first, second = supervisor.flushed(names.MODEL_CALL)
+    assert first.failed and names.BLAMELESS not in first
+    assert (second[names.REQUEST_MODEL], second.failed, names.ESTIMATED in second) == (kind.cheaper, False, False)
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("kind", [Gemini, Converse])
+def test_a_false_start_at_the_backup_too_is_the_callers_error(cloud, supervisor, kind, awaited):
+    cloud.false_start = "error"
+    reknit.init(failover={kind.model: kind.cheaper})
+    with pytest.raises(Exception, match="overloaded"):
+        kind(cloud.url, awaited, streams=True).ask()
+    assert [call.failed for call in supervisor.flushed(names.MODEL_CALL)] == [True, True]
+
+
+def test_an_awaited_gemini_call_that_times_out_fails_over(cloud, spare):
+    answered = threading.Event()
+    cloud.answer = lambda *request: answered.wait(30)
+    backup = gemini_client(spare.url)
+    backup._api_client._http_options.timeout = 30_000
+    reknit.init(providers={"spare": backup}, failover={Gemini.model: ("spare", Gemini.model)})
+    driver = Gemini(cloud.url, awaited=True)
+    request = driver.request([], None)
+    request["config"]["http_options"] = {"timeout": 50}
+
+    async def ask():
+        async with backup.aio:
+            return await driver.send_async(request)
+
+    try:
+        assert asyncio.run(ask()) == "Done."
+    finally:
+        answered.set()
 
 
 def test_bedrocks_own_retries_wait_for_the_backup(cloud, spare):

@@ -115,7 +115,7 @@ class Config(Section):
     def _backups_are_declared(self) -> Self:
         sections: dict[Path, GatewaySettings] = {("gateway",): self.gateway}
         sections |= {("services", name, "gateway"): service.gateway for name, service in self.services.items()}
-        declared = {name: DeclaredProvider(name, None) for name in self.providers}
+        declared = {name: DeclaredProvider(name, None, url=one.url) for name, one in self.providers.items()}
         for path, section in sections.items():
             for model, backup in section.failover.items():
                 try:

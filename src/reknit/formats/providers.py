@@ -28,6 +28,7 @@ _HOSTS: Final = {
     r"api\.deepseek\.com": "deepseek",
     r"api\.groq\.com": "groq",
     r"api\.mistral\.ai": "mistral_ai",
+    r"api\.openai\.com": "openai",
     r"api\.perplexity\.ai": "perplexity",
     r"api\.x\.ai": "x_ai",
 }

@@ -159,7 +159,7 @@ class GuardedRequest:
             if response is not None:
                 return response
 
-    def _reach(self, own: Endpoint, declared: DeclaredProvider) -> Endpoint:
+    def _reach(self, own: Endpoint, declared: DeclaredProvider, model: str) -> Endpoint:
         provider: Upstream = declared.handle
         return (
             own if provider.name == self._route.provider.name else provider.endpoint(own.format, self._turns.provider)

@@ -78,7 +78,7 @@ class GuardedServices:
     def configure(self, config: Config, providers: Mapping[str, Upstream]) -> None:
         """Take another configuration. Runs under way keep their budgets, and all spending stays counted."""
         self._config = config
-        self._providers = {name: DeclaredProvider(name, upstream) for name, upstream in providers.items()}
+        self._providers = {name: DeclaredProvider(name, one, url=one.url) for name, one in providers.items()}
         for name, service in self.ready.items():
             settings = config.gateway_for(name)
             service.guard.settings = _guard_settings(settings, self._providers)

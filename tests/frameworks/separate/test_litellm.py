@@ -1,19 +1,23 @@
 """LiteLLM's library, to providers that it reaches through the openai client and to those that it calls itself."""
 
 import asyncio
+import threading
+from contextlib import closing
 from dataclasses import dataclass
 
 import litellm
+import openai
 import pytest
 from litellm import completion  # before init, as applications import it
 
 import reknit
+from reknit.guard import state
 from reknit.protocol import names
 from testkit.helpers import eventually
 from tests.frameworks import stacks
 from tests.guard.fakes import lease
 from tests.providers.contract import *  # noqa: F403
-from tests.providers.fakes import INPUT, OUTPUT, chat_history, text_of
+from tests.providers.fakes import FALSE_STARTS, INPUT, OUTPUT, Cloud, chat_history, text_of
 
 HELLO = [{"role": "user", "content": "Hi"}]
 BEDROCK = "us.anthropic.claude-{}-v1:0"
@@ -153,3 +157,111 @@ def test_what_it_sends_from_rust_is_refused_by_a_budget_and_else_has_an_unknown_
         ask()
     assert len(cloud.requests) == 1
     assert names.COST not in guarded.flushed("model")[-1]
+
+
+class Spare(Cloud):
+    def answer(self, path, headers, body):
+        self.heard = f"{headers}{body}"
+        return super().answer(path, headers, body)
+
+
+@pytest.fixture
+def spare(supervisor):
+    with closing(Spare()) as server:
+        server.client = litellm.LiteLLM(api_key="spare-key", base_url=server.url)
+        yield server
+
+
+def fail_over(spare, model="gpt-4o", backup="anthropic/claude-haiku-4-5"):
+    reknit.init(providers={"spare": spare.client}, failover={model: ("spare", backup)})
+
+
+def complete(awaited, *args, **options):
+    return asyncio.run(litellm.acompletion(*args, **options)) if awaited else completion(*args, **options)
+
+
+def test_a_call_fails_over_to_another_provider_at_its_price(cloud, spare, supervisor, driver):
+    cloud.failures = [503]
+    fail_over(spare, driver.prefix + driver.model)
+    assert driver.ask(["found"]) == "Done."
+    first, second = supervisor.flushed("model")
+    assert first.failed and (second[names.PROVIDER], second[names.REQUEST_MODEL]) == ("anthropic", "claude-haiku-4-5")
+    assert second[names.COST] == pytest.approx((INPUT + 5 * OUTPUT) / 1e6)
+    assert (spare.paths, spare.models) == (["/v1/messages"], ["claude-haiku-4-5"])
+
+
+@pytest.mark.parametrize("how", FALSE_STARTS)
+@pytest.mark.parametrize("driver", [way for way in WAYS if way[2]], indirect=True, ids=str)
+def test_a_stream_that_fails_before_its_answer_fails_over(cloud, spare, supervisor, driver, how):
+    cloud.false_start = how
+    fail_over(spare, driver.model)
+    assert driver.ask() == "Done."
+    assert [call.failed for call in supervisor.flushed("model")] == [True, False]
+
+
+@pytest.mark.parametrize("how", FALSE_STARTS)
+def test_so_does_a_stream_of_responses(cloud, spare, supervisor, how):
+    cloud.false_start = how
+    fail_over(spare, backup="openai/gpt-4.1")
+    events = list(litellm.responses("Hi", "openai/gpt-4o", stream=True, **LiteLlm(cloud.url).where))
+    assert events[-1].type == "response.completed"
+    assert [call.failed for call in supervisor.flushed("model")] == [True, False]
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("retries", [{}, {"num_retries": 2}], ids=str)
+def test_a_backup_comes_before_any_retry_and_gets_nothing_of_the_first_provider(cloud, spare, awaited, retries):
+    cloud.failures = [503] * 9
+    fail_over(spare, backup="openai/gpt-4o")
+    secrets = {"api_key": "first-key", "extra_headers": {"X-Key": "first-key"}, "extra_body": {"key": "first-key"}}
+    complete(awaited, "gpt-4o", HELLO, api_base=cloud.url, temperature=0.5, **secrets, **retries)
+    assert len(cloud.requests) == 1 and spare.requests[0]["temperature"] == 0.5
+    assert "spare-key" in spare.heard and "first-key" not in spare.heard
+
+
+def test_if_the_backup_fails_too_the_first_provider_gets_its_retries(cloud, spare):
+    cloud.failures = [503] * 2
+    spare.failures = [503]
+    fail_over(spare)
+    completion("gpt-4o", HELLO, api_base=cloud.url, api_key="none")
+    assert (len(cloud.requests), len(spare.requests)) == (3, 1)
+
+
+def test_a_backup_that_cannot_work_is_reported_at_the_first_call(cloud, spare, monkeypatch):
+    def warning_with(client, backup):
+        reknit.init(providers={"spare": client}, failover={"gpt-4o": backup})
+        completion("openai/gpt-4o", HELLO, api_key="none")
+        [warning] = state.guard.warnings
+        reknit.shutdown()
+        return warning
+
+    monkeypatch.setenv("OPENAI_BASE_URL", cloud.url)
+    assert "give it a litellm.LiteLLM" in warning_with(openai.OpenAI(api_key="none"), ("spare", "gpt-4.1"))
+    assert "as in 'openai/our-llama'" in warning_with(spare.client, ("spare", "our-llama"))
+    assert "is at another provider; write ('spare'" in warning_with(spare.client, "anthropic/claude-haiku-4-5")
+    monkeypatch.setattr(litellm, "api_key", "first-key")
+    assert "give its client api_key" in warning_with(litellm.LiteLLM(base_url=spare.url), ("spare", "gpt-4.1"))
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize(("prefix", "retries"), [("openai/", {}), ("anthropic/", {"num_retries": 2})], ids=str)
+def test_each_of_its_own_tries_that_may_be_billed_is_charged(guarded, cloud, awaited, prefix, retries):
+    cloud.failures = [504] * 2
+    options = {"api_base": cloud.url, "api_key": "none", "max_tokens": 500, **retries}
+    with reknit.run("ticket", budget=reknit.Budget(usd=1)):
+        complete(awaited, prefix + PROVIDERS[prefix][1], HELLO, **options)
+    assert ["reknit.budget.assumed_usd" in call for call in guarded.flushed("model")] == [True, True, False]
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("prefix", ["openai/", "anthropic/"])
+def test_a_budget_stops_its_own_tries_of_a_call_that_times_out(guarded, cloud, awaited, prefix):
+    over = threading.Event()
+    cloud.answer = lambda *request: cloud.requests.append(request) or over.wait(30)
+    options = {"api_base": cloud.url, "api_key": "none", "max_tokens": 1000, "timeout": 0.05, "num_retries": 3}
+    try:
+        with pytest.raises(reknit.BudgetExceeded), reknit.run("ticket", budget=reknit.Budget(tokens=2500)):
+            complete(awaited, prefix + PROVIDERS[prefix][1], HELLO, **options)
+    finally:
+        over.set()
+    assert len(cloud.requests) <= 2

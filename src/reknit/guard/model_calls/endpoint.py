@@ -11,3 +11,4 @@ class Endpoint(NamedTuple):
     format: WireFormat
     provider: str
     url: str
+    prefix: str = ""  # what the driver writes before the provider's own name for a model, as in "azure/gpt-4o"

@@ -125,7 +125,7 @@ class ModelExchange:
             if start := self.stream_start(content_type):
                 start.feed(content)
                 start.feed(b"")
-            stream = self.started(start) if start else self.streaming(content_type)
+            stream = self.opened(content_type, start)
             return None if stream is None else stream.feed(content) + stream.end()
         try:
             response = msgspec.json.decode(content)
@@ -136,6 +136,10 @@ class ModelExchange:
             self._goes_on(call)
             return content
         return None if self.answered(response) else content
+
+    def opened(self, content_type: str, start: StreamStart | None) -> ResponseStream | None:
+        """`started` if the response's start was read, and otherwise `streaming`."""
+        return self.streaming(content_type) if start is None else self.started(start)
 
     def streaming(self, content_type: str) -> ResponseStream:
         """Report a successful response whose bytes are still to come. The stream settles the call."""

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Final
 
+from reknit.formats.families import why_not_served
 from reknit.guard.model_calls.breaker import Breaker
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.providers import Backup, Destination, Reach
@@ -48,16 +49,16 @@ class Failover:
         """Where a model at a declared provider is, or else why this request cannot go there."""
         own = self._endpoint
         if backup.provider is None:
-            return Destination(None, own, backup.model)
+            return _served(Destination(None, own, backup.model.removeprefix(own.prefix)))
         provider = self._guard.settings.providers.get(backup.provider)
         if provider is None:
-            return f"the provider {backup.provider} is not declared"
-        found = (
-            f"their client cannot reach the provider {provider.name}" if self._reach is None else self._reach(provider)
-        )
+            return f"the provider {backup.provider} is not declared; add it to providers"
+        if self._reach is None:
+            return f"their client cannot reach the provider {provider.name}; name another model of their own provider"
+        found = self._reach(provider, backup.model)
         if isinstance(found, str):
             return found
-        return Destination(None if found is own else provider, found, backup.model)
+        return _served(Destination(None if found is own else provider, found, backup.model.removeprefix(found.prefix)))
 
     def route(self, request: OutgoingRequest) -> None:
         """Address a call, once cures have changed it, to the backup if that is where it must go."""
@@ -91,7 +92,8 @@ class Failover:
                 self._breaker.answered(guard.clock() - self._began)
                 self._breaker = None
             if request.provider is not None and request.format.holds_history and isinstance(response_id, str):
-                guard.models.note_holder(response_id, Backup(request.provider.name, request.model))
+                model = request.endpoint.prefix + request.model
+                guard.models.note_holder(response_id, Backup(request.provider.name, model))
 
     def ended(self, call: "ModelCall", error: BaseException | None, status: int | None) -> None:
         """Tell the breaker how a call has ended, unless it has heard of its answer."""
@@ -160,7 +162,8 @@ class Failover:
     def _backup_for(self, request: OutgoingRequest) -> Destination | None:
         """What cannot work is said at the first call, rather than when the provider fails."""
         backups = self._guard.settings.failover
-        backup = backups.get(request.model) or backups.get(request.asked)
+        own = backups.get(request.endpoint.prefix + request.model) or backups.get(request.model)
+        backup = own or backups.get(self._endpoint.prefix + request.asked) or backups.get(request.asked)
         if backup is None:
             return None
         obstacle = None if backup.model == request.model else request.format.model_obstacle(request.wire, backup.model)
@@ -170,8 +173,10 @@ class Failover:
             return None
         if found.provider is not request.provider or found.model != request.model:
             return found
-        if not request.is_switched_by_lease and backups.get(request.model) is backup:
-            self._guard.warn(f"calls to {request.asked} already go to its backup, so they cannot fail over")
+        if not request.is_switched_by_lease and backup is own:
+            self._guard.warn(
+                f"calls to {request.asked} already go to its backup, so they cannot fail over; name another"
+            )
         return None
 
     def _goes_to_first(self, request: OutgoingRequest) -> bool:
@@ -209,6 +214,14 @@ class Failover:
         self._at_backup = None
         self._has_returned = True
         return True
+
+
+def _served(place: Destination) -> Destination | str:
+    """The place, or else why it is sure to refuse the call."""
+    why = why_not_served(place.model, place.endpoint.url, place.endpoint.format.name)
+    if why is None:
+        return place
+    return f"their own provider {why}" if place.provider is None else f"the provider {place.provider.name} {why}"
 
 
 def _is_providers_fault(call: "ModelCall", error: BaseException | None, status: int | None) -> bool:

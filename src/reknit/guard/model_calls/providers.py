@@ -1,19 +1,13 @@
 """The providers and backups that an agent declares, and the checks on them."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
+from reknit.formats.families import family_of, why_not_served
 from reknit.guard.model_calls.endpoint import Endpoint
 
 _EXAMPLE: Final = '{"gpt-4o": ("spare", "gpt-4.1")}'
-# Models whose bare names show the API that serves them: its maker, and the formats in which they are usually asked for.
-_USUAL_FORMATS: Final = (
-    (re.compile(r"(gpt-|chatgpt-|o\d\b)"), "OpenAI", {"chat", "responses"}),
-    (re.compile(r"claude-"), "Anthropic", {"messages"}),
-    (re.compile(r"gemini-"), "Google", {"gemini"}),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +16,8 @@ class DeclaredProvider:
 
     name: str
     handle: Any = field(repr=False)  # what a driver sends with; the guard never looks into it
-    formats: Collection[str] | None = None  # the wire formats that it speaks, if they are known
+    library: str | None = None  # whose calls it takes, if it is a client
+    url: str = ""  # its base address, if that is known
 
 
 class Backup(NamedTuple):
@@ -43,9 +38,9 @@ class Destination(NamedTuple):
         return self.model if self.provider is None else f"{self.model} at {self.provider.name}"
 
 
-# A driver's way to a declared provider: the endpoint there, or else why it cannot send this request there.
+# A driver's way to a model at a declared provider: the endpoint there, or else why it cannot send this request there.
 # For the provider that the caller chose, it gives the very endpoint that the exchange was made with.
-Reach = Callable[[DeclaredProvider], Endpoint | str]
+Reach = Callable[[DeclaredProvider, str], Endpoint | str]
 
 
 def read_failover(given: object, providers: Mapping[str, DeclaredProvider]) -> dict[str, Backup]:
@@ -57,7 +52,9 @@ def read_failover(given: object, providers: Mapping[str, DeclaredProvider]) -> d
     others = [provider for provider in providers.values() if provider.name not in in_use]
     for model, backup in backups.items():
         if backup.provider is not None:
-            _check_format(model, providers[backup.provider], others)
+            _check_library(model, providers[backup.provider], others)
+            if why := why_not_served(backup.model, providers[backup.provider].url):
+                raise ValueError(f"failover[{model!r}]: the provider {backup.provider!r} {why}")
     return backups
 
 
@@ -95,17 +92,14 @@ def _advice(provider: str, model: str, declared: Collection[str]) -> str:
     return "add it to providers" + (f", or use one of {sorted(declared)}" if declared else "")
 
 
-def _check_format(model: str, backup: DeclaredProvider, others: list[DeclaredProvider]) -> None:
-    """A gateway may serve a model in any format, and a declared client that is no backup is taken as such a one."""
-    if backup.formats is None:
+def _check_library(model: str, backup: DeclaredProvider, others: list[DeclaredProvider]) -> None:
+    """A proxy may serve a model in any format, and a declared client that is no backup is taken as such a one."""
+    family = family_of(model)
+    if family is None or backup.library in (None, "LiteLLM", *family.libraries):
         return
-    spoken = set(backup.formats)
-    if any(spoken.intersection(other.formats or ()) for other in others):
-        return
-    for pattern, maker, usual in _USUAL_FORMATS:
-        if pattern.match(model) and spoken.isdisjoint(usual):
-            raise ValueError(
-                f"failover[{model!r}]: the provider {backup.name!r} does not speak {maker}'s wire format, and requests "
-                f"are not translated; give it a client of {maker}'s library. If you do call {model} in the backup's "
-                "format, as through a proxy, add the client that you call it with to providers as well"
-            )
+    if not any(other.library == backup.library for other in others):
+        raise ValueError(
+            f"failover[{model!r}]: the provider {backup.name!r} does not speak {family.owner}'s wire format, and "
+            f"requests are not translated; give it a client of {family.libraries[0]}. If you do call {model} with "
+            f"{backup.library}, as through a proxy, add the client that you call it with to providers as well"
+        )

@@ -1,6 +1,7 @@
 """The start of a stream, read before its caller has any of it, so that a failure there can still fail over."""
 
 import re
+from collections.abc import AsyncIterable, Iterable
 from typing import Any, Final
 
 from reknit.formats import WireFormat
@@ -45,6 +46,26 @@ class StreamStart:
         is_overdue = len(self.content) > _MOST_BYTES or self._guard.clock() > self._until
         self.is_empty = not (chunk or has_begun)
         self.wants_more = not (has_begun or is_overdue or self.is_empty)
+
+    def read(self, chunks: Iterable[bytes]) -> None:
+        """Take as many of a response's chunks as it wants."""
+        for chunk in chunks:
+            self.feed(chunk)
+            if not self.wants_more:
+                return
+        self.feed(b"")
+
+    async def read_async(self, chunks: AsyncIterable[bytes]) -> None:
+        """`read`, for chunks that are awaited."""
+        async for chunk in chunks:
+            self.feed(chunk)
+            if not self.wants_more:
+                return
+        self.feed(b"")
+
+    def has_failed(self) -> bool:
+        """Whether the stream has ended, or sent an error, before any of its answer."""
+        return self.is_empty or bool(self.error())
 
     def error(self) -> Any:
         """The error that the provider sent in place of an answer, if it did."""

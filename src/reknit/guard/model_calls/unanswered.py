@@ -13,7 +13,10 @@ _NEVER_SENT: Final = frozenset(
     }
 )
 _CONNECTION: Final = frozenset(
-    {"APIConnectionError", "TransportError", "ClientConnectionError", "HTTPClientError", "ConnectionError"}
+    {
+        *("APIConnectionError", "TransportError", "ClientConnectionError", "HTTPClientError", "ConnectionError"),
+        *("ProtocolError", "ReadTimeoutError", "ClientPayloadError", "ChunkedEncodingError"),  # while reading a body
+    }
 )
 _GIVEN_UP: Final = ("TimeoutError", "CancelledError", "Cancelled", "KeyboardInterrupt", "GreenletExit", "Timeout")
 _BROKEN_OFF: Final = _CONNECTION.union(_GIVEN_UP)

@@ -17,12 +17,11 @@ from reknit.formats.invoke import INVOKE, with_counts
 from reknit.formats.members import members_of, without
 from reknit.guard.active import active_guard
 from reknit.guard.model_calls.endpoint import Endpoint
-from reknit.guard.model_calls.exchange import HttpStatusError
 from reknit.guard.model_calls.providers import DeclaredProvider
 from reknit.guard.model_calls.unseen import note_unseen_call
 from reknit.integrations.bedrock import PATCH, bodies
 from reknit.integrations.clients.backups import client_at
-from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
+from reknit.integrations.clients.exchanges import ClientExchange, Unanswered, exchange_under_way
 
 _ACTIONS: Final = {
     "Converse": "converse",
@@ -42,15 +41,8 @@ _UNCOUNTED: Final = {
     "StartAsyncInvoke": "bedrock-runtime",
     "CreateModelInvocationJob": "bedrock",
 }
+_EVENTS: Final = "application/vnd.amazon.eventstream"
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
-
-
-class _Unanswered(Exception):
-    """Ends the client's own retries after a try that may have been billed, so that the next is admitted afresh."""
-
-    def __init__(self, error: BaseException, status: int | None) -> None:
-        self.error = error
-        self.status = status
 
 
 def patch(module: ModuleType) -> None:
@@ -128,7 +120,6 @@ def _async_retry(needs_retry: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _BedrockExchange(ClientExchange):
-    tries = 0  # that the client made for earlier calls of this request
     _content: bytes | None = None  # of InvokeModel's whole response
 
     def __init__(self, client: Any, operation: str, params: dict[str, Any], send: Callable[..., Any]) -> None:
@@ -145,7 +136,7 @@ class _BedrockExchange(ClientExchange):
         has_retries = (client.meta.config.retries or {}).get("total_max_attempts") != 1
         super().__init__(endpoint, WireRequest(path, body), self._reach, has_retries=has_retries)
 
-    def _reach(self, provider: DeclaredProvider) -> Endpoint | str:
+    def _reach(self, provider: DeclaredProvider, model: str) -> Endpoint | str:
         backup = client_at(provider, self._client)
         if isinstance(backup, str):
             return backup
@@ -160,13 +151,20 @@ class _BedrockExchange(ClientExchange):
         result = self._send(self._params_of(wire))
         if self._operation == "InvokeModel":
             self._content = bodies.read_ahead(result["body"])
+        elif self._operation != "Converse" and (start := self.stream_start(_EVENTS)):
+            bodies.read_start(self._events_in(result), start)
         return result
 
     async def send_async(self, wire: WireRequest) -> Any:
         result = await self._send(self._params_of(wire))
         if self._operation == "InvokeModel":
             self._content = await bodies.read_ahead_async(result["body"])
+        elif self._operation != "Converse" and (start := self.stream_start(_EVENTS)):
+            await bodies.read_start_async(self._events_in(result), start)
         return result
+
+    def _events_in(self, result: Any) -> Any:
+        return result["body" if self._invokes else "stream"]
 
     def _params_of(self, wire: WireRequest) -> dict[str, Any]:
         if wire is self.request:
@@ -184,9 +182,10 @@ class _BedrockExchange(ClientExchange):
         if self._operation == "InvokeModel":
             headers = members_of(result.get("ResponseMetadata")).get("HTTPHeaders", {})
             return not self.exchange.answered(with_counts(_decoded(self._content), headers))
-        events = result["body" if self._invokes else "stream"]
-        bodies.follow(events, self.exchange.streaming("application/vnd.amazon.eventstream"))
-        return True
+        stream = self.opened(_EVENTS)
+        if stream is not None:
+            bodies.follow(self._events_in(result), stream)
+        return stream is not None
 
     def allows_retry(
         self, attempts: int, operation_model: Any, request_dict: Any, response: Any = None, caught_exception: Any = None
@@ -194,17 +193,11 @@ class _BedrockExchange(ClientExchange):
         """Count a retry that the client has decided on, or raise if it must first be admitted as a new call."""
         status = response[0].status_code if response else None
         if self.call.is_charged_unanswered(caught_exception, status):
-            self.tries += attempts
-            raise _Unanswered(caught_exception or HttpStatusError(status or 0, ""), status)
+            raise Unanswered(caught_exception, status, attempts)
         self.call.note_client_retry()
         return True
 
     def resends_after(self, error: BaseException) -> bool:
-        self.tries += self.exchange.has_backup
-        if isinstance(error, _Unanswered):
-            if not self.exchange.failed(error.error, error.status):
-                self.call.return_step()
-            return True
         if type(error).__name__ == "ParamValidationError":  # botocore has refused it, as Bedrock would
             return self.exchange.failed(error, 400)
         response = members_of(getattr(error, "response", None))

@@ -14,11 +14,6 @@ PATHS: Final = {
     "anthropic": {"messages": "/v1/messages"},
     "groq": {"chat": "/openai/v1/chat/completions"},
 }
-_FORMATS: Final = {
-    **{library: tuple(paths) for library, paths in PATHS.items()},
-    "google-genai": ("gemini",),
-    "Bedrock": ("converse", "invoke"),
-}
 _DEFAULT_HTTP_CLIENTS: Final = ("SyncHttpxClientWrapper", "AsyncHttpxClientWrapper")
 
 
@@ -35,6 +30,7 @@ _KINDS: Final = {  # by the package and the name of a base class
     ("google", "BaseApiClient"): ClientKind("google-genai", False),  # which makes both kinds of call
     ("botocore", "BaseClient"): ClientKind("Bedrock", False),
     ("aiobotocore", "AioBaseClient"): ClientKind("Bedrock", True),
+    ("litellm", "LiteLLM"): ClientKind("LiteLLM", False),  # only its options are used, for both kinds of call
 }
 
 
@@ -94,14 +90,24 @@ def _declare(name: object, given: object) -> DeclaredProvider:
         if kind is None or (kind.library == "Bedrock" and type(client).__name__ != "BedrockRuntime"):
             # its value may be or hold a key, so only its type is named
             found = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
-            libraries_known = ", ".join(_FORMATS)
+            libraries_known = ", ".join(dict.fromkeys(known.library for known in _KINDS.values()))
             raise TypeError(f"providers[{name!r}] is {found}; give it a client of {libraries_known}, as in {_EXAMPLE}")
         libraries.add(kind.library)
         by_kind[kind.is_async] = client
     if len(libraries) > 1 or len(by_kind) < len(clients):
         raise ValueError(f"providers[{name!r}] takes one client, or a sync and an async one of the same library")
     library = libraries.pop()
-    return DeclaredProvider(name, ProviderClients(library, by_kind, clients), _FORMATS[library])
+    url = _address_of(next(iter(by_kind.values())), library)
+    return DeclaredProvider(name, ProviderClients(library, by_kind, clients), library, url)
+
+
+def _address_of(client: Any, library: str) -> str:
+    """Empty for LiteLLM, whose names for models choose the provider."""
+    if library == "google-genai":
+        return str(client._http_options.base_url)
+    if library == "Bedrock":
+        return str(client.meta.endpoint_url)
+    return str(client.base_url) if library in PATHS else ""
 
 
 def _counterpart(client: Any, library: str) -> Any:

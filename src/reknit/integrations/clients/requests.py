@@ -22,7 +22,7 @@ from reknit.formats.prices import listed_price
 from reknit.guard.active import active_guard
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.model_calls.endpoint import Endpoint
-from reknit.guard.model_calls.exchange import HttpStatusError, ModelExchange
+from reknit.guard.model_calls.exchange import ModelExchange
 from reknit.guard.model_calls.providers import DeclaredProvider
 from reknit.guard.model_calls.stream_start import StreamStart
 from reknit.guard.model_calls.unseen import is_billed_route, note_unseen_call
@@ -31,21 +31,12 @@ from reknit.integrations.clients import CLIENTS
 from reknit.integrations.clients.backup_requests import add_to_message, backup_options, backup_path, connection_errors
 from reknit.integrations.clients.backups import client_at
 from reknit.integrations.clients.clouds import endpoint_of
-from reknit.integrations.clients.exchanges import exchange_under_way
+from reknit.integrations.clients.exchanges import Unanswered, exchange_under_way
 from reknit.integrations.clients.read_ahead import read_start, read_start_async
 from reknit.integrations.clients.sending import sending
 from reknit.integrations.clients.streams import follow
 
 _DEPLOYMENT: Final = re.compile(r"(.*)(/deployments/[^/]+)/?")  # at the end of a base address on Azure
-
-
-class _Unanswered(Exception):
-    """Ends a client's own retries after a try that may have been billed, so that the next one is admitted afresh."""
-
-    def __init__(self, error: BaseException, status: int | None, retries_left: int) -> None:
-        self.error = error
-        self.status = status
-        self.retries_left = retries_left
 
 
 def patch(module: ModuleType) -> None:
@@ -71,7 +62,7 @@ def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         attempts = _attempts_for(self, provider, options)
         if attempts is None:
-            with _passing_by(provider, options):
+            with _passing_by(self, provider, options):
                 return send(self, cast_to, options, *args, **kwargs)
         while True:
             with attempts as call:
@@ -97,7 +88,7 @@ def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         attempts = _attempts_for(self, provider, options)
         if attempts is None:
-            with _passing_by(provider, options):
+            with _passing_by(self, provider, options):
                 return await send(self, cast_to, options, *args, **kwargs)
         while True:
             with attempts as call:
@@ -141,11 +132,11 @@ def _async_sleep(sleep: Callable[..., Any]) -> Callable[..., Any]:
     return sleep_for_retry
 
 
-def _note_retry(retry: dict[str, Any]) -> _Unanswered | None:
+def _note_retry(retry: dict[str, Any]) -> Unanswered | None:
     """Count a client's own retry, given the arguments of its sleep. Gives what to raise if it must not go ahead."""
     under_way = sending.get()
     call = under_way[1] if under_way else None
-    if call is None:
+    if call is None or call.ended:
         return None
     error = sys.exception()  # a client sleeps inside its handler
     response = retry.get("response")
@@ -155,9 +146,7 @@ def _note_retry(retry: dict[str, Any]) -> _Unanswered | None:
     if not call.is_charged_unanswered(error, status):
         call.note_client_retry()
         return None
-    if status is not None or error is None:
-        error = HttpStatusError(status or 0, "")
-    return _Unanswered(error, status, max(retry.get("max_retries", 0) - retry.get("retries_taken", 0) - 1, 0))
+    return Unanswered(None if status else error, status, retry.get("retries_taken", 0) + 1)
 
 
 class _Attempts:
@@ -187,11 +176,10 @@ class _Attempts:
         sending.set(None)
         if error is None:
             return False
-        if isinstance(error, _Unanswered):
-            if not self._exchange.failed(error.error, error.status):
-                self._call.return_step()
+        if isinstance(error, Unanswered):
+            error.report(self._exchange, self._call)
             self._options = copy(self._options)
-            self._options.max_retries = error.retries_left
+            self._options.max_retries = max(self._options.get_max_retries(self._client.max_retries) - error.tries, 0)
             return True
         status = getattr(error, "status_code", None)
         if self._exchange.failed(error, status, getattr(error, "body", None), self._unparsed):
@@ -256,7 +244,7 @@ class _Attempts:
             self._guard.fault("following a response", error)
             return not self._exchange.answered(None)
         if content is None:
-            stream = self._exchange.streaming(content_type) if start is None else self._exchange.started(start)
+            stream = self._exchange.opened(content_type, start)
             if stream is not None:
                 follow(response, stream)
             return stream is not None
@@ -315,9 +303,11 @@ def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
 
 
 @contextmanager
-def _passing_by(provider: str, options: Any) -> Iterator[None]:
+def _passing_by(client: Any, provider: str, options: Any) -> Iterator[None]:
     """Note a request that uses a model here, above the client's retries, where a refusal is not wrapped."""
     guard = active_guard()
+    if (above := exchange_under_way()) is not None:
+        options.max_retries = above.retries_left(options.get_max_retries(client.max_retries))
     path = str(getattr(options, "url", "")).partition("?")[0]
     is_post = str(getattr(options, "method", "")).lower() == "post"
     if not (guard.on and is_post and sending.get() is None and (is_billed_route(path) or format_for(path))):
@@ -334,7 +324,7 @@ def _passing_by(provider: str, options: Any) -> Iterator[None]:
         sending.reset(token)
 
 
-def _reach(client: Any, route: _Route, provider: DeclaredProvider) -> Endpoint | str:
+def _reach(client: Any, route: _Route, provider: DeclaredProvider, model: str) -> Endpoint | str:
     """Where a client's call goes at a declared provider, or else why it cannot go there."""
     backup = client_at(provider, client)
     if isinstance(backup, str):
@@ -343,7 +333,9 @@ def _reach(client: Any, route: _Route, provider: DeclaredProvider) -> Endpoint |
         return route.endpoint
     path = backup_path(backup, route.path)
     found = None if path is None else _route(backup, provider.handle.library, path)
-    return f"the provider {provider.name} does not speak their wire format" if found is None else found.endpoint
+    if found is None:
+        return f"the provider {provider.name} takes no calls to {route.path}; name a backup that does"
+    return found.endpoint
 
 
 def _route(client: Any, provider: str, path: str) -> _Route | None:

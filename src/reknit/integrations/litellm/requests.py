@@ -3,6 +3,7 @@
 Its public functions all go through `PublicDispatch`, so those that were imported before `init` are covered too.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
 from importlib import import_module
@@ -18,10 +19,12 @@ from reknit.formats.responses import RESPONSES
 from reknit.guard.active import active_guard
 from reknit.guard.errors import ReknitError
 from reknit.guard.model_calls.endpoint import Endpoint
+from reknit.guard.model_calls.providers import DeclaredProvider
+from reknit.guard.model_calls.unanswered import is_connection_error
 from reknit.guard.model_calls.unseen import note_unseen_call
 from reknit.integrations.clients.exchanges import ClientExchange, exchange_under_way
-from reknit.integrations.litellm import PATCH, streams
-from reknit.integrations.litellm.routes import route_of
+from reknit.integrations.litellm import PATCH, backups, retries, streams
+from reknit.integrations.litellm.routes import ModelRoute, route_of
 
 Dispatch = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
 
@@ -34,6 +37,7 @@ _ROUTES: Final = {
 _FREE_ROUTES: Final = ("token_counter", "tokenizer")
 # With these a call only makes other calls, each of which is guarded, or it makes none.
 _INDIRECT: Final = ("fallbacks", "model_list", "mock_response", "mock_tool_calls")
+_EVENTS: Final = "text/event-stream"
 _CONNECTION: Final = ("client", "api_key", "litellm_logging_obj", "metadata", "litellm_metadata", "shared_session")
 
 
@@ -45,6 +49,7 @@ def patch(module: ModuleType) -> None:
     runtime: Any = import_module("litellm.rust_bridge.runtime")
     runtime.run = _noting_native(runtime.run)
     runtime.arun = _noting_native(runtime.arun)
+    retries.patch(module)
     listed_price("")  # load the price list now, rather than during the first call
 
 
@@ -100,6 +105,8 @@ def _exchange_for(
 class _LiteLlmExchange(ClientExchange):
     """The guard sees the provider's own name for the model, so a switch stays at that provider, with its key."""
 
+    _follower: streams.Follower | None = None  # of the latest call's stream
+
     def __init__(
         self,
         format: WireFormat,
@@ -113,7 +120,11 @@ class _LiteLlmExchange(ClientExchange):
         url = str(options.get("api_base") or options.get("base_url") or "")
         body = without(options, *_CONNECTION)
         body["model"] = route.model
-        super().__init__(Endpoint(format, route.provider_name(), url), WireRequest(path, body))
+        self._endpoint = Endpoint(format, route.provider_name(), url, route.full_prefix())
+        has_retries = _has_retries(route, options)
+        super().__init__(self._endpoint, WireRequest(path, body), self._reach, has_retries=has_retries)
+        if self.guard.settings.failover:
+            self._check_backup(route)
         self._route = route
         self._positional = names[: len(args)]
         self._other_args = args[len(names) :]
@@ -127,41 +138,114 @@ class _LiteLlmExchange(ClientExchange):
             vars(refusal)["status_code"] = 400  # by which a router knows not to retry it
             raise
 
+    def _check_backup(self, route: ModelRoute) -> None:
+        """A model with another provider's prefix is a mistake, except at one that names its models by their makers."""
+        declared = self.guard.settings.failover
+        backup = declared.get(route.full_prefix() + route.model) or declared.get(route.model)
+        if backup is None or backup.provider is not None or "/" in route.model or self._endpoint.url:
+            return
+        other = route_of(backup.model, None)
+        if other.prefix and other.provider != route.provider:
+            self.guard.warn(
+                f"calls to {route.model} cannot fail over: {backup.model} is at another provider; write "
+                f"('spare', {backup.model!r}), with providers={{'spare': litellm.LiteLLM(api_key=...)}}"
+            )
+
+    def _reach(self, provider: DeclaredProvider, model: str) -> Endpoint | str:
+        return backups.endpoint_at(provider, model, self._endpoint)
+
+    def run(self) -> Any:
+        try:
+            return super().run()
+        except retries.RetriesDue as due:
+            left = due
+        return left.make(*self._arguments_of(self._options))
+
+    async def run_async(self) -> Any:
+        try:
+            return await super().run_async()
+        except retries.RetriesDue as due:
+            left = due
+        return await left.make(*self._arguments_of(self._options))
+
     def send(self, wire: WireRequest) -> Any:
         result = self._dispatch(*self._arguments(wire))
         if streams.is_unopened(result):
             result.fetch_sync_stream()
+        if (follower := self._follow(result)) and (start := self.stream_start(_EVENTS)):
+            follower.read_start(start)
         return result
 
     async def send_async(self, wire: WireRequest) -> Any:
         result = await self._dispatch(*self._arguments(wire))
         if streams.is_unopened(result):
             await result.fetch_stream()
+        if (follower := self._follow(result)) and (start := self.stream_start(_EVENTS)):
+            await follower.read_start_async(start)
         return result
 
+    def _follow(self, result: Any) -> streams.Follower | None:
+        """None unless the result is a stream from a provider."""
+        self._follower = None
+        if (hasattr(result, "__next__") or hasattr(result, "__anext__")) and not streams.is_cached(result):
+            if self.call.request.asks_for_usage:
+                streams.hide_usage(result, self._options.get("stream_options"))
+            self._follower = streams.Follower(result, self.call.request.endpoint.prefix)
+        return self._follower
+
     def _arguments(self, wire: WireRequest) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        options = self._options
-        if wire is not self.request:
-            route = self._route
-            options = {**{key: options[key] for key in _CONNECTION if key in options}, **wire.body}
-            options["model"] = route.prefix + wire.body["model"].removeprefix(route.prefix)
-            if wire.body["model"] != route.model and not route.prefix and route.provider is not None:
-                options["custom_llm_provider"] = route.provider
+        if wire is self.request and self.call.request.provider is None:
+            return self._arguments_of(self._options)
+        request = self.call.request
+        route = self._route
+        options = {**{key: self._options[key] for key in _CONNECTION if key in self._options}, **wire.body}
+        if request.provider is not None:
+            options = backups.backup_options(options, request.provider)
+            options["model"] = request.endpoint.prefix + request.model
+            return self._arguments_of(options)
+        options["model"] = route.prefix + wire.body["model"].removeprefix(route.prefix)
+        if wire.body["model"] != route.model and not route.prefix and route.provider is not None:
+            options["custom_llm_provider"] = route.provider
+        return self._arguments_of(options)
+
+    def _arguments_of(self, options: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         positional = (*(options[name] for name in self._positional), *self._other_args)
         return positional, without(options, *self._positional)
 
     def accepts(self, result: Any) -> bool:
+        if self._follower is not None:
+            stream = self.opened(_EVENTS)
+            if stream is not None:
+                self._follower.follow(stream)
+            return stream is not None
         if streams.is_cached(result):
             self.call.settle(None, None)
-        elif hasattr(result, "__next__") or hasattr(result, "__anext__"):
-            if self.call.request.asks_for_usage:
-                streams.hide_usage(result, self._options.get("stream_options"))
-            streams.follow(result, self.exchange.streaming("text/event-stream"), self._route.prefix)
-        else:
-            members = members_of(result)
-            model = str(members.get("model") or "").removeprefix(self._route.prefix)
-            return not self.exchange.answered({**members, "model": model or None})
-        return True
+            return True
+        members = members_of(result)
+        model = str(members.get("model") or "").removeprefix(self.call.request.endpoint.prefix)
+        return not self.exchange.answered({**members, "model": model or None})
 
     def resends_after(self, error: BaseException) -> bool:
+        if isinstance(error, retries.RetriesDue):
+            if self.resends_after(error.error):
+                return True
+            self.call.return_step()  # LiteLLM's next try takes it
+            return False
+        if (broken := _broken_connection(error)) is not None:
+            return self.exchange.failed(broken)
         return self.exchange.failed(error, getattr(error, "status_code", None))
+
+
+def _has_retries(route: ModelRoute, options: Mapping[str, Any]) -> bool:
+    """Whether LiteLLM would send the call again, as its openai client does by default."""
+    if options.get("num_retries") or sys.modules["litellm"].num_retries:
+        return True
+    return bool(options.get("max_retries", route.provider in ("openai", "azure")))
+
+
+def _broken_connection(error: BaseException) -> BaseException | None:
+    """The failure of a connection that LiteLLM reports as a 500, by which the call would count as never billed."""
+    cause = error.__context__ if getattr(error, "status_code", None) in (500, 503) else None
+    while cause is not None and (hasattr(cause, "status_code") or not is_connection_error(cause)):
+        cause = cause.__context__
+    return cause

@@ -21,6 +21,10 @@ class ModelRoute(NamedTuple):
         """The provider, as the GenAI conventions name it."""
         return conventional_name(self.provider or "litellm")
 
+    def full_prefix(self) -> str:
+        """What keeps any other model's name at this provider."""
+        return self.prefix or (f"{self.provider}/" if self.provider else "")
+
 
 @lru_cache(maxsize=1024)
 def route_of(name: str, provider: str | None) -> ModelRoute:

@@ -8,8 +8,11 @@ from typing import Any
 import msgspec
 
 from reknit.formats.members import members_of
+from reknit.formats.streams import as_event
+from reknit.guard.model_calls.stream_start import StreamStart
 from reknit.guard.model_calls.streams import ResponseStream
 from reknit.integrations.clients.parsed_streams import ParsedStream
+from reknit.integrations.clients.read_ahead import Replay
 
 _encode = msgspec.json.Encoder(enc_hook=members_of).encode
 
@@ -32,13 +35,6 @@ def hide_usage(result: Any, options: Any) -> None:
     result.send_stream_usage = False
 
 
-def follow(result: Any, stream: ResponseStream, prefix: str) -> None:
-    """Feed the stream what is read from LiteLLM's, and finish it when that ends, is closed or is dropped."""
-    result._reknit_follower = _Follower(result, stream, prefix)
-    result.__class__ = _followed(result.__class__)
-    weakref.finalize(result, stream.finish).atexit = False
-
-
 @cache
 def _followed(kind: Any) -> type:
     def close(self: Any) -> Any:
@@ -58,33 +54,75 @@ def _followed(kind: Any) -> type:
     return type(kind.__name__, (kind,), {name: method for name, method in methods.items() if hasattr(kind, name)})
 
 
-class _Follower:
+class Follower:
     """Reads a stream by its own class's methods, and writes each chunk as the provider's event."""
 
-    def __init__(self, result: Any, stream: ResponseStream, prefix: str) -> None:
-        self.stream = stream
+    stream: ResponseStream
+    _replay: Replay[Any] | None = None  # if its start was read ahead
+
+    def __init__(self, result: Any, prefix: str) -> None:
         self._result = result
         self._kind = type(result)
         self._prefix = prefix
         self._finished = False
         self._chunks_read = 0
         self._counts: dict[str, Any] = {}
+
+    def read_start(self, start: StreamStart) -> None:
+        """Feed `start` what it wants, and keep those chunks for the caller."""
+        self._replay = Replay(self._chunks())
+        self._replay.read_start(start, self._as_first_event, self._close)
+
+    async def read_start_async(self, start: StreamStart) -> None:
+        """`read_start`, for chunks that are awaited."""
+        self._replay = Replay(self._chunks_async())
+        await self._replay.read_start_async(start, self._as_first_event, self._close_async)
+
+    def follow(self, stream: ResponseStream) -> None:
+        """Feed the stream what is read from LiteLLM's, and finish it when that ends, is closed or is dropped."""
+        self.stream = stream
         parsed = ParsedStream[Any](stream, self._as_json)
         self.events = parsed.follow(self._read())
         self.async_events = parsed.follow_async(self._read_async())
+        self._result._reknit_follower = self
+        self._result.__class__ = _followed(self._kind)
+        weakref.finalize(self._result, stream.finish).atexit = False
 
-    def _read(self) -> Iterator[Any]:
-        yield from iter(lambda: self._kind.__next__(self._result), None)
-        self._feed_usage()
+    def _close(self) -> None:
+        if hasattr(self._kind, "close"):
+            self._kind.close(self._result)
 
-    async def _read_async(self) -> AsyncIterator[Any]:
+    async def _close_async(self) -> None:
+        if hasattr(self._kind, "aclose"):
+            await self._kind.aclose(self._result)
+
+    def _chunks(self) -> Iterator[Any]:
+        return iter(lambda: self._kind.__next__(self._result), None)
+
+    async def _chunks_async(self) -> AsyncIterator[Any]:
         while True:
             try:
                 chunk = await self._kind.__anext__(self._result)
             except StopAsyncIteration:
-                break
+                return
+            yield chunk
+
+    def _read(self) -> Iterator[Any]:
+        yield from self._replay or self._chunks()
+        self._feed_usage()
+
+    async def _read_async(self) -> AsyncIterator[Any]:
+        async for chunk in self._replay or self._chunks_async():
             yield chunk
         self._feed_usage()
+
+    def _as_first_event(self, chunk: Any) -> bytes:
+        """LiteLLM makes up the end of a stream that stops with none, which must not pass as an empty answer."""
+        members = members_of(chunk)
+        choices = members.get("choices")
+        if choices and not (self._result.received_finish_reason or self._result.intermittent_finish_reason):
+            choices = [{"delta": choice.delta} for choice in choices]
+        return as_event(_encode(members if choices is None else {"choices": choices}))
 
     def _as_json(self, chunk: Any) -> bytes:
         members = members_of(chunk)
