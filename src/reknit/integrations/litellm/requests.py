@@ -198,7 +198,8 @@ class _LiteLlmExchange(ClientExchange):
             return self._arguments_of(self._options)
         request = self.call.request
         route = self._route
-        options = {**{key: self._options[key] for key in _CONNECTION if key in self._options}, **wire.body}
+        options: dict[str, Any] = {key: self._options[key] for key in _CONNECTION if key in self._options}
+        options.update(wire.body)
         if request.provider is not None:
             options = backups.backup_options(options, request.provider)
             options["model"] = request.endpoint.prefix + request.model

@@ -62,7 +62,7 @@ class Follower:
 
     def __init__(self, result: Any, prefix: str) -> None:
         self._result = result
-        self._kind = type(result)
+        self._kind: Any = type(result)
         self._prefix = prefix
         self._finished = False
         self._chunks_read = 0
