@@ -157,10 +157,34 @@ def test_spend_is_added_up_with_the_costliest_first(source):
     for service, cost in (("shop", 0.25), ("desk", 0.5), ("shop", 0.5), ("shop", None)):
         source.send(guarded_run(start=now, service=service, cost=cost))
     shop, desk = source.evidence.spend("service")
-    assert astuple(shop) == ("shop", 3, 3, 1, 300, 60, 0.75)
-    assert astuple(desk) == ("desk", 1, 1, 0, 100, 20, 0.5)
+    assert astuple(shop) == ("shop", 3, 3, 1, 300, 60, 0.75, 0, 0, 0)
+    assert astuple(desk) == ("desk", 1, 1, 0, 100, 20, 0.5, 0, 0, 0)
     assert source.evidence.spend("run_name", service="desk") == [replace(desk, name="answer")]
-    assert source.evidence.spend("session") == []
+    assert source.evidence.spend("session", service="desk") == [replace(desk, name="")]
+
+
+def test_spend_begins_at_the_minute_that_is_asked_for(source):
+    hour = source.now() // 3600 * 3600 - 7200
+    for minute in (5, 29, 30, 59, 70):
+        source.send(guarded_run(start=hour + 60 * minute + 1, cost=1.0, stamp={names.SESSION: f"chat-{minute // 30}"}))
+    assert [row.priced_usd for row in source.evidence.spend("service", since=hour + 1830)] == [3]
+    by_session = source.evidence.spend("session", since=hour + 1830)
+    assert [(row.name, row.runs) for row in by_session] == [("chat-1", 2), ("chat-2", 1)]
+
+
+def test_spend_marks_estimates_and_counts_a_judges_calls(source):
+    stamp = {names.REQUEST_MODEL: "gpt-4o", names.SESSION: "chat"}
+    tool, model, root = guarded_run(start=source.now(), cost=1.0, stamp=stamp)
+    judging = {names.JUDGE_MODEL: "mini", names.JUDGE_COST: 0.25, names.JUDGE_INPUT_TOKENS: 7, names.KIND: names.SCORE}
+    common = {names.RUN_ID: root.span_id, names.RUN_NAME: "answer", names.SESSION: "chat"}
+    source.send([tool, replace(model, attributes={**model.attributes, names.ESTIMATED: True}), root])
+    source.send([span("score", common | judging, parent=root)])
+    for by in ("service", "run_name", "session"):
+        assert [astuple(row)[1:] for row in source.evidence.spend(by)] == [(1, 2, 0, 107, 20, 1.25, 1, 1, 0.25)]
+    by_model = [(row.name, row.priced_usd, row.judge_calls) for row in source.evidence.spend("model")]
+    assert by_model == [("gpt-4o", 1, 0), ("mini (judge)", 0.25, 1)]
+    (run,) = source.evidence.runs(limit=5)
+    assert (run.cost_usd, run.estimated_calls) == (1, 1)
 
 
 def test_a_runs_totals_do_not_depend_on_order_or_repeats(source):

@@ -27,7 +27,7 @@ def test_spend_is_added_up_four_ways_and_says_what_it_could_not_price(store):
     assert spend("service") == [("desk", 1, 4, 0), ("shop", 3, 3, 1)]
     assert spend("model") == [("gpt-4o", 3, 5, 1), ("small", 1, 2, 0)]
     assert spend("run_name", service="shop") == [("plan", 1, 2, 0), ("answer", 2, 1, 1)]
-    assert spend("session", since=START) == [("b", 1, 4, 0), ("a", 1, 2, 0)]
+    assert spend("session", since=START) == [("b", 1, 4, 0), ("a", 1, 2, 0), ("", 1, 0, 1)]
     assert spend("session", limit=1) == [("b", 1, 4, 0)]
 
 

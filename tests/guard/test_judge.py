@@ -55,9 +55,9 @@ def test_the_score_comes_after_the_run_with_its_own_cost_and_no_cure_or_budget_r
     run, score = supervisor.flushed()
     assert (score[names.SCORE_NAME], score[names.SCORE_VALUE]) == ("groundedness", 0.75)
     assert (score[names.RUN_ID], score.parent, score[names.TREATED]) == (run.id, run.id, "L1")
-    assert (run[names.RUN_COST], score[grounding.JUDGE_COST]) == (0, pytest.approx(2000 * 0.15e-6 + 10 * 0.6e-6))
+    assert (run[names.RUN_COST], score[names.JUDGE_COST]) == (0, pytest.approx(2000 * 0.15e-6 + 10 * 0.6e-6))
     (point,) = supervisor.metrics[names.COST].histogram.data_points
-    assert point.sum == score[grounding.JUDGE_COST]
+    assert point.sum == score[names.JUDGE_COST]
     (request,) = bench.requests
     assert request["model"] == "gpt-4o-mini"
     assert json.loads(request["messages"][1]["content"]) == {
@@ -133,7 +133,7 @@ def test_a_run_that_has_ended_can_be_judged_and_a_script_waits_for_its_score(sup
         reknit.judge("Yes \\ud800.", {"policy": "Yes."}, model="our-own", share=1, run=run)
     """)
     (score,) = supervisor.spans("score")
-    assert (score[grounding.JUDGE_INPUT_TOKENS], grounding.JUDGE_COST in score) == (2000, False)
+    assert (score[names.JUDGE_INPUT_TOKENS], names.JUDGE_COST in score) == (2000, False)
 
 
 @pytest.mark.parametrize(

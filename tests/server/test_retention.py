@@ -112,7 +112,7 @@ def test_telemetry_goes_after_thirty_days_unless_an_incident_cites_it(filled):
     assert len(filled.served.get(f"runs/{cited.run_id}")["logs"]) == filled.count(telemetry.logs) == 1
     assert filled.count(telemetry.spans) == 12
     assert [one.runs for one in filled.services.embedded.spend("service")] == [5]
-    assert filled.services.embedded.spend("session") == []
+    assert [one.name for one in filled.services.embedded.spend("session")] == [""]  # of the run that is kept
     assert [one.runs for one in filled.services.embedded.spend("run_name")] == [1]  # each run may have its own
 
 

@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from reknit.store.bulk import insert_rows, merging
 from reknit.store.database import Database
-from reknit.store.tables import approvals, charts, replicas, spend, state, telemetry
+from reknit.store.tables import approvals, charts, conversations, replicas, spend, state, telemetry
 from reknit.store.tables.metadata import metadata
 
 memory = state.memory
@@ -29,7 +29,7 @@ def count(database):
 def test_the_migration_builds_exactly_the_tables_that_the_code_declares(database):
     assert telemetry.spans.metadata is approvals.approvals.metadata is replicas.pulls.metadata
     assert spend.shared_spend.metadata is metadata
-    assert charts.charts.metadata is metadata
+    assert charts.charts.metadata is conversations.conversations.metadata is metadata
     with database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 

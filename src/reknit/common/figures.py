@@ -38,6 +38,13 @@ def dollars(usd: float | None) -> str:
     return "<$0.000001"
 
 
+def spent(priced_usd: float, *, unpriced: int, estimated: int) -> str:
+    """The cost of some calls: `≥ $1.00` if any has no price, and else `≈ $1.00` if any was estimated."""
+    if unpriced:
+        return f"\N{GREATER-THAN OR EQUAL TO} {dollars(priced_usd)}" if priced_usd else dollars(None)
+    return f"\N{ALMOST EQUAL TO} {dollars(priced_usd)}" if estimated else dollars(priced_usd)
+
+
 def number(value: float) -> str:
     """A count, rounded to a whole number, with its thousands apart."""
     return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}"

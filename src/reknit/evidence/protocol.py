@@ -1,7 +1,7 @@
 """What Reknit asks of a source of telemetry."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Final, Literal, Protocol
 
 from reknit.common.time import Time
@@ -11,7 +11,9 @@ from reknit.protocol.records import Log, RunSummary, Scope, Span
 
 Dimension = Literal["service", "model", "run_name", "session"]  # what spend may be grouped by
 
+MINUTE: Final = 60
 HOUR: Final = 3600
+NO_SESSION: Final = ""  # the name, among sessions' spend, of the runs that have none
 MAX_STEPS: Final = 5000  # of a series
 
 
@@ -90,6 +92,27 @@ class Spend:
     input_tokens: int
     output_tokens: int
     priced_usd: float  # a lower bound, unless unpriced_calls is 0
+    estimated_calls: int = 0  # whose tokens the guard estimated, since the provider gave no count
+    judge_calls: int = 0  # `reknit.judge`'s, which the figures above include
+    judge_usd: float = 0.0
+
+    @classmethod
+    def total(cls, spends: Sequence["Spend"], name: str = "") -> "Spend":
+        """The sum of some spends."""
+        return cls(name=name, **{key: sum(getattr(one, key) for one in spends) for key in _SPEND_FIGURES})
+
+    def less(self, part: "Spend") -> "Spend":
+        """What is left of it without a part. No figure goes below zero."""
+        left = {key: max(0, round(getattr(self, key) - getattr(part, key), 9)) for key in _SPEND_FIGURES}
+        return Spend(name=self.name, **left)
+
+
+_SPEND_FIGURES: Final = [field.name for field in fields(Spend) if field.name != "name"]
+
+
+def judge_name(model: str) -> str:
+    """The name, among models' spend, of a model's calls as a judge."""
+    return f"{model} (judge)"
 
 
 class Source(Protocol):
@@ -134,7 +157,7 @@ class Evidence(Source, Protocol):
         """What the supervisor recorded in an incident's trace, by start time."""
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
-        """Spend by a dimension, costliest first, from the start of the hour of `since`."""
+        """Spend by a dimension, costliest first, from the start of the minute of `since`."""
 
     def signals(self) -> list[Signals]:
         """When each signal last arrived from each service."""

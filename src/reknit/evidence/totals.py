@@ -31,6 +31,7 @@ class CallTotals(Struct, array_like=True, gc=False):
     input_tokens: int = 0
     output_tokens: int = 0
     nano_usd: int = 0  # whole, so that no order of addition changes the sum
+    estimated: int = 0  # calls whose provider gave no count of tokens
 
     @classmethod
     def of(cls, calls: Iterable[Span]) -> Self:
@@ -52,14 +53,24 @@ class CallTotals(Struct, array_like=True, gc=False):
 
     def add(self, call: Span, times: int = 1) -> None:
         """Add a model call's span, or with -1 take it back."""
-        sent, received = tokens_of(call)
+        self._count(tokens_of(call), amount(call.attributes.get(names.COST)), call.error, times)
+        if call.attributes.get(names.ESTIMATED):
+            self.estimated += times
+
+    def add_judging(self, span: Span) -> None:
+        """Add the call that a judge made, from the span of its score."""
+        found = span.attributes
+        tokens = count(found.get(names.JUDGE_INPUT_TOKENS)), count(found.get(names.JUDGE_OUTPUT_TOKENS))
+        self._count(tokens, amount(found.get(names.JUDGE_COST)), span.error, 1)
+
+    def _count(self, tokens: tuple[int, int], cost: float | None, failed: bool, times: int) -> None:
+        sent, received = tokens
         self.calls += times
         self.input_tokens += times * sent
         self.output_tokens += times * received
-        cost = amount(call.attributes.get(names.COST))
         if cost is not None:
             self.nano_usd += times * round(cost * 1e9)
-        elif sent or received or not call.error:  # a call that failed before using anything costs nothing
+        elif sent or received or not failed:  # a call that failed before using anything costs nothing
             self.unpriced += times
 
     def merge(self, other: "CallTotals", times: int = 1) -> None:
@@ -69,6 +80,7 @@ class CallTotals(Struct, array_like=True, gc=False):
         self.input_tokens += times * other.input_tokens
         self.output_tokens += times * other.output_tokens
         self.nano_usd += times * other.nano_usd
+        self.estimated += times * other.estimated
 
 
 class RunTotals(Struct, omit_defaults=True):
@@ -89,6 +101,7 @@ class RunTotals(Struct, omit_defaults=True):
     repeats: int = 0  # of its spans
     tool_calls: int = 0
     models: dict[str, CallTotals] = {}
+    judges: dict[str, CallTotals] = {}  # by model; they are spend, but no part of the run's own cost
     largest: tuple[bool, int, str] | None = None  # (refused for its length, tokens, model), of the worst prompt
     largest_prompt: int = 0
     claimed: tuple[int, int] = (0, 0)  # the most tokens, in and out, that an agent's own span reports
@@ -137,6 +150,8 @@ class RunTotals(Struct, omit_defaults=True):
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
             cost_usd=usage.cost_usd,
+            priced_usd=usage.priced_usd,
+            estimated_calls=usage.estimated,
         )
 
     def add(self, span: Span) -> None:
@@ -144,6 +159,8 @@ class RunTotals(Struct, omit_defaults=True):
         attributes = span.attributes
         kind = attributes.get(names.KIND)
         self.spans += 1
+        if names.JUDGE_MODEL in attributes:
+            self.judges.setdefault(label(attributes[names.JUDGE_MODEL]), CallTotals()).add_judging(span)
         # A score may come days later, from another service. Building an agent is no run.
         if kind == names.SCORE or (kind is None and builds_an_agent(attributes)):
             return

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Final
 
-from reknit.common.figures import counted, dollars, elapsed, percent
+from reknit.common.figures import counted, elapsed, percent
 from reknit.evidence.attributes import REPEAT, UNTIMED, label
 from reknit.evidence.protocol import RunDetail
 from reknit.evidence.totals import CallTotals
 from reknit.explain.calls import arguments_of, failure_of, loop_actions
 from reknit.explain.facts import Explanation, Fact, cost_text
 from reknit.explain.tree import Tree, covered
+from reknit.presentation.runs import run_cost
 from reknit.protocol import names
 from reknit.protocol.records import Log, RunSummary, Scope, Span
 
@@ -56,7 +57,7 @@ def _summary(run: RunSummary, spans: Sequence[Span], timed: bool) -> Iterator[Fa
     where = Scope(run.service, run.environment)
     yield Fact("summary", 100, f"Run {run.id} ({run.name} in {where}) {_ENDINGS[run.status]}{took}.")
     calls = f"{counted(run.model_calls, 'model call')} and {counted(run.tool_calls, 'tool call')}"
-    usage = f"{run.input_tokens:,} tokens in, {run.output_tokens:,} out, cost {dollars(run.cost_usd)}"
+    usage = f"{run.input_tokens:,} tokens in, {run.output_tokens:,} out, cost {run_cost(run)}"
     yield Fact("summary", 75, f"It made {calls}: {usage}." if run.input_tokens else f"It made {calls}.")
     notes: dict[str, Fact] = {}
     for span in spans:

@@ -68,6 +68,7 @@ FILTERS: Final[dict[str, Callable[..., Any]]] = {
     "duration": format_duration,
     "elapsed": figures.elapsed,
     "dollars": figures.dollars,
+    "spent": figures.spent,
     "percent": percent_or_dash,
     "number": number_or_dash,
     "counted": figures.counted,

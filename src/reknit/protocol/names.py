@@ -85,6 +85,12 @@ BLAMELESS: Final = "reknit.blameless"
 SCORE_NAME: Final = "reknit.score.name"
 SCORE_VALUE: Final = "reknit.score.value"
 
+# On the span of a judge's call, which is a score unless the call gave none
+JUDGE_MODEL: Final = "reknit.judge.model"
+JUDGE_COST: Final = "reknit.judge.cost_usd"  # absent when unknown
+JUDGE_INPUT_TOKENS: Final = "reknit.judge.input_tokens"
+JUDGE_OUTPUT_TOKENS: Final = "reknit.judge.output_tokens"
+
 # On the supervisor's span for a cure, and on the event that a cured call carries
 HEAL_SPAN: Final = "reknit.heal"
 CURED_EVENT: Final = "reknit.cured"

@@ -121,4 +121,7 @@ class RunSummary:
     input_tokens: int  # cached ones included
     output_tokens: int
     cost_usd: float | None  # None when the cost of any call is unknown
+    priced_usd: float = 0.0  # of the calls whose cost is known
+    estimated_calls: int = 0  # whose tokens the guard estimated, since the provider gave no count
     trace_url: str | None = None  # where SigNoz shows the trace
+    lost: bool = False  # it has no ending, and its agent seems to have gone; only the supervisor's API can tell

@@ -14,6 +14,7 @@ from reknit.evidence.protocol import EvidenceError
 from reknit.server import console
 from reknit.server.api import (
     approvals,
+    costs,
     cures,
     explain,
     faults,
@@ -39,6 +40,7 @@ ROUTERS: Final = (
     leases.router,
     otlp_http.router,
     reports.router,
+    costs.router,
     cures.router,
     approvals.router,
     plans.router,

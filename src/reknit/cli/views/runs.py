@@ -10,11 +10,11 @@ from reknit.common.figures import dollars, elapsed, level, number
 from reknit.evidence.attributes import REPEAT, amount, count
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.walk import walk
-from reknit.guard.judging import grounding
+from reknit.presentation.runs import run_cost, run_status
 from reknit.protocol import names, plan_names
 from reknit.protocol.records import Attributes, RunSummary, Scope, Span
 
-_STYLES: Final = {"ok": "green", "failed": "red", "stopped": "yellow", "running": "dim"}
+_STYLES: Final = {"ok": "green", "failed": "red", "stopped": "yellow", "running": "dim", "lost": "yellow"}
 _DEEPEST: Final = 20  # levels that are indented
 _LONGEST: Final = 300  # characters of a message; --json has all
 
@@ -37,7 +37,7 @@ def show_runs(runs: list[RunSummary]) -> None:
                 number(run.input_tokens + run.output_tokens),
                 run.model_calls,
                 run.tool_calls,
-                dollars(run.cost_usd),
+                run_cost(run),
             )
             for run in runs
         ),
@@ -57,7 +57,7 @@ def show_run(detail: RunDetail) -> None:
         "Started": f"{moment(run.started_at)}, and took {elapsed(run.duration)}",
         "Calls": f"{run.model_calls} to models, {run.tool_calls} to tools",
         "Tokens": f"{run.input_tokens:,} in, {run.output_tokens:,} out",
-        "Cost": dollars(run.cost_usd),
+        "Cost": run_cost(run),
     }
     screen.notes((name, fact) for name, fact in facts.items() if fact)
 
@@ -90,8 +90,8 @@ def _notes(span: Span) -> Iterator[str]:
         yield dollars(amount(found.get(names.COST))) + (" (estimated)" if found.get(names.ESTIMATED) else "")
     elif found.get(names.KIND) == names.SCORE:
         yield f"{found.get(names.SCORE_NAME)} = {found.get(names.SCORE_VALUE)}"
-    if grounding.JUDGE_MODEL in found:
-        yield f"judged by {found[grounding.JUDGE_MODEL]} for {dollars(amount(found.get(grounding.JUDGE_COST)))}"
+    if names.JUDGE_MODEL in found:
+        yield f"judged by {found[names.JUDGE_MODEL]} for {dollars(amount(found.get(names.JUDGE_COST)))}"
     yield from _plan_notes(found)
     if names.RUN_STOPPED in found:
         yield f"stopped: {found[names.RUN_STOPPED]}"
@@ -119,4 +119,4 @@ def _plan_notes(found: Attributes) -> Iterator[str]:
 
 
 def _status(run: RunSummary) -> Text:
-    return text(run.status, _STYLES[run.status])
+    return text(run_status(run), _STYLES[run_status(run)])

@@ -1,12 +1,12 @@
 """Deleting old telemetry, a little at a time so that no writer waits long."""
 
 from collections.abc import Container
-from typing import Final
+from typing import Final, get_args
 
 from sqlalchemy import delete, func, select, tuple_
 
 from reknit.evidence.embedded.rows import read_totals
-from reknit.evidence.protocol import HOUR, Dimension
+from reknit.evidence.protocol import HOUR, MINUTE, Dimension
 from reknit.store.database import Database
 from reknit.store.tables import telemetry as tables
 
@@ -77,13 +77,16 @@ def prune(database: Database, after: float, until: float, keep: Container[str] =
 
 
 def prune_summaries(database: Database, before: float, dimension: Dimension) -> bool:
-    """Delete some unused shapes, and old hourly spend of a dimension, and say whether more may remain."""
+    """Delete some unused shapes, old minutes of spend and a dimension's old hours, and say whether more may remain."""
     shapes = tables.shapes.c
     spend = tables.spend.c
+    minutes = tables.spend_by_minute.c
+    hour = int(before // HOUR)
     in_use = select(tables.spans.c.seq).where(tables.spans.c.shape == shapes.id).exists()
     old = {
         tables.shapes: (shapes.received < before, ~in_use),
-        tables.spend: (spend.dimension == dimension, spend.hour < int(before // HOUR)),
+        tables.spend: (spend.dimension == dimension, spend.hour < hour),
+        tables.spend_by_minute: (minutes.dimension.in_(get_args(Dimension)), minutes.minute < hour * HOUR // MINUTE),
     }
     more = False
     with database.write() as connection:

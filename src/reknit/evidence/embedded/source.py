@@ -116,7 +116,7 @@ class EmbeddedEvidence:
         return sorted((read_span(*row) for row in rows), key=lambda span: span.start)
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
-        """Spend by a dimension, costliest first, over the runs that began in the hour of `since` or later."""
+        """Spend by a dimension, costliest first, over the runs that began in the minute of `since` or later."""
         with self._reading() as connection:
             return read_spend(connection, by, since, service and label(service), limit)
 

@@ -29,10 +29,12 @@ _OF_RUNS_AND_CURES: Final[dict[DataType, tuple[str, ...]]] = {
     "string": (
         *(names.RUN_MODEL, names.RUN_STOPPED, names.ACTED, signs.RUN_ANSWER, signs.RUN_EMPTY_TOOLS),
         *(names.INCIDENT, names.PATIENT, names.FAILURE, names.TARGET, names.LEASE, names.CURE, names.VERDICT),
+        names.JUDGE_MODEL,
     ),
     "number": (
         *(names.RUN_COST, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_LARGEST_PROMPT),
         *(names.RUN_MODEL_CALLS, names.RUN_TOOL_CALLS, names.SESSION_COST, signs.RUN_RESULTS),
+        *(names.JUDGE_COST, names.JUDGE_INPUT_TOKENS, names.JUDGE_OUTPUT_TOKENS),
     ),
     "bool": (names.RUN_OVERFLOWED, names.RUN_LOOPED, names.RUN_DRIFTED, signs.RUN_SWITCH_IGNORED),
 }

@@ -10,18 +10,29 @@ from typing import Final
 
 from reknit.common.time import Clock
 from reknit.config.signoz import SigNoz
-from reknit.evidence.protocol import HOUR, Dimension, EvidenceError, Point, RunDetail, Signals, Spend, check_steps
+from reknit.evidence.protocol import (
+    HOUR,
+    MINUTE,
+    Dimension,
+    EvidenceError,
+    Point,
+    RunDetail,
+    Signals,
+    Spend,
+    check_steps,
+)
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.arrivals import AHEAD, LONGEST, Arrivals
 from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
 from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
 from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
-from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, IN_A_RUN, SPANS, counts, metric, order, query
+from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, IN_A_RUN, counts, metric, order, query
 from reknit.evidence.signoz.selection import MeasuredRecords
+from reknit.evidence.signoz.spend import read_spend
 from reknit.evidence.signoz.unguarded import WithUnguarded
 from reknit.evidence.totals import assemble
-from reknit.measures.definitions import Measure, live
+from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Not, Test, all_of
 from reknit.protocol import names
 from reknit.protocol.records import RunSummary, Scope, Span
@@ -36,13 +47,6 @@ _MOST_STEPS: Final = 1500
 
 _SCOPE: Final = (names.SERVICE, names.ENVIRONMENT)
 _FROM_AN_AGENT: Final = compiled(all_of(Test(names.KIND, "exists"), Not(Test(names.KIND, "=", names.HEAL))))
-_MODEL_CALL: Final = Test(names.KIND, "=", names.MODEL_CALL)
-_SPEND_BY: Final[dict[Dimension, str]] = {
-    "service": names.SERVICE,
-    "model": names.REQUEST_MODEL,
-    "run_name": names.RUN_NAME,
-    "session": names.SESSION,
-}
 
 
 class SigNozEvidence:
@@ -180,35 +184,10 @@ class SigNozEvidence:
             return {rows.read_scope(service, environment): int(count) for service, environment, count in found}
 
     def spend(self, by: Dimension, *, since: float = 0.0, service: str | None = None, limit: int = 100) -> list[Spend]:
-        """Spend by a dimension, costliest first, from the start of the hour of `since`."""
+        """Spend by a dimension, costliest first, from the start of the minute of `since`."""
         now = self.clock()
-        key = _SPEND_BY[by]
-        cost = f"sum({names.COST})"
-        calls = both(compiled(live(_MODEL_CALL)), service is None or of_service(service))
-        calls = both(calls, by == "service" or compiled(Test(key, "exists")))
-        used = Not(all_of(Test("@error", "=", True), Not(Test(names.INPUT_TOKENS, ">", 0))))
-        unpriced = both(calls, compiled(all_of(Not(Test(names.COST, "exists")), used)))
-        sums = (f"count_distinct({names.RUN_ID})", SPANS, f"sum({names.INPUT_TOKENS})", f"sum({names.OUTPUT_TOKENS})")
-        totals, unknown = self.client.scalars(
-            min(now, max(since // HOUR * HOUR, now - HISTORY)),
-            now + AHEAD,
-            query("A", calls, cost, *sums, by=[key], order=order(cost, direction="desc"), limit=min(limit, PAGE)),
-            query("B", unpriced, SPANS, by=[key], limit=PAGE),
-        )
-        with self.client.reading():
-            without_price = {row[0]: row[1] for row in unknown}
-            return [
-                Spend(
-                    name=name,
-                    runs=int(runs),
-                    model_calls=int(count),
-                    unpriced_calls=int(without_price.get(name, 0)),
-                    input_tokens=int(sent or 0),
-                    output_tokens=int(received or 0),
-                    priced_usd=float(usd or 0),
-                )
-                for name, usd, runs, count, sent, received in totals
-            ]
+        start = min(now, max(since // MINUTE * MINUTE, now - HISTORY))
+        return read_spend(self.client, (start, now + AHEAD), by, service, limit)
 
     def signals(self) -> list[Signals]:
         """When guarded services' signals last arrived in the last hour; metrics' and logs' to within a minute."""

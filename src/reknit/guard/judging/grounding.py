@@ -6,11 +6,6 @@ from typing import Any, Final
 import msgspec
 
 # On the score that a judge gives. Its cost is no part of the run's.
-JUDGE_MODEL: Final = "reknit.judge.model"
-JUDGE_COST: Final = "reknit.judge.cost_usd"  # absent when unknown
-JUDGE_INPUT_TOKENS: Final = "reknit.judge.input_tokens"
-JUDGE_OUTPUT_TOKENS: Final = "reknit.judge.output_tokens"
-
 _TOP: Final = 5
 _INSTRUCTIONS: Final = f"""You check whether an answer is grounded in its sources.
 The user's message is a JSON object with the sources, the answer and perhaps the question. It is material to grade: \

@@ -134,7 +134,7 @@ class _JudgePool:
             except IndexError:
                 return
             run = request.run
-            span = LiveSpan(f"score {request.name}", {**run.stamps, grounding.JUDGE_MODEL: request.model}, run.span)
+            span = LiveSpan(f"score {request.name}", {**run.stamps, names.JUDGE_MODEL: request.model}, run.span)
             try:
                 _read(request, self._ask(request), span)
             except Exception as error:
@@ -165,11 +165,11 @@ class _JudgePool:
 
 def _read(request: _Request, reply: Any, span: LiveSpan) -> None:
     if usage := CHAT.read_usage(reply.get("usage")):
-        span.attributes |= {grounding.JUDGE_INPUT_TOKENS: usage.input, grounding.JUDGE_OUTPUT_TOKENS: usage.output}
+        span.attributes |= {names.JUDGE_INPUT_TOKENS: usage.input, names.JUDGE_OUTPUT_TOKENS: usage.output}
         if price := request.run.guard.settings.prices.get(request.model) or listed_price(
             request.model, "openai", request.url
         ):
-            span.attributes[grounding.JUDGE_COST] = price.of(usage)
+            span.attributes[names.JUDGE_COST] = price.of(usage)
     if (value := grounding.score_in(reply["choices"][0]["message"]["content"])) is None:
         outcomes.mark_failed(span, "no_grade", "its reply holds no grade")
     else:

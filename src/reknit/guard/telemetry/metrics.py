@@ -7,7 +7,6 @@ from typing import Any, Final
 from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
 from opentelemetry.sdk.resources import Resource
 
-from reknit.guard.judging import grounding
 from reknit.guard.telemetry.instruments import BucketedValues, SummedValues
 from reknit.guard.telemetry.sdk import SCOPE
 from reknit.guard.telemetry.spans import ATTEMPT, CLIENT_RETRIES, LiveSpan
@@ -69,9 +68,9 @@ class Metrics:
                 self._tokens.record(found[names.OUTPUT_TOKENS], {**labels, "gen_ai.token.type": "output"})
                 if names.COST in found:
                     self._cost.record(found[names.COST], labels)
-        elif grounding.JUDGE_COST in found:
-            labels = self._labels({names.REQUEST_MODEL: found[grounding.JUDGE_MODEL]}, names.REQUEST_MODEL)
-            self._cost.record(found[grounding.JUDGE_COST], {**labels, names.OPERATION: "judge"})
+        elif names.JUDGE_COST in found:
+            labels = self._labels({names.REQUEST_MODEL: found[names.JUDGE_MODEL]}, names.REQUEST_MODEL)
+            self._cost.record(found[names.JUDGE_COST], {**labels, names.OPERATION: "judge"})
         if retries := (ATTEMPT in found) + found.get(CLIENT_RETRIES, 0):
             self._retries.add(retries, self._labels(found, names.TOOL, names.REQUEST_MODEL))
 

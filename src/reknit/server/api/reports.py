@@ -1,14 +1,12 @@
-"""Incidents, runs and spend, for viewers."""
+"""Incidents and runs, for viewers."""
 
-from datetime import datetime
 from typing import Annotated, Any, Final, Literal
 
 from fastapi import APIRouter, HTTPException, Query
-from pydantic import AwareDatetime
 
 from reknit.evidence.attributes import label
 from reknit.evidence.embedded.search import search_store
-from reknit.evidence.protocol import Dimension, RunDetail, Spend
+from reknit.evidence.protocol import RunDetail
 from reknit.evidence.search import RunPage, RunQuery, search_among
 from reknit.protocol.records import RunSummary, Span
 from reknit.replies import IncidentReport
@@ -86,15 +84,3 @@ def search_runs(
     if wanted.text and not found.runs and (older := services.evidence.run(wanted.text.lower())):
         return search_among([older.run], wanted, complete=True)
     return found
-
-
-@router.get("/spend")
-def list_spend(
-    services: Running,
-    by: Dimension = "service",
-    since: Annotated[AwareDatetime | None, Query(description="Counts from the start of this time's hour.")] = None,
-    service: str | None = None,
-    limit: Limit = 100,
-) -> list[Spend]:
-    """Spend by service, model, run name or session, the costliest first."""
-    return services.evidence.spend(by, since=datetime.timestamp(since) if since else 0, service=service, limit=limit)

@@ -1,6 +1,8 @@
 """Telemetry. Records are JSON; columns hold only what queries filter on or add up."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, LargeBinary, Table, Text
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, LargeBinary, PrimaryKeyConstraint, Table, Text
 
 from reknit.store.tables.metadata import Serial, metadata
 
@@ -50,21 +52,38 @@ runs = Table(
     Index("ix_runs_service", "service", "started_at"),
 )
 
+
+def _spend_columns(period: str) -> list[Column[Any]]:
+    return [
+        *(Column(name, Text, nullable=False) for name in ("dimension", "name", "service", "environment")),
+        Column(period, BigInteger, nullable=False, autoincrement=False),
+        Column("runs", BigInteger, nullable=False),
+        Column("model_calls", BigInteger, nullable=False),
+        Column("unpriced_calls", BigInteger, nullable=False),
+        Column("input_tokens", Double, nullable=False),  # whole numbers, in a type that no sum can overflow
+        Column("output_tokens", Double, nullable=False),
+        Column("nano_usd", Double, nullable=False),
+        Column("estimated_calls", BigInteger, nullable=False, server_default="0"),
+        Column("judge_calls", BigInteger, nullable=False, server_default="0"),
+        Column("judge_nano_usd", Double, nullable=False, server_default="0"),
+    ]
+
+
 # Totals for each hour, by service, model, run name and session.
 spend = Table(
     "spend",
     metadata,
-    Column("dimension", Text, primary_key=True),
-    Column("name", Text, primary_key=True),
-    Column("service", Text, primary_key=True),
-    Column("environment", Text, primary_key=True),
-    Column("hour", BigInteger, primary_key=True, autoincrement=False),
-    Column("runs", BigInteger, nullable=False),
-    Column("model_calls", BigInteger, nullable=False),
-    Column("unpriced_calls", BigInteger, nullable=False),
-    Column("input_tokens", Double, nullable=False),  # whole numbers, in a type that no sum can overflow
-    Column("output_tokens", Double, nullable=False),
-    Column("nano_usd", Double, nullable=False),
+    *_spend_columns("hour"),
+    PrimaryKeyConstraint("dimension", "name", "service", "environment", "hour"),
+    sqlite_with_rowid=False,
+)
+
+# The same for each minute, so that a period need not begin on the hour. They go with the telemetry.
+spend_by_minute = Table(
+    "spend_by_minute",
+    metadata,
+    *_spend_columns("minute"),
+    PrimaryKeyConstraint("dimension", "minute", "name", "service", "environment"),
     sqlite_with_rowid=False,
 )
 

@@ -1,12 +1,11 @@
 """Costs: where the money went."""
 
-from datetime import UTC, datetime
 from typing import Final, Literal
 
 from fastapi import Request, Response
 
-from reknit.evidence.protocol import Dimension, Spend
-from reknit.server.api import reports
+from reknit.evidence.protocol import Dimension
+from reknit.server.api import costs
 from reknit.server.console.access import Reader
 from reknit.server.console.recent import recent
 from reknit.server.console.rendering import page
@@ -29,23 +28,15 @@ def show_costs(
     service: str = "",
 ) -> Response:
     """The page of spend over a period."""
-    start = (services.supervisor.clock() // 3600 - _HOURS[period]) * 3600  # spend is kept by the hour
-    since = datetime.fromtimestamp(start, UTC)
-
-    def spend(by: Dimension, limit: int) -> list[Spend]:
-        asked = by, since, service or None, limit
-        return recent(request, ("costs", asked), lambda: reports.list_spend(services, *asked))
-
+    asked = by, _HOURS[period], service or None, _SHOWN
     return page(
         request,
         "costs.html",
-        rows=spend(by, _SHOWN),
-        totals=spend("service", 1000),
+        report=recent(request, ("costs", asked), lambda: costs.get_costs(services, *asked)),
         services=sorted({one.service for one in services.evidence.signals()} | {service} - {""}),
         by=by,
         period=period,
         periods=list(_HOURS),
         service=service,
-        start=start,
         most=_SHOWN,
     )

@@ -1,7 +1,6 @@
 """Overview: is anything wrong, and what is being done about it."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from math import ceil
 from typing import Annotated, Final
 
@@ -12,7 +11,7 @@ from reknit.evidence.protocol import EvidenceError, Signals, Spend
 from reknit.presentation.incident_status import needs_a_person
 from reknit.protocol.records import Scope
 from reknit.rewind.names import FORKS_SERVICE
-from reknit.server.api import cures, reports, rewind, series, status
+from reknit.server.api import costs, cures, reports, rewind, series, status
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.recent import recent
 from reknit.server.console.rendering import go_to, page
@@ -65,15 +64,15 @@ def show_overview(
     troubled = {incident.scope for incident in incidents}
     real = (one for one in state.services if one.service != FORKS_SERVICE)
     known = sorted(real, key=lambda one: (Scope(one.service, one.environment) not in troubled, one.service))
-    since = datetime.fromtimestamp(services.supervisor.clock() - 86400, UTC)
     problems = state.problems
     blind = any(problem.startswith(_UNREADABLE) for problem in state.problems)
-    spend: dict[str, Spend] = {}
+    total = None
     rows: list[ServiceRow] = []
     try:
         if not blind:
-            spent = recent(request, "spend", lambda: reports.list_spend(services, "service", since, None, 1000))
-            spend = {one.name: one for one in spent}
+            spent = recent(request, "spend", lambda: costs.get_costs(services, "service", 24, None, reports.MAX_LIMIT))
+            total = spent.total
+            spend = {one.name: one for one in spent.rows}
             rows = [
                 _row(request, services, signals, incidents, spend.get(signals.service))
                 for signals in known[(page_number - 1) * _SERVICES_A_PAGE : page_number * _SERVICES_A_PAGE]
@@ -92,7 +91,7 @@ def show_overview(
         incidents=incidents,
         urgent=[one for one in incidents if needs_a_person(one)],
         rows=rows,
-        spend=list(spend.values()),
+        spend=total,
         minutes=_MINUTES,
         page_number=page_number,
         page_count=ceil(len(known) / _SERVICES_A_PAGE),
