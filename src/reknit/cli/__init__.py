@@ -22,8 +22,9 @@ from reknit.cli.commands.runs import runs
 from reknit.cli.commands.scan import scan
 from reknit.cli.commands.serve import serve
 from reknit.cli.commands.status import status
+from reknit.cli.root import RootCommand
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(cls=RootCommand, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (
     demo,
     serve,

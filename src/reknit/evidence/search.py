@@ -1,6 +1,7 @@
 """A search for runs and its result, and the search of a source that has no index of its own."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -31,9 +32,17 @@ class RunPage:
     searched_to: Time | None = None  # set when older runs were not looked at
 
 
+def folded(text: str) -> str:
+    """Text as a search compares it: without case in any alphabet, and however its accents were typed."""
+    if text.isascii():
+        return text.lower()
+    # Turkish pairs its dotted and dotless letters otherwise than other languages do, so all four match each other.
+    return unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i").replace("\u0131", "i")
+
+
 def search_among(latest: Sequence[RunSummary], wanted: RunQuery, *, complete: bool) -> RunPage:
     """Search a list of the latest runs. `complete` says that the source has no older ones."""
-    text = wanted.text.lower()
+    text = folded(wanted.text)
     found = [
         run
         for run in latest
@@ -41,7 +50,7 @@ def search_among(latest: Sequence[RunSummary], wanted: RunQuery, *, complete: bo
         and (wanted.before is None or run.started_at < wanted.before)
         and (
             (bool(ID_PATTERN.fullmatch(text)) and (run.id.startswith(text) or run.trace_id.startswith(text)))
-            or any(text in field.lower() for field in (run.name, run.service, run.session or ""))
+            or any(text in folded(field) for field in (run.name, run.service, run.session or ""))
         )
     ]
     if len(found) <= wanted.limit:

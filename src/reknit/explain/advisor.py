@@ -20,11 +20,11 @@ from reknit.store.incidents import Incident
 if TYPE_CHECKING:
     from reknit.explain.conversation import Conversation
 
-NO_MODEL: Final = (
-    "No model is configured, so this is the plain summary of recent incidents. To add one, put "
-    "'models: {use: groq:llama-3.3-70b-versatile}' (or openai:MODEL, anthropic:MODEL, or {name: MODEL, url: ADDRESS}) "
-    "in reknit.yaml, set the provider's key, and restart reknit serve."
+HOW_TO_ADD_A_MODEL: Final = (
+    "To add one, put 'models: {use: groq:llama-3.3-70b-versatile}' (or openai:MODEL, anthropic:MODEL, or "
+    "{name: MODEL, url: ADDRESS}) in reknit.yaml, set the provider's key, and restart reknit serve."
 )
+NO_MODEL: Final = f"No model is configured, so this is the plain summary of recent incidents. {HOW_TO_ADD_A_MODEL}"
 # All that the investigator may call.
 INVESTIGATOR_TOOLS: Final = (
     *("explain", "get_span", "list_runs", "aggregate"),
@@ -139,7 +139,7 @@ class Advisor:
             remark = " ".join((await _answer(conversation, f"Statement: {sentence}\nFacts:\n{facts.text}")).split())
         except ModelUnavailable:
             return sentence
-        if len(remark) > 400 or unverified(remark, [sentence, facts.text]):
+        if conversation.cut_off or len(remark) > 400 or unverified(remark, [sentence, facts.text]):
             return sentence
         return f"{sentence} A model ({conversation.model}) adds: {remark}"
 

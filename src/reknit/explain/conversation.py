@@ -30,6 +30,12 @@ _LARGEST_RESULT: Final = 700
 _SMALLEST_RESULT: Final = 80
 _REPORT: Final = "report"
 _NO_MORE: Final = "Not run: no calls are left. Answer now."
+_ENDED_EARLY: Final[dict[str | None, str]] = {  # by the reason for which a reply finished
+    "length": "The answer was cut off at the model's limit of tokens, so it is not whole. Ask a narrower question.",
+    "content_filter": "The answer was cut off by the provider's content filter, so it is not whole.",
+    "error": "The answer was cut off by an error at the provider, so it is not whole.",
+}
+_NO_ENDING: Final = "The answer may be cut off: its stream ended without saying that it was finished."
 
 
 class NoAnswer(Exception):
@@ -53,6 +59,7 @@ class Conversation:
     used: list[ToolUse] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    cut_off: bool = False  # the answer is not whole, as a notice says
     _calls: int = 0
 
     @property
@@ -122,7 +129,7 @@ class Conversation:
                     parts = await self._use(calls, room)
                 else:
                     try:
-                        return self._read(reported.args_as_json_str() if reported else response.text or "")
+                        return self._accept(response, reported)
                     except (ValueError, RecursionError) as error:
                         mistakes += 1
                         if mistakes > 1:
@@ -188,6 +195,16 @@ class Conversation:
                 self._notify(ChatEvent(type="tool", tool=self.used[-1]))
             parts.append(chat.ToolReturnPart(call.tool_name, text, call.tool_call_id))
         return parts
+
+    def _accept(self, response: chat.ModelResponse, reported: chat.ToolCallPart | None) -> Any:
+        """The answer in a model's last reply. A report that can be read is whole, but text need not be."""
+        found = self._read(reported.args_as_json_str() if reported else response.text or "")
+        has_no_ending = self.listener is not None and response.finish_reason is None
+        notice = _NO_ENDING if has_no_ending else _ENDED_EARLY.get(response.finish_reason)
+        if notice and self.report is None:
+            self.cut_off = True
+            self.notices.append(notice)
+        return found
 
     def _read(self, reply: str) -> Any:
         reply = reply.strip()

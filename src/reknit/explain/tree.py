@@ -43,14 +43,26 @@ class Tree:
             span = by_id[span_id]
             self.children[parent_id].append(span)
             self.outline.append((depth, span))
+        # A tool's span begins once the call is allowed, so a wait for its approval is a child that comes before it.
+        self._before: defaultdict[str | None, list[Span]] = defaultdict(list)  # by the grandparent that waited
+        for span in self.spans:
+            parent = self.parent[span.span_id]
+            if parent is not None and span.start < parent.start and end(span) <= parent.start + _JITTER:
+                grandparent = self.parent[parent.span_id]
+                self._before[grandparent.span_id if grandparent else None].append(span)
 
     def under(self, span: Span | None) -> Sequence[Span]:
         """A span's children, by start."""
         return self.children.get(span.span_id if span else None, ())
 
+    def _waited_for(self, span: Span | None) -> Sequence[Span]:
+        """A span's children, and those of theirs that were over before their parents began, by start."""
+        before = self._before.get(span.span_id if span else None)
+        return sorted([*self.under(span), *before], key=lambda one: one.start) if before else self.under(span)
+
     def own_time(self, span: Span) -> float:
         """The time for which no child was running. Children that overlap are waited for once."""
-        return max(0.0, span.duration - covered(self.under(span), span.start, end(span)))
+        return max(0.0, span.duration - covered(self._waited_for(span), span.start, end(span)))
 
     def critical_path(self) -> list[tuple[Span, float]]:
         """The spans that the run's end waited for, by start, each with the seconds that were its alone."""
@@ -59,7 +71,7 @@ class Tree:
         while stack:
             span, since, until = stack.pop()
             own = until - since
-            for child in sorted(self.under(span), key=end, reverse=True):
+            for child in sorted(self._waited_for(span), key=end, reverse=True):
                 first = max(child.start, since)
                 last = min(end(child), until)
                 if first < last:

@@ -29,6 +29,7 @@ class Question:
     run_id: str | None = None
     run_name: str | None = None
     trace_id: str | None = None
+    session: str | None = None
     tool: str
     arguments: dict[str, Any] = field(default_factory=dict)
     explanation: str
@@ -37,6 +38,7 @@ class Question:
     insight: str | None = None  # a model's words
     score: float | None = None
     timeout: float = 900.0  # seconds; 0 tells a person of a run that has not waited
+    resumable: bool = False  # the run can stop waiting, and take the answer when it is resumed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,7 @@ class Approval(Question):
     note: str | None = None
     result: str | None = None  # as JSON: what a write of unknown outcome gave, if the person found that it happened
     used_at: Time | None = None
+    heard_at: Time | None = None  # when its agent last asked for the answer, to within a few seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

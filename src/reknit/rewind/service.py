@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from math import inf
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from reknit.config.graphs import Graph
 from reknit.guard.telemetry.spans import text
 from reknit.rewind.api import Rewind
 from reknit.rewind.errors import Busy, RewindError, not_found
 from reknit.rewind.history.telemetry import Telemetry
-from reknit.rewind.jobs import Job, Jobs
+from reknit.rewind.jobs import HEARTBEAT_SECONDS, Job, Jobs
 from reknit.rewind.records import Fork, Search
 from reknit.store.database import UNAVAILABLE, explain
 
@@ -87,9 +87,15 @@ class RewindService:
             rewind.threads(limit=1)
 
     def start(
-        self, name: str, kind: Literal["fork", "search"], of: str, by: str, work: Callable[[Rewind], Fork | Search]
+        self,
+        name: str,
+        kind: Literal["fork", "search"],
+        of: str,
+        by: str,
+        work: Callable[[Rewind], Fork | Search],
+        **asked: Any,
     ) -> Job:
-        """Start a fork or a search in the background. Raises Busy if too many are running."""
+        """Start a fork or a search in the background, with `asked` in its record. Raises Busy if too many run."""
         graph = self._graph(name)
         now = self.jobs.clock()
         rewind = self._open(graph)
@@ -97,6 +103,7 @@ class RewindService:
         job = Job(
             id=secrets.token_hex(8), kind=kind, graph=name, of=text(of), started_by=by, started_at=now, ends_by=ends_by
         )
+        job = replace(job, heard_at=now, **asked)
         if not self._slots.acquire(blocking=False):
             raise Busy(f"{MOST_RUNNING} forks or searches are running already. Try again when one has ended.")
         try:
@@ -108,12 +115,32 @@ class RewindService:
         _log.info("%s started a %s of %r in the graph %s", by, kind, of, name)
         return job
 
+    @contextmanager
+    def _heartbeat(self, job: Job) -> Iterator[None]:
+        """Keep saying that a job runs, so that other replicas can tell when it has stopped."""
+        over = threading.Event()
+
+        def beat() -> None:
+            while not over.wait(HEARTBEAT_SECONDS):
+                with suppress(*UNAVAILABLE):
+                    self.jobs.save(replace(job, heard_at=self.jobs.clock()))
+
+        thread = threading.Thread(target=beat, name="rewind", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()  # so that no beat overwrites the result
+
     def _run_job(self, job: Job, rewind: Rewind, work: Callable[[Rewind], Fork | Search]) -> None:
         try:
-            with rewind:
+            with self._heartbeat(job), rewind:
                 found = work(rewind)
-            job = replace(job, fork=found) if isinstance(found, Fork) else replace(job, search=found)
-            job = replace(job, state="done")
+            if isinstance(found, Fork):
+                job = replace(job, state="done", fork=found, passed=found.verdict.passed)
+            else:
+                job = replace(job, state="done", search=found, outcome=found.outcome)
         except Exception as error:
             if not isinstance(error, RewindError):
                 _log.exception("A %s failed", job.kind)

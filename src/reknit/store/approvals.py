@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import msgspec
-from sqlalchemy import ColumnElement, delete, select, true, update
+from sqlalchemy import ColumnElement, delete, func, select, true, update
 
 from reknit.protocol.approvals import Approval, State
 from reknit.store.database import Database, as_text
@@ -31,6 +31,10 @@ class ApprovalStore:
     def get(self, id: str) -> Approval | None:
         """The approval with this id, if there is one."""
         return next(iter(self._where(table.c.id == id, 1)), None)
+
+    def beginning_with(self, prefix: str, limit: int) -> list[Approval]:
+        """The newest approvals whose ids begin so."""
+        return self._where(func.substr(table.c.id, 1, len(prefix)) == prefix, limit)
 
     def latest(self, limit: int, state: State | None = None) -> list[Approval]:
         """The newest approvals, in one state or in any."""

@@ -1,6 +1,8 @@
 """Put a run's question to a person, and keep the answer."""
 
+from contextlib import suppress
 from dataclasses import fields, replace
+from typing import Final
 
 import msgspec
 
@@ -8,10 +10,14 @@ from reknit.common.time import format_duration
 from reknit.protocol.approvals import MEANINGS, Approval, Question, State
 from reknit.protocol.records import Scope
 from reknit.store.approvals import ApprovalStore
+from reknit.store.database import UNAVAILABLE
 from reknit.store.incidents import Action
 from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
 from reknit.supervisor.replica import Supervisor
+
+_HEARD_EVERY: Final = 5.0  # seconds between records that an agent still waits
+_SHORTEST_PREFIX: Final = 4
 
 
 class Approvals:
@@ -33,6 +39,7 @@ class Approvals:
                 if_rejected=if_rejected,
                 asked_at=now,
                 expires_at=now + question.timeout,
+                heard_at=now,
             )
             with self._supervisor.outbox_transaction(self._store.transaction()) as work:
                 self._store.add(approval)
@@ -40,7 +47,20 @@ class Approvals:
         found = self.get(question.id)
         if _call(found) != _call(question):
             raise Refused(f"The approval {question.id} is for another call; each call needs an id of its own")
+        now = self._supervisor.clock()
+        if now >= (found.heard_at or 0.0) + _HEARD_EVERY:
+            with suppress(*UNAVAILABLE):  # a full disk must not keep an answer from its agent
+                return self._store.change(found.id, lambda approval: replace(approval, heard_at=now))
         return found
+
+    def whole_id(self, typed: str) -> str:
+        """The id that a person means by an id or its start. Raises Refused if it could be several."""
+        if len(typed) < _SHORTEST_PREFIX or self._store.get(typed):
+            return typed
+        found = [approval.id for approval in self._store.beginning_with(typed, 5)]
+        if len(found) > 1:
+            raise Refused(f"Several approvals begin with {typed!r}: {', '.join(found)}. Give more of the id")
+        return found[0] if found else typed
 
     def get(self, id: str) -> Approval:
         """An approval as it now stands. Raises UnknownTarget."""

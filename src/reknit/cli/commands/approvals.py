@@ -1,6 +1,7 @@
 """`reknit approvals`"""
 
 import json
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,11 +9,12 @@ import typer
 from reknit.cli.common import AsJson, Limit, Url, connected, fail, plain, print_record
 
 if TYPE_CHECKING:
+    from reknit.presentation.approval_status import ApprovalStatus
     from reknit.protocol.approvals import Approval
 
 app = typer.Typer(help="List the runs that wait for a person, and answer them.")
 
-Id = Annotated[str, typer.Argument(metavar="ID")]
+Id = Annotated[str, typer.Argument(metavar="ID", help="An approval's id, or its first four or more characters.")]
 Note = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with the answer. A rejected agent is told it.")]
 Result = Annotated[
     str | None, typer.Option(metavar="JSON", help="For a write that did happen: its result, so that the run can go on.")
@@ -44,10 +46,10 @@ def _list(
         screen.line("No run has asked." if everything else "No run is waiting. --all lists earlier requests.")
         return
     rows = (
-        (approval.id, ago(approval.asked_at), approval.service, _state(approval), _outline(approval))
+        (approval.id, ago(approval.asked_at), approval.service, approval.session, _state(approval), _outline(approval))
         for approval in found
     )
-    screen.table(("ID", "Asked?", "Service?", "State", "Call"), rows)
+    screen.table(("ID", "Asked?", "Service?", "Session?", "State", "Call"), rows)
     screen.line()
     screen.line("Next: reknit approvals show ID, then approve ID or reject ID")
 
@@ -68,11 +70,13 @@ def show(id: Id, url: Url = None, as_json: AsJson = False) -> None:
     screen.line(text(approval.tool, "bold"), f" in {approval.service}: {_state(approval)}")
     screen.line()
     facts = {
+        "Warning": _status(approval).caveat,
         "Why": approval.explanation,
         "Insight": approval.insight,
         "Plan": "; ".join(approval.steps),
         "Score": approval.score,
         "Run": approval.run_id,
+        "Session": approval.session,
         "Asked": moment(approval.asked_at),
         "Rejected at": waits and f"{moment(approval.expires_at)}, unless answered",
         "If approved": waits and approval.if_approved,
@@ -112,10 +116,20 @@ def _show_answer(approval: "Approval", as_json: bool) -> None:
     else:
         effect = approval.if_approved if approval.state == "approved" else approval.if_rejected
         typer.echo(plain(f"{approval.state.capitalize()}: {_outline(approval)}. {effect}"))
+        if caveat := _status(approval).caveat:
+            typer.echo(caveat)
+
+
+def _status(approval: "Approval") -> "ApprovalStatus":
+    from reknit.presentation.approval_status import approval_status
+
+    return approval_status(approval, time.time())
 
 
 def _state(approval: "Approval") -> str:
     state = f"{approval.state} by {approval.decided_by}" if approval.decided_by else approval.state
+    if _status(approval).caveat:
+        state += ", agent not waiting" if approval.state == "pending" else ", not used"
     return state if approval.kind == "call" else f"{state} ({approval.kind.replace('_', ' ')})"
 
 

@@ -2,11 +2,11 @@
 
 from typing import Final
 
-from sqlalchemy import ColumnElement, Connection, or_, select
+from sqlalchemy import ColumnElement, Connection, func, or_, select
 
 from reknit.evidence.attributes import label
 from reknit.evidence.embedded.rows import read_totals
-from reknit.evidence.search import ID_PATTERN, RunPage, RunQuery
+from reknit.evidence.search import ID_PATTERN, RunPage, RunQuery, folded
 from reknit.protocol.records import RunSummary
 from reknit.store.tables.telemetry import runs
 
@@ -41,8 +41,7 @@ def search_store(connection: Connection, wanted: RunQuery) -> RunPage:
         if (edge := connection.scalar(reach)) is not None:
             chosen.append(column.started_at >= edge)
         if text:
-            fields = (column.name, column.service, column.session)
-            chosen.append(or_(*(field.icontains(text, autoescape=True) for field in fields)))
+            chosen.append(column.id.in_(_matching(connection, [*among, *chosen], text, wanted.limit + 1)))
     found = newest()
     listed = [run for _, run in found]
     if len(found) <= wanted.limit:
@@ -53,3 +52,24 @@ def search_store(connection: Connection, wanted: RunQuery) -> RunPage:
     # Runs that began at the same instant stay on one page, or the next would skip some.
     tied = newest(column.started_at == last, limit=REACH)
     return RunPage(runs=[*(run for at, run in found if at > last), *(run for _, run in tied)], before=last)
+
+
+def _matching(connection: Connection, among: list[ColumnElement[bool]], text: str, count: int) -> list[str]:
+    """The ids of the newest `count` runs that hold the text, with any that began at the same instant as the last.
+
+    Not in SQL, where SQLite knows the case of ASCII letters alone, and PostgreSQL only what its locale does.
+    """
+    column = runs.c
+    wanted = folded(text)
+    words = column.name + "\n" + column.service + "\n" + func.coalesce(column.session, "")
+    query = select(column.id, column.started_at, words).where(*among).order_by(column.started_at.desc())
+    found: list[str] = []
+    last = None
+    with connection.execute(query.execution_options(yield_per=2000)) as rows:
+        for run_id, started_at, held in rows:
+            if len(found) >= count and (started_at != last or len(found) >= REACH):
+                break
+            if wanted in folded(held):
+                found.append(run_id)
+                last = started_at
+    return found

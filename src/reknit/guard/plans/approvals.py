@@ -54,6 +54,8 @@ def question(
         run_id=run.id,
         run_name=run.name,
         trace_id=f"{run.span.trace_id:032x}",
+        session=run.session,
+        resumable=plan_state.outlives_process,
         tool=tool,
         arguments=arguments,
         explanation=text(why),
@@ -201,7 +203,8 @@ def about_write(plan_state: PlanState, kind: Kind, call: Write, why: str) -> Que
     """
     waits = asks(plan_state) or plan_state.key is not None or plan_state.host is not None
     more = {} if waits else {"timeout": 0.0}
-    arguments = call.arguments if waits or plan_state.run.guard.settings.capture_content else {}
+    may_show = waits or plan_state.run.guard.settings.capture_content
+    arguments = (call.began.shown or call.arguments) if may_show else {}
     return consult(
         plan_state, f"{kind} {call.began.id}", lambda: question(plan_state, kind, call.tool, arguments, why, **more)
     )

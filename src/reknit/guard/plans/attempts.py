@@ -16,6 +16,7 @@ from reknit.guard.plans.entries import CallBegan, CallChanged, Outcome, Violatio
 from reknit.guard.plans.failed_writes import may_have_happened
 from reknit.guard.plans.rules import Action, Assessment
 from reknit.guard.plans.sent_requests import SentRequests
+from reknit.guard.plans.shown_arguments import with_objects
 from reknit.guard.plans.state import PlanState
 from reknit.guard.plans.violations import Violation, left_open
 from reknit.guard.runs import Frame
@@ -153,6 +154,7 @@ class PlanAttempt(Limit, Interceptor):
         began = CallBegan(
             id, plan_state.run.id, call.name, arguments, step, dict(adds), read_only, approved, task, place
         )
+        began.shown = None if read_only else with_objects(call.arguments, arguments)
         began.shared = not read_only and self._others_rely_on(call)
         try:
             plan_state.journal.add(began)

@@ -46,6 +46,7 @@ class CallBegan(Entry, tag="Began"):
     task: str = ""  # a framework's name for the piece of work that made the call, the same when that is run again
     place: str = ""  # the framework's checkpoint before it
     shared: bool = False  # another run's journal relies on it too
+    shown: dict[str, Any] | None = None  # the arguments for a person, where `arguments` hides what objects hold
 
 
 class CallChanged(Entry, tag="Became"):

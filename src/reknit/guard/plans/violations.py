@@ -12,6 +12,7 @@ from reknit.guard.errors import PlanViolation
 from reknit.guard.plans import approvals, rules
 from reknit.guard.plans.entries import ViolationFound, ViolationResolved
 from reknit.guard.plans.rules import Action, Assessment
+from reknit.guard.plans.shown_arguments import with_objects
 from reknit.guard.plans.spec import PlanSpec
 from reknit.guard.plans.state import PlanState
 from reknit.guard.telemetry.spans import LiveSpan, text
@@ -165,6 +166,6 @@ class Violation:
         self.plan_state.emit(span)
 
     def _question(self, violated: ViolationFound) -> Question:
-        arguments = msgspec.json.decode(self.arguments)
+        arguments = with_objects(self.call.arguments, self.arguments) or msgspec.json.decode(self.arguments)
         more = {"score": violated.score, "insight": self._insight}
         return approvals.question(self.plan_state, "call", self.call.name, arguments, self.sentence, **more)

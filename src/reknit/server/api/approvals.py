@@ -80,14 +80,14 @@ def list_approvals(service: ApprovalService, state: State | None = None, limit: 
 
 @router.get("/{id}", dependencies=[VIEWER])
 def get_approval(service: ApprovalService, id: str) -> Approval:
-    """One request for approval."""
-    return service.get(label(id))
+    """One request for approval. Here and in an answer, the first four or more characters of an id will do."""
+    return service.get(service.whole_id(label(id)))
 
 
 @router.post("/{id}/approve")
 def approve(service: ApprovalService, caller: Operator, id: str, body: NoteRequest | None = None) -> Approval:
     """Allow the call, once."""
-    return _announce(service.decide(label(id), "approved", caller.name, body.note if body else None))
+    return _announce(service.decide(service.whole_id(label(id)), "approved", caller.name, body.note if body else None))
 
 
 @router.post("/{id}/reject")
@@ -95,7 +95,7 @@ def reject(service: ApprovalService, caller: Operator, id: str, body: RejectRequ
     """Refuse the call."""
     body = body or RejectRequest()
     result = msgspec.json.encode(body.result).decode() if "result" in body.model_fields_set else None
-    return _announce(service.decide(label(id), "rejected", caller.name, body.note, result))
+    return _announce(service.decide(service.whole_id(label(id)), "rejected", caller.name, body.note, result))
 
 
 @router.post("", dependencies=[AGENT])
@@ -121,7 +121,7 @@ async def ask(
                 break
             if not wakeup.closed:
                 await wakeup.wait(min(left, 1.0))
-            approval = await run_in_threadpool(service.get, question.id)
+            approval = await run_in_threadpool(service.ask, question)
         return approval
     finally:
         waiting.discard(wakeup)

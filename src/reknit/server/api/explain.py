@@ -1,7 +1,8 @@
 """Explanations, the chat, and the tools that it uses, for viewers."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Body, HTTPException, Query
@@ -76,21 +77,31 @@ async def ask_streaming(services: Running, asked: ChatQuestion) -> StreamingResp
     """Server-sent events, each a JSON object whose `type` is `text`, `tool`, `notice` or, last, `answer`."""
 
     async def events() -> AsyncIterator[bytes]:
-        queue = asyncio.Queue[ChatEvent | None]()
-        asking = asyncio.create_task(advisor_of(services).ask(asked.question, asked.turns, queue.put_nowait))
-        asking.add_done_callback(lambda _: queue.put_nowait(None))
-        try:
-            while event := await queue.get():
-                yield _sent(event)
-            yield _sent(ChatEvent(type="answer", answer=await asking))
-        finally:
-            asking.cancel()  # nobody is listening, so no more tokens are spent
+        async with aclosing(chat_events(services, asked)) as source:
+            async for event in source:
+                yield _EVENT.dump_json(event)
 
-    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+    return event_stream(events())
 
 
-def _sent(event: ChatEvent) -> bytes:
-    return b"data: " + _EVENT.dump_json(event) + b"\n\n"
+async def chat_events(services: Services, asked: ChatQuestion) -> AsyncGenerator[ChatEvent, None]:
+    """The events of the chat's answer, of which the answer itself is the last."""
+    queue = asyncio.Queue[ChatEvent | None]()
+    asking = asyncio.create_task(advisor_of(services).ask(asked.question, asked.turns, queue.put_nowait))
+    asking.add_done_callback(lambda _: queue.put_nowait(None))
+    try:
+        while event := await queue.get():
+            yield event
+        yield ChatEvent(type="answer", answer=await asking)
+    finally:
+        asking.cancel()  # nobody is listening, so no more tokens are spent
+
+
+def event_stream(documents: AsyncIterator[bytes]) -> StreamingResponse:
+    """JSON documents as server-sent events."""
+    events = (b"data: " + document + b"\n\n" async for document in documents)
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # or nginx would hold them until the end
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
 
 @router.get("/tools")

@@ -1,5 +1,6 @@
 """Incidents and runs, for viewers."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Final, Literal
 
 from fastapi import APIRouter, HTTPException, Query
@@ -7,11 +8,12 @@ from fastapi import APIRouter, HTTPException, Query
 from reknit.evidence.attributes import label
 from reknit.evidence.embedded.search import search_store
 from reknit.evidence.protocol import RunDetail
-from reknit.evidence.search import RunPage, RunQuery, search_among
+from reknit.evidence.search import ID_PATTERN, RunPage, RunQuery, search_among
 from reknit.protocol.records import RunSummary, Span
 from reknit.replies import IncidentReport
+from reknit.server import lost_runs
 from reknit.server.auth import VIEWER
-from reknit.server.services import Running
+from reknit.server.services import Running, Services
 from reknit.store.incidents import Incident
 from reknit.supervisor.incidents.report import markdown
 
@@ -54,15 +56,25 @@ def list_incident_spans(services: Running, id: str) -> list[Span]:
 @router.get("/runs")
 def list_runs(services: Running, limit: Limit = 100, service: str | None = None) -> list[RunSummary]:
     """Runs, the newest first."""
-    return services.evidence.runs(limit=limit, service=service)
+    return lost_runs.marked(services, services.evidence.runs(limit=limit, service=service))
 
 
 @router.get("/runs/{id}", responses=_MISSING)
 def get_run(services: Running, id: str) -> RunDetail:
-    """A run with its spans and logs, by its id or its trace's."""
-    if run := services.evidence.run(id) or services.evidence.run(id.lower()):
-        return run
+    """A run with its spans and logs, by its id or its trace's, or by their first eight characters or more."""
+    whole_id = _whole_id(services, id.lower())
+    if detail := services.evidence.run(id) or (whole_id != id and services.evidence.run(whole_id)):
+        return replace(detail, run=lost_runs.marked(services, [detail.run])[0])
     raise HTTPException(404, f"There is no run {label(id)!r}. `reknit runs` lists them.")
+
+
+def _whole_id(services: Services, start: str) -> str:
+    """The id of the one run that begins so, or else the text as it is."""
+    if not ID_PATTERN.fullmatch(start) or len(start) in (16, 32):
+        return start
+    runs = _search(services, RunQuery(text=start, limit=2)).runs
+    found = [run.id for run in runs if run.id.startswith(start) or run.trace_id.startswith(start)]
+    return found[0] if len(found) == 1 else start
 
 
 @router.get("/search")
@@ -75,11 +87,15 @@ def search_runs(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> RunPage:
     """Runs, the newest first."""
-    wanted = RunQuery(text=q.strip(), service=service, status=status, before=before, limit=limit)
+    found = _search(services, RunQuery(text=q.strip(), service=service, status=status, before=before, limit=limit))
+    return replace(found, runs=lost_runs.marked(services, found.runs))
+
+
+def _search(services: Services, wanted: RunQuery) -> RunPage:
     if services.evidence is services.embedded:
         with services.database.read() as connection:
             return search_store(connection, wanted)
-    latest = services.evidence.runs(limit=_LATEST, service=service)
+    latest = services.evidence.runs(limit=_LATEST, service=wanted.service)
     found = search_among(latest, wanted, complete=len(latest) < _LATEST)
     if wanted.text and not found.runs and (older := services.evidence.run(wanted.text.lower())):
         return search_among([older.run], wanted, complete=True)

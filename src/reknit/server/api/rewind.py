@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Final
 
+import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -160,8 +161,13 @@ def start_fork(service: Rewinding, caller: Operator, graph: str, body: ForkReque
         terms: dict[str, Any] = {"only_node": body.only_node, "allow": body.allow, "answers": body.answers}
         return rewind.fork(body.id, body.before, body.change, **terms)
 
+    asked = {"before": body.before, "change": body.change, "only_node": body.only_node, "answers": body.answers}
+    try:
+        msgspec.json.encode(asked)
+    except (ValueError, OverflowError, RecursionError):
+        raise HTTPException(422, "The fork holds text or nesting that cannot be stored.") from None
     with _refusals():
-        return service.start(graph, "fork", body.id, caller.name, fork)
+        return service.start(graph, "fork", body.id, caller.name, fork, **asked)
 
 
 @router.post("/graphs/{graph}/searches", status_code=202)

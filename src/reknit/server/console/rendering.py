@@ -9,7 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from reknit.measures.modes import is_absence
 from reknit.presentation import formats
+from reknit.presentation.approval_status import ANSWER_WORDS, approval_status
 from reknit.presentation.incident_status import STATES, incident_status
+from reknit.presentation.runs import run_cost, run_status, run_tone
 from reknit.presentation.trial_findings import findings
 from reknit.server.api import faults
 from reknit.server.api.approvals import approvals_of, list_approvals
@@ -25,7 +27,8 @@ templates: Final = Environment(
     lstrip_blocks=True,
 )
 templates.filters.update(formats.FILTERS, status=incident_status, findings=findings)
-templates.globals.update(STATES=STATES, is_absence=is_absence, submission_token=new_token)
+templates.filters.update(approval_status=approval_status, run_status=run_status, run_tone=run_tone, run_cost=run_cost)
+templates.globals.update(STATES=STATES, ANSWER_WORDS=ANSWER_WORDS, is_absence=is_absence, submission_token=new_token)
 
 
 def page(request: Request, template: str, **values: Any) -> HTMLResponse:
@@ -70,6 +73,7 @@ def render(request: Request, template: str, *, code: int = 200, **values: Any) -
     return HTMLResponse(text.encode(errors="replace"), code)
 
 
-def go_to(*path: str) -> RedirectResponse:
-    """A redirect to the page with these path segments."""
-    return RedirectResponse("/" + "/".join(quote(part, safe="") for part in path), 303)
+def go_to(*path: str, **query: str) -> RedirectResponse:
+    """A redirect to the page with these path segments and parameters."""
+    address = "/" + "/".join(quote(part, safe="") for part in path)
+    return RedirectResponse(f"{address}?{urlencode(query)}" if query else address, 303)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Final
 
 from reknit.common.figures import counted
-from reknit.evidence.attributes import REPEAT, amount, count
+from reknit.evidence.attributes import REPEAT, amount
 from reknit.evidence.protocol import RunDetail
+from reknit.evidence.totals import CallTotals
 from reknit.explain.tree import Tree, end
 from reknit.protocol import graph_names, names, plan_names
 from reknit.protocol.records import Span
@@ -26,8 +27,7 @@ class WaterfallRow:
     left: float  # both as percentages of the run's time
     width: float
     own: float  # seconds that no child covers
-    tokens: int | None  # None unless it is a model call that counts
-    cost: float | None
+    used: CallTotals | None  # None unless it is a model's or a judge's call that counts
     notes: tuple[tuple[str, str], ...]  # a tone, and its words
 
 
@@ -44,6 +44,9 @@ class Waterfall:
         """The row of a span."""
         found = span.attributes
         counts = span.kind == names.MODEL_CALL and REPEAT not in found and names.INPUT_TOKENS in found
+        used = CallTotals.of([span] if counts else [])
+        if names.JUDGE_INPUT_TOKENS in found:
+            used.add_judging(span)
         return WaterfallRow(
             span=span,
             depth=depth,
@@ -51,8 +54,7 @@ class Waterfall:
             left=min(100.0, 100 * (span.start - self.start) / self.seconds),
             width=min(100.0, 100 * span.duration / self.seconds),
             own=self.tree.own_time(span),
-            tokens=count(found[names.INPUT_TOKENS]) + count(found.get(names.OUTPUT_TOKENS)) if counts else None,
-            cost=amount(found.get(names.COST)) if counts else None,
+            used=used if used.calls else None,
             notes=tuple(_notes(span, self.logs[span.span_id])),
         )
 
@@ -64,6 +66,27 @@ def lay_out(detail: RunDetail) -> Waterfall:
     seconds = max(map(end, timed), default=start) - start
     logs = Counter(log.span_id for log in detail.logs)
     return Waterfall(start=start, seconds=max(seconds, 1e-6), tree=Tree(detail.spans), logs=logs)
+
+
+def failure_origin(detail: RunDetail, tree: Tree) -> Span | None:
+    """The span in which a failed or stopped run's error began."""
+    failed = [span for _, span in tree.outline if span.error]
+    if detail.run.status not in ("failed", "stopped") or not failed:
+        return None
+    surfaced = next((span for span in failed if span.closes_run), None) or max(failed, key=end)
+    origin = tree.error_chain(surfaced)[-1]
+    # A run may fail in its own code, in words of its own, after a call has failed.
+    calls = [span for span in failed if span.kind in (names.MODEL_CALL, names.TOOL_CALL)]
+    return max(calls, key=end) if origin.closes_run and calls else origin
+
+
+def judging(detail: RunDetail) -> CallTotals:
+    """What judges used on a run."""
+    used = CallTotals()
+    for span in detail.spans:
+        if names.JUDGE_MODEL in span.attributes:
+            used.add_judging(span)
+    return used
 
 
 def is_notable(span: Span) -> bool:
@@ -89,6 +112,10 @@ def _notes(span: Span, logs: int) -> Iterator[tuple[str, str]]:
         yield "plain", f"checkpoint {found.get(graph_names.STEP, '')}".strip()
     if span.kind == names.SCORE and (score := amount(found.get(names.SCORE_VALUE))) is not None:
         yield "plain", f"{score:g}"
+    if names.JUDGE_MODEL in found:
+        yield "plain", f"judge {found[names.JUDGE_MODEL]}"
+    if plan_names.APPROVAL_STATE in found:
+        yield "warn", str(found[plan_names.APPROVAL_STATE])
     if REPEAT in found:
         yield "plain", "counted elsewhere"
     if logs:

@@ -57,7 +57,9 @@ def decide(
     remark: dict[str, Any] = {"note": note.strip() or None}
     if answer == "approve":
         if result.strip():
-            raise HTTPException(422, "A result says that the write happened, and approving says that it did not.")
+            raise HTTPException(
+                422, "You gave a result, which says that the write happened. Clear it, or answer that it did."
+            )
         return go_to("approvals", approvals.approve(service, caller, id, approvals.NoteRequest(**remark)).id)
     if result.strip():
         remark["result"] = forms.value(result.strip())

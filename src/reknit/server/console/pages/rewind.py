@@ -6,14 +6,12 @@ from fastapi import Form, HTTPException, Request, Response
 
 from reknit.rewind.records import Timeline
 from reknit.server.api import rewind
-from reknit.server.console import forms
+from reknit.server.console import fork_form
 from reknit.server.console.access import Actor, Reader
 from reknit.server.console.rendering import go_to, page
 from reknit.server.console.routing import page_router
 
 router = page_router()
-
-Text = Annotated[str, Form()]
 
 
 @router.get("/rewind")
@@ -32,12 +30,15 @@ def show_graph(request: Request, _: Reader, service: rewind.Rewinding, graph: st
 
 
 @router.get("/rewind/timeline")
-def show_timeline(request: Request, _: Reader, service: rewind.Rewinding, id: rewind.Id, graph: str = "") -> Response:
-    """The page of a thread's steps."""
+def show_timeline(
+    request: Request, _: Reader, service: rewind.Rewinding, id: rewind.Id, graph: str = "", like: str = ""
+) -> Response:
+    """The page of a thread's steps. Its form begins as that of the fork which it is to be `like`."""
     summary, timeline = _find(service, graph, id.strip())
     failed = [step for step in timeline.steps if step.status == "error"]
     suggested = next(iter(failed or timeline.steps[-1:]), None)
-    return page(request, "timeline.html", graph=summary, timeline=timeline, suggested=suggested)
+    fields = fork_form.fields_of(rewind.get_job(service, like)) if like else {}
+    return page(request, "timeline.html", graph=summary, timeline=timeline, suggested=suggested, fields=fields)
 
 
 def _find(service: rewind.Rewinding, graph: str, id: str) -> tuple[rewind.GraphSummary, Timeline]:
@@ -56,24 +57,10 @@ def _find(service: rewind.Rewinding, graph: str, id: str) -> tuple[rewind.GraphS
 def start_fork(
     caller: Actor,
     service: rewind.Rewinding,
-    graph: Text,
-    id: Text,
-    before: Text,
-    model: Text = "",
-    prompts: Text = "",
-    knobs: Text = "",
-    state: Text = "",
-    only_node: Annotated[bool, Form()] = False,
+    form: Annotated[fork_form.ForkForm, Form()],
 ) -> Response:
     """Start the fork that the form describes."""
-    change = {
-        "model": model.strip() or None,
-        "prompts": forms.settings("Prompts", prompts),
-        "knobs": {name: forms.value(text) for name, text in forms.settings("Knobs", knobs).items()},
-        "state": {name: forms.value(text) for name, text in forms.settings("State", state).items()},
-    }
-    body = forms.checked(rewind.ForkRequest, {"id": id, "before": before, "change": change, "only_node": only_node})
-    return go_to("rewind", "jobs", rewind.start_fork(service, caller, graph, body).id)
+    return go_to("rewind", "jobs", rewind.start_fork(service, caller, form.graph, form.request()).id)
 
 
 @router.get("/rewind/jobs/{id}")

@@ -5,6 +5,7 @@ from typing import Annotated, Final, Literal
 
 from fastapi import HTTPException, Query, Request, Response
 
+from reknit.evidence.search import folded
 from reknit.protocol import graph_names, names
 from reknit.server.api import reports
 from reknit.server.console import waterfall
@@ -60,13 +61,16 @@ def show_run(
     """The page of one run, with its waterfall."""
     detail = reports.get_run(services, id)
     layout = waterfall.lay_out(detail)
+    failure = waterfall.failure_origin(detail, layout.tree)
+    span = span or (failure.span_id if failure else None)
     chosen = next((one for one in layout.tree.outline if span in (None, one[1].span_id)), None)
     if span and chosen is None:
         raise HTTPException(404, "This run has no span with that id.")
+    text = folded(q.strip())
     listed = [
         (depth, one)
         for depth, one in layout.tree.outline
-        if q.strip().lower() in f"{one.name} {one.message} {one.span_id}".lower()
+        if (not text or text in folded(f"{one.name} {one.message} {one.span_id}"))
         and (not only or waterfall.is_notable(one))
     ]
     if page_number is None:
@@ -79,6 +83,8 @@ def show_run(
         "run.html",
         run=detail.run,
         layout=layout,
+        failure=failure,
+        judging=waterfall.judging(detail),
         rows=[layout.row(*one) for one in listed[first : first + _ROWS_A_PAGE]],
         listed=len(listed),
         chosen=chosen and layout.row(*chosen),

@@ -1,9 +1,10 @@
-// The chat. Whatever a model writes goes into the page as text; only the ids that tools returned become links.
+// The chat. A draft goes into the page as text. The server makes the finished turn's HTML, and escapes all of it.
+
+import { localise } from "./times.js";
 
 const form = document.getElementById("ask");
-const { question } = form.elements;
+const { question, csrf, conversation } = form.elements;
 const send = form.querySelector("button");
-const earlier = [];
 
 const copyOf = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
 
@@ -17,26 +18,20 @@ function addTool(turn, { name, arguments: given, failed }) {
   item.textContent = `${name}${given === "{}" ? "" : ` ${given.slice(0, 120)}`}${failed ? " (failed)" : ""}`;
 }
 
-// In a new tab, since the conversation lives only in this one.
-function linked(text, cited) {
-  return text.split(/\b([0-9a-f]{6,})\b/i).map((part, index) => {
-    const id = index % 2 && cited.find((one) => one.startsWith(part.toLowerCase()));
-    return id ? Object.assign(document.createElement("a"), { href: `/open/${encodeURIComponent(id)}`, textContent: part, target: "_blank" }) : part;
-  });
+function showDraft(turn, { type, text, tool }) {
+  const body = turn.querySelector(".answer");
+  if (type === "text") body.append(text);
+  else body.replaceChildren(); // a tool or a notice voids what came before
+  if (type === "tool") addTool(turn, tool);
+  if (type === "notice") addNotice(turn, text);
 }
 
-function show(turn, { type, text, tool, answer }) {
-  const body = turn.querySelector(".answer");
-  if (type === "text") return body.append(text);
-  body.replaceChildren(); // what came before was a draft
-  if (type === "tool") return addTool(turn, tool);
-  if (type === "notice") return addNotice(turn, text);
-  for (const list of turn.querySelectorAll(".tools, .notices")) list.replaceChildren();
-  for (const used of answer.tools) addTool(turn, used);
-  for (const notice of answer.notices) addNotice(turn, notice);
-  if (answer.unverified.length) addNotice(turn, `No tool returned these, so check them: ${answer.unverified.join(", ")}`);
-  body.append(...linked(answer.text, answer.cited));
-  if (answer.model) turn.querySelector(".footnote").textContent = `${answer.model} · ${answer.tokens.toLocaleString()} tokens`;
+function showAnswer(draft, { html, address }) {
+  const turn = new DOMParser().parseFromString(html, "text/html").querySelector(".turn");
+  localise(turn);
+  draft.replaceWith(turn);
+  turn.scrollIntoView({ block: "start" });
+  if (address) history.replaceState(null, "", address);
 }
 
 async function* events(reply) {
@@ -50,13 +45,13 @@ async function* events(reply) {
 }
 
 async function ask(turn, asked) {
-  const body = new URLSearchParams({ csrf: form.elements.csrf.value, question: asked, history: JSON.stringify(earlier.slice(-10)) });
+  const body = new URLSearchParams({ csrf: csrf.value, conversation: conversation.value, question: asked });
   const reply = await fetch(form.action, { method: "POST", body });
   if (reply.redirected || !reply.ok) throw new Error("it refused the question; reload the page");
   for await (const event of events(reply)) {
-    show(turn, event);
-    form.scrollIntoView({ block: "nearest" });
-    if (event.type === "answer") return earlier.push({ question: asked, answer: event.answer.text.slice(0, 20_000) });
+    if (event.type === "answer") return showAnswer(turn, event);
+    showDraft(turn, event);
+    turn.scrollIntoView({ block: "start" });
   }
   throw new Error("the answer was cut short");
 }
@@ -67,11 +62,18 @@ form.addEventListener("submit", async (event) => {
   if (!asked || send.disabled) return;
   const turn = document.getElementById("turns").appendChild(copyOf("turn"));
   turn.querySelector(".question").textContent = asked;
-  document.getElementById("starters").hidden = send.disabled = true;
+  document.getElementById("starters").hidden = true;
+  document.getElementById("new").hidden = false;
+  send.disabled = true;
   question.value = "";
   question.focus();
-  await ask(turn, asked).catch((error) => addNotice(turn, `The supervisor gave no answer: ${error.message}.`));
-  turn.ariaBusy = send.disabled = false;
+  turn.scrollIntoView({ block: "start" });
+  await ask(turn, asked).catch((error) => {
+    addNotice(turn, `The supervisor gave no answer: ${error.message}.`);
+    turn.ariaBusy = false;
+    question.value ||= asked; // so that it can be sent again
+  });
+  send.disabled = false;
 });
 
 question.addEventListener("keydown", (event) => {
@@ -85,3 +87,5 @@ document.getElementById("starters").addEventListener("click", (event) => {
   question.value = event.target.textContent;
   form.requestSubmit();
 });
+
+document.querySelector(".turn:last-child")?.scrollIntoView({ block: "start" });

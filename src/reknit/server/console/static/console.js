@@ -1,15 +1,11 @@
-// Live updates, local times, the theme, the keyboard, and signing in by a link.
+// Live updates, forms, the theme, the keyboard, and signing in by a link.
 
 import { morph } from "./morph.js";
+import { localise } from "./times.js";
 
 const EVERY = 2000;
 const UPDATE_TIMEOUT = 10_000;
 const STEER_TIMEOUT = 30_000;
-const CLOCK = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
-const FORMS = {
-  clock: new Intl.DateTimeFormat(undefined, CLOCK),
-  moment: new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short", ...CLOCK }),
-};
 const STATES = { live: "Live", paused: "Paused", lost: "Not updating" };
 
 let paused = false;
@@ -17,13 +13,6 @@ let lost = false; // the supervisor did not answer the last request
 let latest = 0; // an answer to an earlier request is dropped
 let steering = 0; // requests that a person made, which an update must not overtake
 let leaving = false; // a form has been sent, and a second click must send the very same one
-
-function localise(root) {
-  for (const time of root.querySelectorAll("time[data-form]")) {
-    time.textContent = FORMS[time.dataset.form].format(new Date(time.dateTime));
-    time.title = time.dateTime;
-  }
-}
 
 function showState() {
   const button = document.getElementById("live");
