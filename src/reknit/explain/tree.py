@@ -47,9 +47,10 @@ class Tree:
         self._before: defaultdict[str | None, list[Span]] = defaultdict(list)  # by the grandparent that waited
         for span in self.spans:
             parent = self.parent[span.span_id]
-            if parent is not None and span.start < parent.start and end(span) <= parent.start + _JITTER:
-                grandparent = self.parent[parent.span_id]
-                self._before[grandparent.span_id if grandparent else None].append(span)
+            if parent is None or span.start >= parent.start or end(span) > parent.start + _JITTER:
+                continue
+            if grandparent := self.parent[parent.span_id]:
+                self._before[grandparent.span_id].append(span)
 
     def under(self, span: Span | None) -> Sequence[Span]:
         """A span's children, by start."""

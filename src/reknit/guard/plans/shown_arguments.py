@@ -48,7 +48,8 @@ def _opened(value: Any, depth: int) -> Any:
         return {key: _member(str(key), item, deeper) for key, item in value.items()}
     if is_collection:
         return [_opened(item, deeper) for item in value]
-    if type(value).__repr__ is not object.__repr__ or depth >= _DEEPEST:
+    has_own_repr = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
+    if has_own_repr or depth >= _DEEPEST:
         return value
     public = {name: _member(name, item, depth + 1) for name, item in _attributes(value).items() if name[:1] != "_"}
     return {f"<{type(value).__name__}>": public} if public else value

@@ -42,8 +42,8 @@ def page(request: Request, template: str, **values: Any) -> HTMLResponse:
         "approvals": len(list_approvals(approvals_of(services), "pending", 100)),
     }
     sent = _refused_submission(request)
-    shared = {"waiting": waiting, "now": services.supervisor.clock(), "mistake": sent.problem, "typed": sent.typed}
-    return render(request, template, **shared, **values)
+    now = services.supervisor.clock()
+    return render(request, template, waiting=waiting, now=now, mistake=sent.problem, typed=sent.typed, **values)
 
 
 def _refused_submission(request: Request) -> Submission:
