@@ -73,12 +73,14 @@ def _grouped(
     def count(name: str, narrowing: Filter) -> Json:
         return query(name, both(where, narrowing), SPANS, by=[key], limit=PAGE)
 
-    totals, unpriced, estimated = client.scalars(
+    totals, unpriced = client.scalars(
         *window,
         query("A", where, cost, *sums, by=[key], order=order(cost, direction="desc"), limit=min(limit, PAGE)),
         count("B", compiled(all_of(Not(Test(calls.cost, "exists")), used))),
-        count("C", compiled(Test(names.ESTIMATED, "=", True))),
     )
+    estimated = []
+    if totals and calls is _AGENTS:
+        (estimated,) = client.scalars(*window, count("A", compiled(Test(names.ESTIMATED, "=", True))))
     with client.reading():
         unpriced_by_name = {row[0]: row[1] for row in unpriced}
         estimated_by_name = {row[0]: row[1] for row in estimated}
