@@ -1,6 +1,8 @@
 """Sessions and runs, from headers or from the conversation."""
 
+import asyncio
 import json
+from contextlib import suppress
 from itertools import islice
 from time import time_ns
 
@@ -14,11 +16,13 @@ import reknit
 from reknit.gateway.conversations import WaitingList
 from reknit.gateway.runs import QUIET_SECONDS
 from reknit.protocol import names, signs
+from reknit.protocol.records import Scope
 from testkit.gateway.replay import recorded_conversations, replay
 from testkit.helpers import eventually
 from tests.gateway import agents
 from tests.gateway.agents import CHAT, hello, openai_client
 from tests.guard.fakes import Supervisor, lease
+from tests.providers.drivers import gemini_client
 
 TOOLS = [{"type": "function", "function": {"name": "search"}}]
 
@@ -182,6 +186,75 @@ def test_with_the_guard_in_the_agent_too_a_call_is_counted_and_cured_once(start,
     assert len(supervisor.spans(names.MODEL_CALL)) == 4
     assert not gateway.spans and not gateway.guard.starts and not gateway.guard.runs_started
     assert "reknit" not in str(gateway.provider.received[0].headers).lower()
+
+
+@pytest.fixture
+def beside_a_guard(start, monkeypatch, tmp_path):
+    """Starts a gateway that reports, on this machine, to the same supervisor as a guard will."""
+    supervisor = Supervisor()
+    monkeypatch.setenv("REKNIT_HOME", str(tmp_path))
+    monkeypatch.setenv("REKNIT_URL", supervisor.url)
+    monkeypatch.setenv("REKNIT_AGENT_TOKEN", agents.TOKEN)
+
+    def connect(guard, service, environment):
+        guard.scope = Scope(service)
+
+    yield lambda **settings: start({"connect": connect}, **settings)
+    supervisor.close()
+
+
+def calls_until_stopped(gateway):
+    client = openai_client(gateway)
+    for made in range(20):
+        try:
+            client.chat.completions.create(**hello())
+        except (reknit.BudgetExceeded, openai.APIStatusError):
+            return made
+    return None
+
+
+@pytest.mark.parametrize(("own", "gateways"), [(6, 6), (6, 9), (9, 6)])
+def test_a_day_with_a_budget_in_both_is_charged_once_and_the_lower_holds(beside_a_guard, own, gateways):
+    gateway = beside_a_guard(daily_budget={"steps": gateways, "usd": 100})
+    with reknit.Guard("support", daily_budget=reknit.Budget(steps=own)) as guard:
+        with suppress(reknit.BudgetExceeded), guard.run("answer"):
+            made = calls_until_stopped(gateway)
+        assert made == 6
+        spent = guard._own.daily_tally()
+        assert spent.report()[0].totals["usd"] == pytest.approx(spent.usd) != 0
+
+
+@pytest.mark.parametrize(("service", "daily"), [("support", None), ("billing", reknit.Budget(steps=9))])
+def test_the_gateway_charges_a_day_that_the_guard_does_not(beside_a_guard, service, daily):
+    gateway = beside_a_guard(daily_budget={"steps": 3})
+    with reknit.Guard(service, daily_budget=daily) as guard, guard.run("answer"):
+        assert calls_until_stopped(gateway) == 3
+    assert gateway.guard.daily_tally().report()[0].totals["steps"] == 3
+
+
+def test_a_session_with_a_budget_in_both_is_reported_once_and_the_gateways_holds(beside_a_guard):
+    gateway = beside_a_guard(session_budget={"steps": 3})
+    with reknit.Guard("support", session_budget=reknit.Budget(steps=9)) as guard:
+        for expected in (3, 0):
+            with guard.run("answer", session="ada"):
+                assert calls_until_stopped(gateway) == expected
+    assert not gateway.guard.sessions.shared
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_guarded_call_of_geminis_client_is_not_reported_again(start, beside_a_guard, awaited):
+    gateway = start()
+    client = gemini_client(f"{gateway.url}/support/own")
+    client._api_client._http_options.headers["Reknit-Token"] = agents.TOKEN
+    request = {"model": "gemini-2.5-flash", "contents": "Hi"}
+
+    async def ask():
+        async with client.aio as awaiting:
+            return await awaiting.models.generate_content(**request)
+
+    with reknit.Guard("support") as guard, guard.run("answer"):
+        assert (asyncio.run(ask()) if awaited else client.models.generate_content(**request)).candidates
+    assert not gateway.ended(names.MODEL_CALL)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 4), max_size=3))))

@@ -1,7 +1,7 @@
 """The protocol that every wire format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
@@ -21,7 +21,7 @@ TEXT_COMPLETION: Final = "text_completion"
 EMBEDDING: Final = "embeddings"
 
 _MOST_PARTS: Final = 5_000_000
-_MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
+MEDIA_TOKENS: Final = 1500  # a picture is billed by its pixels, not by the length of its encoding
 _TOOLS_KEYS: Final = ("tools", "toolConfig")
 _MOST_TOOL_SETS: Final = 1024
 
@@ -110,6 +110,10 @@ class WireFormat(ABC):
         """How many answers the request asks for."""
         return 1
 
+    def answer_media(self, body: Body) -> Collection[str]:
+        """The kinds of output that the request asks for, in lower case, such as "audio" and "image"."""
+        return ()
+
     def cap_names(self, request: WireRequest) -> tuple[str, ...]:
         """The settings that can cap this request's output, the likeliest to be accepted first."""
         return ()
@@ -132,6 +136,14 @@ class WireFormat(ABC):
     def is_media(self, part: dict[str, Any]) -> bool:
         """Whether an object is a picture, a sound or a file, rather than text."""
 
+    def audio_tokens_in(self, part: dict[str, Any]) -> int:
+        """The estimated tokens of a part that is a sound; 0 for any other."""
+        return 0
+
+    def audio_tokens(self, body: Body) -> int:
+        """How many of the prompt's estimated tokens are sound."""
+        return 0
+
     def tokens_in(self, value: Any) -> int:
         """The tokens in any part of a body or an answer. An estimate, as tokenizers are large and differ by model."""
         # A long conversation has thousands of parts, so there is no call for each.
@@ -143,7 +155,7 @@ class WireFormat(ABC):
                 continue
             if isinstance(part, dict):
                 if self.is_media(part):
-                    tokens += _MEDIA_TOKENS
+                    tokens += self.audio_tokens_in(part) or MEDIA_TOKENS
                 else:
                     tokens += len(part)
                     parts += part.values()

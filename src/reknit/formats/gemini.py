@@ -1,13 +1,14 @@
 """Google's generateContent, on the Gemini API and on Vertex AI."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Final
 from urllib.parse import quote, unquote
 
 from reknit.formats.answers import Answer
-from reknit.formats.base import Body, Speaker, WireFormat, WireRequest, WireResponse
+from reknit.formats.audio import seconds_of
+from reknit.formats.base import MEDIA_TOKENS, Body, Speaker, WireFormat, WireRequest, WireResponse
 from reknit.formats.members import members_of
 from reknit.formats.protojson import items, member, snake_case, with_member, without_members
 from reknit.formats.registry import register
@@ -17,6 +18,7 @@ from reknit.formats.structured import edited_as_text
 from reknit.formats.usage import Usage, count
 from reknit.protocol import signs
 
+_AUDIO_TOKENS_A_SECOND: Final = 32
 _MEDIA: Final = frozenset({"inlineData", "inline_data", "fileData", "file_data"})
 _HOSTED_TOOLS: Final = (
     "googleSearch",
@@ -93,6 +95,24 @@ class GeminiFormat(WireFormat):
     def is_media(self, part: dict[str, Any]) -> bool:
         """Whether the part holds inline data or names a file."""
         return not _MEDIA.isdisjoint(part)
+
+    def audio_tokens_in(self, part: dict[str, Any]) -> int:
+        """By the length of inline audio. That of a file is not known."""
+        if _MEDIA.isdisjoint(part):
+            return 0
+        media = member(part, "inlineData") or member(part, "fileData")
+        if not str(member(media, "mimeType")).startswith("audio/"):
+            return 0
+        return _AUDIO_TOKENS_A_SECOND * seconds_of(member(media, "data")) or MEDIA_TOKENS
+
+    def audio_tokens(self, body: Body) -> int:
+        """Those of each part of each content."""
+        return sum(self.audio_tokens_in(part) for content in self.messages(body) for part in _parts(content))
+
+    def answer_media(self, body: Body) -> Collection[str]:
+        """The `responseModalities`."""
+        kinds = member(member(body, "generationConfig"), "responseModalities") or ()
+        return [str(getattr(kind, "value", kind)).lower() for kind in kinds]
 
     def history(self, body: Body) -> Any:
         """The body's `contents`."""

@@ -1,5 +1,6 @@
 """What a model call costs. An unknown price is None, never zero."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -81,16 +82,28 @@ class Price:
         )
         return sum(tokens * (rate - text_rate) for tokens, rate, text_rate in kinds if rate is not None)
 
-    def rates(self, prompt: int, cached_for: CacheLife | None) -> tuple[float, float]:
-        """The most dollars for one token of a prompt of this size, and for one token of its answer."""
+    def rates(
+        self, prompt: int, cached_for: CacheLife | None, audio: int = 0, media: Collection[str] = ()
+    ) -> tuple[float, float]:
+        """The most dollars for one token of a prompt of this size, and for one token of its answer.
+
+        `audio` is how many of the prompt's tokens are sound, and `media` the kinds of output that are asked for.
+        """
         for start, price in self.tiers:
             if prompt > start:
-                return price.rates(prompt, cached_for)
+                return price.rates(prompt, cached_for, audio, media)
         input = self.input
         if cached_for is not None:
             hour = self.cache_write_1h if cached_for == "hour" else None
             input = max(input, self.cache_write or 0.0, hour or 0.0)
-        return input / 1e6, self.output / 1e6
+        if audio and self.input_audio is not None:
+            input += max(self.input_audio - input, 0.0) * min(audio / prompt, 1.0)
+        output = self.output
+        if "audio" in media:
+            output = max(output, self.output_audio or 0.0)
+        if "image" in media:
+            output = max(output, self.output_image or 0.0)
+        return input / 1e6, output / 1e6
 
 
 @lru_cache(maxsize=1024)

@@ -2,13 +2,14 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Final
 from urllib.parse import quote, unquote
 
 import msgspec
 
 from reknit.formats.answers import Answer
+from reknit.formats.audio import seconds_of
 from reknit.formats.base import Body, Speaker, WireFormat, WireRequest, WireResponse
 from reknit.formats.members import members_of, plain, without
 from reknit.formats.streams import ServerSentEvents, StreamReader
@@ -43,6 +44,7 @@ _SETTINGS: Final = frozenset(
     }
 )
 _NOT_DEFINING: Final = frozenset({"authorization", "headers", "cache_control"})  # members of a tool
+_AUDIO_TOKENS_A_SECOND: Final = 10  # OpenAI's
 _SYSTEM_ROLES: Final = ("system", "developer")
 _THOUGHTS: Final = ("thinking", "redacted_thinking", "reasoning")
 
@@ -82,6 +84,19 @@ class RoleContentFormat(WireFormat):
         """Whether the part's type is one of `media_types`."""
         kind = part.get("type")
         return isinstance(kind, str) and kind in self.media_types
+
+    def audio_tokens_in(self, part: dict[str, Any]) -> int:
+        """By the length of the part's `input_audio`."""
+        return _AUDIO_TOKENS_A_SECOND * seconds_of(members_of(part.get("input_audio")).get("data"))
+
+    def audio_tokens(self, body: Body) -> int:
+        """Those of each part of each message."""
+        contents = [content for one in self.messages(body) if isinstance(content := one.get("content"), list | tuple)]
+        return sum(self.audio_tokens_in(part) for content in contents for part in content if isinstance(part, dict))
+
+    def answer_media(self, body: Body) -> Collection[str]:
+        """The body's `modalities`."""
+        return body.get("modalities") or ()
 
     def history(self, body: Body) -> Any:
         """The member that `history_key` names."""

@@ -8,7 +8,14 @@ import msgspec
 from opentelemetry import trace
 
 from reknit.guard.telemetry.spans import text
-from reknit.protocol.gateway import GUARDED_HEADER, RUN_HEADER, RUN_NAME_HEADER, SESSION_HEADER
+from reknit.protocol.gateway import (
+    DAY_CHARGED_HEADER,
+    GUARDED_HEADER,
+    RUN_HEADER,
+    RUN_NAME_HEADER,
+    SESSION_CHARGED_HEADER,
+    SESSION_HEADER,
+)
 
 # Ours, Claude Code's, Codex's in its spellings, and OpenCode's.
 _SESSION_HEADERS: Final = (
@@ -30,6 +37,8 @@ class Identity(NamedTuple):
     retries: int | None = None  # how often the client has sent it before, if the client counts
     is_run_a_trace: bool = False
     is_guarded: bool = False  # by the guard in the agent
+    day_charged: str | None = None  # the `scope_name` whose day that guard charges the call to
+    session_charged: str | None = None  # the same for the session
 
 
 class _CodexTurn(msgspec.Struct):
@@ -53,6 +62,8 @@ def read_identity(headers: Mapping[str, str]) -> Identity:
         retries=int(retries) if retries.isdecimal() and len(retries) < 3 else None,
         is_run_a_trace=not run,
         is_guarded=GUARDED_HEADER in headers,
+        day_charged=headers.get(DAY_CHARGED_HEADER),
+        session_charged=headers.get(SESSION_CHARGED_HEADER),
     )
 
 

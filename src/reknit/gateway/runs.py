@@ -22,6 +22,7 @@ from reknit.guard.limits.budgets import Limit
 from reknit.guard.runs import Frame
 from reknit.guard.state import GuardState
 from reknit.protocol import names
+from reknit.protocol.gateway import scope_name
 
 CLIENT_RUN: Final = "reknit.gateway.client_run"  # on a run's span: the id that its client gave it
 MOST_CONVERSATIONS: Final = 50_000
@@ -193,13 +194,17 @@ class RunTracker:
     def _frame_of(self, run: FollowedRun, identity: Identity) -> Frame:
         if run.block is not None and run.block.frame is not None:
             return run.block.frame
-        run.block = Block(identity.run_name, run.session, guard=self._guard)
+        is_session_charged = self._is_own(identity.session_charged)
+        run.block = Block(identity.run_name, None if is_session_charged else run.session, guard=self._guard)
         if identity.is_guarded:  # only the gateway's own limits are left to apply
             run.block.leases = ()
             run.block.attributes = {names.REPORTED_ELSEWHERE: True}
         frame = run.block.open_detached(identity.parent)
         if identity.run is not None:
             frame.span.attributes[CLIENT_RUN] = identity.run
+        if is_session_charged:
+            self._limit_session_unshared(frame, run.session)
+        frame.run.is_day_charged = self._is_own(identity.day_charged)
         frame.run.withdraws_tools = True
         frame.run.stop = run.stop
         for limit in (run.first_limit, self._shared):
@@ -207,6 +212,20 @@ class RunTracker:
                 frame.tallies += (limit.tally,)
                 frame.limits += (replace(limit),)
         return frame
+
+    def _is_own(self, scope: str | None) -> bool:
+        return scope is not None and self._guard.scope is not None and scope == scope_name(*self._guard.scope)
+
+    def _limit_session_unshared(self, frame: Frame, session: str | None) -> None:
+        """The agent's guard tells the supervisor what the session spends, so this count stays in the gateway."""
+        budget = self._guard.settings.session_budget
+        if budget is None or session is None:
+            return
+        tally = self._guard.sessions.tally(f"guarded\n{session}")  # no header holds a line break
+        tally.runs += 1
+        frame.run.session_tally = tally
+        frame.tallies += (tally,)
+        frame.limits += (Limit(budget, tally, "the session", frame.run.began),)
 
     def _leave(self, run: FollowedRun, wait: float) -> None:
         run.calls_under_way -= 1

@@ -17,7 +17,7 @@ from reknit.guard.telemetry.spans import ATTEMPT, LiveSpan
 from reknit.protocol import names, signs
 
 if TYPE_CHECKING:
-    from reknit.guard.limits.daily import DailyTally
+    from reknit.guard.limits.daily import DailyTally, DayView
 
 
 class Call:
@@ -28,7 +28,7 @@ class Call:
     asks_for_label = False  # it is a model call with a cap of a few tokens
     reservation: Reservation | None = None
     costs_money = False
-    today: "DailyTally | None" = None  # if a daily budget binds the call
+    today: "DailyTally | DayView | None" = None  # if a daily budget binds the call
     _identity: object = None
 
     def __init__(self, guard: GuardState, name: str, attributes: dict[str, Any], frame: Frame | None = None) -> None:
@@ -80,7 +80,8 @@ class Call:
         limits = self.frame.limits
         daily = self.guard.settings.daily_budget
         if daily is not None and (self.costs_money or daily.steps is not None):
-            self.today = self.guard.daily_tally()
+            today = self.guard.daily_tally()
+            self.today = today.view if run.is_day_charged else today
             limits += (Limit(daily, self.today, "the service, for today,", run.began),)
         for lease in run.cures():
             try:

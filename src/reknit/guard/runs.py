@@ -45,6 +45,7 @@ class RunState:
     has_uncounted_call = False  # one that brought no answer, and may have been billed
     has_limits = False  # a budget, a plan or a key
     withdraws_tools = False  # a proxy cannot keep a tool from running, so it must not offer it
+    is_day_charged = False  # in a gateway: the agent's own guard charges its calls to the daily budget
     stop: ReknitError | None = None
     failure: str | None = None
     note: str | None = None  # for the model, with its next call

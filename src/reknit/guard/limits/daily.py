@@ -39,6 +39,7 @@ class DailyTally(Tally):
         self._process = os.getpid()
         self._saved = self.totals()
         self._record: DayRecord | None = None  # while it is being edited
+        self.view = DayView(self)
 
     @contextmanager
     def synced(self) -> Iterator[DayRecord]:
@@ -123,6 +124,28 @@ class DailyTally(Tally):
             hold = ProcessHold(self.held_usd, self.held_tokens, len(reservations), can_settle, now + _HOLD_SECONDS)
             record.holds[self._id] = hold
         return totals
+
+
+class DayView(Tally):
+    """The day, for a gateway's calls that the agent's guard charges to it. What is charged here goes no further."""
+
+    def __init__(self, day: DailyTally) -> None:
+        self._day = day
+
+    @contextmanager
+    def synced(self) -> Iterator[None]:
+        """Bring it up to date."""
+        own = self.totals()
+        with self._day.synced():
+            used = {kind: self._day.used(kind) - own[kind] for kind in _KINDS}
+        used["steps"] -= 1  # that guard has taken this call's
+        self.elsewhere = used
+        yield
+
+    def save(self) -> None:
+        """Read what the day has used."""
+        with self.synced():
+            pass
 
 
 def _for_day(record: DayRecord, now: float) -> DayRecord:

@@ -4,6 +4,7 @@ from math import ceil, inf
 from typing import Final
 
 from reknit.formats import Usage
+from reknit.formats.prices import Price
 from reknit.guard.limits.budgets import UNCAPPED_OUTPUT, AnswerSize, Need
 from reknit.guard.model_calls.memory import ModelFacts
 from reknit.guard.model_calls.request import OutgoingRequest
@@ -22,11 +23,12 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
     format = request.format
     body = request.wire.body
     facts = request.facts()
-    prompt = ceil(request.prompt_tokens() * max(_MARGIN, request.density()))
+    margin = max(_MARGIN, request.density())
+    prompt = ceil(request.prompt_tokens() * margin)
     if format.held_by_provider(body):
         prompt += (run.largest_prompt or 0) + run.tally.longest_answer  # the history, as far as this run has seen it
     price = request.price(request.model, facts.answered_by, format.billing_tier(body) or facts.tier)
-    input_rate, output_rate = price.rates(prompt, format.cache_life(body)) if price else (0.0, 0.0)
+    input_rate, output_rate = _rates(request, price, prompt, margin) if price else (0.0, 0.0)
 
     cap = format.output_cap(body) if format.writes_text else 1
     answer = None
@@ -56,6 +58,15 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
         overruns=overruns,
         price_is_guess=bounded and _may_be_another_model(request, facts),
     )
+
+
+def _rates(request: OutgoingRequest, price: Price, prompt: int, margin: float) -> tuple[float, float]:
+    """Most models have no price for sound or pictures, and their requests are not searched for any."""
+    format = request.format
+    body = request.wire.body
+    audio = ceil(format.audio_tokens(body) * margin) if price.input_audio else 0
+    media = format.answer_media(body) if price.output_audio or price.output_image else ()
+    return price.rates(prompt, format.cache_life(body), audio, media)
 
 
 def _may_be_another_model(request: OutgoingRequest, facts: ModelFacts) -> bool:

@@ -1,37 +1,48 @@
 """Tell Reknit's gateway that this process's guard has a call, so that it is counted and cured once."""
 
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, Final
+from typing import Final
 from urllib.parse import quote
 
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.options import supervisor_url
 from reknit.protocol.gateway import (
+    DAY_CHARGED_HEADER,
     GUARDED_HEADER,
     KEY_HEADERS,
     PRIVATE_PREFIX,
     RUN_HEADER,
+    SESSION_CHARGED_HEADER,
     SESSION_HEADER,
     TOKEN_HEADER,
+    scope_name,
 )
 from reknit.protocol.tokens import find_token
 
 _PLACES: Final = frozenset(name.lower().encode() for name in (TOKEN_HEADER, *KEY_HEADERS))
 
 
-def mark_for_gateway(request: Any, call: ModelCall) -> None:
-    """Add the headers to an httpx request that carries Reknit's token. One for a provider has none, and is left."""
-    if call.guard.scope is None:  # it reports to nobody, so the gateway must
-        return
-    if _has_token(request.headers) or f"/{PRIVATE_PREFIX}" in call.request.endpoint.url:
-        request.headers[GUARDED_HEADER] = "1"
-        request.headers.setdefault(RUN_HEADER, call.run.id)
-        if call.run.session is not None:
-            request.headers.setdefault(SESSION_HEADER, quote(call.run.session, safe=":@/+="))
+def gateway_headers(headers: Iterable[tuple[bytes, bytes]], call: ModelCall) -> dict[str, str]:
+    """The headers to add to a request that carries Reknit's token. One for a provider has none, and gets none."""
+    scope = call.guard.scope
+    if scope is None:  # it reports to nobody, so the gateway must
+        return {}
+    if not (_has_token(headers) or f"/{PRIVATE_PREFIX}" in call.request.endpoint.url):
+        return {}
+    run = call.run
+    added = {GUARDED_HEADER: "1", RUN_HEADER: run.id}
+    if run.session is not None:
+        added[SESSION_HEADER] = quote(run.session, safe=":@/+=")
+    if call.today is not None:
+        added[DAY_CHARGED_HEADER] = scope_name(*scope)
+    if run.session_tally is not None and run.session_tally.budgeted:
+        added[SESSION_CHARGED_HEADER] = scope_name(*scope)
+    return added
 
 
-def _has_token(headers: Any) -> bool:
-    for name, value in headers.raw:  # noqa: SIM110 - a generator takes twice as long
+def _has_token(headers: Iterable[tuple[bytes, bytes]]) -> bool:
+    for name, value in headers:  # noqa: SIM110 - a generator takes twice as long
         if name.lower() in _PLACES and _is_token(name, value):
             return True
     return False

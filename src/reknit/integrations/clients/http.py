@@ -16,7 +16,7 @@ from reknit.guard.model_calls.unseen import is_model_route, note_unseen_call
 from reknit.guard.plans.sent_requests import SentRequests
 from reknit.guard.plans.sent_requests import under_way as write_under_way
 from reknit.integrations.clients import CLIENTS
-from reknit.integrations.clients.gateways import mark_for_gateway
+from reknit.integrations.clients.gateways import gateway_headers
 from reknit.integrations.clients.sending import sending
 
 Request = tuple[Any, Any, Any]  # the method, the address or the path, and the body
@@ -126,8 +126,8 @@ def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[st
     """Whether the request is a model call that nothing has counted. Raises a ReknitError if it is refused."""
     under_way = sending.get()
     if under_way is not None:
-        if under_way[1] is not None and read is _httpx_request:
-            _mark(args[0] if args else kwargs.get("request"), under_way[1])
+        if under_way[1] is not None and not under_way[1].ended:
+            _mark(read, args, kwargs, under_way[1])
         return False
     guard = active_guard()
     if not (guard.on and CLIENTS["http"].enabled) or threading.current_thread().name.startswith(THREAD_PREFIX):
@@ -151,9 +151,16 @@ def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[st
     return True
 
 
-def _mark(request: Any, call: ModelCall) -> None:
+def _mark(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str, Any], call: ModelCall) -> None:
+    """Tell a gateway that the guard has the call. A header that the caller has set stays."""
     try:
-        mark_for_gateway(request, call)
+        if read is _httpx_request:
+            headers = (args[0] if args else kwargs["request"]).headers
+            for name, value in gateway_headers(headers.raw, call).items():
+                headers.setdefault(name, value)
+        elif read is _aiohttp_request and isinstance(given := kwargs.get("headers"), dict):
+            pairs = [(str(name).encode(), str(value).encode(errors="replace")) for name, value in given.items()]
+            kwargs["headers"] = gateway_headers(pairs, call) | given
     except Exception as error:
         call.guard.fault("marking a request for the gateway", error)
 
