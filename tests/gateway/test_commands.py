@@ -172,6 +172,24 @@ def test_exec_keeps_two_addresses_of_one_library_apart(gateway, monkeypatch, tmp
     assert keys == [["OPENAI_BASE_URL"], ["OPENAI_API_BASE"]]
 
 
+def test_exec_sends_no_key_of_openais_to_an_address_that_it_only_inferred(gateway, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_BASE_URL", gateway.provider.url)
+    monkeypatch.delenv("OPENAI_API_BASE", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-proj-for-the-proxy")
+    script = (
+        "import os, urllib.request as web\n"
+        "for key in 'local', 'sk-proj-for-the-proxy', 'sk-proj-for-openai':\n"
+        "    address = os.environ['OPENAI_API_BASE'] + '/models'\n"
+        "    try: web.urlopen(web.Request(address, None, {'Authorization': 'Bearer ' + key}))\n"
+        "    except web.HTTPError as error: print(error.read())"
+    )
+    ended = subprocess.run([*REKNIT, "exec", "--", sys.executable, "-c", script], **PIPES)
+    keys = [sent.headers["Authorization"] for sent in gateway.provider.received]
+    assert keys == ["Bearer local", "Bearer sk-proj-for-the-proxy"]
+    assert "set OPENAI_API_BASE" in ended.stdout
+
+
 def test_exec_passes_on_the_status_with_no_input_and_no_reader(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

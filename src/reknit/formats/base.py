@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
-from reknit.formats import faults, overflow
+from reknit.formats import faults, overflow, segments
 from reknit.formats.answers import Answer
 from reknit.formats.members import plain
 from reknit.formats.streams import StreamReader
@@ -171,12 +171,16 @@ class WireFormat(ABC):
 
     def prompt_tokens(self, body: Body) -> int:
         """The estimated size of the prompt. Where no history is found, any member may be prompt, so all count."""
-        if not self.history(body):
+        history = self.history(body)
+        if not history:
             return self.tokens_in(list(body.values())) + len(body)
         tokens = 0
         for key in self.prompt_keys:
-            if key in body:
-                tokens += self._tokens_in_tools(body[key]) if key in _TOOLS_KEYS else self.tokens_in(body[key])
+            part = body.get(key)
+            if part is history and type(part) is list:
+                tokens += sum(segments.measure(self, part, self.tokens_in))
+            elif part is not None:
+                tokens += self._tokens_in_tools(part) if key in _TOOLS_KEYS else self.tokens_in(part)
         return tokens
 
     def _tokens_in_tools(self, tools: Any) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -13,15 +14,17 @@ from typing import Final, NamedTuple
 
 from reknit.config.gateway import ProviderSettings, address_mistake
 from reknit.config.model import Config
-from reknit.gateway.errors import GatewayError
-from reknit.gateway.headers import Credentials
+from reknit.formats.providers import provider_at
+from reknit.gateway.errors import GatewayError, Refusal
+from reknit.gateway.headers import Credentials, Headers
 from reknit.gateway.proxy import Proxy, ProxyOptions
+from reknit.gateway.routes import Route
 from reknit.gateway.server import listen, run_loop, serving
 from reknit.gateway.services import connect_to_supervisor
 from reknit.guard import options
 from reknit.guard.limits.budgets import Budget, Limit, Tally
 from reknit.guard.state import GuardState
-from reknit.protocol.gateway import PRIVATE_PREFIX
+from reknit.protocol.gateway import KEY_HEADERS, PRIVATE_PREFIX
 from reknit.protocol.tokens import find_token
 
 # By provider: its usual address, and the variables in which its clients look for another.
@@ -31,6 +34,7 @@ _USUAL: Final = {
     "gemini": ("https://generativelanguage.googleapis.com", ("GOOGLE_GEMINI_BASE_URL",)),
     "groq": ("https://api.groq.com", ("GROQ_BASE_URL",)),
 }
+_FIRST_PARTY_KEY: Final = re.compile(r"sk-(proj|svcacct|admin|ant)-|sk-\w+T3BlbkFJ")  # OpenAI's or Anthropic's
 _PASSED_ON: Final = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD: Final = ("SIGINT", "SIGQUIT")
 
@@ -55,7 +59,8 @@ def run_command(command: Sequence[str], config: Config, service: str, budget_usd
         shared = Limit(Budget(usd=budget_usd), Tally(), "the command", time.monotonic())
     config = config.model_copy(update={"providers": _providers(config, service)})
     credentials = Credentials(lambda given: False, lambda: [token])
-    proxy = Proxy(config, credentials, ProxyOptions(connect=_connect_if_known, shared=shared, private_token=token))
+    private = ProxyOptions(connect=_connect_if_known, shared=shared, private_token=token, check=_check_key)
+    proxy = Proxy(config, credentials, private)
     status = run_loop(_run(command, proxy, f"{token}/{service}"))
     spent = proxy.spending
     return CommandOutcome(
@@ -74,7 +79,7 @@ def _providers(config: Config, service: str) -> dict[str, ProviderSettings]:
     backups = {backup[0] for backup in config.gateway_for(service).failover.values() if not isinstance(backup, str)}
     providers = {name: config.providers[name] for name in backups if name is not None}
     for variable, name in _provider_names().items():
-        address = _address_in(variable)
+        address = _address_in(variable) or _inferred_address(variable)
         if not address:
             continue
         if why := address_mistake(address):
@@ -93,8 +98,28 @@ def _provider_names() -> dict[str, str]:
     for name, (_, variables) in _USUAL.items():
         first = next(filter(None, map(_address_in, variables)), "")
         for variable in variables:
-            names[variable] = name if _address_in(variable) in ("", first) else variable.lower()
+            names[variable] = name if _address_in(variable) == first else variable.lower()
     return names
+
+
+def _inferred_address(variable: str) -> str:
+    """For a variable that is not set, the address in its library's other one, which many clients would read next."""
+    for _, variables in _USUAL.values():
+        if variable in variables and not _address_in(variable):
+            return next(filter(None, map(_address_in, variables)), "")
+    return ""
+
+
+def _check_key(route: Route, headers: Headers) -> None:
+    """A client that reads only the variable which is not set would have gone to the usual address, with its key."""
+    variable = route.provider.name.upper()
+    if not _inferred_address(variable) or provider_at(route.provider.url) in _USUAL:
+        return
+    meant = os.environ.get(f"{variable.partition('_')[0]}_API_KEY", "").strip()  # for the address that is set
+    keys = [headers[name].rpartition(" ")[2] for name in KEY_HEADERS if name in headers]
+    if any(key != meant and _FIRST_PARTY_KEY.match(key) for key in keys):
+        why = f"this key may not be meant for {route.provider.origin}; set {variable} to the address that it is for"
+        raise Refusal(400, "unknown_address", why)
 
 
 def _address_in(variable: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Final
@@ -14,7 +15,7 @@ from reknit.config.model import Config
 from reknit.gateway.calls import GuardedRequest
 from reknit.gateway.errors import Refusal, likely_turns
 from reknit.gateway.forwarding import Forwarding
-from reknit.gateway.headers import Credentials
+from reknit.gateway.headers import Credentials, Headers
 from reknit.gateway.metrics import GatewayMetrics, Spending
 from reknit.gateway.providers import read_providers
 from reknit.gateway.routes import Route, read_route
@@ -36,6 +37,7 @@ class ProxyOptions:
     connect: Connect = connect_to_supervisor
     shared: Limit | None = None  # on all calls together
     private_token: str | None = None  # it begins every path, in place of a token in a header
+    check: Callable[[Route, Headers], None] | None = None  # raises a Refusal for a request that must not go on
 
 
 class Proxy:
@@ -116,6 +118,8 @@ class Proxy:
             raise Refusal(405, "method", f"the gateway does not forward {request.method}")
         if request.headers.get("Upgrade", "").lower() == "websocket":
             raise Refusal(426, "websocket", "the gateway forwards HTTP, and no WebSocket")
+        if self.options.check is not None:
+            self.options.check(route, request.headers)
         content = await self._read_body(request)
         service = await self.services.get(route.service)
         turns = route.turns or likely_turns(request.headers)

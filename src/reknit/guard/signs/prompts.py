@@ -1,15 +1,15 @@
 """The fingerprints and the sizes of a prompt's parts. They are worked out after the call, off the caller's thread."""
 
 import os
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from hashlib import blake2b
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from reknit.formats import Body, WireFormat
+from reknit.formats import Body, WireFormat, segments
 from reknit.formats.members import plain
 from reknit.guard.signs.templates import Caller, Clauses, Templates
 from reknit.protocol import signs
@@ -105,15 +105,17 @@ class Fingerprints:
 def sizes(prompt: PromptParts) -> dict[str, Any]:
     """The estimated tokens in each part of a prompt, as attributes."""
     format = prompt.format
-    messages = [message for message in format.messages(prompt.body) if format.speaker(message) != "system"]
+    history = 0
     by_tool: dict[str, int] = {}
-    for tool, result in format.tool_results(messages):
-        by_tool[tool] = by_tool.get(tool, 0) + format.tokens_in(result)
+    for tokens, of_results in segments.measure(format, format.messages(prompt.body), _history_measure(format)):
+        history += tokens
+        for tool, of_tool in of_results.items():
+            by_tool[tool] = by_tool.get(tool, 0) + of_tool
     results = sum(by_tool.values())
     found: dict[str, Any] = {
         signs.SYSTEM_TOKENS: format.tokens_in(prompt.system),
         signs.TOOLS_TOKENS: prompt.tools.tokens,
-        signs.HISTORY_TOKENS: format.tokens_in(messages) - results,
+        signs.HISTORY_TOKENS: history - results,
         signs.RESULTS_TOKENS: results,
     }
     if by_tool:
@@ -123,6 +125,20 @@ def sizes(prompt: PromptParts) -> dict[str, Any]:
         named = ",".join(f"{tool[:_LONGEST_NAME]}={tokens}" for tool, tokens in largest)
         found[signs.RESULTS_BY_TOOL] = named.encode(errors="replace").decode()
     return found
+
+
+@cache
+def _history_measure(format: WireFormat) -> Callable[[list[Any]], tuple[int, dict[str, int]]]:
+    return partial(_measure_history, format)
+
+
+def _measure_history(format: WireFormat, messages: list[Any]) -> tuple[int, dict[str, int]]:
+    """The tokens in all but the system's messages, and those of each tool's results among them."""
+    messages = [message for message in messages if format.speaker(message) != "system"]
+    by_tool: dict[str, int] = {}
+    for tool, result in format.tool_results(messages):
+        by_tool[tool] = by_tool.get(tool, 0) + format.tokens_in(result)
+    return format.tokens_in(messages), by_tool
 
 
 def _by_declared_tool(prompt: PromptParts, by_tool: dict[str, int]) -> dict[str, int]:
