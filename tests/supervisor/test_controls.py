@@ -1,6 +1,7 @@
 import pytest
 
 from reknit.config.cures import CureEntry
+from reknit.presentation.incident_levels import incident_levels
 from reknit.supervisor.controls import Controls
 from reknit.supervisor.errors import Refused, UnknownTarget
 from testkit.simulated import behaviours as agent
@@ -102,3 +103,30 @@ def test_a_silence_closes_the_incident_and_runs_out(state_store):
     assert [incident.state for incident in world.incidents] == ["closed"]
     world.run(60)
     assert [incident.state for incident in world.incidents] == ["closed", "proposed"]
+
+
+def test_after_a_revert_the_level_is_that_of_the_fault_and_not_of_the_cure(state_store):
+    world = sick(state_store=state_store)
+    incident = judged(world)
+    assert incident_levels(incident).label == "with the cure" and incident_levels(incident).after < 0.1
+    assert " treated runs against " in incident.treatments[0].judgement.reason and " runs, " in incident.summary
+    reverted = controls(world).revert(incident.id)
+    assert incident_levels(reverted).latest == "not measured since the cure ended"
+    world.run(60)
+    levels = incident_levels(state_store.incident(incident.id))
+    assert levels.label == "now" and levels.after > incident.limit
+
+
+def test_a_relapse_has_an_onset_of_its_own(state_store):
+    world = sick(state_store=state_store)
+    id = judged(world).id
+    world.fault = False
+    world.run(400)
+    assert incident_levels(state_store.incident(id)).after < 0.1
+    came_back = world.now
+    world.fault = True
+    world.run(60)
+    incident = state_store.incident(id)
+    first, second = incident.treatments
+    assert incident.onset_before(first.started_at) == incident.onset
+    assert incident.onset_before(second.started_at) == pytest.approx(came_back, abs=5)

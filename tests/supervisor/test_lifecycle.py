@@ -280,6 +280,6 @@ def test_the_report_has_the_counts_and_keeps_names_as_text():
 
     incident = judged(sick(behave))
     report, held = markdown(incident), incident.treatments[0].judgement.holdout
-    assert f"| Holdout | {held.units} | 100% | {held.low:.0%} to 100% |" in report
-    assert "Bad units avoided" in report
+    assert f"| Holdout | {held.units} runs | 100% | {held.low:.0%} to 100% |" in report
+    assert "Bad runs avoided" in report
     assert not any(markup in report for markup in ("![x]", "<b>", "\n# h", "https://"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from reknit.common.time import Time
 from reknit.cures import Cure, cure_named
@@ -20,6 +20,7 @@ State = Literal[
     "probation",  # the fault has gone (see recovered_at) or the lease ran out; a relapse reopens this incident
     "closed",
 ]
+_NOUNS: Final = {True: ("session", "sessions"), False: ("run", "runs"), None: ("run or session", "runs or sessions")}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +49,18 @@ class Side:
     seconds: float | None = None  # a run's mean
     steps: float | None = None  # a run's mean
     served: float | None = None  # the share of its runs that served their users
+    by_session: bool | None = None  # its units are sessions, rather than runs; None in the first release's records
+
+    @property
+    def noun(self) -> str:
+        """What its units are, in the plural."""
+        return _NOUNS[self.by_session][1]
+
+    @property
+    def counted(self) -> str:
+        """Its units in words: `1 run`, `40 sessions`."""
+        singular, plural = _NOUNS[self.by_session]
+        return f"{self.units:,} {singular if self.units == 1 else plural}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -151,6 +164,7 @@ class Incident:
     threshold: float | None = None  # "too large", frozen for the incident's life
     confidence: float = 0.0
     before: Side = Side()  # fixed once a cure is applied; each trial has its own
+    level: float | None = None  # the share of bad events lately, while no cure is in force
     run_ids: tuple[str, ...] = ()  # some of the runs that showed the fault
     trace_id: str  # holds the supervisor's own spans
     trace_url: str | None = None  # where SigNoz shows it
@@ -171,6 +185,13 @@ class Incident:
     def in_force(self) -> tuple[AppliedCure, ...]:
         """Its cures that have not ended, oldest first."""
         return tuple(treatment for treatment in self.treatments if treatment.ended_at is None)
+
+    def onset_before(self, time: float) -> float:
+        """When the fault that was there at this time began: after a relapse, when it came back."""
+        detections = [stage for stage in self.stages if stage.name == "detect" and stage.at <= time]
+        if len(detections) < 2:
+            return self.onset
+        return float(detections[-1].evidence.get("onset", detections[-1].at))
 
     def before_cure(self, applied: AppliedCure | None) -> Side:
         """The fault as a cure's trial found it, or with no cure as the incident did."""

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from reknit.cli.views.screen import Screen, ago, clock, moment, share, text
 from reknit.common.figures import dollars, elapsed, percent
+from reknit.presentation.incident_levels import incident_levels
 from reknit.presentation.incident_status import incident_status
 from reknit.presentation.trial_findings import findings
 from reknit.store.incidents import AppliedCure, CureSpec, Incident, Side, Stage
@@ -52,6 +53,7 @@ def show_incident(incident: Incident) -> None:
         "Target": incident.target and f"{incident.target_kind} {incident.target}",
         "Opened": f"{moment(incident.opened_at)} ({ago(incident.opened_at)})",
         "Status": Text.assemble(_status(incident), f". {caveat}" if caveat else ""),
+        "Bad events": incident_levels(incident).latest,
         "State": incident.state + ("; no recovery has been measured" if unmeasured else ""),
         "Verdict": incident.verdict,
         "Proposed": proposal and _cure(proposal),
@@ -100,7 +102,7 @@ def _show_sides(screen: Screen, sides: dict[str, Side]) -> None:
 
 def _cells(side: Side) -> dict[str, object]:
     return {
-        ">Units": side.units,
+        ">Counted": side.counted,
         ">Bad": share(side.share),
         ">95% interval": None if side.low is None else f"{share(side.low)} to {share(side.high)}",
         ">Served": share(side.served),

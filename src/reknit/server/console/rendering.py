@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from reknit.measures.modes import is_absence
 from reknit.presentation import formats
 from reknit.presentation.approval_status import ANSWER_WORDS, approval_status
+from reknit.presentation.incident_levels import incident_levels
 from reknit.presentation.incident_status import STATES, incident_status
 from reknit.presentation.runs import run_cost, run_status, run_tone
 from reknit.presentation.trial_findings import findings
@@ -26,7 +27,7 @@ templates: Final = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(formats.FILTERS, status=incident_status, findings=findings)
+templates.filters.update(formats.FILTERS, status=incident_status, findings=findings, levels=incident_levels)
 templates.filters.update(approval_status=approval_status, run_status=run_status, run_tone=run_tone, run_cost=run_cost)
 templates.globals.update(STATES=STATES, ANSWER_WORDS=ANSWER_WORDS, is_absence=is_absence, submission_token=new_token)
 

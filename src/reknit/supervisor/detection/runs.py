@@ -224,6 +224,7 @@ class Figures:
     seconds: Mean = field(default_factory=Mean)
     steps: Mean = field(default_factory=Mean)
     served: Mean = field(default_factory=Mean)
+    by_session: bool = False  # any of its units is a session
 
     def add_ending(self, run: ObservedRun) -> None:
         """Count a run's failure, cost, time and steps."""
@@ -255,6 +256,7 @@ class Figures:
             seconds=self.seconds.value,
             steps=self.steps.value,
             served=self.served.value,
+            by_session=self.by_session,
         )
 
 
@@ -269,7 +271,9 @@ def side_of(runs: Iterable[ObservedRun], key: Key) -> Side:
             heavy_apart.setdefault(run.id if run.heavy else run.unit, Mean()).add(share)
             figures.add_ending(run)
             figures.add_scores(run)
+            figures.by_session = figures.by_session or bool(run.session)
     figures.share = max(_over_units(heavy_apart), _over_units(by_session), key=lambda mean: mean.value or 0.0)
+    figures.by_session = figures.by_session and len(by_session) > 2  # as `_over_units` counts them
     return figures.side()
 
 

@@ -1,10 +1,11 @@
 """One incident's record as it changes, and who is told."""
 
 import secrets
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from math import log
+from math import inf, log
 from typing import Any, Final
 
 import msgspec
@@ -30,6 +31,11 @@ _ABSENCE: Final = 90.0  # since progress was saved, which is once a minute; for 
 _BLIP: Final = 10.0  # a fault that is over this soon after its detection wakes nobody
 _UNSEEN: Final = 120.0  # but one that nothing contradicts for this long does
 _IDLE: Final = 6 * 3600.0
+# The level is the mean of the latest units. It is stored when it has moved, and not too often.
+_LEVEL_UNITS: Final = 40
+_FEWEST_LEVEL_UNITS: Final = 5
+_LEVEL_STEP: Final = 0.02
+_LEVEL_EVERY: Final = 5.0
 _MAX_STAGES: Final = 200
 _MAX_SYMPTOMS: Final = 30
 
@@ -57,6 +63,8 @@ class OpenIncident:
         self.key = Key(f"{incident.failure}/{incident.target_kind}", incident.target)
         self.trials: dict[str, Trial] = {}
         self.progress = progress or Progress(last_seen=now, failing_since=now, probation_from=now, reviewed_at=now)
+        self._latest_shares: deque[float] = deque(maxlen=_LEVEL_UNITS)
+        self._level_stored_at = -inf
         absence = now - self.progress.reviewed_at
         if absence > _ABSENCE:
             self.postpone(absence)
@@ -103,6 +111,7 @@ class OpenIncident:
         self.progress.recovery = Cusum()
         self.progress.has_lasted = now - alarm.onset >= 3 * _BLIP
         evidence = {"before": alarm.before, "limit": self.incident.limit, "run_ids": example_runs(alarm)}
+        evidence["onset"] = min(now, max(alarm.onset, self.incident.recovered_at or 0.0))
         self.stage("detect", prefix + describe(alarm, self.incident.threshold, now), now, evidence, by)
         self.work.outbox.add_span(self.incident, "reknit.detect", now, {}, links(alarm))
 
@@ -123,6 +132,10 @@ class OpenIncident:
         """Take in a unit of the incident's stream, whether or not a cure is in force."""
         incident = self.incident
         self.progress.last_seen = now
+        if incident.in_force:
+            self._latest_shares.clear()
+        else:
+            self._latest_shares.append(share)
         if not self.progress.has_lasted and now > self.progress.failing_since + _BLIP:
             self.progress.lasting.add(fault_step(share, incident.limit, incident.healthy), now)
             self.progress.has_lasted = self.progress.lasting.score >= log(1000)
@@ -187,6 +200,7 @@ class OpenIncident:
     def pass_time(self, now: float) -> None:
         """Page or close, as the time that has passed calls for."""
         self.progress.reviewed_at = now
+        self._store_level(now)
         incident = self.incident
         if incident.recovered_at is not None:
             if now < self.progress.probation_from + PROBATION:
@@ -206,6 +220,20 @@ class OpenIncident:
                 self.page(f"{verdict}No cure is in force: {incident.refusal}.", now)
         elif now > self.progress.last_seen + _IDLE and not is_absence(incident.failure) and not incident.in_force:
             self.close(f"no traffic for {format_duration(_IDLE)}; recovery was not measured", now)
+
+    def _store_level(self, now: float) -> None:
+        """Keep the record's level current, since a cure's own figures say nothing once it has ended."""
+        stored = self.incident.level
+        if self.incident.in_force:
+            if stored is not None:
+                self.change(level=None)
+            return
+        if len(self._latest_shares) < _FEWEST_LEVEL_UNITS or now < self._level_stored_at + _LEVEL_EVERY:
+            return
+        level = sum(self._latest_shares) / len(self._latest_shares)
+        if stored is None or abs(level - stored) >= _LEVEL_STEP or (level != stored and level in (0, 1)):
+            self._level_stored_at = now
+            self.change(level=level)
 
     def postpone(self, seconds: float) -> None:
         """Leave time without evidence out of every wait."""
@@ -246,7 +274,7 @@ def describe(alarm: Alarm, threshold: float | None, now: float) -> str:
         size = f" (over {measure.size.in_words(threshold)})"
     subject = f"{measure.target_kind.capitalize()} {alarm.key.target}: " if alarm.key.target else ""
     return (
-        f"{subject}{percent(before.share or 0)} of {measure.noun}{size} across {before.units} units, "
+        f"{subject}{percent(before.share or 0)} of {measure.noun}{size} across {before.counted}, "
         f"against a limit of {percent(measure.limit)}."
     )
 

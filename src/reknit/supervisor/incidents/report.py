@@ -60,7 +60,7 @@ def _applied_cure(applied: AppliedCure, before: Side) -> list[str]:
         "",
         f"**{found.verdict or 'No verdict yet'}.** {_text(found.reason)}",
         "",
-        "| Latest figures | Units | Bad | 95% interval | Served | Runs failed | Time | Steps | Cost a run | Score |",
+        "| Latest figures | Counted | Bad | 95% interval | Served | Runs failed | Time | Steps | Cost a run | Score |",
         "|---|---|---|---|---|---|---|---|---|---|",
         *(
             _row(name, side)
@@ -74,7 +74,7 @@ def _applied_cure(applied: AppliedCure, before: Side) -> list[str]:
     if found.run_ids:
         lines.append(f"- Runs that showed the fault before it: {_text(', '.join(found.run_ids))}.")
     if found.failures_avoided is not None:
-        lines.append(f"- Bad units avoided, against the holdout: {number(found.failures_avoided)}.")
+        lines.append(f"- Bad {found.treated.noun} avoided, against the holdout: {number(found.failures_avoided)}.")
     if found.usd_avoided is not None:
         lines.append(f"- Spend avoided, against the holdout: {_text(dollars(found.usd_avoided))}.")
     return [*lines, *(f"- {_text(note)}" for note in findings(applied))]
@@ -86,7 +86,7 @@ def _row(name: str, side: Side) -> str:
 
     cells = (
         name,
-        number(side.units),
+        side.counted,
         shown(side.share, percent),
         f"{shown(side.low, percent)} to {shown(side.high, percent)}",
         shown(side.served, percent),

@@ -73,6 +73,11 @@ class Comparison:
         """The one outcome that says whether users were served."""
         return self.with_scores if self.usual_score else self.by_signs
 
+    @property
+    def noun(self) -> str:
+        """What its units are, in the plural."""
+        return "sessions" if self.treated.by_session or self.holdout.by_session else "runs"
+
     def named_outcomes(self) -> Iterator[tuple[str, Outcome]]:
         """Every outcome, with what it is called."""
         yield SERVED, self.by_signs
@@ -87,6 +92,7 @@ class Comparison:
         A run that `is_excused` is compared between the sides, but not with healthy times.
         """
         figures = self.holdout if unit.held else self.treated
+        figures.by_session = figures.by_session or bool(unit.session)
         losses = []
         failures = []
         for run in unit.runs:

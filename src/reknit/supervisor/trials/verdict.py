@@ -180,7 +180,7 @@ class _Rules:
             other = "silence before"
         else:
             other = f"{percent(self.before.share or 0)} before"
-        return f"{percent(treated.value or 0)} bad in {treated.count} treated units against {other}"
+        return f"{percent(treated.value or 0)} bad in {treated.count} treated {self.counts.noun} against {other}"
 
     def healed_unless(self, shown: str) -> Finding:
         counts = self.counts
@@ -204,7 +204,7 @@ class _Rules:
         """What stands between a cured measure and `healed`."""
         counts = self.counts
         if counts.lopsided.evidence >= PROOF:
-            return "far fewer treated units are starting than the split assigns"
+            return f"far fewer treated {self.counts.noun} are starting than the split assigns"
         if why := self.why_unseen():
             return why
         if counts.has_endings and not (_has_held(counts.by_signs) and _has_held(counts.users_served)):
@@ -273,7 +273,7 @@ class _Rules:
                 return "failed", "The service is still silent."
             if counts.guarded and not self.coverage.share:
                 return None, "No run has been seen in an agent that holds the lease."
-            return None, "No treated unit has been measured."
+            return None, "No treated run has been measured."
         shown = self.figures(waste)
         if not (self.settled and waste.lately > counts.limit and waste.over.evidence >= (SUPPORT if late else _LIKELY)):
             return None, f"{shown}, which is too little evidence."

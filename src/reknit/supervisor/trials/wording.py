@@ -20,7 +20,8 @@ def what_users_got(comparison: Comparison) -> Iterator[str]:
     if outcome.level.count:
         healthy = 1 - (outcome.level.value or 0)
         served = max(0.0, healthy - (outcome.drop.value or 0))
-        yield f"{percent(served)} of treated units were served, against {percent(healthy)} in healthy times."
+        treated_units = f"treated {comparison.noun}"
+        yield f"{percent(served)} of {treated_units} were served, against {percent(healthy)} in healthy times."
     for name, price in comparison.prices.items():
         treated = price.treated.value
         if treated and price.healthy and treated >= _DEARER * price.healthy:
@@ -32,7 +33,7 @@ def what_users_got(comparison: Comparison) -> Iterator[str]:
 def harm(name: str, outcome: Outcome, comparison: Comparison) -> str:
     """That the treated side is worse in one outcome."""
     sides = outcome.against_holdout
-    figures = f"{percent(1 - (sides.treated.value or 0))} in {sides.treated.count} treated units"
+    figures = f"{percent(1 - (sides.treated.value or 0))} in {sides.treated.count} treated {comparison.noun}"
     if name == SERVED:
         return f"The cure left fewer users served: {figures} against {_controls(outcome)}.{_mostly(comparison)}"
     return f"The cure made {name} worse: {figures} against {_controls(outcome)}."
@@ -42,7 +43,7 @@ def shortfall(outcome: Outcome, comparison: Comparison) -> str:
     """That the treated side's users are served less than in healthy times."""
     treated = outcome.against_holdout.treated
     return (
-        f"{percent(1 - (treated.value or 0))} of {treated.count} treated units were served, against "
+        f"{percent(1 - (treated.value or 0))} of {treated.count} treated {comparison.noun} were served, against "
         f"{percent(1 - (outcome.level.value or 0))} in healthy times, {_controls(outcome)}.{_mostly(comparison)}"
     )
 
