@@ -1,7 +1,6 @@
 """The demo with a graph to rewind and a scripted model to ask, and a browser on it."""
 
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
@@ -11,19 +10,18 @@ from os import environ
 from pathlib import Path
 from threading import Event
 
-from axe_playwright_python.sync_playwright import Axe
 from langgraph.checkpoint.sqlite import SqliteSaver
-from playwright.sync_api import Browser, expect, sync_playwright
+from playwright.sync_api import Browser
 
 from reknit.client.api import Api
 from reknit.client.codec import to_json
 from reknit.demo.research.processes import DemoProcesses
-from testkit.helpers import eventually, missing
+from testkit.helpers import eventually
 from tests.console import refunds
+from tests.console.browsing import chromium, open_page
 from tests.explain.scripted import scripted
 
 HERE = Path(__file__).parent
-TIMEOUT_MILLISECONDS = 120_000
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 ORDERS = {"order-1041": 40, "order-1042": 85, "order-1043": -1, "order-1044": 60, "order-1045": 240}
 
@@ -42,21 +40,9 @@ class Stage:
         with closing(Api(self.url, self.rig.sandbox.tokens[role])) as api:
             return self.url + api.sign_in_link().path
 
-    @contextmanager
     def page(self, role="operator", **options):
-        """Signed in, unless the role is None. An error in the browser, or a request to another site, fails the test."""
-        options = {"viewport": {"width": 1440, "height": 900}, **options}
-        with closing(self.browser.new_context(base_url=self.url, **options)) as context:
-            context.set_default_timeout(TIMEOUT_MILLISECONDS)
-            page, problems = context.new_page(), []
-            page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-            page.on("pageerror", lambda error: problems.append(str(error)))
-            page.on("request", lambda request: request.url.startswith(self.url) or problems.append(request.url))
-            if role:
-                page.goto(self.link(role), wait_until="commit")
-                page.wait_for_url(f"{self.url}/")
-            yield page
-            assert problems == []
+        """Signed in, unless the role is None."""
+        return open_page(self.browser, self.url, role and self.link(role), **options)
 
     def warm_up(self):
         """The supervisor learns a service from its first hundred runs."""
@@ -83,16 +69,6 @@ class Stage:
                 process.kill()
 
 
-def serious_findings(page):
-    violations = Axe().run(page).response["violations"]
-    return [
-        (page.url, one["id"], node["html"][:200], node["failureSummary"])
-        for one in violations
-        for node in one["nodes"][:3]
-        if one["impact"] in ("serious", "critical")
-    ]
-
-
 def _chat(may_answer, request):
     """Looks the incidents up, and cites the first."""
     last = request["messages"][-1]
@@ -105,10 +81,6 @@ def _chat(may_answer, request):
 
 @contextmanager
 def staged(folder):
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        missing("Chromium is not installed")
-    expect.set_options(timeout=TIMEOUT_MILLISECONDS)
     with SqliteSaver.from_conn_string(str(folder / "checkpoints.db")) as saver:
         for thread, paid in ORDERS.items():
             with suppress(ValueError):
@@ -124,7 +96,6 @@ def staged(folder):
     with (
         scripted(partial(_chat, may_answer := Event())) as model,
         DemoProcesses(rate=10, configure=configure) as rig,
-        sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=program)) as browser,
+        chromium() as browser,
     ):
         yield Stage(rig, browser, may_answer)

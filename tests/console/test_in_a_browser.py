@@ -11,11 +11,10 @@ from reknit.protocol import names
 from reknit.protocol.records import Log
 from testkit.helpers import eventually
 from testkit.telemetry import guarded_run, logs_request, span, traces_request
-from tests.console.stage import MARKUP, serious_findings
+from tests.console.browsing import PHONE, send_twice, serious_findings
+from tests.console.stage import MARKUP
 
 pytestmark = [pytest.mark.xdist_group("demo"), pytest.mark.timeout(600)]
-
-PHONE = {"viewport": {"width": 375, "height": 700}}
 
 
 def export(stage, signal, request):
@@ -29,7 +28,7 @@ def accessible(page):
     assert serious_findings(page) == []
     size = page.viewport_size
     page.emulate_media(color_scheme="dark")
-    page.set_viewport_size(PHONE["viewport"])
+    page.set_viewport_size(PHONE)
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     assert serious_findings(page) == []
     page.emulate_media(color_scheme="light")
@@ -89,10 +88,10 @@ def test_a_fault_is_switched_on_and_its_proposed_cure_approved_and_reverted(stag
         accessible(page)
         page.locator("#fault-cost_spike").get_by_role("link", name="Awaits approval").click()
         expect(page.locator("#story")).to_contain_text("waits for approval")
-        page.get_by_role("button", name="Approve switch_model").click()
+        send_twice(page.get_by_role("button", name="Approve switch_model"))
         expect(page.locator("#story")).to_contain_text("applied switch_model")
         page.get_by_role("button", name="Revert switch_model").click()
-        page.get_by_role("button", name="Revert and take over").click()
+        send_twice(page.get_by_role("button", name="Revert and take over"))
         expect(page.locator("#story")).to_contain_text("has taken over")
     stage.rig.switches.set("cost_spike", False)
     actions = stage.rig.sandbox.api.get("/api/v1/cures")["actions"]
@@ -223,9 +222,8 @@ def test_the_chat_shows_its_tools_and_links_what_it_cites(stage):
         expect(turn.locator(".answer")).to_contain_text(MARKUP)
         expect(turn.locator(".notice")).to_contain_text("987654")  # a figure that no tool returned
         accessible(page)
-        with page.context.expect_page() as opened:
-            turn.locator(".answer a").click()
-        expect(opened.value).to_have_url(re.compile("/incidents/"))
+        turn.locator(".answer a").click()
+        expect(page).to_have_url(re.compile("/incidents/"))
 
 
 def test_a_failed_run_is_forked_and_compared(stage):

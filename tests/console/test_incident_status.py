@@ -139,6 +139,8 @@ def test_a_fault_switched_on_again_does_not_show_its_last_verdict(served, sign_i
         served, replace(INCIDENT, state="closed", closed_at=CURED + 700, recovered_at=CURED + 50, treatments=(ENDED,))
     )
     assert "Not yet detected" in sign_in().get("/faults").text
+    store(served, replace(INCIDENT, state="probation", recovered_at=CURED + 50, treatments=(ENDED,)))
+    assert "Not yet detected" in sign_in().get("/faults").text
 
 
 def test_a_series_from_an_outside_source_states_a_step_that_it_can_count_in(served, monkeypatch):

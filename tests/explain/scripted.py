@@ -6,6 +6,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+class CutOff(str):
+    """A reply that ends at the limit of tokens."""
+
+
 class Scripted(BaseHTTPRequestHandler):
     """A reply is text, a list of (tool, arguments), a status, or a function of the request. The last one repeats."""
 
@@ -43,12 +47,13 @@ class Scripted(BaseHTTPRequestHandler):
             ]
         whole = {"id": "c", "object": "chat.completion", "created": 1, "model": body["model"]}
         usage = {"prompt_tokens": sent, "completion_tokens": 30, "total_tokens": sent + 30}
+        ending = "length" if isinstance(reply, CutOff) else "stop"
         if not body.get("stream"):
-            choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}
+            choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else ending}
             return self.send(200, json.dumps(whole | {"choices": [choice], "usage": usage}))
         deltas = [message] if calls else [{"content": reply[:5]}, {"content": reply[5:]}]
         chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
-        chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": usage})
+        chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": ending}], "usage": usage})
         events = [json.dumps(whole | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
         return self.send(200, "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]), "text/event-stream")
 
