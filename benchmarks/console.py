@@ -1,6 +1,6 @@
 """How long each page of the console takes to answer, from a real `reknit serve` on a full store.
 
-    python -m benchmarks.console [--spans 1000000] [--hours 1]
+    python -m benchmarks.console [--spans 1000000] [--hours 2]
 
 The telemetry is made up: runs of five spans in four services, four runs to a session, spread over the last hours, and
 one run of 5,000 spans. Half of it falls under an incident's cure, so that the chart has to count a side of each.
@@ -111,7 +111,7 @@ def processor_seconds(pid: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--spans", type=int, default=1_000_000)
-    parser.add_argument("--hours", type=float, default=1.0)
+    parser.add_argument("--hours", type=float, default=2.0)
     options = parser.parse_args()
     if options.spans < 2 * LONG_RUN:
         parser.error(f"give at least {2 * LONG_RUN} spans")
@@ -128,6 +128,7 @@ def main() -> None:
             "A run": f"/runs/{usual}",
             f"A run of {LONG_RUN:,} spans": f"/runs/{long}",
             **{f"Costs by {by}": f"/costs?by={by}&period=30d" for by in ("service", "model", "run_name", "session")},
+            "Costs by session, the last hour": "/costs?by=session&period=1h",
             "Approvals": "/approvals",
             "Ask": "/ask",
         }

@@ -12,7 +12,8 @@ class _Forward(BaseHTTPRequestHandler):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if not (urls := proxy.urls):
-            return self.send_error(502)
+            self.send_error(502)
+            return
         headers = {name: value for name, value in self.headers.items() if proxy.keeps_host or name != "Host"}
         upstream = HTTPConnection(urls[next(proxy.turns) % len(urls)].removeprefix("http://"), timeout=120)
         with suppress(OSError):

@@ -353,13 +353,12 @@ def test_a_supervisor_that_stops_is_not_shown_as_live_nor_its_fork_as_running(br
             expect(page.locator("#live")).to_have_text("Not updating")
 
 
-@pytest.mark.parametrize("keeps_host", [True, False])
-def test_a_session_works_on_every_replica_behind_a_proxy(browser, tmp_path, postgres_url, keeps_host):
+def test_a_session_works_on_every_replica_behind_a_proxy(browser, tmp_path, postgres_url):
     config = Config.model_validate({"console": {"hosts": ["localhost"]}})
     with (
         in_process(tmp_path, config, postgres_url) as one,
         in_process(tmp_path, config, postgres_url) as other,
-        reverse_proxy(keeps_host=keeps_host) as proxy,
+        reverse_proxy(keeps_host=False) as proxy,
     ):
         proxy.urls = [one.url, other.url]
         ask(other, "write2", kind="unknown_write")

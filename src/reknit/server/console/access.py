@@ -3,7 +3,7 @@
 import re
 from hmac import compare_digest
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Final
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Form, HTTPException, Request
@@ -14,11 +14,14 @@ from reknit.server.console.submissions import Submissions
 from reknit.server.services import Services
 from reknit.store.console_sessions import ConsoleSessionStore
 
+_COOKIE_PREFIX: Final = "reknit_session_"
+_MOST_COOKIES: Final = 40  # that are tried
 
-def cookie_name(request: Request) -> str:
+
+def new_cookie_name(request: Request) -> str:
     """Browsers share cookies between ports, and a demo must not sign anyone out of the supervisor beside it."""
-    port = request.headers.get("host", "").rpartition(":")[2]  # the browser's, which is one for all replicas
-    return f"reknit_session_{port if port.isascii() and port.isdigit() else ''}"
+    port = (request.headers.get("origin") or request.headers.get("host", "")).rpartition(":")[2]
+    return _COOKIE_PREFIX + (port if port.isascii() and port.isdigit() else "")
 
 
 def sessions_of(request: Request) -> ConsoleSessions:
@@ -28,10 +31,17 @@ def sessions_of(request: Request) -> ConsoleSessions:
 
 
 def session_of(request: Request) -> ConsoleSession | None:
-    """The session of the request's cookie, if it has one."""
+    """The session of the request's cookie, if it has one. That cookie's name is then `request.state.cookie`."""
     if not hasattr(request.state, "session"):
         request.state.session = None  # for the page that reports it, if the store fails
-        request.state.session = sessions_of(request).cookies.find(request.cookies.get(cookie_name(request), ""))
+        # A proxy may put a replica's own port in Host, so the name that it suggests is only the likeliest.
+        likeliest = new_cookie_name(request)
+        names = [name for name in reversed(request.cookies) if name.startswith(_COOKIE_PREFIX)]
+        for name in sorted(names, key=lambda name: name != likeliest)[:_MOST_COOKIES]:
+            if found := sessions_of(request).cookies.find(request.cookies[name]):
+                request.state.session = found
+                request.state.cookie = name
+                break
     session: ConsoleSession | None = request.state.session
     return session
 

@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse
 
 from reknit.replies import SignInLink
 from reknit.server.auth import Caller, Viewer
-from reknit.server.console.access import Sender, cookie_name, is_own_page, session_of, sessions_of
+from reknit.server.console.access import Sender, is_own_page, new_cookie_name, session_of, sessions_of
 from reknit.server.console.rendering import go_to, render
 from reknit.server.console.routing import page_router
 from reknit.server.console.sessions import LINK_SECONDS, SESSION_SECONDS, ConsoleSessions
@@ -63,9 +63,10 @@ def sign_in(
     else:
         problem = "That is not this supervisor's viewer or operator token."
         return render(request, "sign_in.html", code=403, next=next, problem=problem, name=name)
-    sessions.cookies.take(request.cookies.get(cookie_name(request), ""))
+    if current:
+        sessions.cookies.take(request.cookies[request.state.cookie])
     onward.set_cookie(
-        cookie_name(request),
+        new_cookie_name(request),
         sessions.cookies.issue(caller),
         max_age=SESSION_SECONDS,
         httponly=True,
@@ -78,7 +79,7 @@ def sign_in(
 @router.post("/sign-out")
 def sign_out(request: Request, _: Sender) -> Response:
     """End the session."""
-    sessions_of(request).cookies.take(request.cookies[cookie_name(request)])
+    sessions_of(request).cookies.take(request.cookies[request.state.cookie])
     response = go_to("sign-in")
-    response.delete_cookie(cookie_name(request))
+    response.delete_cookie(request.state.cookie)
     return response
