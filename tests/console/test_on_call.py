@@ -169,7 +169,7 @@ def test_an_incident_shows_its_present_level_and_a_relapses_own_time(server, pho
     store(server, replace(INCIDENT, state="escalated", **changes))
     phone.goto("/incidents")
     expect(phone.locator("#incident-abc123")).to_contain_text(re.compile(r"53%\s+→\s+51%\s*now"))
-    expect(phone.locator("#incident-abc123 .narrow-only")).to_have_text("shop · 17 min ago", use_inner_text=True)
+    expect(phone.get_by_text(re.compile(r"shop · \d+ min ago · 51% now"))).to_be_visible()
     phone.locator("#incident-abc123 a").click()
     expect(phone.locator("#story")).to_contain_text("10 s after the fault came back")
     expect(phone.locator(".sides")).to_contain_text(re.compile("of 30 sessions.*of 40 runs", re.DOTALL))

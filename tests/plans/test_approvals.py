@@ -298,3 +298,13 @@ def test_a_wait_survives_a_restart_of_the_supervisor(travel, monkeypatch):
         booked.result(60)
         reknit.shutdown()
     assert travel.log == ["book 1200"]
+
+
+def test_the_start_of_an_id_will_do_unless_it_could_be_several(desk, server):
+    for id in ("c0ffee-one", "c0ffee-two"):
+        post(server, "approvals", {**QUESTION, "id": id}).raise_for_status()
+    assert "Several approvals begin with" in command("approvals", "approve", "c0ffee").output
+    assert "There is no approval" in command("approvals", "approve", "c0f").output
+    assert command("approvals", "approve", "c0ffee-t").exit_code == 0
+    assert post(server, "approvals/c0ffee-t/use", {"claim": "mine"}).status_code == 404  # an agent knows its whole id
+    assert [server.get(f"approvals/{id}")["state"] for id in ("c0ffee-o", "c0ffee-two")] == ["pending", "approved"]
