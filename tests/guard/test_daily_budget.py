@@ -1,6 +1,7 @@
 """Guards that share a folder stand for one machine's processes. None has a supervisor unless it says so."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -10,6 +11,7 @@ from reknit import Budget, BudgetExceeded, Price
 from reknit.formats import WireRequest
 from reknit.formats.chat import CHAT
 from reknit.guard.limits.daily import DailyTally
+from reknit.guard.limits.day_file import DayFile, DayRecord
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.exchange import ModelExchange
 from reknit.guard.state import GuardState, Settings
@@ -93,3 +95,30 @@ def test_a_guard_reports_its_day(supervisor):
     with pytest.raises(BudgetExceeded):
         reknit.tool(abs)(2)
     eventually(lambda: any(pull.spent_today and pull.spent_today.totals["steps"] == 1 for pull in supervisor.pulls))
+
+
+def test_processes_that_write_at_once_lose_nothing(tmp_path):
+    def add():
+        file = DayFile(tmp_path / "day.json", pytest.fail)
+        for _ in range(300):
+            record = file.begin()
+            record.other_machines += 1
+            record.spender = "x" * (record.other_machines % 7 * 5000)  # so that it grows and shrinks
+            assert file.commit(record)
+
+    with ThreadPoolExecutor(4) as pool:
+        for done in [pool.submit(add) for _ in range(4)]:
+            done.result()
+    file = DayFile(tmp_path / "day.json", pytest.fail)
+    record = file.begin()
+    file.commit(record)
+    assert record.other_machines == 1200
+
+
+def test_a_file_that_was_cut_short_gives_way_to_the_last_record(tmp_path):
+    file = DayFile(tmp_path / "day.json", pytest.fail)
+    file.begin()
+    file.commit(DayRecord(day="2027-01-02", spent={"usd": 3.0}))
+    (tmp_path / "day.json").write_bytes(b'{"day":"20')
+    record = file.begin()
+    assert file.commit(record) and record.spent == {"usd": 3.0}

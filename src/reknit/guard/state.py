@@ -124,7 +124,7 @@ class GuardState:
     def daily_tally(self) -> "DailyTally":
         """What the service has used of its daily budget."""
         if self._today is None:
-            from reknit.guard.limits.daily import DailyTally  # late: few guards need SQLite
+            from reknit.guard.limits.daily import DailyTally  # late: few guards have a daily budget
 
             with self.lock:
                 self._today = self._today or DailyTally(self)

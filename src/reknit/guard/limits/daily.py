@@ -4,11 +4,14 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Final
 from uuid import uuid4
 
 from reknit.guard.limits.budgets import HeldElsewhere, Tally
 from reknit.guard.limits.day_file import DayFile, DayRecord, ProcessHold
+from reknit.protocol.gateway import scope_name
 from reknit.protocol.leases import DayElsewhere, DaySpend
 from reknit.protocol.roles import home
 
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 _KINDS: Final = ("usd", "tokens", "steps")
 _HOLD_SECONDS: Final = 30.0  # a live process renews its hold every few seconds
 _UNHEARD_SECONDS: Final = 10.0
+_DAY_SECONDS: Final = 86_400
 
 
 class DailyTally(Tally):
@@ -32,9 +36,10 @@ class DailyTally(Tally):
         path = None
         if guard.scope is not None:  # a guard that never connected, as in a test, shares nothing
             with suppress(RuntimeError):  # a user with no home folder
-                path = home() / "spend" / "days.db"
+                name = blake2b(scope_name(*guard.scope).encode(), digest_size=16).hexdigest()
+                path = home() / "spend" / f"{name}.json"
         self._guard = guard
-        self._file = DayFile(path, repr(guard.scope), guard.warn)
+        self._file = DayFile(path, guard.warn)
         self._id = uuid4().hex
         self._process = os.getpid()
         self._saved = self.totals()
@@ -102,9 +107,10 @@ class DailyTally(Tally):
                 calls=sum(hold.calls for hold in holds),
                 can_settle=any(hold.can_settle for hold in holds),
             )
-        self.elsewhere = {
-            kind: record.spent[kind] + self._on_other_machines(record, kind, now) - self._saved[kind] for kind in _KINDS
-        }
+        used = {kind: record.spent[kind] - self._saved[kind] for kind in _KINDS}
+        if record.elsewhere or record.other_machines:
+            used = {kind: used[kind] + self._on_other_machines(record, kind, now) for kind in _KINDS}
+        self.elsewhere = used
 
     def _on_other_machines(self, record: DayRecord, kind: str, now: float) -> float:
         """While the supervisor is away, each machine leaves the others equal shares of what was left."""
@@ -148,9 +154,14 @@ class DayView(Tally):
             pass
 
 
+@lru_cache(maxsize=1)
+def _date(days: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(days * _DAY_SECONDS))
+
+
 def _for_day(record: DayRecord, now: float) -> DayRecord:
     """The record, or a new one if its day is over. A clock that is set back does not start a day again."""
-    today = time.strftime("%Y-%m-%d", time.gmtime(now))
+    today = _date(int(now // _DAY_SECONDS))
     if record.day >= today:
         return record
     spent = dict.fromkeys(_KINDS, 0.0)

@@ -1,7 +1,11 @@
-"""The record of a day's spending that a machine's processes share: a row of a SQLite file in Reknit's folder."""
+"""The record of a day's spending that a machine's processes share: one line of JSON in a file that they lock.
+
+Each model call takes two turns at it, and a database's transaction would be most of the guard's time.
+"""
 
 import os
-import sqlite3
+import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,12 +13,15 @@ from typing import Final
 
 import msgspec
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 _TIMEOUT_SECONDS: Final = 1.0  # for another process's turn, which takes microseconds unless it is frozen
-_SCHEMA: Final = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
-CREATE TABLE IF NOT EXISTS days (scope BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
-"""
+_PAUSE_SECONDS: Final = 0.0002
+_BLOCK: Final = 2**14  # bytes to read at a time
+_FLAGS: Final = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 
 class ProcessHold(msgspec.Struct):
@@ -41,7 +48,6 @@ class DayRecord(msgspec.Struct):
 
 
 _RECORD: Final = msgspec.json.Decoder(DayRecord)
-_inherited: list[sqlite3.Connection] = []  # kept open: closing one in a forked child would release the child's locks
 
 
 class DayFile:
@@ -50,69 +56,100 @@ class DayFile:
     With no `path`, or one that cannot be written, the record is this process's alone.
     """
 
-    def __init__(self, path: Path | None, scope: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path | None, warn: Callable[[str], None]) -> None:
         self._path = path
-        self._scope = scope.encode(errors="replace")
         self._warn = warn
         self._content = b"{}"  # as last read or written
-        self._opened: tuple[int, sqlite3.Connection] | None = None  # with the id of the process that opened it
+        self._locked: int | None = None  # the file's descriptor, during a turn
+        if path is not None:
+            try:
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                os.close(os.open(path, _FLAGS, 0o600))
+            except OSError as error:
+                self._report(error)
+                self._path = None
 
     def begin(self) -> DayRecord:
         """Take this process's turn, and read the record. If the file fails, give the record as it last was."""
-        try:
-            db = self._connection()
-            db.execute("BEGIN IMMEDIATE")
-            row = db.execute("SELECT record FROM days WHERE scope = ?", (self._scope,)).fetchone()
-            self._content = row[0] if row else b"{}"
-        except sqlite3.Error as error:
-            self._give_up_turn(error)
+        if self._path is not None:
+            try:
+                self._locked = _open_locked(self._path)
+                content = _first_line(self._locked)
+                with suppress(msgspec.DecodeError):  # it is new, or the machine lost power while it was written
+                    record = _RECORD.decode(content)
+                    self._content = content
+                    return record
+            except OSError as error:
+                self._end_turn()
+                self._report(error)
         return _RECORD.decode(self._content)
 
     def commit(self, record: DayRecord) -> bool:
         """Write the record and end the turn. False if it was not stored."""
-        db = self._connection()
-        if not db.in_transaction:
+        if self._locked is None and self._path is not None:
             return False
-        content = msgspec.json.encode(record)
         try:
-            if content != self._content:
-                db.execute("REPLACE INTO days VALUES (?, ?)", (self._scope, content))
-            db.execute("COMMIT")
-        except sqlite3.Error as error:
-            self._give_up_turn(error)
+            content = msgspec.json.encode(record)
+            if self._locked is not None and content != self._content:
+                os.lseek(self._locked, 0, os.SEEK_SET)
+                os.write(self._locked, content + b"\n")  # one write, which a kill cannot cut in two
+        except OSError as error:
+            self._report(error)
             return False
+        finally:
+            self._end_turn()
         self._content = content
         return True
 
-    def _give_up_turn(self, error: Exception) -> None:
-        with suppress(sqlite3.Error):
-            self._connection().rollback()
-        self._report(error)
+    def _end_turn(self) -> None:
+        descriptor = self._locked
+        self._locked = None
+        if descriptor is not None:
+            with suppress(OSError):
+                _unlock(descriptor)  # closing is not enough if the process has just forked
+                os.close(descriptor)
 
     def _report(self, error: Exception) -> None:
         self._warn(f"the daily budget cannot be shared through {self._path} ({error}); set REKNIT_HOME to a folder")
 
-    def _connection(self) -> sqlite3.Connection:
-        if self._opened is None or self._opened[0] != os.getpid():
-            if self._opened is not None:
-                _inherited.append(self._opened[1])
-            self._opened = (os.getpid(), self._open())
-        return self._opened[1]
 
-    def _open(self) -> sqlite3.Connection:
-        from filelock import FileLock
-
-        if self._path is not None:
-            try:
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with FileLock(self._path.with_name("setup.lock")):  # SQLite does not wait to change the journal mode
-                    return _connect(self._path)
-            except (OSError, sqlite3.Error) as error:
-                self._report(error)
-        return _connect(":memory:")
+def _first_line(descriptor: int) -> bytes:
+    """What follows it is left from a longer record."""
+    content = os.read(descriptor, _BLOCK)
+    while b"\n" not in content and (more := os.read(descriptor, _BLOCK)):
+        content += more
+    return content.partition(b"\n")[0]
 
 
-def _connect(path: Path | str) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
-    db.executescript(_SCHEMA)
-    return db
+def _open_locked(path: Path) -> int:
+    """Raises OSError, also if another process keeps the lock for too long."""
+    descriptor = os.open(path, _FLAGS, 0o600)
+    try:
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise TimeoutError("another process keeps it locked")
+            time.sleep(_PAUSE_SECONDS)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _unlock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
