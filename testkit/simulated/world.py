@@ -85,6 +85,7 @@ class World:
         self.fault = False
         self.guarded = 1.0  # the share of runs whose agent has the guard
         self.hung = 0  # runs that the guard says are under way
+        self.reports_open_runs = False  # it adds those that really are
         self.pulling = True
         self.exporting = True
         self.session: Callable[[], str | None] = lambda: None
@@ -151,7 +152,7 @@ class World:
             applied=tuple(self.leases),
             starts=tuple(self._starts),
             runs_started=self._started,
-            runs_open=self.hung,
+            runs_open=self.hung + (self._open_runs() if self.reports_open_runs else 0),
             leaving=leaving,
         )
         self._starts = []
@@ -164,6 +165,10 @@ class World:
     def tick(self) -> None:
         """Give the supervisor one turn."""
         self.supervisor.tick()
+
+    def _open_runs(self) -> int:
+        spans = (record for _, _, record in self._in_flight if isinstance(record, Span))
+        return sum(span.closes_run and span.start + span.duration > self.now for span in spans)
 
     def _step(self, seconds: float) -> None:
         end = self.now + seconds

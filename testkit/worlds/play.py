@@ -83,7 +83,8 @@ async def _play(choices: Choices, state_store: StateStore, full: bool, horizon: 
             return Outcome(choices=choices, runs=len(world.visits), false_alarm=True), world
         world.begin_fault()
         trial = _Trial(world)
-        await world.run(_seconds_for(choices, horizon / 2), trial.step, trial.is_cured_or_over)
+        to_notice = _SILENCE_SECONDS if choices.fault.strikes == "process" and choices.effect.ends_fault else 0
+        await world.run(_seconds_for(choices, horizon / 2) + to_notice, trial.step, trial.is_cured_or_over)
         if world.cured_at is None:
             return Outcome(choices=choices, runs=len(world.visits), false_alarm=False), world
         settled = await world.run(_seconds_for(choices, horizon), trial.step, trial.is_settled)

@@ -1,8 +1,10 @@
 """An alarm is about a change: what must raise one, and what must not."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import count, permutations, repeat
 from math import exp
+from statistics import median
 
 import msgspec
 import pytest
@@ -14,7 +16,7 @@ from reknit.supervisor.detection.baseline import Baseline, size_series
 from reknit.supervisor.detection.cusums import CusumTests
 from testkit.simulated import behaviours as agent
 from testkit.simulated import scenarios
-from testkit.simulated.world import SERVICE, Call, Ending, World
+from testkit.simulated.world import EPOCH, SERVICE, Call, Ending, World
 from testkit.telemetry import guarded_run
 from tests.supervisor.worlds import judged, opened, sick
 
@@ -46,7 +48,7 @@ def test_evidence_of_a_rise_has_a_mean_of_at_most_one_over_every_order_of_the_sa
 
 @pytest.mark.parametrize("limit", [0.01, 0.05, 0.3, 0.7, 0.99])
 def test_evidence_of_being_over_the_limit_gains_nothing_at_the_limit(limit):
-    bad, good = (CusumTests(limit, False).add([100.0] * 5, share, 0.5)[2:] for share in (1, 0))
+    bad, good = (CusumTests(limit, False).add([100.0] * 6, share, 0.5)[2:] for share in (1, 0))
     for up, down in zip(bad, good, strict=True):
         assert up > 100 and limit * exp(up - 100) + (1 - limit) * exp(down - 100) == pytest.approx(1)
 
@@ -319,3 +321,106 @@ def test_status_says_what_is_still_being_learned():
 def test_a_total_outage_at_two_runs_a_minute_is_cured_within_minutes_of_a_clean_record():
     times = [scenarios.time_to_cure(seed, rate=1 / 30, fault=1, history=300, judge=False)[0] for seed in range(9)]
     assert sorted(times)[7] <= 300
+
+
+@pytest.mark.parametrize(("seconds", "incidents"), [(20, [("run_failures", "answer")]), (0.1, [])])
+def test_runs_that_hang_outside_any_call_until_they_are_cancelled_have_failed(seconds, incidents):
+    def behave(world, cures):
+        if world.fault:
+            return Ending(slowness=seconds, attributes={names.BLAMELESS: signs.CANCELLED})
+        return Ending(models=[Call()])
+
+    world = sick(behave, {}, length=1)
+    world.run(60, step=1)
+    assert found(world) == incidents
+
+
+def quick_failures(share):
+    def behave(world, cures):
+        failed = world.chance(share)
+        return Ending(failed=failed, slowness=0.001 if failed else 1)
+
+    return behave
+
+
+@pytest.mark.parametrize("length", [8, 100])
+@pytest.mark.parametrize("pull_every", [0.5, 10])
+def test_a_new_service_is_not_judged_by_the_quick_failures_that_end_first(length, pull_every):
+    world = World(quick_failures(0.25), {}, rate=400 / length, length=length)
+    world.reports_open_runs = True
+    world.pulling = False
+    while world.now < EPOCH + 3 * length:
+        world.pull()
+        world.run(pull_every, step=0.5)
+    assert world.incidents == []
+
+
+@pytest.mark.parametrize(("share", "seconds"), [(1.0, 5), (0.6, 60)])
+def test_a_new_service_that_really_fails_is_found(share, seconds):
+    world = World(quick_failures(share), {}, rate=10, length=8)
+    world.reports_open_runs = True
+    assert opened(world, seconds).failure == "run_failures"
+
+
+def test_with_no_history_a_fault_in_half_the_runs_takes_about_a_hundred():
+    def runs_needed(seed):
+        world = World(failing(lambda world: 0.5), {}, seed=seed)
+        world.endings = []
+        assert world.run(200, step=1, until=lambda: world.incidents)
+        return len(world.endings)
+
+    assert median(map(runs_needed, range(9))) <= 120
+
+
+@pytest.mark.parametrize("sessions", ["pool", "heavy"])
+def test_where_runs_stand_in_for_sessions_so_does_their_healthy_record(sessions):
+    def behave(world, cures):
+        empty = world.chance(0.6 if world.fault else 0.1)
+        return Ending(tools=[Call(attributes={signs.RESULT: signs.EMPTY if empty else signs.OK})])
+
+    for seed in range(4):
+        world = World(behave, {}, seed=seed)
+        pool = partial(world.random.randrange, 12 if sessions == "pool" else 10**9)
+        world.session = lambda world=world, pool=pool: (
+            "t" if sessions == "heavy" and world.chance(0.85) else f"s{pool()}"
+        )
+        world.warm_up(130).fault = True
+        assert opened(world, 30).failure == "empty_results"
+
+
+def swollen(names_swollen):
+    def behave(world, cures):
+        tokens = 6000 if world.current == "batch" else 400
+        tokens *= 8 if world.fault and world.current in names_swollen else 1
+        if trim := cures.get("trim_context"):
+            tokens = min(tokens, trim.params["max_tokens"])
+        return Ending(models=[Call()], tokens=tokens, attributes={"name": world.current})
+
+    def run_name():
+        world.current = world.random.choice(["chat", "chat", "chat", "voice", "batch"])
+        return world.current
+
+    world = World(behave, agent.live("context_overload", "trim_context"))
+    world.run_name = run_name
+    world.warm_up(600).fault = True
+    world.endings = []
+    return world
+
+
+def prompts_of(world, name):
+    return {ending.tokens for _, ending in world.endings if ending.attributes["name"] == name}
+
+
+def test_trimming_a_swollen_chat_spares_a_healthy_batch_on_the_same_model():
+    world = swollen({"chat"})
+    assert judged(world).verdict == "healed"
+    assert (prompts_of(world, "chat"), prompts_of(world, "batch")) == ({3200, 480}, {6000})
+
+
+def test_a_run_name_that_swells_later_is_trimmed_too_but_never_below_its_healthy_size():
+    names_swollen = {"chat"}
+    world = swollen(names_swollen)
+    judged(world)
+    names_swollen |= {"voice", "batch"}
+    world.run(30)
+    assert (min(prompts_of(world, "batch")), 480 in prompts_of(world, "voice")) == (6000, True)

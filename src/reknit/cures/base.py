@@ -73,6 +73,7 @@ class Cure:
     needs_tool: bool = False  # the incident's target must be a tool
     may_hold_out: bool = True  # some runs may go without it, for comparison
     narrow: bool = False  # with a tool or a model as its target, it reaches only the runs that call that one
+    spares_healthy_names: bool = False  # it covers only the run names that have the fault
     stops_runs: bool = False  # a run that it acts on may end early, by design
     may_lower_quality: bool = False  # it changes what the model reads, or which model it is
     changes_model: bool = False  # so a reply can show that it did not happen

@@ -19,6 +19,7 @@ class TrimContext(Cure):
     position = 2
     options = (Option("max_tokens", int | None, None, bounds={"ge": 64}, filled_in=True),)
     narrow = True
+    spares_healthy_names = True  # one size does not fit a chat and a batch
     may_lower_quality = True
 
     def unfit_for(self, params: Params, failure: str) -> str | None:

@@ -36,6 +36,7 @@ class Measure:
     threshold: float | None = None  # of the size, once configured or learned
     stopped: Predicate = NEVER  # the guard ended the waste, but nobody was served
     cancelled: Predicate = NEVER  # the caller gave up, so the size is only the least that it would have been
+    hung: Predicate = NEVER  # a cancelled run, which is a bad event too if it had outlasted most healthy ones
     limit: float
     noun: str  # completes "40% of ..."
     usual_cures: tuple[str, ...] = ()

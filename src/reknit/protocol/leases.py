@@ -30,6 +30,7 @@ class Lease:
     params: Mapping[str, Any] = field(default_factory=dict)
     target_kind: TargetKind = "service"
     target: str = ""
+    run_names: tuple[str, ...] = ()  # without their ids; if there are any, runs of other names are out of its scope
     holdout: float = 0.0  # the share of units that go without; it may change while the lease lives
     by_run: bool = False  # each run takes its own side, since there are too few sessions to split
     seconds_left: float
@@ -40,6 +41,8 @@ class Lease:
 
     def covers(self, run_name: str | None, session: str | None) -> bool:
         """Whether a run is in the lease's scope, on either side."""
+        if self.run_names and without_ids(run_name or "") not in self.run_names:
+            return False
         if self.target_kind == "run":
             return run_name is not None and self.target in (run_name, without_ids(run_name))
         return self.target_kind != "session" or session == self.target

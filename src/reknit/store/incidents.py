@@ -115,6 +115,7 @@ class AppliedCure:
     by: str = "reknit"
     holdout: float
     by_run: bool = False  # runs take sides, rather than sessions
+    run_names: tuple[str, ...] = ()  # the only ones that it covers, if there are any
     started_at: Time
     deadline: Time  # for the verdict
     expires_at: Time

@@ -137,6 +137,8 @@ class ServiceMonitor:
         elapsed = now - self._reviewed_at
         self._reviewed_at = now
         self.aggregator.clock_behind = presence.clock_behind
+        self.aggregator.runs_open = presence.runs_open
+        self.aggregator.runs_open_at = presence.heard_at
         self.unsaved |= presence.heard_at > self.learned.reporting.heard_at
         if not can_see:
             self._silence_detector.postpone(elapsed)

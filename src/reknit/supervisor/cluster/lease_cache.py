@@ -43,6 +43,7 @@ def leases_of(incidents: Iterable[Incident]) -> tuple[ScopedLease, ...]:
                 params=applied.params,
                 target_kind=incident.target_kind,
                 target=incident.target,
+                run_names=applied.run_names,
                 holdout=applied.holdout,
                 by_run=applied.by_run,
                 seconds_left=0.0,

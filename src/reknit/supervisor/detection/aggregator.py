@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from reknit.evidence.attributes import label
 from reknit.measures.definitions import Measure
-from reknit.protocol import names
+from reknit.protocol import names, signs
 from reknit.protocol.leases import OpenCall
 from reknit.protocol.records import Log, Span
 from reknit.protocol.run_names import without_ids
@@ -39,6 +39,7 @@ _MAX_HELD: Final = 200  # calls of one run that wait for its name, or that were 
 _SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
 _FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
 _NEXT_LOOK: Final = 60.0  # and then again
+_JITTER: Final = 0.25  # seconds
 _LONGEST_CALL: Final = 86400.0
 _CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
 _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
@@ -65,6 +66,8 @@ class RunAggregator:
         self.fixed_sessions = False  # the same few sessions carry the traffic, so runs must stand in as the units
         self.allowed_runs = MAX_RUNS  # fewer when many services share the memory
         self.clock_behind = 0.0  # the seconds by which the clock of one of its agents is known to be
+        self.runs_open = 0  # as its guards last said,
+        self.runs_open_at = 0.0  # and when
         self.history_at = 0.0  # when a record last arrived too late to count
         self.cut_at = 0.0  # when a run last called more tools and models than are counted
         self._sessions = Counter[str]()  # of the recent runs
@@ -304,11 +307,20 @@ class RunAggregator:
             run.trace_id = record.trace_id or ""
             run.span_id = record.span_id or ""
         for one in measures:
-            if not one.event(record) or one.target(record) is None:
+            if not (one.event(record) or self._has_hung(run, one, record)) or one.target(record) is None:
                 continue
             if one.size and run.closing is None and not run.name and _hold(run, one, record):
                 continue
             self._tally(run, one, record, now)
+
+    def _has_hung(self, run: ObservedRun, one: CompiledMeasure, record: Span | Log) -> bool:
+        """Whether a run was cancelled after nine in ten would have ended, and in no call that could be blamed."""
+        if one.hung is None or not isinstance(record, Span) or not one.hung(record):
+            return False
+        healthy = self.baseline.get(duration_series(run.name))
+        usual = healthy.usual() if healthy.seen >= FEWEST else None
+        in_a_call = any(call.ended > record.start + record.duration - _JITTER for call in run.last_calls.values())
+        return usual is not None and record.duration > usual[1] + _JITTER and not in_a_call
 
     def _judge_held(self, run: ObservedRun, now: float) -> None:
         held = run.unjudged or ()
@@ -322,6 +334,8 @@ class RunAggregator:
             target = self._run_target(label(target))
         key, series = one.stream(target, run.name)
         bad = self._is_too_large(one, record, series, now) if one.size else one.bad(record)
+        if one.hung and one.hung(record):
+            bad = True
         if bad is None or (one.size and record.span_id in run.counted_open):
             return
         if bad and record.span_id and record.trace_id == run.trace_id and not _any_bad(run):
@@ -407,7 +421,8 @@ class RunAggregator:
         if self._endings % 20 == 0:
             self.fixed_sessions = fixed_sessions(self.recent)
         learn = self.baseline.add
-        learn(duration_series(run.name), closing.duration, now)
+        if closing.attributes.get(names.BLAMELESS) != signs.CANCELLED:  # or a hang would pass for the usual length
+            learn(duration_series(run.name), closing.duration, now)
         for score in (None, *run.scores):
             self.baseline.count_scoring(run.name, score, now)
         if run.failed is not None:

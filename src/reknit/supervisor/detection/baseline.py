@@ -67,9 +67,9 @@ class HealthyRate:
         self.bad = other.bad
         self.units = other.units
 
-    def in_units(self) -> "HealthyRate":
-        """The same share, resting on its units alone."""
-        units = min(self.units, self.runs)
+    def in_units(self, apart: float = 0.0) -> "HealthyRate":
+        """The same share, resting on its units alone. `apart` is the part of its runs that count each as one."""
+        units = min(self.units + apart * self.runs, self.runs)
         return HealthyRate(units, units * self.share, units)
 
 

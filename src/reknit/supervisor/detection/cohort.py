@@ -11,6 +11,7 @@ from operator import attrgetter
 from statistics import fmean
 from typing import Final, NamedTuple
 
+from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.baseline import duration_series
 from reknit.supervisor.detection.healthy_values import FEWEST
@@ -18,6 +19,9 @@ from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _COUNT_ANEW: Final = 600.0  # a run or session that goes on for hours is evidence more than once
 _LONGEST_WAIT: Final = 60.0  # for runs that are known to be under way
+_LONGEST_FIRST_WAIT: Final = 600.0  # in a new service
+_REPORTED_EVERY: Final = 12.0  # seconds within which a guard says how many runs it has under way
+_UNSEEN: Final = 0.5  # runs under way for each that has ended, up to which those that have can speak for all
 _LATEST: Final = 12  # bad runs that are looked at; earlier ones may be from another time
 _QUICKER: Final = 0.8  # than a healthy run, for a bad one to have overtaken others
 _SURGE: Final = 3.0  # times the usual traffic
@@ -38,6 +42,7 @@ class CohortUnit:
     """A run, or a session's runs."""
 
     start: float
+    stands_for_session: bool  # it is one run of a session, since sessions are too few or that one is too heavy
     sightings: list[Sighting] = field(default_factory=list)
 
     @property
@@ -86,19 +91,22 @@ def _units(sightings: Sequence[Sighting], unit_ids: list[str]) -> list[CohortUni
     for sighting, unit_id in zip(sightings, unit_ids, strict=True):
         unit = latest.get(unit_id)
         if unit is None or sighting.start > unit.start + _COUNT_ANEW:
-            unit = CohortUnit(sighting.start)
+            unit = CohortUnit(sighting.start, unit_id != sighting.run.unit)
             latest[unit_id] = unit
             units.append(unit)
         unit.sightings.append(sighting)
     return units
 
 
-def wait_for_good_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggregator) -> float:
+def wait_for_good_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggregator, now: float) -> float:
     """The seconds after these bad runs began by which the good ones that began with them will have been seen.
 
     It is 0 where they cannot have overtaken enough good ones to matter, so that an outage is not kept waiting.
     """
-    bad = bad[-_LATEST:]
+    return max(_wait_for_first_runs(key, bad, aggregator, now), _wait_for_usual_runs(key, bad[-_LATEST:], aggregator))
+
+
+def _wait_for_usual_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggregator) -> float:
     ended = [(one, one.run.closing.duration) for one in bad if one.run.closing]
     if not ended:
         return 0.0
@@ -119,6 +127,23 @@ def wait_for_good_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggrega
     if usual is None or fmean(seconds for _, seconds in ended) >= _QUICKER * usual[0]:
         return 0.0
     return usual[1] + max(0.0, latest.seen_at - latest.run.began - duration)
+
+
+def _wait_for_first_runs(key: Key, bad: Sequence[Sighting], aggregator: RunAggregator, now: float) -> float:
+    """The same wait for a run name that is new, of which only its guards can say how many runs are still under way."""
+    first = bad[0]
+    unreported = now - aggregator.runs_open_at
+    if unreported > _REPORTED_EVERY or aggregator.baseline.rate(key, first.run.name).runs >= FEWEST:
+        return 0.0
+    name = without_ids(first.run.name)
+    earlier = [run for run in aggregator.recent if run.finished_at and run.finished_at < first.seen_at]
+    if sum(without_ids(run.name) == name for run in earlier) >= FEWEST:
+        return 0.0
+    ended = sum((run.finished_at or 0) <= aggregator.runs_open_at for run in aggregator.finished_since(first.seen_at))
+    if aggregator.runs_open <= _UNSEEN * ended:
+        return unreported
+    # In a service that has other runs, those that are under way may all be theirs.
+    return _LONGEST_WAIT if len(earlier) >= FEWEST else _LONGEST_FIRST_WAIT
 
 
 def _are_outnumbered(bad: Sequence[Sighting], aggregator: RunAggregator) -> bool:

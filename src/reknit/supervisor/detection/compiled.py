@@ -21,6 +21,7 @@ class CompiledMeasure:
         self.always_bad = checker(measure.always_bad)
         self.stopped = checker(measure.stopped)
         self.cancelled = checker(measure.cancelled)
+        self.hung = None if measure.hung == NEVER else checker(measure.hung)
         self.stream = lru_cache(maxsize=4096)(self._stream)
         self.target = reader(measure.target_key) if measure.target_key else lambda record: ""
         # Even under a configured threshold, only a target's usual time tells a hang from a user who left early.

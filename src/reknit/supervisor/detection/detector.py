@@ -5,7 +5,7 @@ same runs, in the order of their starts and with each session as one unit, and o
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp, inf, log
 from statistics import fmean
@@ -16,7 +16,7 @@ from reknit.measures.stats import confidence_over
 from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
-from reknit.supervisor.detection.baseline import HealthyRate
+from reknit.supervisor.detection.baseline import MAX_SERIES, HealthyRate
 from reknit.supervisor.detection.cohort import CohortUnit, Sighting, cohort, groupings, start_of, wait_for_good_runs
 from reknit.supervisor.detection.cusums import CusumTests, cusum_tests
 from reknit.supervisor.detection.runs import Key, ObservedRun
@@ -24,10 +24,12 @@ from reknit.supervisor.detection.runs import Key, ObservedRun
 _MONTH: Final = 30 * 86400
 _RATE_MEMORY: Final = 86400.0  # a daily cycle should not move the threshold
 _FEWEST_A_MONTH: Final = 300_000
+_FEWEST_STREAMS: Final = 20  # that share the allowance for a false alarm at their start
 _MAX_SIGHTINGS: Final = 1000  # of one excursion, and the most runs of an alarm
 _SURE: Final = 0.95  # that a share which has risen is over the limit
 _SETTLED: Final = 30  # units, with which a share that has risen and is under the limit is the new healthy one
 _EARLY_TURNS: Final = 5  # a session's first runs
+_LONGEST_PAUSE: Final = 5.0  # seconds between replays, while good runs are waited for
 _REPLAY_COST: Final = 50  # sightings that may be played again for each new one
 
 
@@ -71,7 +73,7 @@ class Detector:
             self._uncounted += rate.bad > 0  # a stream that has never been bad cannot raise an alarm
             return None
         self._uncounted += 1
-        excursion = excursion or self._begin(key)
+        excursion = excursion or self._begin(key, run.name)
         self._excursions.move_to_end(key)
         self._add(key, excursion, Sighting(start, run, share, now))
         if not any(excursion.scores) and not any(excursion.early_scores):
@@ -108,21 +110,32 @@ class Detector:
     def _is_new_unit(self, turn: int) -> bool:
         return not turn or self._aggregator.fixed_sessions
 
-    def _rate_to_learn(self, key: Key, run_name: str, now: float) -> HealthyRate:
+    def _is_learned(self, key: Key) -> bool:
         """A session is gone before it has a past, so what is learned of one is thrown away."""
-        if self._baseline.frozen or self._aggregator.measures[key.measure].target_kind == "session":
+        return not self._baseline.frozen and self._aggregator.measures[key.measure].target_kind != "session"
+
+    def _rate_to_learn(self, key: Key, run_name: str, now: float) -> HealthyRate:
+        if not self._is_learned(key):
             return replace(self._baseline.rate(key, run_name))
         return self._baseline.rate_in_use(key, run_name, now)
 
-    def _begin(self, key: Key) -> _Excursion:
+    def _begin(self, key: Key, run_name: str) -> _Excursion:
         allowed = self._aggregator.allowed_runs
         while len(self._excursions) >= max(50, allowed // 5):
             self.forget(next(iter(self._excursions)))
         measure = self._aggregator.measures[key.measure]
         tests = cusum_tests(measure.limit, measure.is_relative)
-        excursion = _Excursion(tests, deque(maxlen=min(_MAX_SIGHTINGS, 2 * allowed)), tests.start(), tests.start())
+        # These scores only prompt a replay, so they take the most generous head start.
+        scores = self._first_scores(key, tests, [self._baseline.rate(key, run_name).in_units()], streams=1)
+        excursion = _Excursion(tests, deque(maxlen=min(_MAX_SIGHTINGS, 2 * allowed)), scores, scores)
         self._excursions[key] = excursion
         return excursion
+
+    def _first_scores(self, key: Key, tests: CusumTests, past: Collection[HealthyRate], *, streams: int) -> list[float]:
+        """A stream whose past is not being kept would seem new for ever, so it gets no head start."""
+        if not self._is_learned(key) or len(self._baseline.rates) >= MAX_SERIES:
+            return tests.start()
+        return tests.head_start(self.threshold, streams, sum(one.runs for one in past), sum(one.bad for one in past))
 
     def _add(self, key: Key, excursion: _Excursion, sighting: Sighting) -> None:
         start, run, share, _ = sighting
@@ -157,10 +170,10 @@ class Detector:
         if not bad:
             return None
         last = max(sighting.start for sighting in bad)
-        wait = wait_for_good_runs(key, bad, aggregator)
+        wait = wait_for_good_runs(key, bad, aggregator, now)
         if wait and last > now - wait:
             last = now - wait
-            self._waiting[key] = now + max(0.2, wait / 30)
+            self._waiting[key] = now + min(max(0.2, wait / 30), _LONGEST_PAUSE)
         sightings = cohort(key, excursion.sightings, excursion.first_start, aggregator)
         past = self._rates_before(key, excursion, sightings)
         excursion.skip = max(len(sightings), len(excursion.sightings)) // _REPLAY_COST
@@ -183,8 +196,11 @@ class Detector:
         """The units in which a test passes at one of the new bad runs, and whether they are over the limit."""
         measure = self._aggregator.measures[key.measure]
         tests = cusum_tests(measure.limit, measure.is_relative)
-        rates = {name: rate.in_units() for name, rate in past.items()}
-        scores = tests.start()
+        # Where runs stand as units now, so did the same part of the earlier ones.
+        part = sum(unit.stands_for_session for unit in units) / max(1, sum(len(unit.sightings) for unit in units))
+        rates = {name: rate.in_units(part) for name, rate in past.items()}
+        streams = max(_FEWEST_STREAMS, sum(rate.bad > 0 for rate in self._baseline.rates.values()))
+        scores = self._first_scores(key, tests, rates.values(), streams=streams)
         starts = [0] * len(scores)
         bad_sums = [0.0]
         limit_sums = [0.0]

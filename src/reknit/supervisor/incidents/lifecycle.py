@@ -18,6 +18,7 @@ from reknit.supervisor.errors import Refused
 from reknit.supervisor.incidents import policy
 from reknit.supervisor.incidents.open_incident import OpenIncident, links
 from reknit.supervisor.incidents.policy import CAPPED, LIFTED, RAN_OUT, REVERTED, Situation
+from reknit.supervisor.incidents.reach import names_to_cover
 from reknit.supervisor.outbox.writer import apply_id
 from reknit.supervisor.trials.counts import Counts
 from reknit.supervisor.trials.design import design_trial, too_few_sessions
@@ -121,6 +122,8 @@ class CureLifecycle:
         """Put a cure in force, and begin its trial. One that is `charged` counts against the hourly budget."""
         applied, counts = self._design_trial(open_incident, spec, alarm, randomise, now)
         applied = replace(applied, by=by, charged=charged)
+        if spec.kind.spares_healthy_names:
+            applied = replace(applied, run_names=names_to_cover(open_incident.incident, alarm, self._aggregator))
         open_incident.change(
             state="verifying",
             cure=spec.cure,
@@ -132,6 +135,8 @@ class CureLifecycle:
             treatments=(*open_incident.incident.treatments, applied),
         )
         how = f"holding out {percent(applied.holdout)}" if applied.holdout else "comparing before with after"
+        if applied.run_names:
+            how += f", in runs of {', '.join(applied.run_names)}"
         evidence = {"lease": applied.id, "params": spec.params, "holdout": applied.holdout}
         open_incident.stage(
             "heal", f"Applied {spec.description} for {format_duration(applied.seconds)}, {how}.", now, evidence, by
@@ -220,6 +225,8 @@ class CureLifecycle:
             self.save(open_incident, trial, now)
             current = judgement(applied, counts, coverage, (verdict or held, reason))
             applied = open_incident.change_cure(applied, judgement=current)
+        if is_due and applied.run_names:
+            applied = self._cover_further_names(open_incident, applied, now)
         if verdict:
             self._act_on(open_incident, applied, verdict, now)
         elif held and counts.recovery.score >= RECOVERED:
@@ -232,6 +239,16 @@ class CureLifecycle:
             open_incident.change_cure(applied, holdout=holdout)
         elif is_due and held == "healed":
             self._tell_price(open_incident, applied, counts, now)
+
+    def _cover_further_names(self, open_incident: OpenIncident, applied: AppliedCure, now: float) -> AppliedCure:
+        """Extend a cure to the run names that the fault has reached since."""
+        alarm = self.current_alarm(open_incident)
+        run_names = names_to_cover(open_incident.incident, alarm, self._aggregator, applied.run_names)
+        if run_names == applied.run_names:
+            return applied
+        covered = f"runs of {', '.join(run_names)}" if run_names else "every run"
+        open_incident.stage("heal", f"{applied.cure} now covers {covered}.", now, {"lease": applied.id})
+        return open_incident.change_cure(applied, run_names=run_names)
 
     def _why_begin_again(self, applied: AppliedCure, trial: Trial) -> str | None:
         """Why a trial's design or its verdict no longer stands, if it does not."""
