@@ -71,7 +71,7 @@ class Service:
                 return
 
     async def _ask(self, guard):
-        exchange = ModelExchange(guard, FIRST, REQUEST, reach=lambda provider: provider.handle)
+        exchange = ModelExchange(guard, FIRST, REQUEST, reach=lambda provider, model: provider.handle)
         while True:
             request = exchange.begin().request
             await asyncio.sleep(0.01)
