@@ -87,8 +87,10 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
         verdict="healed",
         reason="under the limit",
         design="holdout",
-        treated=Side(units=50, share=0.02, low=0.004, high=0.1, failure_rate=0.0, cost_usd=0.002, score=0.9),
-        holdout=Side(units=12, share=0.5),
+        treated=Side(
+            units=50, by_session=False, share=0.02, low=0.004, high=0.1, failure_rate=0.0, cost_usd=0.002, score=0.9
+        ),
+        holdout=Side(units=12, by_session=False, share=0.5),
     )
     times = {"started_at": START, "deadline": START + 60, "expires_at": START + 600, "seconds": 600}
     incident = Incident(
@@ -106,7 +108,7 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
         opened_at=START,
         limit=0.3,
         trace_id="ab" * 16,
-        before=Side(units=20, share=0.55),
+        before=Side(units=20, by_session=True, share=0.55),
         treatments=(
             AppliedCure(id="l1", incident_id="i1", cure="break_circuit", holdout=0.2, judgement=judgement, **times),
         ),
@@ -123,9 +125,9 @@ def test_an_incident_shows_each_stage_and_the_three_sides(server):
     assert f"detect  {AS_TEXT}" in shown
     assert "Done (by ada)" in shown
     assert [line_with(shown, side) for side in ("before", "holdout", "treated")] == [
-        "before 20 55% - - - -",
-        "holdout 12 50% - - - -",
-        "treated 50 2% 0.4% to 10% 0% $0.0020 0.90",
+        "before 20 sessions 55% - - - -",
+        "holdout 12 runs 50% - - - -",
+        "treated 50 runs 2% 0.4% to 10% 0% $0.0020 0.90",
     ]
     (listed,) = json.loads(reknit("incidents", "--json"))
     assert (listed["opened_at"], listed["cured_at"]) == ("2027-01-15T08:00:00.000Z", None)
