@@ -287,3 +287,17 @@ def test_with_no_history_the_calls_that_the_tool_answered_say_how_often_it_finds
         return Ending(tools=tools, failed=any(one.failed for one in tools))
 
     assert judged(World(behave, agent.CIRCUIT)).verdict == "healed"
+
+
+@pytest.mark.parametrize("cancelled_under_cure", [0, 0.4])
+def test_users_who_gave_up_under_a_fault_from_the_first_run_are_not_the_healthy_level(cancelled_under_cure):
+    def behave(world, cures):
+        failed = not cures and world.chance(0.4)
+        gave_up = world.chance(cancelled_under_cure) if cures else failed
+        stamps = {names.BLAMELESS: signs.CANCELLED, signs.RUN_UNSERVED: signs.CANCELLED} if gave_up else {}
+        return Ending(tools=[Call(failed)], attributes=stamps)
+
+    for seed in range(2):
+        world = World(behave, agent.CIRCUIT, seed=seed)
+        judged(world)
+        assert ("healed" in world.verdicts) == (not cancelled_under_cure)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from reknit.measures.modes import empty_results
-from reknit.measures.stats import wilson
+from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names, signs
 from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.baseline import Baseline, loss_series
@@ -118,9 +118,8 @@ def learn_service(run: ObservedRun, baseline: Baseline, now: float) -> None:
     """Learn from a finished run how well users are served in healthy times, and at what cost."""
     if baseline.frozen:
         return
-    baseline.add(loss_series(FAILURES, run.name), bool(failures(run)), now)
-    for sign, shown in (weak_signs(run) | low_scores(run)).items():
-        baseline.add(sign_series(sign), shown, now)
+    for series, loss in _losses(run).items():
+        baseline.add(series, loss, now)
     if run.cost is not None:
         baseline.add(cost_series(run.name), run.cost, now)
 
@@ -130,15 +129,27 @@ def unlearn_fault(key: Key, limit: float, runs: Iterable[ObservedRun], baseline:
 
     A cure would otherwise be `healed` for serving users as badly as the fault did.
     """
-    spared: dict[str, list[bool]] = {}
+    spared: dict[str, dict[str, Mean]] = {}
     for run in runs:
         if run.closing and not run.suffered(key):
-            spared.setdefault(without_ids(run.name), []).append(bool(failures(run)))
-    for name, losses in spared.items():
-        learned = baseline.get(loss_series(FAILURES, name))
-        lost_anyway = wilson(sum(losses), len(losses))[1]
+            of_name = spared.setdefault(without_ids(run.name), {})
+            for series, loss in _losses(run).items():
+                of_name.setdefault(series, Mean()).add(loss)
+    for name, of_name in spared.items():
+        failed = loss_series(FAILURES, name)
         rate = baseline.rate(key, name)
         # A stream's rate is learned only while it looks well, so under a fault it falls behind the other series.
-        has_healthy_record = rate.share < limit and rate.runs >= min(_MOST * learned.count, _LONG_RECORD)
-        if not has_healthy_record and learned.mean - lost_anyway >= _UNHEALTHY:
-            baseline.forget_losses(name)
+        if rate.share < limit and rate.runs >= min(_MOST * baseline.get(failed).count, _LONG_RECORD):
+            continue
+        for series, losses in of_name.items():
+            lost_anyway = wilson(losses.total, losses.count)[1]
+            if baseline.get(series).mean - lost_anyway >= _UNHEALTHY:
+                baseline.series.pop(series)
+                baseline.forget_losses(name)
+
+
+def _losses(run: ObservedRun) -> dict[str, float]:
+    """How far a finished run failed its user in each way, by the series in which that is learned."""
+    shown_signs = weak_signs(run) | low_scores(run)
+    by_sign = {sign_series(sign): shown for sign, shown in shown_signs.items()}
+    return {loss_series(FAILURES, run.name): bool(failures(run)), **by_sign}
