@@ -8,6 +8,9 @@ DIALECT: Final = "reknit.dialect"  # the conventions from which the span was tra
 REPEAT: Final = "reknit.repeat"  # in place of its kind, on a span that reports a call which another span reports too
 STAND_IN: Final = "reknit.stand_in"  # on the run's span that is made up for a trace whose root is itself a call
 UNTIMED: Final = "reknit.untimed"  # on the run's span that is made up for a transcript, whose times only keep its order
+UNENDED: Final = (
+    "reknit.unended"  # on a span that was recorded with no end, so that its duration and outcome are unknown
+)
 RESPONSE_ID: Final = "gen_ai.response.id"
 ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 RESULT: Final = "gen_ai.tool.call.result"

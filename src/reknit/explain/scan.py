@@ -10,6 +10,7 @@ from reknit.evidence.dialects import translate
 from reknit.evidence.totals import CallTotals, assemble
 from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
 from reknit.explain.facts import cost_text
+from reknit.explain.run_faults import KEYS, RunFaults, faults_of
 from reknit.guard.limits.loops import failure
 from reknit.measures.modes import context_overload, model_errors, plan_drift, runaway_loop, tool_errors
 from reknit.protocol import names
@@ -23,6 +24,7 @@ _KEPT: Final = frozenset(
         *(names.KIND, names.RUN_ID, names.RUN_NAME, names.RUN_STOPPED, names.RUN_DRIFTED, names.SESSION, names.TOOL),
         *(names.MODEL, names.REQUEST_MODEL, names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.COST, names.BLAMELESS),
         *(DIALECT, INSTRUMENTOR, RESPONSE_ID, UNTIMED),
+        *KEYS,
     }
 )
 _MESSAGE: Final = 300
@@ -80,6 +82,7 @@ class ScannedRun(RunSummary):
 
     timed: bool  # a transcript has no times
     findings: tuple[Finding, ...]
+    faults: RunFaults
 
 
 @dataclass(slots=True, kw_only=True)
@@ -111,8 +114,11 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         calls = [span for span in own if span.kind in (names.MODEL_CALL, names.TOOL_CALL)]
         tools = [span for span in calls if span.kind == names.TOOL_CALL]
         findings = tuple(_findings(own, calls, tools))
+        faults = faults_of(own, calls, tools, looped=any(one.failure == LOOP for one in findings))
         fields = {name: getattr(run, name) for name in RunSummary.__slots__}
-        found.runs.append(ScannedRun(**fields, timed=UNTIMED not in own[0].attributes, findings=findings))
+        found.runs.append(
+            ScannedRun(**fields, timed=UNTIMED not in own[0].attributes, findings=findings, faults=faults)
+        )
         for call in calls:
             by_target = by_tool if call.kind == names.TOOL_CALL else by_model
             by_target[_target(call)].append(call)

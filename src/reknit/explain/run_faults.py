@@ -1,0 +1,71 @@
+"""The faults of one recorded run, counted, with what the recording does not show."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from reknit.evidence.attributes import ARGUMENTS, RESULT, UNENDED, count
+from reknit.guard.limits.loops import replay
+from reknit.protocol import names, signs
+from reknit.protocol.records import Span
+
+KEYS: Final = (signs.ANSWER, names.RUN_LOOPED, UNENDED)  # that are read, besides those of totals
+
+
+@dataclass(slots=True, kw_only=True)
+class RunFaults:
+    """What went wrong in a run. A call that is not to blame, such as one that the guard refused, has not failed."""
+
+    failed_model_calls: int = 0
+    failed_tool_calls: int = 0
+    unended_model_calls: int = 0  # whether these failed is not known
+    unended_tool_calls: int = 0
+    answers: int = 0  # model calls that answered,
+    bad_answers: int = 0
+    unread_answers: int = 0  # and of which the recording does not show how
+    looped: bool | None = False  # None if calls without content could have made a loop
+
+
+def faults_of(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span], *, looped: bool) -> RunFaults:
+    """Count a run's faults, given its spans, those that are calls, and those that are tool calls."""
+    faults = RunFaults(looped=looped or _looped(spans, tools))
+    for call in calls:
+        attributes = call.attributes
+        failed = call.error and attributes.get(names.BLAMELESS) is None
+        unended = UNENDED in attributes and not call.error
+        if attributes[names.KIND] == names.TOOL_CALL:
+            faults.failed_tool_calls += failed
+            faults.unended_tool_calls += unended
+            continue
+        faults.failed_model_calls += failed
+        faults.unended_model_calls += unended
+        sign = attributes.get(signs.ANSWER)
+        if sign is not None or not (call.error or names.BLAMELESS in attributes or _is_embedding(call)):
+            faults.answers += 1
+            faults.unread_answers += sign is None
+            faults.bad_answers += sign in signs.BAD_ANSWERS
+    return faults
+
+
+def _is_embedding(call: Span) -> bool:
+    named = "embed" in f"{call.name} {call.attributes.get(names.MODEL)}".lower()
+    return named and not count(call.attributes.get(names.OUTPUT_TOKENS))
+
+
+def _looped(spans: Sequence[Span], tools: Sequence[Span]) -> bool | None:
+    if all(RESULT in tool.attributes for tool in tools):
+        return False
+    if all(names.RUN_ID in tool.attributes for tool in tools):  # the guard saw the content, and has said
+        return any(span.attributes.get(names.RUN_LOOPED) is True for span in spans)
+    return None if next(replay(_at_worst(tools)), None) else False
+
+
+def _at_worst(tools: Sequence[Span]) -> Iterator[tuple[str, Mapping[str, Any], Any]]:
+    """The calls, if each one without content repeated the last call of its tool."""
+    last: dict[str, tuple[Mapping[str, Any], Any]] = {}
+    for tool in tools:
+        attributes = tool.attributes
+        name = str(attributes.get(names.TOOL))
+        if RESULT in attributes:
+            last[name] = attributes[ARGUMENTS], attributes[RESULT]
+        yield name, *last.setdefault(name, ({}, 0))
