@@ -57,12 +57,12 @@ def started(folder, *arguments):
             process.kill()
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.xdist_group("demo")  # two demos at once would leave neither enough of the processor
 def first_verdict(incident):
     return next(stage["summary"].partition(":")[0] for stage in incident["stages"] if stage["name"] == "verify")
 
 
+@pytest.mark.timeout(600)
+@pytest.mark.xdist_group("demo")  # two demos at once would leave neither enough of the processor
 def test_every_fault_is_taken_to_its_verdict(tmp_path):
     # A restart is judged only after the slowest runs would have ended, so it is quickest before any are slow.
     order = sorted(FAULTS, key=lambda name: name != "telemetry_silence")

@@ -107,6 +107,8 @@ def test_nothing_acknowledged_is_lost_and_no_cure_is_doubled(request, tmp_path, 
                 with life():
                     if number % 10:  # the others die while they start, the first of them in its migration
                         eventually(lambda: len(load.spans) > before or working[0].done())  # noqa: B023
+                    if number % 6 == 5:  # however slow the machine, every other service is cured
+                        eventually(lambda: load.leases[load.service] or working[2].done())
                     time.sleep(chance.uniform(0, 0.4))
         finally:
             load.stopping.set()

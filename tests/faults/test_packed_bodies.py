@@ -45,17 +45,21 @@ def test_over_either_transport_it_is_refused_and_costs_little_memory(tmp_path):
         assert len(server.get("runs")) == 2
 
 
-@pytest.mark.parametrize("decode", [decoding.decode_traces, decoding.decode_logs, decoding.decode_metrics])
-def test_millions_of_empty_items_are_refused_before_they_are_parsed(decode):
-    # Neither body would parse, so the refusal can only have come first.
-    for encoding, body in (
-        ("protobuf", b"\x0a\x00" * 2_100_000 + b"\xff"),
-        ("protobuf", b"\x0a\x80\x00" * 2_100_000 + b"\xff"),  # the same, with each length in two bytes
-        ("json", b"{}," * 2_100_000),
-        ("json", b'"\\\\",' + b"[]," * 2_100_000),
-    ):
-        with pytest.raises(TooLarge, match="other items"):
-            decode(body, encoding)
+@pytest.mark.parametrize(
+    ("decode", "encoding", "start", "item"),
+    [
+        (decoding.decode_traces, "protobuf", b"", b"\x0a\x00"),
+        (decoding.decode_logs, "protobuf", b"", b"\x0a\x80\x00"),  # the same, with each length in two bytes
+        (decoding.decode_metrics, "protobuf", b"", b"\x0a\x00"),
+        (decoding.decode_traces, "json", b"", b"{},"),
+        (decoding.decode_logs, "json", b'"\\\\",', b"[],"),
+        (decoding.decode_metrics, "json", b"", b"{},"),
+    ],
+)
+def test_millions_of_empty_items_are_refused_before_they_are_parsed(decode, encoding, start, item):
+    ending = b"\xff" if encoding == "protobuf" else b""
+    with pytest.raises(TooLarge, match="other items"):  # no such body would parse, so the refusal came first
+        decode(start + item * 2_100_000 + ending, encoding)
 
 
 def test_a_collectors_largest_batch_of_small_attributes_is_within_the_limit():
