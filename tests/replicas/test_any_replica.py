@@ -58,7 +58,8 @@ def test_a_fault_that_reaches_only_the_other_is_proposed_approved_and_granted_th
     [incident] = eventually(lambda: [one for one in other.get("incidents") if one["proposal"]])
     with ThreadPoolExecutor(2) as pool:
         replies = list(pool.map(lambda served: post(served, f"incidents/{incident['id']}/approve"), pair))
-    assert sorted(reply.status_code for reply in replies) == [200, 409]
+    assert [reply.status_code for reply in replies] == [200, 200]
+    assert [action["action"] for action in other.get("cures")["actions"]] == ["approve"]
     [treatment] = other.get(f"incidents/{incident['id']}")["treatments"]
     assert [[lease["id"] for lease in pull(served)["leases"]] for served in pair] == [[treatment["id"]]] * 2
     assert pull(leader)["revision"] == pull(other)["revision"]
@@ -73,11 +74,12 @@ def test_every_control_works_at_the_other_and_is_refused_there_in_the_same_words
     assert pull(other)["leases"][0]["seconds_left"] > 90
     for path, body in [("pause", {}), ("silences", {"failure": "cost_spike", "lasting": "1h"})]:
         post(other, path, **body).raise_for_status()
-    post(other, f"cures/{treatment['id']}/revert").raise_for_status()
+    for served in (other, leader):  # the second changes nothing
+        post(served, f"cures/{treatment['id']}/revert").raise_for_status()
     cures = other.get("cures")
     assert [action["action"] for action in cures["actions"]] == ["revert", "silence", "pause", "extend", "apply"]
     assert (cures["paused_by"], len(cures["silences"])) == ("operator", 1) and cures == leader.get("cures")
-    for path, status in [("cures/nothing/revert", 404), (f"cures/{incident['id']}/revert", 409)]:
+    for path, status in [("cures/nothing/revert", 404), (f"incidents/{incident['id']}/approve", 409)]:
         here, there = post(leader, path), post(other, path)
         assert (there.status_code, there.json()) == (status, here.json())
 
