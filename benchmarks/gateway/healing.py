@@ -11,7 +11,7 @@ import openai
 
 import reknit
 from reknit.demo.harness.chat import ChatRequest
-from reknit.demo.harness.processes import Sandbox
+from reknit.demo.harness.processes import Sandbox, wait_until
 from reknit.demo.harness.serving import JsonServer
 from reknit.demo.proxied import agent, scenario
 
@@ -62,7 +62,7 @@ def measure(trials):
             search = {"PYTHONPATH": ":".join(filter(None, sys.path))}
             box.start_agent(service, ["benchmarks.gateway.healing", way, service], variables | search)
         for service in services:
-            scenario.wait_until(box, lambda one=service: len(box.api.runs(limit=40, service=one)) == 40)
+            wait_until(box, lambda one=service: len(box.api.runs(limit=40, service=one)) == 40)
         began = time.monotonic()
         models.failing.add(agent.MODEL)
         healed = {}
@@ -73,7 +73,7 @@ def measure(trials):
                     healed.setdefault(incident.service, time.monotonic())
             return len(healed) == len(services)
 
-        scenario.wait_until(box, all_healed)
+        wait_until(box, all_healed)
     return {
         way: [
             median(at[one] - began for one in services if services[one] == way) for at in (models.first_cured, healed)

@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 from reknit.config.model import Config
+from reknit.guard.held_leases import HeldLeases
 from reknit.protocol import names
 from reknit.protocol.leases import Lease, Pull, Start
 from reknit.protocol.records import Log, Span
@@ -46,6 +47,7 @@ class Ending:
     score_delay: float = 0.0
     slowness: float = 1.0  # times the usual length of a run
     acted: bool = True  # the cures that it was given changed something
+    version: str | None = None  # of the service
     logs: list[str] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -93,6 +95,7 @@ class World:
         self.source = MemorySource(keep=state_store is not None)
         self.state_store = state_store or MemoryStateStore()
         self.leases: dict[str, tuple[Lease, float]] = {}  # with when each runs out
+        self._held = HeldLeases(lambda: self.now)  # which keeps sessions on their sides
         self.cured_at: float | None = None  # when the agent first held a lease
         self.endings: list[tuple[float, Ending]] | None = None  # set to a list to keep them, with their starts
         self._in_flight: list[tuple[float, int, Span | Log]] = []
@@ -149,6 +152,7 @@ class World:
             agent="simulated",
             service=SERVICE,
             environment=names.DEFAULT_ENVIRONMENT,
+            keeps_sides=True,
             applied=tuple(self.leases),
             starts=tuple(self._starts),
             runs_started=self._started,
@@ -159,6 +163,7 @@ class World:
         self.supervisor.report(pull)
         self.tick()
         self.leases = {one.id: (one, self.now + one.seconds_left) for one in self.supervisor.reply_to(pull).leases}
+        self._held.replace(lease for lease, _ in self.leases.values())
         if self.leases and self.cured_at is None:
             self.cured_at = self.now
 
@@ -195,6 +200,7 @@ class World:
         if self.guarded == 1 or self.chance(self.guarded):
             self._started += 1
             leases = [one for one, ends in self.leases.values() if ends > self.now and one.covers(name, session)]
+            leases = [self._held.for_session(lease, session) for lease in leases]
         treated = [lease for lease in leases if not lease.holds_out(run_id, session)]
         ending = self.behaviour(self, {lease.cure: lease for lease in treated})
         if self.endings is not None:
@@ -218,6 +224,7 @@ class World:
             serial = next(self._serial)
             span = Span(
                 service=SERVICE,
+                version=ending.version,
                 trace_id=trace_id,
                 span_id=run_id if kind == names.RUN else f"{serial:016x}",
                 parent_id=None if kind == names.RUN else run_id,

@@ -9,6 +9,7 @@ import msgspec
 
 from reknit.protocol.leases import Start
 from reknit.store.incidents import Incident, Message
+from reknit.store.rollouts import Rollout
 from reknit.store.state import Reported, StateChanges, StateStore
 
 
@@ -17,6 +18,7 @@ class QuickStateStore(StateStore):
 
     def __init__(self) -> None:
         self._incidents: dict[str, Incident] = {}
+        self._rollouts: dict[str, bytes] = {}
         self._messages: dict[str, Message] = {}
         self._memory: dict[str, bytes] = {}
         self._starts: list[Reported] = []
@@ -27,6 +29,7 @@ class QuickStateStore(StateStore):
 
     def commit(self, changes: StateChanges) -> None:
         self._incidents.update(changes.incidents)
+        self._rollouts.update((id, msgspec.json.encode(rollout)) for id, rollout in changes.rollouts.items())
         for message in changes.messages:
             self._messages.setdefault(message.id, message)
         for message_id in changes.withdrawn:
@@ -47,6 +50,13 @@ class QuickStateStore(StateStore):
 
     def closed_since(self, time: float) -> list[Incident]:
         return [one for one in self._read_incidents() if one.closed_at is not None and one.closed_at > time]
+
+    def rollout(self, rollout_id: str) -> Rollout | None:
+        return msgspec.json.decode(self._rollouts[rollout_id], type=Rollout) if rollout_id in self._rollouts else None
+
+    def rollouts_since(self, time: float) -> list[Rollout]:
+        rollouts = filter(None, map(self.rollout, self._rollouts))
+        return [one for one in rollouts if one.ended_at is None or one.ended_at > time]
 
     def remembered(self, key: str, kind: Any) -> Any:
         return msgspec.json.decode(self._memory[key], type=kind) if key in self._memory else None

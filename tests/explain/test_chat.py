@@ -150,7 +150,7 @@ def test_an_mcp_client_reads_runs_explanations_and_aggregates(serve, transport):
                 return (await client.list_tools()).tools, [await client.call_tool(*call) for call in calls]
 
     tools, results = asyncio.run(session())
-    assert len(tools) == 5 and all(tool.annotations.read_only_hint for tool in tools)
+    assert len(tools) == 6 and all(tool.annotations.read_only_hint for tool in tools)
     assert [result.is_error for result in results] == [False] * 4 + [True] * 2
     trend, one, runs, unknown, *_ = (result.content[0].text for result in results)
     assert "Latency grows with reknit.knob.docs" in trend and "16 to 20: 5 runs, 0 failed, median 9.0 s" in trend

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from reknit.cli.commands import approvals, cures, signoz, tokens
+from reknit.cli.commands import approvals, cures, rollouts, signoz, tokens
 from reknit.cli.commands.ask import ask
 from reknit.cli.commands.backup import backup, restore
 from reknit.cli.commands.console import console
@@ -44,7 +44,13 @@ for _command in (
 ):
     app.command()(_command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
-for _name, _group in (("cures", cures), ("approvals", approvals), ("signoz", signoz), ("tokens", tokens)):
+for _name, _group in (
+    ("cures", cures),
+    ("rollouts", rollouts),
+    ("approvals", approvals),
+    ("signoz", signoz),
+    ("tokens", tokens),
+):
     app.add_typer(_group.app, name=_name)
 
 

@@ -22,6 +22,7 @@ from reknit.replies import (
     ToolResult,
 )
 from reknit.store.incidents import Incident
+from reknit.store.rollouts import DEFAULT_MARGIN, Rollout, RolloutChange
 
 __all__ = ["Api", "ApiError"]
 
@@ -112,6 +113,39 @@ class Api(ApiConnection):
     def send_test_page(self) -> list[str | None]:
         """Page every channel, and give each one's error or None."""
         return self._record(list[str | None], self.post(_route("test-page")))
+
+    def rollouts(self, *, limit: int = 100) -> list[Rollout]:
+        """The rollouts under way, and then the latest that have ended."""
+        return self._record(list[Rollout], self.get(_route("rollouts"), limit=limit))
+
+    def rollout(self, id: str) -> Rollout:
+        """One rollout."""
+        return self._record(Rollout, self.get(_route("rollouts", id)))
+
+    def start_rollout(
+        self,
+        change: RolloutChange,
+        *,
+        service: str,
+        environment: str | None = None,
+        margin: float = DEFAULT_MARGIN,
+        goal: str | None = None,
+        judge: float | None = None,
+        lasting: str | None = None,
+        dry_run: bool = False,
+    ) -> Rollout:
+        """Start a rollout, or give the same one if it is under way. A dry run only estimates its time."""
+        where = {"service": service, "environment": environment}
+        terms = {"margin": margin, "goal": goal, "judge": judge, "lasting": lasting, "dry_run": dry_run}
+        return self._record(Rollout, self.post(_route("rollouts"), {"change": change, **where, **terms}))
+
+    def stop_rollout(self, id: str) -> Rollout:
+        """End a rollout."""
+        return self._record(Rollout, self.post(_route("rollouts", id, "stop")))
+
+    def extend_rollout(self, id: str, lasting: str | None = None) -> Rollout:
+        """Give a rollout this long from now, such as `7d`: for its verdict, or before it lapses."""
+        return self._record(Rollout, self.post(_route("rollouts", id, "extend"), {"lasting": lasting}))
 
     def approvals(self, *, state: State | None = None, limit: int = 100) -> list[Approval]:
         """The latest requests for approval, the newest first."""

@@ -109,7 +109,7 @@ class RunState:
                 guard.open_runs[self] = None
             held = guard.leases.current() if leases is None and guard.acts else ()
             if held:
-                covering = self._take_sides(held)
+                covering = self._take_sides(held, is_starting=True)
                 if covering and reported:
                     guard.starts.append(Start.under(covering, self.id, name, session))
         span.attributes.update(self.stamps)
@@ -156,8 +156,12 @@ class RunState:
                 self._take_sides(held)
         return self._cures
 
-    def _take_sides(self, held: Sequence[Lease]) -> list[Lease]:
+    def _take_sides(self, held: Sequence[Lease], *, is_starting: bool = False) -> list[Lease]:
         covering = [lease for lease in held if lease.covers(self.name, self.session)]
+        if is_starting:
+            covering = [self.guard.leases.for_session(lease, self.session) for lease in covering]
+        else:  # a cure is urgent, but a rollout does not change a run that is under way
+            covering = [lease for lease in covering if not lease.keeps_sides or lease.id in self._sides]
         for lease in covering:
             if lease.id not in self._sides:
                 treated = not lease.holds_out(self.id, self.session)

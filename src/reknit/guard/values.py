@@ -1,8 +1,10 @@
 """Values that a cure can change, and scores."""
 
+import os
 import re
+import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from reknit.cures import cure_named
 from reknit.guard import state
@@ -13,9 +15,11 @@ from reknit.protocol.leases import Lease
 
 T = TypeVar("T")
 
+_LONGEST_LIST: Final = 200  # characters
+
 
 def knob(name: str, default: T) -> T:
-    """A setting that the `set_knob` cure may change for the run under way.
+    """A setting that the `set_knob` cure or a rollout may change for the run under way.
 
     Args:
         name: The knob's name, as the cure's `values` give it.
@@ -33,7 +37,7 @@ def knob(name: str, default: T) -> T:
         if (fitted := _like(default, wanted)) is None:
             run.guard.warn(f"{lease.cure} gives {name} the value {wanted!r}, which is no {type(default).__name__}")
         elif fitted != value:
-            _changed(run, lease, f"knob {name} {default} -> {fitted}")
+            _changed(run, lease, "knob", name, f"{default} -> {fitted}")
             value = fitted
     run.span.set_attribute(names.KNOB_PREFIX + name, value)
     chosen: T = value
@@ -41,7 +45,7 @@ def knob(name: str, default: T) -> T:
 
 
 def prompt(name: str, versions: Mapping[str, T], *, current: str) -> T:
-    """The current version of a prompt, or the one that the `roll_back_prompt` cure goes back to.
+    """The current version of a prompt, or the one that the `roll_back_prompt` cure or a rollout chooses.
 
     Args:
         name: The prompt's name.
@@ -62,9 +66,11 @@ def prompt(name: str, versions: Mapping[str, T], *, current: str) -> T:
         if (found := next((key for key in versions if str(key) == wanted), None)) is None:
             run.guard.warn(f"the prompt {name} cannot go back to {wanted}, which this code no longer has")
         elif found != version:
-            _changed(run, lease, f"prompt {name} {current} -> {found}")
+            _changed(run, lease, "prompt", name, f"{current} -> {found}")
             version = found
     run.span.set_attribute(names.PROMPT_PREFIX + name, str(version))
+    if len(listed := "\n".join(map(str, versions))) <= _LONGEST_LIST:  # part of a list would deny the rest
+        run.span.set_attribute(names.VERSIONS_PREFIX + name, listed)
     return versions[version]
 
 
@@ -102,10 +108,15 @@ def _run_for(kind: str, name: str) -> RunState | None:
     return frame.run if frame is not None and frame.run.guard.on else None
 
 
-def _changed(run: RunState, lease: Lease, change: str) -> None:
+def _changed(run: RunState, lease: Lease, kind: str, name: str, how: str) -> None:
+    change = f"{kind} {name} {how}"
     if change not in run.said:
         run.said.add(change)
         run.cured(run.span, lease.cure, change, lease)
+        if lease.keeps_sides:  # so that a proved rollout can say which line to change
+            caller = sys._getframe(2)
+            place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+            run.span.set_attribute(f"{names.SOURCE_PREFIX}{kind}.{name}", place)
 
 
 def _like(default: object, value: Any) -> Any:

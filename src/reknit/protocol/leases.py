@@ -8,6 +8,7 @@ from typing import Any, Final, Literal
 from reknit.protocol.run_names import without_ids
 
 TargetKind = Literal["tool", "model", "run", "session", "score", "service"]
+POSITIONS: Final = 2**32
 
 # What a guard can apply if its pull lists no cures. This is part of the wire format, so it never grows.
 UNLISTED_CURES: Final = (
@@ -33,6 +34,9 @@ class Lease:
     run_names: tuple[str, ...] = ()  # without their ids; if there are any, runs of other names are out of its scope
     holdout: float = 0.0  # the share of units that go without; it may change while the lease lives
     by_run: bool = False  # each run takes its own side, since there are too few sessions to split
+    keeps_sides: bool = False  # a rollout's: a session stays on its first side, though the holdout shrinks
+    held_sessions: tuple[int, ...] = ()  # the positions of those that must stay held out; sent only with a change
+    judge_share: float = 0.0  # of both sides' runs, that `reknit.judge` is to score at least
     seconds_left: float
 
     def holds_out(self, run_id: str, session: str | None) -> bool:
@@ -50,8 +54,16 @@ class Lease:
 
 def held_out(lease_id: str, unit: str, holdout: float) -> bool:
     """Which side a unit (the session, or else the run's id) is on. A smaller holdout is a subset of a larger one."""
-    digest = blake2b(f"{lease_id}:{unit}".encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(digest) < holdout * 2**64
+    return _hash(lease_id, unit) < holdout * 2**64
+
+
+def position_of(lease_id: str, unit: str) -> int:
+    """A unit's place in a lease's split, under `POSITIONS`. Those with the lowest places are held out."""
+    return _hash(lease_id, unit) >> 32
+
+
+def _hash(lease_id: str, unit: str) -> int:
+    return int.from_bytes(blake2b(f"{lease_id}:{unit}".encode(errors="replace"), digest_size=8).digest())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,6 +124,7 @@ class Pull:
     version: str | None = None
     cures: tuple[str, ...] = UNLISTED_CURES  # those that it can apply
     providers: tuple[str, ...] = ()  # the names of those that it declares, and so that a lease may name
+    keeps_sides: bool = False  # it can keep a session on one side, and so take part in a rollout
     revision: str = ""  # from the last reply; while it is current, the supervisor may hold the request
     wait: bool = True  # False asks for an answer at once
     applied: tuple[str, ...] = ()  # the leases that it holds

@@ -44,6 +44,8 @@ ACTED: Final = "reknit.leases.acted"  # the leases that really changed something
 REFUSED_LEASES: Final = "reknit.leases.refused"  # those whose change to a request the provider refused
 PROMPT_PREFIX: Final = "reknit.prompt."  # + the prompt's name: the version used
 KNOB_PREFIX: Final = "reknit.knob."  # + the knob's name: the value used
+VERSIONS_PREFIX: Final = "reknit.versions."  # + the prompt's name: the versions that the code has, one a line
+SOURCE_PREFIX: Final = "reknit.source."  # + "prompt." or "knob." + its name: where a rollout's run read it
 
 # On a model call
 OPERATION: Final = "gen_ai.operation.name"

@@ -27,6 +27,10 @@ from reknit.supervisor.inventory.recorder import InventoryRecorder
 from reknit.supervisor.monitor import LEARNED, Learned, ServiceMonitor, memory_key
 from reknit.supervisor.outbox.outage import EvidenceOutage
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
+from reknit.supervisor.rollouts.active import COUNTS, SESSIONS
+from reknit.supervisor.rollouts.counts import RolloutCounts
+from reknit.supervisor.rollouts.lifecycle import STRAGGLING
+from reknit.supervisor.rollouts.sessions import KnownSessions
 from reknit.supervisor.trials.counts import Counts
 
 log = logging.getLogger("reknit.supervisor")
@@ -121,13 +125,16 @@ class LeaderLoop:
         If this fails, the loop knows more than the state store does, and must not be used again.
         """
         snapshot = self._snapshot
-        if snapshot is None or self.work.changes_incidents or snapshot.trouble != self.trouble:
+        has_changes = self.work.changes_incidents or self.work.changes_rollouts
+        if snapshot is None or has_changes or snapshot.trouble != self.trouble:
             incidents = (
                 open_incident.incident
                 for monitor in self.monitors.values()
                 for open_incident in monitor.open_incidents.values()
             )
-            snapshot = replace(self._about, leases=leases_of(incidents), trouble=self.trouble)
+            rollouts = (active for monitor in self.monitors.values() for active in monitor.rollouts.active.values())
+            leases = (*leases_of(incidents), *filter(None, (active.lease for active in rollouts)))
+            snapshot = replace(self._about, leases=leases, trouble=self.trouble)
             if snapshot != self._snapshot:
                 self.work.remember(SNAPSHOT_KEY, snapshot)
         self.work.commit(self._state_store)
@@ -177,12 +184,25 @@ class LeaderLoop:
             for applied in incident.in_force:
                 monitor.lifecycle.end(open_incident, applied, REVERTED, f"Reverted {applied.cure}.", now)
             open_incident.close("the configuration no longer allows for it", now)
-        return since
+        return min(since, self._resume_rollouts(now) - self._look_back.seconds)
+
+    def _resume_rollouts(self, now: float) -> float:
+        """Take up the stored rollouts, and say when the earliest run that they wait for began."""
+        counts = self._state_store.recall(COUNTS, RolloutCounts)
+        sessions = self._state_store.recall(SESSIONS, KnownSessions)
+        for rollout in self._state_store.rollouts_since(now - STRAGGLING):
+            rollouts = self.monitor_for(rollout.scope, now).rollouts
+            if rollout.ended_at is None:
+                rollouts.resume(rollout, counts[rollout.id], sessions.get(rollout.id) or KnownSessions(), now)
+            else:
+                rollouts.ended.append(rollout)
+        trials = (trial for monitor in self.monitors.values() for trial in monitor.rollouts.trials())
+        return min((trial.counts.resume_from or now for trial in trials), default=now)
 
     def _admit_starts(self, now: float) -> None:
         if (reports := self._fleet.reports_of_starts) == self._reports_read:
             return
-        trials = {trial.lease_id: trial for monitor in self.monitors.values() for trial in monitor.trials()}
+        trials = {trial.lease_id: trial for monitor in self.monitors.values() for trial in monitor.all_trials()}
         for reported in self._state_store.starts_after(self._last_start):
             self._last_start = reported.seq
             for lease_id in reported.start.holdouts.keys() & trials.keys():
@@ -220,7 +240,7 @@ class LeaderLoop:
         spare = {
             scope: monitor.learned.reporting
             for scope, monitor in self.monitors.items()
-            if not monitor.open_incidents and monitor.aggregator.last_seen < now
+            if not (monitor.open_incidents or monitor.rollouts.active) and monitor.aggregator.last_seen < now
         }
         for scope in idle_services(spare, now)[:_ROOM]:
             self._forget(scope)
@@ -258,7 +278,9 @@ class LeaderLoop:
                 monitor.learned.baseline.forget_unused(now)
                 self.work.remember(memory_key(monitor.scope), monitor.learned)
                 monitor.unsaved = False
-        needed = (trial.counts.resume_from or now for monitor in self.monitors.values() for trial in monitor.trials())
+        needed = (
+            trial.counts.resume_from or now for monitor in self.monitors.values() for trial in monitor.all_trials()
+        )
         if self._last_start >= 0:
             self._state_store.drop_starts(before=min(needed, default=now) - LOOK_BACK)
 
@@ -270,7 +292,7 @@ class LeaderLoop:
         heard = (
             (monitor.learned.reporting.last_heard, scope)
             for scope, monitor in self.monitors.items()
-            if not monitor.open_incidents
+            if not (monitor.open_incidents or monitor.rollouts.active)
         )
         for last_heard, scope in sorted(heard)[:excess]:
             if last_heard < now - _GONE:

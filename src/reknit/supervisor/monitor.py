@@ -32,6 +32,8 @@ from reknit.supervisor.incidents.open_incident import OpenIncident, draft
 from reknit.supervisor.incidents.policy import HOUR, Situation
 from reknit.supervisor.incidents.switches import Switches
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
+from reknit.supervisor.rollouts.lifecycle import ServiceRollouts
+from reknit.supervisor.rollouts.trial import RolloutTrial
 from reknit.supervisor.trials.trial import Trial
 
 LEARNED: Final = "learned "  # the prefix of its keys in the state store
@@ -73,7 +75,10 @@ class ServiceMonitor:
         self.aggregator = RunAggregator(measures, learned.baseline)
         self._detector = Detector(self.aggregator, now)
         self._silence_detector = SilenceDetector(learned.reporting, now)
-        self.lifecycle = CureLifecycle(self.aggregator, self._detector, self.situation, undelivered, source.lag)
+        self.rollouts = ServiceRollouts(self.scope, self.aggregator, work, self.situation, source.lag)
+        self.lifecycle = CureLifecycle(
+            self.aggregator, self._detector, self.situation, undelivered, source.lag, self.rollouts.give_way
+        )
         self.open_incidents: dict[Key, OpenIncident] = {}
         self.closed: list[Incident] = []  # lately: the budget and the cooling-off still count them
         self._put_off: dict[Key, float] = {}
@@ -110,6 +115,13 @@ class ServiceMonitor:
             open_incident.save_progress()
             for trial in open_incident.trials.values():
                 self.lifecycle.save(open_incident, trial, self._reviewed_at)
+        for active in self.rollouts.active.values():
+            active.save(self._reviewed_at)
+            active.save_sessions()
+
+    def all_trials(self) -> list[Trial | RolloutTrial]:
+        """The trials of its cures and of its rollouts."""
+        return [*self.trials(), *self.rollouts.trials()]
 
     def trials(self) -> Iterator[Trial]:
         """The trials of its cures in force."""
@@ -121,7 +133,7 @@ class ServiceMonitor:
         if self.aggregator.last_seen == now:
             self._silence_detector.heard(finished, now)
             self.unsaved = True
-        for trial in self.trials():
+        for trial in self.all_trials():
             for run in new:
                 trial.appeared(run)
             for run in finished:
@@ -159,6 +171,7 @@ class ServiceMonitor:
                 open_incident.pass_time(now)
             if open_incident.incident.state == "closed":
                 self.closed.append(self.open_incidents.pop(key).incident)
+        self.rollouts.review((presence.runs_started, self.learned.reporting.runs), elapsed, now, can_see=can_see)
         if self.learned.baseline.frozen:
             self.learned.baseline.frozen = any(open_incident.failing for open_incident in self.open_incidents.values())
 
@@ -230,6 +243,8 @@ class ServiceMonitor:
     def on_alarm(self, alarm: Alarm, now: float) -> None:
         """Act on an alarm: diagnose a new fault, or reconsider a known one."""
         open_incident = self.open_incidents.get(alarm.key)
+        if self._is_left_to_rollouts(alarm, now):
+            return
         if open_incident and _healed(open_incident):
             self.lifecycle.retry(open_incident, alarm, now)
         elif self._switches.silenced(self.scope, alarm.measure.failure, now):
@@ -239,6 +254,20 @@ class ServiceMonitor:
             self._diagnose(alarm, now)
         elif open_incident.incident.state in ("escalated", "proposed"):
             self._reconsider(open_incident, alarm, now)
+
+    def _is_left_to_rollouts(self, alarm: Alarm, now: float) -> bool:
+        """Stop a rollout that caused a fault, rather than cure over it. The incident then measures the recovery."""
+        has_rollouts = self.rollouts.active or self.rollouts.ended
+        if not has_rollouts or self._switches.silenced(self.scope, alarm.measure.failure, now):
+            return False
+        is_left, stopped = self.rollouts.answer_for(alarm, self.draft(alarm, now).summary, now)
+        if stopped and alarm.key not in self.open_incidents:
+            open_incident = self.open(alarm, now)
+            rollout = f"rollout {stopped.id} ({stopped.change.description})"
+            open_incident.stage("diagnose", f"The fault is on the new side of {rollout}.", now)
+            open_incident.stage("decide", f"No cure is needed: {rollout} has been stopped.", now)
+            open_incident.begin_probation(None, now)
+        return is_left
 
     def _reconsider(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:
         """The configuration, the confidence, the budget, a pause or the cause's own cure may have changed since."""

@@ -9,10 +9,10 @@ from reknit.cli.common import fail, print_json
 
 def demo(
     scenario: Annotated[
-        Literal["healing", "flight", "coding", "gateway"],
+        Literal["healing", "flight", "coding", "gateway", "rollout"],
         typer.Option(
             help="'flight' stops a run that leaves its plan; 'coding' rewinds a failed run; "
-            "'gateway' heals an agent that has no Reknit in it."
+            "'gateway' heals an agent that has no Reknit in it; 'rollout' proves one change and stops another."
         ),
     ] = "healing",
     fault: Annotated[
@@ -50,6 +50,8 @@ def demo(
             _flight(as_json)
         elif scenario == "gateway":
             _gateway(as_json)
+        elif scenario == "rollout":
+            _rollout(as_json)
         else:
             _healing(fault or [], rate, model_url, model, watch=watch, as_json=as_json)
     except (DemoError, ApiError) as error:
@@ -72,6 +74,16 @@ def _gateway(as_json: bool) -> None:
     from reknit.demo.proxied import scenario as proxied
 
     result = proxied.play(Console(stderr=as_json, highlight=False))
+    if as_json:
+        print_json(result)
+
+
+def _rollout(as_json: bool) -> None:
+    from rich.console import Console
+
+    from reknit.demo.rollout import scenario as rollout
+
+    result = rollout.play(Console(stderr=as_json, highlight=False))
     if as_json:
         print_json(result)
 

@@ -9,9 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final, Self, TypeVar
 
 import httpx2
 import yaml
@@ -20,7 +20,10 @@ from reknit.client.api import Api
 from reknit.protocol.roles import ROLES, token_variable
 from reknit.protocol.tokens import USER_HEADER
 
+T = TypeVar("T")
+
 _START_SECONDS: Final = 90
+_STEP_TIMEOUT_SECONDS: Final = 180.0
 
 
 class DemoError(Exception):
@@ -128,6 +131,17 @@ class Sandbox:
         """Raise DemoError if any process has ended."""
         for child in list(self._children.values()):
             child.check()
+
+
+def wait_until(sandbox: Sandbox, condition: Callable[[], T | None]) -> T:
+    """What a condition gives once it holds. Raises DemoError if a process ends first, or it takes too long."""
+    deadline = time.monotonic() + _STEP_TIMEOUT_SECONDS
+    while not (found := condition()):
+        sandbox.check()
+        if time.monotonic() > deadline:
+            raise DemoError(f"The demo made no progress in {_STEP_TIMEOUT_SECONDS:.0f} s.")
+        time.sleep(0.1)
+    return found
 
 
 def _await_answer(child: Child, port: int) -> None:

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import msgspec
 from rich.console import Console
@@ -15,19 +15,16 @@ from rich.text import Text
 
 from reknit.client.codec import to_json
 from reknit.demo.harness.chat import ChatRequest, completion
-from reknit.demo.harness.processes import DemoError, Sandbox
+from reknit.demo.harness.processes import Sandbox, wait_until
 from reknit.demo.harness.serving import JsonServer, Reply, Request, error_reply
 from reknit.demo.proxied.agent import MODEL
 from reknit.presentation.incident_status import incident_status
 from reknit.store.incidents import Incident
 
-T = TypeVar("T")
-
 SERVICE: Final = "support"
 BACKUP: Final = "gpt-4.1"
 HEALTHY_RUNS: Final = 40
 _RATE: Final = 10.0  # runs a second
-_STEP_TIMEOUT_SECONDS: Final = 180.0
 _KEY_VARIABLE: Final = "SIMULATED_PROVIDER_KEY"
 
 
@@ -99,14 +96,3 @@ def play(console: Console) -> dict[str, Any]:
 def model_incident(sandbox: Sandbox, condition: Callable[[Incident], bool]) -> Incident | None:
     """The incident of the failing model, if it meets a condition."""
     return next((one for one in sandbox.api.incidents() if one.failure == "model_errors" and condition(one)), None)
-
-
-def wait_until(sandbox: Sandbox, condition: Callable[[], T | None]) -> T:
-    """What a condition gives once it holds. Raises DemoError if a process ends first, or it takes too long."""
-    deadline = time.monotonic() + _STEP_TIMEOUT_SECONDS
-    while not (found := condition()):
-        sandbox.check()
-        if time.monotonic() > deadline:
-            raise DemoError(f"The demo made no progress in {_STEP_TIMEOUT_SECONDS:.0f} s.")
-        time.sleep(0.1)
-    return found

@@ -51,7 +51,7 @@ def judge(
         sources: What it should rest on: a text, or several texts or documents.
         model: The judging model.
         question: What was asked, if that helps to read the answer.
-        share: The share of runs that are judged.
+        share: The share of runs that are judged. A rollout that was started with `--judge` raises it.
         name: The score's name.
         base_url: Any OpenAI-compatible endpoint. Without it, OPENAI_BASE_URL and OPENAI_API_KEY are used.
         api_key: That endpoint's key.
@@ -79,6 +79,8 @@ def judge(
     if judged is None:
         guard.warn("reknit.judge was called outside any run, so nothing was judged; call it inside one, or pass run=")
         return False
+    if guard.acts:
+        share = max([share, *(lease.judge_share for lease in guard.leases.current())])
     if not answer or not held_out(f"judge {name}", judged.id, share):
         return False
     given = [sources] if isinstance(sources, str | Mapping) or hasattr(sources, "page_content") else sources

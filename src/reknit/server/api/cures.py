@@ -18,14 +18,16 @@ from reknit.supervisor.controls import Controls
 from reknit.supervisor.errors import Refused, UnknownTarget
 from reknit.supervisor.incidents.switches import stored_switches
 
-_REFUSALS: Final[dict[int | str, dict[str, Any]]] = {
+REFUSALS: Final[dict[int | str, dict[str, Any]]] = {
     404: {"description": "What it names is not known; the reply lists what is"},
     409: {"description": "Refused, with the reason"},
 }
-router = APIRouter(prefix="/api/v1", tags=["Cures"], responses=_REFUSALS)
+router = APIRouter(prefix="/api/v1", tags=["Cures"], responses=REFUSALS)
 
 
-class _Body(BaseModel):
+class ActionBody(BaseModel):
+    """The body of an operator's request. It has no unknown key, and no text that could not be stored."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -38,7 +40,7 @@ class _Body(BaseModel):
         return value
 
 
-class ApplyCureRequest(_Body):
+class ApplyCureRequest(ActionBody):
     """A cure to apply by hand, and where."""
 
     cure: Annotated[str | CureEntry, Field(union_mode="left_to_right")]  # a name, or a name with its options
@@ -48,13 +50,13 @@ class ApplyCureRequest(_Body):
     target: str | None = None
 
 
-class ExtendCureRequest(_Body):
+class ExtendCureRequest(ActionBody):
     """How much longer a lease is to last."""
 
     by: Duration
 
 
-class SilenceRequest(_Body):
+class SilenceRequest(ActionBody):
     """A failure mode to silence, where and for how long."""
 
     failure: str

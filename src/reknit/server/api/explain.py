@@ -14,6 +14,7 @@ from reknit.explain.advisor import Advisor
 from reknit.explain.answers import ChatEvent
 from reknit.explain.facts import DEFAULT_TOKENS, Explanation
 from reknit.explain.incident import explain
+from reknit.explain.rollouts import rollouts_tool
 from reknit.explain.signoz import signoz_tools
 from reknit.explain.toolbox import Toolbox
 from reknit.explain.tools import own_tools
@@ -49,6 +50,7 @@ def advisor_of(services: Services) -> Advisor:
     """An advisor with the configured models, and tools that read this supervisor."""
     config = services.supervisor.config
     tools = own_tools(services.evidence, services.state_store)
+    tools.append(rollouts_tool(services.state_store))
     if config.models.signoz_mcp:
         tools += signoz_tools(config.models.signoz_mcp, config.signoz)
     return Advisor(config.models, Toolbox(tools))

@@ -4,13 +4,25 @@ from fastapi import FastAPI
 
 from reknit.server.auth import Caller
 from reknit.server.console import assets, routing
-from reknit.server.console.pages import activity, approvals, ask, costs, demo, incidents, overview, rewind, runs, signin
+from reknit.server.console.pages import (
+    activity,
+    approvals,
+    ask,
+    costs,
+    demo,
+    incidents,
+    overview,
+    rewind,
+    rollouts,
+    runs,
+    signin,
+)
 from reknit.server.console.sessions import ConsoleSessions
 from reknit.server.services import Services
 from reknit.store.console_sessions import ConsoleSessionStore
 from reknit.store.database import UNAVAILABLE
 
-PARTS = (overview, activity, incidents, runs, approvals, rewind, costs, ask, demo, signin, assets)
+PARTS = (overview, activity, incidents, rollouts, runs, approvals, rewind, costs, ask, demo, signin, assets)
 
 
 def mount(app: FastAPI, services: Services) -> None:

@@ -35,6 +35,7 @@ class Presence:
     runs_started: int = 0  # by all of them, while this supervisor has been up
     cures: frozenset[str] = frozenset()  # that any of them has said it can apply
     providers: frozenset[str] = frozenset()  # that any of them has declared
+    keeps_sides: bool = False  # any of them can take part in a rollout
 
 
 class Fleet:
@@ -193,6 +194,7 @@ def _after_pull(presence: Presence, pull: Pull, before: Agent | None, now: float
         presence,
         heard_at=max(now, presence.heard_at),
         left_cleanly=left,
+        keeps_sides=presence.keeps_sides or pull.keeps_sides,
         clock_behind=max(presence.clock_behind, behind),
     )
     if before and (started := pull.runs_started - before.runs_started) > 0:

@@ -82,8 +82,12 @@ class LeaseCache:
         """The leases in force for an agent: those of its scope that it can apply."""
         revision, in_scope = self._by_scope.get(Scope(pull.service, pull.environment), ("none", []))
         offered = [one for one in in_scope if one.expires_at > now and _can_apply(pull, one.lease)]
-        leases = tuple(replace(one.lease, seconds_left=one.expires_at - now) for one in offered)
-        return PullReply(revision=revision, leases=leases)
+        leases = []
+        for one in offered:
+            is_known = pull.revision == revision and one.lease.id in pull.applied
+            held_sessions = () if is_known else one.lease.held_sessions  # there may be thousands
+            leases.append(replace(one.lease, held_sessions=held_sessions, seconds_left=one.expires_at - now))
+        return PullReply(revision=revision, leases=tuple(leases))
 
     def cures_in_force(self, scope: Scope, now: float) -> set[str]:
         """The names of the cures that a scope has leases for."""
@@ -116,10 +120,13 @@ class LeaseCache:
 
 def _can_apply(pull: Pull, lease: Lease) -> bool:
     """A guard of an earlier release lists no providers, and would send the other model to its own."""
+    if lease.keeps_sides and not pull.keeps_sides:
+        return False
     return lease.cure in pull.cures and cure_named(lease.cure).provider_named(lease.params) in (None, *pull.providers)
 
 
 def _revision(leases: list[ScopedLease]) -> str:
     """The same on every replica, and different whenever an agent must hear of a change."""
     facts = [(one.lease.id, float(one.lease.holdout), one.lease.by_run, float(one.expires_at)) for one in leases]
-    return blake2b(repr(facts).encode(), digest_size=6).hexdigest()
+    of_rollouts = [(one.lease.held_sessions, float(one.lease.judge_share)) for one in leases if one.lease.keeps_sides]
+    return blake2b(repr([*facts, *of_rollouts]).encode(), digest_size=6).hexdigest()

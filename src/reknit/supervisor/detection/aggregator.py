@@ -167,6 +167,7 @@ class RunAggregator:
                 self._new.append(run)
                 if self._for_logs:
                     self._keep(self._run_of_trace, span.trace_id, run)
+            run.version = span.version
             began = span.start if -_SKEW < arrived - end < _SKEW else arrived - span.duration
             if began < run.began:
                 run.began = began

@@ -96,6 +96,7 @@ class ObservedRun:
     arrived: float = 0.0  # when its latest span reached the evidence source
     session: str | None = None
     name: str = ""
+    version: str | None = None  # of its service
     trace_id: str = ""
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0

@@ -9,7 +9,7 @@ from reknit.common.time import format_duration
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import Cusum
 from reknit.protocol import names
-from reknit.store.incidents import AppliedCure, CureSpec, Verdict
+from reknit.store.incidents import AppliedCure, CureSpec, Incident, Verdict
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.detector import Detector
@@ -58,7 +58,9 @@ class CureLifecycle:
         situation: Callable[[float], Situation],
         undelivered: Callable[[str], bool],
         lag: float,
+        before_cure: Callable[[CureSpec, Incident, float], None],
     ) -> None:
+        self._before_cure = before_cure
         self._aggregator = aggregator
         self._detector = detector
         self._situation = situation
@@ -120,6 +122,7 @@ class CureLifecycle:
         randomise: bool = True,
     ) -> AppliedCure:
         """Put a cure in force, and begin its trial. One that is `charged` counts against the hourly budget."""
+        self._before_cure(spec, open_incident.incident, now)
         applied, counts = self._design_trial(open_incident, spec, alarm, randomise, now)
         applied = replace(applied, by=by, charged=charged)
         if spec.kind.spares_healthy_names:

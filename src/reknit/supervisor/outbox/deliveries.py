@@ -116,6 +116,8 @@ def send_page(channel: Channel, message: Message) -> None:
     body = message.body
     if url.startswith(("http://", "https://")) and not url.startswith("https://hooks.slack.com/"):
         payload = {key: body.get(key) for key in ("title", "text", "severity", "incident")}
+        if "rollout" in body:
+            payload["rollout"] = body["rollout"]
         _post(url, {"id": body["about"], "kind": message.kind, **payload}, message.id, {})
         return
     if problem := notify(url, message):

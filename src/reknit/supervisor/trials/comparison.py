@@ -16,6 +16,9 @@ from reknit.supervisor.trials.outcomes import Loss, Outcome, Price, Unit
 
 PriceName = Literal["seconds", "usd"]
 SERVED: Final = "serving users"  # what the combined outcome is called
+# Its keys among the outcomes, as it is known when a run ends and once scores are in. No score is called either.
+BY_SIGNS: Final = "\nby signs"
+WITH_SCORES: Final = "\nwith scores"
 OVERDUE: Final = "the run was overdue"
 
 _MAX_OUTCOMES: Final = 20
@@ -110,8 +113,8 @@ class Comparison:
             if failed is not None:
                 healthy = baseline.mean(loss_series(SUCCESS, run.name))
                 failures.append(Loss(failed, failed or self.was_doomed(run), healthy, excused))
-        self.by_signs.add(unit, losses)
-        self._outcome(SUCCESS).add(unit, failures)
+        self.add_losses(BY_SIGNS, unit, losses)
+        self.add_losses(SUCCESS, unit, failures)
         self._add_prices(unit)
         for run in unit.runs:
             if run.closing and run not in unit.overdue:
@@ -138,13 +141,27 @@ class Comparison:
             elif run.closing and self.usual_score:
                 losses.append(self.loss_of(run, baseline, scored=True)._replace(excused=excused))
         for name, of_score in scores.items():
-            if name in self.outcomes or len(self.outcomes) < _MAX_OUTCOMES:
-                self._outcome(name).add(unit, of_score)
+            self.add_losses(name, unit, of_score)
         if self.usual_score:
-            self.with_scores.add(unit, losses)
+            self.add_losses(WITH_SCORES, unit, losses)
             _add_served(figures, losses)
             for run in unit.runs:
                 self._note_signs(unit, run, served.low_scores(run), baseline)
+
+    def add_losses(self, name: str, unit: Unit, losses: Sequence[Loss]) -> None:
+        """Give a unit's losses to the tests on one outcome. A subclass may ask other questions of them."""
+        if name in (BY_SIGNS, WITH_SCORES):
+            (self.by_signs if name == BY_SIGNS else self.with_scores).add(unit, losses)
+        elif name in self.outcomes or name == SUCCESS or len(self.outcomes) < _MAX_OUTCOMES:
+            self._outcome(name).add(unit, losses)
+
+    def add_prices(self, name: PriceName, unit: Unit, prices: Sequence[float]) -> None:
+        """Give the times or the costs of a unit's runs to the tests on that price."""
+        self.prices[name].add(unit, sum(prices) / len(prices))
+
+    def has_seen(self, name: PriceName) -> bool:
+        """Whether a treated unit has shown this price."""
+        return self.prices[name].treated.count > 0
 
     def loss_of(self, run: ObservedRun, baseline: Baseline, *, scored: bool = False) -> Loss:
         """How far a finished run failed its user. With `scored`, its scores are in and count too."""
@@ -207,10 +224,10 @@ class Comparison:
                     self.reasons[reason] = self.reasons.get(reason, 0.0) + loss.loss
 
     def _add_prices(self, unit: Unit) -> None:
-        for name, price in self.prices.items():
+        for name in self.prices:
             values = [value for run in unit.runs if (value := price_of(run, name)) is not None]
             if values:
-                price.add(unit, sum(values) / len(values))
+                self.add_prices(name, unit, values)
 
     def _outcome(self, name: str) -> Outcome:
         if name not in self.outcomes:

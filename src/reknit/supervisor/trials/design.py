@@ -57,7 +57,7 @@ def design_trial(
 
     run_names = sorted({without_ids(run.name) for run in (*runs, *alarm.runs)})[:100]
     usual_score, scored = aggregator.baseline.usual_score(run_names) or (None, 1.0)
-    window = 0.0 if by_run else _session_length(runs)
+    window = 0.0 if by_run else session_length(runs)
     if holdout:
         units = max(8 / share, RECOVERED_ON_TRIAL / recovery_step(0, incident.limit, incident.healthy)) / holdout
     else:
@@ -176,14 +176,14 @@ def _rate(runs: Sequence[ObservedRun], by_run: bool) -> float:
     return (len({run.id if by_run else run.unit for run in runs}) - 1) / max(max(began) - min(began), 0.1)
 
 
-def _session_length(runs: Sequence[ObservedRun]) -> float:
-    """From a session's first run to its last, for most sessions. A fault may spare the first turns."""
+def session_length(runs: Sequence[ObservedRun], most: float = 0.75) -> float:
+    """From a session's first run to its last, for this share of sessions. A fault may spare the first turns."""
     began: dict[str, list[float]] = {}
     for run in runs:
         if run.session and run.began != float("inf"):
             began.setdefault(run.session, []).append(run.began)
     lengths = sorted(max(times) - min(times) for times in began.values())
-    return min(lengths[3 * len(lengths) // 4] + 0.5, _LONGEST_WINDOW) if lengths else 0.0
+    return min(lengths[int(most * len(lengths))] + 0.5, _LONGEST_WINDOW) if lengths else 0.0
 
 
 def _outcome(name: str, runs: Sequence[ObservedRun], alarm: Alarm, stops_runs: bool) -> Outcome:

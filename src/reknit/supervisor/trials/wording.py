@@ -35,7 +35,9 @@ def harm(name: str, outcome: Outcome, comparison: Comparison) -> str:
     sides = outcome.against_holdout
     figures = f"{percent(1 - (sides.treated.value or 0))} in {sides.treated.count} treated {comparison.noun}"
     if name == SERVED:
-        return f"The cure left fewer users served: {figures} against {_controls(outcome)}.{_mostly(comparison)}"
+        return (
+            f"The cure left fewer users served: {figures} against {_controls(outcome)}.{commonest_reasons(comparison)}"
+        )
     return f"The cure made {name} worse: {figures} against {_controls(outcome)}."
 
 
@@ -44,7 +46,8 @@ def shortfall(outcome: Outcome, comparison: Comparison) -> str:
     treated = outcome.against_holdout.treated
     return (
         f"{percent(1 - (treated.value or 0))} of {treated.count} treated {comparison.noun} were served, against "
-        f"{percent(1 - (outcome.level.value or 0))} in healthy times, {_controls(outcome)}.{_mostly(comparison)}"
+        f"{percent(1 - (outcome.level.value or 0))} in healthy times, {_controls(outcome)}."
+        f"{commonest_reasons(comparison)}"
     )
 
 
@@ -76,8 +79,8 @@ def checks(comparison: Comparison) -> tuple[tuple[str, ...], tuple[str, ...]]:
         "failed calls": True,
         "empty, cut off, filtered, refused and malformed answers": comparison.answers_read > 0,
         "empty results and errors in disguise": comparison.results_read > 0,
-        "a run's time and steps": comparison.prices["seconds"].treated.count > 0,
-        "a run's cost": comparison.prices["usd"].treated.count > 0,
+        "a run's time and steps": comparison.has_seen("seconds"),
+        "a run's cost": comparison.has_seen("usd"),
         f"whether answers are right, by the score {score}" if score else "whether answers are right": bool(score),
     }
     return tuple(name for name in seen if seen[name]), tuple(name for name in seen if not seen[name])
@@ -97,7 +100,7 @@ def _controls(outcome: Outcome) -> str:
     return " and ".join(parts) or f"at least {percent(1 - outcome.before)} before the cure"
 
 
-def _mostly(comparison: Comparison) -> str:
+def commonest_reasons(comparison: Comparison) -> str:
     """The commonest reasons for which treated runs went unserved."""
     counts = comparison.reasons
     most = max(counts.values(), default=0.0)

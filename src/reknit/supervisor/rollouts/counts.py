@@ -1,0 +1,181 @@
+"""What a rollout's trial has measured so far. It is stored as it goes, so a restart loses and repeats nothing."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Final
+
+from reknit.measures.stats import Mean
+from reknit.protocol import names
+from reknit.store.rollouts import RolloutChange
+from reknit.supervisor.detection import served
+from reknit.supervisor.detection.baseline import Baseline
+from reknit.supervisor.detection.runs import SUCCESS, Key, ObservedRun
+from reknit.supervisor.rollouts import changes
+from reknit.supervisor.rollouts.outcomes import GainTest, LossTest, PriceTest
+from reknit.supervisor.rollouts.traffic import TrafficRate
+from reknit.supervisor.trials.comparison import BY_SIGNS, WITH_SCORES, PriceName
+from reknit.supervisor.trials.outcomes import Loss, Unit
+from reknit.supervisor.trials.units import TrialCounts
+
+# Outcomes besides those of any comparison. No score is called either.
+EMPTY_RESULTS: Final = "\nempty results"
+LATER_RUNS: Final = "\nlater runs"
+GOAL_PRICES: Final[dict[str, PriceName]] = {"cost": "usd", "time": "seconds"}
+REFUSED: Final = "the provider refused the changed request"
+
+_MAX_OUTCOMES: Final = 25
+_COMMON_SCORE: Final = 0.05  # of units; a rarer score is watched for harm, but could not be proved in time
+_COMMON_LATER_RUNS: Final = 0.25
+_CONTROL_MEMORY: Final = 30  # units, for "lately"
+
+
+@dataclass(slots=True, kw_only=True)
+class RolloutCounts(TrialCounts):
+    """One rollout's trial. Its sides are compared with each other, and never with healthy times."""
+
+    change: RolloutChange
+    margin: float
+    goal: str | None = None
+    needs_scores: bool = False  # the judge was asked for
+
+    tests: dict[str, LossTest] = field(default_factory=lambda: {BY_SIGNS: LossTest()})
+    price_tests: dict[PriceName, PriceTest] = field(
+        default_factory=lambda: {"seconds": PriceTest(), "usd": PriceTest()}
+    )
+    score_gain: GainTest = field(default_factory=GainTest)  # in the score that is the goal
+    applied: Mean = field(default_factory=Mean)  # treated runs that are seen to have had the change
+    new_runs: int = 0
+    control_runs: int = 0
+    usual_loss: float = 0.0  # in users served, before the rollout
+    control_loss_lately: float = 0.0
+    pauses: list[tuple[float, float | None]] = field(default_factory=list)  # units that start in one prove nothing
+    holding: bool = False  # it is proved
+
+    traffic: TrafficRate = field(default_factory=TrafficRate)
+    concerned: Mean = field(default_factory=Mean)  # the service's runs that use what is changed
+    first_unit_rate: float = 0.0  # a second, as the runs before the rollout suggested
+    place_in_code: str | None = None
+    adopted_runs: int = 0  # in a row, that made the change by themselves,
+    runs_since_old: int = 0  # all the runs since one that did not,
+    old_seen_at: float = 0.0  # and when that was
+    lapse_notices: int = 0
+
+    @property
+    def units(self) -> int:
+        """How many have been compared."""
+        return self.tests[BY_SIGNS].difference.count
+
+    def scores(self) -> Iterator[str]:
+        """The names of the scores that have been compared."""
+        return (name for name in self.tests if name != SUCCESS and not name.startswith("\n"))
+
+    def required_scores(self) -> list[str]:
+        """The scores that must be shown to be no worse, whether or not any has come."""
+        common = (name for name in self.scores() if self.tests[name].difference.count >= _COMMON_SCORE * self.units)
+        goal = None if self.goal in GOAL_PRICES else self.goal
+        return list(dict.fromkeys(filter(None, (self.usual_score, goal, *common))))
+
+    def required_tests(self) -> dict[str, LossTest]:
+        """The outcomes that must be shown to be no worse. One that has not been seen has an empty test."""
+        required = [BY_SIGNS, *(name for name in (SUCCESS, EMPTY_RESULTS) if name in self.tests)]
+        required += self.required_scores()
+        if self.usual_score:
+            required.append(WITH_SCORES)
+        later = self.tests.get(LATER_RUNS)
+        if later and later.difference.count >= _COMMON_LATER_RUNS * self.units:
+            required.append(LATER_RUNS)
+        return {name: self.tests.get(name) or LossTest() for name in required}
+
+    def awaits(self, unit: Unit) -> bool:
+        """Whether a score that the verdict needs may still come."""
+        expected = self.required_scores()
+        runs = (run for run in unit.runs if run not in unit.overdue and changes.concerns(self.change, run))
+        return any(name not in run.scores for run in runs for name in expected)
+
+    def count_ending(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
+        """Count how a unit's runs ended."""
+        unit = self._concerned(unit)
+        if not unit.runs:
+            return
+        self.last_unit_at = now
+        losses = self.add_ending(unit, baseline)
+        ended = [run for run in unit.runs if run.closing and run not in unit.overdue]
+        self.add_losses(EMPTY_RESULTS, unit, [_empty_results(run) for run in ended])
+        if unit.held:
+            self.control_runs += len(unit.runs)
+            loss = sum(one.loss for one in losses) / max(1, len(losses))
+            self.control_loss_lately += (loss - self.control_loss_lately) / _CONTROL_MEMORY
+            return
+        self.new_runs += len(unit.runs)
+        for run in ended:
+            self.applied.add(changes.was_applied(self.change, self.lease_id, run))
+            self.place_in_code = changes.place_in_code(self.change, run) or self.place_in_code
+
+    def count_scores(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
+        """Count a unit's scores."""
+        self.add_scores(self._concerned(unit), baseline)
+
+    def add_losses(self, name: str, unit: Unit, losses: Sequence[Loss]) -> None:
+        """Count a unit's runs in one outcome. A unit whose side was certain says nothing of the difference."""
+        if not losses or not 0 < unit.holdout < 1:
+            return
+        if name not in self.tests:
+            if len(self.tests) >= _MAX_OUTCOMES and name not in (self.usual_score, self.goal):
+                return
+            self.tests[name] = LossTest()
+        runs = len(losses)
+        loss = sum(one.loss for one in losses) / runs
+        proves = self._proves(unit)
+        self.tests[name].add(loss, unit, runs, self.margin, proves=proves, holding=self.holding)
+        if name == self.goal and proves and name not in GOAL_PRICES:
+            self.score_gain.add(loss, unit, 1, self.margin / 2)
+
+    def add_prices(self, name: PriceName, unit: Unit, prices: Sequence[float]) -> None:
+        """Count the time or the cost of a unit's runs."""
+        if 0 < unit.holdout < 1:
+            self.price_tests[name].add(sum(prices) / len(prices), unit, len(prices), proves=self._proves(unit))
+
+    def has_seen(self, name: PriceName) -> bool:
+        """Whether both sides have shown this price."""
+        return self.price_tests[name].difference.fewest > 0
+
+    def loss_of(self, run: ObservedRun, baseline: Baseline, *, scored: bool = False) -> Loss:
+        """How far a finished run failed its user.
+
+        The control shows the usual share of each weak sign, so one counts in full: a discount would shrink the
+        difference too. Empty results are common in good runs and would hide the rest, so they are compared apart.
+        """
+        reasons = served.failures(run)
+        if run.lists(names.REFUSED_LEASES, self.lease_id):  # the guard fell back on the old request; the code would not
+            reasons.append(REFUSED)
+        shown = served.weak_signs(run) | (served.low_scores(run) if scored else {})
+        empty = {served.empty_sign(target) for target in run.last_calls}
+        reasons += [sign for sign, share in shown.items() if share and sign not in empty]
+        loss = float(bool(reasons))
+        return Loss(loss, loss, None, reasons=tuple(reasons))
+
+    def begin_holding(self) -> None:
+        """Look from now on only for a decline by more than the margin."""
+        self.holding = True
+        for bets in (bets for test in self.tests.values() for bets in test.bets):
+            bets.gross_harm = 1.0
+            bets.near_harm = 1.0
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the units that start now prove nothing."""
+        return bool(self.pauses) and self.pauses[-1][1] is None
+
+    def _proves(self, unit: Unit) -> bool:
+        started = unit.reported_at
+        return not any(since <= started and (until is None or started < until) for since, until in self.pauses)
+
+    def _concerned(self, unit: Unit) -> Unit:
+        runs = [run for run in unit.runs if run in unit.overdue or changes.concerns(self.change, run)]
+        return unit if len(runs) == len(unit.runs) else replace(unit, runs=runs)
+
+
+def _empty_results(run: ObservedRun) -> Loss:
+    calls = run.last_calls.values()
+    share = sum(call.empty_results for call in calls) / max(1, sum(call.results for call in calls))
+    return Loss(share, share, None)

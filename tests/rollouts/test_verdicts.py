@@ -1,0 +1,174 @@
+"""What a rollout concludes, under the real supervisor on the simulated clock."""
+
+from itertools import count
+
+import pytest
+
+from reknit.protocol import names, signs
+from reknit.store.rollouts import RolloutChange
+from reknit.supervisor.rollouts.wording import NOT_GRADED, NOT_RANDOMISED
+from testkit.simulated.rollouts import RolloutWorld
+from testkit.simulated.world import Call, Ending
+
+
+def finished(ending, *, seed=0, runs=3000, change=None, **terms):
+    world = RolloutWorld(ending, seed=seed).warm_up()
+    world.start(*filter(None, [change]), **{"margin": 0.1, **terms})
+    world.until_verdict(runs)
+    return world
+
+
+def outcome(world, name):
+    return next(one for one in world.rollout.outcomes if one.name == name)
+
+
+def test_a_cheaper_model_that_is_as_good_is_widened_and_proved_with_its_saving():
+    world = RolloutWorld(lambda world, new: Ending(failed=world.chance(0.05), cost=0.002 if new else 0.01)).warm_up()
+    started = world.start(margin=0.1, goal="cost")
+    assert (started.share, started.verdict) == (0.1, None)
+    rollout = world.until_verdict()
+    assert (rollout.state, rollout.verdict) == ("holding", "proved")
+    assert 0.4 < (rollout.verdict_at - rollout.started_at) / started.seconds_left < 2.5
+    assert [event.summary[:14] for event in rollout.events[1:3]] == ["Widened to 25%", "Widened to 50%"]
+    assert rollout.monthly_saving_usd == pytest.approx(0.008 * 5 * 30 * 86400, rel=0.15)
+    served = outcome(world, "serving users")
+    assert -0.1 <= served.low < 0 < served.high
+    assert NOT_GRADED in rollout.reason and "whether answers are right" in rollout.unchecked
+    assert rollout.to_adopt == 'Where the code asks for "large", write model="small".'
+    assert "proved:" in world.told("notice")[0].body["text"]
+    world.run(10)
+    assert world.rollout.share == 0.95
+
+
+def test_a_change_that_fails_runs_is_ended_at_its_first_share():
+    world = finished(lambda world, new: Ending(failed=world.chance(0.35 if new else 0.05)))
+    rollout = world.rollout
+    assert (rollout.state, rollout.verdict, rollout.share) == ("ended", "harmful", 0.1)
+    assert "worse in serving users" in rollout.reason and "the run failed" in rollout.reason
+    assert outcome(world, "serving users").high <= 0
+    assert not world.leases and rollout.new_runs < 60
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        ({"attributes": {signs.RUN_UNSERVED: signs.BAD_ANSWER}}, "gave a bad answer"),
+        ({"attributes": {signs.RUN_UNSERVED: signs.CANCELLED}}, "was cancelled"),
+        ({"tools": [Call(attributes={signs.RESULT: signs.EMPTY})]}, "tools finding something"),
+        ({"slowness": 1e6}, "overdue"),
+    ],
+)
+def test_harm_shows_wherever_it_has_moved(harm, words):
+    def ending(world, new):
+        return Ending(**harm) if new and world.chance(0.6) else Ending(tools=[Call()])
+
+    rollout = finished(ending).rollout
+    assert rollout.verdict == "harmful" and words in rollout.reason
+
+
+def test_a_model_that_the_provider_refuses_is_harmful_though_the_guard_falls_back():
+    def ending(world, new):
+        return Ending(attributes={names.REFUSED_LEASES: world.rollout_id} if new else {})
+
+    assert "provider refused" in finished(ending).rollout.reason
+
+
+def test_nothing_is_proved_before_late_scores_are_in():
+    def ending(world, new):
+        return Ending(score=float(world.chance(0.5 if new else 0.95)), score_delay=100)
+
+    world = RolloutWorld(ending).warm_up(700)
+    world.start(margin=0.1)
+    world.run(95)
+    assert (world.rollout.verdict, world.rollout.share) == (None, 0.1)
+    assert world.until_verdict().verdict == "harmful"
+    assert "score quality" in world.rollout.reason
+
+
+def test_a_score_that_the_new_side_never_gets_is_not_vouched_for():
+    rollout = finished(lambda world, new: Ending(score=None if new else 1.0), seconds=200).rollout
+    assert rollout.verdict == "inconclusive" and rollout.share == 0.1
+    assert "the score quality was seen in 0 sessions of the new side" in rollout.reason
+
+
+def test_a_rollout_that_asked_for_the_judge_is_not_proved_without_it():
+    rollout = finished(lambda world, new: Ending(), judge_share=0.2, seconds=120).rollout
+    assert (rollout.verdict, rollout.reason) == ("inconclusive", "Time ran out: the judge has scored no run.")
+
+
+def test_runs_that_never_use_the_model_do_not_dilute_its_harm():
+    def ending(world, new):
+        if world.chance(0.8):
+            return Ending(models=[Call(target="other")])
+        return Ending(failed=world.chance(0.3 if new else 0.02))
+
+    assert finished(ending).rollout.verdict == "harmful"
+
+
+def test_a_switch_that_is_ignored_downstream_is_not_proved():
+    def ending(world, new):
+        sent = "small" if new else "large"
+        return Ending(models=[Call(attributes={names.REQUEST_MODEL: sent, names.RESPONSE_MODEL: "large"})])
+
+    rollout = finished(ending).rollout
+    assert rollout.verdict == "inconclusive" and "not happening" in rollout.reason
+
+
+@pytest.mark.parametrize(
+    ("goal", "new_side", "verdict"),
+    [
+        ("cost", {"cost": 0.012}, "no_gain"),
+        ("cost", {"cost": None}, "inconclusive"),
+        ("time", {"slowness": 0.5}, "proved"),
+        ("quality", {"score": 0.9}, "proved"),
+        ("quality", {}, "no_gain"),
+    ],
+)
+def test_a_goal_must_be_seen_to_be_met(goal, new_side, verdict):
+    def ending(world, new):
+        return Ending(**{"score": 0.7, **(new_side if new else {})})
+
+    world = finished(ending, goal=goal, margin=0.2, seconds=100)
+    assert world.rollout.verdict == verdict
+    assert bool(world.leases) == (verdict == "proved")
+    assert NOT_GRADED not in world.rollout.reason
+
+
+def test_a_change_that_fails_only_late_in_a_session_is_found():
+    turns = count()
+
+    def session():
+        world.turn = next(turns)
+        world.is_late = world.rollout_id and world.turn % 2 and world.turn > began + 101
+        return f"s{world.turn - 101 if world.is_late else world.turn}"
+
+    world = RolloutWorld(lambda world, new: Ending(failed=bool(new and world.is_late and world.chance(0.8))))
+    world.session = session
+    began = 0
+    world.warm_up()
+    began = world.turn
+    world.start(margin=0.1)
+    assert "later in a session" in world.until_verdict().reason
+    assert world.rollout.verdict == "harmful"
+
+
+@pytest.mark.parametrize(("failures", "verdict"), [(0.03, "proved"), (0.4, "harmful")])
+def test_a_canary_is_compared_with_no_lease_and_no_guard(failures, verdict):
+    def ending(world, new):
+        is_canary = world.chance(0.3)
+        return Ending(version="2.0" if is_canary else "1.9", failed=world.chance(failures if is_canary else 0.03))
+
+    world = RolloutWorld(ending).warm_up()
+    world.pulling = False
+    world.start(RolloutChange(kind="release", value="2.0"), margin=0.1)
+    rollout = world.until_verdict()
+    assert (rollout.state, rollout.verdict, rollout.randomised) == ("ended", verdict, False)
+    assert NOT_RANDOMISED in rollout.reason
+    assert rollout.share == pytest.approx(0.3, abs=0.12)
+
+
+def test_a_release_that_never_ran_is_named_with_those_that_did():
+    change = RolloutChange(kind="release", value="2.O")
+    world = finished(lambda world, new: Ending(version="2.0"), change=change, seconds=60)
+    assert world.rollout.verdict == "inconclusive"
+    assert "No run of release 2.O has been seen; those seen lately are 2.0." in world.rollout.reason
