@@ -10,6 +10,7 @@ import typer
 from reknit.cli.commands import approvals, cures, rollouts, signoz, tokens
 from reknit.cli.commands.ask import ask
 from reknit.cli.commands.backup import backup, restore
+from reknit.cli.commands.changes import changes
 from reknit.cli.commands.console import console
 from reknit.cli.commands.demo import demo
 from reknit.cli.commands.explain import explain
@@ -32,6 +33,7 @@ for _command in (
     console,
     status,
     incidents,
+    changes,
     runs,
     scan,
     explain,

@@ -21,6 +21,7 @@ from reknit.replies import (
     ToolDescription,
     ToolResult,
 )
+from reknit.store.changes import Change
 from reknit.store.incidents import Incident
 from reknit.store.rollouts import DEFAULT_MARGIN, Rollout, RolloutChange
 
@@ -63,6 +64,10 @@ class Api(ApiConnection):
     def incident_report(self, id: str) -> IncidentReport:
         """An incident as a Markdown document."""
         return self._record(IncidentReport, self.get(_route("incidents", id, "report")))
+
+    def changes(self, *, limit: int = 100, service: str | None = None) -> list[Change]:
+        """The latest changes to services, the newest first."""
+        return self._record(list[Change], self.get(_route("changes"), limit=limit, service=service))
 
     def runs(self, *, limit: int = 100, service: str | None = None) -> list[RunSummary]:
         """The latest runs, the newest first."""

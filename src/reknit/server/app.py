@@ -14,6 +14,7 @@ from reknit.evidence.protocol import EvidenceError
 from reknit.server import console
 from reknit.server.api import (
     approvals,
+    changes,
     costs,
     cures,
     explain,
@@ -41,6 +42,7 @@ ROUTERS: Final = (
     leases.router,
     otlp_http.router,
     reports.router,
+    changes.router,
     costs.router,
     cures.router,
     rollouts.router,

@@ -8,6 +8,8 @@ from reknit.common.time import Time
 from reknit.cures import Cure, cure_named
 from reknit.protocol.leases import TargetKind
 from reknit.protocol.records import Scope
+from reknit.store.changes import Change
+from reknit.store.diagnoses import Diagnosis
 
 Verdict = Literal["healed", "improved", "contained", "failed", "harmful", "self_resolved", "inconclusive"]
 StageName = Literal["detect", "diagnose", "decide", "heal", "verify", "report"]
@@ -169,6 +171,8 @@ class Incident:
     run_ids: tuple[str, ...] = ()  # some of the runs that showed the fault
     trace_id: str  # holds the supervisor's own spans
     trace_url: str | None = None  # where SigNoz shows it
+    diagnosis: Diagnosis | None = None
+    changes: tuple[Change, ...] = ()  # to its service, from an hour before its onset to its close
     symptoms: tuple[str, ...] = ()
     proposal: CureSpec | None = None
     refusal: str | None = None  # why no cure, or no further cure, was applied

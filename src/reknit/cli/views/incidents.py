@@ -6,6 +6,7 @@ from rich.text import Text
 
 from reknit.cli.views.screen import Screen, ago, clock, moment, share, text
 from reknit.common.figures import dollars, elapsed, percent
+from reknit.presentation.change_wording import describe_change
 from reknit.presentation.incident_levels import incident_levels
 from reknit.presentation.incident_status import incident_status
 from reknit.presentation.trial_findings import findings
@@ -42,6 +43,8 @@ def show_incident(incident: Incident) -> None:
     """Print an incident with its stages, and what was measured of each cure."""
     screen = Screen()
     screen.line(text(incident.summary, "bold"))
+    if incident.diagnosis:
+        screen.line(incident.diagnosis.text)
     screen.line()
     proposal = incident.proposal
     caveat = incident_status(incident).caveat
@@ -64,6 +67,9 @@ def show_incident(incident: Incident) -> None:
     }
     screen.notes((name, fact) for name, fact in facts.items() if fact)
 
+    if incident.changes:
+        screen.heading("Changes")
+        screen.notes((clock(change.at), describe_change(change)) for change in incident.changes)
     screen.heading("Stages")
     screen.notes((clock(stage.at), stage.name, stage.summary + _by(stage)) for stage in incident.stages)
     for treatment in incident.treatments:

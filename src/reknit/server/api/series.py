@@ -117,5 +117,8 @@ def window(incident: Incident, treatment: AppliedCure | None, view: View, now: f
         last = treatment.verdict_at or treatment.ended_at or now
         if treatment is not incident.treatments[0]:
             first = treatment.started_at
+    cause = incident.diagnosis.change if incident.diagnosis else None
+    if cause and first == incident.onset:
+        first = min(first, cause.at)
     margin = max(_MARGIN, (last - first) / 2)
     return first - margin / 2, min(now, last + margin)

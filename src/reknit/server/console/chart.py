@@ -8,12 +8,15 @@ from reknit.common.figures import number, percent
 from reknit.evidence.protocol import Point
 from reknit.measures.modes import is_absence
 from reknit.measures.stats import wilson
+from reknit.presentation.change_wording import title
 from reknit.server.saved_series import IncidentSeries
+from reknit.store.changes import Change
 from reknit.store.incidents import AppliedCure, Incident
 
 POOL: Final = 30  # a holdout has a few events a step, whose share alone would jump between none and all
 _FEWEST: Final = 4  # events before a line begins
 _COVERED: Final = 0.95
+_MOST_CHANGES: Final = 16  # marks across a chart
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class ChartLine:
 class ChartMark:
     """A labelled moment, such as when the cure was applied."""
 
-    kind: Literal["detected", "cure", "verdict", "ended"]
+    kind: Literal["change", "detected", "cure", "verdict", "ended"]
     time: float
     text: str
 
@@ -74,6 +77,8 @@ def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeri
             marks.append(ChartMark("ended", treatment.ended_at, "Cure ended"))
         if treatment.started_at - incident.opened_at < series.step:
             marks[:2] = [ChartMark("cure", treatment.started_at, "Detected, cure applied")]
+    marks += _change_marks(incident.changes, series)
+    marks.sort(key=lambda mark: mark.time)
     silence = is_absence(incident.failure)
     lines = [_rate(series)] if silence else _shares(treatment, series)
     return Chart(
@@ -84,6 +89,23 @@ def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeri
         lines=[line for line in lines if line.dots],
         marks=[mark for mark in marks if series.start <= mark.time <= series.end],
     )
+
+
+def _change_marks(changes: Sequence[Change], series: IncidentSeries) -> list[ChartMark]:
+    """One mark for the changes that fall too close to be told apart, under their release if they have one."""
+    groups: list[list[Change]] = []
+    for change in changes:
+        if not series.start <= change.at <= series.end:
+            continue
+        if groups and change.at - groups[-1][0].at < (series.end - series.start) / _MOST_CHANGES:
+            groups[-1].append(change)
+        else:
+            groups.append([change])
+    marks = []
+    for group in groups:
+        first = min(group, key=lambda change: change.kind != "release")
+        marks.append(ChartMark("change", group[0].at, title(first) + (f" +{len(group) - 1}" if group[1:] else "")))
+    return marks
 
 
 def _shares(treatment: AppliedCure | None, series: IncidentSeries) -> list[ChartLine]:

@@ -32,7 +32,7 @@ class CallSetup(NamedTuple):
     provisional_system: str = ""
     tools: str = ""
     settings: str = ""
-    is_redirected: bool = False  # by a cure or a failover
+    is_backup: bool = False  # it went to a backup under failover
 
 
 class CallUsage(msgspec.Struct, gc=False):
@@ -101,7 +101,7 @@ class RunProfile(msgspec.Struct, gc=False):
         is_model = kind == names.MODEL_CALL
         try:
             if is_model:
-                setup = _model_setup(names.FAILOVER in attributes or signs.SWITCH in attributes, *map(get, _SETUP_KEYS))
+                setup = _model_setup(names.FAILOVER in attributes, *map(get, _SETUP_KEYS))
             else:
                 setup = _tool_setup(get(names.TOOL))
         except TypeError:  # a list where a name belongs
@@ -153,7 +153,7 @@ def _text(value: object) -> str:
 
 
 @lru_cache(maxsize=4096)  # so that runs share one copy
-def _model_setup(is_redirected: bool, *given: object) -> CallSetup:
+def _model_setup(is_backup: bool, *given: object) -> CallSetup:
     asked, sent, answered, provider, agent, system, provisional, tools, settings = map(_text, given)
     return CallSetup(
         names.MODEL_CALL,
@@ -166,7 +166,7 @@ def _model_setup(is_redirected: bool, *given: object) -> CallSetup:
         provisional,
         tools,
         settings,
-        is_redirected,
+        is_backup,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from reknit.common.figures import dollars, elapsed, number, percent
 from reknit.common.time import format_duration, rfc3339
+from reknit.presentation.change_wording import describe_change
 from reknit.presentation.trial_findings import findings
 from reknit.store.incidents import AppliedCure, Incident, Side
 
@@ -29,6 +30,7 @@ def markdown(incident: Incident) -> str:
         "",
         _text(incident.summary),
         "",
+        *((_text(incident.diagnosis.text), "") if incident.diagnosis else ()),
         f"- Began about {rfc3339(incident.onset)}, "
         f"detected {format_duration(incident.opened_at - incident.onset)} later.",
         f"- Confidence that it was over its limit: {percent(incident.confidence)}.",
@@ -43,6 +45,9 @@ def markdown(incident: Incident) -> str:
         lines.append(f"- Proposed, and not applied: {_text(incident.proposal.description)}.")
     if incident.refusal:
         lines.append(f"- Why nothing more was done: {_text(incident.refusal)}.")
+    if incident.changes:
+        lines += ["", "## Changes to the service", ""]
+        lines += [f"- {rfc3339(change.at)}: {_text(describe_change(change))}" for change in incident.changes]
     for applied in incident.treatments:
         lines += ["", *_applied_cure(applied, incident.before_cure(applied))]
     lines += ["", "## Timeline", "", "| Time | Stage | By | What |", "|---|---|---|---|"]

@@ -55,12 +55,15 @@ class OutboxWriter:
     ) -> None:
         """Add a page, notice or resolve about an incident's latest stage."""
         link = f" or {incident.trace_url}" if incident.trace_url else ""
+        # A page gives the diagnosis, and so does a notice to those whom no page has told.
+        is_first = kind == "page" or incident.paged_at is None
+        diagnosis = f" {incident.diagnosis.text}" if incident.diagnosis and is_first else ""
         self.add_notification(
             kind,
             about=incident.id,
             key=f"{_stage_id(incident, -1)}-{kind}",
             title=f"{incident.scope}: {incident.failure}" + (f" on {incident.target}" if incident.target else ""),
-            text=f"{incident.summary} {text}\nSee: reknit incidents {incident.id}{link}",
+            text=f"{incident.summary}{diagnosis} {text}\nSee: reknit incidents {incident.id}{link}",
             severity=severity,
             paged=incident.paged_at is not None,
             incident=_outline(incident),
@@ -110,7 +113,8 @@ class OutboxWriter:
 
 def _outline(incident: Incident) -> dict[str, Any]:
     fields = ("id", "service", "environment", "failure", "target", "state", "summary", "cure", "verdict")
-    return {name: getattr(incident, name) for name in fields}
+    diagnosis = incident.diagnosis.text if incident.diagnosis else None
+    return {**{name: getattr(incident, name) for name in fields}, "diagnosis": diagnosis}
 
 
 def _stage_id(incident: Incident, index: int) -> str:

@@ -7,6 +7,7 @@ from fastapi import HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from reknit.evidence.protocol import EvidenceError
+from reknit.presentation.change_wording import describe_change
 from reknit.server.api import cures, reports, series
 from reknit.server.console import chart
 from reknit.server.console.access import Actor, Reader
@@ -67,6 +68,7 @@ def show_incident(
         incident=incident,
         treatment=treatment,
         stages={name: [stage for stage in incident.stages if stage.name == name] for name in _STAGES},
+        changes=[(change.at, describe_change(change)) for change in incident.changes],
         chart=drawn,
         chart_json=msgspec.json.encode(drawn).decode(),
         pool=chart.POOL,

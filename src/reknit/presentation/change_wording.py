@@ -1,0 +1,81 @@
+"""A service's changes in words."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from reknit.store.changes import Change, ChangeKind
+
+_THINGS: Final[dict[ChangeKind, str]] = {
+    "release": "the release",
+    "prompt": "the prompt",
+    "system_prompt": "the system prompt",
+    "tools": "the tools' definitions",
+    "settings": "the sampling settings",
+    "model": "the model",
+    "knob": "the knob",
+    "answering_model": "the answering model",
+}
+_FINGERPRINTED: Final = ("system_prompt", "tools", "settings")
+_LONGEST_TITLE: Final = 28
+
+
+def title(change: Change) -> str:
+    """A change in the few words that fit on a chart."""
+    words = f"Release {change.after}" if change.kind == "release" else f"New {_THINGS[change.kind][4:]}"
+    return words if len(words) <= _LONGEST_TITLE else f"{words[: _LONGEST_TITLE - 1]}…"
+
+
+def describe_change(change: Change) -> str:
+    """One change as a sentence."""
+    clause = describe_together([change])
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def describe_together(changes: Sequence[Change]) -> str:
+    """Changes that came at one time as a clause, such as "release 1.8 changed the system prompt"."""
+    if any(change.kind == "prompt" for change in changes):  # its name says more than its fingerprint
+        changes = [change for change in changes if change.kind != "system_prompt"]
+    releases = [change.after if change.kind == "release" else change.release for change in changes]
+    release = next(filter(None, releases), None)
+    parts = [change for change in changes if change.kind != "release"]
+    if not parts:
+        return _release_alone(changes[0])
+    if release:
+        return f"release {release} " + " and ".join(dict.fromkeys(map(_by_release, parts)))
+    return " and ".join(dict.fromkeys(map(_by_itself, parts)))
+
+
+def _release_alone(change: Change) -> str:
+    if change.is_rollback:
+        return f"the service went back to release {change.after}"
+    return f"release {change.after} went out"
+
+
+def _by_release(change: Change) -> str:
+    if change.kind == "model" and change.before is None:
+        return f"started calling {change.after}"
+    return f"changed {_thing(change)}{_versions(change)}"
+
+
+def _by_itself(change: Change) -> str:
+    if change.kind == "model" and change.before is None:
+        return f"runs started calling {change.after}"
+    if change.kind == "answering_model":
+        instead = f" instead of {change.before}" if change.before else ""
+        return f"the provider started answering {change.subject} with {change.after}{instead}"
+    return f"{_thing(change)} changed{_versions(change)}"
+
+
+def _thing(change: Change) -> str:
+    thing = _THINGS[change.kind]
+    if change.kind in ("prompt", "knob"):
+        return f"{thing} {change.subject}"
+    return f"{thing} of {change.subject}" if change.subject else thing
+
+
+def _versions(change: Change) -> str:
+    if change.kind in _FINGERPRINTED:
+        return " back" if change.is_rollback else ""
+    if change.is_rollback:
+        return f" back to {change.after}"
+    return f" from {change.before} to {change.after}" if change.before else f" to {change.after}"

@@ -1,0 +1,1 @@
+"""What changed in each service, and whether its behaviour changed with it."""
