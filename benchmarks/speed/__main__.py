@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.speed import cure, fleet, idle, ingest
+from benchmarks.speed import cure, fleet, idle, ingest, retention
 from benchmarks.speed.processes import scratch
 
 PARTS = ("idle", "ingest", "others", "cure", "fleet")
@@ -26,7 +26,7 @@ def table(rows: Iterable[tuple[str, ...]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--only", nargs="+", choices=(*PARTS, "fill"), default=PARTS, help="`fill` only makes --folder ready")
+    add("--only", nargs="+", choices=(*PARTS, "retention", "fill"), default=PARTS, help="`fill` readies --folder")
     add("--idle-seconds", type=float, default=10)
     add("--spans", type=int, default=512_000, help="for Reknit to ingest")
     add("--phoenix-spans", type=int, default=5120)
@@ -35,6 +35,8 @@ def main() -> None:
     add("--rate", type=int, default=5000, help="spans a second that arrive meanwhile")
     add("--trials", type=int, default=21)
     add("--folder", type=Path, help="where to keep the filled store; its incidents are deleted")
+    add("--retention-seconds", type=float, default=600)
+    add("--retention-mb", type=int, default=8000, help="the limit of the store, which is filled first")
     add("--agents", type=int, default=1000)
     options = parser.parse_args()
     python = os.environ.get("PHOENIX_PYTHON")
@@ -54,6 +56,9 @@ def main() -> None:
             table(queries)
         if "others" in options.only:
             table(ingest.measure_others(options.other_spans))
+        if "retention" in options.only:
+            limit = options.retention_mb * 10**6
+            table(retention.measure(python, options.phoenix_spans, options.retention_seconds, limit))
         if "cure" in options.only:
             table(cure.measure(options.folder or home / "filled", options.stored, options.rate, options.trials))
         if "fleet" in options.only:

@@ -74,7 +74,7 @@ def _row(name: str, spans: int, stored: float, detected: float | None, cpu: floa
     return name, f"{spans:,}", f"{spans / stored:,.0f}", *both, f"{spans / cpu:,.0f}", f"{peak:.0f} MB"
 
 
-def _of_phoenix(python: str, spans: int) -> tuple[Row, float]:
+def of_phoenix(python: str, spans: int) -> tuple[Row, float]:
     bodies = _bodies(spans, USUAL)
     spans = len(bodies) * BATCH
     with scratch() as folder, phoenix(python, folder) as server:
@@ -114,7 +114,7 @@ def measure(python: str | None, spans: int, peer_spans: int, queries: list[Row])
     yield "Target", *[""] * 5, "300 MB", "100"
     peer_rate = None
     if python:
-        row, peer_rate = _of_phoenix(python, peer_spans)
+        row, peer_rate = of_phoenix(python, peer_spans)
         yield *row, ""
     with scratch() as folder, own_process(folder) as server:
         row, rate = _of_reknit(server, spans, USUAL)

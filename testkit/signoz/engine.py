@@ -25,6 +25,7 @@ _FUNCTIONS = {
     "avg": lambda values: sum(values) / len(values) if values else None,
     "p95": lambda values: sorted(values)[int(0.95 * len(values))] if values else None,
 }
+_MAX_QUERY_SIZE = 262_144  # ClickHouse's, for SQL that is longer than the filter
 _log_ids = count()
 
 
@@ -104,10 +105,14 @@ def _log(raw):
 
 
 class Query:
-    """One request, over the rows that can be seen."""
+    """One request, over the rows that can be seen. `examples` has a row for each set of keys among them.
 
-    def __init__(self, tables, body):
+    A row with `copies` stands for that many, so that a volume need not be stored. It can be counted, but not read.
+    """
+
+    def __init__(self, tables, examples, body):
         self.tables = tables
+        self.examples = examples
         self.kind = body["requestType"]
         self.warnings = []
         self.start = body["start"] * 10**6
@@ -134,14 +139,17 @@ class Query:
     def _chosen(self, spec):
         signal = spec["signal"]
         table = self.tables[spec["signal"]]
-        check, keys, traces = parse(signal, spec.get("filter", {}).get("expression", ""))
+        expression = spec.get("filter", {}).get("expression", "")
+        if len(expression) > _MAX_QUERY_SIZE:
+            raise Invalid("Max query size exceeded")
+        check, keys, traces = parse(signal, expression)
         for key in {(key.name, key.kind): key for key in keys if not key.is_column}.values():
-            if not any(key.read(row) is not None for row in table):
+            if not any(key.read(row) is not None for row in self.examples[signal]):
                 self.warnings.append(f"key `{key.name}` not found in metadata; querying the underlying data directly.")
         counted = [one.get("expression", "") for one in spec.get("aggregations", ())]
         conditions = [parse(signal, one[8:-1])[1] for one in counted if one.startswith("countIf(")]
         for name in {key.name for some in (keys, *conditions) for key in some if key.is_column and not key.context}:
-            if any(name in row["attributes"] for row in table):
+            if any(name in row["attributes"] for row in self.examples[signal]):
                 self.warnings.append(f"Key `{name}` is ambiguous, found 2 different combinations of field context")
         if traces and not any(row["trace_id"] in traces for row in table):
             return []
@@ -156,8 +164,13 @@ class Query:
     def _raw(self, spec):
         signal = spec["signal"]
         rows = self._chosen(spec)
+        if computed := sum(row.get("copies", 0) for row in rows):
+            raise Invalid(f"the stand-in was asked for {computed} rows that it only counts")
         for item in reversed(spec.get("order", ())):
-            rows.sort(key=Key(signal, item["key"]["name"]).read, reverse=item["direction"] == "desc")
+            rows.sort(
+                key=Key(signal, item["key"]["name"], item["key"].get("fieldContext", "")).read,
+                reverse=item["direction"] == "desc",
+            )
         if spec.get("limit", 0) > 10_000:
             raise Invalid("limit exceeds maximum allowed value of 10000")
         shown = []
@@ -191,6 +204,8 @@ class Query:
             at = row["timestamp"] // 10**9 // step * step * 1000 if self.kind == "time_series" else 0
             groups[tuple(None if (value := key.read(row)) is None else str(value) for key in keys), at].append(row)
         found = {group: [_reduce(spec, one, rows) for one in spec["aggregations"]] for group, rows in groups.items()}
+        if spec.get("limit", 0) > 10_000:
+            raise Invalid("limit exceeds maximum allowed value of 10000")
         if having := spec.get("having"):
             found = {key: row for key, row in found.items() if row[0] >= int(having["expression"].split(">=")[1])}
         return found
@@ -199,7 +214,7 @@ class Query:
         expressions = [one["expression"] for one in spec["aggregations"]]
         column = expressions.index(spec["order"][0]["key"]["name"]) if "order" in spec else 0
         ordered = sorted(found.items(), key=lambda item: item[1][column] or 0, reverse=True)[: spec.get("limit")]
-        is_time = [spec["signal"] == "traces" and one.endswith("(timestamp)") for one in expressions]
+        is_time = [spec["signal"] == "traces" and one.endswith("timestamp)") for one in expressions]
         data = [
             [*groups, *(_rfc3339(value) if time else value for value, time in zip(values, is_time, strict=True))]
             for (groups, _), values in ordered
@@ -236,7 +251,9 @@ def _reduce(spec, aggregation, rows):
     if ":" in argument:
         raise Invalid("failed to parse aggregation expression")
     if name in ("count", "countIf"):
-        return sum(map(parse(spec["signal"], argument)[0], rows))
+        return sum(row.get("copies", 1) for row in filter(parse(spec["signal"], argument)[0], rows))
+    if any("copies" in row for row in rows):
+        raise Invalid(f"the stand-in cannot work out {name} of rows that it only counts")
     key = Key.written(spec["signal"], argument)
     return _FUNCTIONS[name]([value for row in rows if (value := key.read(row)) is not None])
 

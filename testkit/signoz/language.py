@@ -60,6 +60,16 @@ def parse(signal, text):
     return check, parser.keys, parser.traces
 
 
+def _joined(parts, decisive):
+    def check(row):
+        for part in parts:  # several times quicker than any() or all() of a generator
+            if part(row) is decisive:
+                return decisive
+        return not decisive
+
+    return check
+
+
 class _Parser:
     def __init__(self, signal, text):
         if _TOKEN.sub("", text).strip():
@@ -85,13 +95,13 @@ class _Parser:
             return parts[0]
         if not all(hasattr(part, "plain") for part in parts):  # the shortcut below is not taken under such an OR
             parts = [getattr(part, "plain", part) for part in parts]
-        return lambda row: any(part(row) for part in parts)
+        return _joined(parts, True)
 
     def all_of(self):
         parts = [self.term()]
         while self.takes("AND"):
             parts.append(self.term())
-        return parts[0] if len(parts) == 1 else lambda row: all(part(row) for part in parts)
+        return parts[0] if len(parts) == 1 else _joined(parts, False)
 
     def term(self):
         if self.takes("NOT"):
@@ -135,10 +145,16 @@ class _Parser:
             pattern = "".join({"%": ".*", "_": "."}.get(part) or re.escape(part[-1]) for part in parts)
             return lambda found: bool(re.fullmatch(pattern, found, re.IGNORECASE | re.DOTALL | re.ASCII))
         if word == "REGEXP":
-            return lambda found: bool(re.search(value, found))
+            if re.search(r"\(\?<?[=!]|\\[1-9]", value.replace("\\\\", "")):
+                raise Invalid("cannot compile re2")
+            search = re.compile(value).search
+            return lambda found: bool(search(found))
         if word not in _COMPARE:
             raise Invalid("full text search is not supported")
-        return lambda found: data_type(found) == data_type(value) and _COMPARE[word](found, value)
+        compare = _COMPARE[word]
+        if key.is_column and not isinstance(value, str | bool):
+            return lambda found: compare(found, value)
+        return lambda found: data_type(found) == data_type(value) and compare(found, value)
 
     def value(self, key):
         token = self.next()

@@ -34,27 +34,38 @@ class StandIn:
         self.down = self.collector_down = False
         self.tamper = lambda body, data: data
         self.tables = {signal: [] for signal in REQUESTS}
+        self._examples = {signal: {} for signal in REQUESTS}
         self.stored = {path: {} for path in _STORES}
         self.requests = []  # (method, path, body)
         self.rows_given = 0
+        self.processor_seconds = 0.0  # that answering has taken
         self.url = self.grpc = ""
         self._pending = deque()
         self._lock = threading.Lock()
 
     def ingest(self, signal, request):
+        self.add_rows(signal, list(rows_of(signal, request)))
+
+    def add_rows(self, signal, rows):
         with self._lock:
-            self._pending.append((time.monotonic() + self.delay, signal, list(rows_of(signal, request))))
+            self._pending.append((time.monotonic() + self.delay, signal, rows))
 
     def rows(self, signal):
         with self._lock:
             while self._pending and self._pending[0][0] <= time.monotonic():
                 _, due, rows = self._pending.popleft()
                 self.tables[due] += rows
+                self._examples[due].update((_keys_of(row), row) for row in rows)
             return list(self.tables[signal])
 
     def query(self, body):
-        data = Query({signal: self.rows(signal) for signal in REQUESTS}, body).answer()
-        self.rows_given += sum(len(result.get("rows") or ()) for result in data["data"]["results"])
+        tables = {signal: self.rows(signal) for signal in REQUESTS}
+        with self._lock:
+            examples = {signal: list(self._examples[signal].values()) for signal in REQUESTS}
+        data = Query(tables, examples, body).answer()
+        self.rows_given += sum(
+            len(result.get("rows") or result.get("data") or ()) for result in data["data"]["results"]
+        )
         return self.tamper(body, data)
 
     def writes(self):
@@ -106,12 +117,17 @@ class StandIn:
         return (204, None) if identity else (201, store[new])
 
 
+def _keys_of(row):
+    return *row["resource"], None, *row["attributes"], *map(type, row["attributes"].values())
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def answer(self):
         signoz = self.server.signoz
+        began = time.thread_time()
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
             if (signal := self.path.removeprefix("/v1/")) in REQUESTS:
@@ -127,6 +143,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, message = error.args if isinstance(error, Refusal) else (400, str(error))
             document = {"status": "error", "error": {"message": message, "errors": []}}
         reply = b"" if document is None or status == 204 else json.dumps(document).encode()
+        signoz.processor_seconds += time.thread_time() - began
         with suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Length", str(len(reply)))

@@ -192,9 +192,13 @@ class World:
         else:
             self.tick()
 
+    def new_run_id(self, session: str | None) -> str:
+        """The id of the run that is about to start."""
+        return f"{next(self._serial):016x}"
+
     def _start_run(self) -> None:
-        run_id = f"{next(self._serial):016x}"
         session = self.session()
+        run_id = self.new_run_id(session)
         name = self.run_name()
         leases = []
         if self.guarded == 1 or self.chance(self.guarded):

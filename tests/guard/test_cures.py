@@ -1,5 +1,6 @@
 import asyncio
 import copy
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from reknit.guard.held_leases import HeldLeases
 from reknit.guard.tool_calls import gate
 from reknit.protocol import names
 from reknit.protocol.leases import held_out
+from reknit.protocol.sampling import depth
 from testkit.helpers import eventually
 from tests.guard.fakes import completion, lease, reply
 
@@ -254,3 +256,28 @@ def test_a_trim_learns_that_the_model_counts_more_tokens_than_estimated(guarded,
     guarded.grant(lease("trim_context", max_tokens=1000))
     first, second, third = (ask("4471 " * 4000).usage.prompt_tokens for _ in range(3))
     assert first > 1000 >= second == third > 400
+
+
+def test_only_the_samples_starts_are_reported_and_those_of_runs_that_call_a_rare_target(guarded):
+    guarded.grant(replace(circuit(holdout=0.5), sample_level=3, target_level=1))
+    callers = {}
+    for number in range(150):
+        with reknit.run("answer") as run:
+            callers[run.id] = number % 2 and search("a") and search("again")
+            send()
+    guarded.flushed()
+    at_start = [run_id for run_id in callers if depth(run_id) >= 3]
+    at_target = [run_id for run_id, called in callers.items() if called and 1 <= depth(run_id) < 3]
+    assert [start.run_id for start in guarded.starts if not start.at_target] == at_start
+    assert [start.run_id for start in guarded.starts if start.at_target] == at_target
+    assert {callers[run_id] for run_id in at_target} == {"live again", "cached again"}
+
+
+def test_a_sessions_runs_are_in_the_same_samples(guarded):
+    runs = []
+    for _ in range(3):
+        with reknit.run("answer", session="sampled together") as run:
+            runs.append(run.id)
+            search("a")
+    assert len({run_id[-4:] for run_id in runs}) == 1
+    assert {span.parent for span in guarded.flushed(names.TOOL_CALL)} == set(runs)

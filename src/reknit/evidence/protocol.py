@@ -1,10 +1,11 @@
 """What Reknit asks of a source of telemetry."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Final, Literal, Protocol
 
 from reknit.common.time import Time
+from reknit.evidence.samples import Sample, Stream
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Test
 from reknit.protocol.records import Log, RunSummary, Scope, Span
@@ -29,6 +30,7 @@ class Batch:
     logs: Sequence[Log] = ()
     more: bool = False  # the reader is behind, so a missing span proves nothing yet
     trouble: str | None = None  # records still come, but too few or too late to act on; a person should know
+    samples: Mapping[Scope, Sample] | None = None  # of the services that are not read whole; None is no news
 
 
 class Feed(Protocol):
@@ -36,6 +38,9 @@ class Feed(Protocol):
 
     def read(self) -> Batch:
         """What has arrived since the last read, each record once. After an error, the next read loses nothing."""
+
+    def attend(self, streams: Collection[Stream]) -> None:
+        """Give these streams, and no others, more of the next samples. Only a feed that samples is asked to."""
 
     def close(self) -> None:
         """Release the feed, whose reader has gone."""

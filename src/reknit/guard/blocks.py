@@ -28,6 +28,7 @@ from reknit.guard.telemetry.spans import LiveSpan, text
 from reknit.guard.tool_calls.gate import Interceptor
 from reknit.protocol import names
 from reknit.protocol.leases import Lease
+from reknit.protocol.sampling import id_in_session
 
 if TYPE_CHECKING:
     from reknit.guard.plans.runner import PlanRunner
@@ -225,6 +226,8 @@ class Block:
         agent = self.agent or self.name
         own = {names.KIND: names.RUN, names.OPERATION: "invoke_agent", names.AGENT: agent}
         span = LiveSpan(self.name, own, parent)
+        if self.session is not None:
+            span.span_id = id_in_session(span.span_id, self.session)
         run = RunState(guard, span, self.name, self.session, leases=self.leases, attributes=self.attributes, left=left)
         run.interceptors = [*self.interceptors, *run.interceptors]
         frame = Frame(run, run.span, agent, (run.tally,), ())

@@ -44,6 +44,8 @@ class Call:
             frame.run.open_calls += 1
             self.run = frame.run
             guard.open_calls[self] = FIRST_REPORT
+            if frame.run.unreported:
+                frame.run.report_at_target(attributes)
         self.frame = frame
         self._calls_before = frame.run.ended_calls
         attributes.update(frame.run.stamps)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import time_ns
 from typing import TYPE_CHECKING, Any, Final
 
@@ -56,6 +56,7 @@ class RunState:
     opener: int | None = None  # the id of the thread or task that opened it
     lost: LostRun | None = None  # the run, in another process, that this one's work belongs to
     interceptors: Sequence["Interceptor"] = ()
+    unreported: Sequence[Lease] = ()  # those whose trials count it only if it calls their targets
     _seen: Sequence[Lease] = ()
     _cures: Sequence[Lease] = ()
 
@@ -111,8 +112,22 @@ class RunState:
             if held:
                 covering = self._take_sides(held, is_starting=True)
                 if covering and reported:
-                    guard.starts.append(Start.under(covering, self.id, name, session))
+                    self._report([lease for lease in covering if lease.reports_at_start(self.id)])
+                    self.unreported = [lease for lease in covering if lease.reports_at_target(self.id)]
         span.attributes.update(self.stamps)
+
+    def report_at_target(self, call: Mapping[str, Any]) -> None:
+        """Report the run to the trials whose target a call with these attributes has. Hold the guard's lock."""
+        if self.withdraws_tools:  # then its side decides whether it calls them
+            return
+        called = [lease for lease in self.unreported if lease.target == call.get(_key_of_target(lease))]
+        self.unreported = [lease for lease in self.unreported if lease not in called]
+        self._report(called, at_target=True)
+
+    def _report(self, leases: Sequence[Lease], *, at_target: bool = False) -> None:
+        if leases:
+            start = Start.under(leases, self.id, self.name, self.session)
+            self.guard.starts.append(replace(start, at_target=True) if at_target else start)
 
     def score(self, name: str, value: float) -> None:
         """Record how good the outcome was, from 0 to 1."""
@@ -307,3 +322,7 @@ def emit_score(guard: GuardState, stamps: Mapping[str, Any], name: str, value: f
         span = LiveSpan(f"score {name}", {**stamps, **own}, parent)
         span.ended = span.started
         guard.emit(span)
+
+
+def _key_of_target(lease: Lease) -> str:
+    return names.TOOL if lease.target_kind == "tool" else names.MODEL

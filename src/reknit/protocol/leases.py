@@ -6,6 +6,7 @@ from hashlib import blake2b
 from typing import Any, Final, Literal
 
 from reknit.protocol.run_names import without_ids
+from reknit.protocol.sampling import depth
 
 TargetKind = Literal["tool", "model", "run", "session", "score", "service"]
 POSITIONS: Final = 2**32
@@ -37,11 +38,21 @@ class Lease:
     keeps_sides: bool = False  # a rollout's: a session stays on its first side, though the holdout shrinks
     held_sessions: tuple[int, ...] = ()  # the positions of those that must stay held out; sent only with a change
     judge_share: float = 0.0  # of both sides' runs, that `reknit.judge` is to score at least
+    sample_level: int = 0  # of the runs whose starts are reported,
+    target_level: int = 0  # and of those that are reported once they call its target
     seconds_left: float
 
     def holds_out(self, run_id: str, session: str | None) -> bool:
         """Whether a run goes without the cure."""
         return held_out(self.id, run_id if self.by_run else session or run_id, self.holdout)
+
+    def reports_at_start(self, run_id: str) -> bool:
+        """Whether a run that it covers is in the supervisor's sample."""
+        return not self.sample_level or depth(run_id) >= self.sample_level
+
+    def reports_at_target(self, run_id: str) -> bool:
+        """Whether such a run is in the sample only if it calls the lease's target."""
+        return self.target_level <= depth(run_id) < self.sample_level
 
     def covers(self, run_name: str | None, session: str | None) -> bool:
         """Whether a run is in the lease's scope, on either side."""
@@ -75,6 +86,7 @@ class Start:
     session: str | None = None
     holdouts: Mapping[str, float]  # for each lease that covers the run, its holdout at that moment
     by_run: tuple[str, ...] = ()  # those of the leases under which it took its own side, rather than its session's
+    at_target: bool = False  # it was reported at its first call to their target
 
     @classmethod
     def under(cls, leases: Sequence[Lease], run_id: str, name: str | None, session: str | None) -> "Start":

@@ -1,6 +1,7 @@
 """The leader's loop: read what has arrived, move every incident on, store the result, and only then act."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 from typing import Final
@@ -8,6 +9,7 @@ from typing import Final
 from reknit.common.figures import number
 from reknit.config.model import Config
 from reknit.evidence.protocol import Batch, EvidenceError, Source
+from reknit.evidence.samples import WHOLE, Sample
 from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol import names
 from reknit.protocol.records import Scope
@@ -58,6 +60,8 @@ class LeaderLoop:
         self.inventories = InventoryRecorder(state_store, self.work)
         self._about = about
         self._snapshot: LeaseSnapshot | None = None
+        self._samples: Mapping[Scope, Sample] = {}
+        self._leased_samples = self._samples  # as of the snapshot
         self._reports_read = -1
         self._last_start = -1
         self._tidied_at = now
@@ -97,6 +101,7 @@ class LeaderLoop:
         """
         fault = None
         self._outage.note(batch.trouble or failing, now)
+        self._take_samples(batch)
         self._admit_starts(now)
         self._route(batch, now)
         for scope, call, reported_at in self._fleet.take_open_calls(now):
@@ -126,14 +131,19 @@ class LeaderLoop:
         """
         snapshot = self._snapshot
         has_changes = self.work.changes_incidents or self.work.changes_rollouts
-        if snapshot is None or has_changes or snapshot.trouble != self.trouble:
+        is_resampled = self._samples is not self._leased_samples
+        self._leased_samples = self._samples
+        if snapshot is None or is_resampled or has_changes or snapshot.trouble != self.trouble:
             incidents = (
                 open_incident.incident
                 for monitor in self.monitors.values()
                 for open_incident in monitor.open_incidents.values()
             )
             rollouts = (active for monitor in self.monitors.values() for active in monitor.rollouts.active.values())
-            leases = (*leases_of(incidents), *filter(None, (active.lease for active in rollouts)))
+            leases = (
+                *leases_of(incidents, self._sample_levels()),
+                *filter(None, (active.lease for active in rollouts)),
+            )
             snapshot = replace(self._about, leases=leases, trouble=self.trouble)
             if snapshot != self._snapshot:
                 self.work.remember(SNAPSHOT_KEY, snapshot)
@@ -155,6 +165,7 @@ class LeaderLoop:
             )
             self.monitors[scope].presence = self._fleet.presence(scope)
             self.monitors[scope].aggregator.clock_behind = self._fleet.presence(scope).clock_behind
+            self.monitors[scope].aggregator.sample = self._samples.get(scope, WHOLE)
         return self.monitors[scope]
 
     def _undelivered(self, message_id: str) -> bool:
@@ -198,6 +209,26 @@ class LeaderLoop:
                 rollouts.ended.append(rollout)
         trials = (trial for monitor in self.monitors.values() for trial in monitor.rollouts.trials())
         return min((trial.counts.resume_from or now for trial in trials), default=now)
+
+    def _take_samples(self, batch: Batch) -> None:
+        if batch.samples is not None and batch.samples is not self._samples:
+            self._samples = batch.samples
+            for scope, monitor in self.monitors.items():
+                monitor.aggregator.sample = batch.samples.get(scope, WHOLE)
+
+    def _sample_levels(self) -> dict[str, tuple[int, int]]:
+        trials = (trial for monitor in self.monitors.values() for trial in monitor.trials())
+        return {trial.lease_id: trial.sample_levels() for trial in trials}
+
+    def _attend_to_incidents(self) -> None:
+        """Ask for larger samples where verdicts and recoveries are awaited."""
+        streams = {
+            (scope, target)
+            for scope, monitor in self.monitors.items()
+            for key in monitor.open_incidents
+            for target in (None, monitor.aggregator.target_of(key))
+        }
+        self._feed.attend(streams)
 
     def _admit_starts(self, now: float) -> None:
         if (reports := self._fleet.reports_of_starts) == self._reports_read:
@@ -255,6 +286,8 @@ class LeaderLoop:
     def _survey(self, now: float) -> None:
         """Share the memory out, and bring up to date what `reknit status` says of detection."""
         self._surveyed_at = now
+        if self._samples:
+            self._attend_to_incidents()
         aggregators = {scope: monitor.aggregator for scope, monitor in self.monitors.items()}
         share_memory(aggregators.values())
         warnings = []

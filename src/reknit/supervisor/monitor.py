@@ -130,8 +130,10 @@ class ServiceMonitor:
     def ingest(self, now: float) -> None:
         """Show what has arrived to the detector, the incidents and their trials."""
         new, finished, observations = self.aggregator.advance(now)
-        if self.aggregator.last_seen == now:
-            self._silence_detector.heard(finished, now)
+        sample = self.aggregator.sample
+        # A service is sampled only while counts of its whole traffic show spans, however few of them are read.
+        if self.aggregator.last_seen == now or sample.level():
+            self._silence_detector.heard([*filter(self.aggregator.is_sampled, finished)], now, sample.one_in())
             self.unsaved = True
         for trial in self.all_trials():
             for run in new:
@@ -149,7 +151,7 @@ class ServiceMonitor:
         elapsed = now - self._reviewed_at
         self._reviewed_at = now
         self.aggregator.clock_behind = presence.clock_behind
-        self.aggregator.runs_open = presence.runs_open
+        self.aggregator.runs_open = presence.runs_open // self.aggregator.sample.one_in()
         self.aggregator.runs_open_at = presence.heard_at
         self.unsaved |= presence.heard_at > self.learned.reporting.heard_at
         if not can_see:
@@ -190,8 +192,13 @@ class ServiceMonitor:
         incident = draft(self.scope, alarm, self.aggregator.threshold(alarm.key, alarm.run_name), now)
         rate = self.learned.baseline.rate(alarm.key, alarm.run_name)
         healthy = rate.share if rate.runs >= _ENOUGH_RUNS and rate.share < incident.limit else 0.0
-        summary = " ".join(filter(None, (incident.summary, self._failover_account(alarm))))
+        summary = " ".join(filter(None, (incident.summary, self._sample_account(alarm), self._failover_account(alarm))))
         return replace(incident, summary=summary, healthy=healthy, trace_url=self._source.trace_url(incident.trace_id))
+
+    def _sample_account(self, alarm: Alarm) -> str | None:
+        one_in = self.aggregator.sample.one_in(self.aggregator.target_of(alarm.key))
+        is_sampled = one_in > 1 and alarm.measure.signal == "traces"
+        return f"They are a sample of 1 in {one_in:,}." if is_sampled else None
 
     def _failover_account(self, alarm: Alarm) -> str | None:
         if alarm.measure.failure != MODEL_ERRORS.failure:

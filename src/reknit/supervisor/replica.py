@@ -184,6 +184,7 @@ class Supervisor:
             if self.replica_messages and not self._lease_cache.knows_leases_of(pull.starts):
                 self.read_snapshot()
             pull = self._lease_cache.without_unlisted_cures(pull)
+            pull = self._lease_cache.without_unread_starts(pull)
             if pull.starts:
                 self.state_store.add_starts(pull.starts, now)
         finally:  # the agent is there, whatever the store does

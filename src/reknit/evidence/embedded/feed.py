@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
@@ -12,7 +12,9 @@ from sqlalchemy import Connection, LargeBinary, Table, Text, bindparam, cast, fu
 
 from reknit.common.time import Clock
 from reknit.evidence.embedded.rows import with_arrival
+from reknit.evidence.embedded.sampled import StoreSampling
 from reknit.evidence.protocol import Batch
+from reknit.evidence.samples import Stream
 from reknit.evidence.totals import SETTLE, under_its_run
 from reknit.protocol.records import Log, Span
 from reknit.store.tables.telemetry import logs, spans
@@ -71,6 +73,7 @@ class _Cursor:
         received = table.c.received
         record = table.c.record
         within = (seq > bindparam("after"), seq <= bindparam("until"), *conditions)
+        self._conditions = conditions
         line = "[" + cast(seq, Text) + "," + cast(received, Text) + "," + record + "]"
         # SQLite knows the length of bytes, but would count the characters of a text.
         length = func.length(cast(record, Text().with_variant(LargeBinary(), "sqlite")))
@@ -84,19 +87,32 @@ class _Cursor:
         first = connection.scalar(query)
         return None if first is None else _Position(first - 1)
 
-    def read(self, connection: Connection, position: _Position, newest: int) -> tuple[list[_Row], _Position]:
+    def read(
+        self, connection: Connection, position: _Position, newest: int, sampling: StoreSampling | None, now: float
+    ) -> tuple[list[_Row], _Position]:
+        """The next page, and the place after it. With `sampling` it is counted, and only its sample is read."""
         after = position.after
         count = min(position.reach, newest - position.after)
         if count <= 0:
             return [], position
         while True:
             page = {"after": after, "until": after + count}
-            size = connection.scalar(self._size, page) or 0
+            size_query = self._size
+            page_query = self._page
+            if sampling:
+                within = self._table.c.seq.between(after + 1, after + count)
+                counted = sampling.count(connection, (within, *self._conditions))
+                sampled = sampling.condition(counted)
+                size_query = size_query.where(sampled)
+                page_query = page_query.where(sampled)
+            size = connection.scalar(size_query, page) or 0
             reach = max(1, min(PAGE, count * (_PAGE_SIZE * 3 // 4) // (size or 1)))
             if size <= _PAGE_SIZE or count == 1:
                 break
             count = reach
-        rows = self._decode(connection.execute(self._page, page).scalar_one()) if size else []
+        if sampling:
+            sampling.note(counted, now)
+        rows = self._decode(connection.execute(page_query, page).scalar_one()) if size else []
         return sorted(rows, key=itemgetter(0)), _Position(after + count, reach)
 
 
@@ -118,12 +134,20 @@ class StoreFeed:
     """The `Feed` of the embedded store."""
 
     def __init__(
-        self, reading: Reading, clock: Clock, since: float, backpressure: Backpressure, *, with_logs: bool
+        self,
+        reading: Reading,
+        clock: Clock,
+        since: float,
+        backpressure: Backpressure,
+        sampling: StoreSampling,
+        *,
+        with_logs: bool,
     ) -> None:
         self._reading = reading
         self._clock = clock
         self._since = since
         self._backpressure = backpressure
+        self._sampling = sampling
         self._cursors = (_AT_ONCE, _SETTLED, _LOGS) if with_logs else (_AT_ONCE, _SETTLED)
         self._positions: dict[_Cursor, _Position] = {}
         self._read_to: object = None  # the tables' ends, when last it had caught up
@@ -133,21 +157,31 @@ class StoreFeed:
         positions = dict(self._positions)
         rows = {}
         pages_left = 0.0
+        now = self._clock()
+        sampling = self._sampling
+        sampling.choose(now)
         with self._reading() as connection:
-            ends = connection.execute(_NEWEST, {"settled": self._clock() - SETTLE}).one()
+            ends = connection.execute(_NEWEST, {"settled": now - SETTLE}).one()
             if ends == self._read_to:
-                return Batch()
+                return Batch(samples=sampling.sampler.samples)
             for cursor, newest in zip(self._cursors, ends, strict=False):
                 if position := positions.get(cursor) or cursor.position_before(connection, self._since):
-                    rows[cursor], positions[cursor] = cursor.read(connection, position, newest or 0)
+                    counting = sampling if sampling.is_counting and cursor is not _LOGS else None
+                    rows[cursor], positions[cursor] = cursor.read(connection, position, newest or 0, counting, now)
                     pages_left += max(0, (newest or 0) - positions[cursor].after) / positions[cursor].reach
-        found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
-        found += [under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
-        batch = Batch(spans=found, logs=[log for _, _, log in rows.get(_LOGS, ())], more=pages_left > 0)
+            found = [with_arrival(span, received) for _, received, span in rows.get(_AT_ONCE, ())]
+            found += [under_its_run(with_arrival(span, received)) for _, received, span in rows.get(_SETTLED, ())]
+            found = sampling.take(connection, found, now)
+        records = [log for _, _, log in rows.get(_LOGS, ())]
+        batch = Batch(spans=found, logs=records, more=pages_left > 0, samples=sampling.sampler.samples)
         self._positions = positions
         self._read_to = None if batch.more else ends  # last, so that an error loses nothing
         self._backpressure.note(pages_left)
         return batch
+
+    def attend(self, streams: Collection[Stream]) -> None:
+        """Favour these streams in the next samples."""
+        self._sampling.sampler.attended = streams
 
     def close(self) -> None:
         """Stop holding writers back."""

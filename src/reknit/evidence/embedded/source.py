@@ -14,6 +14,7 @@ from reknit.evidence.dialects import translate
 from reknit.evidence.embedded import writer
 from reknit.evidence.embedded.feed import Backpressure, StoreFeed
 from reknit.evidence.embedded.rows import read_log, read_span, read_totals
+from reknit.evidence.embedded.sampled import SPANS_A_SECOND, StoreSampling
 from reknit.evidence.embedded.series import read_series
 from reknit.evidence.embedded.spend import read_spend
 from reknit.evidence.otlp.decoding import ResourceMetrics
@@ -34,6 +35,7 @@ class EmbeddedEvidence:
         self._database = database
         self._clock = clock
         self.backpressure = Backpressure()
+        self.budget = SPANS_A_SECOND  # that a feed gives; beyond it, busy services are sampled
 
     def add(
         self, spans: Sequence[Span] = (), logs: Sequence[Log] = (), metrics: Sequence[ResourceMetrics] = ()
@@ -59,7 +61,8 @@ class EmbeddedEvidence:
     def follow(self, since: float, measures: Sequence[Measure]) -> Feed:
         """A feed of all that arrives from `since` on, with logs only if a measure reads them."""
         with_logs = any(measure.signal == "logs" for measure in measures)
-        return StoreFeed(self._reading, self._clock, since, self.backpressure, with_logs=with_logs)
+        sampling = StoreSampling(measures, self.budget)
+        return StoreFeed(self._reading, self._clock, since, self.backpressure, sampling, with_logs=with_logs)
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
+from math import inf
 from typing import Final, NamedTuple
 
 from reknit.evidence.protocol import EvidenceError
@@ -26,8 +27,8 @@ LATEST: Final = 600  # seconds after its end, by the agent's clock, that a recor
 LONGEST: Final = 86_400  # of a span
 AHEAD: Final = 60  # an agent's clock may be; later records wait until their time comes
 SWEEP_EVERY: Final = 10.0  # seconds between looks for long spans and late records
+STRIDE: Final = 600  # seconds that one poll makes up after an outage
 
-_STRIDE: Final = 600  # seconds that one poll makes up after an outage
 _GROUP_ROWS: Final = 10_000  # cells are looked into together up to this size,
 _GROUP_CELLS: Final = 40  # and this number
 _IDS_A_QUERY: Final = 1000
@@ -35,6 +36,10 @@ _CONNECTIONS: Final = 5
 _ROWS_A_CONNECTION: Final = 1000  # at the least, since a request has a cost of its own
 
 Record = Span | Log
+
+
+class Surge(Exception):
+    """More has arrived than a poll was allowed to read. Nothing of it is lost."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +59,13 @@ class _Grid:
         timestamp = f"{CONTEXTS[self.signal]}.timestamp"
         return f"{timestamp} >= {start * unit} AND {timestamp} < {end * unit}"
 
+    def ended_since(self, oldest: float, until: float) -> tuple[int, int, Filter]:
+        """The window and the filter of every cell that can hold a record which ended since `oldest`."""
+        end = (int(until) // self.step + 1) * self.step
+        starts = [int(oldest - high) // self.step * self.step for high in self.edges[1:]]
+        bands = (both(self.band(band), self.between(start, end)) for band, start in enumerate(starts))
+        return min(starts), end, either(*bands)
+
     def place(self, row: Json) -> "_Place":
         band = bisect_right(self.edges, row.get("duration_nano", 0) // 10**9) - 1
         return _Place(rows.nanoseconds(row["timestamp"]) // 10**9 // self.step * self.step, band)
@@ -62,6 +74,13 @@ class _Grid:
 _SHORT: Final = _Grid("traces", 5, (0, 1, 4, 16, 64))
 _LONG: Final = _Grid("traces", 60, (64, 256, 1024, 4096, 16_384, LONGEST))
 _LOGS: Final = _Grid("logs", 5, (0, 1))
+
+
+def spans_ended_since(oldest: float, until: float, *, with_long: bool) -> tuple[int, int, Filter]:
+    """The window and the filter for at least those spans that ended since `oldest`: of under 64 s, or of any length."""
+    grids = (_SHORT, _LONG) if with_long else (_SHORT,)
+    starts, ends, filters = zip(*(grid.ended_since(oldest, until) for grid in grids), strict=True)
+    return min(starts), max(ends), either(*filters)
 
 
 class _Place(NamedTuple):
@@ -88,18 +107,33 @@ class Arrivals:
         self._cells: dict[_Grid, dict[_Place, _Cell]] = {
             grid: {} for grid in (_SHORT, _LOGS, _LONG) if self._selection.wanted(grid.signal)
         }
+        self._sampled: dict[_Grid, Filter] = {}  # the sample that each grid's counts are of
 
-    def poll(self, now: float) -> Iterator[list[Record]]:
-        """Each new record once. After an error, the next poll takes up what this one did not give."""
-        until = min(now, self.read_until + _STRIDE)
-        sweep = until >= self._swept_at + SWEEP_EVERY
+    def wanted(self) -> Filter:
+        """The filter for its spans, in a sample or not."""
+        return self._selection.wanted("traces")
+
+    def poll(self, now: float, sampled: Filter = True, most: float = inf) -> Iterator[list[Record]]:
+        """Each new record once: of spans, those that are `sampled`.
+
+        After an error, the next poll takes up what this one did not give. Raises `Surge` at over `most` new spans.
+        """
+        until = min(now, self.read_until + STRIDE)
+        resampled = any(known != sampled for known in self._sampled.values())
+        sweep = resampled or until >= self._swept_at + SWEEP_EVERY
         oldest = max(self._oldest, self.read_until - (LATEST if sweep else 2 * self._lag))
         missing = 0
         for grid, cells in self._cells.items():
             if grid is _LONG and not sweep:
                 continue
-            counts = self._count(grid, oldest, max(until, oldest) + AHEAD)
+            window = oldest, max(until, oldest) + AHEAD
+            counts = self._count(grid, *window, sampled)
+            if grid is not _LOGS and self._sampled.setdefault(grid, sampled) != sampled:
+                self._resample(grid, counts, self._count(grid, *window, self._sampled[grid]), now)
+                self._sampled[grid] = sampled
             grown = {place: count for place, count in counts.items() if count > cells.get(place, _Cell()).count}
+            if grid is not _LOGS and sum(grown[place] - cells.get(place, _Cell()).count for place in grown) > most:
+                raise Surge
             for group in _groups(grown):
                 records, short = self._read(grid, group)
                 missing += short
@@ -111,22 +145,35 @@ class Arrivals:
             self._swept_at = until
             self._forget(self.read_until - LATEST)
 
+    def _resample(self, grid: _Grid, new: dict[_Place, int], old: dict[_Place, int], now: float) -> None:
+        """Take the counts under a new sample as read, but for cells that may hold something which still counts.
+
+        Those have grown under the old sample, which was counted later, or are of runs that began after the change.
+        """
+        cells = self._cells[grid]
+        for place in {*cells, *new}:
+            cell = cells.setdefault(place, _Cell())
+            is_read = old.get(place, 0) <= cell.count and place.start + grid.step <= now - self._lag
+            cell.count = new.get(place, 0) if is_read else 0
+
+    def _wanted(self, grid: _Grid) -> Filter:
+        return both(self._selection.wanted(grid.signal), self._sampled.get(grid, True))
+
     def _received(self, record: Record, now: float) -> Record:
         """A span came after its end, and after the last poll. Without this, a backlog would pass for new runs."""
         if isinstance(record, Log):
             return record
         return replace(record, received=min(now, max(_end(record), self.read_until)))
 
-    def _count(self, grid: _Grid, oldest: float, until: float) -> dict[_Place, int]:
+    def _count(self, grid: _Grid, oldest: float, until: float, sampled: Filter) -> dict[_Place, int]:
         """In every cell that can hold a record which ended since `oldest`."""
-        end = (int(until) // grid.step + 1) * grid.step
-        starts = [int(oldest - high) // grid.step * grid.step for high in grid.edges[1:]]
-        where = either(*(both(grid.band(band), grid.between(start, end)) for band, start in enumerate(starts)))
-        by_band = [f"countIf({grid.band(band)})" for band in range(len(starts))] if len(starts) > 1 else [COUNT]
-        asked = query(
-            "A", both(where, self._selection.wanted(grid.signal)), *by_band, signal=grid.signal, stepInterval=grid.step
+        start, end, where = grid.ended_since(oldest, until)
+        where = both(where, self._selection.wanted(grid.signal), grid is _LOGS or sampled)
+        bands = range(len(grid.edges) - 1)
+        by_band = [f"countIf({grid.band(band)})" for band in bands] if len(bands) > 1 else [COUNT]
+        (lines,) = self._client.lines(
+            start, end, query("A", where, *by_band, signal=grid.signal, stepInterval=grid.step)
         )
-        (lines,) = self._client.lines(min(starts), end, asked)
         return {_Place(start, line.aggregation): int(count) for line in lines for start, count in line.values.items()}
 
     def _read(self, grid: _Grid, counts: dict[_Place, int]) -> tuple[list[Record], int]:
@@ -139,9 +186,7 @@ class Arrivals:
         found: Counter[_Place] = Counter()
         wanted: dict[int, Json] = {}
         with self._client.reading():
-            listings = [
-                [rows.listing("A", both(part, self._selection.wanted(signal)), signal)] for part in _shares(grid, known)
-            ]
+            listings = [[rows.listing("A", both(part, self._wanted(grid)), signal)] for part in _shares(grid, known)]
             for row in self._rows(window, listings):
                 place = grid.place(row)
                 identity = _identity(row)
@@ -154,7 +199,7 @@ class Arrivals:
                 chosen = among(f"{CONTEXTS[signal]}.{rows.ID[signal]}", ids[first : first + _IDS_A_QUERY])
                 parts.append(both(_within(grid, known), chosen))
             read = self._selection.read_span if signal == "traces" else rows.read_log
-            fetched = self._rows(window, [self._queries(signal, part) for part in parts])
+            fetched = self._rows(window, [self._queries(grid, part) for part in parts])
             parsed: list[tuple[_Place, int, Record]] = [(grid.place(row), _identity(row), read(row)) for row in fetched]
             found.update(place for place, _, _ in parsed if place in fresh)
             found.subtract(grid.place(wanted[key]) for key in wanted.keys() - {identity for _, identity, _ in parsed})
@@ -171,10 +216,10 @@ class Arrivals:
             cells.setdefault(place, _Cell()).count = min(count, found[place])
         return sorted(records, key=_end), sum(count - cells[place].count for place, count in counts.items())
 
-    def _queries(self, signal: Signal, where: Filter) -> list[Json]:
-        where = both(where, self._selection.wanted(signal))
-        if signal == "logs":
-            return [rows.whole("A", where, signal)]
+    def _queries(self, grid: _Grid, where: Filter) -> list[Json]:
+        where = both(where, self._wanted(grid))
+        if grid is _LOGS:
+            return [rows.whole("A", where, grid.signal)]
         return self._selection.span_queries(where)
 
     def _rows(self, window: tuple[int, int], requests: Sequence[list[Json]]) -> Iterator[Json]:

@@ -56,6 +56,7 @@ class Client:
         self._key = key
         self._timeout = timeout
         self.requests = 0
+        self.rows_read = 0  # raw ones
         # Redirects are not followed, so the key goes to this address alone.
         self._http = httpx2.Client(
             base_url=url, headers={"SIGNOZ-API-KEY": key}, timeout=timeout, trust_env=not is_loopback(url)
@@ -114,6 +115,7 @@ class Client:
             paged = [{**one, "spec": {**one["spec"], "limit": PAGE, "offset": offset}} for one in queries]
             with self.reading():
                 pages = [[row["data"] for row in one["rows"] or ()] for one in self._ask("raw", start, end, paged)]
+            self.rows_read += sum(map(len, pages))
             for page in pages:
                 yield from page
             queries = tuple(one for one, page in zip(queries, pages, strict=True) if len(page) == PAGE)

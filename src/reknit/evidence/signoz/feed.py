@@ -4,13 +4,15 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Collection
 from typing import Final
 
 from reknit.common.background import Backoff, Worker
 from reknit.common.time import Clock, format_duration
 from reknit.evidence.protocol import Batch, EvidenceError
+from reknit.evidence.samples import Stream
 from reknit.evidence.signoz.arrivals import Record
-from reknit.evidence.signoz.unguarded import WithUnguarded
+from reknit.evidence.signoz.sampled import SampledArrivals
 from reknit.protocol.records import Log, Span
 
 PAGE: Final = 4096  # records a read
@@ -28,7 +30,7 @@ class PollingFeed:
     `quiet_limit` is how long SigNoz may show nothing new, if something is known to be sent all the time.
     """
 
-    def __init__(self, arrivals: WithUnguarded, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
+    def __init__(self, arrivals: SampledArrivals, clock: Clock, *, every: float, lag: float, quiet_limit: float | None):
         self._arrivals = arrivals
         self._clock = clock
         self._every = every
@@ -71,7 +73,12 @@ class PollingFeed:
                 logs=[record for record in records if isinstance(record, Log)],
                 more=bool(self._waiting or self._error) or self._stale(),
                 trouble=self._error or self._lateness(),
+                samples=self._arrivals.sampler.samples,
             )
+
+    def attend(self, streams: Collection[Stream]) -> None:
+        """Favour these streams in the next samples."""
+        self._arrivals.sampler.attended = streams
 
     def close(self) -> None:
         """Stop polling."""

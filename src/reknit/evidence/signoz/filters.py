@@ -92,6 +92,12 @@ def among(field: str, values: Iterable[str]) -> Filter:
     return f"{field} IN ({listed})" if listed else False
 
 
+def one_of(field: str, values: Iterable[str]) -> Filter:
+    """The same as `among`, for so many values that SigNoz's condition for each would pass ClickHouse's limit."""
+    listed = "|".join(map(_literally, sorted(values)))
+    return f"{field} REGEXP {quote(f'^({listed})$')}" if listed else False
+
+
 def attribute(key: str, data_type: DataType) -> str:
     """An attribute's name as a filter spells it. Raises `Unaskable`."""
     # With its context and type spelt out, a key is never taken for a resource's, nor split at a prefix like "span.".
@@ -102,10 +108,13 @@ def attribute(key: str, data_type: DataType) -> str:
 
 def of_service(service: str, environment: str | None = None, signal: Signal = "traces") -> Filter:
     """The filter for a service: in one environment, or else in all."""
-    place: Filter = True if environment is None else _resource(names.ENVIRONMENT, environment, signal)
-    if environment == names.DEFAULT_ENVIRONMENT:
-        place = either(place, f"resource.{names.ENVIRONMENT} NOT EXISTS")
-    return both(_resource(names.SERVICE, service, signal), place)
+    return both(_resource(names.SERVICE, service, signal), environment is None or in_environment(environment, signal))
+
+
+def in_environment(environment: str, signal: Signal = "traces") -> Filter:
+    """The filter for an environment. A record that names none is in the default one."""
+    unnamed = environment == names.DEFAULT_ENVIRONMENT and f"resource.{names.ENVIRONMENT} NOT EXISTS"
+    return either(_resource(names.ENVIRONMENT, environment, signal), unnamed)
 
 
 def _resource(key: str, value: str, signal: Signal) -> Filter:
@@ -143,7 +152,12 @@ def _containing(text: str) -> str:
     """CONTAINS would read % and _ as wildcards, and ILIKE knows the two cases of ASCII letters only."""
     if text.isascii():
         return "ILIKE " + quote("%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%")
-    return "REGEXP " + quote("(?i)" + re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text))
+    return "REGEXP " + quote("(?i)" + _literally(text))
+
+
+def _literally(text: str) -> str:
+    """Text as a regular expression of ClickHouse's."""
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
 def _join(word: str, decisive: bool, parts: tuple[Filter, ...]) -> Filter:

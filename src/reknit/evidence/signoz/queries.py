@@ -15,7 +15,8 @@ BAD: Final = "A"
 EVENTS: Final = "B"
 SHARE: Final = "F1"
 COUNT: Final = "count()"
-SPANS: Final = "count_distinct(span_id)"  # SigNoz keeps a span that was sent twice, twice
+SPANS: Final = "count_distinct(span.span_id)"  # SigNoz keeps a span that was sent twice, twice
+RUNS: Final = f"count_distinct(attribute.{names.RUN_ID})"
 GUARD_METRIC: Final = "reknit.guard.up"
 IN_A_RUN: Final = compiled(all_of(Test(names.RUN_ID, "exists"), Not(Test(names.KIND, "=", names.SCORE))))
 
@@ -37,7 +38,7 @@ def column(name: str, signal: Signal = "traces") -> Json:
 
 
 def order(*keys: str, direction: str = "asc") -> list[Json]:
-    """A query's sort order."""
+    """A query's sort order, by its aggregations."""
     return [{"key": {"name": key}, "direction": direction} for key in keys]
 
 

@@ -10,7 +10,7 @@ import msgspec
 from reknit.evidence.attributes import label
 from reknit.evidence.signoz.fields import SELECTED
 from reknit.evidence.signoz.filters import Filter, Signal
-from reknit.evidence.signoz.queries import Json, column, field, order, query
+from reknit.evidence.signoz.queries import Json, column, field, query
 from reknit.protocol import names
 from reknit.protocol.records import Event, Link, Log, Scope, Span
 
@@ -36,7 +36,7 @@ class _SpanColumns(msgspec.Struct, gc=False):
 
 def whole(name: str, where: Filter, signal: Signal = "traces") -> Json:
     """The query for whole records, oldest first."""
-    return query(name, where, signal=signal, order=order("timestamp", ID[signal]))
+    return query(name, where, signal=signal, order=_oldest_first(signal))
 
 
 def essentials(name: str, where: Filter) -> Json:
@@ -46,13 +46,13 @@ def essentials(name: str, where: Filter) -> Json:
 
 def with_attributes(name: str, where: Filter, keys: Iterable[str]) -> Json:
     """The query for spans with only these attributes, oldest first."""
-    return query(name, where, order=order("timestamp", "span_id"), selectFields=[*_OF_ANY_SPAN, *map(field, keys)])
+    return query(name, where, order=_oldest_first("traces"), selectFields=[*_OF_ANY_SPAN, *map(field, keys)])
 
 
 def listing(name: str, where: Filter, signal: Signal) -> Json:
     """The query for only what tells records apart, and when they began and ended."""
     fields = [column("duration_nano" if signal == "traces" else "id", signal)]
-    return query(name, where, signal=signal, order=order("timestamp", ID[signal]), selectFields=fields)
+    return query(name, where, signal=signal, order=_oldest_first(signal), selectFields=fields)
 
 
 def nanoseconds(time: str | int) -> int:
@@ -118,6 +118,10 @@ def read_log(row: Json) -> Log:
         span_id=str(row["span_id"] or "") or None,
         attributes=row["attributes_string"] | row["attributes_number"] | row["attributes_bool"],
     )
+
+
+def _oldest_first(signal: Signal) -> list[Json]:
+    return [{"key": column(name, signal), "direction": "asc"} for name in ("timestamp", ID[signal])]
 
 
 @lru_cache(maxsize=1024)

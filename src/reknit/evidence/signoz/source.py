@@ -22,15 +22,14 @@ from reknit.evidence.protocol import (
     check_steps,
 )
 from reknit.evidence.signoz import rows
-from reknit.evidence.signoz.arrivals import AHEAD, LONGEST, Arrivals
+from reknit.evidence.signoz.arrivals import AHEAD, LONGEST
 from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
 from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
 from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
-from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, IN_A_RUN, counts, metric, order, query
-from reknit.evidence.signoz.selection import MeasuredRecords
+from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, IN_A_RUN, RUNS, counts, metric, order, query
+from reknit.evidence.signoz.sampled import SampledArrivals
 from reknit.evidence.signoz.spend import read_spend
-from reknit.evidence.signoz.unguarded import WithUnguarded
 from reknit.evidence.totals import assemble
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Not, Test, all_of
@@ -85,8 +84,7 @@ class SigNozEvidence:
 
     def follow(self, since: float, measures: Sequence[Measure]) -> PollingFeed:
         """A feed of what these measures need, from `since` on."""
-        measured = Arrivals(self.client, MeasuredRecords(measures), since, self.lag)
-        arrivals = WithUnguarded(measured, self.client, measures, self.lag)
+        arrivals = SampledArrivals(self.client, measures, since, self.lag)
         limit = None if self._beat is None else self.lag + 3 * self._beat
         feed = PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit)
         self._feeds = [*self.feeds, feed]
@@ -122,7 +120,7 @@ class SigNozEvidence:
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
         """The latest runs, newest first."""
         now = self.clock()
-        began = "min(timestamp)"
+        began = "min(span.timestamp)"
         where = both(IN_A_RUN, service is None or of_service(service))
         newest = query("A", where, began, by=[names.RUN_ID], order=order(began, direction="desc"))
         newest["spec"]["limit"] = min(limit, PAGE)
@@ -179,7 +177,7 @@ class SigNozEvidence:
     def runs_begun(self, start: float, end: float) -> dict[Scope, int]:
         """How many runs left any span in this time."""
         where = both(IN_A_RUN, compiled(Test(names.RUN_NAME, "exists")))
-        (found,) = self.client.scalars(start, end, query("A", where, f"count_distinct({names.RUN_ID})", by=_SCOPE))
+        (found,) = self.client.scalars(start, end, query("A", where, RUNS, by=_SCOPE))
         with self.client.reading():
             return {rows.read_scope(service, environment): int(count) for service, environment, count in found}
 
@@ -196,7 +194,7 @@ class SigNozEvidence:
         if now < asked_at + _SIGNALS_KEPT:
             return known
         window = (now - HOUR, now + AHEAD)
-        last = "max(timestamp)"
+        last = "max(span.timestamp)"
         found: defaultdict[Scope, dict[str, float]] = defaultdict(dict)
         (guards,) = self.client.lines(*window, metric("A", GUARD_METRIC, _SCOPE))
         (traces,) = self.client.scalars(*window, query("A", _FROM_AN_AGENT, last, by=_SCOPE))

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from reknit.evidence.protocol import NO_SESSION, Dimension, Spend, judge_name
 from reknit.evidence.signoz.client import PAGE, Client
 from reknit.evidence.signoz.filters import Filter, both, compiled, of_service
-from reknit.evidence.signoz.queries import SPANS, Json, order, query
+from reknit.evidence.signoz.queries import RUNS, SPANS, Json, order, query
 from reknit.measures.predicates import Not, Test, all_of
 from reknit.protocol import names
 
@@ -66,8 +66,8 @@ def _grouped(
     client: Client, window: tuple[float, float], calls: _Calls, where: Filter, key: str, limit: int
 ) -> list[Spend]:
     where = both(compiled(calls.test), where)
-    cost = f"sum({calls.cost})"
-    sums = (f"count_distinct({names.RUN_ID})", SPANS, f"sum({calls.input_tokens})", f"sum({calls.output_tokens})")
+    cost = f"sum(attribute.{calls.cost})"
+    sums = (RUNS, SPANS, f"sum(attribute.{calls.input_tokens})", f"sum(attribute.{calls.output_tokens})")
     used = Not(all_of(Test("@error", "=", True), Not(Test(calls.input_tokens, ">", 0))))
 
     def count(name: str, narrowing: Filter) -> Json:

@@ -1,12 +1,13 @@
 """The services in SigNoz that have no guard: their spans are another instrumentor's, and are translated as read."""
 
 from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Final
 
 from reknit.evidence import dialects
 from reknit.evidence.open_traces import OpenTraces
 from reknit.evidence.signoz import rows
-from reknit.evidence.signoz.arrivals import AHEAD, LATEST, SWEEP_EVERY, Arrivals, Record
+from reknit.evidence.signoz.arrivals import AHEAD, LATEST, SWEEP_EVERY, Arrivals, Record, spans_ended_since
 from reknit.evidence.signoz.client import PAGE, Client
 from reknit.evidence.signoz.filters import Filter, Signal, attribute, both, compiled, either, negated, of_service
 from reknit.evidence.signoz.queries import COUNT, IN_A_RUN, Json, query
@@ -79,6 +80,8 @@ class WithUnguarded:
         self._unguarded: set[Scope] = set()
         self._looked_at = measured.read_until
         self._next_look = float("-inf")
+        self._next_thorough_look = float("-inf")
+        self._guarded: set[Scope] = set()  # though another instrumentor reports them too
         self._traces = OpenTraces()
 
     @property
@@ -86,15 +89,19 @@ class WithUnguarded:
         """The time up to which all that had arrived has been fetched."""
         return min(self._measured.read_until, (self._arrivals or self._measured).read_until)
 
-    def poll(self, now: float) -> Iterator[list[Record]]:
-        """Each new record once. After an error, the next poll takes up what this one did not give."""
+    def wanted(self) -> Filter:
+        """The filter for its spans, in a sample or not."""
+        return either(self._measured.wanted(), self._selection.wanted("traces"))
+
+    def poll(self, now: float, sampled: Filter = True, most: float = inf) -> Iterator[list[Record]]:
+        """Each new record once, as `Arrivals.poll` gives them."""
         if now >= self._next_look:
             self._look_for_services(now)
-        for records in self._measured.poll(now):
+        for records in self._measured.poll(now, sampled, most):
             yield [record for record in records if not self._is_unguarded(record)] if self._unguarded else records
         if self._arrivals is None:
             return
-        for records in self._arrivals.poll(now):
+        for records in self._arrivals.poll(now, sampled, most):
             self._traces.add(record for record in records if isinstance(record, Span) and self._is_unguarded(record))
         yield [*self._traces.take_settled(self.read_until)]
 
@@ -102,12 +109,20 @@ class WithUnguarded:
         return isinstance(record, Span) and record.kind is None and record.scope in self._unguarded
 
     def _look_for_services(self, now: float) -> None:
-        by = (names.SERVICE, names.ENVIRONMENT)
-        foreign = both(_OF_AN_AGENT, _UNTRANSLATED)
-        asked = query("A", foreign, COUNT, by=by, limit=PAGE), query("B", IN_A_RUN, COUNT, by=by, limit=PAGE)
-        answers = self._client.scalars(min(self._looked_at, now) - LATEST, now + AHEAD, *asked)
-        with self._client.reading():
-            found, guarded = ({rows.read_scope(*row[:2]) for row in answer} for answer in answers)
+        """ClickHouse reads the attributes of every span that is looked at, so most looks go back only a little."""
+        since = min(self._looked_at, now)
+        is_thorough = now >= self._next_thorough_look
+        start, _, lately = spans_ended_since(
+            since - (LATEST if is_thorough else self._lag), now + AHEAD, with_long=True
+        )
+        found = self._scopes(both(lately, _OF_AN_AGENT, _UNTRANSLATED), start, now)
+        known = set() if is_thorough else self._guarded
+        doubtful = sorted({scope.service for scope in (found | self._unguarded) - known})
+        of_doubtful = len(doubtful) > MAX_UNGUARDED or either(*map(of_service, doubtful))
+        guarded = known | self._scopes(both(IN_A_RUN, of_doubtful), since - LATEST, now)
+        self._guarded = guarded
+        if is_thorough:
+            self._next_thorough_look = now + LATEST / 2
         services = self._selection.services
         for scope in sorted(found - guarded):
             if scope.service in services or len(services) < MAX_UNGUARDED:
@@ -118,3 +133,11 @@ class WithUnguarded:
             self._arrivals = Arrivals(self._client, self._selection, self._looked_at, self._lag)
         self._looked_at = now
         self._next_look = now + SWEEP_EVERY
+
+    def _scopes(self, where: Filter, since: float, now: float) -> set[Scope]:
+        if not where:
+            return set()
+        asked = query("A", where, COUNT, by=(names.SERVICE, names.ENVIRONMENT), limit=PAGE)
+        (found,) = self._client.scalars(since, now + AHEAD, asked)
+        with self._client.reading():
+            return {rows.read_scope(*row[:2]) for row in found}

@@ -1,6 +1,6 @@
 """What the leader has decided, as every replica tells it to agents."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Final
@@ -32,8 +32,8 @@ class LeaseSnapshot:
     config: str = ""  # a digest of the leader's configuration
 
 
-def leases_of(incidents: Iterable[Incident]) -> tuple[ScopedLease, ...]:
-    """The leases for those of the incidents' cures in force that guards apply."""
+def leases_of(incidents: Iterable[Incident], levels: Mapping[str, tuple[int, int]]) -> tuple[ScopedLease, ...]:
+    """The leases for those of the incidents' cures in force that guards apply, with the levels of their samples."""
     return tuple(
         ScopedLease(
             incident.scope,
@@ -46,6 +46,8 @@ def leases_of(incidents: Iterable[Incident]) -> tuple[ScopedLease, ...]:
                 run_names=applied.run_names,
                 holdout=applied.holdout,
                 by_run=applied.by_run,
+                sample_level=levels.get(applied.id, (0, 0))[0],
+                target_level=levels.get(applied.id, (0, 0))[1],
                 seconds_left=0.0,
             ),
             applied.expires_at,
@@ -117,6 +119,17 @@ class LeaseCache:
         applied = tuple(lease_id for lease_id in pull.applied if lease_id not in unlisted)
         return replace(pull, applied=applied, starts=tuple(starts))
 
+    def without_unread_starts(self, pull: Pull) -> Pull:
+        """A pull without the starts of runs that no trial's sample has. A guard of an earlier release reports all."""
+        leases = self._leases
+
+        def is_needed(start: Start) -> bool:
+            named = (leases.get(lease_id) for lease_id in start.holdouts)
+            return start.at_target or any(lease is None or lease.reports_at_start(start.run_id) for lease in named)
+
+        starts = tuple(filter(is_needed, pull.starts))
+        return pull if len(starts) == len(pull.starts) else replace(pull, starts=starts)
+
 
 def _can_apply(pull: Pull, lease: Lease) -> bool:
     """A guard of an earlier release lists no providers, and would send the other model to its own."""
@@ -129,4 +142,5 @@ def _revision(leases: list[ScopedLease]) -> str:
     """The same on every replica, and different whenever an agent must hear of a change."""
     facts = [(one.lease.id, float(one.lease.holdout), one.lease.by_run, float(one.expires_at)) for one in leases]
     of_rollouts = [(one.lease.held_sessions, float(one.lease.judge_share)) for one in leases if one.lease.keeps_sides]
-    return blake2b(repr([*facts, *of_rollouts]).encode(), digest_size=6).hexdigest()
+    levels = [(one.lease.sample_level, one.lease.target_level) for one in leases]
+    return blake2b(repr([*facts, *of_rollouts, *levels]).encode(), digest_size=6).hexdigest()

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
 from reknit.evidence.attributes import label
+from reknit.evidence.samples import WHOLE, Target
 from reknit.measures.definitions import Measure
 from reknit.protocol import names, signs
 from reknit.protocol.leases import OpenCall
@@ -61,6 +62,7 @@ class RunAggregator:
         self.measures = {measure.id: measure for measure in measures}
         self.baseline = baseline
         self.recent = deque[ObservedRun](maxlen=RECENT)  # finished
+        self.sample = WHOLE  # which of the service's runs are read
         self.last_seen = 0.0
         self.read_from = 0.0  # of a run that began before this, the first spans may not have been read
         self.fixed_sessions = False  # the same few sessions carry the traffic, so runs must stand in as the units
@@ -121,6 +123,17 @@ class RunAggregator:
         for table in (self._open, self._run_of_trace):
             while len(table) > max(runs, _FEWEST_OPEN):
                 table.popitem(last=False)
+
+    def target_of(self, key: Key) -> Target | None:
+        """A stream's target, as a sample names it."""
+        measure = self.measures.get(key.measure)
+        return Target(measure.target_key, key.target) if measure and measure.target_key else None
+
+    def is_sampled(self, run: ObservedRun, key: Key | None = None) -> bool:
+        """Whether a run counts: towards the whole service, or in a stream in which it has events."""
+        if self.sample is WHOLE or (key and self.measures[key.measure].signal == "logs"):  # every log record is read
+            return True
+        return self.sample.has(run.id, run.began, self.target_of(key) if key and key in run.tallies else None)
 
     def open_runs(self) -> Iterable[ObservedRun]:
         """The kept runs that have not finished."""
@@ -200,6 +213,8 @@ class RunAggregator:
         key, _ = one.stream(call.target, run_name)
         if call.seconds <= (self.threshold(key, run_name) or inf):
             return
+        if not self.sample.has(call.run_id, reported_at - call.seconds, self.target_of(key)):
+            return  # guards report the slow calls of every run, and the quick calls of this one are not read
         run = self.run(call.run_id)
         if run.finished_at is not None or call.span_id in run.counted_open or len(run.counted_open) >= _MAX_HELD:
             return
@@ -334,7 +349,8 @@ class RunAggregator:
         if one.measure.target_key == names.RUN_NAME:
             target = self._run_target(label(target))
         key, series = one.stream(target, run.name)
-        bad = self._is_too_large(one, record, series, now) if one.size else one.bad(record)
+        learns = self.sample is WHOLE or self.sample.has(run.id, run.began, self.target_of(key))
+        bad = self._is_too_large(one, record, series, now, learns=learns) if one.size else one.bad(record)
         if one.hung and one.hung(record):
             bad = True
         if bad is None or (one.size and record.span_id in run.counted_open):
@@ -364,7 +380,9 @@ class RunAggregator:
             self._tallies += 1
         return tally
 
-    def _is_too_large(self, one: CompiledMeasure, record: Span | Log, series: str, now: float) -> bool | None:
+    def _is_too_large(
+        self, one: CompiledMeasure, record: Span | Log, series: str, now: float, *, learns: bool
+    ) -> bool | None:
         """Judge an event by its size, and learn from it. A call that was cancelled early is no evidence: None."""
         measure = one.measure
         assert one.size and measure.size
@@ -377,14 +395,15 @@ class RunAggregator:
         if one.cancelled(record):
             patience = healthy.cancelled_threshold(measure.size) if healthy else None
             return True if too_large or (patience is not None and size > patience) else None
-        self.baseline.add_size(series, size, now, measure)
+        if learns:
+            self.baseline.add_size(series, size, now, measure)
         return too_large or one.always_bad(record)
 
     def _unshown(self, runs: list[ObservedRun]) -> list[Observation]:
         found = []
         for run in runs:
             for key, tally in run.tallies.items():
-                if events := tally.events - tally.events_shown:
+                if (events := tally.events - tally.events_shown) and self.is_sampled(run, key):
                     found.append(Observation(key, run, (tally.bad - tally.bad_shown) / events))
                     run.shown = True
                     tally.events_shown = tally.events
@@ -404,7 +423,7 @@ class RunAggregator:
         run.arrived = span.received or span.start
         if run.finished_at is None and run.began == inf:
             self._early_scores.append((now, run))
-        elif run.finished_at is not None:
+        elif run.finished_at is not None and self._stands_for_its_name(run):
             self._score_delays.append(now - run.finished_at)
             self.baseline.count_scoring(run.name, name, now)
             self.baseline.add(SCORE_DELAYS, now - run.finished_at, now)
@@ -417,7 +436,16 @@ class RunAggregator:
         self._finished.append(run)
         if len(self._finished) > self.allowed_runs:
             self._drop_finished()
-        self._add_recent(run)
+        if self.is_sampled(run):
+            self._add_recent(run)
+        if self._stands_for_its_name(run):
+            self._learn_ending(run, closing, now)
+
+    def _stands_for_its_name(self, run: ObservedRun) -> bool:
+        """One that was read because it calls a rare tool is not like the other runs of its name."""
+        return self.sample is WHOLE or self.sample.has(run.id, run.began, Target(names.RUN_NAME, run.name))
+
+    def _learn_ending(self, run: ObservedRun, closing: Span, now: float) -> None:
         self._endings += 1
         if self._endings % 20 == 0:
             self.fixed_sessions = fixed_sessions(self.recent)

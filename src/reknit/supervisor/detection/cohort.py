@@ -63,7 +63,9 @@ def cohort(key: Key, own: Sequence[Sighting], first: float, aggregator: RunAggre
     runs = dict.fromkeys(one.run for one in own if one.start <= one.run.began + _COUNT_ANEW)
     runs |= dict.fromkeys(chain(aggregator.finished_since(first), aggregator.open_runs()))
     sightings = [*later_looks, *filter(None, (_whole(run, key) for run in runs))]
-    return sorted((one for one in sightings if one.start >= first), key=attrgetter("start"))
+    # When a sample narrows, it loses some slow runs of a time whose quick ones have all been seen.
+    sampled = (one for one in sightings if one.start >= first and aggregator.is_sampled(one.run, key))
+    return sorted(sampled, key=attrgetter("start"))
 
 
 def start_of(run: ObservedRun, last_look: float, now: float) -> float:

@@ -71,6 +71,8 @@ def _bounds(aggregators: Mapping[Scope, RunAggregator], now: float) -> Iterator[
         yield f"There are over {number(MAX_SERIES)} names to learn in {_listed(crowded)}; idle ones give way. {advice}"
     if cut := [name for name, one in services if one.cut_at > since]:
         yield f"A run of {_listed(cut)} called more tools and models than are counted. {advice}"
+    if busy := [f"{name} (1 in {number(one.sample.one_in())})" for name, one in services if one.sample.level()]:
+        yield f"Alarms and verdicts rest on a sample of the runs of {_listed(busy)}. Spend and charts count every run."
     if late := [name for name, one in services if one.history_at > since]:
         yield (
             f"Telemetry of {_listed(late)} arrived over {format_duration(HISTORY)} after its own time. "

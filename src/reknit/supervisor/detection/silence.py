@@ -50,10 +50,10 @@ class SilenceDetector:
         self._busy_since: float | None = None
         self._raised = False
 
-    def heard(self, finished: Sequence[ObservedRun], now: float) -> None:
-        """Note that spans have arrived, and learn from the wait for them."""
+    def heard(self, finished: Sequence[ObservedRun], now: float, one_in: int = 1) -> None:
+        """Note that spans have arrived, and learn from the wait for them. Each run stands for `one_in`."""
         reporting = self.reporting
-        reporting.runs += len(finished)
+        reporting.runs += len(finished) * one_in
         reporting.last_span = now
         wait = now - (self._busy_since or self._owed_since or now) - self._blind
         if self._raised:

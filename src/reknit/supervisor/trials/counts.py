@@ -66,6 +66,7 @@ class Counts(TrialCounts):
     worked_around: bool = False  # it was healed with calls refused, on the word of the scores
     prices_told: list[str] = field(default_factory=list)  # the modes over whose limits a notice has said it is
     acted: int = 0
+    unread_treated: int = 0  # about how many treated units were outside the sample
     overdue: int = 0
 
     def awaits(self, unit: Unit) -> bool:

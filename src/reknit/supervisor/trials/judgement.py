@@ -18,9 +18,9 @@ def judgement(applied: AppliedCure, counts: Counts, coverage: Coverage, finding:
     failures = None
     usd = None
     if treated.share is not None and holdout.share is not None:
-        failures = (holdout.share - treated.share) * treated.units
+        failures = (holdout.share - treated.share) * treated.units * _one_in(counts)
     if treated.cost_usd is not None and holdout.cost_usd is not None:
-        usd = (holdout.cost_usd - treated.cost_usd) * counts.treated.cost.count
+        usd = (holdout.cost_usd - treated.cost_usd) * counts.treated.cost.count * _one_in(counts)
     checked, unchecked = wording.checks(counts) if counts.last_unit_at else ((), ())
     return replace(
         applied.judgement,
@@ -40,6 +40,11 @@ def judgement(applied: AppliedCure, counts: Counts, coverage: Coverage, finding:
     )
 
 
+def _one_in(counts: Counts) -> float:
+    """How many treated units each one that was counted stands for."""
+    return 1 + counts.unread_treated / max(1, counts.treated.share.count)
+
+
 def _margin(outcome: Outcome | None) -> float | None:
     return outcome.margin(SUPPORT) if outcome else None
 
@@ -50,6 +55,8 @@ def _notes(applied: AppliedCure, counts: Counts) -> tuple[str, ...]:
         notes.append("Compared before with after: with no holdout, a fault that ended by itself can look cured.")
     elif applied.by_run:
         notes.append("Runs took their own sides, since a few sessions carry much of the traffic.")
+    if counts.unread_treated:
+        notes.append(f"Measured on a sample of 1 in {_one_in(counts):,.0f}. What was avoided is an estimate for all.")
     if counts.usual_score is None:
         notes.append("Quality not measured: this service reports no scores.")
     if not counts.has_endings:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Final
 
+from reknit.evidence.samples import ON_EVERY_SPAN, Target
 from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names
 from reknit.protocol.run_names import without_ids
@@ -36,11 +37,32 @@ class Trial(UnitCounter[Counts]):
     def __init__(self, counts: Counts, aggregator: RunAggregator, lag: float) -> None:
         super().__init__(counts, aggregator, lag)
         self.key = counts.key
+        target = aggregator.target_of(self.key)
+        # Until it calls a narrow cure's target, a run is alike on both sides. Another cure may decide that it does.
+        by_call = (counts.narrow or not counts.guarded) and target and target.key in (names.TOOL, names.MODEL)
+        if by_call or (target and target.key in ON_EVERY_SPAN):
+            self.target = target
         self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
         self._treated = deque[float](maxlen=200)
         self._drops = deque[tuple[str, float]](maxlen=200)  # a treated run's unit, and its drop from healthy
         self._coverage: Coverage | None = None
         self._has_other_faults = False
+
+    def sample_levels(self) -> tuple[int, int]:
+        """The level of the runs that guards are to report as they start, and of those to report at the target."""
+        sample = self._aggregator.sample
+        is_known_at_start = self.target is not None and self.target.key in ON_EVERY_SPAN
+        return sample.level(self.target if is_known_at_start else None), sample.level(self.target)
+
+    def advance(self, now: float) -> None:
+        """Count the units that are ready, and the treated ones outside the sample that they stand for."""
+        treated = self.counts.treated.share
+        before = treated.count
+        super().advance(now)
+        self.counts.unread_treated += (treated.count - before) * (self._aggregator.sample.one_in(self.target) - 1)
+
+    def _target_of(self, run: ObservedRun) -> Target | None:
+        return self.target if not self.counts.guarded and self.key in run.tallies else super()._target_of(run)
 
     def note_other_faults(self, others: Collection[Key], independent: Iterable[Key]) -> None:
         """Take the service's other faults. Those that are `independent` of the cure are not held against it."""
@@ -54,6 +76,8 @@ class Trial(UnitCounter[Counts]):
         counts = self.counts
         tally = run.tallies.get(self.key)
         if counts.began is None or run.began < counts.began + _PROPAGATION:
+            return
+        if not self._aggregator.is_sampled(run, self.key):
             return
         self._coverage = None
         self._note_run_name(run)

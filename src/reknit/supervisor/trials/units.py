@@ -6,10 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Final, Generic, TypeVar
+from weakref import WeakSet
 
 from reknit.evidence.attributes import label
+from reknit.evidence.samples import ON_EVERY_SPAN, Target
 from reknit.protocol.leases import held_out
 from reknit.protocol.run_names import without_ids
+from reknit.protocol.sampling import SESSION_RUNS
 from reknit.store.state import Reported
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.baseline import Baseline
@@ -20,7 +23,6 @@ from reknit.supervisor.trials.outcomes import Unit
 MAX_RUN_NAMES: Final = 200
 _MAX_UNITS: Final = 20_000  # remembered, so as to count each once; and waiting
 _KEPT_SESSIONS: Final = 2000  # across a restart
-_SESSION_RUNS: Final = 50
 _COUNT_ANEW: Final = 600.0
 _RELEARNED: Final = 100  # runs, after which a new leader knows how long they take as well as the last one did
 _BUSY_TIMEOUTS: Final = 3  # a run whose calls keep arriving is given this many times as long
@@ -91,6 +93,8 @@ class UnitCounter(Generic[C]):
     def __init__(self, counts: C, aggregator: RunAggregator, lag: float) -> None:
         self.lease_id = counts.lease_id
         self.counts = counts
+        self.target: Target | None = None  # runs that have it may count, though their service's sample lacks them
+        self._with_target = WeakSet[ObservedRun]()
         self._aggregator = aggregator
         self._lag = lag
         self._running = deque[Unit]()
@@ -118,6 +122,10 @@ class UnitCounter(Generic[C]):
             return
         if reported.received < counts.void_until:
             return
+        has_target = start.at_target or (self.target is not None and self.target.key in ON_EVERY_SPAN)
+        target = self.target if has_target else None
+        if not self._aggregator.sample.has(start.run_id, reported.received - _BACKLOG, target):
+            return
         name = None if start.name is None else without_ids(label(start.name))
         if counts.narrow and name is not None and counts.run_names and name not in counts.run_names:
             return
@@ -130,6 +138,8 @@ class UnitCounter(Generic[C]):
         session = None if counts.by_run or not start.session else label(start.session)
         timeout = self._wait_for(name or "")
         runs = [self._aggregator.run(start.run_id)]
+        if has_target:
+            self._with_target.update(runs)
         self._enter(Unit(runs, session, held, share, reported.seq, reported.received, now + timeout, timeout))
 
     @property
@@ -155,7 +165,7 @@ class UnitCounter(Generic[C]):
             counts.score_timeout = self._relearned(self._aggregator.score_timeout(), counts.score_timeout)
             self._score_wait = counts.score_timeout + self._lag
         self._admit_seen(now)
-        while self._running and self._has_ended(self._running[0], now):
+        while self._drop_unsampled() and self._has_ended(self._running[0], now):
             unit = self._running.popleft()
             self._open_sessions.pop(unit.session or "", None)
             if any(run.began < self._aggregator.read_from for run in unit.runs):
@@ -190,6 +200,25 @@ class UnitCounter(Generic[C]):
     def postpone(self, seconds: float) -> None:
         """Leave out the time of an outage of the evidence source, which is no fault of the runs."""
         self._blind += seconds
+
+    def _drop_unsampled(self) -> bool:
+        """Drop the first units for as long as the sample has lost them, and say whether any unit is left.
+
+        Whether their runs have ended makes no difference, or the slow ones would be the ones to go.
+        """
+        sample = self._aggregator.sample
+        while self._running:
+            unit = self._running[0]
+            # Its report dates a run too, so that one of which nothing was read goes with the others of its time.
+            began = unit.reported_at - _BACKLOG
+            unit.runs = [run for run in unit.runs if sample.has(run.id, min(run.began, began), self._target_of(run))]
+            if unit.runs:
+                return True
+            self._open_sessions.pop(self._running.popleft().session or "", None)
+        return False
+
+    def _target_of(self, run: ObservedRun) -> Target | None:
+        return self.target if run in self._with_target else None
 
     def _has_ended(self, unit: Unit, now: float) -> bool:
         if unit.session and now < unit.reported_at + self.counts.window:
@@ -226,7 +255,8 @@ class UnitCounter(Generic[C]):
         while self._seen and self._seen[0][0] + wait <= now:
             run = heapq.heappop(self._seen)[2]
             seq = int(run.began * 1e6)  # no guard numbers these, and a restart must know which were counted
-            if run.began >= (self.counts.began or 0) and seq > self._resumed_after:
+            is_sampled = self._aggregator.sample.has(run.id, run.began, self._target_of(run))
+            if is_sampled and run.began >= (self.counts.began or 0) and seq > self._resumed_after:
                 session = None if self.counts.by_run else run.session
                 self._enter_seen(Unit([run], session, False, 0.0, seq, run.began, run.began + wait))
 
@@ -240,7 +270,7 @@ class UnitCounter(Generic[C]):
         unit.due -= self._blind
         first = self._open_sessions.get(unit.session or "")
         if first and now < first.reported_at + self.counts.window:
-            if run not in first.runs and len(first.runs) < _SESSION_RUNS:
+            if run not in first.runs and len(first.runs) < SESSION_RUNS:
                 first.runs.append(run)
                 first.due = max(first.due, unit.due)
             return
