@@ -7,10 +7,14 @@ EVENT_NAME: Final = "event.name"
 DIALECT: Final = "reknit.dialect"  # the conventions from which the span was translated
 REPEAT: Final = "reknit.repeat"  # in place of its kind, on a span that reports a call which another span reports too
 STAND_IN: Final = "reknit.stand_in"  # on the run's span that is made up for a trace whose root is itself a call
-UNTIMED: Final = "reknit.untimed"  # on the run's span that is made up for a transcript, whose times only keep its order
-UNENDED: Final = (
-    "reknit.unended"  # on a span that was recorded with no end, so that its duration and outcome are unknown
-)
+UNTIMED: Final = "reknit.untimed"  # on the spans that are made up for a transcript, whose times only keep its order
+UNENDED: Final = "reknit.unended"  # on a span that was recorded with no end: its duration and outcome are unknown
+UNSEEN_CALLS: Final = "reknit.unseen_calls"  # on the span of a run whose log tells of calls that it does not hold
+UNPRICEABLE: Final = "reknit.usage.unpriceable"  # on a call whose usage was understood only in part
+FAILS_PARENT: Final = "reknit.fails_parent"  # on the failed part of a tool call whose own span shows no outcome
+REASONING_TOKENS: Final = "gen_ai.usage.reasoning.output_tokens"
+CACHE_WRITE_1H_TOKENS: Final = "reknit.usage.cache_write_1h_tokens"
+TOTAL_TOKENS: Final = "gen_ai.usage.total_tokens"
 RESPONSE_ID: Final = "gen_ai.response.id"
 ARGUMENTS: Final = "gen_ai.tool.call.arguments"
 RESULT: Final = "gen_ai.tool.call.result"

@@ -5,9 +5,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
-from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, amount, count, label
+from reknit.evidence.attributes import (
+    ARGUMENTS,
+    DIALECT,
+    FAILS_PARENT,
+    INSTRUMENTOR,
+    REASONING_TOKENS,
+    RESPONSE_ID,
+    RESULT,
+    TOTAL_TOKENS,
+    UNPRICEABLE,
+    amount,
+    label,
+)
 from reknit.evidence.recorded_signs import ANSWER_CONTENT, READ_FOR_ANSWERS, add_answer_signs, sign_of_recorded
-from reknit.formats import Usage, mentions_overflow
+from reknit.evidence.recorded_usage import reconciled_usage
+from reknit.formats import mentions_overflow
 from reknit.formats.faults import is_outage
 from reknit.formats.prices import listed_price
 from reknit.protocol import names, signs
@@ -48,13 +61,17 @@ MARKERS: Final = (
         ),
         _STEP,
     ),
+    Marker("claude_code", "span.type", _kinds(model="llm_request", tool="tool", step="interaction tool.execution")),
     Marker("openllmetry", "traceloop.span.kind", _kinds(tool="tool", step="workflow task agent")),
     Marker("openllmetry", "llm.request.type", {}, _MODEL),
     Marker(
         "genai",
         names.OPERATION,
         _kinds(
-            model="chat text_completion generate_content embeddings call_llm completion responses",
+            model="chat text_completion generate_content embeddings call_llm completion responses "
+            # LiteLLM gives its own type of call.
+            "acompletion atext_completion embedding aembedding aresponses anthropic_messages aanthropic_messages "
+            "agenerate_content generate_content_stream agenerate_content_stream",
             tool="execute_tool",
         ),
         _STEP,
@@ -75,12 +92,13 @@ MARKERS: Final = (
     Marker("genai", names.RESPONSE_MODEL, {}, _MODEL),
 )
 
+# An operation that is not listed above, with a model and its tokens, is a model call unless it is named like a step.
+_STEP_WORDS: Final = re.compile(r"agent|flow|chain|graph|swarm|team|crew|task|step|loop|cycle|turn|session|run|tool")
+
 _IN_EVENTS: Final = ("monocle",)  # these keep usage in events, found below as EVENT.KEY
 
-_REASONING: Final = "gen_ai.usage.reasoning.output_tokens"
 _INPUT_COST = "gen_ai.usage.input_cost"
 _OUTPUT_COST = "gen_ai.usage.output_cost"
-_TOTAL: Final = "gen_ai.usage.total_tokens"
 
 # For each name, where else it may be found, best first.
 _ANY_SPAN: Final = {
@@ -91,13 +109,38 @@ _ANY_SPAN: Final = {
     ),
     names.AGENT: ("agent.name",),
 }
+_TOKENS: Final = {
+    names.INPUT_TOKENS: (
+        "gen_ai.usage.prompt_tokens",
+        "llm.token_count.prompt",
+        "ai.usage.inputTokens",
+        "ai.usage.promptTokens",
+        "ai.usage.tokens",
+        "metadata.prompt_tokens",
+        "input_tokens",
+        "prompt_tokens",
+    ),
+    names.OUTPUT_TOKENS: (
+        "gen_ai.usage.completion_tokens",
+        "llm.token_count.completion",
+        "ai.usage.outputTokens",
+        "ai.usage.completionTokens",
+        "metadata.completion_tokens",
+        "output_tokens",
+        "completion_tokens",
+    ),
+}
+_COUNTS: Final = frozenset(key for name, others in _TOKENS.items() for key in (name, *others))
 ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
-    _STEP: {**_ANY_SPAN, names.RUN_NAME: ("ai.telemetry.functionId",)},
-    _TOOL: {**_ANY_SPAN, names.TOOL: ("tool.name", "ai.toolCall.name", "traceloop.entity.name", "entity.1.name")},
+    _STEP: {**_ANY_SPAN, **_TOKENS, names.RUN_NAME: ("ai.telemetry.functionId",)},
+    _TOOL: {
+        **_ANY_SPAN,
+        names.TOOL: ("tool.name", "ai.toolCall.name", "traceloop.entity.name", "entity.1.name", "tool_name"),
+    },
     _MODEL: {
         **_ANY_SPAN,
         names.PROVIDER: ("gen_ai.system", "llm.provider", "llm.system", "ai.model.provider"),
-        names.REQUEST_MODEL: ("llm.request.model_name", "ai.model.id", "entity.2.name"),
+        names.REQUEST_MODEL: ("llm.request.model_name", "ai.model.id", "entity.2.name", "model"),
         names.RESPONSE_MODEL: (
             "llm.response.model_name",
             "ai.response.model",
@@ -105,21 +148,7 @@ ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
             "embedding.model_name",
         ),
         RESPONSE_ID: ("ai.response.id",),
-        names.INPUT_TOKENS: (
-            "gen_ai.usage.prompt_tokens",
-            "llm.token_count.prompt",
-            "ai.usage.inputTokens",
-            "ai.usage.promptTokens",
-            "ai.usage.tokens",
-            "metadata.prompt_tokens",
-        ),
-        names.OUTPUT_TOKENS: (
-            "gen_ai.usage.completion_tokens",
-            "llm.token_count.completion",
-            "ai.usage.outputTokens",
-            "ai.usage.completionTokens",
-            "metadata.completion_tokens",
-        ),
+        **_TOKENS,
         names.CACHE_READ_TOKENS: (
             "gen_ai.usage.cache_read_input_tokens",
             "gen_ai.usage.input_tokens.cached",
@@ -127,6 +156,7 @@ ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
             "llm.token_count.prompt_details.cache_read",
             "ai.usage.inputTokenDetails.cacheReadTokens",
             "ai.usage.cachedInputTokens",
+            "cache_read_tokens",
         ),
         names.CACHE_WRITE_TOKENS: (
             "gen_ai.usage.cache_creation.input_tokens",
@@ -135,16 +165,28 @@ ALIASES: Final[Mapping[str, Mapping[str, tuple[str, ...]]]] = {
             "gen_ai.usage.details.cache_write_tokens",
             "llm.token_count.prompt_details.cache_write",
             "ai.usage.inputTokenDetails.cacheWriteTokens",
+            "cache_creation_tokens",
         ),
-        _REASONING: (
+        REASONING_TOKENS: (
             "gen_ai.usage.reasoning_tokens",
             "llm.usage.reasoning_tokens",
             "llm.token_count.completion_details.reasoning",
             "ai.usage.outputTokenDetails.reasoningTokens",
             "ai.usage.reasoningTokens",
         ),
-        _TOTAL: ("llm.usage.total_tokens", "llm.token_count.total", "ai.usage.totalTokens", "metadata.total_tokens"),
-        names.COST: ("llm.cost.total", "gen_ai.usage.cost", "operation.cost"),
+        TOTAL_TOKENS: (
+            "llm.usage.total_tokens",
+            "llm.token_count.total",
+            "ai.usage.totalTokens",
+            "metadata.total_tokens",
+        ),
+        names.COST: (
+            "llm.cost.total",
+            "gen_ai.usage.cost",
+            "operation.cost",
+            "gen_ai.cost.total_cost",
+            "litellm.cost.total",
+        ),
     },
 }
 
@@ -220,6 +262,10 @@ def translate(span: Span) -> Span:
                     attributes[name] = given[other]
                     break
     error = span.error
+    if marked and marked[0] == "claude_code":
+        error = error or given.get("success") in (False, "false")
+        if error and given["span.type"] == "tool.execution":
+            attributes[FAILS_PARENT] = str(given.get("error") or span.message)
     if kind == _MODEL:
         error = error or bool(given.get(names.ERROR_TYPE))
         _model_call(attributes)
@@ -270,8 +316,16 @@ def _marked(attributes: Attributes) -> tuple[str, str] | None:
         if key not in attributes or (instrumentor and instrumentor != attributes.get(INSTRUMENTOR)):
             continue
         if kind := kinds.get(str(attributes[key]).lower(), otherwise):
-            return dialect, kind
-    return None
+            is_call = kind == _STEP and key == names.OPERATION and _is_unlisted_call(attributes)
+            return dialect, _MODEL if is_call else kind
+    # Usage that nothing explains makes its run's cost unknown, as a hosted agent's does.
+    return None if _COUNTS.isdisjoint(attributes) else ("genai", _STEP)
+
+
+def _is_unlisted_call(attributes: Attributes) -> bool:
+    if _COUNTS.isdisjoint(attributes) or not (names.REQUEST_MODEL in attributes or names.RESPONSE_MODEL in attributes):
+        return False
+    return not _STEP_WORDS.search(str(attributes[names.OPERATION]).lower())
 
 
 def _model_call(attributes: dict[str, Any]) -> None:
@@ -289,7 +343,8 @@ def _model_call(attributes: dict[str, Any]) -> None:
     cost = amount(attributes.pop(names.COST, None)) or None  # recorders write 0 for a price that they do not know
     if cost is None and _INPUT_COST in attributes:
         cost = (amount(attributes[_INPUT_COST]) or 0) + (amount(attributes.get(_OUTPUT_COST)) or 0) or None
-    if usage := _usage(attributes, provider):
+    usage, is_priceable = reconciled_usage(attributes, provider)
+    if usage:
         attributes[names.INPUT_TOKENS] = usage.input
         attributes[names.OUTPUT_TOKENS] = usage.output
         for name, tokens in (
@@ -298,35 +353,12 @@ def _model_call(attributes: dict[str, Any]) -> None:
         ):
             if name in attributes:
                 attributes[name] = tokens
-        if cost is None and (usage.input or not usage.output):  # no reply comes without a prompt
+        has_prompt = usage.input or not usage.output  # no reply comes without one
+        if cost is None and has_prompt and is_priceable and UNPRICEABLE not in attributes:
             price = (listed_price(label(answered), provider) if answered else None) or listed_price(model, provider)
             cost = price.of(usage) if price else None
     if cost is not None:
         attributes[names.COST] = cost
-
-
-def _usage(attributes: Attributes, provider: str | None) -> Usage | None:
-    """With cached tokens inside the input and reasoning inside the output, whichever way the emitter counts."""
-    get = attributes.get
-    sent = amount(get(names.INPUT_TOKENS))
-    received = amount(get(names.OUTPUT_TOKENS))
-    if sent is None and received is None:
-        return None
-    sent = int(sent or 0)
-    received = int(received or 0)
-    read = count(get(names.CACHE_READ_TOKENS))
-    written = count(get(names.CACHE_WRITE_TOKENS))
-    cached = read + written
-    reasoning = count(get(_REASONING))
-    beside = count(get(_TOTAL)) - sent - received
-    # Until it had inputTokenDetails, Vercel's SDK passed on Anthropic's own count, which leaves the cache out.
-    passed_on = provider == "anthropic" and "ai.usage.cachedInputTokens" in attributes
-    passed_on = passed_on and "ai.usage.inputTokenDetails.cacheReadTokens" not in attributes
-    if cached > sent or beside in (cached, cached + reasoning) or passed_on:
-        sent += cached
-    if reasoning > received or beside in (reasoning, cached + reasoning):
-        received += reasoning
-    return Usage(sent, received, read, written)
 
 
 def _result_sign(given: Attributes) -> str | None:

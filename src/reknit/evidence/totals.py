@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, Self
 
 from msgspec import Struct
 
-from reknit.evidence.attributes import DIALECT, STAND_IN, amount, count, label
+from reknit.evidence.attributes import DIALECT, STAND_IN, UNENDED, UNSEEN_CALLS, amount, count, label
 from reknit.evidence.dialects import builds_an_agent
 from reknit.evidence.recorded_signs import asked_for_label
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
@@ -105,6 +105,7 @@ class RunTotals(Struct, omit_defaults=True):
     largest: tuple[bool, int, str] | None = None  # (refused for its length, tokens, model), of the worst prompt
     largest_prompt: int = 0
     claimed: tuple[int, int] = (0, 0)  # the most tokens, in and out, that an agent's own span reports
+    has_unseen_calls: bool = False  # its log tells of calls that it does not hold
     translated: bool = False  # some span came from another instrumentor's conventions
     outcome: RunOutcome | None = None  # of the calls among those spans
 
@@ -125,7 +126,7 @@ class RunTotals(Struct, omit_defaults=True):
         """The totals of its model calls, over all models."""
         if any(self.claimed) and not self.models and not self.repeats:  # a hosted agent, whose calls are not traced
             return CallTotals(unpriced=1, input_tokens=self.claimed[0], output_tokens=self.claimed[1])
-        total = CallTotals()
+        total = CallTotals(unpriced=int(self.has_unseen_calls))
         for usage in self.models.values():
             total.merge(usage)
         return total
@@ -164,7 +165,8 @@ class RunTotals(Struct, omit_defaults=True):
         # A score may come days later, from another service. Building an agent is no run.
         if kind == names.SCORE or (kind is None and builds_an_agent(attributes)):
             return
-        closes = span.closes_run
+        closes = span.closes_run and UNENDED not in attributes
+        self.has_unseen_calls |= UNSEEN_CALLS in attributes
         head = (not closes, span.start, span.span_id)
         if self.head is None or head < self.head:
             self.head = head
@@ -251,7 +253,11 @@ def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:
     """Translated spans as runs, in order of first appearance, each with its spans by start time."""
     by_run_id: dict[str, RunTotals] = {}
     by_run: dict[str, list[Span]] = {}
-    distinct = {(run_of(span), span.span_id): span for span in spans}
+    distinct: dict[tuple[str, str], Span] = {}
+    for span in spans:
+        key = (run_of(span), span.span_id)
+        if UNENDED not in span.attributes or key not in distinct:  # some exporters write a span at its start too
+            distinct[key] = span
     distinct |= {(run_of(span), span.span_id): span for span in fold(by_run_id, list(distinct.values()))}
     for span in distinct.values():
         if STAND_IN not in span.attributes:

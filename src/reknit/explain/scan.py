@@ -5,7 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Self, cast
 
-from reknit.evidence.attributes import ARGUMENTS, DIALECT, INSTRUMENTOR, RESPONSE_ID, RESULT, UNTIMED
+from reknit.evidence.attributes import (
+    ARGUMENTS,
+    DIALECT,
+    FAILS_PARENT,
+    INSTRUMENTOR,
+    RESPONSE_ID,
+    RESULT,
+    UNENDED,
+    UNSEEN_CALLS,
+    UNTIMED,
+)
 from reknit.evidence.dialects import translate
 from reknit.evidence.totals import CallTotals, assemble
 from reknit.explain.calls import arguments_of, failure_of, loop_actions, result_of
@@ -23,7 +33,7 @@ _KEPT: Final = frozenset(
     {
         *(names.KIND, names.RUN_ID, names.RUN_NAME, names.RUN_STOPPED, names.RUN_DRIFTED, names.SESSION, names.TOOL),
         *(names.MODEL, names.REQUEST_MODEL, names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.COST, names.BLAMELESS),
-        *(DIALECT, INSTRUMENTOR, RESPONSE_ID, UNTIMED),
+        *(DIALECT, INSTRUMENTOR, RESPONSE_ID, UNTIMED, UNENDED, UNSEEN_CALLS, FAILS_PARENT, names.OPERATION),
         *KEYS,
     }
 )
@@ -52,6 +62,7 @@ class ScanTotals:
     output_tokens: int = 0
     priced_usd: float = 0.0  # a lower bound, unless unpriced_calls is 0
     unpriced_calls: int = 0
+    uncounted_calls: int = 0  # model calls whose tokens were not recorded, so that the tokens are a lower bound
 
     @property
     def cost(self) -> str:
@@ -73,6 +84,7 @@ class ScanTotals:
             output_tokens=usage.output_tokens,
             priced_usd=usage.priced_usd,
             unpriced_calls=usage.unpriced,
+            uncounted_calls=sum(map(_is_uncounted, calls)) + (untraced.unpriced if untraced else 0),
         )
 
 
@@ -104,7 +116,7 @@ def scan(records: Iterable[Span | Log]) -> Scan:
 
     It uses the records up: their attributes are not left whole.
     """
-    spans = [_without_content(translate(record)) for record in records if isinstance(record, Span)]
+    spans = _with_outcomes([_without_content(translate(record)) for record in records if isinstance(record, Span)])
     found = Scan()
     by_model: defaultdict[str, list[Span]] = defaultdict(list)
     by_tool: defaultdict[str, list[Span]] = defaultdict(list)
@@ -125,6 +137,9 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         if not run.model_calls and run.cost_usd is None:  # only its agent's span tells what it used
             by_model.setdefault("unknown", [])
             untraced.merge(CallTotals(unpriced=1, input_tokens=run.input_tokens, output_tokens=run.output_tokens))
+        elif any(UNSEEN_CALLS in span.attributes for span in own):
+            by_model.setdefault("unknown", [])
+            untraced.merge(CallTotals(unpriced=1))
         avoided += _avoided(findings, calls, tools)
         found.unrecorded_tool_calls += sum(RESULT not in span.attributes for span in tools)
     for model, calls in by_model.items():
@@ -135,6 +150,21 @@ def scan(records: Iterable[Span | Log]) -> Scan:
     found.total = ScanTotals(**{name: sum(getattr(use, name) for use in every) for name in ScanTotals.__slots__})
     found.duplicate_spans = len(spans) - len({(span.run_id, span.span_id) for span in spans})
     return found
+
+
+def _is_uncounted(call: Span) -> bool:
+    return call.kind == names.MODEL_CALL and not call.error and names.INPUT_TOKENS not in call.attributes
+
+
+def _with_outcomes(spans: list[Span]) -> list[Span]:
+    """The spans, with the failure of a tool call that only its child reports."""
+    failed = {
+        (one.trace_id, one.parent_id): one.attributes[FAILS_PARENT] for one in spans if FAILS_PARENT in one.attributes
+    }
+    for place, span in enumerate(spans if failed else ()):
+        if (message := failed.get((span.trace_id, span.span_id))) is not None:
+            spans[place] = replace(span, error=True, message=message[:_MESSAGE])
+    return spans
 
 
 def _without_content(span: Span) -> Span:

@@ -38,8 +38,8 @@ def show_scan(found: Scan, limit: int) -> None:
                 name,
                 f"{use.model_calls:,}",
                 use.failed_calls,
-                f"{use.input_tokens:,}",
-                f"{use.output_tokens:,}",
+                _tokens(use.input_tokens, use),
+                _tokens(use.output_tokens, use),
                 use.cost,
             )
             for name, use in sorted(found.models.items(), key=lambda item: (-item[1].priced_usd, -item[1].model_calls))
@@ -84,6 +84,12 @@ def show_scan(found: Scan, limit: int) -> None:
     screen.line(text("For one run: reknit explain ID --file FILE", "dim"))
 
 
+def _tokens(tokens: int, use: ScanTotals) -> str:
+    if not use.uncounted_calls:
+        return f"{tokens:,}"
+    return f"{tokens:,}+" if tokens else "unknown"
+
+
 def _loops(run: ScannedRun) -> bool:
     return any(one.failure == LOOP for one in run.findings)
 
@@ -124,4 +130,4 @@ def _use(use: ScanTotals) -> str:
     tokens = use.input_tokens + use.output_tokens
     if not tokens and not use.priced_usd:
         return f"{calls} (no usage was recorded)" if use.model_calls else calls
-    return f"{calls}, {tokens:,} tokens, cost {use.cost}"
+    return f"{calls}, {'at least ' if use.uncounted_calls else ''}{tokens:,} tokens, cost {use.cost}"

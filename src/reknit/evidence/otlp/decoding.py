@@ -14,7 +14,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 
-from reknit.evidence.attributes import EVENT_NAME, INSTRUMENTOR, label
+from reknit.evidence.attributes import EVENT_NAME, INSTRUMENTOR, UNENDED, label
 from reknit.evidence.otlp import json_encoding, limits
 from reknit.evidence.otlp.errors import Malformed
 from reknit.evidence.otlp.salvage import Salvaged, salvage
@@ -190,6 +190,8 @@ def _span(raw: Any, scope: Scope, version: str | None, instrumentor: str, read: 
     if instrumentor and names.KIND not in attributes:
         attributes[INSTRUMENTOR] = instrumentor
     start = raw.start_time_unix_nano or 0
+    if start and not raw.end_time_unix_nano:
+        attributes[UNENDED] = True
     status = raw.status
     events = raw.events
     links = raw.links

@@ -1,0 +1,192 @@
+"""A log with a row for each request, which holds the conversation so far and the reply."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from reknit.evidence.files.base import FileReader, Json, Place, Records
+from reknit.evidence.files.fields import first_of, is_unique, made_up_id
+from reknit.evidence.files.readers.transcript import add_messages
+from reknit.evidence.files.runs import RecordedRun, ToolCall
+from reknit.evidence.files.usage import find_usage
+from reknit.evidence.recorded_signs import parsed
+from reknit.formats import Usage, WireFormat
+from reknit.formats.chat import CHAT
+from reknit.formats.converse import CONVERSE
+from reknit.formats.gemini import GEMINI
+from reknit.formats.members import members_of
+from reknit.formats.messages import MESSAGES
+from reknit.formats.responses import RESPONSES
+
+_HISTORY: Final = ("messages", "contents", "input")
+
+
+@dataclass(slots=True, kw_only=True)
+class LoggedRequest:
+    """One row, without its conversation."""
+
+    file_name: str
+    name: str
+    session: str | None = None  # rows that share it are one run
+    start: float | None = None
+    end: float | None = None
+    model: Any = None
+    usage: Usage | None = None
+    cost: float | None = None
+    finish: str | None = None
+    failure: str | None = None
+    earlier_calls: list[Hashable] = field(default_factory=list)  # those that no row before it has shown
+    own_calls: list[Hashable] = field(default_factory=list)
+
+
+class RequestLog(FileReader):
+    """Reads one request. A row is one model call, and rows that share a tool call or a session are one run."""
+
+    name = "request-log"
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__(note)
+        self._rows: list[LoggedRequest] = []
+        self._joined: list[int] = []  # for each row, an earlier one of the same run, or itself
+        self._first_row: dict[Hashable, int] = {}  # by a session or a tool call
+        self._tools: dict[Hashable, ToolCall] = {}
+        self._replied = Counter[Hashable]()
+
+    def claims(self, document: Json) -> bool:
+        """By a provider's response, or by a request with something in the place of one."""
+        if "role" in document and "stop_reason" in document:  # a transcript may keep a whole response as a message
+            return False
+        if _reply_in(_response_of(document)) is not None:
+            return True
+        has_history = isinstance(first_of(_request_of(document), *_HISTORY), list)
+        return has_history and ("response" in document or ("request" in document and "error" in document))
+
+    def accepts(self, document: Json) -> bool:
+        """Also a conversation that ends with its reply."""
+        return self.claims(document) or isinstance(first_of(_request_of(document), *_HISTORY), list)
+
+    def read(self, document: Json, place: Place) -> Records:
+        """Nothing yet, since a tool's result is in a later row, and rows may come in any order."""
+        usage, model, cost = find_usage(document)
+        session = first_of(document, "session_id", "conversation_id", "trace_id")
+        error = document.get("error") or members_of(_response_of(document)).get("error")
+        row = LoggedRequest(
+            file_name=place.file_name,
+            name=str(document.get("id") or f"line {place.line}"),
+            session=str(session) if session else None,
+            model=model,
+            usage=usage,
+            cost=cost,
+            failure=CHAT.error_message(error) if error else None,
+        )
+        self._add(row, first_of(_request_of(document), *_HISTORY), _response_of(document))
+        return ()
+
+    def _add(self, row: LoggedRequest, history: Any, response: Any) -> None:
+        reply: list[Any] = []
+        if found := _reply_in(response):
+            format, reply = found
+            whole = format.read_response(response)
+            answer = format.read_answer(response)
+            row.model = whole.model or row.model
+            row.usage = whole.usage or row.usage
+            row.finish = answer.finish if answer else None
+        index = len(self._rows)
+        self._rows.append(row)
+        self._joined.append(index)
+        if row.session:
+            self._join(index, ("session", row.session))
+        self._add_tool_calls(index, history if isinstance(history, list) else [], reply)
+
+    def _add_tool_calls(self, index: int, history: list[Any], reply: list[Any]) -> None:
+        row = self._rows[index]
+        conversation = RecordedRun("", "", "")
+        replies = add_messages(conversation, history, None)
+        earlier = len(conversation.tools)
+        add_messages(conversation, reply, None)
+        # Short ids are told apart by all that led to them.
+        context = hash(json.dumps(history[: replies[0]] if replies else history))
+        for place, call in enumerate(conversation.tools.values()):
+            key: Hashable = call.asked.id
+            if not is_unique(call.asked.id):
+                context = hash((context, call.asked.name, json.dumps(call.asked.arguments, sort_keys=True)))
+                key = context
+            if place >= earlier:  # a reply's call is a new one, even if another conversation went the same way
+                self._replied[key] += 1
+                key = (key, self._replied[key])
+                row.own_calls.append(key)
+            else:
+                key = (key, self._replied[key] or 1)
+                if key not in self._tools:
+                    row.earlier_calls.append(key)
+            if self._tools.setdefault(key, call).result is None:
+                self._tools[key] = call
+            self._join(index, key)
+
+    def _join(self, index: int, key: Hashable) -> None:
+        first, other = sorted((self._run_of(self._first_row.setdefault(key, index)), self._run_of(index)))
+        self._joined[other] = first
+
+    def _run_of(self, index: int) -> int:
+        while self._joined[index] != index:
+            self._joined[index] = self._joined[self._joined[index]]
+            index = self._joined[index]
+        return index
+
+    def end(self) -> Records:
+        """The spans of every run."""
+        by_run: dict[int, list[LoggedRequest]] = {}
+        for index, row in enumerate(self._rows):
+            by_run.setdefault(self._run_of(index), []).append(row)
+        for index, rows in by_run.items():
+            yield from self._run(index, sorted(rows, key=lambda row: row.start or 0)).spans()
+
+    def _run(self, index: int, rows: list[LoggedRequest]) -> RecordedRun:
+        first = rows[0]
+        run = RecordedRun(first.file_name, made_up_id(first.file_name, first.name, index), first.name, first.session)
+        owned = {key for row in rows for key in row.own_calls}
+        for row in rows:
+            run.advance(row.start)
+            self._copy_calls(run, (key for key in row.earlier_calls if key not in owned))
+            run.advance(row.end or row.start)
+            call = run.add_model_call(row.model, row.usage, row.cost)
+            call.finish = row.finish
+            call.failure = row.failure
+            self._copy_calls(run, iter(row.own_calls))
+        run.failure = rows[-1].failure
+        return run
+
+    def _copy_calls(self, run: RecordedRun, keys: Iterator[Hashable]) -> None:
+        for key in keys:
+            logged = self._tools.pop(key)
+            call = run.add_tool_call(logged.asked)
+            call.result = logged.result
+            call.failure = logged.failure
+
+
+def _request_of(row: Json) -> Any:
+    request = members_of(parsed(row.get("request"))) or row
+    return members_of(parsed(request.get("body"))) or request
+
+
+def _response_of(row: Json) -> Any:
+    response = parsed(row.get("response", row))
+    return parsed(members_of(response).get("body", response))
+
+
+def _reply_in(response: Any) -> tuple[WireFormat, list[Any]] | None:
+    """The wire format of a response, and its reply as the messages that the next request would hold."""
+    match response:
+        case {"choices": [{"message": dict(message)}, *_]}:
+            return CHAT, [{**message, "role": "assistant"}]
+        case {"content": list(blocks), "stop_reason": _}:
+            return MESSAGES, [{"role": "assistant", "content": blocks}]
+        case {"candidates": [{"content": dict(content)}, *_]}:
+            return GEMINI, [{**content, "role": "model"}]
+        case {"output": {"message": dict(message)}}:
+            return CONVERSE, [message]
+        case {"output": list(output), "object": "response"} | {"output": list(output), "usage": dict()}:
+            return RESPONSES, output
+    return None
