@@ -16,6 +16,7 @@ from contextlib import nullcontext
 from http.server import ThreadingHTTPServer
 from importlib.util import find_spec
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import thread_time_ns
 from typing import Any
 
@@ -123,12 +124,19 @@ def main(names: list[str]) -> None:
     sink = ThreadingHTTPServer(("127.0.0.1", 0), Sink)
     threading.Thread(target=sink.serve_forever, daemon=True).start()
     os.environ["REKNIT_URL"] = f"http://127.0.0.1:{sink.server_port}"
-    reknit.init(service="benchmark")
-    for name in names or [name for name in CLIENTS if name != "litellm" or find_spec(name)]:
-        call = CLIENTS[name]()
-        bare, added = measure(call, None)
-        _, budgeted = measure(call, reknit.Budget(usd=1000))
-        print(f"{name:14} bare {bare:6.0f} µs   added {added:4.0f} µs   under a budget {budgeted:4.0f} µs")
+    ample = reknit.Budget(usd=1000)
+    with TemporaryDirectory() as home:
+        os.environ |= {"REKNIT_HOME": home, "REKNIT_AGENT_TOKEN": "benchmark"}
+        for name in names or [name for name in CLIENTS if name != "litellm" or find_spec(name)]:
+            reknit.init(service="benchmark")
+            call = CLIENTS[name]()
+            bare, added = measure(call, None)
+            _, budgeted = measure(call, ample)
+            reknit.init(service="benchmark", daily_budget=ample)
+            _, daily = measure(call, None)
+            figures = f"added {added:4.0f} µs   under a budget {budgeted:4.0f} µs   under a daily one {daily:4.0f} µs"
+            print(f"{name:14} bare {bare:6.0f} µs   {figures}")
+        reknit.shutdown()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ def members_of(value: Any) -> Mapping[str, Any]:
     """The members of a JSON object, or of the model that a client parsed it into. Anything else has none."""
     if isinstance(value, dict):
         return value
+    if value is None:  # as most of a response's optional members are
+        return {}
     declared: Mapping[str, Any] = getattr(value, "__dict__", {})
     extra = getattr(value, "__pydantic_extra__", None)
     return {**extra, **declared} if extra else declared

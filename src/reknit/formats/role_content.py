@@ -3,6 +3,8 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import repeat
+from operator import contains
 from typing import Any, Final
 from urllib.parse import quote, unquote
 
@@ -371,10 +373,9 @@ def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key:
 
 def _may_hold_thoughts(history: Sequence[Any]) -> bool:
     """A quick look, since a long chat of plain texts is switched at every call of an outage."""
-    for message in history:
-        if type(message) is not dict or "role" not in message or type(message.get("content")) is list:
-            return True
-    return False
+    if set(map(type, history)) - {dict} or not all(map(contains, history, repeat("role"))):
+        return True
+    return list in map(type, map(dict.get, history, repeat("content")))
 
 
 def _from_user(text: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any, Final
 from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.metrics.export import AggregationTemporality, Metric, MetricsData
 
-_Labels = tuple[tuple[str, str], ...]
+Labels = tuple[tuple[str, str], ...]
 _CUMULATIVE: Final = AggregationTemporality.CUMULATIVE
 
 
@@ -30,14 +30,13 @@ class BucketedValues:
         self._unit = unit
         self._bounds = bounds
         self._started = time_ns()
-        self._series: dict[_Labels, _Series] = {}
+        self._series: dict[Labels, _Series] = {}
 
-    def record(self, value: float, labels: dict[str, str]) -> None:
+    def record(self, value: float, labels: Labels) -> None:
         """Count one value."""
-        key = tuple(labels.items())
-        series = self._series.get(key)
+        series = self._series.get(labels)
         if series is None:
-            series = self._series[key] = _Series(len(self._bounds) + 1, value)
+            series = self._series[labels] = _Series(len(self._bounds) + 1, value)
         series.counts[bisect_left(self._bounds, value)] += 1
         series.total += value
         if value < series.smallest:
@@ -72,12 +71,11 @@ class SummedValues:
         self._unit = unit
         self._monotonic = monotonic
         self._started = time_ns()
-        self._sums: dict[_Labels, int] = {}
+        self._sums: dict[Labels, int] = {}
 
-    def add(self, amount: int, labels: dict[str, str]) -> None:
+    def add(self, amount: int, labels: Labels) -> None:
         """Add to the sum."""
-        key = tuple(labels.items())
-        self._sums[key] = self._sums.get(key, 0) + amount
+        self._sums[labels] = self._sums.get(labels, 0) + amount
 
     def collect(self, now: int) -> Metric | None:
         """The totals so far; None before the first amount."""
@@ -89,7 +87,7 @@ class DeltaConverter:
     """Turns each set of totals into what was added since the set before, for a receiver that asks for that."""
 
     def __init__(self) -> None:
-        self._previous: dict[tuple[str, _Labels], Any] = {}
+        self._previous: dict[tuple[str, Labels], Any] = {}
 
     def convert(self, totals: MetricsData) -> MetricsData:
         """A sum that can fall stays cumulative, as OpenTelemetry's exporters have it."""

@@ -1,13 +1,14 @@
 """Metrics, derived from finished spans off the caller's thread."""
 
 from collections import defaultdict
+from functools import lru_cache
 from time import time_ns
 from typing import Any, Final
 
 from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
 from opentelemetry.sdk.resources import Resource
 
-from reknit.guard.telemetry.instruments import BucketedValues, SummedValues
+from reknit.guard.telemetry.instruments import BucketedValues, Labels, SummedValues
 from reknit.guard.telemetry.sdk import SCOPE
 from reknit.guard.telemetry.spans import ATTEMPT, CLIENT_RETRIES, LiveSpan
 from reknit.protocol import names
@@ -24,6 +25,7 @@ class Metrics:
     def __init__(self, resource: Resource) -> None:
         self._resource = resource
         self._values: defaultdict[str, set[str]] = defaultdict(set)
+        self._known_labels = lru_cache(maxsize=1024)(self._bounded_labels)
         self._instruments: list[BucketedValues | SummedValues] = []
 
         def histogram(name: str, unit: str, bounds: tuple[float, ...]) -> BucketedValues:
@@ -43,7 +45,7 @@ class Metrics:
         self._run_seconds = histogram("reknit.run.duration", "s", _SECONDS)
         self._tool_errors = counter("reknit.tool.errors", "{call}")
         self._retries = counter("reknit.retries", "{call}")
-        counter("reknit.guard.up", "{process}", monotonic=False).add(1, {})
+        counter("reknit.guard.up", "{process}", monotonic=False).add(1, ())
 
     def add(self, span: LiveSpan) -> None:
         """Count a finished span, unless it is a fork's."""
@@ -64,13 +66,13 @@ class Metrics:
             labels = self._labels(found, names.OPERATION, names.PROVIDER, names.REQUEST_MODEL, names.ERROR_TYPE)
             self._model_seconds.record(seconds, labels)
             if names.INPUT_TOKENS in found:
-                self._tokens.record(found[names.INPUT_TOKENS], {**labels, "gen_ai.token.type": "input"})
-                self._tokens.record(found[names.OUTPUT_TOKENS], {**labels, "gen_ai.token.type": "output"})
+                self._tokens.record(found[names.INPUT_TOKENS], (*labels, ("gen_ai.token.type", "input")))
+                self._tokens.record(found[names.OUTPUT_TOKENS], (*labels, ("gen_ai.token.type", "output")))
                 if names.COST in found:
                     self._cost.record(found[names.COST], labels)
         elif names.JUDGE_COST in found:
             labels = self._labels({names.REQUEST_MODEL: found[names.JUDGE_MODEL]}, names.REQUEST_MODEL)
-            self._cost.record(found[names.JUDGE_COST], {**labels, names.OPERATION: "judge"})
+            self._cost.record(found[names.JUDGE_COST], (*labels, (names.OPERATION, "judge")))
         if retries := (ATTEMPT in found) + found.get(CLIENT_RETRIES, 0):
             self._retries.add(retries, self._labels(found, names.TOOL, names.REQUEST_MODEL))
 
@@ -80,12 +82,15 @@ class Metrics:
         metrics = [metric for instrument in self._instruments if (metric := instrument.collect(now))]
         return MetricsData([ResourceMetrics(self._resource, [ScopeMetrics(SCOPE, metrics, "")], "")])
 
-    def _labels(self, found: dict[str, Any], *keys: str) -> dict[str, str]:
-        labels = {}
-        for key in keys:
-            if (value := found.get(key)) is not None:
+    def _labels(self, found: dict[str, Any], *keys: str) -> Labels:
+        return self._known_labels(keys, tuple(map(found.get, keys)))
+
+    def _bounded_labels(self, keys: tuple[str, ...], values: tuple[Any, ...]) -> Labels:
+        labels = []
+        for key, value in zip(keys, values, strict=True):
+            if value is not None:
                 known = self._values[key]
                 if len(known) < _MOST_VALUES:
                     known.add(value)
-                labels[key] = value if value in known else "other"
-        return labels
+                labels.append((key, value if value in known else "other"))
+        return tuple(labels)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 from reknit.guard.model_calls.providers import DeclaredProvider
@@ -72,7 +73,13 @@ def client_at(provider: DeclaredProvider, own: object) -> Any:
 
 def kind_of(client: object) -> ClientKind | None:
     """None if an object is no client that Reknit can send with."""
-    for base in type(client).__mro__:
+    kind: Any = type(client)
+    return _kind_of_class(kind)
+
+
+@lru_cache(maxsize=64)
+def _kind_of_class(own: type) -> ClientKind | None:
+    for base in own.__mro__:
         if kind := _KINDS.get((base.__module__.partition(".")[0], base.__name__)):
             return kind
     return None

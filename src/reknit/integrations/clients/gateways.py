@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Final
 from urllib.parse import quote
 
+from reknit.formats.providers import provider_at
 from reknit.guard.model_calls.call import ModelCall
 from reknit.guard.options import supervisor_url
 from reknit.protocol.gateway import (
@@ -21,6 +22,11 @@ from reknit.protocol.gateway import (
 from reknit.protocol.tokens import find_token
 
 _PLACES: Final = frozenset(name.lower().encode() for name in (TOKEN_HEADER, *KEY_HEADERS))
+
+
+def may_reach_gateway(call: ModelCall) -> bool:
+    """Not so for a call to a provider's own address, whose headers then need no search."""
+    return provider_at(call.request.endpoint.url) is None
 
 
 def gateway_headers(headers: Iterable[tuple[bytes, bytes]], call: ModelCall) -> dict[str, str]:

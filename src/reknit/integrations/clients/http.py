@@ -16,7 +16,7 @@ from reknit.guard.model_calls.unseen import is_model_route, note_unseen_call
 from reknit.guard.plans.sent_requests import SentRequests
 from reknit.guard.plans.sent_requests import under_way as write_under_way
 from reknit.integrations.clients import CLIENTS
-from reknit.integrations.clients.gateways import gateway_headers
+from reknit.integrations.clients.gateways import gateway_headers, may_reach_gateway
 from reknit.integrations.clients.sending import sending
 
 Request = tuple[Any, Any, Any]  # the method, the address or the path, and the body
@@ -126,8 +126,9 @@ def _notice(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[st
     """Whether the request is a model call that nothing has counted. Raises a ReknitError if it is refused."""
     under_way = sending.get()
     if under_way is not None:
-        if under_way[1] is not None and not under_way[1].ended:
-            _mark(read, args, kwargs, under_way[1])
+        call = under_way[1]
+        if call is not None and not call.ended and may_reach_gateway(call):
+            _mark(read, args, kwargs, call)
         return False
     guard = active_guard()
     if not (guard.on and CLIENTS["http"].enabled) or threading.current_thread().name.startswith(THREAD_PREFIX):

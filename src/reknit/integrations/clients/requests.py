@@ -60,6 +60,8 @@ def _subclasses(kind: Any) -> Iterator[Any]:
 
 def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_under_way(options):
+            return send(self, cast_to, options, *args, **kwargs)
         attempts = _attempts_for(self, provider, options)
         if attempts is None:
             with _passing_by(self, provider, options):
@@ -86,6 +88,8 @@ def _sync(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
 
 def _async(send: Callable[..., Any], provider: str) -> Callable[..., Any]:
     async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_under_way(options):
+            return await send(self, cast_to, options, *args, **kwargs)
         attempts = _attempts_for(self, provider, options)
         if attempts is None:
             with _passing_by(self, provider, options):
@@ -276,15 +280,16 @@ class _Route(NamedTuple):
     deployment: str  # and that part of it, which the guard sees as part of the path
 
 
+def _is_under_way(options: Any) -> bool:
+    """Whether a wrapper above has this very request, as it has when it sends one with a backup's client."""
+    under_way = sending.get()
+    return under_way is not None and under_way[0] is options
+
+
 def _attempts_for(client: Any, provider: str, options: Any) -> _Attempts | None:
     """None if the request is to pass by the guard."""
     guard = active_guard()
-    under_way = sending.get()
-    if not (guard.on and CLIENTS[provider].enabled):
-        return None
-    if under_way is not None and under_way[0] is options:  # a wrapper above has this very request
-        return None
-    if exchange_under_way() is not None:
+    if not (guard.on and CLIENTS[provider].enabled) or exchange_under_way() is not None:
         return None
     try:
         if options.method.lower() != "post":

@@ -121,7 +121,7 @@ class _LiteLlmExchange(ClientExchange):
         body = without(options, *_CONNECTION)
         body["model"] = route.model
         self._endpoint = Endpoint(format, route.provider_name(), url, route.full_prefix())
-        has_retries = _has_retries(route, options)
+        has_retries = bool(active_guard().settings.failover) and _has_retries(route, options)
         super().__init__(self._endpoint, WireRequest(path, body), self._reach, has_retries=has_retries)
         if self.guard.settings.failover:
             self._check_backup(route)
