@@ -241,11 +241,13 @@ def test_a_session_with_a_budget_in_both_is_reported_once_and_the_gateways_holds
     assert not gateway.guard.sessions.shared
 
 
+@pytest.mark.parametrize("private", [None, "rk_exec_0123456789abcdefghij"])
 @pytest.mark.parametrize("awaited", [False, True])
-def test_a_guarded_call_of_geminis_client_is_not_reported_again(start, beside_a_guard, awaited):
-    gateway = start()
-    client = gemini_client(f"{gateway.url}/support/own")
-    client._api_client._http_options.headers["Reknit-Token"] = agents.TOKEN
+def test_a_guarded_call_of_geminis_client_is_not_reported_again(start, beside_a_guard, awaited, private):
+    gateway = start({"private_token": private})
+    client = gemini_client("/".join(filter(None, (gateway.url, private, "support/own"))))
+    if not private:
+        client._api_client._http_options.headers["Reknit-Token"] = agents.TOKEN
     request = {"model": "gemini-2.5-flash", "contents": "Hi"}
 
     async def ask():

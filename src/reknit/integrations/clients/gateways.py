@@ -29,12 +29,12 @@ def may_reach_gateway(call: ModelCall) -> bool:
     return provider_at(call.request.endpoint.url) is None
 
 
-def gateway_headers(headers: Iterable[tuple[bytes, bytes]], call: ModelCall) -> dict[str, str]:
+def gateway_headers(headers: Iterable[tuple[bytes, bytes]], address: str, call: ModelCall) -> dict[str, str]:
     """The headers to add to a request that carries Reknit's token. One for a provider has none, and gets none."""
     scope = call.guard.scope
     if scope is None:  # it reports to nobody, so the gateway must
         return {}
-    if not (_has_token(headers) or f"/{PRIVATE_PREFIX}" in call.request.endpoint.url):
+    if not (_has_token(headers) or f"/{PRIVATE_PREFIX}" in address):
         return {}
     run = call.run
     added = {GUARDED_HEADER: "1", RUN_HEADER: run.id}

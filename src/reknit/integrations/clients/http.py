@@ -156,12 +156,12 @@ def _mark(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str,
     """Tell a gateway that the guard has the call. A header that the caller has set stays."""
     try:
         if read is _httpx_request:
-            headers = (args[0] if args else kwargs["request"]).headers
-            for name, value in gateway_headers(headers.raw, call).items():
-                headers.setdefault(name, value)
+            request = args[0] if args else kwargs["request"]
+            for name, value in gateway_headers(request.headers.raw, request.url.path, call).items():
+                request.headers.setdefault(name, value)
         elif read is _aiohttp_request and isinstance(given := kwargs.get("headers"), dict):
             pairs = [(str(name).encode(), str(value).encode(errors="replace")) for name, value in given.items()]
-            kwargs["headers"] = gateway_headers(pairs, call) | given
+            kwargs["headers"] = gateway_headers(pairs, str(read(*args, **kwargs)[1]), call) | given
     except Exception as error:
         call.guard.fault("marking a request for the gateway", error)
 
