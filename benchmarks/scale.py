@@ -38,8 +38,8 @@ from testkit.simulated.world import EPOCH, Call, Cures, Ending, World
 SPANS_A_RUN = 5  # two tool calls, two model calls and its own
 CALLS_A_RUN = SPANS_A_RUN - 1
 DELAY = 5.0  # from a span's end until SigNoz shows it
-WARM_UP = 75
-STORED_RUNS = 100  # a second, at least
+WARM_UP = 60
+STORED_RUNS = 70  # a second, at least
 RARE = 1e-4
 PARTS = ("volume", "rare", "errors", "embedded")
 
@@ -68,15 +68,15 @@ def behave(world: BusyWorld, cures: Cures, failing: str) -> Ending:
 
 
 def play(spans_a_second: int, failing: str, seed: int) -> Played:
-    """The supervisor starts amid the traffic. Its first 30 s, in which it reads back, are left out of the costs."""
+    """The supervisor starts amid the traffic. Its first 25 s, in which it reads back, are left out of the costs."""
     runs = spans_a_second / SPANS_A_RUN
     with through_signoz(delay=DELAY) as source:
         world = BusyWorld(lambda *both: behave(*both, failing), agent.CIRCUIT, source, seed=seed, length=2)
         world.set_traffic(runs, max(0, floor(log2(runs / STORED_RUNS))), runs * CALLS_A_RUN * RARE)
-        world.run_unwatched(45)
-        world.run(WARM_UP - 45)
+        world.run_unwatched(35)
+        world.run(WARM_UP - 35)
         began, used, rows = world.now, world.leader_seconds, source.signoz.rows_given
-        world.run(20 + world.random.uniform(0, 10) // 1)
+        world.run(10 + world.random.uniform(0, 10) // 1)
         world.fault = True
         fault_at = world.now
         world.run(120, until=lambda: world.cured_at)

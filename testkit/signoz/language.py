@@ -60,14 +60,21 @@ def parse(signal, text):
     return check, parser.keys, parser.traces
 
 
-def _joined(parts, decisive):
-    def check(row):
-        for part in parts:  # several times quicker than any() or all() of a generator
-            if part(row) is decisive:
-                return decisive
-        return not decisive
-
+def _of_source(source, functions):
+    """A function of a row that keeps its source, so that a whole filter can become one expression, for speed."""
+    check = eval(f"lambda row: {source}", dict(functions))
+    check.source = source
+    check.functions = functions
     return check
+
+
+def _joined(parts, word, prefix=""):
+    sources = []
+    functions = {}
+    for part in parts:
+        sources.append(getattr(part, "source", f"f{id(part)}(row)"))
+        functions |= getattr(part, "functions", {f"f{id(part)}": part})
+    return _of_source(f"({prefix}({f' {word} '.join(sources)}))", functions)
 
 
 class _Parser:
@@ -95,18 +102,17 @@ class _Parser:
             return parts[0]
         if not all(hasattr(part, "plain") for part in parts):  # the shortcut below is not taken under such an OR
             parts = [getattr(part, "plain", part) for part in parts]
-        return _joined(parts, True)
+        return _joined(parts, "or")
 
     def all_of(self):
         parts = [self.term()]
         while self.takes("AND"):
             parts.append(self.term())
-        return parts[0] if len(parts) == 1 else _joined(parts, False)
+        return parts[0] if len(parts) == 1 else _joined(parts, "and")
 
     def term(self):
         if self.takes("NOT"):
-            part = self.term()
-            return lambda row: not part(row)
+            return _joined([self.term()], "and", "not ")
         if self.takes("("):
             part = self.any_of()
             self.next(")")
@@ -115,6 +121,11 @@ class _Parser:
         self.keys.append(key)
         negative = self.takes("NOT")
         test = self.test(key)
+        if key.is_column and not negative and hasattr(test, "comparison"):
+            return _of_source(f"row[{key.name!r}] {test.comparison}", {})
+
+        if key.context == "attribute" and not negative and hasattr(test, "text") and key.kind in ("", "string"):
+            return _of_source(f"row['attributes'].get({key.name!r}) == {test.text!r}", {})
 
         def check(row):
             return ((found := key.read(row)) is not None and test(found)) != negative
@@ -152,9 +163,15 @@ class _Parser:
         if word not in _COMPARE:
             raise Invalid("full text search is not supported")
         compare = _COMPARE[word]
-        if key.is_column and not isinstance(value, str | bool):
-            return lambda found: compare(found, value)
-        return lambda found: data_type(found) == data_type(value) and compare(found, value)
+
+        def test(found):
+            return data_type(found) == data_type(value) and compare(found, value)
+
+        if key.name in ("timestamp", "duration_nano") and data_type(value) == "number":
+            test.comparison = f"{'==' if word == '=' else word} {value!r}"
+        if word == "=" and isinstance(value, str):
+            test.text = value
+        return test
 
     def value(self, key):
         token = self.next()

@@ -66,7 +66,7 @@ class Sample:
         run_depth = depth(run_id)
         if self.service.has(run_depth, began):
             return True
-        return target in self.targets and self.targets[target].has(run_depth, began)
+        return target is not None and self.targets.get(target, self.service).has(run_depth, began)
 
     def target_level(self, span: Span) -> int:
         """The lowest level at which a span is read, for its service or for any target that it names."""

@@ -61,7 +61,7 @@ class LeaderLoop:
         self._about = about
         self._snapshot: LeaseSnapshot | None = None
         self._samples: Mapping[Scope, Sample] = {}
-        self._leased_samples = self._samples  # as of the snapshot
+        self._leased_samples: Mapping[Scope, Sample] = self._samples  # as of the snapshot
         self._reports_read = -1
         self._last_start = -1
         self._tidied_at = now
