@@ -1,7 +1,6 @@
 """Which runs of a busy service each source reads."""
 
 import re
-from contextlib import closing
 from dataclasses import replace
 from random import Random
 
@@ -15,9 +14,9 @@ from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.protocol.sampling import MAX_LEVEL, SESSION_RUNS, depth, endings, id_in_session
-from reknit.store.database import Database
 from testkit.signoz import sources
 from testkit.telemetry import START, span
+from tests.evidence.sources import STORES
 
 SHOP, SMALL = Scope("shop's (busy)"), Scope("shop's (busy)", "staging")
 REFUND = Target(names.TOOL, "refund")
@@ -140,11 +139,11 @@ class SigNoz:
         return spans
 
 
-@pytest.fixture(params=["embedded", "stand-in", pytest.param("real", marks=pytest.mark.live)])
+@pytest.fixture(params=[*STORES, "stand-in", pytest.param("real", marks=pytest.mark.live)])
 def reader(request):
-    if request.param == "embedded":
-        with closing(Database("sqlite://")) as database:
-            yield Store(database)
+    if request.param in STORES:
+        with STORES[request.param](request) as source:
+            yield Store(source.database)
     elif request.param == "real" and not sources.IS_LIVE:
         pytest.skip("set SIGNOZ_URL, _API_KEY and _OTLP_HTTP")
     else:
@@ -205,3 +204,15 @@ def test_a_late_span_of_the_sample_is_not_lost_when_the_sample_changes(reader):
     assert reader.samples[SHOP].level() > 0
     assert ids(one for one in read if one.run_id == "f0000") == ids(late)
     assert len(set(ids(read))) == len(read)
+
+
+def test_spend_counts_the_runs_that_the_feed_leaves_out(store):
+    reader, bits = Store(store.database), Random(1)
+    read = []
+    for _ in range(4):
+        reader.send([one for _ in range(200) for one in a_run(bits, reader.now)])
+        read += reader.read(1)
+    assert reader.samples[SHOP].level() > 0
+    assert len(read) < 2400
+    (spend,) = reader.evidence.spend("service")
+    assert (spend.runs, spend.model_calls) == (800, 800)

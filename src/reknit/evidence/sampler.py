@@ -21,6 +21,7 @@ MAX_TARGETS: Final = 50  # with shares of their own, in all services together
 _FOR_TARGETS: Final = 0.3  # of the budget, at most
 _USUAL_EVENTS: Final = 1.0  # a second, that are read of a rare target,
 _TROUBLED_EVENTS: Final = 10.0  # and of one in trouble
+_LARGEST_RUN: Final = 100.0  # spans, that a service's average run is taken to have
 _TROUBLED_WEIGHT: Final = 20.0  # times the part of the budget that any other gets
 _TROUBLE_LASTS: Final = 300.0
 _RISE: Final = 0.05  # over the usual share of bad spans, which is trouble
@@ -149,8 +150,8 @@ class Sampler:
                 is_held = target in self._of(scope).targets
                 candidates.append(((stream in self.attended, troubled, is_held, rate), scope, target, rate, wanted))
         chosen = sorted(candidates, reverse=True)[:MAX_TARGETS]
-        # Each event brings its whole run with it.
-        sizes = {scope: counts[scope, None].spans / max(runs.get(scope, 0), 1) for _, scope, *_ in chosen}
+        # Each event brings its whole run with it. A call that is made outside any run is a run of its own.
+        sizes = {scope: _run_size(counts[scope, None].spans, runs.get(scope, 0)) for _, scope, *_ in chosen}
         claims = {
             (scope, target): _Claim(min(rate, wanted) * sizes[scope], self._weight((scope, target), now))
             for _, scope, target, rate, wanted in chosen
@@ -162,6 +163,10 @@ class Sampler:
             if level < levels[scope]:
                 found.setdefault(scope, {})[target] = level
         return found
+
+
+def _run_size(spans: float, runs: float) -> float:
+    return min(_LARGEST_RUN, spans / runs) if runs else 1.0
 
 
 def _is_plain(stream: Stream) -> bool:
