@@ -4,19 +4,26 @@ Run as `python -m benchmarks.scan [FORMAT...]`.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from testkit.files import WRITERS, agent_run
+from testkit.program_files import PROGRAMS, lines, table
+
+FORMATS = {
+    **WRITERS,
+    **{name: lambda spans, write=write: lines(write(spans)) for name, write in PROGRAMS.items()},
+    "langfuse-csv": lambda spans: table(list(PROGRAMS["langfuse"](spans))),
+}
 
 
 def write(path: Path, format: str, size: int) -> None:
     """Small spans, which cost the most for their bytes. One run is written again and again under new ids."""
     spans = agent_run(turns=10)
-    one = WRITERS[format](spans)
+    one = FORMATS[format](spans)
     trace_id = spans[0].trace_id
     with path.open("wb") as file:
         for number in range(size // len(one) + 1):
@@ -24,23 +31,32 @@ def write(path: Path, format: str, size: int) -> None:
             file.write(one.replace(trace_id.encode(), fresh.encode()).replace(*map(bytes.fromhex, (trace_id, fresh))))
 
 
-def timed(path: Path) -> tuple[float, int]:
-    start = time.perf_counter()
+def measured(path: Path) -> tuple[float, int, int]:
+    """The command's processor time, its most memory in MB, and the spans that it counted."""
     command = [sys.executable, "-m", "reknit", "scan", "--json", str(path)]
-    output = subprocess.run(command, capture_output=True, check=True).stdout
-    return time.perf_counter() - start, sum(run["spans"] for run in json.loads(output)["runs"])
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        _, status, used = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"the scan ended with the status {status}")
+    return (
+        used.ru_utime + used.ru_stime,
+        used.ru_maxrss // 1024,
+        sum(run["spans"] for run in json.loads(output)["runs"]),
+    )
 
 
 def main() -> None:
-    print("| Format | Spans in 100 MB | 10 MB | 100 MB | Ratio |\n|---|---|---|---|---|")
+    print("| Format | Spans in 100 MB | 10 MB | 100 MB | Ratio | Memory at 100 MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for format in sys.argv[1:] or WRITERS:
+        for format in sys.argv[1:] or FORMATS:
             results = []
             for size in (10**7, 10**8):
                 write(Path(folder, "input"), format, size)
-                results.append(timed(Path(folder, "input")))
-            (small, _), (large, spans) = results
-            print(f"| {format} | {spans:,} | {small:.1f} s | {large:.1f} s | {large / small:.1f} |", flush=True)
+                results.append(measured(Path(folder, "input")))
+            (small, _, _), (large, memory, spans) = results
+            times = f"{small:.1f} s | {large:.1f} s | {large / small:.1f}"
+            print(f"| {format} | {spans:,} | {times} | {memory} MB |", flush=True)
 
 
 if __name__ == "__main__":

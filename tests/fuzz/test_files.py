@@ -14,6 +14,7 @@ from reknit.cli import app
 from reknit.config.load import ConfigError, load_config
 from reknit.guard.plans import rules
 from testkit.files import WRITERS, agent_run, messages
+from testkit.program_files import PROGRAMS
 from tests.fuzz.mutations import damaged, fuzz, spoilt
 
 RUN = agent_run(2)
@@ -27,6 +28,7 @@ DOCUMENTS = {
         name: json.JSONDecoder().raw_decode(WRITERS[name](RUN).decode())[0]
         for name in ("otlp-json", "tempo", "jaeger", "console")
     },
+    **{f"{name} records": list(write(RUN)) for name, write in PROGRAMS.items()},
     "chat": {
         "id": "c1",
         "model": "gpt-4o",

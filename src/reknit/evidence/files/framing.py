@@ -13,6 +13,7 @@ _CHUNK: Final = 2**20
 # Files that were joined keep their byte order marks, and some exporters escape their line ends.
 _BLANK: Final = re.compile(r"(?:[\s\ufeff]+|\\[rn])*+")
 _LIST_OF_OBJECTS: Final = re.compile(r'\[\s*\{\s*"')
+_PART_OF_A_WORD: Final = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|[-.])?")
 _DECODE: Final = json.JSONDecoder().raw_decode
 _CUT_SHORT: Final = "the file ends in the middle of this record; it is cut short, or still being written"
 
@@ -117,7 +118,7 @@ class JsonStream:
         text = self._text
         start = self._at
         end = text.find("\n", start) + 1 or len(text)
-        if wrong == len(text) or cause.startswith("unterminated"):
+        if (wrong > start and _PART_OF_A_WORD.fullmatch(text, wrong)) or cause.startswith("unterminated"):
             raise FramingError(f"line {self._line}", _CUT_SHORT, text[start:])
         place = f"line {self._line + text.count(chr(10), start, wrong)}, column {self._column_at(wrong)}"
         error = FramingError(place, f"this is not JSON ({cause})", text[start : max(end, wrong)])
