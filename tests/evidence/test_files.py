@@ -46,6 +46,7 @@ def findings(run):
         *((name, lambda rows: json.dumps(rows, indent=1).encode()) for name in PROGRAMS),
         *((name, lambda rows: json.dumps({"data": rows, "meta": {"page": 1}}).encode()) for name in TABLES),
         *((name, table) for name in TABLES),
+        *((name, lambda rows: table([{key.upper(): row[key] for key in row} for row in rows])) for name in TABLES),
         *((name, lambda rows: b"\xef\xbb\xbfExport\n\n" + table(rows).replace(b"\n", b"\r\n\r\n")) for name in TABLES),
     ],
 )
@@ -330,6 +331,8 @@ ROWS = table(list(PROGRAMS["langfuse"](agent_run(1))))
         (ROWS.replace(b"0.0035", b'"0,0035"'), "line 2: .*total_cost"),
         (ROWS + b"1,2\n", "line 5: this row has 2 cells"),
         (b"day,prompt_tokens\nMonday,5\n", "line 2: expected a format"),
+        (b"request_id,spend\nTotal,5\n", "line 2: this row has no model"),
+        (b'{"run_type": "model", "start_time": 5}', "the run_type 'model'"),
         (b"PAR1\x15", "it is Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import (
@@ -282,7 +281,23 @@ def translate(span: Span) -> Span:
         error = reason != _NOT_A_FAILURE
         if reason == "cancelled" and kind in (_MODEL, _TOOL):
             attributes[signs.ENDING] = signs.CANCELLED
-    return replace(span, attributes=attributes, error=error)
+    return Span(  # `replace` would take a third of all the time
+        service=span.service,
+        environment=span.environment,
+        version=span.version,
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+        parent_id=span.parent_id,
+        name=span.name,
+        start=span.start,
+        duration=span.duration,
+        error=error,
+        message=span.message,
+        attributes=attributes,
+        events=span.events,
+        links=span.links,
+        received=span.received,
+    )
 
 
 _ANY_SPAN_KEYS: Final = frozenset(key for others in _ANY_SPAN.values() for key in others)

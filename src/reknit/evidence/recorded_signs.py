@@ -1,6 +1,5 @@
 """The signs of calls that other instrumentors recorded, as far as their spans show them. No I/O."""
 
-from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
@@ -127,8 +126,10 @@ def without_message(result: Any) -> Any:
 def parsed(value: Any) -> Any:
     """The value that an attribute holds as JSON, or else the attribute itself."""
     if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
+        try:
             return msgspec.json.decode(value)
+        except (ValueError, RecursionError):
+            return value
     return value
 
 

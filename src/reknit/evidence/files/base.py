@@ -31,7 +31,9 @@ class FileReader(ABC):
     """
 
     name: ClassVar[str]  # for --format
-    columns: ClassVar[tuple[frozenset[str], ...]] = ()  # any of these sets marks the header of its CSV
+    columns: ClassVar[tuple[str, ...]] = ()  # that it reads in CSV
+    marking_columns: ClassVar[tuple[str, ...]] = ()  # together they mark its CSV's header
+    is_general: ClassVar[bool] = False  # it would also claim documents that a more particular reader understands
     has_other_documents: ClassVar[bool] = False  # its files also hold bookkeeping, which may be passed over
     has_other_text: ClassVar[bool] = False  # its files also hold whatever the program printed
 

@@ -67,12 +67,15 @@ def read_message(given: Any) -> Message:
     fields = _unwrapped(given)
     role = _role_of(fields)
     if role in _RESULTS or (fields.get("tool_call_id") and role not in _AGENTS):
-        in_parts = [result for part in _parts(fields) if part.get("type") != "text" for result in _results_in(part)]
+        parts = _parts(fields)
+        in_parts = [result for part in parts for result in _results_in(part)] if parts else None
         return Message(fields, False, False, [], in_parts or [_result(fields)])
     if "role" not in fields and role not in _AGENTS and role not in _USERS:
         return _read_item(fields, role)
     asked = fields.get("tool_calls") or fields.get("toolCalls") or fields.get("function_call") or []
-    calls = [call for one in (asked if isinstance(asked, list) else [asked]) for call in _chat_call(one)]
+    calls: list[AskedCall] = []
+    for one in asked if isinstance(asked, list) else [asked]:
+        calls += _chat_call(one)
     results: list[ToolResult] = []
     for part in _parts(fields):
         found = [] if asked else _calls_in(part)  # LangChain keeps the provider's parts beside its own list
@@ -89,16 +92,15 @@ def read_message(given: Any) -> Message:
 
 def _unwrapped(message: Json) -> Json:
     """LangChain keeps a message's fields under `data`, or with `dumps` under `kwargs`."""
-    match message:
-        case {"lc": _, "kwargs": dict(fields), "id": [*_, str(kind)]}:
-            return {**fields, "type": kind}
-        case {"data": dict(fields)}:
-            return {**message, **fields}
-    return message
+    if "lc" in message:
+        match message:
+            case {"kwargs": dict(fields), "id": [*_, str(kind)]}:
+                return {**fields, "type": kind}
+    return {**message, **message["data"]} if isinstance(message.get("data"), dict) else message
 
 
 def _role_of(message: Json) -> str:
-    role = first_of(message, "role", "type", "kind")
+    role = message.get("role") or first_of(message, "role", "type", "kind")
     if role is None and "parts" in message:
         return "user"  # Gemini's default
     if not isinstance(role, str) or not role.strip():
@@ -109,7 +111,9 @@ def _role_of(message: Json) -> str:
 
 def _parts(message: Json) -> list[Json]:
     content = message.get("parts") or message.get("content")
-    return [] if isinstance(content, str) else [part for part in items(content) if isinstance(part, dict)]
+    return (
+        [] if not content or isinstance(content, str) else [part for part in items(content) if isinstance(part, dict)]
+    )
 
 
 def _read_item(item: Json, kind: str) -> Message:
@@ -201,9 +205,11 @@ def _asked(answer: Answer | None) -> list[AskedCall]:
 
 def texts_of(content: Any) -> Any:
     """The same result, whether it came as a string or as parts."""
+    if isinstance(content, str):
+        return content
     if isinstance(content, list) and all(isinstance(part, dict) and _is_part(part) for part in content):
         return "".join(_texts(content))
-    return content if isinstance(content, str | dict | list) else "" if content is None else str(content)
+    return content if isinstance(content, dict | list) else "" if content is None else str(content)
 
 
 def _is_part(part: Json) -> bool:

@@ -80,7 +80,7 @@ class FileReading:
         if head.startswith(b"\n") and _BINARY.search(head):
             return self._protobuf(framing.bare_messages(stream))
         encoding = json.detect_encoding(head)
-        if encoding == "utf-8" and b"\0" in head and not head.lstrip().startswith((b"{", b"[")):
+        if encoding == "utf-8" and b"\0\0" in head and not head.lstrip().startswith((b"{", b"[")):
             raise NoCalls(f"{self._path}, byte 0: it is neither text nor OTLP protobuf.")
         # A byte that is not text can only be in a prompt or a result, where it changes no count.
         return self._text(io.TextIOWrapper(stream, encoding, errors="backslashreplace"))
@@ -96,7 +96,7 @@ class FileReading:
 
     def _text(self, stream: IO[str]) -> Iterator[Span | Log]:
         start = stream.read(_START)
-        header = tables.find_header(start, (columns for reader in self._readers for columns in reader.columns))
+        header = tables.find_header(start, self._readers)
         if header:
             documents = tables.rows(chain(io.StringIO(start + stream.readline()), stream), header)
         else:
@@ -154,6 +154,8 @@ class FileReading:
             if claims(document):
                 if reader not in self._claimants:
                     self._claimants.append(reader)
+                    if not reader.is_general:  # it will most likely claim the next one too
+                        self._tests.insert(0, (claims, reader))
                 return reader
         return None
 

@@ -1,8 +1,8 @@
 """A run that was recorded as a conversation or a log, and the spans that stand for it."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Final
 
 from reknit.evidence.attributes import ARGUMENTS, RESULT, UNENDED, UNSEEN_CALLS, UNTIMED, label
@@ -55,6 +55,7 @@ class RecordedRun:
     def __init__(self, service: str, trace_id: str, name: str, session: str | None = None) -> None:
         self.service = label(service)
         self.trace_id = trace_id
+        self._root_id = "f" + trace_id[1:16]  # which no call's number reaches
         self.name = label(name)
         self.session = session
         self.failure: str | None = None
@@ -69,8 +70,8 @@ class RecordedRun:
         self._in_reply = False
         self._answered: list[ToolCall] = []
         # The calls that wait for a result: by id, and for results without one, the last turn's by name and in order.
-        self._by_id: dict[str, deque[ToolCall]] = {}
-        self._by_name: defaultdict[str | None, deque[ToolCall]] = defaultdict(deque)
+        self._by_id: dict[str, list[ToolCall]] = {}
+        self._last_turn: dict[int, ToolCall] = {}
 
     def advance(self, moment: Moment | None) -> None:
         """Note the time of the next record. A run that is given none is untimed."""
@@ -124,24 +125,29 @@ class RecordedRun:
 
     def _ask(self, message: Message, *, continues: bool) -> None:
         if not continues:
-            self._by_name.clear()
-        ids: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
+            self._last_turn = {}
+        ids: dict[str, list[ToolCall]] = {}
         for asked in message.calls:
             call = self.add_tool_call(asked)
             if not message.by_agent:  # it still takes its own result
                 del self.tools[call.number]
-            for queue in (ids[asked.id], self._by_name[asked.name], self._by_name[None]):
-                queue.append(call)
+            ids.setdefault(asked.id, []).append(call)
+            self._last_turn[call.number] = call
         self._by_id.update(ids)  # some models use the same ids in every turn
 
     def _answer(self, result: ToolResult) -> None:
-        by_id = self._by_id.get(str(result.call_id)) if result.call_id else None
-        for queue in (by_id, self._by_name.get(str(result.tool)), self._by_name.get(None)):
-            while queue:
-                call = queue.popleft()
-                if call.result is None:
-                    self.settle(call, result.content, failed=result.failed)
-                    return
+        by_id = self._by_id.get(str(result.call_id), ()) if result.call_id else ()
+        for call in by_id:
+            if call.result is None:
+                break
+        else:
+            if not self._last_turn:
+                return
+            waiting = self._last_turn.values()
+            named = (call for call in waiting if call.asked.name == result.tool) if result.tool else ()
+            call = next(chain(named, waiting))
+        self._last_turn.pop(call.number, None)
+        self.settle(call, result.content, failed=result.failed)
 
     def match_totals(self, model: Any, calls: int | None, usage: Usage | None, cost: float | None) -> None:
         """Take the totals that the program kept for the whole run.
@@ -208,14 +214,11 @@ class RecordedRun:
         """Whether any call was added."""
         return self._count > 0
 
-    @property
-    def _root_id(self) -> str:
-        return "f" + self.trace_id[1:16]  # which no call's number reaches
-
     def _model_span(self, call: ModelCall) -> Span:
         model = label(call.model) if call.model else None
         attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: model or "unknown"}
-        attributes |= usage_attributes(call.usage, model, call.cost)
+        if call.usage or call.cost:
+            attributes |= usage_attributes(call.usage, model, call.cost)
         if call.finish:
             attributes[_FINISH] = call.finish
         if self._first is None and len(attributes) == 2 and call.failure is None:  # it needs no translation

@@ -2,11 +2,12 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.files import framing
+from reknit.evidence.files.base import FileReader
 from reknit.evidence.files.framing import FramingError, JsonDocument
 from reknit.evidence.files.unread import heads_calls
 from reknit.evidence.recorded_signs import parsed
@@ -21,21 +22,34 @@ class Header(NamedTuple):
 
     line: int
     delimiter: str
-    columns: list[str]
+    cells: list[str]
+    columns: list[str]  # as the reader spells them
 
 
-def find_header(start: str, known: Iterable[frozenset[str]]) -> Header | None:
-    """The header among a text's first lines: one that has all of a known set of columns, or a column of calls."""
-    sets = list(known)
+def find_header(start: str, readers: Sequence[FileReader]) -> Header | None:
+    """The header among a text's first lines: one that marks a reader's table, or that has a column of calls."""
     if start.lstrip()[:1] in "{[":
         return None
     for line, text in enumerate(islice(io.StringIO(start), _MOST_TITLE_LINES), 1):
-        for delimiter in _DELIMITERS:
-            columns = [cell.strip().strip('"').strip() for cell in text.split(delimiter)]
-            is_plain = not any(mark in text for mark in "{}=`:")
-            if any(one.issubset(columns) for one in sets) or (is_plain and heads_calls(columns)):
-                return Header(line, delimiter, columns)
+        for delimiter in filter(text.__contains__, _DELIMITERS):
+            cells = [cell.strip().strip('"').strip() for cell in text.split(delimiter)]
+            spelt = set(map(_letters, cells))
+            for reader in readers:
+                if reader.marking_columns and spelt.issuperset(map(_letters, reader.marking_columns)):
+                    known = {_letters(column): column for column in reader.columns}
+                    return Header(line, delimiter, cells, [known.get(_letters(one), _name(one)) for one in cells])
+            if heads_calls(cells) and not any(mark in text for mark in "{}=`:"):
+                return Header(line, delimiter, cells, cells)
     return None
+
+
+def _letters(column: str) -> str:
+    return "".join(filter(str.isalnum, column.lower()))
+
+
+def _name(column: str) -> str:
+    """An attribute's name, without the capitals that a spreadsheet's user gave it."""
+    return column.lower() if column[:1].isupper() else column
 
 
 def rows(lines: Iterator[str], header: Header) -> Iterator[JsonDocument]:
@@ -46,16 +60,16 @@ def rows(lines: Iterator[str], header: Header) -> Iterator[JsonDocument]:
     line = header.line + 1
     try:
         for row in table:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and cells != header.columns:  # exports that were joined repeat the header
+            cells = list(map(str.strip, row))
+            if any(cells) and cells != header.cells:  # exports that were joined repeat the header
                 if len(cells) < width or any(cells[len(header.columns) :]):
                     raise FramingError(f"line {line}", f"this row has {len(cells)} cells, and the header {width}")
                 named = zip(header.columns, cells, strict=False)
-                yield JsonDocument(line, {column: _value(cell) for column, cell in named if cell not in _NO_VALUE})
+                yield JsonDocument(line, _document(named))
             line = header.line + table.line_num + 1
     except csv.Error as error:
         raise FramingError(f"line {line}", f"this is not CSV ({error})") from None
 
 
-def _value(cell: str) -> Any:
-    return parsed(cell) if cell[0] in "{[" else cell
+def _document(cells: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    return {column: parsed(cell) if cell[0] in "{[" else cell for column, cell in cells if cell not in _NO_VALUE}

@@ -1,6 +1,7 @@
 """A recorded call's usage, read by the guard's wire formats, and its listed price."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Final
 
 from reknit.evidence.attributes import UNPRICEABLE, amount, label
@@ -23,7 +24,9 @@ _HOUR: Final = "ephemeral_1h_input_tokens"
 _MINUTES: Final = "ephemeral_5m_input_tokens"
 _USAGE_KEYS: Final = ("usage", "usage_metadata", "usageMetadata", "token_usage", "tokenUsage")
 _MODEL_KEYS: Final = ("model", "model_name", "modelVersion", "model_version", "modelId", "model_id")
+_SOUGHT_KEYS: Final = frozenset({*_USAGE_KEYS, *_MODEL_KEYS, "cost"})
 _CONTENT_KEYS: Final = frozenset({"content", "parts", "tool_calls", "function_call", "arguments", "args", "input"})
+_PLAIN_KEYS: Final = _CONTENT_KEYS | {"role", "name", "id", "type", "refusal"}
 _DEEPEST: Final = 3
 
 
@@ -64,19 +67,29 @@ def _as_chat(counts: Json) -> Json:
 
 
 def _counts_a_cache(counts: Json) -> bool:
-    inner = (pair for value in counts.values() if isinstance(value, dict) for pair in value.items())
-    cached = [key.lower() for key, value in (*counts.items(), *inner) if "ache" in key and amount(value)]
-    return any(not any(word in key for word in ("miss", "uncached", "nocache")) for key in cached)
+    for key, value in counts.items():
+        if _counts_a_cache(value) if type(value) is dict else value and _is_of_cache(key) and amount(value):
+            return True
+    return False
+
+
+@lru_cache(maxsize=256)
+def _is_of_cache(key: str) -> bool:
+    return "cache" in key.lower() and not any(word in key.lower() for word in ("miss", "uncached", "nocache"))
 
 
 def find_usage(message: Json) -> tuple[Usage | None, Any, float | None]:
     """The usage, model and cost that a message keeps, in itself or in what a framework has nested in it."""
+    if _PLAIN_KEYS.issuperset(message):
+        return None, None, None
     usage = None
     model = None
     cost = None
     level = [message]
     for _ in range(_DEEPEST):
         for node in level:
+            if _SOUGHT_KEYS.isdisjoint(node):
+                continue
             counts = first_of(node, *_USAGE_KEYS)
             usage = usage or read_usage(counts)
             model = model or first_of(node, *_MODEL_KEYS)

@@ -15,7 +15,6 @@ from reknit.evidence.files.runs import RecordedRun, ToolCall, spans_of
 from reknit.evidence.files.unread import holds_calls
 from reknit.evidence.files.usage import read_usage
 from reknit.evidence.recorded_signs import parsed
-from reknit.formats import Usage
 from reknit.formats.members import members_of
 
 _SERVICE: Final = "codex"
@@ -57,7 +56,7 @@ class _Session:
     turn_replies: list[Hashable] = field(default_factory=list)
     turn_is_counted: bool = False
     # The last usage, and its key in each kind of line that has told of it. Newer versions write both kinds.
-    usage: Usage | None = None
+    usage: _Counts = field(default_factory=lambda: _Counts(0, 0))
     usage_times: tuple[float, float] = (0.0, 0.0)
     usage_keys: dict[str, Hashable] = field(default_factory=dict)
 
@@ -90,7 +89,7 @@ class Codex(FileReader):
         elif line.type == "response_item":
             self._add_item(session, line)
         elif line.type == "token_usage_record":
-            counts = msgspec.convert(payload.get("usage"), _Counts)
+            counts = msgspec.convert(payload.get("usage"), _Counts, strict=False)
             self._note_usage(session, line, counts, str(payload.get("response_id") or payload))
         elif line.type == "event_msg" and payload.get("type") == "token_count":
             self._note_count(session, line)
@@ -157,7 +156,7 @@ class Codex(FileReader):
     def _note_count(self, session: _Session, line: _Line) -> None:
         """The same count is written again whenever a rate limit changes."""
         given = line.payload.get("info", {"last_token_usage": line.payload} if "input_tokens" in line.payload else None)
-        info = msgspec.convert(given or {}, _TokenCount)
+        info = msgspec.convert(given or {}, _TokenCount, strict=False)
         if not (info.total_token_usage or info.last_token_usage) and (given or holds_calls(line.payload)):
             raise ValueError("this count of tokens has a shape that is not known")
         total = info.total_token_usage
@@ -170,19 +169,18 @@ class Codex(FileReader):
     def _note_usage(self, session: _Session, line: _Line, counts: _Counts, key: Hashable) -> None:
         if not (counts.input_tokens or counts.output_tokens):
             return
-        usage = read_usage(msgspec.structs.asdict(counts))
-        if usage != session.usage or line.type in session.usage_keys:
+        if counts != session.usage or line.type in session.usage_keys:
             self._add_usage(session)
             session.run.advance(line.timestamp)
             session.usage_times = session.run.last_interval
-        session.usage = usage
+        session.usage = counts
         session.usage_keys[line.type] = key
         session.turn_is_counted = True
 
     def _add_usage(self, session: _Session) -> None:
         are_new = [self._is_new(session, key) for key in session.usage_keys.values()]
         if are_new and all(are_new):
-            call = session.run.add_model_call(session.model, session.usage)
+            call = session.run.add_model_call(session.model, read_usage(msgspec.structs.asdict(session.usage)))
             call.start, call.end = session.usage_times
         session.usage_keys.clear()
 

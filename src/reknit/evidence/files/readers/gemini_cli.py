@@ -78,9 +78,12 @@ class GeminiCli(FileReader):
             self._add([document])
 
     def _add(self, documents: Any, *, only_counted: bool = False) -> None:
-        for document, message in zip(documents, msgspec.convert(documents, list[_Message]), strict=True):
+        for document in documents if isinstance(documents, list) else [documents]:
+            message = msgspec.convert(document, _Message, strict=False)
             key = message.id if is_unique(message.id or "") else (message.id or len(self._messages), message.timestamp)
-            if message.type not in ("gemini", "user", "info", "error", "warning") and holds_calls(document):
+            if message.type not in ("gemini", "user", "info", "error", "warning") and (
+                message.model or holds_calls(document)
+            ):
                 raise ValueError(f"a message of the type {message.type[:40]!r} holds calls, and is not known")
             if not only_counted or (message.tokens and key not in self._messages):
                 self._messages[key] = message

@@ -63,7 +63,7 @@ class JsSdk(FileReader):
 
     def read(self, document: Json, place: Place) -> Records:
         """The span."""
-        raw = msgspec.convert(document, _JsSpan)
+        raw = msgspec.convert(document, _JsSpan, strict=False)
         own = raw.span_context or raw.private_context or raw
         status = raw.status or {}
         attributes = present(raw.attributes or {})

@@ -1,5 +1,7 @@
 """Langfuse's observations: a downloaded trace, a page of its API, or an export in JSON or CSV."""
 
+import re
+from functools import lru_cache
 from typing import Any, Final
 
 import msgspec
@@ -16,6 +18,15 @@ from reknit.protocol.records import Span
 
 _TYPES: Final = "GENERATION SPAN EVENT AGENT TOOL CHAIN RETRIEVER EVALUATOR EMBEDDING GUARDRAIL".split()  # noqa: SIM905
 _MODEL_CALLS: Final = ("GENERATION", "EMBEDDING")
+_COUNTS: Final = {
+    names.INPUT_TOKENS: "input|^prompt_tokens$",
+    names.OUTPUT_TOKENS: "output|^completion_tokens$",
+    names.CACHE_READ_TOKENS: "cache_read|(?<!un)cached",
+    names.CACHE_WRITE_TOKENS: "cache_creation|cache_write|ephemeral",
+    CACHE_WRITE_1H_TOKENS: "1h",
+    REASONING_TOKENS: "reasoning|thoughts",
+    TOTAL_TOKENS: "^total$",
+}
 
 
 class _OlderUsage(Struct):
@@ -57,7 +68,8 @@ class Langfuse(FileReader):
     """Reads each observation as Langfuse has read it, since the attributes that it came with do not always survive."""
 
     name = "langfuse"
-    columns = (frozenset({"id", "traceId", "type", "startTime"}), frozenset({"id", "trace_id", "type", "start_time"}))
+    columns = _Observation.__struct_fields__
+    marking_columns = ("id", "trace_id", "type", "start_time")
 
     def claims(self, document: Json) -> bool:
         """An observation, by its type, or a trace with its observations."""
@@ -84,7 +96,8 @@ class Langfuse(FileReader):
 def _span(observation: Json, session: Any) -> Span:
     fields = {snake_case(key): value for key, value in observation.items() if value != ""}
     for key in ("usage_details", "cost_details"):
-        fields[key] = parsed(fields.get(key))
+        if isinstance(fields.get(key), str):
+            fields[key] = parsed(fields[key])
     raw = msgspec.convert(fields, _Observation, strict=False)
     attributes: Json = {names.OPERATION: "invoke_agent" if raw.type == "AGENT" else "invoke_workflow"}
     if raw.type == "TOOL":
@@ -109,7 +122,7 @@ def _span(observation: Json, session: Any) -> Span:
 
 
 def _service(metadata: Any) -> Any:
-    if isinstance(metadata, str) and names.SERVICE not in metadata:
+    if not metadata or (isinstance(metadata, str) and names.SERVICE not in metadata):
         return None
     return members_of(parsed(members_of(parsed(metadata)).get("resourceAttributes"))).get(names.SERVICE)
 
@@ -125,22 +138,22 @@ def _usage(raw: _Observation) -> Json:
     if not any(details.values()):  # it writes zeros for what it was not told
         return {}
 
-    def tokens(*words: str) -> float | None:
-        found = [count for kind, count in details.items() if any(word in kind for word in words)]
-        return sum(found) if found else None
+    counts: Json = {}
+    for kind, tokens in details.items():
+        for name in _names_for(kind):
+            counts[name] = counts.get(name, 0) + tokens
+    return counts
 
-    return {
-        names.INPUT_TOKENS: tokens("input") or details.get("prompt_tokens"),
-        names.OUTPUT_TOKENS: tokens("output") or details.get("completion_tokens"),
-        names.CACHE_READ_TOKENS: tokens("cache_read", "cached"),
-        names.CACHE_WRITE_TOKENS: tokens("cache_creation", "cache_write", "ephemeral"),
-        CACHE_WRITE_1H_TOKENS: tokens("1h"),
-        REASONING_TOKENS: tokens("reasoning", "thoughts"),
-        TOTAL_TOKENS: details.get("total"),
-    }
+
+@lru_cache(maxsize=256)
+def _names_for(kind: str) -> tuple[str, ...]:
+    """The counts of which one of its kinds of usage is a part."""
+    return tuple(name for name, pattern in _COUNTS.items() if re.search(pattern, kind))
 
 
 def _older_details(raw: _Observation) -> Json:
+    if not (raw.usage or raw.input_usage or raw.prompt_tokens or raw.output_usage or raw.completion_tokens):
+        return {}
     older = raw.usage or _OlderUsage()
     if older.unit not in (None, "TOKENS"):
         return {}

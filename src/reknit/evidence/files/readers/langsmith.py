@@ -1,7 +1,7 @@
 """LangSmith's runs, from its API, its SDK or its command."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,8 @@ from reknit.formats import Usage
 from reknit.formats.members import members_of
 from reknit.protocol import names
 from reknit.protocol.records import Span
+
+_RUN_TYPES: Final = ("llm", "embedding", "tool", "chain", "agent", "retriever", "prompt", "parser")
 
 
 class _Run(Struct):
@@ -45,7 +47,8 @@ class LangSmith(FileReader):
     """Reads one run, which is LangSmith's word for a span, and those nested in it."""
 
     name = "langsmith"
-    columns = (frozenset({"run_type", "start_time"}),)
+    columns = _Run.__struct_fields__
+    marking_columns = ("run_type", "start_time")
 
     def claims(self, document: Json) -> bool:
         """By its type of run."""
@@ -58,6 +61,9 @@ class LangSmith(FileReader):
 
 def _spans(document: Json, trace_id: str | None, parent_id: str | None) -> Iterator[Span]:
     raw = msgspec.convert(document, _Run, strict=False)
+    raw.run_type = raw.run_type.strip().lower()
+    if raw.run_type not in _RUN_TYPES:
+        raise ValueError(f"the run_type {raw.run_type[:40]!r} is not one that Reknit knows")
     own_id = raw.id or raw.run_id
     parent_id = raw.parent_run_id or parent_id
     trace_id = raw.trace_id or trace_id or (None if parent_id else own_id)
@@ -86,7 +92,7 @@ def _attributes(raw: _Run, metadata: Any) -> Json:
         return {names.OPERATION: "execute_tool", names.TOOL: raw.name, ARGUMENTS: raw.inputs, RESULT: result}
     if raw.run_type not in ("llm", "embedding"):  # it adds up the usage below it, which counts only if that is missing
         return {names.OPERATION: "invoke_workflow", **usage_attributes(_own_usage(raw), None, None)}
-    usage, answered_by, _ = find_usage({**members_of(raw.outputs), "reply": _reply(raw.outputs)})
+    usage, answered_by, _ = find_usage({**members_of(raw.outputs), "reply": _reply(raw.outputs)} if raw.outputs else {})
     asked = members_of((raw.extra or {}).get("invocation_params"))
     model = metadata.get("ls_model_name") or first_of(asked, "model", "model_name") or answered_by
     cost = raw.total_cost or (raw.costs or {}).get("total_cost")
@@ -100,8 +106,9 @@ def _own_usage(raw: _Run) -> Usage | None:
         "prompt_tokens": raw.prompt_tokens,
         "completion_tokens": raw.completion_tokens or 0,
         "total_tokens": raw.total_tokens,
-        "prompt_token_details": raw.prompt_token_details,
     }
+    if raw.prompt_token_details:
+        counts["prompt_token_details"] = raw.prompt_token_details
     usage = read_usage(counts)
     return usage if usage and (usage.input or usage.output) else None
 

@@ -44,7 +44,9 @@ class LiteLlmLog(RequestLog):
     """Reads one row. The conversation is there only if LiteLLM was told to keep it."""
 
     name = "litellm"
-    columns = (frozenset({"request_id", "spend"}), frozenset({"call_type", "response_cost"}))
+    columns = _Row.__struct_encode_fields__
+    marking_columns = ("request_id", "spend")
+    is_general = False
 
     def __init__(self, note: Callable[[str], None]) -> None:
         super().__init__(note)
@@ -53,7 +55,8 @@ class LiteLlmLog(RequestLog):
     def claims(self, document: Json) -> bool:
         """By its names for a call's type or id, and for its cost."""
         is_call = "call_type" in document or "request_id" in document
-        return is_call and ("response_cost" in document or "spend" in document)
+        has_cost = "response_cost" in document or "spend" in document
+        return (is_call and has_cost) or ("call_type" in document and "startTime" in document)
 
     def accepts(self, document: Json) -> bool:
         """Also a row from which the cost was left out."""
@@ -62,6 +65,8 @@ class LiteLlmLog(RequestLog):
     def read(self, document: Json, place: Place) -> Records:
         """Nothing yet, as for any log of requests."""
         raw = msgspec.convert(document, _Row, strict=False)
+        if not (raw.model or raw.call_type or raw.start):
+            raise ValueError("this row has no model, type of call or time, so it is no request")
         id = raw.id or raw.request_id
         cost = raw.response_cost or raw.spend
         if not (cost or raw.total_tokens) and any(word in (raw.call_type or "") for word in _NO_MODEL):

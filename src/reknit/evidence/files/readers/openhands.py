@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 import msgspec
 from msgspec import Struct
@@ -32,7 +32,7 @@ class _Metrics(Struct):
 class _Event(Struct):
     """The fields of version 0, whose events have an `action` or an `observation`, and of 1, where they have a kind."""
 
-    source: str | None = None
+    source: Literal["agent", "user", "environment", "hook"] | None = None
     id: str | int | None = None
     timestamp: Moment | None = None
     action: Any = None
@@ -86,14 +86,14 @@ class OpenHands(FileReader):
         """The spans of the tool calls that it answers."""
         if _is_event(document):
             conversation = self._conversation(place)
-            self._add(conversation, msgspec.convert(document, _Event))
+            self._add(conversation, msgspec.convert(document, _Event, strict=False))
         elif "history" in document:
             conversation = self._begin(str(document.get("instance_id") or place.file_name), place)
             for entry in document["history"] or ():
-                for event in msgspec.convert(entry if isinstance(entry, list) else [entry], list[_Event]):
+                for event in msgspec.convert(entry if isinstance(entry, list) else [entry], list[_Event], strict=False):
                     self._add(conversation, event)
             if document.get("metrics"):
-                conversation.metrics = [msgspec.convert(document["metrics"], _Metrics)]
+                conversation.metrics = [msgspec.convert(document["metrics"], _Metrics, strict=False)]
             conversation.run.failure = str(document["error"]) if document.get("error") else None
         else:
             conversation = self._conversation(place, place.path.parent)

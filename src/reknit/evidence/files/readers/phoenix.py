@@ -40,7 +40,8 @@ class Phoenix(FileReader):
     """Reads one span, or a whole frame that was saved by columns."""
 
     name = "phoenix"
-    columns = (frozenset({_SPAN_ID, _TRACE_ID}),)
+    columns = _PhoenixSpan.__struct_encode_fields__
+    marking_columns = (_SPAN_ID, _TRACE_ID)
 
     def claims(self, document: Json) -> bool:
         """By its flattened ids, or by the kind and the status beside its context."""
@@ -87,6 +88,8 @@ def _span(row: Json) -> Span:
 
 
 def _count(key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
     try:
         return msgspec.convert(value, Count, strict=False)
     except msgspec.ValidationError:

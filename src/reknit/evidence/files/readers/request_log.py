@@ -45,6 +45,7 @@ class RequestLog(FileReader):
     """Reads one request. A row is one model call, and rows that share a tool call or a session are one run."""
 
     name = "request-log"
+    is_general = True
 
     def __init__(self, note: Callable[[str], None]) -> None:
         super().__init__(note)
@@ -88,8 +89,11 @@ class RequestLog(FileReader):
         reply: list[Any] = []
         if found := _reply_in(response):
             format, reply = found
-            whole = format.read_response(response)
-            answer = format.read_answer(response)
+            try:
+                whole = format.read_response(response)
+                answer = format.read_answer(response)
+            except (TypeError, AttributeError) as error:
+                raise ValueError(f"its response is not as the provider writes one ({error})") from None
             row.model = whole.model or row.model
             row.usage = whole.usage or row.usage
             row.finish = answer.finish if answer else None

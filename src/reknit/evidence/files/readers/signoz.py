@@ -33,7 +33,8 @@ class SigNozExport(FileReader):
     """Reads one row."""
 
     name = "signoz"
-    columns = (frozenset({"span_id", "duration_nano"}),)
+    columns = (*_Row.__struct_fields__, *_ATTRIBUTES, *_RESOURCE)
+    marking_columns = ("span_id", "duration_nano")
 
     def claims(self, document: Json) -> bool:
         """By its names for a span's id and duration."""
@@ -62,8 +63,12 @@ class SigNozExport(FileReader):
 
 
 def _joined(row: Json, columns: tuple[str, ...]) -> Json:
-    maps = msgspec.convert([row.get(column) or {} for column in columns], list[Json])
-    return {key: value for one in maps for key, value in flattened(one).items()}
+    joined: Json = {}
+    for column in filter(row.get, columns):
+        if not isinstance(row[column], dict):
+            raise ValueError(f"{column} must be an object in JSON")
+        joined |= flattened(row[column])
+    return joined
 
 
 def _event(event: Any, start: float) -> Event:

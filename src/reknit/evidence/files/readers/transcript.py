@@ -21,6 +21,7 @@ class Transcript(FileReader):
     """Reads an object with a list of messages, or messages that come one by one."""
 
     name = "transcript"
+    is_general = True
 
     def __init__(self, note: Callable[[str], None]) -> None:
         super().__init__(note)
