@@ -6,7 +6,9 @@ import tracemalloc
 import pytest
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
+from typer.testing import CliRunner
 
+from reknit.cli import app
 from reknit.evidence.files import Unreadable, framing, read_records
 from reknit.explain.scan import scan
 from testkit.files import agent_run, console
@@ -268,6 +270,16 @@ def test_claude_code_s_spans_have_its_counts_and_its_tools_failures(read):
     found = read(spans)
     assert totals(found) == (1, 1, 1000, 100, 0.00423)
     assert [(one.target, one.detail) for one in found.runs[0].findings] == [("Read", "ENOENT")]
+
+
+@pytest.mark.parametrize("options", [(), ("--format", "\x1b[2J")])
+def test_a_file_s_name_and_text_cannot_drive_the_terminal(tmp_path, options):
+    (tmp_path / "\x1b[2Jnotes").write_text("notes")
+    (tmp_path / "log").write_bytes(lines({**line, "cwd": "\x1b[2J[bold]"} for line in claude_code(agent_run())))
+    (tmp_path / "\x1b[2Jbad").write_bytes(lines([{"\x1b[2J": 1}]))
+    for paths in ([tmp_path], [tmp_path / "\x1b[2Jbad"]):
+        result = CliRunner().invoke(app, ["scan", *map(str, paths), *options], color=True)
+        assert "\x1b[2J" not in result.output and "\\x1b[2J" in result.output
 
 
 def test_a_root_is_running_until_it_is_written_with_its_end(read):
