@@ -101,10 +101,10 @@ def test_a_subagent_is_a_run_and_without_its_log_the_cost_is_unknown(read):
 
 
 def test_a_folder_s_other_files_are_passed_over_unless_they_hold_calls(read):
-    files = {"log": lines(claude_code(agent_run())), "notes.md": b"# Notes\n{", "settings.json": b'{"theme": "dark"}'}
+    files = {"log": lines(claude_code(agent_run())), "notes.txt": b"# Notes\n{", "settings.json": b'{"theme": "dark"}'}
     files |= {"empty": b"", "picture.png": b"\x89PNG\r\n\x1a\n\0\0", "tool-results/1.txt": console(agent_run())}
     notes = []
-    assert totals(read(files=files, note=notes.append))[0] == 3 and "Passed over 4 files" in notes[0]
+    assert totals(read(files=files, note=notes.append))[0] == 3 and "Passed over 5 paths" in notes[0]
     with pytest.raises(Unreadable, match=r"other\.json, line 1: expected a format"):
         read(files={"other.json": [{"steps": [{"metrics": {"prompt_tokens": 5}}]}]})
 
@@ -131,6 +131,11 @@ def test_requests_in_any_order_and_with_short_ids_count_each_call_once(read, ord
     rows = json.loads(json.dumps(list(PROGRAMS["request-log"](spans))).replace(spans[0].trace_id, "c"))
     found = read(order(rows))
     assert totals(found) == (6, 6, 6000, 600, 0.021) and (len(found.runs), found.total.failed_calls) == (1, 1)
+
+
+def test_logs_of_requests_that_overlap_count_each_once(read):
+    rows = list(PROGRAMS["request-log"](agent_run(4)))
+    assert totals(read(files={"monday": rows[:3], "week": rows})) == (4, 4, 4000, 400, 0.014)
 
 
 def test_rows_that_each_end_with_their_reply_are_not_taken_for_conversations(read):
@@ -345,6 +350,7 @@ ROWS = table(list(PROGRAMS["langfuse"](agent_run(1))))
         (b"day,prompt_tokens\nMonday,5\n", "line 2: expected a format"),
         (b"request_id,spend\nTotal,5\n", "line 2: this row has no model"),
         (b'{"run_type": "model", "start_time": 5}', "the run_type 'model'"),
+        (b"run_type,start_time,prompt_tokens\nllm,5,1.000\n", "line 2: prompt_tokens is 1.000"),
         (b"PAR1\x15", "it is Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -108,6 +108,23 @@ def test_the_closing_span_has_the_runs_totals_in_the_feed_and_in_series(store, o
     assert (point.events, point.bad) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        {names.OPERATION: "acompletion", names.INPUT_TOKENS: 1000, names.OUTPUT_TOKENS: 100},
+        {"span.type": "llm_request", "input_tokens": 900, "cache_creation_tokens": 100, "output_tokens": 100},
+    ],
+    ids=["LiteLLM", "Claude Code"],
+)
+def test_a_program_s_own_spans_are_counted_as_they_arrive(store, call):
+    root = span("answer")
+    calls = [span("call", {names.REQUEST_MODEL: "gpt-4o", **call}, parent=root) for _ in range(3)]
+    store.send([*calls, span("tool", {"span.type": "tool", "tool_name": "Read"}, parent=root), root])
+    (run,) = store.evidence.runs(limit=9)
+    assert (run.model_calls, run.tool_calls, run.input_tokens, run.output_tokens) == (3, 1, 3000, 300)
+    assert run.cost_usd == pytest.approx(3 * CALL)
+
+
 def test_a_lone_call_is_both_a_call_and_a_run_which_closes_once(store):
     feed = store.evidence.follow(0, BUILT_IN)
     store.send([call := genai_call()])

@@ -170,7 +170,7 @@ def _with_outcomes(spans: list[Span]) -> list[Span]:
 def _without_content(span: Span) -> Span:
     given = cast(dict[str, Any], span.attributes)
     attributes: dict[str, Any] = {key: given[key] for key in _KEPT.intersection(given)}
-    if span.kind == names.TOOL_CALL:
+    if attributes.get(names.KIND) == names.TOOL_CALL:
         arguments = arguments_of(span)
         result = result_of(span)
         if arguments is not None and result is not None:

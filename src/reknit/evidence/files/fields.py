@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Annotated, Any, Final
 
@@ -25,6 +26,7 @@ _SHORTEST_UNIQUE_ID: Final = 16
 _DEEPEST: Final = 8
 
 
+@lru_cache(maxsize=256)  # a trace's id and a parent's come again and again
 def hex_id(given: Id, size: int) -> str | None:
     """An id as `size` bytes of hex. One that is not a number in hex, such as a UUID, is hashed to one."""
     text = f"{given:x}" if isinstance(given, int) else (given or "").lower()

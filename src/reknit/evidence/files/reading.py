@@ -12,8 +12,11 @@ from reknit.evidence.files.one_file import FileReading, NoCalls, Unreadable
 from reknit.evidence.files.readers import READERS
 from reknit.protocol.records import Log, Span
 
-# Coding agents save their tools' long outputs beside their logs, and those may hold anything.
-_NOT_LOGS: Final = frozenset({".git", "node_modules", "tool-results", "tool-outputs", "file-history"})
+# What coding agents keep beside their logs. It may quote anything, or hold a second copy of the same calls.
+_NOT_LOGS: Final = re.compile(
+    r"\.git|node_modules|tool-results|tool-outputs|file-history|llm_completions|checkpoint-.*\.json"
+    r"|.*\.(md|py|ya?ml|toml|html|patch|diff|pred|(debug|info|trace)\.log)"
+)
 _DIGITS: Final = re.compile(r"(\d+)", re.ASCII)
 
 
@@ -36,11 +39,11 @@ def read_records(
         Unreadable: If anything that holds calls cannot be read.
     """
     readers = _readers(format, note)
-    files = _files(paths)
+    passed_over: list[Path] = []
+    files = _files(paths, passed_over)
     sizes = [os.path.getsize(file) if os.path.isfile(file) else 0 for file in files]
     total = sum(sizes)
     before = 0
-    passed_over = []
 
     def advance(done: int) -> None:
         progress(before + done, total)
@@ -60,7 +63,7 @@ def read_records(
     for reader in readers:
         yield from reader.end()
     if passed_over:
-        note(f"Passed over {counted(len(passed_over), 'file')} with no calls, such as {passed_over[0]}.")
+        note(f"Passed over {counted(len(passed_over), 'path')} with no traces or logs, such as {passed_over[0]}.")
 
 
 def _readers(format: str | None, note: Callable[[str], None]) -> list[FileReader]:
@@ -71,19 +74,19 @@ def _readers(format: str | None, note: Callable[[str], None]) -> list[FileReader
     return readers
 
 
-def _files(paths: Iterable[Path]) -> dict[Path, bool]:
+def _files(paths: Iterable[Path], passed_over: list[Path]) -> dict[Path, bool]:
     """Each file once, however many ways lead to it, and whether the user named it."""
     found: dict[str, tuple[Path, bool]] = {}
     for path in paths:
         if os.path.isdir(path):
-            for file in _walk(path, set()):
+            for file in _walk(path, set(), passed_over):
                 found.setdefault(os.path.realpath(file), (file, False))
         else:
             found[os.path.realpath(path)] = (path, True)
     return dict(found.values())
 
 
-def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
+def _walk(folder: Path, visited: set[str], passed_over: list[Path]) -> Iterator[Path]:
     if (real := os.path.realpath(folder)) in visited:
         return
     visited.add(real)
@@ -91,10 +94,11 @@ def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
         entries = sorted(folder.iterdir(), key=_in_order_of_numbers)
     except OSError as error:
         raise Unreadable(f"{folder}: {error.strerror or error}.") from None
+    passed_over += (entry for entry in entries if _NOT_LOGS.fullmatch(entry.name))
+    entries = [entry for entry in entries if not _NOT_LOGS.fullmatch(entry.name)]
     yield from filter(os.path.isfile, entries)
-    for entry in entries:
-        if os.path.isdir(entry) and entry.name not in _NOT_LOGS:
-            yield from _walk(entry, visited)
+    for entry in filter(os.path.isdir, entries):
+        yield from _walk(entry, visited, passed_over)
 
 
 def _in_order_of_numbers(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Final, NamedTuple
@@ -14,6 +15,7 @@ from reknit.evidence.recorded_signs import parsed
 
 _DELIMITERS: Final = ",;\t|"
 _MOST_TITLE_LINES: Final = 10
+_GROUPED: Final = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # a thousand or one, depending on the country
 _NO_VALUE: Final = frozenset({"", "null", "NULL", "\\N", "NaN", "nan"})
 
 
@@ -57,6 +59,7 @@ def rows(lines: Iterator[str], header: Header) -> Iterator[JsonDocument]:
     csv.field_size_limit(framing.MAX_DOCUMENT)  # a cell may hold a whole prompt
     table = csv.reader(islice(lines, header.line, None), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     width = max(place for place, column in enumerate(header.columns, 1) if column)
+    counts = [place for place, column in enumerate(header.columns) if "token" in column.lower()]
     line = header.line + 1
     try:
         for row in table:
@@ -64,6 +67,10 @@ def rows(lines: Iterator[str], header: Header) -> Iterator[JsonDocument]:
             if any(cells) and cells != header.cells:  # exports that were joined repeat the header
                 if len(cells) < width or any(cells[len(header.columns) :]):
                     raise FramingError(f"line {line}", f"this row has {len(cells)} cells, and the header {width}")
+                for place in counts:
+                    if _GROUPED.fullmatch(cells[place]):
+                        cause = f"{header.cells[place]} is {cells[place]}; write counts in plain digits"
+                        raise FramingError(f"line {line}", cause)
                 named = zip(header.columns, cells, strict=False)
                 yield JsonDocument(line, _document(named))
             line = header.line + table.line_num + 1

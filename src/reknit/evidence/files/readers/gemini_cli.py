@@ -60,8 +60,8 @@ class GeminiCli(FileReader):
         self._seen: set[Hashable] = set()  # a session that is resumed in a newer version is copied to a new file
 
     def claims(self, document: Json) -> bool:
-        """By the project's hash beside the session's id, and then by the shapes of that session's lines."""
-        if "sessionId" in document and "projectHash" in document:
+        """By the project's hash beside the session's id, or by a reply; and then by the shapes of the next lines."""
+        if ("sessionId" in document and "projectHash" in document) or document.get("type") == "gemini":
             return True
         is_line = "$set" in document or "$rewindTo" in document or ("id" in document and "type" in document)
         return is_line and self._session is not None
@@ -74,7 +74,8 @@ class GeminiCli(FileReader):
             self._add(document.get("messages") or [])
         elif "$set" in document:  # the history as the model now sees it, with summaries that no call wrote
             self._add(members_of(document["$set"]).get("messages") or [], only_counted=True)
-        elif "id" in document:
+        elif "type" in document:
+            self._session = self._session or str(place.path)
             self._add([document])
 
     def _add(self, documents: Any, *, only_counted: bool = False) -> None:

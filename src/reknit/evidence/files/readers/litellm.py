@@ -1,6 +1,5 @@
 """LiteLLM's request logs: the payload that its callbacks write, or the rows of its spend logs."""
 
-from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
@@ -47,10 +46,6 @@ class LiteLlmLog(RequestLog):
     columns = _Row.__struct_encode_fields__
     marking_columns = ("request_id", "spend")
     is_general = False
-
-    def __init__(self, note: Callable[[str], None]) -> None:
-        super().__init__(note)
-        self._seen: set[tuple[str, Moment]] = set()
 
     def claims(self, document: Json) -> bool:
         """By its names for a call's type or id, and for its cost."""

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal
 import msgspec
 from msgspec import Struct
 
-from reknit.evidence.attributes import label
+from reknit.evidence.attributes import count, label
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import Amount, Moment, first_of, made_up_id
 from reknit.evidence.files.messages import AskedCall
@@ -158,7 +158,7 @@ def _is_event(document: Json) -> bool:
 
 
 def _is_failure(exit_code: Any) -> bool:
-    return isinstance(exit_code, int) and exit_code > 0  # -1 is a command that is still running
+    return count(exit_code) > 0  # -1 is a command that is still running
 
 
 def _reply(conversation: _Conversation, id: Any) -> ModelCall:

@@ -54,6 +54,7 @@ class RequestLog(FileReader):
         self._first_row: dict[Hashable, int] = {}  # by a session or a tool call
         self._tools: dict[Hashable, ToolCall] = {}
         self._replied = Counter[Hashable]()
+        self._seen: set[Hashable] = set()  # logs and pages overlap
 
     def claims(self, document: Json) -> bool:
         """By a provider's response, or by a request with something in the place of one."""
@@ -70,9 +71,16 @@ class RequestLog(FileReader):
 
     def read(self, document: Json, place: Place) -> Records:
         """Nothing yet, since a tool's result is in a later row, and rows may come in any order."""
+        response = _response_of(document)
+        history = first_of(_request_of(document), *_HISTORY)
+        if is_unique(id := str(members_of(response).get("id") or "")):
+            key = (id, hash(json.dumps(history)))  # a mock gives every response the same id
+            if key in self._seen:
+                return ()
+            self._seen.add(key)
         usage, model, cost = find_usage(document)
         session = first_of(document, "session_id", "conversation_id", "trace_id")
-        error = document.get("error") or members_of(_response_of(document)).get("error")
+        error = document.get("error") or members_of(response).get("error")
         row = LoggedRequest(
             file_name=place.file_name,
             name=str(document.get("id") or f"line {place.line}"),
@@ -82,7 +90,7 @@ class RequestLog(FileReader):
             cost=cost,
             failure=CHAT.error_message(error) if error else None,
         )
-        self._add(row, first_of(_request_of(document), *_HISTORY), _response_of(document))
+        self._add(row, history, response)
         return ()
 
     def _add(self, row: LoggedRequest, history: Any, response: Any) -> None:
