@@ -10,6 +10,7 @@ import os
 import runpy
 import shutil
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ import trustme
 
 import reknit
 from reknit import integrations
+from reknit.config.model import Config
 from reknit.guard.state import declared
 from testkit import files
 from testkit.helpers import eventually
@@ -133,6 +135,22 @@ def first_guide(reader, world):
     assert "answer" in reader.command()
     (reader.folder / "reknit.yaml").write_text(reader.yaml())
     assert "Now in force" in reader.command()
+
+
+@scenario("docs/guides/when-paged.md")
+def paged(reader, world):
+    (folder := reader.folder / "paged").mkdir()
+    config = Config.model_validate({"failures": {"tool_errors": {"cures": ["break_circuit"]}}})
+    served = reader.stack.enter_context(in_process(folder, config))
+    world.setenv("REKNIT_URL", served.url)
+    served.send([span for _ in range(60) for span in guarded_run(start=time.time() - 1, tool_fails=True)])
+    [incident] = eventually(lambda: [one for one in served.get("incidents") if one["proposal"]])
+    reader.instead = {"ID": incident["id"], "RUN": served.get("runs")[0]["id"], "support": "shop"}
+    assert "tool_errors" in reader.command()
+    assert "break_circuit" in reader.command()
+    reader.finish()
+    actions = [action["action"] for action in reversed(served.get("cures")["actions"])]
+    assert actions == ["approve", "extend", "revert", "apply", "silence", "pause", "resume"]
 
 
 @scenario("docs/limits.md")
