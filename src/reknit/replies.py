@@ -4,12 +4,13 @@ Incidents, runs, approvals and explanations are replies too, and are defined whe
 Every command loads this module, so it imports nothing that is slow to load.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from reknit.common.time import Time
 from reknit.evidence.protocol import Signals, Visible
-from reknit.protocol.records import Scope
+from reknit.protocol.records import Log, Scope, Span
 from reknit.protocol.roles import Role
 from reknit.store.incidents import Action, Incident
 
@@ -177,3 +178,13 @@ class Answer:
     unverified: tuple[str, ...] = ()  # figures and ids in the text that no tool returned
     notices: tuple[str, ...] = ()  # every fallback
     tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HistoryPage:
+    """One line of the stream of past telemetry. The last has `end` or `error`."""
+
+    spans: Sequence[Span] = ()
+    logs: Sequence[Log] = ()
+    error: str | None = None
+    end: bool = False

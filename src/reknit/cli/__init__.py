@@ -9,6 +9,7 @@ import typer
 
 from reknit.cli.commands import approvals, cures, rollouts, signoz, tokens
 from reknit.cli.commands.ask import ask
+from reknit.cli.commands.backtest import backtest
 from reknit.cli.commands.backup import backup, restore
 from reknit.cli.commands.changes import changes
 from reknit.cli.commands.console import console
@@ -23,6 +24,7 @@ from reknit.cli.commands.runs import runs
 from reknit.cli.commands.scan import scan
 from reknit.cli.commands.serve import serve
 from reknit.cli.commands.status import status
+from reknit.cli.commands.suggest import suggest
 from reknit.cli.root import RootCommand
 
 app = typer.Typer(cls=RootCommand, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,6 +38,8 @@ for _command in (
     changes,
     runs,
     scan,
+    suggest,
+    backtest,
     explain,
     ask,
     mcp,

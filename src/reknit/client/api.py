@@ -1,5 +1,6 @@
 """The supervisor's API as methods, which give the same records that its routes declare."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar
 from urllib.parse import quote
 
@@ -10,10 +11,11 @@ from reknit.client.connection import ApiConnection, ApiError
 from reknit.evidence.protocol import RunDetail
 from reknit.explain.facts import DEFAULT_TOKENS, Explanation
 from reknit.protocol.approvals import Approval, State
-from reknit.protocol.records import RunSummary
+from reknit.protocol.records import Log, RunSummary, Span
 from reknit.replies import (
     Answer,
     CureOverview,
+    HistoryPage,
     IncidentReport,
     Reloaded,
     SignInLink,
@@ -30,6 +32,7 @@ __all__ = ["Api", "ApiError"]
 T = TypeVar("T")
 
 _ANSWER_TIMEOUT_SECONDS: Final = 900.0  # the supervisor keeps to its own deadline
+_HISTORY_TIMEOUT_SECONDS: Final = 300.0  # for each page
 
 
 class Api(ApiConnection):
@@ -76,6 +79,25 @@ class Api(ApiConnection):
     def run(self, id: str) -> RunDetail:
         """A run with its spans and logs, by its id or its trace's."""
         return self._record(RunDetail, self.get(_route("runs", id)))
+
+    def history(self, seconds: float, modes: Sequence[Mapping[str, object]] = ()) -> Iterator[Span | Log]:
+        """The telemetry of the last so many seconds, in no set order.
+
+        `modes` are failure modes of your own, as in reknit.yaml, whose records are wanted too.
+        """
+        wanted = {"seconds": seconds, "modes": modes}
+        for line in self.query_lines(_route("history"), wanted, timeout=_HISTORY_TIMEOUT_SECONDS):
+            try:
+                page = msgspec.json.decode(line, type=HistoryPage)
+            except msgspec.DecodeError as error:
+                raise self._unreadable(error) from None
+            if page.error:
+                raise ApiError(page.error)
+            if page.end:
+                return
+            yield from page.spans
+            yield from page.logs
+        raise ApiError(f"The telemetry from {self.url} was cut short. Try again.")
 
     def cures(self) -> CureOverview:
         """The cures in force, with proposals, silences and the latest actions."""
@@ -193,8 +215,11 @@ class Api(ApiConnection):
         try:
             return from_json(document, shape)
         except ValueError as error:
-            advice = "Is it a Reknit supervisor, of this version?"
-            raise ApiError(f"The reply from {self.url} cannot be read: {error}. {advice}") from None
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> ApiError:
+        advice = "Is it a Reknit supervisor, of this version?"
+        return ApiError(f"The reply from {self.url} cannot be read: {error}. {advice}")
 
 
 def _route(*parts: str) -> str:

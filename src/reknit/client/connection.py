@@ -2,7 +2,8 @@
 
 import getpass
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -51,11 +52,33 @@ class ApiConnection:
         """A POST that only reads, so a viewer may send it."""
         return self._send("POST", path, ("viewer", "operator"), content=msgspec.json.encode(body), timeout=timeout)
 
+    def query_lines(self, path: str, body: object, *, timeout: float) -> Iterator[bytes]:
+        """A POST that only reads, and whose reply is read a line at a time."""
+        roles: tuple[Role, ...] = ("viewer", "operator")
+        with self._response("POST", path, roles, content=msgspec.json.encode(body), timeout=timeout) as response:
+            if not response.is_success:
+                response.read()
+                self._read(response, roles[0])
+            # Not iter_lines, which also ends a line at characters that JSON's strings may hold.
+            unended = bytearray()
+            for chunk in response.iter_bytes():
+                *ends, rest = chunk.split(b"\n")
+                for end in ends:
+                    yield bytes(unended + end)
+                    unended.clear()
+                unended += rest
+
     def close(self) -> None:
         """Close the connection."""
         self._client.close()
 
     def _send(self, method: str, path: str, roles: tuple[Role, ...], **request: Any) -> Any:
+        with self._response(method, path, roles, **request) as response:
+            response.read()
+        return self._read(response, roles[0])
+
+    @contextmanager
+    def _response(self, method: str, path: str, roles: tuple[Role, ...], **request: Any) -> Iterator[httpx2.Response]:
         if not self.url.startswith(("http://", "https://")):
             raise ApiError(f"{self.url!r} is not an address; write it as http://HOST:{DEFAULT_PORT}.")
         token = self._token or self._find(roles)
@@ -65,7 +88,8 @@ class ApiConnection:
         with suppress(KeyError, OSError):  # a container's user may have no name
             headers[USER_HEADER] = quote(getpass.getuser(), errors="replace")
         try:
-            response = self._client.request(method, self.url + path, headers=headers, **request)
+            with self._client.stream(method, self.url + path, headers=headers, **request) as response:
+                yield response
         except (httpx2.LocalProtocolError, UnicodeError):  # their messages would show the token
             raise ApiError("The token holds a character that no header can carry.") from None
         except (httpx2.RequestError, httpx2.InvalidURL) as error:
@@ -75,7 +99,6 @@ class ApiConnection:
             if isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError) and self.url.startswith("http://"):
                 advice = "If it was started with --tls-cert, set REKNIT_URL to its https:// address."
             raise ApiError(f"No supervisor answers at {self.url} ({error}). {advice}") from None
-        return self._read(response, roles[0])
 
     def _find(self, roles: tuple[Role, ...]) -> str | None:
         # Any variable comes before any file, which may be left from another supervisor.

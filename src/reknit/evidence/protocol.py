@@ -1,6 +1,6 @@
 """What Reknit asks of a source of telemetry."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Final, Literal, Protocol
 
@@ -151,6 +151,9 @@ class Evidence(Source, Protocol):
 
         SigNoz widens the step to a multiple of 5 s, and counts steps from the epoch rather than from `start`.
         """
+
+    def history(self, since: float, measures: Sequence[Measure]) -> Iterator[Batch]:
+        """What `follow` would give from `since` up to now, with no sampling and in no set order."""
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
         """The latest runs, newest first."""

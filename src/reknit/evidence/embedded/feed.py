@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
@@ -118,6 +118,7 @@ class _Cursor:
 
 _AT_ONCE: Final = _Cursor(spans, tuple[int, float, Span], ~spans.c.settles)
 _SETTLED: Final = _Cursor(spans, tuple[int, float, Span], spans.c.settles)
+_EVERY_SPAN: Final = _Cursor(spans, tuple[int, float, Span])
 _LOGS: Final = _Cursor(logs, tuple[int, float, Log])
 _NEWEST: Final = select(
     select(func.max(spans.c.seq)).scalar_subquery(),
@@ -128,6 +129,24 @@ _NEWEST: Final = select(
     .scalar_subquery(),
     select(func.max(logs.c.seq)).scalar_subquery(),
 )
+
+
+def stored_since(reading: Reading, since: float, *, with_logs: bool) -> Iterator[Batch]:
+    """All that the store now holds from `since` on. No transaction stays open while a slow reader takes a page."""
+    with reading() as connection:
+        last_span, _, last_log = connection.execute(_NEWEST, {"settled": since}).one()
+    yield from (Batch(spans=page) for page in _pages(reading, _EVERY_SPAN, since, last_span or 0))
+    if with_logs:
+        yield from (Batch(logs=page) for page in _pages(reading, _LOGS, since, last_log or 0))
+
+
+def _pages(reading: Reading, cursor: _Cursor, since: float, newest: int) -> Iterator[list[Any]]:
+    with reading() as connection:
+        position = cursor.position_before(connection, since)
+    while position and position.after < newest:
+        with reading() as connection:
+            rows, position = cursor.read(connection, position, newest, None, since)
+        yield [record for _, _, record in rows]
 
 
 class StoreFeed:

@@ -12,13 +12,13 @@ from reknit.common.time import Clock
 from reknit.evidence.attributes import STAND_IN, label
 from reknit.evidence.dialects import translate
 from reknit.evidence.embedded import writer
-from reknit.evidence.embedded.feed import Backpressure, StoreFeed
+from reknit.evidence.embedded.feed import Backpressure, StoreFeed, stored_since
 from reknit.evidence.embedded.rows import read_log, read_span, read_totals
 from reknit.evidence.embedded.sampled import SPANS_A_SECOND, StoreSampling
 from reknit.evidence.embedded.series import read_series
 from reknit.evidence.embedded.spend import read_spend
 from reknit.evidence.otlp.decoding import ResourceMetrics
-from reknit.evidence.protocol import Dimension, EvidenceError, Feed, Point, RunDetail, Signals, Spend
+from reknit.evidence.protocol import Batch, Dimension, EvidenceError, Feed, Point, RunDetail, Signals, Spend
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import Test
 from reknit.protocol.records import Log, RunSummary, Scope, Span
@@ -63,6 +63,10 @@ class EmbeddedEvidence:
         with_logs = any(measure.signal == "logs" for measure in measures)
         sampling = StoreSampling(measures, self.budget)
         return StoreFeed(self._reading, self._clock, since, self.backpressure, sampling, with_logs=with_logs)
+
+    def history(self, since: float, measures: Sequence[Measure]) -> Iterator[Batch]:
+        """All that has arrived from `since` up to now, with logs only if a measure reads them."""
+        return stored_since(self._reading, since, with_logs=any(measure.signal == "logs" for measure in measures))
 
     def series(
         self, measure: Measure, scope: Scope, target: str, *, start: float, end: float, step: float, where: Test | None

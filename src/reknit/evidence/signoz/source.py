@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Final
@@ -13,6 +13,7 @@ from reknit.config.signoz import SigNoz
 from reknit.evidence.protocol import (
     HOUR,
     MINUTE,
+    Batch,
     Dimension,
     EvidenceError,
     Point,
@@ -27,6 +28,7 @@ from reknit.evidence.signoz.client import PAGE, TIMEOUT, Client
 from reknit.evidence.signoz.collector import Collector
 from reknit.evidence.signoz.feed import PollingFeed
 from reknit.evidence.signoz.filters import Filter, among, attribute, both, compiled, either, named, of_service, quote
+from reknit.evidence.signoz.history import read_history
 from reknit.evidence.signoz.queries import COUNT, GUARD_METRIC, IN_A_RUN, RUNS, counts, metric, order, query
 from reknit.evidence.signoz.sampled import SampledArrivals
 from reknit.evidence.signoz.spend import read_spend
@@ -89,6 +91,11 @@ class SigNozEvidence:
         feed = PollingFeed(arrivals, self.clock, every=self.settings.poll, lag=self.lag, quiet_limit=limit)
         self._feeds = [*self.feeds, feed]
         return feed
+
+    def history(self, since: float, measures: Sequence[Measure]) -> Iterator[Batch]:
+        """What these measures need, from `since` up to now, and from 30 days ago at the earliest."""
+        now = self.clock()
+        return read_history(self.client, measures, max(since, now - HISTORY), now, self.lag)
 
     def record(self, spans: Sequence[Span]) -> None:
         """Send the supervisor's own spans to the collector."""

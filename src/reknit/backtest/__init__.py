@@ -1,0 +1,1 @@
+"""Recorded telemetry, replayed through the real detectors and policy on a clock of its own."""

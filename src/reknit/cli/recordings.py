@@ -1,0 +1,99 @@
+"""The telemetry that `suggest` and `backtest` work on: from files, or else from the running supervisor."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from reknit.cli.common import connected, fail
+from reknit.cli.files import read_files
+
+if TYPE_CHECKING:
+    from reknit.backtest.recording import Progress, Recording
+    from reknit.config.model import Config
+
+_DEFAULT_SINCE: Final = "1d"
+_LONG: Final = 20_000  # records, which take about a second
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[FILE]...", help="Traces or logs, or folders.", show_default="the supervisor's evidence"),
+]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="DURATION", help="How much of the supervisor's evidence.", show_default=_DEFAULT_SINCE),
+]
+
+
+@contextmanager
+def recorded(
+    files: Sequence[Path] | None, format: str | None, since: str | None, url: str | None, config: "Config"
+) -> Iterator["Recording"]:
+    """The recording that the arguments name. Whatever keeps it from being whole ends the command."""
+    from reknit.backtest.recording import Recording, RecordingError
+
+    if files and (since or url):
+        raise typer.BadParameter("it is for the supervisor's evidence, so give no file.", param_hint="--since or --url")
+    if format and not files:
+        raise typer.BadParameter("it is for files, and none is given.", param_hint="--format")
+    seconds = _seconds(since or _DEFAULT_SINCE)
+    with ExitStack() as stack:
+        if files:
+            records = read_files(files, format)
+            nothing = f"There are no spans or transcripts in {', '.join(map(str, files))}."
+        else:
+            api = stack.enter_context(connected(url))
+            records = api.history(seconds, _own_modes(config))
+            nothing = f"{api.url} has no telemetry of the last {since or _DEFAULT_SINCE}. Give files, or try --since."
+        try:
+            with progress_bar("Sorting") as progress:
+                recording = Recording(records, config.all_measures(), has_totals=not files, progress=progress)
+            with closing(recording):
+                if not (recording.spans or recording.logs or recording.untimed_runs):
+                    fail(nothing)
+                yield recording
+        except RecordingError as error:
+            fail(error)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator["Progress"]:
+    """A function to tell of progress, which shows a bar on a terminal if the work is long."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeRemainingColumn
+
+    bar = Progress(title, BarColumn(), TimeRemainingColumn(), console=Console(stderr=True), transient=True)
+    task = bar.add_task("")
+    on_terminal = sys.stderr.isatty()
+
+    def advance(done: int, total: int) -> None:
+        if on_terminal and total >= _LONG:
+            bar.update(task, completed=done, total=total)
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _seconds(duration: str) -> float:
+    from reknit.config.units import seconds
+
+    try:
+        return seconds(duration)
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--since") from None
+
+
+def _own_modes(config: "Config") -> list[dict[str, object]]:
+    """What the user's own modes look at, so that SigNoz is asked for it. Their cures, which may hold secrets, stay."""
+    from reknit.protocol.records import Scope
+
+    scopes = [None, *(Scope(name, service.environment or "") for name, service in config.services.items())]
+    failures = (failure for scope in scopes for failure in config.rules(scope).failures.values() if failure.bad)
+    return [one.model_dump(include={"signal", "events", "bad", "target"}, exclude_none=True) for one in failures]

@@ -1,0 +1,1 @@
+"""A first reknit.yaml, worked out from recorded telemetry."""
