@@ -7,12 +7,11 @@ from typing import Any
 from reknit.evidence.dialects import translate
 from reknit.evidence.protocol import RunDetail
 from reknit.evidence.totals import assemble
-from reknit.explain.contrast import contrast
+from reknit.explain.contrast import ComparedRun, contrast
 from reknit.protocol import names
 from testkit.files import tool_call
 from testkit.telemetry import START, genai_call, span
 
-Run = dict[str, Any]
 Draw = Callable[[random.Random, bool], Any]
 
 # Each cause's attribute, and its value in a run that is, or is not, exposed to the fault.
@@ -25,10 +24,10 @@ CAUSES: dict[str, Draw] = {
 DECOYS = 40
 
 
-def incident(rng: random.Random, cause: str | None, runs: int, sick: float) -> tuple[list[Run], list[Run]]:
+def incident(rng: random.Random, cause: str | None, runs: int, sick: float) -> list[ComparedRun]:
     """A third of the runs are exposed, and fail with the chance `sick`; the rest fail one time in twenty."""
     sizes = [rng.choice([2, 3, 5, 12, 50]) for _ in range(DECOYS // 2)]
-    sides: tuple[list[Run], list[Run]] = ([], [])
+    drawn = []
     for serial in range(runs):
         exposed = rng.random() < 1 / 3
         failed = rng.random() < (sick if exposed else 0.05)
@@ -42,8 +41,8 @@ def incident(rng: random.Random, cause: str | None, runs: int, sick: float) -> t
             run |= {names.ERROR_TYPE: "TimeoutError", names.RUN_LOOPED: True}
         if failed or serial % 20 == 0:  # set by the error handling, from which a few runs recover
             run["handed_to"] = "a person"
-        sides[not failed].append(run)
-    return sides
+        drawn.append(ComparedRun(run, failed))
+    return drawn
 
 
 def accuracy(trials: int, runs: int, sick: float) -> tuple[float, float]:
@@ -53,9 +52,9 @@ def accuracy(trials: int, runs: int, sick: float) -> tuple[float, float]:
     silent = 0
     for _ in range(trials):
         cause = rng.choice(list(CAUSES))
-        found = contrast(*incident(rng, cause, runs, sick)).separators
+        found = contrast(incident(rng, cause, runs, sick)).separators
         first += bool(found) and found[0].attribute == cause
-        silent += not contrast(*incident(rng, None, runs, sick)).separators
+        silent += not contrast(incident(rng, None, runs, sick)).separators
     return first / trials, silent / trials
 
 

@@ -77,15 +77,16 @@ def _nanos(seconds):
     return round(seconds * 1e6) * 1000
 
 
-def _resource(service, environment=names.DEFAULT_ENVIRONMENT):
-    return {"attributes": pairs({names.SERVICE: service, names.ENVIRONMENT: environment})}
+def _resource(service, environment=names.DEFAULT_ENVIRONMENT, version=None):
+    release = {names.VERSION: version} if version else {}
+    return {"attributes": pairs({names.SERVICE: service, names.ENVIRONMENT: environment, **release})}
 
 
 def traces_request(spans):
     request = ExportTraceServiceRequest()
     for one in spans:
         start = _nanos(one.start)
-        request.resource_spans.add(resource=_resource(*one.scope)).scope_spans.add().spans.add(
+        request.resource_spans.add(resource=_resource(*one.scope, one.version)).scope_spans.add().spans.add(
             trace_id=bytes.fromhex(one.trace_id),
             span_id=bytes.fromhex(one.span_id),
             parent_span_id=bytes.fromhex(one.parent_id or ""),

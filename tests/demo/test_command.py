@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -57,6 +58,20 @@ def started(folder, *arguments):
             process.kill()
 
 
+CAUSES = {
+    "tool_errors": r"search raises \w+ \(HTTP 503\) at crew.py:\d+\..* the service behind search",
+    "context_overload": r"Prompts grew from .* search returns 1\d items a call",
+    "cost_spike": r"the rise is calls of gpt-4-turbo.* It began .* started calling gpt-4-turbo, and",
+    "model_errors": r"gpt-4.1-mini answers HTTP 503.* look to the provider",
+    "runaway_loop": r"keep calling search.* It began .* the prompt searcher changed from v1 to v2, and",
+    "slow_calls": r"gpt-4.1-nano (takes|have not ended).* look to the provider",
+    "quality_drop": r"(It began .* the prompt summarizer changed from v1 to v2, and|prompt.summarizer = v2 are)",
+    "run_failures": r"(It began .* the prompt orchestrator changed from v1 to v2, and|prompt.orchestrator = v2 are)",
+    "plan_drift": r"call file_answer with arguments that their plan does not allow",
+    "telemetry_silence": r"processes are up, but hang",
+}
+
+
 def first_verdict(incident):
     return next(stage["summary"].partition(":")[0] for stage in incident["stages"] if stage["name"] == "verify")
 
@@ -74,8 +89,8 @@ def test_every_fault_is_taken_to_its_verdict(tmp_path):
         (name, FAULTS[name].cure, "healed") for name in order
     ], demo.said()
     assert [cure["cure"] for found in incidents for cure in found["treatments"] if cure["ended_at"]] == [], demo.said()
-    told = {one["failure"]: " ".join(stage["summary"] for stage in one["stages"]) for one in incidents}
-    assert "gen_ai.request.model = gpt-4-turbo in" in told["cost_spike"]
+    told = {one["failure"]: f"{one['diagnosis']['what']} {one['diagnosis']['why']}" for one in incidents}
+    assert {name: text for name, text in told.items() if not re.search(CAUSES[name], text)} == {}
     assert "simulated" in demo.said()
     assert "\x1b" not in demo.said()
     assert demo.left_nothing()

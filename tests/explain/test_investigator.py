@@ -56,7 +56,7 @@ def test_an_incident_is_explained_by_what_its_bad_runs_share(tmp_path):
     assert "tool search failed 1 time" in text and "break_circuit (in force)" in text
 
 
-@pytest.mark.parametrize(("model_first", "told"), [(True, "model = new in"), (False, "No attribute separates")])
+@pytest.mark.parametrize(("model_first", "told"), [(True, "gen_ai.request.model = new"), (False, None)])
 def test_a_model_is_a_cause_only_if_it_was_called_before_the_failure(tmp_path, model_first, told):
     spans = runs(40, "v1", False)
     for _ in range(30):
@@ -66,7 +66,7 @@ def test_a_model_is_a_cause_only_if_it_was_called_before_the_failure(tmp_path, m
     with in_process(tmp_path) as served:
         served.send(spans)
         (incident,) = eventually(lambda: served.get("incidents"))
-    assert told in next(stage["summary"] for stage in incident["stages"] if stage["name"] == "diagnose")
+    assert incident["diagnosis"]["cause"] == told
 
 
 def test_the_cure_does_not_wait_for_a_slow_model_whose_finding_comes_later(tmp_path):

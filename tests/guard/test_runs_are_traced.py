@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 import random
 import threading
@@ -192,6 +193,27 @@ def test_no_content_leaves_by_default(guarded, provider, ask):
     assert not any(b"s3cret" in body for body in guarded.bodies)
     assert model.raw.status.message == "BadRequestError: HTTP 400"
     assert tool.raw.status.message.startswith("LookupError at test_runs_are_traced.py:")
+
+
+@pytest.mark.parametrize("capture_content", [False, True])
+def test_a_failure_gives_its_status_and_the_applications_own_line(supervisor, provider, ask, capture_content):
+    reknit.init(service="support", capture_content=capture_content)
+    provider.respond = lambda request: reply({"error": {"message": "no"}}, 403)
+
+    @reknit.tool
+    def parse():
+        return json.loads("{")
+
+    with reknit.run("answer"):
+        with pytest.raises(openai.PermissionDeniedError):
+            ask("hello")
+        with pytest.raises(json.JSONDecodeError):
+            parse()
+        reknit.tool(name="search")(lambda: {"error": ConnectionError("s3cret")})()
+    model, parsed, searched, _ = supervisor.flushed()
+    assert model.attributes[names.HTTP_STATUS] == 403
+    assert parsed.attributes[names.ERROR_PLACE].startswith("test_runs_are_traced.py:")
+    assert searched.attributes[names.RETURNED_ERROR] == "ConnectionError"
 
 
 def test_content_and_application_logs_leave_when_asked_for(supervisor, provider, ask):

@@ -1,12 +1,12 @@
 """The bets are fair: under their null, no step is expected to gain. Everything else rests on that."""
 
-from math import exp
+from math import comb, exp
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.measures.stats import Bet, DifferenceBet, Mean, fault_step, recovery_step, wilson
+from reknit.measures.stats import Bet, DifferenceBet, Mean, fault_step, log_fisher, recovery_step, wilson
 from reknit.protocol.leases import held_out
 
 shares = st.floats(0, 1)
@@ -61,3 +61,8 @@ def test_sides_follow_the_split_and_a_smaller_holdout_is_a_subset():
     other = {unit for unit in range(20_000) if held_out("b", str(unit), 0.2)}
     assert small < large
     assert (len(large), len(small), len(large & other)) == pytest.approx((4000, 1000, 800), rel=0.1)
+
+
+def test_fishers_chance_is_the_hypergeometric_tail():
+    exact = sum(comb(12, k) * comb(30, 14 - k) for k in range(9, 13)) / comb(42, 14)
+    assert exp(log_fisher(9, 5, 12, 30)) == pytest.approx(exact)

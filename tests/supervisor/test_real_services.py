@@ -198,7 +198,7 @@ def test_the_diagnosis_names_what_separates_the_bad_runs():
         stamps = {"region": region, "tier": world.random.choice(["free", "paid"])}
         return Ending(failed=world.fault and region == "south", attributes=stamps)
 
-    assert opened(sick(behave, {})).stages[1].summary.startswith("region = south in ")
+    assert "Only runs with region = south are affected" in opened(sick(behave, {})).diagnosis.why
 
 
 def test_runs_stopped_by_their_plan_are_no_symptom_of_an_unrelated_incident():
@@ -246,4 +246,4 @@ def test_an_earlier_cure_is_not_named_as_the_next_faults_cause():
     world.run(12)
     world.failing = True
     assert world.run(60, until=lambda: len(world.incidents) == 2)
-    assert world.incidents[1].stages[1].summary.startswith("No attribute separates")
+    assert world.incidents[1].diagnosis.cause is None

@@ -1,42 +1,62 @@
 """The attribute that separates bad runs from good ones. No I/O.
 
-Each candidate split gets Fisher's exact test. Splits are chosen without looking at which runs are bad, and the chance
-is multiplied by how many were tried, so adding attributes cannot make a coincidence look like a cause.
+Any change that came before a fault separates the later runs from the earlier ones. So each candidate is weighed against
+the account that needs no cause: that the fault began at some moment, and has struck all runs alike since. The weight is
+a Bayes factor, times odds that were fixed without looking at which runs are bad.
 
 Failing changes which attributes a run has: it lacks what it would have set later, and has what its error handling set.
 So a cause must separate the runs that have the attribute, by its value.
 """
 
-import re
-from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import pairwise
-from math import exp, isfinite, lgamma, log
-from typing import Any, Final, Literal
+from heapq import nlargest
+from math import exp, lgamma, log
+from typing import Any, Final, Literal, NamedTuple
 
-from reknit.protocol import names
-from reknit.protocol.records import Attributes, Span
-
-SIGNIFICANT: Final = 0.04  # the most often that anything is named when nothing is there
-_FEWEST: Final = 3  # runs on a side
-_GAP: Final = 0.2  # between the two sides' shares; with many runs, less is real but explains little
-_CUTS: Final = 6  # quantiles at which a number is tried
-_LONGEST: Final = 120  # a longer value is content, not a setting
-_NAMED: Final = 3
-
-_SETTINGS: Final = (names.PROMPT_PREFIX, names.KNOB_PREFIX, names.RUN_NAME, names.REQUEST_MODEL)
-_NOT_A_CAUSE: Final = re.compile(
-    # What says that, or how, the run went wrong
-    r"(^|_)(errors?|errored|exception|failed|failures?|success|succeeded|outcome|status|finish_reasons?|score)(_|$)"
-    r"|(^|_)(usage|cost|duration|latency|elapsed|output|result|retries)(_|$)"
-    r"|(^|_)(token_count|(input|prompt|completion|total)_tokens)(_|$)"
-    # What tells one run or moment from the next
-    r"|(^|_)(trace|span|run|request|response|call|message|session|conversation|thread|correlation)_(uu)?id$"
-    r"|(^|_)(uuid|timestamp|time|at)$"
+from reknit.explain.splits import (
+    FEWEST,
+    Column,
+    Split,
+    before_first,
+    by_value,
+    cuts,
+    may_be_cause,
+    rivals,
+    runs_in,
+    splits_of,
 )
+from reknit.protocol import names
+from reknit.protocol.records import Attributes
+
+_NAMED_AT: Final = 5.0  # the odds at which a cause is named
+_POSSIBLE_AT: Final = 0.5
+_CLEAR_DIFFERENCE: Final = 40.0  # times likelier than that all runs have always fared alike
+_GAP: Final = 0.2  # between two sides' shares; with many runs, less is real but explains little
+_MOST_NAMED: Final = 4
+_LONG_BEFORE: Final = 8  # good runs with a condition, for the fault to have begun only after them
+_MOST_WEIGHED: Final = 16
+_MOST_ATTRIBUTES: Final = 200
+_ALIKE: Final = 0.85  # of their runs in common, for two conditions to be one cause
+_ALONGSIDE: Final = 0.1  # of the best one's odds, for such a condition to be named with it
+_RIVAL: Final = 0.2  # and for any other to be listed
+# Beta distributions of the share of bad runs, where the fault strikes and where it does not
+_SICK: Final = (1.5, 1.0)
+_WELL: Final = (0.6, 5.0)
+# The chance that the fault was there from the first run that could show it
+_FROM_THE_START: Final = 0.3
+_FROM_THE_CHANGE: Final = 0.9
+
+NewValues = Mapping[tuple[str, str], float]  # attributes and values that changes brought, with the odds of each
+
+
+class ComparedRun(NamedTuple):
+    """What is compared of a run."""
+
+    traits: Attributes
+    is_bad: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,9 +66,12 @@ class Separator:
     attribute: str
     relation: Literal["=", ">", "<="]
     value: str | float
-    bad: int  # the bad runs of which it holds
+    bad: int  # the bad runs of which it holds, since the fault began
     good: int
-    chance: float  # of so sharp a split by luck, allowing for everything that was tried
+    bad_without: int | None = None  # those of which it does not; None in the first release's records
+    good_without: int | None = None
+    chance: float  # that it is not the cause, allowing for everything that was tried
+    is_alike: bool = False  # it holds of much the same runs as the first separator, so the two cannot be told apart
 
     @property
     def condition(self) -> str:
@@ -63,156 +86,193 @@ class Contrast:
 
     bad: int
     good: int
-    separators: tuple[Separator, ...] = ()  # the sharpest first
+    separators: tuple[Separator, ...] = ()  # the likeliest first
+    possible: Separator | None = None  # with no separator: one that these runs neither show nor rule out
     marks: tuple[str, ...] = ()  # attributes that the bad runs have and the good ones lack, whatever their values
 
-    @property
-    def sentence(self) -> str:
-        """The finding in words."""
-        if min(self.bad, self.good) < _FEWEST:
-            return f"There are too few runs to contrast: {self.bad} bad and {self.good} good."
-        if self.marks and not self.separators:
-            marks = " and ".join(self.marks)
-            return f"No cause was found. The bad runs tend to have {marks}, but failing may be what sets that."
-        if not self.separators:
-            return f"No attribute separates the {self.bad} bad runs from the {self.good} good ones."
-        best, *others = self.separators
-        told = f"{best.condition} in {best.bad} of {self.bad} bad runs, and {best.good} of {self.good} good ones."
-        equivalent = [other.condition for other in others if (other.bad, other.good) == (best.bad, best.good)]
-        return f"{told} The counts are the same for {' and '.join(equivalent)}." if equivalent else told
+    def counts(self, one: Separator) -> str:
+        """A separator with its counts, in words."""
+        bad = self.bad if one.bad_without is None else one.bad + one.bad_without
+        good = self.good if one.good_without is None else one.good + one.good_without
+        return f"{one.condition} in {one.bad} of {bad} bad runs, and {one.good} of {good} good ones"
 
 
-def traits(closing: Span, models: Iterable[str] = ()) -> Attributes:
-    """What is compared of a run: the attributes of its own span, its release, and the models that it called."""
-    return {**closing.attributes, names.VERSION: closing.version, names.REQUEST_MODEL: frozenset(models)}
-
-
-def contrast(bad: Sequence[Attributes], good: Sequence[Attributes], *, ignore: Collection[str] = ()) -> Contrast:
+def contrast(runs: Sequence[ComparedRun], *, new: NewValues | None = None, ignore: Collection[str] = ()) -> Contrast:
     """Find the attributes that separate the bad runs from the good.
 
-    Give each side oldest first. `ignore` names the attributes by which a run was judged bad.
+    Give the runs in the order that they began. `ignore` names the attributes by which a run was judged bad.
     """
-    bad, good = _one_a_session(bad, good)
-    found = Contrast(bad=len(bad), good=len(good))
-    if min(len(bad), len(good)) < _FEWEST:
+    outcomes = _Outcomes(runs)
+    found = Contrast(bad=outcomes.bad.bit_count(), good=len(runs) - outcomes.bad.bit_count())
+    if min(found.bad, found.good) < FEWEST:
         return found
-    columns: defaultdict[str, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
-    for side, runs in enumerate((bad, good)):
-        for run in runs:
-            for key, value in run.items():
-                if value is not None and key not in ignore and _may_be_cause(key):
-                    columns[key][side].append(value)
-    tried = [best for key, column in columns.items() if (best := _best_split(key, *column))]
-    named = []
-    for log_chance, split in sorted(tried, key=lambda one: (one[0], not one[1].attribute.startswith(_SETTINGS))):
-        chance = exp(log_chance) * len(tried)
-        if chance <= SIGNIFICANT and _far_apart(split.bad, split.good, found):
-            named.append(replace(split, chance=chance))
-    marks = sorted(_marks(columns, found))
-    return replace(found, separators=tuple(named[:_NAMED]), marks=tuple(key for _, key in marks[:_NAMED]))
+    new = new or {}
+    columns = _columns(runs, set(ignore), {attribute for attribute, _ in new})
+    independent = _one_a_session(runs)
+    ordinary = {
+        key: {place: value for place, value in column.items() if place in independent}
+        for key, column in columns.items()
+        if may_be_cause(key)
+    }
+    splits = [split for split in splits_of(ordinary) if (split.attribute, split.value) not in new]
+    splits = [*_changes(columns, new), *nlargest(_MOST_WEIGHED, splits, key=outcomes.promise)]
+    weighed = sorted(_weigh(splits, outcomes), key=lambda one: -one.odds)
+    found = replace(found, marks=tuple(_marks(ordinary, outcomes, runs_in(dict.fromkeys(independent)))))
+    return _conclude(found, weighed, outcomes, ordinary) if weighed else found
 
 
-def _marks(columns: Mapping[str, tuple[list[Any], list[Any]]], sizes: Contrast) -> Iterator[tuple[float, str]]:
-    """The attributes that bad runs have and good ones lack, each after the logarithm of its chance."""
-    for key, (bad, good) in columns.items():
-        if _far_apart(len(bad), len(good), sizes):
-            log_chance = _log_fisher(len(bad), len(good), sizes.bad, sizes.good)
-            if exp(log_chance) * len(columns) <= SIGNIFICANT:
-                yield log_chance, key
+class _Outcomes:
+    """Which runs are bad, and how likely that is if the fault strikes only some."""
+
+    def __init__(self, runs: Sequence[ComparedRun]) -> None:
+        self.bad = sum(run.is_bad << place for place, run in enumerate(runs))
+        everything = (1 << len(runs)) - 1
+        self._onsets = [everything >> place << place for place in range(len(runs))]  # the runs from each on
+        self.since_onset = self.likeliest_onset(everything, everything)
+        self._without_cause: dict[int, float] = {}
+
+    def fit(self, struck: int, among: int) -> float:
+        """The logarithm of the outcomes' likelihood, if the fault strikes these runs."""
+        spared = among & ~struck
+        sick = _log_likelihood((struck & self.bad).bit_count(), struck.bit_count(), _SICK)
+        return sick + _log_likelihood((spared & self.bad).bit_count(), spared.bit_count(), _WELL)
+
+    def likeliest_onset(self, struck: int, among: int) -> int:
+        return max(self._onsets, key=lambda since: self.fit(struck & since, among), default=0)
+
+    def promise(self, split: Split) -> float:
+        """A quick estimate of the logarithm of a split's odds."""
+        onsets = (-1, self.since_onset)
+        best = max(self.fit(split.holds & since, split.among) for since in onsets)
+        return log(split.odds) + best - max(self.fit(split.among & since, split.among) for since in onsets)
+
+    def odds(self, split: Split) -> float:
+        if split.among not in self._without_cause:
+            self._without_cause[split.among] = self._at_any_onset(split.among, split.among, _FROM_THE_START)
+        fit = self._at_any_onset(split.holds, split.among, _FROM_THE_CHANGE if split.is_new else _FROM_THE_START)
+        # However likely a change is to do harm, the runs must show that there is any difference to explain.
+        if fit - self.fit(split.among, split.among) < log(_CLEAR_DIFFERENCE):
+            return 0.0
+        return split.odds * exp(min(fit - self._without_cause[split.among], 500.0))
+
+    def _at_any_onset(self, struck: int, among: int, from_the_start: float) -> float:
+        fits = [self.fit(struck & since, among) for since in self._onsets]
+        best = max(fits)
+        later = sum(exp(fit - best) for fit in fits) / len(fits)
+        return best + log(from_the_start * exp(fits[0] - best) + (1 - from_the_start) * later)
 
 
-def _far_apart(bad: int, good: int, sizes: Contrast) -> bool:
-    return bad / sizes.bad - good / sizes.good >= _GAP
+@lru_cache(maxsize=16384)
+def _log_likelihood(bad: int, runs: int, prior: tuple[float, float]) -> float:
+    return _log_beta(prior[0] + bad, prior[1] + runs - bad) - _log_beta(*prior)
 
 
-def _one_a_session(*sides: Sequence[Attributes]) -> list[list[Attributes]]:
+def _log_beta(a: float, b: float) -> float:
+    return lgamma(a) + lgamma(b) - lgamma(a + b)
+
+
+def _columns(runs: Sequence[ComparedRun], ignore: set[str], changed: set[str]) -> dict[str, dict[int, Any]]:
+    columns = defaultdict[str, dict[int, Any]](dict)
+    for place, run in enumerate(runs):
+        for key, value in run.traits.items():
+            if value is not None and key not in ignore and (key in changed or may_be_cause(key)):
+                columns[key][place] = value
+    return dict(nlargest(_MOST_ATTRIBUTES, columns.items(), key=lambda item: (item[0] in changed, len(item[1]))))
+
+
+def _one_a_session(runs: Sequence[ComparedRun]) -> set[int]:
     """A session's runs share their attributes and their luck, so they are one observation; unless they are all."""
-    kept = [list({str(run.get(names.SESSION) or n): run for n, run in enumerate(side)}.values()) for side in sides]
-    return kept if max(map(len, kept)) > 2 else [list(side) for side in sides]
+    sessions = {(str(run.traits.get(names.SESSION) or place), run.is_bad): place for place, run in enumerate(runs)}
+    return set(sessions.values()) if len({session for session, _ in sessions}) > 2 else set(range(len(runs)))
 
 
-@lru_cache(maxsize=4096)
-def _may_be_cause(key: str) -> bool:
-    if key.startswith("reknit."):  # the rest are totals, verdicts and cures: what a fault does, not where it is from
-        return key.startswith(_SETTINGS)
-    return not _NOT_A_CAUSE.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower())
+def _changes(columns: Mapping[str, Column], new: NewValues) -> Iterator[Split]:
+    for (attribute, value), odds in new.items():
+        column = columns.get(attribute, {})
+        values = by_value(column)
+        if holds := values.get(value):
+            others = rivals(values, holds) | (runs_in(column) & before_first(holds))
+            if others.bit_count() >= FEWEST:
+                yield Split(attribute, "=", value, holds, holds | others, odds, is_new=True)
 
 
-def _best_split(key: str, bad: list[Any], good: list[Any]) -> tuple[float, Separator] | None:
-    """With the logarithm of its chance, allowing for the other splits of this attribute."""
-    if min(len(bad), len(good)) < _FEWEST:
-        return None
-    values = [*bad, *good]
-    numeric = all(type(value) in (int, float) and isfinite(value) for value in values) and len(set(values)) > 2
-    if numeric and not re.search(r"(^|[._])(id|version|release)$", key):
-        if _counts_up(bad) and _counts_up(good):
-            return None  # a clock or a serial number, which separates any later runs from any earlier ones
-        bad = sorted(bad)
-        good = sorted(good)
-        values = sorted(values)
-        # A perfect separator would cut where the sides' sizes do.
-        ranks = [len(values) * step // (_CUTS + 1) for step in range(1, _CUTS + 1)] + [len(bad) - 1, len(good) - 1]
-        splits = list(_cuts(key, bad, good, {values[rank] for rank in ranks} - {values[-1]}))
-    else:
-        numeric = False
-        splits = list(_categories(key, bad, good))
-    if not splits:
-        return None
-
-    def log_p_value(split: Separator) -> float:
-        return _log_fisher(split.bad, split.good, len(bad), len(good))
-
-    best = min(splits, key=log_p_value)
-    log_chance = log_p_value(best) + log(len(splits))
-    if numeric and log_chance < log(SIGNIFICANT):  # the chance stands; the cut that is shown is the clearest
-        best = min(
-            (split for split in _cuts(key, bad, good, set(values)) if split.relation == best.relation), key=log_p_value
-        )
-    return log_chance, best
+def _weigh(splits: Sequence[Split], outcomes: _Outcomes) -> Iterator[Split]:
+    """The splits with their odds in the light of the outcomes. A number's cuts count as one, under the best."""
+    by_cause = defaultdict[object, list[Split]](list)
+    for split in splits:
+        if _is_far_apart(_separator(split, outcomes)):
+            cause = (split.attribute, split.value if split.relation == "=" else split.relation)
+            by_cause[cause].append(split._replace(odds=outcomes.odds(split)))
+    for alike in by_cause.values():
+        yield max(alike, key=lambda one: one.odds)._replace(odds=sum(one.odds for one in alike))
 
 
-def _counts_up(values: list[float]) -> bool:
-    """Concurrent runs end a little out of order, so only every few are compared."""
-    spaced = values[:: max(1, len(values) // 8)]
-    return len(spaced) >= _FEWEST and all(one < other for one, other in pairwise(spaced))
+def _conclude(
+    found: Contrast, weighed: Sequence[Split], outcomes: _Outcomes, columns: Mapping[str, Column]
+) -> Contrast:
+    best = weighed[0]
+    total = 1 + sum(one.odds for one in weighed)
+    alike = [one for one in weighed if one.odds >= _ALONGSIDE * best.odds and _overlap(one, best) >= _ALIKE]
+    others = [one for one in weighed if one not in alike and one.odds >= max(_NAMED_AT, _RIVAL * best.odds)]
+    if best.odds < _NAMED_AT:
+        possible = _separator(best, outcomes, 1 - best.odds / total) if best.odds >= _POSSIBLE_AT else None
+        return replace(found, possible=possible)
+    chance = 1 - sum(one.odds for one in alike) / total
+    separators = [
+        *(replace(_separator(_clearest(one, outcomes, columns), outcomes, chance), is_alike=True) for one in alike),
+        *(_separator(_clearest(one, outcomes, columns), outcomes, 1 - one.odds / total) for one in others),
+    ]
+    return replace(found, separators=tuple(separators[:_MOST_NAMED]))
 
 
-def _cuts(key: str, bad: list[float], good: list[float], cuts: set[float]) -> Iterator[Separator]:
-    for cut in sorted(cuts):
-        bad_under = bisect_right(bad, cut)
-        good_under = bisect_right(good, cut)
-        yield Separator(attribute=key, relation="<=", value=cut, bad=bad_under, good=good_under, chance=1)
-        bad_over = len(bad) - bad_under
-        good_over = len(good) - good_under
-        yield Separator(attribute=key, relation=">", value=cut, bad=bad_over, good=good_over, chance=1)
+def _clearest(split: Split, outcomes: _Outcomes, columns: Mapping[str, Column]) -> Split:
+    """A number's odds stand, but the cut that is shown is the best of all."""
+    if split.relation == "=":
+        return split
+    since = outcomes.likeliest_onset(split.holds, split.among)
+    alike = (one for one in cuts(split.attribute, columns[split.attribute]) if one.relation == split.relation)
+    return max(alike, key=lambda one: outcomes.fit(one.holds & since, one.among))
 
 
-def _categories(key: str, bad: list[Any], good: list[Any]) -> Iterator[Separator]:
-    among_bad, among_good = (
-        Counter(one for value in side for one in (value if isinstance(value, frozenset) else (str(value),)))
-        for side in (bad, good)
+def _overlap(one: Split, other: Split) -> float:
+    both = one.among & other.among
+    return (one.holds & other.holds).bit_count() / max(1, ((one.holds | other.holds) & both).bit_count())
+
+
+def _separator(split: Split, outcomes: _Outcomes, chance: float = 1.0) -> Separator:
+    """Runs from before the fault say nothing of an attribute that they had too."""
+    since = -1 if split.is_new else outcomes.likeliest_onset(split.holds, split.among)
+    if (split.holds & ~since).bit_count() < _LONG_BEFORE:
+        since = -1
+    holds = split.holds & since
+    without = split.among & ~split.holds & since
+    return Separator(
+        attribute=split.attribute,
+        relation=split.relation,
+        value=split.value,
+        bad=(holds & outcomes.bad).bit_count(),
+        good=(holds & ~outcomes.bad).bit_count(),
+        bad_without=(without & outcomes.bad).bit_count(),
+        good_without=(without & ~outcomes.bad).bit_count(),
+        chance=chance,
     )
-    fewest = max(_FEWEST, _GAP * len(bad))  # which leaves out ids, whatever they are called
-    for value, runs in sorted((among_bad + among_good).items()):
-        if fewest <= runs < len(bad) + len(good) and len(value) <= _LONGEST:
-            yield Separator(
-                attribute=key, relation="=", value=value, bad=among_bad[value], good=among_good[value], chance=1
-            )
 
 
-def _log_fisher(bad: int, good: int, all_bad: int, all_good: int) -> float:
-    """The chance that at least so many of the runs with a trait are bad, if the trait does not matter."""
-    if bad * all_good <= good * all_bad:
-        return 0.0
-    first = _log_choose(all_bad, bad) + _log_choose(all_good, good) - _log_choose(all_bad + all_good, bad + good)
-    term = total = 1.0
-    while bad < all_bad and good and term > 1e-6:
-        term *= (all_bad - bad) * good / ((bad + 1) * (all_good - good + 1))
-        total += term
-        bad += 1
-        good -= 1
-    return first + log(total)
+def _is_far_apart(one: Separator) -> bool:
+    bad_without = one.bad_without or 0
+    without = bad_without + (one.good_without or 0)
+    if one.bad < FEWEST or not without:
+        return False
+    share = one.bad / (one.bad + one.good)
+    return share >= min(bad_without / without + _GAP, 4 * (bad_without + 1) / without)
 
 
-def _log_choose(n: int, k: int) -> float:
-    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
+def _marks(columns: Mapping[str, Column], outcomes: _Outcomes, among: int) -> list[str]:
+    """The attributes whose presence alone would be named."""
+    present = [
+        Split(key, "=", "", holds, among, 0.2 / len(columns))
+        for key, column in columns.items()
+        if (holds := runs_in(column)) != among
+    ]
+    weighed = _weigh(nlargest(_MOST_NAMED, present, key=outcomes.promise), outcomes)
+    return sorted(one.attribute for one in weighed if one.odds >= _NAMED_AT)

@@ -7,13 +7,13 @@ from typing import Final, Protocol
 
 import msgspec
 
-from reknit.common.figures import percent
 from reknit.common.time import rfc3339
 from reknit.evidence.attributes import label
 from reknit.evidence.protocol import Evidence, EvidenceError, RunDetail
 from reknit.explain.contrast import Contrast
 from reknit.explain.facts import Explanation, Fact
 from reknit.explain.run import explain_run
+from reknit.presentation.change_wording import describe_change
 from reknit.store.incidents import Incident
 
 INVESTIGATOR: Final = "investigator"  # the author of a stage that a model wrote
@@ -59,18 +59,20 @@ def explain_incident(incident: Incident, examples: list[RunDetail]) -> Explanati
 
 def _causes(incident: Incident) -> Iterator[Fact]:
     diagnoses = [stage for stage in incident.stages if stage.name == "diagnose"]
-    # As it was when the alarm went off: afterwards, cures change which runs are bad.
-    if stored := next((stage.evidence["contrast"] for stage in diagnoses if "contrast" in stage.evidence), None):
-        found = msgspec.convert(stored, Contrast)
-        lead = "What sets the bad runs apart: " if found.separators else ""
-        yield Fact("cause", 95, lead + found.sentence)
-        for other in found.separators[1:]:
-            if other.condition not in found.sentence:
-                counts = f"{other.bad} of {found.bad} bad runs, and {other.good} of {found.good} good ones"
-                yield Fact("cause", 55, f"Less sharply: {other.condition} in {counts}.")
+    contrasts = [stage.evidence["contrast"] for stage in diagnoses if "contrast" in stage.evidence]
+    if incident.diagnosis:
+        yield Fact("cause", 96, incident.diagnosis.text)
+    for found in msgspec.convert(contrasts[-1:], list[Contrast]):
+        for place, one in enumerate(found.separators):
+            lead = "Also" if place else "What sets the bad runs apart"
+            yield Fact("cause", 55 if place else 90, f"{lead}: {found.counts(one)}.")
+        if found.marks and not found.separators:
+            marks = " and ".join(found.marks)
+            yield Fact("cause", 55, f"The bad runs tend to have {marks}, but failing may be what sets that.")
+    for change in incident.changes[-_EXAMPLES:]:
+        yield Fact("cause", 52, f"At {rfc3339(change.at)[:19]}Z: {describe_change(change)}")
     if incident.symptoms:
         yield Fact("cause", 65, f"Symptoms in the same runs: {', '.join(incident.symptoms)}.")
-    yield Fact("cause", 50, f"Confidence in the diagnosis: {percent(incident.confidence)}.")
     yield from (Fact("cause", 60, stage.summary) for stage in diagnoses if stage.by == INVESTIGATOR)
 
 

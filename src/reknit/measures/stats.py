@@ -4,7 +4,7 @@ Every observation lies between 0 and 1, and comes from one unit.
 """
 
 from dataclasses import dataclass, field
-from math import log, sqrt
+from math import lgamma, log, sqrt
 from statistics import NormalDist
 from typing import Final
 
@@ -149,3 +149,22 @@ def confidence_over(total: float, count: int, limit: float) -> float:
     if not count or limit >= 1:
         return 0.0
     return NormalDist().cdf((total / count - limit) / sqrt(limit * (1 - limit) / count))
+
+
+def log_fisher(bad: int, good: int, all_bad: int, all_good: int) -> float:
+    """Fisher's exact test: the logarithm of the chance that at least so many of a group are bad, by luck alone."""
+    if bad * all_good <= good * all_bad:
+        return 0.0
+    first = _log_choose(all_bad, bad) + _log_choose(all_good, good) - _log_choose(all_bad + all_good, bad + good)
+    term = 1.0
+    total = 1.0
+    while bad < all_bad and good and term > 1e-6:
+        term *= (all_bad - bad) * good / ((bad + 1) * (all_good - good + 1))
+        total += term
+        bad += 1
+        good -= 1
+    return first + log(total)
+
+
+def _log_choose(n: int, k: int) -> float:
+    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import Final
 
@@ -14,13 +15,17 @@ from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.store.state import StateStore
+from reknit.supervisor.changes.timeline import stored_timelines
 from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.cluster.lease_cache import SNAPSHOT_KEY, LeaseSnapshot, leases_of
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.capacity import idle_services, share_memory
 from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
 from reknit.supervisor.detection.notes import LATELY, NOTES_KEY, DetectionNotes, detection_notes
+from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.detection.silence import ReportingRate
+from reknit.supervisor.diagnosis.origin import Peers
+from reknit.supervisor.diagnosis.peers import count_peers
 from reknit.supervisor.incidents.lifecycle import TRIALS
 from reknit.supervisor.incidents.open_incident import PROGRESS, OpenIncident, Progress
 from reknit.supervisor.incidents.policy import HOUR, REVERTED
@@ -161,12 +166,17 @@ class LeaderLoop:
                 self.work,
                 self._undelivered,
                 source=self._source,
+                peers=partial(self._count_peers, scope),
                 now=now,
             )
             self.monitors[scope].presence = self._fleet.presence(scope)
             self.monitors[scope].aggregator.clock_behind = self._fleet.presence(scope).clock_behind
             self.monitors[scope].aggregator.sample = self._samples.get(scope, WHOLE)
         return self.monitors[scope]
+
+    def _count_peers(self, own: Scope, key: Key, since: float) -> Peers:
+        others = (monitor.as_peer(key) for scope, monitor in self.monitors.items() if scope.service != own.service)
+        return count_peers(key, others, since)
 
     def _undelivered(self, message_id: str) -> bool:
         unstored = any(message.id == message_id for message in self.work.outbox.messages)
@@ -179,6 +189,8 @@ class LeaderLoop:
         progress = self._state_store.recall(PROGRESS, Progress)
         for learned in self._state_store.recall(LEARNED, Learned).values():
             self.monitor_for(learned.scope, now, learned)
+        for seen, changes in stored_timelines(self._state_store):
+            self.monitor_for(seen.scope, now).changes.timeline.resume(seen, changes)
         for incident in self._state_store.closed_since(now - HOUR):
             self.monitor_for(incident.scope, now).closed.append(incident)
         for incident in self._state_store.open_incidents():
@@ -279,7 +291,7 @@ class LeaderLoop:
             self._refused_at = now
 
     def _forget(self, scope: Scope) -> None:
-        del self.monitors[scope]
+        self.monitors.pop(scope).changes.timeline.forget()
         self.work.forget(memory_key(scope))
         self.inventories.forget(scope)
 

@@ -1,6 +1,6 @@
 """Everything that the supervisor holds for one service in one environment."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -15,6 +15,7 @@ from reknit.measures.modes.telemetry_silence import RUNS_REPORTED
 from reknit.protocol import names
 from reknit.protocol.records import Scope
 from reknit.store.incidents import Incident
+from reknit.supervisor.changes.watch import ChangeWatch
 from reknit.supervisor.cluster.fleet import Presence
 from reknit.supervisor.detection.aggregator import Observation, RunAggregator
 from reknit.supervisor.detection.alarm import Alarm
@@ -26,6 +27,9 @@ from reknit.supervisor.detection.runs import Key, ObservedRun
 from reknit.supervisor.detection.served import unlearn_fault
 from reknit.supervisor.detection.silence import ReportingRate, SilenceDetector
 from reknit.supervisor.diagnosis import causes
+from reknit.supervisor.diagnosis.diagnoser import Diagnoser
+from reknit.supervisor.diagnosis.origin import Peers
+from reknit.supervisor.diagnosis.peers import Peer
 from reknit.supervisor.incidents import policy
 from reknit.supervisor.incidents.lifecycle import CureLifecycle
 from reknit.supervisor.incidents.open_incident import OpenIncident, draft
@@ -62,6 +66,7 @@ class ServiceMonitor:
         undelivered: Callable[[str], bool],
         *,
         source: Source,
+        peers: Callable[[Key, float], Peers],
         now: float,
     ) -> None:
         self.scope = learned.scope
@@ -79,6 +84,8 @@ class ServiceMonitor:
         self.lifecycle = CureLifecycle(
             self.aggregator, self._detector, self.situation, undelivered, source.lag, self.rollouts.give_way
         )
+        self.changes = ChangeWatch(self.scope, work)
+        self._diagnoser = Diagnoser(self.changes.timeline, peers)
         self.open_incidents: dict[Key, OpenIncident] = {}
         self.closed: list[Incident] = []  # lately: the budget and the cooling-off still count them
         self._put_off: dict[Key, float] = {}
@@ -111,6 +118,7 @@ class ServiceMonitor:
 
     def save(self) -> None:
         """Store the incidents' progress and the trials' counts, as they stood at the last review."""
+        self.changes.timeline.save(self._reviewed_at)
         for open_incident in self.open_incidents.values():
             open_incident.save_progress()
             for trial in open_incident.trials.values():
@@ -118,6 +126,11 @@ class ServiceMonitor:
         for active in self.rollouts.active.values():
             active.save(self._reviewed_at)
             active.save_sessions()
+
+    def as_peer(self, key: Key) -> Peer:
+        """What another service's diagnosis reads of this one, for a stream that they may share."""
+        open_incident = self.open_incidents.get(key)
+        return Peer(self.scope, bool(open_incident and open_incident.failing), self.aggregator.recent)
 
     def all_trials(self) -> list[Trial | RolloutTrial]:
         """The trials of its cures and of its rollouts."""
@@ -140,10 +153,18 @@ class ServiceMonitor:
                 trial.appeared(run)
             for run in finished:
                 trial.finished(run)
+        if finished:
+            self._follow_changes(finished)
         for alarm in self._detector.advance(now):
             self.on_alarm(alarm, now)
         for observation in observations:
             self._observe(observation, now)
+
+    def _follow_changes(self, finished: Sequence[ObservedRun]) -> None:
+        incidents = [*self.closed, *(one.incident for one in self.open_incidents.values())]
+        confirmed = self.changes.add_runs(finished, self.aggregator.recent, incidents)
+        for open_incident in self.open_incidents.values():
+            self._diagnoser.add_changes(open_incident, confirmed)
 
     def review(self, now: float, *, can_see: bool) -> None:
         """Check for silence, and move each incident on. Unless it `can_see`, the time counts towards nothing."""
@@ -165,6 +186,7 @@ class ServiceMonitor:
         if now >= self._compared_at + _COMPARE_EVERY:
             self._compared_at = now
             self._note_other_faults()
+        self._diagnoser.review(now)
         for key, open_incident in list(self.open_incidents.items()):
             if not can_see:
                 open_incident.postpone(elapsed)
@@ -237,6 +259,7 @@ class ServiceMonitor:
             return  # read again after a restart, for a trial's sake
         if open_incident:
             open_incident.observe(share, now)
+            self._diagnoser.observe(open_incident, run)
             trials = open_incident.trials.values()
             if (run.finished_at or now) < now:  # the event came after the run's end, as a score does
                 for trial in trials:
@@ -327,6 +350,8 @@ class ServiceMonitor:
     def _respond(self, alarm: Alarm, suspects: list[Alarm], now: float, symptom: Alarm | None = None) -> None:
         if open_incident := self.open_incidents.get(alarm.key):
             self._freeze(alarm)
+            if not alarm.measure.is_absence:
+                self._diagnoser.diagnose_relapse(open_incident, alarm, self._since_last_cure(), now)
             self.lifecycle.relapse(open_incident, alarm, now)
             return
         alike = [one for key, one in self.open_incidents.items() if key.measure == alarm.key.measure and one.failing]
@@ -334,9 +359,12 @@ class ServiceMonitor:
             alike[-1].add_symptom(alarm, now, "Also, with no incident of its own")
             return
         open_incident = self.open(alarm, now)
-        account = causes.account(alarm, suspects, symptom, self._since_last_cure())
-        open_incident.change(confidence=account.confidence)
-        open_incident.stage("diagnose", account.summary, now, account.evidence)
+        if alarm.measure.is_absence:
+            self._diagnoser.diagnose_silence(open_incident, self.presence, now)
+        else:
+            self._diagnoser.diagnose(
+                open_incident, alarm, self._since_last_cure(), causes.notes(suspects, symptom), now
+            )
         if failover := self._failover_account(alarm):
             open_incident.stage("diagnose", failover, now)
         if symptom:

@@ -1,9 +1,13 @@
 """Connecting to an MCP server, recorded as a call of that server so that `tool_errors` measures it."""
 
+from typing import Final
+
 from reknit.guard.calls import Call
 from reknit.guard.state import GuardState
 from reknit.guard.telemetry.spans import text
 from reknit.protocol import names, signs
+
+_WRAPPERS: Final = ("UserError", "RuntimeError")  # in which frameworks raise a failure to connect
 
 
 class McpConnection(Call):
@@ -21,8 +25,15 @@ class McpConnection(Call):
         self.close()
 
     def fail(self, error: BaseException) -> None:
-        """End the attempt with an exception, or with the first of a group, which says what went wrong."""
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        """End the attempt with an exception, or with what that wraps, which says what went wrong."""
+        error = _first_of(error)
+        if type(error).__name__ in _WRAPPERS and error.__cause__ is not None:
+            error = _first_of(error.__cause__)
         self.note_error(error)
         self.end()
+
+
+def _first_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

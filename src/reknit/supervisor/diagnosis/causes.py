@@ -2,14 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
-from reknit.common.figures import percent
-from reknit.explain.contrast import contrast, traits
 from reknit.measures.definitions import Measure
-from reknit.measures.predicates import keys
-from reknit.measures.stats import confidence_over
 from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, Incident
 from reknit.supervisor.detection.alarm import Alarm
@@ -137,39 +132,7 @@ def _may_be_side_effect(alarm: Alarm, applied: AppliedCure) -> bool:
     return bool(bad) and is_in_doubt and treated >= _NEARLY_ALL * len(bad)
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
-    """A diagnosis in words, with its confidence and evidence."""
-
-    summary: str
-    confidence: float
-    evidence: dict[str, Any]
-
-
-def account(alarm: Alarm, suspects: Sequence[Alarm], symptom: Alarm | None, recent: Sequence[ObservedRun]) -> Account:
-    """Say what separates an alarm's bad runs from good ones, and what else went wrong in them."""
-    if alarm.measure.is_absence:
-        return Account("The evidence source is answering, and the service neither said goodbye nor is idle.", 1.0, {})
-    during = set(alarm.runs)
-    bad = []
-    good = []
-    for run in dict.fromkeys([*recent, *alarm.runs]):
-        if run.closing is None or (share := run.share(alarm.key)) is None:
-            continue
-        if not share:
-            good.append(traits(run.closing, run.models))
-        elif run in during:
-            # A model that came after an error may be a fallback, and so an effect.
-            bad.append(traits(run.closing, run.models if run.models_at_error is None else run.models_at_error))
-    found = contrast(bad, good, ignore=set(keys(alarm.measure.bad)))
-    confidence = alarm.confidence
-    if found.separators:
-        best = found.separators[0]
-        # A fault that is diluted in the whole stream may be certain among the runs that share its cause.
-        within = confidence_over(best.bad, best.bad + best.good, alarm.measure.limit)
-        confidence = max(confidence, min(1 - best.chance, within))
-    sentences = [found.sentence, f"Confidence: {percent(min(confidence, 0.99))}."]
-    if symptom:
-        sentences.append(f"It was found through {symptom.measure.failure}, whose bad runs are the same ones.")
-    sentences += [f"The same runs show {one.measure.failure} on {one.key.target}." for one in suspects[:2]]
-    return Account(" ".join(sentences), confidence, {"confidence": confidence, "contrast": found})
+def notes(suspects: Sequence[Alarm], symptom: Alarm | None) -> list[str]:
+    """What else went wrong in an alarm's runs, in sentences that follow its diagnosis."""
+    found = [f"It was found through {symptom.measure.failure}, whose bad runs are the same ones."] if symptom else []
+    return found + [f"The same runs show {one.measure.failure} on {one.key.target}." for one in suspects[:2]]

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from math import log
 from typing import Final, Literal
 
-from reknit.explain.contrast import _log_fisher
-from reknit.measures.stats import Mean
+from reknit.measures.stats import Mean, log_fisher
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import ObservedRun
 
@@ -33,6 +32,6 @@ def blame(
         return "cleared"  # it would be a fault without the rollout
     bad = sum(share > 0 for share in treated)
     all_bad = bad + sum(share > 0 for share in control)
-    if _log_fisher(bad, len(treated) - bad, all_bad, len(treated) + len(control) - all_bad) <= _BY_CHANCE:
+    if log_fisher(bad, len(treated) - bad, all_bad, len(treated) + len(control) - all_bad) <= _BY_CHANCE:
         return "caused"
     return "suspected" if bad and bad >= _NEARLY_ALL * all_bad else "cleared"

@@ -1,0 +1,163 @@
+"""Whether a fault is yours or theirs: the second sentence of a diagnosis."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from reknit.common.figures import counted, percent
+from reknit.common.time import format_duration
+from reknit.explain.contrast import Contrast, Separator
+from reknit.presentation.change_wording import describe_together
+from reknit.protocol import names, signs
+from reknit.store.changes import Change, ChangeKind
+from reknit.store.diagnoses import Diagnosis, Origin
+from reknit.supervisor.changes.versions import attribute_of
+from reknit.supervisor.detection.profile import CallFailure
+
+LATELY: Final = 3600.0  # seconds before a fault in which a change is worth telling
+_TOGETHER: Final = 2.0
+_UNREACHABLE: Final = ("Timeout", "Connect", "Unavailable", "ReadError", "ProtocolError", "empty_stream", "in_response")
+
+
+class Peers(NamedTuple):
+    """How many other services call the same model or tool, and how that goes."""
+
+    failing: int = 0
+    well: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Circumstances:
+    """What is known around a fault."""
+
+    target_kind: str
+    target: str
+    onset: float
+    changes: Sequence[Change]  # oldest first
+    watched: Collection[ChangeKind]  # the kinds that would have been seen before the onset
+    failures: Sequence[CallFailure]
+    is_targets_doing: bool  # the target is slow, filters or finds nothing, with no sign that it was asked for more
+    peers: Peers
+
+
+def change_behind(separator: Separator, changes: Sequence[Change]) -> Change | None:
+    """The change that brought a separator's value, if one did."""
+    wanted = (separator.attribute, separator.value)
+    return next((one for one in reversed(changes) if (attribute_of(one), one.after) == wanted), None)
+
+
+def with_origin(what: str, found: Contrast, known: Circumstances) -> Diagnosis:
+    """A diagnosis, from what fails and what the contrast found."""
+    if not found.separators:
+        why, origin = _without_cause(found, known)
+        return Diagnosis(what=what, why=why, origin=origin)
+    alike = [one for one in found.separators if one.is_alike]
+    changed = [(one, change) for one in alike if (change := change_behind(one, known.changes))]
+    changed.sort(key=lambda pair: pair[1].kind == "release")  # what a release changed says more than its number
+    confidence = min(1 - alike[0].chance, 0.99)
+    if changed:
+        best, change = changed[0]
+        began = _began(known.onset, [change for _, change in changed])
+        why = f"{began}, and {_affected(best, 'runs with that change', confidence)}."
+        origin = "theirs" if change.kind == "answering_model" else "yours"
+        return Diagnosis(what=what, why=why, origin=origin, cause=best.condition, change=change, confidence=confidence)
+    best = alike[0]
+    clause = _affected(best, f"runs with {' and '.join(one.condition for one in alike[:2])}", confidence)
+    is_yours = best.attribute.startswith((names.VERSION, names.PROMPT_PREFIX, names.KNOB_PREFIX))
+    why = f"{clause[0].upper()}{clause[1:]}."
+    origin = "yours" if is_yours else "unknown"
+    return Diagnosis(what=what, why=why, origin=origin, cause=best.condition, confidence=confidence)
+
+
+def _began(onset: float, changes: Sequence[Change]) -> str:
+    wait = onset - changes[0].at
+    return f"It began {f'{format_duration(wait)} after' if wait >= 1 else 'when'} {describe_together(changes)}"
+
+
+def _affected(one: Separator, runs: str, confidence: float) -> str:
+    bad_without = one.bad_without or 0
+    others = f"{bad_without} of {bad_without + (one.good_without or 0)} others"
+    counts = f"{one.bad} of {one.bad + one.good}, against {others} (confidence {percent(confidence)})"
+    return f"{'mostly' if bad_without else 'only'} {runs} are affected: {counts}"
+
+
+def _without_cause(found: Contrast, known: Circumstances) -> tuple[str, Origin]:
+    possible = change_behind(found.possible, known.changes) if found.possible else None
+    if possible:
+        began = _began(known.onset, _along_with(possible, known.changes))
+        return f"{began}, but too few runs show yet whether that is the cause.", "unknown"
+    lately = [change for change in known.changes if known.onset - LATELY <= change.at <= known.onset + _TOGETHER]
+    if lately and not found.good:
+        began = _began(known.onset, _along_with(lately[-1], lately))
+        return f"{began}, but there are no good runs to compare with.", "unknown"
+    pointer, origin = _pointer(known)
+    if lately:
+        last = describe_together(_along_with(lately[-1], lately))
+        ago = format_duration(known.onset - lately[-1].at)
+        own_side = f"The bad runs do not line up with the last change ({last}, {ago} earlier)"
+    elif not known.watched:
+        own_side = "Reknit has seen no earlier runs that could show a change on your side"
+    elif "release" in known.watched and "settings" in known.watched:
+        own_side = "Nothing changed on your side"
+    elif "settings" in known.watched:
+        own_side = "No prompt, tool or model changed on your side"
+    else:
+        own_side = f"No {'release or model' if 'release' in known.watched else 'model'} changed on your side"
+    return f"{own_side}{pointer or _blind_spot(known)}.", origin
+
+
+def _along_with(change: Change, changes: Sequence[Change]) -> list[Change]:
+    return [one for one in changes if abs(one.at - change.at) <= _TOGETHER]
+
+
+def _pointer(known: Circumstances) -> tuple[str, Origin]:
+    """Where to look when no change or attribute explains the fault, as a clause."""
+    is_model = known.target_kind == "model"
+    ways = Counter(map(_way, known.failures))
+    way = ways.most_common(1)[0][0] if ways else ""
+    is_server = known.target.startswith(signs.MCP_PREFIX)
+    source = "this provider" if is_model else "this server" if is_server else "a tool of that name"
+    if way == "cap":
+        return ", so raise the cap, or find what makes answers or reasoning longer", "unknown"
+    if known.peers.failing:
+        verb = "sees" if known.peers.failing == 1 else "see"
+        return f", and {counted(known.peers.failing, 'other service')} {verb} the same from {source}", "theirs"
+    if way == "credentials":
+        return ", so check whether its key has expired or lost a permission", "yours"
+    if way == "quota":
+        return ", so check the account's rate limit, quota and billing", "unknown"
+    if way == "missing" and is_model:
+        return ", so check whether the provider has retired the model", "theirs"
+    if way != "outage" and not known.is_targets_doing:
+        return "", "unknown"
+    if known.peers.well and (is_model or is_server):  # tools of one name may have nothing in common
+        peers = counted(known.peers.well, "other service")
+        return f", but {known.target} is well for {peers}, so check this one's network, region and account", "unknown"
+    if is_model:
+        return ", so look to the provider", "theirs"
+    if is_server:
+        return ", so check that the server is up and can be reached", "theirs"
+    return f", so look to the service behind {known.target}", "theirs"
+
+
+def _way(failure: CallFailure) -> str:
+    if failure.answer == signs.CUT_OFF and failure.finish == signs.LENGTH:
+        return "cap"
+    if failure.status in (401, 403):
+        return "credentials"
+    if failure.status in (402, 429):
+        return "quota"
+    if failure.status == 404:
+        return "missing"
+    types = failure.error_type + failure.returned_type
+    is_outage = failure.status >= 500 or failure.status == 408 or any(word in types for word in _UNREACHABLE)
+    return "outage" if is_outage or failure.target.startswith(signs.MCP_PREFIX) else ""
+
+
+def _blind_spot(known: Circumstances) -> str:
+    if known.watched and "release" not in known.watched:
+        return ", so look at the code and its inputs; set service.version to have releases checked too"
+    if known.target_kind == "tool":
+        return f", so look at what {known.target} is given and at what it calls"
+    return ", so look at what users send and at what the tools return"

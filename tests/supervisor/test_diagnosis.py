@@ -1,0 +1,188 @@
+"""The sentences of a diagnosis, and where they are shown."""
+
+import pytest
+
+from reknit.cli.views.incidents import show_incident
+from reknit.protocol import names, signs
+from reknit.server.api.series import window
+from reknit.server.console.chart import draw
+from reknit.server.saved_series import IncidentSeries
+from reknit.supervisor.incidents.report import markdown
+from testkit import planted_worlds
+from testkit.simulated import silent_failures
+from testkit.simulated.world import Call, Ending, World
+from tests.supervisor.changing import Service, model, tool
+
+TIMEOUT = tool(seconds=5, error=True, **{names.ERROR_TYPE: "TimeoutError", names.ERROR_PLACE: "tools.py:40"})
+
+
+def refused_with(status):
+    return model(error=True, **{names.ERROR_TYPE: "APIStatusError", names.HTTP_STATUS: status})
+
+
+@pytest.fixture
+def service(state_store):
+    service = Service(state_store, {"failures": {"slow_calls": {"enabled": False}}})
+    service.play(40, tool(), model(**{signs.ANSWER: signs.OK}))
+    return service
+
+
+def test_it_says_what_fails_where_and_after_how_long(service):
+    service.now += 5
+    service.play(20, TIMEOUT, model())
+    assert service.incident.diagnosis.text == (
+        "search raises TimeoutError at tools.py:40 after 5.0 s. "
+        "Nothing changed on your side, so look to the service behind search."
+    )
+    assert service.incident.diagnosis.confidence is None
+
+
+def test_several_ways_of_failing_have_their_shares(service):
+    for _ in range(14):
+        service.play(3, refused_with(503))
+        service.play(1, refused_with(429))
+    assert (
+        service.incident.diagnosis.what
+        == "gpt-4o answers HTTP 503 in 76% of cases, or answers HTTP 429 in 24% of cases."
+    )
+
+
+@pytest.mark.parametrize(
+    ("status", "origin", "advice"),
+    [
+        (401, "yours", "key has expired"),
+        (429, "unknown", "rate limit"),
+        (404, "theirs", "retired"),
+        (503, "theirs", "provider"),
+    ],
+)
+def test_a_status_says_where_to_look(service, status, origin, advice):
+    service.play(20, refused_with(status))
+    assert service.incident.diagnosis.origin == origin
+    assert advice in service.incident.diagnosis.why
+
+
+@pytest.mark.parametrize(
+    ("others", "why"),
+    [
+        (refused_with(503), "Nothing changed on your side, and 3 other services see the same from this provider."),
+        (model(), "Nothing changed on your side, but gpt-4o is well for 3 other services, so check this one's network"),
+    ],
+)
+def test_other_services_show_whether_it_is_the_provider(service, others, why):
+    for _ in range(20):
+        for name in "abc":
+            service.send(others, service=name)
+        service.play(1, refused_with(503))
+    assert service.incident.diagnosis.why.startswith(why)
+
+
+def test_a_release_is_named_with_what_it_changed_wherever_the_incident_is_shown(service, capsys):
+    for _ in range(12):
+        service.play(5, model("k1-b", **{signs.ANSWER: signs.REFUSED}), release="1.8")
+        service.play(1, tool(), model(**{signs.ANSWER: signs.OK}))
+    incident = service.incident
+    diagnosis = incident.diagnosis
+    assert diagnosis.what == "gpt-4o refuses to answer, and search is no longer called (0% of runs, from 100%)."
+    assert diagnosis.why.startswith(
+        "It began when release 1.8 changed the system prompt, and only runs with that change"
+    )
+    assert (diagnosis.origin, diagnosis.change.kind) == ("yours", "system_prompt")
+    (page,) = service.told("page")
+    assert "release 1.8 changed the system prompt" in page
+    assert service.told("notice") == []
+    assert diagnosis.text in markdown(incident)
+    show_incident(incident)
+    assert diagnosis.text in " ".join(capsys.readouterr().out.split())
+    start, end = window(incident, None, "trial", service.now)
+    series = IncidentSeries(start=start, end=end, step=1, points=[], noun="", lease=None, treated=[], holdout=[])
+    chart = draw(incident, None, series)
+    assert [mark.text for mark in chart.marks] == ["Release 1.8 +1", "Detected"]
+
+
+def test_a_release_after_which_runs_were_well_is_mentioned_but_not_blamed(service):
+    service.play(60, release="1.8")
+    service.play(20, refused_with(503), release="1.8")
+    diagnosis = service.incident.diagnosis
+    assert (diagnosis.cause, diagnosis.confidence) == (None, None)
+    assert "do not line up with the last change (release 1.8 went out, 30 s earlier)" in diagnosis.why
+
+
+def test_a_new_model_that_never_worked_is_named(service):
+    service.play(20, model(name="gpt-5x", error=True, **{names.HTTP_STATUS: 404}))
+    assert "It began when the model changed from gpt-4o to gpt-5x" in service.incident.diagnosis.why
+
+
+def test_a_service_that_failed_from_its_first_run_is_not_said_to_be_unchanged(state_store):
+    service = Service(state_store)
+    service.play(30, refused_with(503))
+    assert service.incident.diagnosis.why.startswith("Reknit has seen no earlier runs")
+
+
+def prompt(results):
+    tokens = 1100 + results
+    parts = {signs.SYSTEM_TOKENS: 600, signs.HISTORY_TOKENS: 500, signs.RESULTS_TOKENS: results}
+    parts |= {signs.RESULTS_BY_TOOL: f"retrieve={results - 100},search=100", names.INPUT_TOKENS: tokens}
+    return model(**parts), {names.RUN_LARGEST_PROMPT: tokens, names.RUN_MODEL: "gpt-4o"}
+
+
+def spend(usd, calls=1, **attributes):
+    return *[model(**{names.COST: usd / calls}, **attributes)] * calls, {names.RUN_COST: usd}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "what"),
+    [
+        (
+            prompt(2000),
+            prompt(8300),
+            "Prompts grew from 3,100 to 9,400 tokens, and all of that is the results of retrieve.",
+        ),
+        (spend(0.01), spend(0.08, 8), "all of the rise is calls of gpt-4o: 8.0 a run, up from 1.0."),
+        (
+            spend(0.01, **{names.CACHE_READ_TOKENS: 900}),
+            spend(0.08),
+            "0% of its prompts' tokens are cached, down from 90%.",
+        ),
+        ((model(), {}), (model(seconds=4, answer=900), {}), "up from 100 ms: its answers grew from 100 to 900 tokens."),
+    ],
+)
+def test_it_says_which_part_grew(state_store, before, after, what):
+    service = Service(state_store)
+    service.play(60, *before[:-1], **before[-1])
+    service.now += 5
+    service.play(20, *after[:-1], **after[-1])
+    assert service.incident.diagnosis.what.endswith(what)
+
+
+def test_a_dry_run_makes_an_offer():
+    world = World(lambda world, cures: Ending(tools=[Call(world.fault)]), {}).warm_up()
+    world.fault = True
+    world.run(10)
+    (stage,) = (one for one in world.incidents[0].stages if one.name == "decide")
+    assert stage.summary.startswith("Reknit can apply break_circuit")
+    assert "roll_back_prompt" not in stage.summary
+
+
+@pytest.mark.parametrize(
+    ("failure", "what"),
+    [
+        ("A search returns an error as its result", "search returns an error as its result."),
+        ("Answers are empty and filtered", "gpt-4o has its answers withheld by the provider's content filter."),
+        ("An MCP server is down before the run begins", "Connecting to the MCP server shop-server raises FileNotFound"),
+    ],
+)
+def test_through_the_real_guard(failure, what):
+    _, (incident,) = silent_failures.time_to_incident(failure, seed=2, healthy_runs=25)
+    assert incident.diagnosis.what.startswith(what)
+
+
+def test_planted_causes_are_named_and_none_is_invented():
+    causes = [cause for cause in planted_worlds.TUNED.values() if cause.timing == "change"]
+    named = [
+        planted_worlds.names_cause(planted_worlds.diagnose(one, (one, n), 0.9), one) for one in causes for n in range(3)
+    ]
+    assert sum(named) >= len(named) - 2
+    assert not any(
+        planted_worlds.diagnose(one, n, 0.9).cause for one in planted_worlds.NO_CAUSE.values() for n in range(10)
+    )
