@@ -70,7 +70,7 @@ class Timeline:
             if not (is_altered and version.kind in _SET_BY_LEASES):
                 by_thing.setdefault(_thing_key(version, run), []).append(version)
         self._unsaved = True
-        found = []
+        found: list[Change] = []
         for key, versions in by_thing.items():
             thing = self._thing(key, versions[0], run.began)
             used = dict.fromkeys(version.value for version in versions)

@@ -104,7 +104,7 @@ def _ways(failures: Sequence[CallFailure], describe: Callable[[CallFailure], str
     for failure in failures:
         seconds.setdefault(describe(failure), []).append(failure.seconds)
     commonest = sorted(seconds.items(), key=lambda item: -len(item[1]))[:_MOST_WAYS]
-    told = []
+    told: list[str] = []
     for way, waits in commonest:
         share = len(waits) / len(failures)
         wait = f" after {elapsed(median(waits))}" if timed and median(waits) >= _LONG else ""
