@@ -105,10 +105,13 @@ def test_the_short_cuts_change_nothing(choices):
     assert quick.truth is not None
     assert quick == full
     assert any(choices.event in what for _, what in quick_world.log)
-    # An error's message names the line that raised it.
-    assert [replace(span, message="") for span in spans_of(quick_world)] == [
-        replace(span, message="") for span in spans_of(full_world)
-    ]
+    assert [*map(without_its_line, spans_of(quick_world))] == [*map(without_its_line, spans_of(full_world))]
+
+
+def without_its_line(span):
+    """An error's message and place name the line that raised it, which a short cut does change."""
+    attributes = {key: value for key, value in span.attributes.items() if key != names.ERROR_PLACE}
+    return replace(span, message="", attributes=attributes)
 
 
 def outcome_of(verdict, **choices):
