@@ -22,8 +22,9 @@ def openai_client(gateway, **options):
     return openai.OpenAI(base_url=f"{gateway.url}/support/main", api_key=TOKEN, http_client=http, **options)
 
 
-def chat(gateway, stream, result="Found it."):
-    messages = [{"role": "user", "content": "Hello"}]
+def chat(gateway, stream, result="Found it.", *, system=None):
+    messages = [{"role": "system", "content": system}] if system else []
+    messages += [{"role": "user", "content": "Hello"}]
     options = {"model": "gpt-4o", "tools": [{"type": "function", "function": {"name": "search", "parameters": SCHEMA}}]}
     with openai_client(gateway) as client:
         for _ in range(MOST_TURNS):

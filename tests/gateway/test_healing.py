@@ -78,3 +78,17 @@ def test_a_withdrawn_tool_is_judged_as_an_open_circuit_is(supervised):
         agents.gemini(gateway, False)
     incident = judged(supervisor, "tool_errors", lambda: agents.gemini(gateway, False, "Error: the index is down"))
     assert incident["verdict"] == "contained"
+
+
+def test_a_new_system_prompt_is_named_in_the_diagnosis(supervised):
+    gateway, supervisor = supervised
+    for _ in range(20):
+        agents.chat(gateway, False, system="Search in plain words.")
+
+    def diagnosed():
+        agents.chat(gateway, False, "Error: HTTP 400, no such syntax", system="Search in SQL.")
+        return next((one["diagnosis"] for one in supervisor.get("incidents") if one["diagnosis"]["cause"]), None)
+
+    diagnosis = eventually(diagnosed)
+    assert diagnosis["what"].startswith("search returns an error as its result (HTTP 400)")
+    assert diagnosis["why"].startswith('It began when the system prompt of "conversation" changed')

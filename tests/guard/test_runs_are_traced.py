@@ -12,6 +12,7 @@ import pytest
 from fastapi import FastAPI
 
 import reknit
+from reknit.guard import outcomes
 from reknit.protocol import names
 from tests.guard.fakes import completion, reply, values
 
@@ -214,6 +215,25 @@ def test_a_failure_gives_its_status_and_the_applications_own_line(supervisor, pr
     assert model.attributes[names.HTTP_STATUS] == 403
     assert parsed.attributes[names.ERROR_PLACE].startswith("test_runs_are_traced.py:")
     assert searched.attributes[names.RETURNED_ERROR] == "ConnectionError"
+
+
+@pytest.mark.parametrize(
+    ("result", "kind", "status"),
+    [
+        ({"error": Exception("Error 503: s3cret")}, "Exception", 503),
+        ({"error": "ConnectionError('s3cret')"}, "ConnectionError", None),
+        ("{'error': ValueError('Error 429: s3cret')}", "ValueError", 429),
+        ("Error: requests.ReadTimeout: s3cret", "ReadTimeout", None),
+        ('{"error": "s3cret", "status_code": 401}', None, 401),
+        ("Error: order 503 of s3cret has a BillingError: none", None, None),
+    ],
+)
+def test_of_an_error_in_words_only_its_type_and_status_are_kept(result, kind, status):
+    span = SimpleNamespace(attributes={})
+    outcomes.note_returned_error(span, result)
+    assert span.attributes == {
+        key: value for key, value in {names.RETURNED_ERROR: kind, names.HTTP_STATUS: status}.items() if value
+    }
 
 
 def test_content_and_application_logs_leave_when_asked_for(supervisor, provider, ask):

@@ -1,5 +1,7 @@
 """The sentences of a diagnosis, and where they are shown."""
 
+from dataclasses import replace
+
 import pytest
 
 from reknit.cli.views.incidents import show_incident
@@ -11,7 +13,7 @@ from reknit.supervisor.incidents.report import markdown
 from testkit import planted_worlds
 from testkit.simulated import silent_failures
 from testkit.simulated.world import Call, Ending, World
-from tests.supervisor.changing import Service, model, tool
+from tests.supervisor.changing import Service, model, spans_of, tool
 
 TIMEOUT = tool(seconds=5, error=True, **{names.ERROR_TYPE: "TimeoutError", names.ERROR_PLACE: "tools.py:40"})
 
@@ -35,6 +37,21 @@ def test_it_says_what_fails_where_and_after_how_long(service):
         "Nothing changed on your side, so look to the service behind search."
     )
     assert service.incident.diagnosis.confidence is None
+
+
+def test_a_tool_that_fails_because_of_one_that_it_calls_says_so(service):
+    down = tool("index", error=True, **{names.ERROR_TYPE: "failed_result", names.HTTP_STATUS: 503})
+    for _ in range(20):
+        service.now += 0.5
+        inner, outer, *rest = spans_of([down, tool(error=True), model()], service.now)
+        for span in (replace(inner, parent_id=outer.span_id), outer, *rest):
+            service.source.add(span, service.now)
+        service.supervisor.tick()
+    (incident,) = (one for one in service.state_store.incidents() if one.target == "search")
+    assert incident.diagnosis.text == (
+        "search fails when index, which it calls, returns an error as its result (HTTP 503). "
+        "Nothing changed on your side, so look to the service behind search."
+    )
 
 
 def test_several_ways_of_failing_have_their_shares(service):
@@ -167,7 +184,7 @@ def test_a_dry_run_makes_an_offer():
 @pytest.mark.parametrize(
     ("failure", "what"),
     [
-        ("A search returns an error as its result", "search returns an error as its result."),
+        ("A search returns an error as its result", "search returns ConnectionError as its result."),
         ("Answers are empty and filtered", "gpt-4o has its answers withheld by the provider's content filter."),
         ("An MCP server is down before the run begins", "Connecting to the MCP server shop-server raises FileNotFound"),
     ],

@@ -1,6 +1,7 @@
 """How a failure is recognised, and recorded on a span."""
 
 import os
+import re
 from contextlib import suppress
 from os.path import basename, dirname
 from traceback import walk_tb
@@ -12,6 +13,13 @@ from reknit.protocol import names
 
 WOULD_EVENT: Final = "reknit.would"  # what the guard would have done, had it been allowed to
 ACTION: Final = "reknit.action"
+
+_OPENING: Final = 200  # characters of an error's text that are read
+# An exception's class, as its text or a result begins with it, and a status that is called one.
+_TYPE_IN_TEXT: Final = re.compile(r"""\W*(?:[Ee]rror\W+)?(?:\w+\.)*([A-Z][A-Za-z]+(?:Error|Exception|Timeout))[(:]""")
+_STATUS_IN_TEXT: Final = re.compile(
+    r"""\b(?:HTTP|error|status)(?:[ _]?code)?["']?(?:: ?| |=)([45]\d\d)\b""", re.IGNORECASE
+)
 
 # Control flow that looks like failure, by the name of the exception or of a base. Adapters add their framework's.
 NOT_FAILURES: Final = {
@@ -76,11 +84,22 @@ def record(span: LiveSpan, error: BaseException, *, content: bool) -> None:
 
 
 def note_returned_error(span: LiveSpan, result: object) -> None:
-    """Record the type and origin of an exception that a tool gave as its result, or under `error` in it."""
+    """Record the type and status of an error that a tool gave as its result, or under `error` in it.
+
+    Many libraries give them only in words. Nothing else of those words is kept.
+    """
     error = result.get("error") if isinstance(result, dict) else result
     if isinstance(error, BaseException):
         span.attributes[names.RETURNED_ERROR] = text(type(error).__name__, 100)
-        _note_origin(span, error)
+        if _note_origin(span, error):
+            return
+        error = _message(error)
+    if not isinstance(error, str):
+        return
+    if kind := _TYPE_IN_TEXT.match(error[:_OPENING]):
+        span.attributes.setdefault(names.RETURNED_ERROR, text(kind[1], 100))
+    if status := _STATUS_IN_TEXT.search(error[:_OPENING]):
+        span.attributes[names.HTTP_STATUS] = int(status[1])
 
 
 def _note_origin(span: LiveSpan, error: BaseException) -> int | None:

@@ -70,7 +70,7 @@ def _thing(change: Change) -> str:
     thing = _THINGS[change.kind]
     if change.kind in ("prompt", "knob"):
         return f"{thing} {change.subject}"
-    return f"{thing} of {change.subject}" if change.subject else thing
+    return f'{thing} of "{change.subject}"' if change.subject else thing
 
 
 def _versions(change: Change) -> str:

@@ -294,7 +294,7 @@ class ServiceMonitor:
         if stopped and alarm.key not in self.open_incidents:
             open_incident = self.open(alarm, now)
             rollout = f"rollout {stopped.id} ({stopped.change.description})"
-            open_incident.stage("diagnose", f"The fault is on the new side of {rollout}.", now)
+            self._diagnoser.diagnose_rollout(open_incident, alarm, self._since_last_cure(), rollout, now)
             open_incident.stage("decide", f"No cure is needed: {rollout} has been stopped.", now)
             open_incident.begin_probation(None, now)
         return is_left

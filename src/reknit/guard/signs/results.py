@@ -21,7 +21,7 @@ _SAYS_ERROR: Final = re.compile(
     r"(?:\s*[:(]|\s*$| [45]\d\d\b|\s(?i:executing|calling|in|while|occurred)\b)"
     r"|Traceback \(most recent|Failed to "
     r"|(?i:(?:503 |the )?service (?:is )?(?:temporarily |currently )?unavailable)(?:[.,:;!]|\s*$)"
-    r"""|\{\s*["']error["']\s*:\s*(?:[Tt]rue|["'{][^"'}]|\{["']|\w+(?:Error|Exception)\()"""
+    r"""|\{\s*["']error["']\s*:\s*(?:[Tt]rue|["'{][^"'}]|\{["']|\w*(?:Error|Exception|Timeout)\()"""
 )
 # MCP's flag. Escaped, it is quoted content.
 _IS_ERROR: Final = re.compile(r"""(?<!\\)["']is(?:Error|_error)["']\s*:\s*[Tt]rue""")

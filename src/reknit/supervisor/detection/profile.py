@@ -62,6 +62,8 @@ class CallFailure(NamedTuple):
     answer: str = ""
     finish: str = ""
     broken_rules: str = ""  # of a plan
+    span_id: str = ""
+    parent_id: str | None = None
 
     @classmethod
     def of(cls, span: Span, kind: str, target: str) -> "CallFailure":
@@ -78,6 +80,8 @@ class CallFailure(NamedTuple):
             answer=_text(get(signs.ANSWER)),
             finish=_text(get(signs.FINISH)),
             broken_rules=_text(get(plan_names.RULES)),
+            span_id=span.span_id,
+            parent_id=span.parent_id,
         )
 
 

@@ -48,6 +48,16 @@ class Diagnoser:
         else:
             _revise(open_incident, finding, now)
 
+    def diagnose_rollout(
+        self, open_incident: OpenIncident, alarm: Alarm, recent: Iterable[ObservedRun], rollout: str, now: float
+    ) -> None:
+        """Give its diagnosis to an incident that a rollout's own trial has shown to be that rollout's doing."""
+        what = self._begin(open_incident, alarm, recent).conclude().diagnosis.what
+        del self._inquiries[open_incident]
+        diagnosis = Diagnosis(what=what, why=f"The fault is on the new side of {rollout}.", origin="yours")
+        open_incident.change(diagnosis=diagnosis)
+        open_incident.stage("diagnose", diagnosis.text, now)
+
     def diagnose_silence(self, open_incident: OpenIncident, presence: Presence, now: float) -> None:
         """Give an incident of silence its diagnosis, from what the service's guards last said."""
         onset = open_incident.incident.onset

@@ -67,6 +67,12 @@ class Sides:
         own = (self.target_kind, self.key.target)
         return [one for run in self.bad for one in run.profile.failures if (one.kind, one.target) == own]
 
+    def failures_inside(self) -> list[CallFailure]:
+        """The failed calls that those calls made themselves, if most of them made one."""
+        own = {one.span_id for one in self.failures()}
+        inside = [one for run in self.bad for one in run.profile.failures if one.parent_id in own and one.error_type]
+        return inside if 2 * len({one.parent_id for one in inside}) > len(own) else []
+
 
 def what_fails(failure: str, sides: Sides) -> str:
     """One sentence on how the bad runs go wrong. It is empty if there is nothing to add to the measure's own."""
@@ -81,6 +87,10 @@ def _errors(sides: Sides) -> str:
         return ""
     if target.startswith(signs.MCP_PREFIX):
         return f"Connecting to the MCP server {target.removeprefix(signs.MCP_PREFIX)} {_ways(failures, _error)}"
+    inside = sides.failures_inside()
+    if inner := _commonest((one.target for one in inside), len(inside)):
+        how = _ways([one for one in inside if one.target == inner], _error)
+        return f"{target} fails when {inner}, which it calls, {how}"
     return f"{target} {_ways(failures, _error)}"
 
 
@@ -89,7 +99,7 @@ def _error(failure: CallFailure) -> str:
     if is_model and failure.status:
         return f"answers HTTP {failure.status}"
     words = _ERRORS.get(failure.error_type, f"raises {failure.error_type}")
-    if failure.returned_type:
+    if failure.returned_type not in ("", "Exception"):
         words = f"returns {failure.returned_type} as its result"
     status = f" (HTTP {failure.status})" if failure.status else ""
     # The traceback of a model call or a connection holds only its client's lines. A result's was caught in a library.

@@ -138,7 +138,7 @@ class Inquiry:
             onset=onset,
             changes=changes,
             watched=self._timeline.watched_since(onset) if found.good >= _FEWEST_EARLIER else (),
-            failures=sides.failures(),
+            failures=sides.failures_inside() or sides.failures(),
             is_targets_doing=self._is_targets_doing(sides),
             peers=self._peers() if sides.target_kind in ("model", "tool") else Peers(),
         )
