@@ -214,6 +214,8 @@ def text_block(text):
 RESULTS = {
     signs.ERROR: [
         "Error: cache is empty",
+        "{'error': Exception('Error 503: Service Unavailable')}",
+        "{'error': ReadTimeout('timed out')}",
         "Service unavailable, please try again later.",
         "503 Service Temporarily Unavailable",
         "  ValueError('x')",

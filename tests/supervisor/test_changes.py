@@ -8,9 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
+from reknit.config.cures import CureEntry
 from reknit.presentation.change_wording import describe_change
 from reknit.protocol import names, signs
 from reknit.supervisor.changes import timeline
+from reknit.supervisor.controls import Controls
 from testkit.helpers import eventually
 from testkit.serving import in_process
 from tests.supervisor.changing import Service, model, spans_of, tool
@@ -88,6 +90,18 @@ def test_nor_is_a_new_kind_of_run_a_new_key_an_unsettled_fingerprint_or_a_lease(
     service.play(7, model(None, **{signs.PROVISIONAL_FINGERPRINT: "k1-with-a-name"}))
     service.play(12, model("k1-earlier"), **{names.ACTED: "some-lease"})
     assert service.changes == []
+
+
+def test_a_cure_that_holds_one_prompt_does_not_hide_a_change_of_another(service):
+    def play(searcher, writer, **more):
+        service.play(30, **{names.PROMPT_PREFIX + "searcher": searcher, names.PROMPT_PREFIX + "writer": writer}, **more)
+
+    play("v2", "v1")
+    cure = CureEntry.model_validate({"roll_back_prompt": {"prompts": {"searcher": "v1"}}})
+    controls = Controls(service.supervisor, "on-call")
+    controls.apply(cure, service="support", environment=None, failure="run_failures", target="answer")
+    play("v1", "v2", **{names.ACTED: service.incident.in_force[0].id})
+    assert told(service) == ["The prompt writer changed from v1 to v2."]
 
 
 def test_the_timeline_is_bounded(service, monkeypatch):

@@ -114,7 +114,7 @@ def test_a_release_is_named_with_what_it_changed_wherever_the_incident_is_shown(
     start, end = window(incident, None, "trial", service.now)
     series = IncidentSeries(start=start, end=end, step=1, points=[], noun="", lease=None, treated=[], holdout=[])
     chart = draw(incident, None, series)
-    assert [mark.text for mark in chart.marks] == ["Release 1.8 +1", "Detected"]
+    assert [mark.text for mark in chart.marks] == ["Release 1.8, new system prompt", "Detected"]
 
 
 def test_a_release_after_which_runs_were_well_is_mentioned_but_not_blamed(service):

@@ -16,13 +16,20 @@ _THINGS: Final[dict[ChangeKind, str]] = {
     "answering_model": "the answering model",
 }
 _FINGERPRINTED: Final = ("system_prompt", "tools", "settings")
-_LONGEST_TITLE: Final = 28
+_LONGEST_TITLE: Final = 36
 
 
-def title(change: Change) -> str:
-    """A change in the few words that fit on a chart."""
-    words = f"Release {change.after}" if change.kind == "release" else f"New {_THINGS[change.kind][4:]}"
+def title(changes: Sequence[Change]) -> str:
+    """Changes that share a mark on a chart, in the few words that fit there. A release comes first."""
+    ordered = sorted(changes, key=lambda change: change.kind != "release")
+    first, *others = dict.fromkeys(map(_label, ordered))
+    words = f"{first} and {len(others)} more" if others[1:] else ", ".join([first, *others])
+    words = words[0].upper() + words[1:]
     return words if len(words) <= _LONGEST_TITLE else f"{words[: _LONGEST_TITLE - 1]}…"
+
+
+def _label(change: Change) -> str:
+    return f"release {change.after}" if change.kind == "release" else f"new {_THINGS[change.kind].removeprefix('the ')}"
 
 
 def describe_change(change: Change) -> str:

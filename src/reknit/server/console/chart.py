@@ -101,11 +101,7 @@ def _change_marks(changes: Sequence[Change], series: IncidentSeries) -> list[Cha
             groups[-1].append(change)
         else:
             groups.append([change])
-    marks = []
-    for group in groups:
-        first = min(group, key=lambda change: change.kind != "release")
-        marks.append(ChartMark("change", group[0].at, title(first) + (f" +{len(group) - 1}" if group[1:] else "")))
-    return marks
+    return [ChartMark("change", group[0].at, title(group)) for group in groups]
 
 
 def _shares(treatment: AppliedCure | None, series: IncidentSeries) -> list[ChartLine]:

@@ -1,6 +1,6 @@
 """One service's timeline of changes, learned from the versions that its runs use."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -25,7 +25,6 @@ _WITH_RELEASE: Final = 60.0  # seconds after a release within which a version th
 _SAME_CHANGE: Final = 3600.0  # seconds within which another kind of run may show the same one
 _FIRST_RUNS: Final = 5  # releases that a service shows among these were all there at the start
 _FIRST_SECONDS: Final = 60.0
-_SET_BY_LEASES: Final = ("prompt", "knob", *FINGERPRINTED)
 
 
 class TrackedThing(msgspec.Struct):
@@ -58,16 +57,15 @@ class Timeline:
         self._seen = seen
         self.changes = list(changes)
 
-    def add_run(self, run: ObservedRun, harmless: Collection[str]) -> list[Change]:
+    def add_run(self, run: ObservedRun, touched: Mapping[str, Collection[str]]) -> list[Change]:
         """Take in a finished run, and give the changes that it confirms.
 
-        What a lease changed is not the service's doing. The `harmless` ones leave prompts and knobs alone.
+        What a lease changed is not the service's doing. `touched` is what each known one holds.
         """
-        acted = str(run.attributes.get(names.ACTED) or "").split(",")
-        is_altered = any(lease and lease not in harmless for lease in acted)
+        acted = [touched.get(lease) for lease in str(run.attributes.get(names.ACTED) or "").split(",") if lease]
         by_thing: dict[str, list[UsedVersion]] = {}
         for version in sorted(versions_of(run), key=lambda one: (one.kind != "release", one)):
-            if not (is_altered and version.kind in _SET_BY_LEASES):
+            if not any(_may_have_set(held, version) for held in acted):
                 by_thing.setdefault(_thing_key(version, run), []).append(version)
         self._unsaved = True
         found: list[Change] = []
@@ -190,6 +188,15 @@ def _thing_key(version: UsedVersion, run: ObservedRun) -> str:
     if version.kind in FINGERPRINTED:
         parts.append(version.value.partition("-")[0])
     return "\n".join(parts)
+
+
+def _may_have_set(held: Collection[str] | None, version: UsedVersion) -> bool:
+    """Whether a lease that holds these things, or unknown ones, may have set a version."""
+    if version.kind in ("prompt", "knob"):
+        return held is None or f"the {version.kind} {version.subject}" in held
+    # Any prompt or knob may go into a request.
+    alters_requests = held is None or any(thing.startswith(("the prompt ", "the knob ")) for thing in held)
+    return version.kind in FINGERPRINTED and alters_requests
 
 
 def _is_change(thing: TrackedThing, seen: SeenVersion) -> bool:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Final
 
-from reknit.cures.roll_back_prompt import RollBackPrompt
-from reknit.cures.set_knob import SetKnob
 from reknit.presentation.change_wording import describe_together
 from reknit.protocol import names
 from reknit.protocol.records import Scope
@@ -80,13 +78,16 @@ class ChangeWatch:
         self, finished: Sequence[ObservedRun], recent: Sequence[ObservedRun], incidents: Collection[Incident]
     ) -> list[Change]:
         """Take in the runs that finished in one turn, and give the changes that they confirm."""
-        cures = (applied for incident in incidents for applied in incident.treatments)
-        harmless = {applied.id for applied in cures if applied.cure not in (RollBackPrompt.name, SetKnob.name)}
+        touched = {
+            applied.id: applied.kind.touches(applied.params, incident)
+            for incident in incidents
+            for applied in incident.treatments
+        }
         confirmed = []
         for run in finished[:: 1 + len(finished) // (_RUNS_A_TURN + 1)]:
             for comparison in list(self._comparisons):
                 self._compare(comparison, run, incidents)
-            for change in self.timeline.add_run(run, harmless):
+            for change in self.timeline.add_run(run, touched):
                 confirmed.append(change)
                 self._begin(change, recent)
         return confirmed

@@ -31,7 +31,7 @@ function timeText(chart, seconds) {
 function placeMarks(chart, x, narrow) {
   const rowEnds = [];
   return chart.marks.map((mark) => {
-    const text = narrow && mark.kind === "cure" ? "Cure" : mark.text;
+    const text = (narrow && { cure: "Cure", change: "Change" }[mark.kind]) || mark.text;
     const at = x(mark.time);
     const length = text.length * LETTER + 8;
     const leftwards = (!rowEnds.length && at > length + 10) || at + length > x(chart.end);
