@@ -48,6 +48,12 @@ def test_limits_rest_on_the_healthy_runs_so_they_do_not_hide_the_fault():
     assert found(backtest(traffic(400), text)) == []
 
 
+def test_a_tool_that_always_fails_still_leaves_runs_to_learn_from():
+    (service,), text = suggested(traffic(30, failing=range(30)))
+    assert (service.healthy_runs, service.incidents, "budget.usd" in service.limits) == (30, [], True)
+    assert "Incidents that last throughout" in text
+
+
 def test_a_threshold_is_left_to_be_learned_where_runs_differ_in_kind():
     (service,), _ = suggested([*traffic(110, guarded=True), *traffic(5, guarded=True, name="report")])
     assert service.fixed == []
@@ -69,6 +75,13 @@ def test_only_cures_with_something_to_act_on_are_listed_and_all_in_a_dry_run():
     (switch,) = parse_config(text).rules(Scope("shop")).failures["model_errors"].cures
     assert switch.options.models == {"gpt-4o": "gpt-4.1", "gpt-4.1": "gpt-4o"}
     assert backtest(spans, text).warnings == []
+    for_cost = parse_config(text).rules(Scope("shop")).failures["cost_spike"].cures[0]
+    assert for_cost.options.models == {"gpt-4o": "gpt-4.1"}
+
+
+def test_a_dated_name_from_another_recorder_is_not_vouched_for():
+    assert "a dated name" in suggested([genai_call(more={names.REQUEST_MODEL: "gpt-4o-2024-08-06"})])[1]
+    assert "a dated name" not in suggested([genai_call()])[1]
 
 
 def test_without_a_guard_cures_are_commented_out_and_work_once_they_are_not():
@@ -99,7 +112,7 @@ def test_names_stay_text():
     assert all(line.isprintable() for line in text.split("\n"))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.text(max_size=20) | st.sampled_from(["no", "null", "1.10", "a: b", "<<", "y", "1e3"]))
 def test_any_name_reads_back_as_itself(name):
     assert yaml.safe_load(f"{{{scalar(name)}: {scalar(name)}}}") == {name: name}

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final
 
-from reknit.measures.modes import MODES
+from reknit.formats.prices import listed_price
+from reknit.measures.modes import MODES, cost_spike
 from reknit.suggest.limits import SuggestedLimit
 from reknit.suggest.profile import ServiceProfile, Use
 from reknit.suggest.text import figure, fits_as_key, scalar
 
-_MOST_SWITCHED: Final = 10  # models
+_MOST_SWITCHED: Final = 5  # models
 _UNKNOWN: Final = "unknown"  # a call's model, where its span names none
 _RELEASE: Final = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|latest)$")  # two releases of one model fail together
 
@@ -27,9 +28,12 @@ class SuggestedCure:
 
 def suggested_cures(profile: ServiceProfile, limits: Mapping[str, SuggestedLimit]) -> list[SuggestedCure]:
     """Each mode's usual cures, but for those that would have nothing to act on, or whose options nobody can guess."""
-    entries = dict(_entries(profile, limits))
+    for_any_mode = dict(_entries(profile, limits))
+    switch = dict(_switch(spare_models(profile)))
+    cheaper_switch = dict(_switch(spare_models(profile, cheaper=True)))
     found = []
     for name, mode in MODES.items():
+        entries = for_any_mode | (cheaper_switch if mode is cost_spike.MODE else switch)
         measures = [measure for measure in mode.measures if _is_measured(measure.target_kind, profile)]
         for cure in dict.fromkeys(cure for measure in measures for cure in measure.usual_cures):
             if cure in entries:
@@ -48,9 +52,6 @@ def _entries(profile: ServiceProfile, limits: Mapping[str, SuggestedLimit]) -> I
         yield "break_circuit", "break_circuit"
     if any(use.answers for use in profile.models.values()):
         yield "trim_context", "trim_context"
-    if spares := spare_models(profile):
-        pairs = ", ".join(f"{scalar(model)}: {scalar(spare)}" for model, spare in spares.items())
-        yield "switch_model", f"{{switch_model: {{models: {{{pairs}}}}}}}"
     keys = {"max_steps": "budget.steps", "max_usd": "budget.usd"}
     options = ", ".join(f"{option}: {figure(limits[key].value)}" for option, key in keys.items() if key in limits)
     yield "limit_runs", f"{{limit_runs: {{{options}}}}}" if options else "limit_runs"
@@ -61,16 +62,35 @@ def _entries(profile: ServiceProfile, limits: Mapping[str, SuggestedLimit]) -> I
         yield "require_approval", "require_approval"
 
 
-def spare_models(profile: ServiceProfile) -> dict[str, str]:
+def _switch(spares: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    if spares:
+        pairs = ", ".join(f"{scalar(model)}: {scalar(spare)}" for model, spare in spares.items())
+        yield "switch_model", f"{{switch_model: {{models: {{{pairs}}}}}}}"
+
+
+def spare_models(profile: ServiceProfile, *, cheaper: bool = False) -> dict[str, str]:
     """For each model, the most used other one that has answered at the same provider, and so with the same key."""
     by_calls = sorted(profile.models.items(), key=lambda item: (-item[1].calls, item[0]))
     usable = [(name, use) for name, use in by_calls if use.answers and name != _UNKNOWN and fits_as_key(name)]
     spares = {}
     for model, use in usable[:_MOST_SWITCHED]:
         others = (name for name, other in usable if _can_replace(model, use, name, other))
+        if cheaper:
+            others = (name for name in others if _is_cheaper(name, model, use.provider))
         if spare := next(others, None):
             spares[model] = spare
     return spares
+
+
+def _is_cheaper(spare: str, model: str, provider: str | None) -> bool:
+    new = listed_price(spare, provider)
+    old = listed_price(model, provider)
+    return new is not None and old is not None and new.input < old.input and new.output < old.output
+
+
+def names_a_release(model: str) -> bool:
+    """Whether the name ends in a date or in `latest`."""
+    return _RELEASE.search(model) is not None
 
 
 def _can_replace(model: str, use: Use, other_model: str, other: Use) -> bool:

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from textwrap import wrap
 from typing import Final
 
+from reknit.backtest.report import WouldBeIncident
 from reknit.common.figures import counted, dollars, number, percent
 from reknit.common.time import rfc3339
 from reknit.measures.modes import MODES, context_overload, cost_spike
 from reknit.suggest.code import CODING_AGENTS
+from reknit.suggest.cures import names_a_release
 from reknit.suggest.limits import ENOUGH, SuggestedLimit
 from reknit.suggest.profile import UNNAMED
 from reknit.suggest.suggestion import CalledName, ServiceSuggestion
@@ -27,6 +29,10 @@ _BUDGETS: Final = {
     "session_budget.usd": "A session's cost",
     "daily_budget.usd": "A day's cost",
 }
+_DATED_NAMES: Final = (
+    "A cure goes by the name that the agent asks for, and a dated name may be only the provider's answer to a shorter "
+    "one. Check it against the agent's code."
+)
 
 
 def as_yaml(services: Sequence[ServiceSuggestion]) -> str:
@@ -48,7 +54,8 @@ def as_yaml(services: Sequence[ServiceSuggestion]) -> str:
     else:
         lines.append("services:")
         for service in listed:
-            lines += [f"  {scalar(service.name)}:", *_indented(_indented(_section(service))), ""]
+            remark = "  # it gave no name; change this when it does" if service.name.startswith(UNNAMED) else ""
+            lines += [f"  {scalar(service.name)}:{remark}", *_indented(_indented(_section(service))), ""]
         if len(listed) < len(services):
             lines.append(f"# Left out {counted(len(services) - len(listed), 'service')}; --json has them all.")
     return "\n".join(lines).rstrip() + "\n"
@@ -78,14 +85,21 @@ def _section(service: ServiceSuggestion) -> Iterator[str]:
 def _what_was_seen(service: ServiceSuggestion) -> Iterator[str]:
     guard = "It has the guard." if service.guarded else "It has no guard yet."
     yield f"# {counted(service.runs, 'run')}, of which {number(service.healthy_runs)} looked healthy. {guard}"
-    yield from _listing("Models, by the names that the agent asks for", map(_called, service.models))
+    yield from _listing("Models", map(_called, service.models))
+    if not service.guarded and any(names_a_release(model.name) for model in service.models):
+        yield from _prose(_DATED_NAMES)
     yield from _listing("Tools", map(_called, service.tools))
     prompts = service.prompts.items()
     yield from _listing("Prompts", (f"{scalar(name)}: {', '.join(map(scalar, each[:10]))}" for name, each in prompts))
     knobs = (f"{scalar(name)}: {value!r}" for name, value in service.knobs.items())
     yield from _listing("Knobs, to which the cure set_knob can give other values", knobs)
-    incidents = (f"{rfc3339(one.onset)[:19]}Z {one.failure}: {one.summary}" for one in service.incidents)
-    yield from _listing("Incidents, whose runs no limit rests on", incidents)
+    yield from _listing("Incidents, whose runs no limit rests on", map(_incident, service.incidents))
+    chronic = "Incidents that last throughout, so limits rest on their runs too. If one is normal, raise its `limit`"
+    yield from _listing(chronic, map(_incident, service.chronic_incidents))
+
+
+def _incident(incident: WouldBeIncident) -> str:
+    return f"{rfc3339(incident.onset)[:19]}Z {incident.failure}: {incident.summary}"
 
 
 def _called(called: CalledName) -> str:
@@ -125,7 +139,7 @@ def _budgets(service: ServiceSuggestion) -> Iterator[str]:
         yield f"#   {subject} {_spread(key, limit)}"
         yield f"#     A budget of {_amount(key, limit.value)} would have stopped {_share(limit)}."
     if "budget.usd" not in service.limits and service.models:
-        yield "#   None is in dollars, since the cost of too many runs is unknown or nothing."
+        yield "#   A run has no budget in dollars, since the cost of too many is unknown or nothing."
 
 
 def _spread(key: str, limit: SuggestedLimit) -> str:

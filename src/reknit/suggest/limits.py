@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
+from statistics import median
 from typing import Final
 
 from reknit.suggest.profile import ServiceProfile, Spread
@@ -57,7 +58,7 @@ def _limit(spread: Spread, margin: float, *, unit: str = "run", spare: int = 0) 
         value=value,
         unit=unit,
         healthy=len(healthy),
-        median=healthy[len(healthy) // 2],
+        median=median(healthy),
         p99=p99,
         over=over,
         of=len(spread.every),

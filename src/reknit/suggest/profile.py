@@ -1,8 +1,9 @@
 """What each service in a recording uses, and how much its runs take."""
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Final
@@ -19,6 +20,7 @@ from reknit.supervisor.inventory.record import MAX_NAMES, Inventory
 
 UNNAMED: Final = "unknown_service"  # OpenTelemetry's name for a service that gives none
 _DAY: Final = 86400
+_CHRONIC: Final = 0.9  # of a service's runs; an incident that lasts for so many is how the service usually is
 
 
 @dataclass(slots=True)
@@ -75,6 +77,7 @@ class ServiceProfile:
         self.tools: dict[str, Use] = {}
         self.inventory = Inventory(Scope(name), 0.0)
         self.incidents: list[WouldBeIncident] = []
+        self.chronic_incidents: list[WouldBeIncident] = []
         self.usd = Spread()
         self.steps = Spread()
         self.tokens = Spread()
@@ -100,6 +103,13 @@ class ServiceProfile:
         elif kind == names.MODEL_CALL and (use := _count_call(self.models, attributes.get(names.MODEL), span)):
             use.provider = use.provider or (label(attributes[names.PROVIDER]) if names.PROVIDER in attributes else None)
             use.answers = use.answers or count(attributes.get(names.OUTPUT_TOKENS)) > 0
+
+    def add_incidents(self, incidents: Iterable[WouldBeIncident], run_ends: Iterable[float]) -> None:
+        """Note its incidents, given when its runs ended. A chronic one would leave no run to learn from."""
+        ends = sorted(run_ends)
+        for incident in incidents:
+            during = bisect_right(ends, _end_of(incident)) - bisect_left(ends, incident.onset - 1)
+            (self.chronic_incidents if during >= _CHRONIC * len(ends) else self.incidents).append(incident)
 
     def add_run(self, run: RecordedRun) -> None:
         """Note what a run used. The incidents must be known by now, since a run during one is not healthy."""
@@ -134,9 +144,13 @@ def profiles(recording: Recording, incidents: Sequence[WouldBeIncident]) -> list
         name = service if timed else UNNAMED
         return found.get(name) or found.setdefault(name, ServiceProfile(name))
 
-    for incident in incidents:
-        if not is_absence(incident.failure):
-            profile_of(incident.service).incidents.append(incident)
+    faults = [incident for incident in incidents if not is_absence(incident.failure)]
+    run_ends = {incident.service: array("d") for incident in faults}
+    for run in recording.runs() if faults else ():
+        if run.timed and run.steps and run.service in run_ends:
+            run_ends[run.service].append(run.end)
+    for service, ends in run_ends.items():
+        profile_of(service).add_incidents((one for one in faults if one.service == service), ends)
     for span, timed in recording.unordered_spans():
         if span.kind and names.FORK_OF not in span.attributes:
             profile_of(span.service, timed).add_span(span)
@@ -158,9 +172,12 @@ def _count_call(uses: dict[str, Use], name: object, call: Span) -> Use | None:
     return use
 
 
+def _end_of(incident: WouldBeIncident) -> float:
+    return incident.recovered_at or incident.closed_at or inf
+
+
 def _overlaps(run: RecordedRun, incident: WouldBeIncident) -> bool:
-    until = incident.recovered_at or incident.closed_at or inf
-    return run.environment == incident.environment and run.end >= incident.onset - 1 and run.start <= until
+    return run.end >= incident.onset - 1 and run.start <= _end_of(incident) and run.environment == incident.environment
 
 
 def _spread_of(sums: Sequence[_Sum]) -> Spread:

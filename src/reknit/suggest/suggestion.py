@@ -35,6 +35,7 @@ class ServiceSuggestion:
     prompts: dict[str, list[str]]  # each with its versions
     knobs: dict[str, KnobValue | None]  # each with a value that it had
     incidents: list[WouldBeIncident]  # under the default configuration
+    chronic_incidents: list[WouldBeIncident]  # that span nearly all its runs, and so make none unhealthy
     limits: dict[str, SuggestedLimit]
     fixed: list[str]  # those of the limits that the file sets; the other thresholds are better learned
     cures: list[SuggestedCure]
@@ -65,6 +66,7 @@ def _for_service(profile: ServiceProfile) -> ServiceSuggestion:
         prompts={prompt: sorted(inventory.versions(prompt)) for prompt in sorted(inventory.names("prompt"))},
         knobs={knob: inventory.knob_value(knob) for knob in sorted(inventory.names("knob"))},
         incidents=profile.incidents,
+        chronic_incidents=profile.chronic_incidents,
         limits=limits,
         fixed=[key for key, limit in limits.items() if is_uniform.get(key) and limit.healthy >= ENOUGH],
         cures=suggested_cures(profile, limits),

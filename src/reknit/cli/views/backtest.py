@@ -10,6 +10,7 @@ from reknit.common.figures import counted
 from reknit.common.time import format_duration
 from reknit.protocol.records import Scope
 
+_MOST_LEARNING: Final = 4  # sentences
 _CURE_STEPS: Final = {
     "applied": "Would apply {}.",
     "proposed": "Would propose {}, and wait for approval.",
@@ -36,8 +37,10 @@ def show_backtest(report: Backtest, configuration: str, limit: int) -> None:
         screen.heading(f"And {len(report.incidents) - limit} more; raise --limit, or use --json.")
     if report.learning:
         screen.heading("Still learning at the end")
-        for sentence in report.learning:
+        for sentence in report.learning[:_MOST_LEARNING]:
             screen.line(sentence)
+        if len(report.learning) > _MOST_LEARNING:
+            screen.line(f"And {len(report.learning) - _MOST_LEARNING} more; --json has all.")
     screen.line()
     for warning in report.warnings:
         screen.line(text("Warning: ", "yellow"), warning)
