@@ -25,6 +25,7 @@ from reknit.config.model import Config
 from reknit.guard.state import declared
 from testkit import files
 from testkit.helpers import eventually
+from testkit.recorded_traffic import traffic, write_spans
 from testkit.serving import in_process
 from testkit.signoz.stand_in import KEY, stand_in
 from testkit.telemetry import guarded_run
@@ -265,6 +266,25 @@ def scan(reader, world):
     (reader.folder / "traces.jsonl.gz").write_bytes(gzip.compress(files.otlp_json(spans)))
     (reader.folder / "chats.jsonl").write_text(json.dumps({"messages": files.messages(spans)}))
     assert "2 runs" in reader.command()
+
+
+@scenario("docs/backtest.md")
+def backtest(reader, world):
+    spans = traffic(90, failing=range(50, 70), guarded=True)
+    write_spans(reader.folder / "traces.jsonl", spans)
+    world.supervisor.send(spans)
+    assert "90 runs" in reader.command()
+    assert "cures: [break_circuit]" in reader.command()
+    assert "No mistakes" in reader.command()
+    for _ in ("from the file", "from the supervisor"):
+        assert "Would propose break_circuit" in reader.command()
+
+
+@scenario("docs/ci.md")
+def ci(reader, world):
+    for name in ("traces.jsonl", "baseline.jsonl"):
+        write_spans(reader.folder / name, traffic(10))
+    assert "The gate is passed" in reader.command()
 
 
 @scenario("docs/explain.md")
