@@ -87,7 +87,7 @@ class Reader:
             self._shell(line)
         elif program != "reknit":
             pytest.fail(f"{self.page}: nothing runs `{line}`. Teach the Reader to, or give the reason in NOT_RUN.")
-        elif words[0] == "serve":
+        elif words[0] == "serve" and "--check" not in words:
             options = [word.replace("0.0.0.0", "127.0.0.1") for word in words[1:]]
             self.served = self.stack.enter_context(own_process(self.folder, *options))
         else:

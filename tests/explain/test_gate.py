@@ -140,3 +140,5 @@ def test_the_command_has_statuses_of_its_own_and_takes_its_json_as_a_baseline(tm
         assert (result.exit_code, json.loads(result.stdout)["gate"]["result"]) == (3, "failed")
         assert scanned(good, "--against", baseline).exit_code == 0
     assert scanned(good, "--against", str(tmp_path / "missing")).exit_code == 1
+    saved.write_text(scanned(good, "--json").stdout[:-50])
+    assert "this saved scan is damaged" in scanned(good, "--against", str(saved)).stderr

@@ -1,6 +1,7 @@
 """A gate's checks together, and the baseline that a scan's JSON holds."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from reknit.explain.gate.regressions import compare
 from reknit.explain.scan import Scan
 
 _LARGEST: Final = 2**29  # bytes of a saved scan, which hold about a million runs
+_OPENING: Final = re.compile(r'\s*\{\s*"runs"\s*:')
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +39,17 @@ def gated_runs(found: Scan) -> list[GatedRun]:
 def saved_runs(path: Path) -> list[GatedRun] | None:
     """The runs in the output of `scan --json`, or None if this is not that. Raises ValueError if it is of no use."""
     try:
-        saved = msgspec.json.decode(_json_text(path), type=_SavedScan)
-    except (OSError, ValueError, RecursionError):
+        text = _json_text(path)
+    except (OSError, ValueError):
         return None
     try:
-        return msgspec.json.decode(saved.runs, type=list[GatedRun])
+        saved = msgspec.json.decode(text, type=_SavedScan, strict=False)
+    except (ValueError, RecursionError) as error:
+        if _OPENING.match(text) and '"priced_usd":' in text:
+            raise ValueError(f"{path}: this saved scan is damaged ({error}). Scan its files again.") from None
+        return None
+    try:
+        return msgspec.json.decode(saved.runs, type=list[GatedRun], strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"{path}: this scan lacks what a gate reads ({error}). Scan its files again.") from None
 
