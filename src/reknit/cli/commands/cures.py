@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List the cures in force, and steer them. Every action is recorded with your login name.")
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="An incident, or one of its leases.")]
-Service = Annotated[str | None, typer.Option(metavar="NAME", show_default="every service")]
+Service = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Silence it in this service alone.", show_default="every service")
+]
 Environment = Annotated[str | None, typer.Option(metavar="NAME", help="Needed only if the service has several.")]
 
 
@@ -37,7 +39,7 @@ def _list(context: typer.Context, url: Url = None, as_json: AsJson = False) -> N
 @app.command()
 def apply(
     cure: Annotated[str, typer.Argument(help="As in reknit.yaml: break_circuit, or 'set_knob: {values: {k: 5}}'.")],
-    service: Annotated[str, typer.Option(metavar="NAME")],
+    service: Annotated[str, typer.Option(metavar="NAME", help="The service whose agents get the cure.")],
     failure: Annotated[str, typer.Option(metavar="MODE", help="The failure mode whose measure judges the cure.")],
     target: Annotated[str | None, typer.Option(metavar="NAME", help="The tool, model or run name.")] = None,
     environment: Environment = None,
@@ -84,7 +86,7 @@ def revert(id: Id, url: Url = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def silence(
-    failure: Annotated[str, typer.Argument(metavar="MODE")],
+    failure: Annotated[str, typer.Argument(metavar="MODE", help="The failure mode, such as tool_errors.")],
     lasting: Annotated[str, typer.Option("--for", metavar="TIME", help="Such as 30m or 2d.")] = "1h",
     end: Annotated[bool, typer.Option("--end", help="End the silence now.")] = False,
     service: Service = None,

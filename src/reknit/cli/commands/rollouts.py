@@ -35,7 +35,7 @@ app = typer.Typer(
     help="Prove a change of model, prompt or knob on live traffic. With no command, list rollouts, or show one by ID.",
 )
 
-Id = Annotated[str, typer.Argument(metavar="ID")]
+Id = Annotated[str, typer.Argument(metavar="ID", help="A rollout's id, as `reknit rollouts` lists it.")]
 Several = list[str] | None  # so that a repeated option is refused, rather than all but the last ignored
 
 
