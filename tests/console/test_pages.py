@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from fastapi import HTTPException
 
-from reknit.evidence.embedded import search
+from reknit.common.time import rfc3339
+from reknit.evidence.embedded import retention, search
 from reknit.evidence.protocol import EvidenceError, Point, RunDetail
 from reknit.presentation import formats
 from reknit.protocol import names, plan_names
@@ -254,3 +255,19 @@ def test_each_kind_of_incident_has_its_page(served, sign_in, changes, words):
     http = sign_in()
     assert words in http.get("/incidents/abc123").text
     assert "/incidents/abc123" in http.get("/incidents").text
+
+
+def test_a_period_that_begins_where_minutes_are_not_kept_counts_nothing_from_before_it(served, monkeypatch):
+    hour = (time.time() // 3600 - 48) * 3600
+    served.send([one for minutes in (10, 70) for one in guarded_run(cost=1.0, start=hour + 60 * minutes)])
+    retention.prune_summaries(served.services.database, hour + 7200, "session")
+    monkeypatch.setattr(served.services.supervisor, "clock", lambda: hour + 48.5 * 3600)
+    report = served.get("costs", hours=48)
+    assert (report["since"], report["total"]["priced_usd"]) == (rfc3339(hour + 3600), 1)
+
+
+def test_the_chart_of_a_fault_that_was_found_quickly_crosses_its_limit():
+    points = [Point(time=CURED - 30 + step, events=2, bad=int(step >= 25)) for step in range(30)]
+    series = SimpleNamespace(start=CURED - 30, end=CURED, step=1, points=points, treated=[], holdout=[])
+    (line,) = chart.draw(replace(INCIDENT, onset=CURED - 5, stages=()), LEASE, series).lines
+    assert (line.dots[0].value, line.dots[-1].text) == (0, "50% (5 of 10)")

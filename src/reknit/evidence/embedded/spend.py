@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, Final
 
 from sqlalchemy import ColumnElement, Connection, Table, func, select, union_all
@@ -86,11 +87,23 @@ def _rows(changes: dict[_Key, tuple[float, ...]]) -> Iterator[tuple[Any, ...]]:
     return ((*key, *figures) for key, figures in changes.items() if any(figures))
 
 
+def exact_start(connection: Connection, since: float) -> float:
+    """`since`, or the next hour if its own hour has spend that is no longer kept by the minute."""
+    hour = int(since // HOUR)
+    minute = spend_by_minute.c.minute
+    in_the_hour = minute.between(hour * HOUR // MINUTE, (hour + 1) * HOUR // MINUTE - 1)
+    minutes = select(minute).where(*_chosen(spend_by_minute, "service", None), in_the_hour)
+    hours = select(spend.c.hour).where(*_chosen(spend, "service", None), spend.c.hour == hour)
+    if connection.scalar(minutes.limit(1)) is not None or connection.scalar(hours.limit(1)) is None:
+        return since
+    return ceil(since / HOUR) * HOUR
+
+
 def read_spend(connection: Connection, by: Dimension, since: float, service: str | None, limit: int) -> list[Spend]:
     """The stored spend by a dimension, costliest first, from the start of the minute of `since`.
 
     It is that of whole hours, less the first hour's earlier minutes. So an hour whose minutes are no longer kept counts
-    whole.
+    whole, unless `since` is from `exact_start`.
     """
     hour = int(since // HOUR)
     minute = spend_by_minute.c.minute

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Query
 from pydantic import AwareDatetime
 
 from reknit.common.time import Time
+from reknit.evidence.embedded.spend import exact_start
 from reknit.evidence.protocol import HOUR, MINUTE, Dimension, Spend
 from reknit.server.api.reports import Limit
 from reknit.server.auth import VIEWER
@@ -50,7 +51,10 @@ def get_costs(
     limit: Limit = 100,
 ) -> CostReport:
     """The spend of the last hours, with its total."""
-    since = ceil((services.supervisor.clock() - hours * HOUR) / MINUTE) * MINUTE
+    since: float = ceil((services.supervisor.clock() - hours * HOUR) / MINUTE) * MINUTE
+    if services.evidence is services.embedded:
+        with services.database.read() as connection:
+            since = exact_start(connection, since)
     by_service = services.evidence.spend("service", since=since, service=service, limit=_MOST_SERVICES)
     total = Spend.total(by_service)
     # These are read last, so that what arrives between the two is not taken for spend that has no row.

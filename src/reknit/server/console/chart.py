@@ -80,7 +80,7 @@ def draw(incident: Incident, treatment: AppliedCure | None, series: IncidentSeri
     marks += _change_marks(incident.changes, series)
     marks.sort(key=lambda mark: mark.time)
     silence = is_absence(incident.failure)
-    lines = [_rate(series)] if silence else _shares(treatment, series)
+    lines = [_rate(series)] if silence else _shares(incident, treatment, series)
     return Chart(
         start=series.start,
         end=series.end,
@@ -104,20 +104,27 @@ def _change_marks(changes: Sequence[Change], series: IncidentSeries) -> list[Cha
     return [ChartMark("change", group[0].at, title(group)) for group in groups]
 
 
-def _shares(treatment: AppliedCure | None, series: IncidentSeries) -> list[ChartLine]:
+def _shares(incident: Incident, treatment: AppliedCure | None, series: IncidentSeries) -> list[ChartLine]:
     if treatment is None:
-        return [ChartLine("all", pooled(series.points, series))]
+        return [ChartLine("all", _pooled_apart(series.points, incident.onset, series))]
     cured_at = treatment.started_at - series.step / 2  # between two steps' starts, whatever the rounding
     after = [point for point in series.points if point.time > cured_at]
     coverage = treatment.judgement.coverage
     if series.treated and (coverage is None or coverage >= _COVERED):  # then the two sides are all the traffic
         after = [point for point in after if treatment.ended_at and point.time >= treatment.ended_at]
+    before = [point for point in series.points if point.time < cured_at]
     return [
-        ChartLine("all", pooled([point for point in series.points if point.time < cured_at], series)),
+        ChartLine("all", _pooled_apart(before, incident.onset_before(treatment.started_at), series)),
         ChartLine("all", pooled(after, series)),
         ChartLine("holdout", pooled(series.holdout, series)),
         ChartLine("treated", pooled(series.treated, series)),
     ]
+
+
+def _pooled_apart(points: Sequence[Point], onset: float, series: IncidentSeries) -> list[ChartDot]:
+    """Pooled with the healthy events before it, a fault that was found quickly would never reach its limit."""
+    healthy = [point for point in points if point.time + series.step <= onset]
+    return [*pooled(healthy, series), *pooled(points[len(healthy) :], series)]
 
 
 def pooled(points: Sequence[Point], series: IncidentSeries) -> list[ChartDot]:
