@@ -51,6 +51,20 @@ def send_twice(button):
     )
 
 
+def second_click_sends(button):
+    """Whether the form is sent by the second half of a double click, whose first half brought this page."""
+    return button.evaluate(
+        """button => {
+            let sent = false;
+            const note = event => { sent = true; event.preventDefault(); };
+            button.form.addEventListener("submit", note);
+            button.dispatchEvent(new MouseEvent("click", {bubbles: true, cancelable: true, detail: 2}));
+            button.form.removeEventListener("submit", note);
+            return sent;
+        }"""
+    )
+
+
 def serious_findings(page):
     violations = Axe().run(page).response["violations"]
     return [

@@ -30,7 +30,7 @@ from testkit.serving import in_process
 from testkit.signoz.stand_in import KEY, stand_in
 from testkit.telemetry import guarded_run, span, traces_request
 from tests.console import shipping
-from tests.console.browsing import PHONE, chromium, open_page, send_twice
+from tests.console.browsing import PHONE, chromium, open_page, second_click_sends, send_twice
 from tests.console.test_pages import CURED, INCIDENT, LEASE, store
 from tests.explain.scripted import CutOff, scripted
 
@@ -159,6 +159,17 @@ def test_a_filter_agrees_with_its_figures_after_back_and_arrow_keys_do_not_send_
     expect(cells(tab, 1)).to_have_text(["alpha"])
 
 
+def test_rows_under_a_resting_pointer_go_on_updating(browser, server):
+    server.send(guarded_run(service="resting", start=time.time()))
+    with signed_in(browser, server) as page:
+        page.clock.install()
+        page.goto("/runs?service=resting")
+        page.locator("tbody tr").hover()
+        server.send(guarded_run(service="resting", start=time.time()))
+        page.clock.fast_forward(4000)
+        expect(page.locator("tbody tr")).to_have_count(2)
+
+
 def test_an_incident_shows_its_present_level_and_a_relapses_own_time(server, phone):
     healed = Judgement(design="holdout", verdict="healed", treated=Side(units=40, share=0.0, by_session=False))
     lease = replace(LEASE, judgement=healed, ended_at=CURED + 60, ended_because="reverted")
@@ -238,9 +249,15 @@ def test_an_approval_raised_in_a_langgraph_thread_is_answered_here(server, tab, 
     try:
         with SqliteSaver.from_conn_string(":memory:") as saver:
             graph = builder.compile(saver)
-            with reknit.run("pay", plan=plan, session="chat-3"):
+            with reknit.run("pay", plan=plan, session="chat-3") as run:
                 (waiting,) = graph.invoke({}, THREAD)["__interrupt__"]
-            tab.goto(f"/approvals/{waiting.id}")
+            reknit.flush()
+            tab.goto(f"/runs/{run.id}")
+            expect(tab.locator(".heading .badge")).to_have_text("Paused")
+            assert ": paused" in command(server, "runs", run.id)
+            assert "paused at an interrupt" in command(server, "explain", run.id)
+            tab.get_by_role("link", name="Open the approval").click()
+            expect(tab).to_have_url(f"{server.url}/approvals/{waiting.id}")
             expect(tab.locator(".heading")).to_contain_text("session chat-3")
             expect(tab.locator(".call")).to_contain_text(re.compile(r'Account.*"iban": "DE02"', re.DOTALL))
             assert "sk-never-shown" not in tab.content()
@@ -326,6 +343,7 @@ def test_a_fork_takes_text_and_an_answer_and_is_started_once(server, tab):
 def test_past_pauses_are_listed_and_an_unknown_address_gets_a_page(server, tab):
     tab.goto("/")
     send_twice(tab.get_by_role("button", name="Pause new cures"))
+    assert not second_click_sends(tab.get_by_role("button", name="Resume cures"))
     tab.get_by_role("button", name="Resume cures").click()
     tab.get_by_role("link", name="Past pauses").click()
     expect(cells(tab, 1)).to_contain_text(["Resumed", "Paused"])

@@ -12,12 +12,13 @@ from reknit.evidence.dialects import builds_an_agent
 from reknit.evidence.recorded_signs import asked_for_label
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
 from reknit.guard.signs.outcome import RunOutcome
-from reknit.protocol import names, signs
+from reknit.protocol import graph_names, names, plan_names, signs
 from reknit.protocol.records import RunSummary, Span
 
 # How long another instrumentor's spans are held back, so that a root which came first is read with its run's totals.
 # It outlasts the five seconds for which OpenTelemetry's SDKs batch.
 SETTLE: Final = 6.0
+_PAUSES: Final = (graph_names.INTERRUPTED, plan_names.PAUSED)
 
 
 class CallTotals(Struct, array_like=True, gc=False):
@@ -94,6 +95,7 @@ class RunTotals(Struct, omit_defaults=True):
     environment: str = ""
     name: str = ""
     status: Literal["ok", "failed", "stopped", "running"] = "running"
+    paused: bool = False
     duration: float = 0.0
     session: str | None = None
     end: float = 0.0
@@ -143,6 +145,7 @@ class RunTotals(Struct, omit_defaults=True):
             name=self.name,
             session=self.session,
             status=self.status,
+            paused=self.paused,
             started_at=start,
             duration=self.duration if self.closer else max(self.duration, self.end - start),
             spans=self.spans,
@@ -177,6 +180,7 @@ class RunTotals(Struct, omit_defaults=True):
             self.name = label(attributes.get(names.RUN_NAME) or span.name)
             if closes:
                 self.status = _status_of(span)
+                self.paused = self.status == "ok" and any(map(attributes.get, _PAUSES))
         self.end = max(self.end, span.start + span.duration)
         if (session := attributes.get(names.SESSION)) and session != self.session:
             self.session = min(label(session), self.session or label(session))

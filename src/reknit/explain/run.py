@@ -13,13 +13,20 @@ from reknit.evidence.totals import CallTotals
 from reknit.explain.calls import arguments_of, failure_of, loop_actions
 from reknit.explain.facts import Explanation, Fact, cost_text
 from reknit.explain.tree import Tree, covered
-from reknit.presentation.runs import run_cost
+from reknit.presentation.runs import run_cost, run_status
 from reknit.protocol import names
 from reknit.protocol.records import Log, RunSummary, Scope, Span
 
 _MOST: Final = 8  # facts of one sort
 _WARNING: Final = 13
-_ENDINGS: Final = {"ok": "succeeded", "failed": "failed", "stopped": "was stopped", "running": "has no ending yet"}
+_ENDINGS: Final = {
+    "ok": "succeeded",
+    "failed": "failed",
+    "stopped": "was stopped",
+    "running": "has no ending yet",
+    "lost": "has no ending",
+    "paused": "paused at an interrupt",
+}
 
 
 def explain_run(detail: RunDetail) -> Explanation:
@@ -55,7 +62,7 @@ def title(span: Span) -> str:
 def _summary(run: RunSummary, spans: Sequence[Span], timed: bool) -> Iterator[Fact]:
     took = f", after {elapsed(run.duration)}" if timed else ""
     where = Scope(run.service, run.environment)
-    yield Fact("summary", 100, f"Run {run.id} ({run.name} in {where}) {_ENDINGS[run.status]}{took}.")
+    yield Fact("summary", 100, f"Run {run.id} ({run.name} in {where}) {_ENDINGS[run_status(run)]}{took}.")
     calls = f"{counted(run.model_calls, 'model call')} and {counted(run.tool_calls, 'tool call')}"
     usage = f"{run.input_tokens:,} tokens in, {run.output_tokens:,} out, cost {run_cost(run)}"
     yield Fact("summary", 75, f"It made {calls}: {usage}." if run.input_tokens else f"It made {calls}.")

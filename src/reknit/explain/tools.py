@@ -14,7 +14,7 @@ from reknit.explain.facts import Fact
 from reknit.explain.incident import Incidents, explain, headline
 from reknit.explain.masking import MASK, holds_a_secret
 from reknit.explain.toolbox import Arguments, Lines, Text, Tool, ToolError
-from reknit.presentation.runs import run_cost
+from reknit.presentation.runs import run_cost, run_status
 from reknit.protocol.records import Attributes, Log, RunSummary, Span
 
 _RECENT: Final = 200  # runs that a question about many reads
@@ -128,7 +128,7 @@ def _pairs(attributes: Attributes) -> Iterator[str]:
 
 def _run_line(run: RunSummary) -> str:
     which = f"{run.name} in {run.service}, {rfc3339(run.started_at)[:19]}Z"
-    return f"Run {run.id} ({which}): {run.status}, {elapsed(run.duration)}, {run_cost(run)}."
+    return f"Run {run.id} ({which}): {run_status(run)}, {elapsed(run.duration)}, {run_cost(run)}."
 
 
 def _in_thread(read: Callable[[Any], Lines]) -> Callable[[Any], Awaitable[Lines]]:

@@ -6,12 +6,21 @@ from reknit.common.figures import spent
 from reknit.presentation.incident_status import Tone
 from reknit.protocol.records import RunSummary
 
-_TONES: Final[dict[str, Tone]] = {"ok": "good", "failed": "bad", "stopped": "warn", "running": "busy", "lost": "warn"}
+_TONES: Final[dict[str, Tone]] = {
+    "ok": "good",
+    "failed": "bad",
+    "stopped": "warn",
+    "running": "busy",
+    "lost": "warn",
+    "paused": "plain",
+}
 
 
 def run_status(run: RunSummary) -> str:
-    """The run's status, which is `lost` for one that will have no ending."""
-    return "lost" if run.lost else run.status
+    """The run's status, or `lost` for one that will have no ending, or `paused` for one that was interrupted."""
+    if run.lost:
+        return "lost"
+    return "paused" if run.paused else run.status
 
 
 def run_tone(run: RunSummary) -> Tone:

@@ -124,4 +124,5 @@ class RunSummary:
     priced_usd: float = 0.0  # of the calls whose cost is known
     estimated_calls: int = 0  # whose tokens the guard estimated, since the provider gave no count
     trace_url: str | None = None  # where SigNoz shows the trace
+    paused: bool = False  # it ended at an interrupt, with its work not done; a later run may have resumed it
     lost: bool = False  # it has no ending, and its agent seems to have gone; only the supervisor's API can tell

@@ -14,7 +14,14 @@ from reknit.presentation.runs import run_cost, run_status
 from reknit.protocol import names, plan_names
 from reknit.protocol.records import Attributes, RunSummary, Scope, Span
 
-_STYLES: Final = {"ok": "green", "failed": "red", "stopped": "yellow", "running": "dim", "lost": "yellow"}
+_STYLES: Final = {
+    "ok": "green",
+    "failed": "red",
+    "stopped": "yellow",
+    "running": "dim",
+    "paused": "dim",
+    "lost": "yellow",
+}
 _DEEPEST: Final = 20  # levels that are indented
 _LONGEST: Final = 300  # characters of a message; --json has all
 

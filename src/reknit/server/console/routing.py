@@ -40,6 +40,7 @@ _HEADERS: Final = {
     "Cache-Control": "no-store",
 }
 _FOR_PROGRAMS: Final = ("api", "v1", "mcp", "webhooks", ".well-known")  # the first segments of paths that get JSON
+_TITLES: Final = {409: "Refused", 422: "Not understood"}
 _NOT_ALLOWED: Final = (401, 403)  # which no change to a form's fields would mend
 
 _Handler = Callable[[Request], Awaitable[Response]]
@@ -151,5 +152,5 @@ def _failure(request: Request, code: int, message: str) -> Response:
     if code == 401:
         wanted = f"{quote(request.scope['path'])}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
         return RedirectResponse("/sign-in" + (f"?{urlencode({'next': wanted})}" if wanted != "/" else ""), 303)
-    title = "Refused" if code == 409 else HTTPStatus(code).phrase.capitalize()
+    title = _TITLES.get(code) or HTTPStatus(code).phrase.capitalize()
     return render(request, "error.html", code=code, title=title, message=message)

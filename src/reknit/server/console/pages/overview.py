@@ -91,6 +91,7 @@ def show_overview(
         incidents=incidents,
         urgent=[one for one in incidents if needs_a_person(one)],
         rows=rows,
+        service_count=len({one.service for one in known}),
         spend=total,
         minutes=_MINUTES,
         page_number=page_number,

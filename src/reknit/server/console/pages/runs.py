@@ -6,7 +6,7 @@ from typing import Annotated, Final, Literal
 from fastapi import HTTPException, Query, Request, Response
 
 from reknit.evidence.search import folded
-from reknit.protocol import graph_names, names
+from reknit.protocol import graph_names, names, plan_names
 from reknit.server.api import reports
 from reknit.server.console import waterfall
 from reknit.server.console.access import Reader
@@ -78,6 +78,7 @@ def show_run(
         page_number = 1 + position // _ROWS_A_PAGE
     first = (page_number - 1) * _ROWS_A_PAGE
     own = next((one.attributes for one in detail.spans if one.closes_run), {})
+    asked = [one.attributes.get(plan_names.APPROVAL_ID) for one in detail.spans if one.name == plan_names.APPROVAL]
     return page(
         request,
         "run.html",
@@ -93,6 +94,7 @@ def show_run(
         log_count=len(detail.logs),
         treated=own.get(names.TREATED),
         holdout=own.get(names.HOLDOUT),
+        approval_id=asked[-1] if asked else None,
         fork_of=own.get(names.FORK_OF),
         checkpointed=any(graph_names.THREAD in one.attributes for one in detail.spans),
         q=q,

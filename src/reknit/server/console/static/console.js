@@ -6,6 +6,7 @@ import { localise } from "./times.js";
 const EVERY = 2000;
 const UPDATE_TIMEOUT = 10_000;
 const STEER_TIMEOUT = 30_000;
+const HOLD = 3000; // for how long after the pointer or a key has moved that rows stay put
 const STATES = { live: "Live", paused: "Paused", lost: "Not updating" };
 
 let paused = false;
@@ -13,6 +14,7 @@ let lost = false; // the supervisor did not answer the last request
 let latest = 0; // an answer to an earlier request is dropped
 let steering = 0; // requests that a person made, which an update must not overtake
 let leaving = false; // a form has been sent, and a second click must send the very same one
+let movedAt = -Infinity; // when the person last moved the pointer or pressed a key
 
 function showState() {
   const button = document.getElementById("live");
@@ -38,8 +40,9 @@ async function load(url, options, timeout) {
   if (options.method && reply.redirected) history.replaceState(null, "", reply.url);
   localise(fresh);
   const app = fresh.getElementById("app");
-  // Rows stay put while someone is about to choose one.
-  const held = steering ? null : document.querySelector("[data-hold]:hover, [data-hold]:has(:focus-visible)");
+  // Rows stay put while someone is about to choose one, but not under a pointer that was only left there.
+  const choosing = !steering && performance.now() - movedAt < HOLD;
+  const held = choosing ? document.querySelector("[data-hold]:hover, [data-hold]:has(:focus-visible)") : null;
   held?.setAttribute("data-keep", "");
   morph(document.getElementById("app"), app);
   held?.removeAttribute("data-keep");
@@ -93,7 +96,11 @@ function signInByLink() {
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[data-soft]");
-  if (link && !(event.metaKey || event.ctrlKey || event.shiftKey)) {
+  const button = event.target.closest("button");
+  if (event.detail > 1 && (button?.form?.method === "post" || button?.popoverTargetElement)) {
+    // The first click may have put another button here by now, such as Resume in the place of Pause.
+    event.preventDefault();
+  } else if (link && !(event.metaKey || event.ctrlKey || event.shiftKey)) {
     event.preventDefault();
     history.pushState(null, "", link.href);
     steer(link.href);
@@ -132,6 +139,9 @@ document.addEventListener("keydown", (event) => {
 });
 document.addEventListener("keyup", () => (choosingByKey = false));
 document.addEventListener("selectionchange", showState);
+for (const name of ["pointermove", "pointerdown", "keydown"]) {
+  document.addEventListener(name, (event) => (movedAt = event.timeStamp));
+}
 
 document.addEventListener("keydown", (event) => {
   if (event.metaKey || event.ctrlKey || event.altKey || event.target.matches("input, textarea, select")) return;
