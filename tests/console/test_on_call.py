@@ -422,3 +422,26 @@ def test_the_pages_hold_with_signoz_as_the_evidence(browser, tmp_path, monkeypat
             page.goto("/")
             expect(page.locator("#notices")).to_contain_text("The evidence cannot be read")
             expect(page.locator("#incident-abc123")).to_be_visible()
+
+
+def test_a_search_in_signoz_reaches_every_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIGNOZ_API_KEY", KEY)
+    monkeypatch.setattr("reknit.evidence.signoz.search.REACH", 4)
+    now = int(time.time())
+    old = guarded_run(name="refund", start=now - 5000, error=True, stamp={names.SESSION: "chat-1"})
+    newer = [guarded_run(start=now - 100 + index // 2) for index in range(9)]  # two at each instant
+    with stand_in() as signoz:
+        signoz.ingest("traces", traces_request([one for run in (old, *newer) for one in run]))
+        config = Config.model_validate({"signoz": {"url": signoz.url, "otlp": signoz.url}})
+        with in_process(tmp_path, config) as served:
+
+            def pages(**asked):
+                found = served.get("search", **asked)
+                yield [run["id"] for run in found["runs"]]
+                if found["before"]:
+                    yield from pages(**{**asked, "before": found["before"]})
+
+            oldest = [old[-1].span_id]
+            assert list(pages(q="chat-1")) == list(pages(status="failed")) == [oldest]
+            assert list(pages(q="REFUND"))[-1] == oldest
+            assert sorted(id for page in pages() for id in page) == sorted(run[-1].span_id for run in (old, *newer))

@@ -43,17 +43,21 @@ def folded(text: str) -> str:
 def search_among(latest: Sequence[RunSummary], wanted: RunQuery, *, complete: bool) -> RunPage:
     """Search a list of the latest runs. `complete` says that the source has no older ones."""
     text = folded(wanted.text)
+    latest = [run for run in latest if wanted.before is None or run.started_at < wanted.before]
+    # More runs may have begun at the instant of the oldest, so those are left for the next page.
+    starts = sorted({run.started_at for run in latest})
+    edge = None if complete or not starts else starts[:2][-1]
     found = [
         run
         for run in latest
         if wanted.status in (None, run.status)
-        and (wanted.before is None or run.started_at < wanted.before)
+        and (edge is None or run.started_at >= edge)
         and (
             (bool(ID_PATTERN.fullmatch(text)) and (run.id.startswith(text) or run.trace_id.startswith(text)))
             or any(text in folded(field) for field in (run.name, run.service, run.session or ""))
         )
     ]
     if len(found) <= wanted.limit:
-        return RunPage(runs=found, searched_to=None if complete else latest[-1].started_at)
+        return RunPage(runs=found, before=edge, searched_to=edge)
     last = found[wanted.limit - 1].started_at
     return RunPage(runs=[run for run in found if run.started_at >= last], before=last)

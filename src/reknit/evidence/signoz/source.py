@@ -126,13 +126,18 @@ class SigNozEvidence:
 
     def runs(self, *, limit: int, service: str | None = None) -> list[RunSummary]:
         """The latest runs, newest first."""
+        return self.runs_with(service is None or of_service(service), limit=limit)
+
+    def runs_with(self, narrowing: Filter, *, limit: int, until: float | None = None) -> list[RunSummary]:
+        """The latest runs that have such a span, begun no later than `until`, newest first."""
         now = self.clock()
+        end = now if until is None else max(now - HISTORY, min(now, until))
         began = "min(span.timestamp)"
-        where = both(IN_A_RUN, service is None or of_service(service))
+        where = both(IN_A_RUN, narrowing)
         newest = query("A", where, began, by=[names.RUN_ID], order=order(began, direction="desc"))
         newest["spec"]["limit"] = min(limit, PAGE)
         for back in _LOOK_BACK_SECONDS:
-            (found,) = self.client.scalars(now - back, now + AHEAD, newest)
+            (found,) = self.client.scalars(end - back, end + AHEAD if until is None else end, newest)
             if len(found) == min(limit, PAGE):
                 break
         if len(found) == PAGE < limit:

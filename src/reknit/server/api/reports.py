@@ -8,7 +8,9 @@ from fastapi import APIRouter, HTTPException, Query
 from reknit.evidence.attributes import label
 from reknit.evidence.embedded.search import search_store
 from reknit.evidence.protocol import RunDetail
-from reknit.evidence.search import ID_PATTERN, RunPage, RunQuery, search_among
+from reknit.evidence.search import ID_PATTERN, RunPage, RunQuery
+from reknit.evidence.signoz.search import search_signoz
+from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.protocol.records import RunSummary, Span
 from reknit.replies import IncidentReport
 from reknit.server import lost_runs
@@ -22,7 +24,6 @@ router = APIRouter(prefix="/api/v1", tags=["Reports"], dependencies=[VIEWER])
 MAX_LIMIT: Final = 100_000
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 RunStatus = Literal["ok", "failed", "stopped", "running"]
-_LATEST: Final = 200  # runs that are fetched from a source other than the embedded store
 _MISSING: Final[dict[int | str, dict[str, Any]]] = {404: {"description": "There is none with this id"}}
 
 
@@ -92,11 +93,7 @@ def search_runs(
 
 
 def _search(services: Services, wanted: RunQuery) -> RunPage:
-    if services.evidence is services.embedded:
-        with services.database.read() as connection:
-            return search_store(connection, wanted)
-    latest = services.evidence.runs(limit=_LATEST, service=wanted.service)
-    found = search_among(latest, wanted, complete=len(latest) < _LATEST)
-    if wanted.text and not found.runs and (older := services.evidence.run(wanted.text.lower())):
-        return search_among([older.run], wanted, complete=True)
-    return found
+    if isinstance(services.evidence, SigNozEvidence):
+        return search_signoz(services.evidence, wanted)
+    with services.database.read() as connection:
+        return search_store(connection, wanted)
