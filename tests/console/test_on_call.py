@@ -182,6 +182,7 @@ def test_an_incident_shows_its_present_level_and_a_relapses_own_time(server, pho
     expect(phone.locator("#incident-abc123")).to_contain_text(re.compile(r"53%\s+→\s+51%\s*now"))
     expect(phone.get_by_text(re.compile(r"shop · \d+ min ago · 51% now"))).to_be_visible()
     phone.locator("#incident-abc123 a").click()
+    expect(phone.get_by_role("link", name="Whole incident")).to_have_attribute("aria-current", "true")
     expect(phone.locator("#story")).to_contain_text("10 s after the fault came back")
     expect(phone.locator(".sides")).to_contain_text(re.compile("of 30 sessions.*of 40 runs", re.DOTALL))
     assert not re.search(r"\bunits?\b", phone.locator("main").inner_text(), re.IGNORECASE)
@@ -221,6 +222,10 @@ def test_a_write_of_unknown_outcome_is_asked_as_a_fact_and_a_mistake_keeps_what_
     tab.get_by_label("what it gave").fill('{"receipt": 7}')
     tab.get_by_role("button", name="It happened").click()
     expect(tab.locator(".heading .badge")).to_have_text("Happened")
+    tab.goto("/activity")
+    expect(cells(tab, 1).first).to_contain_text(
+        'The request about pay in shop (approval write1) was answered "It happened"'
+    )
 
 
 class Account:

@@ -7,6 +7,7 @@ from typing import Final
 import msgspec
 
 from reknit.common.time import format_duration
+from reknit.presentation.approval_status import ANSWER_WORDS
 from reknit.protocol.approvals import MEANINGS, Approval, Question, State
 from reknit.protocol.records import Scope
 from reknit.store.approvals import ApprovalStore
@@ -117,15 +118,26 @@ class Approvals:
         with self._supervisor.outbox_transaction(self._store.transaction()) as work:
             approval = self._store.change(id, close)
             if changed:
-                text = f"The request about {approval.tool} was {state}" + (f" by {by}." if by else ".")
+                outcome = _outcome(approval)
+                text = f"The request about {approval.tool} was {outcome}" + (f" by {by}." if by else ".")
                 work.outbox.add_notification(
                     "resolve", about=_about(id), key="end", title=_title(approval), text=text, severity="info"
                 )
                 if by is not None:
                     detail = f"{approval.tool} in {approval.service} (approval {id})"
+                    if outcome != state:
+                        detail = f"The request about {detail} was {outcome}."
                     verb = "approve" if state == "approved" else "reject"
                     work.record(Action(at=now, by=by, action=verb, detail=detail))
         return approval, changed
+
+
+def _outcome(approval: Approval) -> str:
+    """How a request ended. An answer to a question is given in its own words, since "rejected" would mislead."""
+    if approval.kind == "call" or approval.state not in ("approved", "rejected"):
+        return approval.state
+    words = ANSWER_WORDS[approval.kind]
+    return f'answered "{words.approve if approval.state == "approved" else words.reject}"'
 
 
 def _page(work: UnitOfWork, approval: Approval) -> None:

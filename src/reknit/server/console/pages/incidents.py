@@ -47,10 +47,13 @@ def list_incidents(
 
 @router.get("/incidents/{id}")
 def show_incident(
-    request: Request, services: Running, _: Reader, id: str, lease: str | None = None, view: series.View = "trial"
+    request: Request, services: Running, _: Reader, id: str, lease: str | None = None, view: series.View | None = None
 ) -> Response:
     """The page of one incident, with its chart."""
     incident = reports.get_incident(services, id)
+    # A trial's chart ends on the cure's success, which is old news once the cure has ended and the incident has not.
+    is_uncured = incident.state != "closed" and not incident.in_force
+    view = view or ("whole" if is_uncured and lease is None else "trial")
     treatment = series.treatment_of(incident, lease)
     lease = treatment.id if treatment else None
     drawn = None
