@@ -64,3 +64,15 @@ def test_another_replicas_fork_runs_for_as_long_as_it_is_heard_of(postgres_url, 
             eventually(lambda: other.get("a").state == "running")
         now = 120.0
         assert (other.get("a").state, other.get("a").stopped) == ("failed", True)
+
+
+def test_every_waiting_approval_is_counted_and_a_cut_list_says_so(served, sign_in, monkeypatch):
+    monkeypatch.setattr("reknit.server.console.pages.approvals._MOST_PENDING", 2)
+    approvals = ApprovalStore(served.services.database)
+    with approvals.transaction():
+        approvals.add(replace(ASKED, id="overdue"))
+        for number in range(101):
+            approvals.add(replace(ASKED, id=f"a{number}", expires_at=time.time() + 900))
+    http = sign_in()
+    assert "101 calls" in http.get("/").text
+    assert "the newest 2 of 101" in http.get("/approvals").text

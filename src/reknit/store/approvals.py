@@ -40,6 +40,12 @@ class ApprovalStore:
         """The newest approvals, in one state or in any."""
         return self._where(true() if state is None else table.c.state == state, limit)
 
+    def count_pending(self, now: float) -> int:
+        """How many approvals still wait for an answer."""
+        query = select(func.count()).where(table.c.state == "pending", table.c.expires_at > now)
+        with self._database.read() as db:
+            return db.execute(query).scalar_one()
+
     def overdue(self, now: float) -> list[Approval]:
         """The pending approvals whose time is up."""
         return self._where((table.c.state == "pending") & (table.c.expires_at <= now), None)

@@ -15,10 +15,10 @@ from reknit.presentation.incident_status import STATES, incident_status
 from reknit.presentation.runs import run_cost, run_status, run_tone
 from reknit.presentation.trial_findings import findings
 from reknit.server.api import faults
-from reknit.server.api.approvals import approvals_of, list_approvals
 from reknit.server.console.access import session_of, submissions_of
 from reknit.server.console.submissions import MISTAKE_PARAMETER, Submission, new_token
 from reknit.server.services import Services
+from reknit.store.approvals import ApprovalStore
 
 templates: Final = Environment(
     loader=PackageLoader("reknit.server.console"),
@@ -38,12 +38,12 @@ def page(request: Request, template: str, **values: Any) -> HTMLResponse:
     After a form's mistake, `mistake` is its message and `typed` has the form's fields. Otherwise both are empty.
     """
     services: Services = request.app.state.services
+    now = services.supervisor.clock()
     waiting = {
         "incidents": len(services.state_store.open_incidents()),
-        "approvals": len(list_approvals(approvals_of(services), "pending", 100)),
+        "approvals": ApprovalStore(services.database).count_pending(now),
     }
     sent = _refused_submission(request)
-    now = services.supervisor.clock()
     return render(request, template, waiting=waiting, now=now, mistake=sent.problem, typed=sent.typed, **values)
 
 

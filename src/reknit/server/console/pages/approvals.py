@@ -1,7 +1,7 @@
 """Approvals: calls that wait for a person."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from fastapi import Form, HTTPException, Request, Response
 
@@ -18,12 +18,14 @@ from reknit.server.services import Running
 
 router = page_router()
 
+_MOST_PENDING: Final = 500
+
 
 @router.get("/approvals")
 def list_approvals(request: Request, services: Running, _: Reader) -> Response:
     """The page of pending and recent requests."""
     service = approvals.approvals_of(services)
-    pending = approvals.list_approvals(service, "pending")
+    pending = approvals.list_approvals(service, "pending", _MOST_PENDING)
     settled = [one for one in approvals.list_approvals(service, None, 50 + len(pending)) if one.state != "pending"]
     return page(request, "approvals.html", pending=pending, settled=settled)
 
