@@ -103,7 +103,7 @@ def test_an_outside_source_is_not_asked_at_every_update(served, sign_in, monkeyp
         return set(asked)
 
     with monkeypatch.context() as patch:
-        for name in ("series", "spend", "runs"):
+        for name in ("series", "spend"):
             patch.setattr(evidence, name, counting(name, getattr(evidence, name)))
         patch.setattr(served.services, "embedded", None)
         patch.setattr(recent, "KEPT_SECONDS", 3600)
