@@ -125,6 +125,41 @@ def test_a_release_after_which_runs_were_well_is_mentioned_but_not_blamed(servic
     assert "do not line up with the last change (release 1.8 went out, 30 s earlier)" in diagnosis.why
 
 
+@pytest.mark.parametrize(
+    ("others", "doubt"),
+    [("", "such errors are usually the provider's own"), ("ab", "2 other services see the same from this provider")],
+)
+def test_a_release_that_only_coincides_with_an_outage_is_not_blamed(service, others, doubt):
+    for _ in range(12):
+        for name in others:
+            service.send(refused_with(503), service=name)
+        service.play(1, refused_with(503), release="1.8")
+    diagnosis = service.incident.diagnosis
+    assert diagnosis.why == f"It began when release 1.8 went out, but {doubt}, so check both."
+    assert (diagnosis.origin, diagnosis.confidence) == ("unknown", None)
+
+
+def test_but_it_is_while_the_earlier_release_stays_well(service):
+    for _ in range(30):
+        service.play(1, refused_with(503), release="1.8")
+        service.play(1)
+    assert service.incident.diagnosis.cause == "service.version = 1.8"
+
+
+def test_the_first_release_to_have_a_version_is_a_change(state_store):
+    service = Service(state_store)
+    service.play(30, release=None)
+    service.play(12, refused_with(400), release="1.8")
+    assert service.incident.diagnosis.why.startswith("It began when release 1.8 went out, and only")
+
+
+def test_a_change_in_the_middle_of_one_long_session_is_named(state_store):
+    service = Service(state_store)
+    service.play(40, **{names.SESSION: "one"})
+    service.play(30, model("k1-b", error=True), **{names.SESSION: "one"})
+    assert service.incident.diagnosis.why.startswith("It began when the system prompt changed, and only")
+
+
 def test_a_new_model_that_never_worked_is_named(service):
     service.play(20, model(name="gpt-5x", error=True, **{names.HTTP_STATUS: 404}))
     assert "It began when the model changed from gpt-4o to gpt-5x" in service.incident.diagnosis.why

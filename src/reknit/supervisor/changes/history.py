@@ -87,6 +87,15 @@ class VersionHistory(msgspec.Struct):
         since = self.runs - seen.first_run
         return bool((since / (since + arrival.absent + 1)) ** (arrival.weight - 1) <= _CHANCE)
 
+    def has_taken_over(self, seen: SeenVersion) -> bool:
+        """Whether every run has used a new version since it came, though in too few sessions for it to be a change."""
+        arrival = seen.arrival
+        # Until a fingerprint is final, each session may have its own.
+        if arrival is None or not (arrival.is_final or len(self.versions) == 2):
+            return False
+        since = self.runs - seen.first_run
+        return seen.runs > since and bool((since / (since + arrival.absent + 1)) ** since <= _CHANCE)
+
     def _had_gone(self, seen: SeenVersion, at: float) -> bool:
         return at > seen.last_at + _GONE_SECONDS and seen.missed(self.runs) >= _MISSED
 

@@ -82,19 +82,19 @@ class Timeline:
         return found
 
     def with_unconfirmed(self) -> list[Change]:
-        """Its changes, and those that only wait for a process to settle a fingerprint."""
+        """Its changes, and those that only wait for more sessions, or for a process to settle a fingerprint."""
         waiting = (
             self._change(thing, value)
             for thing in self._seen.things.values()
             for value, seen in thing.history.versions.items()
-            if seen.arrival and _is_change(thing, seen)
+            if seen.arrival and (_is_change(thing, seen) or thing.history.has_taken_over(seen))
         )
-        return [*self.changes, *waiting]
+        return sorted([*self.changes, *waiting], key=lambda change: change.at)
 
     def watched_since(self, time: float) -> set[ChangeKind]:
         """The kinds of change that would have been seen at this time."""
         in_use = (one for one in self._seen.things.values() if one.history.last_at >= time - _SAME_CHANGE)
-        return {one.kind for one in in_use if one.history.first_at < time}
+        return {one.kind for one in in_use if one.history.first_at <= time}
 
     def note_behaviour(self, change: Change, behaviour: str) -> None:
         """Record how runs with a change differ."""
@@ -116,7 +116,11 @@ class Timeline:
 
     def _thing(self, key: str, version: UsedVersion, at: float) -> TrackedThing:
         things = self._seen.things
-        thing = things.pop(key, None) or TrackedThing(version.kind, version.subject, VersionHistory(at))
+        thing = things.pop(key, None)
+        if thing is None:
+            thing = TrackedThing(version.kind, version.subject, VersionHistory(at))
+            if version.kind == "release":  # the first is a change too, after runs that named none
+                thing.history.runs = max((other.history.runs for other in things.values()), default=0)
         things[key] = thing  # the longest unused comes first
         if len(things) > _MAX_HISTORIES:
             del things[next(iter(things))]

@@ -46,7 +46,7 @@ class Diagnoser:
         if earlier and earlier.cause and not finding.diagnosis.cause:  # by now every run has it
             del self._inquiries[open_incident]
         else:
-            _revise(open_incident, finding, now)
+            _revise(open_incident, finding, "At the relapse", now)
 
     def diagnose_rollout(
         self, open_incident: OpenIncident, alarm: Alarm, recent: Iterable[ObservedRun], rollout: str, now: float
@@ -84,7 +84,7 @@ class Diagnoser:
         for open_incident, inquiry in list(self._inquiries.items()):
             acts_on_all = any(applied.kind.applied_by != "guard" for applied in open_incident.incident.in_force)
             if inquiry.is_due and open_incident.failing and not acts_on_all:
-                _revise(open_incident, inquiry.conclude(), now)
+                _revise(open_incident, inquiry.conclude(), "With more runs", now)
             if inquiry.is_over or acts_on_all or not open_incident.failing:
                 del self._inquiries[open_incident]
 
@@ -103,13 +103,13 @@ class Diagnoser:
         return inquiry
 
 
-def _revise(open_incident: OpenIncident, finding: Finding, now: float) -> None:
+def _revise(open_incident: OpenIncident, finding: Finding, occasion: str, now: float) -> None:
     """Take the new figures. Only a new cause or origin is worth an entry on the timeline."""
     earlier = open_incident.incident.diagnosis
     diagnosis = finding.diagnosis
     open_incident.change(diagnosis=diagnosis)
     if earlier is None or _conclusion(earlier) != _conclusion(diagnosis):
-        open_incident.stage("diagnose", f"With more runs: {diagnosis.text}", now, _evidence(finding))
+        open_incident.stage("diagnose", f"{occasion}: {diagnosis.text}", now, _evidence(finding))
 
 
 def _conclusion(diagnosis: Diagnosis) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from reknit.explain.contrast import ComparedRun, Contrast, contrast
+from reknit.explain.splits import FEWEST
 from reknit.measures.modes import bad_answers, empty_results, slow_calls
 from reknit.measures.predicates import keys
 from reknit.measures.stats import confidence_over
@@ -128,16 +129,23 @@ class Inquiry:
     def _circumstances(self, sides: Sides, found: Contrast, changes: Sequence[Change]) -> Circumstances:
         onset = min((run.began for run in sides.bad), default=self._alarm.onset)
         named = [change for one in found.separators[:1] if (change := change_behind(one, changes))]
+        controls = 0
         if named:  # the alarm's own onset may take in a stray failure from before the change
             onset = min(
                 (run.began for run in self._runs if self._is_bad(run) and run.began >= named[0].at), default=onset
             )
+            good_since = sum(run.began >= named[0].at and not self._is_bad(run) for run in self._runs)
+            controls = good_since - found.separators[0].good
+        earlier = sorted(run.began for run in (*self._without_target, *self._runs) if run.began < onset)
+        # A fault that has always struck some runs has no runs before it, but its good ones show as much.
+        seen_from = earlier[-_FEWEST_EARLIER] if len(earlier) >= _FEWEST_EARLIER else onset
         return Circumstances(
             target_kind=sides.target_kind,
             target=sides.key.target,
             onset=onset,
             changes=changes,
-            watched=self._timeline.watched_since(onset) if found.good >= _FEWEST_EARLIER else (),
+            watched=self._timeline.watched_since(seen_from) if found.good >= _FEWEST_EARLIER else (),
+            has_controls=controls >= FEWEST,
             failures=sides.failures_inside() or sides.failures(),
             is_targets_doing=self._is_targets_doing(sides),
             peers=self._peers() if sides.target_kind in ("model", "tool") else Peers(),
@@ -168,6 +176,8 @@ def _traits(run: ObservedRun, new: Iterable[tuple[str, str]], is_bad: bool) -> d
         is_unsettled = version.is_provisional and (attribute, version.value) not in new
         if version.kind in (*FINGERPRINTED, "release", "model", "answering_model") and not is_unsettled:
             versions.setdefault(attribute, set()).add(version.value)
+    if run.closing:  # so that runs from before the first release compare with it
+        versions.setdefault(names.VERSION, {"none"})
     models = run.models_at_error if is_bad and run.models_at_error is not None else run.models
     versions.setdefault(names.REQUEST_MODEL, set()).update(models)
     return {**run.attributes, **{attribute: frozenset(values) for attribute, values in versions.items()}}

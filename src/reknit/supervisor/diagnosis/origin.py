@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from reknit.common.figures import counted, percent
 from reknit.common.time import format_duration
 from reknit.explain.contrast import Contrast, Separator
+from reknit.explain.splits import FEWEST
 from reknit.presentation.change_wording import describe_together
 from reknit.protocol import names, signs
 from reknit.store.changes import Change, ChangeKind
@@ -36,6 +37,7 @@ class Circumstances:
     onset: float
     changes: Sequence[Change]  # oldest first
     watched: Collection[ChangeKind]  # the kinds that would have been seen before the onset
+    has_controls: bool  # runs without the likeliest change have gone on beside those with it, and been well
     failures: Sequence[CallFailure]
     is_targets_doing: bool  # the target is slow, filters or finds nothing, with no sign that it was asked for more
     peers: Peers
@@ -59,6 +61,9 @@ def with_origin(what: str, found: Contrast, known: Circumstances) -> Diagnosis:
     if changed:
         best, change = changed[0]
         began = _began(known.onset, [change for _, change in changed])
+        is_models = any(one.kind in ("model", "answering_model") for _, one in changed)
+        if not (is_models or known.has_controls) and (doubt := _sign_of_outage(known)):
+            return Diagnosis(what=what, why=f"{began}, but {doubt}, so check both.")
         why = f"{began}, and {_affected(best, 'runs with that change', confidence)}."
         origin = "theirs" if change.kind == "answering_model" else "yours"
         return Diagnosis(what=what, why=why, origin=origin, cause=best.condition, change=change, confidence=confidence)
@@ -68,6 +73,15 @@ def with_origin(what: str, found: Contrast, known: Circumstances) -> Diagnosis:
     why = f"{clause[0].upper()}{clause[1:]}."
     origin = "yours" if is_yours else "unknown"
     return Diagnosis(what=what, why=why, origin=origin, cause=best.condition, confidence=confidence)
+
+
+def _sign_of_outage(known: Circumstances) -> str:
+    """A clause on why a change that only coincides with a fault may be innocent, if there is a reason."""
+    if known.peers.failing and _commonest_way(known) == "outage":
+        return _seen_by_peers(known)
+    server_errors = sum(failure.status >= 500 for failure in known.failures)
+    is_providers = known.target_kind == "model" and 2 * server_errors > len(known.failures)
+    return "such errors are usually the provider's own" if is_providers else ""
 
 
 def _began(onset: float, changes: Sequence[Change]) -> str:
@@ -88,14 +102,15 @@ def _without_cause(found: Contrast, known: Circumstances) -> tuple[str, Origin]:
         began = _began(known.onset, _along_with(possible, known.changes))
         return f"{began}, but too few runs show yet whether that is the cause.", "unknown"
     lately = [change for change in known.changes if known.onset - LATELY <= change.at <= known.onset + _TOGETHER]
-    if lately and not found.good:
+    if lately and found.good < FEWEST:
         began = _began(known.onset, _along_with(lately[-1], lately))
-        return f"{began}, but there are no good runs to compare with.", "unknown"
+        return f"{began}, but there are too few good runs to compare with.", "unknown"
     pointer, origin = _pointer(known)
     if lately:
         last = describe_together(_along_with(lately[-1], lately))
-        ago = format_duration(known.onset - lately[-1].at)
-        own_side = f"The bad runs do not line up with the last change ({last}, {ago} earlier)"
+        wait = known.onset - lately[-1].at
+        when = f"{format_duration(wait)} earlier" if wait >= 1 else "at that time"
+        own_side = f"The bad runs do not line up with the last change ({last}, {when})"
     elif not known.watched:
         own_side = "Reknit has seen no earlier runs that could show a change on your side"
     elif "release" in known.watched and "settings" in known.watched:
@@ -114,15 +129,12 @@ def _along_with(change: Change, changes: Sequence[Change]) -> list[Change]:
 def _pointer(known: Circumstances) -> tuple[str, Origin]:
     """Where to look when no change or attribute explains the fault, as a clause."""
     is_model = known.target_kind == "model"
-    ways = Counter(map(_way, known.failures))
-    way = ways.most_common(1)[0][0] if ways else ""
+    way = _commonest_way(known)
     is_server = known.target.startswith(signs.MCP_PREFIX)
-    source = "this provider" if is_model else "this server" if is_server else "a tool of that name"
     if way == "cap":
         return ", so raise the cap, or find what makes answers or reasoning longer", "unknown"
     if known.peers.failing:
-        verb = "sees" if known.peers.failing == 1 else "see"
-        return f", and {counted(known.peers.failing, 'other service')} {verb} the same from {source}", "theirs"
+        return f", and {_seen_by_peers(known)}", "theirs"
     if way == "credentials":
         return ", so check whether its key has expired or lost a permission", "yours"
     if way == "quota":
@@ -139,6 +151,18 @@ def _pointer(known: Circumstances) -> tuple[str, Origin]:
     if is_server:
         return ", so check that the server is up and can be reached", "theirs"
     return f", so look to the service behind {known.target}", "theirs"
+
+
+def _seen_by_peers(known: Circumstances) -> str:
+    source = "this provider" if known.target_kind == "model" else "a tool of that name"
+    if known.target.startswith(signs.MCP_PREFIX):
+        source = "this server"
+    verb = "sees" if known.peers.failing == 1 else "see"
+    return f"{counted(known.peers.failing, 'other service')} {verb} the same from {source}"
+
+
+def _commonest_way(known: Circumstances) -> str:
+    return next((way for way, _ in Counter(map(_way, known.failures)).most_common(1)), "")
 
 
 def _way(failure: CallFailure) -> str:
