@@ -28,8 +28,8 @@ WORSE = {
     "80% to 70%, all of the drop in heavy sessions": Stream(0.8, 0.7, 0.1, heavy=True, only_when_heavy=True),
     "80% to 70%, scores 300 sessions late": Stream(0.8, 0.7, 0.1, score_delay=300),
 }
-HOPELESS = 0.01  # from this capital, the chance of `proved` is under 1 in 12,500
-PEER_SESSIONS = 3000
+HOPELESS = 0.05  # from this capital, the chance of `proved` is at most 1 in 3,500
+PEER_SESSIONS = 2000
 REPLAY_MARGIN = 0.1
 REPLAYS = 1000  # of each data set, about
 FEWEST_RUNS = 20  # of a model

@@ -1,21 +1,24 @@
 """A simulated service with rollouts under the real supervisor, and a rollout's own tests on a bare stream."""
 
+import heapq
 import random
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from math import pi, sin
 from typing import Any
 from unittest.mock import patch
 
 from reknit.measures.stats import Mean
 from reknit.protocol import names
+from reknit.protocol.records import Span
 from reknit.store.rollouts import Rollout, RolloutChange
 from reknit.store.state import StateStore
 from reknit.supervisor.rollouts.controls import RolloutControls
 from reknit.supervisor.rollouts.counts import RolloutCounts
 from reknit.supervisor.rollouts.outcomes import LossTest
-from reknit.supervisor.rollouts.verdict import FIRST_SHARE, judge, next_share
+from reknit.supervisor.rollouts.verdict import FIRST_SHARE, HARMFUL, judge, next_share
 from reknit.supervisor.trials.comparison import BY_SIGNS, WITH_SCORES
 from reknit.supervisor.trials.outcomes import Loss, Unit
 from testkit.simulated.world import SERVICE, Call, Cures, Ending, World
@@ -26,6 +29,7 @@ HORIZON = 6000  # sessions, after which time has run out
 _DAY = 1000  # sessions
 _HEAVY = 5  # runs, from which a session is heavy
 _HEAVY_SHARE = 0.66  # of runs, that are in such sessions
+_JUDGING_SECONDS = 5.0
 _EARLIER = 50  # runs before the rollout
 
 
@@ -40,11 +44,14 @@ class RolloutWorld(World):
         seed: int = 0,
         rate: float = 5.0,
         state_store: StateStore | None = None,
+        **more: Any,
     ) -> None:
-        super().__init__(self._behave, config, seed=seed, rate=rate, state_store=state_store or QuickStateStore())
+        state_store = state_store or QuickStateStore()
+        super().__init__(self._behave, config, seed=seed, rate=rate, state_store=state_store, **more)
         self.ending = ending
         self.step = max(self.step, 5 / rate)
         self.rollout_id = ""
+        self.judge: Callable[[bool], float] | None = None  # grades a run that a rollout picks, given its side
 
     @property
     def controls(self) -> RolloutControls:
@@ -67,6 +74,21 @@ class RolloutWorld(World):
         """Play until the rollout has a verdict, or for about so many runs."""
         self.run(runs / self.rate, until=lambda: self.rollout.verdict)
         return self.rollout
+
+    def emit(self, run_id: str, ending: Ending, common: dict[str, Any]) -> None:
+        """Also has the judge grade the share of runs that a rollout asks for, a few seconds later."""
+        super().emit(run_id, ending, common)
+        if self.judge and any(self.chance(lease.judge_share) for lease, _ in self.leases.values()):
+            attributes = {**common, names.KIND: names.SCORE, names.JUDGE_PICKED_BY: names.ROLLOUT}
+            attributes[names.SCORE_NAME] = "groundedness"
+            attributes[names.SCORE_VALUE] = self.judge(bool(common.get(names.TREATED)))
+            serial = next(self._serial)
+            at = self.now + _JUDGING_SECONDS
+            ids = {"trace_id": run_id * 2, "span_id": f"{serial:016x}", "parent_id": run_id}
+            span = Span(
+                service=SERVICE, name="score", start=at, duration=0.0, attributes=attributes, received=at, **ids
+            )
+            heapq.heappush(self._in_flight, (at, serial, span))
 
     def _behave(self, world: World, cures: Cures) -> Ending:
         ending = self.ending(self, any(lease.keeps_sides for lease in cures.values()))
@@ -125,6 +147,16 @@ class Sessions:
         return treated, runs, sum(chance() >= success for _ in range(runs)) / runs
 
 
+@cache
+def _unit(treated: bool, share: float) -> Unit:
+    return Unit([], None, not treated, 1 - share, 0, 0.0, 0.0)
+
+
+@cache
+def _losses(loss: float, runs: int) -> list[Loss]:
+    return [Loss(loss, loss, None)] * runs
+
+
 def play_stream(stream: Stream, seed: int, *, hopeless: float = 0.0) -> Played:
     """Feed a stream to a rollout's counts, with its own rules for widening and for the verdict.
 
@@ -136,8 +168,8 @@ def play_stream(stream: Stream, seed: int, *, hopeless: float = 0.0) -> Played:
     counts = RolloutCounts(lease_id="", change=SMALL_MODEL, margin=stream.margin, usual_score=score, **design)
     earlier = Mean(_EARLIER, sum(sessions.draw(0.0)[2] for _ in range(_EARLIER)))
     outcomes = (WITH_SCORES, score) if score else (BY_SIGNS,)
-    counts.tests |= {name: LossTest.after(earlier) for name in outcomes}
-    test = counts.tests[outcomes[0]]
+    test = LossTest.after(earlier)
+    counts.tests |= dict.fromkeys(outcomes, test)  # they have the same losses
     played = Played()
     waiting = deque[tuple[Unit, list[Loss]]]()
     for _ in range(HORIZON):
@@ -145,19 +177,20 @@ def play_stream(stream: Stream, seed: int, *, hopeless: float = 0.0) -> Played:
         played.runs += runs
         played.treated_runs += runs * treated
         played.sessions.append((treated, loss))
-        unit = Unit([], None, not treated, 1 - played.share, 0, 0.0, 0.0)
-        waiting.append((unit, [Loss(loss, loss, None)] * runs))
+        unit = _unit(treated, played.share)
+        waiting.append((unit, _losses(loss, runs)))
         if score:
-            counts.add_losses(BY_SIGNS, unit, [Loss(0.0, 0.0, None)])
+            counts.add_losses(BY_SIGNS, unit, _losses(0.0, 1))
         if len(waiting) <= stream.score_delay:
             continue
         unit, losses = waiting.popleft()
-        for name in outcomes:
-            counts.add_losses(name, unit, losses)
+        counts.add_losses(outcomes[0], unit, losses)
         # The rules are slow, and say nothing until a bet has won something.
-        if any(bets.is_no_worse or bets.harm > 20 for bets in test.bets):
+        by_session = test.by_session
+        by_run = test.by_run or by_session
+        if (by_session.is_no_worse and by_run.is_no_worse) or by_session.harm >= HARMFUL or by_run.harm >= HARMFUL:
             played.verdict = judge(counts)[0]
-        if played.verdict or min(bets.no_worse for bets in test.bets) < hopeless:
+        if played.verdict or by_session.no_worse < hopeless or by_run.no_worse < hopeless:
             break
         if treated:
             played.share = next_share(counts, played.share)

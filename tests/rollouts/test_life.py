@@ -171,7 +171,7 @@ def test_an_outage_that_fails_both_sides_proves_nothing():
     world = RolloutWorld(lambda world, new: Ending(tools=[Call()])).warm_up()
     world.start(margin=0.1)
     world.ending = lambda world, new: Ending(failed=True, tools=[Call(failed=True)])
-    world.run(200)
+    world.run(100)
     assert world.rollout.verdict is None and "an incident is open" in world.rollout.reason
     world.ending = lambda world, new: Ending(tools=[Call()])
     assert world.until_verdict().verdict == "proved"

@@ -40,6 +40,14 @@ def test_a_cheaper_model_that_is_as_good_is_widened_and_proved_with_its_saving()
     assert world.rollout.share == 0.95
 
 
+def test_a_few_good_sessions_do_not_give_a_narrow_interval():
+    world = RolloutWorld(lambda world, new: Ending()).warm_up(40)
+    world.start()
+    world.run(200, until=lambda: world.rollout.new_runs >= 10)
+    served = outcome(world, "serving users")
+    assert (1 + served.low) ** served.new_count < 0.025  # the chance of no failure, were the truth at its end
+
+
 def test_a_change_that_fails_runs_is_ended_at_its_first_share():
     world = finished(lambda world, new: Ending(failed=world.chance(0.35 if new else 0.05)))
     rollout = world.rollout
@@ -86,14 +94,35 @@ def test_nothing_is_proved_before_late_scores_are_in():
 
 
 def test_a_score_that_the_new_side_never_gets_is_not_vouched_for():
-    rollout = finished(lambda world, new: Ending(score=None if new else 1.0), seconds=200).rollout
+    rollout = finished(lambda world, new: Ending(score=None if new else 1.0), margin=0.3, seconds=70).rollout
     assert rollout.verdict == "inconclusive" and rollout.share == 0.1
     assert "the score quality was seen in 0 sessions of the new side" in rollout.reason
 
 
 def test_a_rollout_that_asked_for_the_judge_is_not_proved_without_it():
-    rollout = finished(lambda world, new: Ending(), judge_share=0.2, seconds=120).rollout
+    rollout = finished(lambda world, new: Ending(), judge_share=0.2, seconds=40).rollout
     assert (rollout.verdict, rollout.reason) == ("inconclusive", "Time ran out: the judge has scored no run.")
+    assert "must call reknit.judge" in rollout.notes[0]
+
+
+def test_the_judge_is_waited_for_though_another_score_comes_at_once():
+    world = RolloutWorld(lambda world, new: Ending(score=1.0)).warm_up(40)
+    world.judge = lambda new: 0.25 if new else 1.0
+    world.start(margin=0.3, judge_share=0.3)
+    rollout = world.until_verdict()
+    assert rollout.verdict == "harmful" and "groundedness" in rollout.reason
+
+
+def test_a_judges_sample_takes_longer_and_nothing_expects_its_score_afterwards():
+    world = RolloutWorld(lambda world, new: Ending()).warm_up(40)
+    world.judge = lambda new: 1.0
+    unjudged = world.start(margin=0.3, dry_run=True).sessions_left
+    assert world.start(margin=0.3, judge_share=0.5).sessions_left > 1.9 * unjudged
+    rollout = world.until_verdict()
+    assert rollout.verdict == "proved" and "whether answers are right, by the score groundedness" in rollout.checked
+    world.controls.stop(rollout.id)
+    world.start(margin=0.3)
+    assert NOT_GRADED in world.until_verdict().reason
 
 
 def test_runs_that_never_use_the_model_do_not_dilute_its_harm():

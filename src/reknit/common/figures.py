@@ -38,6 +38,11 @@ def dollars(usd: float | None) -> str:
     return "<$0.000001"
 
 
+def rough_dollars(usd: float) -> str:
+    """A sum that is only an estimate, to two significant figures, such as `$1,900`."""
+    return dollars(float(f"{usd:.2g}")).removesuffix(".00")
+
+
 def spent(priced_usd: float, *, unpriced: int, estimated: int) -> str:
     """The cost of some calls: `≥ $1.00` if any has no price, and else `≈ $1.00` if any was estimated."""
     if unpriced:

@@ -40,6 +40,8 @@ def knob(name: str, default: T) -> T:
             _changed(run, lease, "knob", name, f"{default} -> {fitted}")
             value = fitted
     run.span.set_attribute(names.KNOB_PREFIX + name, value)
+    if type(value) is float and value.is_integer():
+        run.span.set_attribute(names.WHOLE_FLOAT_PREFIX + name, True)
     chosen: T = value
     return chosen
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from reknit.common.figures import counted, dollars, elapsed, percent
+from reknit.common.figures import counted, dollars, elapsed, percent, rough_dollars
 from reknit.common.time import format_duration
 from reknit.store.rollouts import OutcomeResult, Rollout
 
@@ -34,15 +34,16 @@ def time_needed(rollout: Rollout) -> str | None:
 
 
 def saving_text(rollout: Rollout) -> str | None:
-    """What the change saves or costs in a month, with the interval."""
+    """What the change would save or cost in a month if every run had it, with the interval."""
     saving = rollout.monthly_saving_usd
     low = rollout.monthly_saving_low
     high = rollout.monthly_saving_high
     if saving is None or low is None or high is None:
         return None
+    amount = rough_dollars(abs(saving))
     if saving >= 0:
-        return f"Saves {dollars(saving)} a month at today's traffic ({dollars(low)} to {dollars(high)})."
-    return f"Costs {dollars(-saving)} more a month at today's traffic ({dollars(-high)} to {dollars(-low)})."
+        return f"Would save {amount} a month at today's traffic ({rough_dollars(low)} to {rough_dollars(high)})."
+    return f"Would cost {amount} more a month at today's traffic ({rough_dollars(-high)} to {rough_dollars(-low)})."
 
 
 def outcome_value(value: float | None, unit: str) -> str | None:

@@ -44,6 +44,8 @@ ACTED: Final = "reknit.leases.acted"  # the leases that really changed something
 REFUSED_LEASES: Final = "reknit.leases.refused"  # those whose change to a request the provider refused
 PROMPT_PREFIX: Final = "reknit.prompt."  # + the prompt's name: the version used
 KNOB_PREFIX: Final = "reknit.knob."  # + the knob's name: the value used
+# + the knob's name: its value is a float, though a whole one. SigNoz gives 1.0 back as 1.
+WHOLE_FLOAT_PREFIX: Final = "reknit.whole_float."
 VERSIONS_PREFIX: Final = "reknit.versions."  # + the prompt's name: the versions that the code has, one a line
 SOURCE_PREFIX: Final = "reknit.source."  # + "prompt." or "knob." + its name: where a rollout's run read it
 
@@ -89,6 +91,8 @@ SCORE_VALUE: Final = "reknit.score.value"
 
 # On the span of a judge's call, which is a score unless the call gave none
 JUDGE_MODEL: Final = "reknit.judge.model"
+JUDGE_PICKED_BY: Final = "reknit.judge.picked_by"  # "code", or ROLLOUT if only a rollout's larger share picked the run
+ROLLOUT: Final = "rollout"
 JUDGE_COST: Final = "reknit.judge.cost_usd"  # absent when unknown
 JUDGE_INPUT_TOKENS: Final = "reknit.judge.input_tokens"
 JUDGE_OUTPUT_TOKENS: Final = "reknit.judge.output_tokens"

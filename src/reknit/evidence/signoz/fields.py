@@ -11,11 +11,12 @@ _OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
     "string": (
         *(names.KIND, names.RUN_ID, names.RUN_NAME, names.SESSION, names.AGENT),
         *(names.TREATED, names.HOLDOUT, names.FORK_OF),
+        *(names.ACTED, names.REFUSED_LEASES),  # a call outside any run has these of a run's
         *(names.OPERATION, names.PROVIDER, names.MODEL, names.REQUEST_MODEL, names.RESPONSE_MODEL),
         *(names.TOOL, names.SHORT_CIRCUIT, names.ERROR_TYPE, names.BLAMELESS, names.SCORE_NAME),
         *(signs.ENDING, signs.FINISH, signs.ANSWER, signs.SWITCH, signs.RESULT, signs.RUN_UNSERVED, signs.MCP_SERVER),
         *(signs.SYSTEM_FINGERPRINT, signs.PROVISIONAL_FINGERPRINT, signs.TOOLS_FINGERPRINT, signs.SETTINGS_FINGERPRINT),
-        *(signs.RESULTS_BY_TOOL, names.FAILOVER, names.BACKUP),
+        *(signs.RESULTS_BY_TOOL, names.FAILOVER, names.BACKUP, names.JUDGE_PICKED_BY),
         *(names.ERROR_PLACE, names.RETURNED_ERROR, plan_names.RULES),
     ),
     "number": (
@@ -27,7 +28,7 @@ _OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
 }
 _OF_RUNS_AND_CURES: Final[dict[DataType, tuple[str, ...]]] = {
     "string": (
-        *(names.RUN_MODEL, names.RUN_STOPPED, names.ACTED, signs.RUN_ANSWER, signs.RUN_EMPTY_TOOLS),
+        *(names.RUN_MODEL, names.RUN_STOPPED, signs.RUN_ANSWER, signs.RUN_EMPTY_TOOLS),
         *(names.INCIDENT, names.PATIENT, names.FAILURE, names.TARGET, names.LEASE, names.CURE, names.VERDICT),
         names.JUDGE_MODEL,
     ),

@@ -79,6 +79,7 @@ def judge(
     if judged is None:
         guard.warn("reknit.judge was called outside any run, so nothing was judged; call it inside one, or pass run=")
         return False
+    picked_by = "code" if held_out(f"judge {name}", judged.id, share) else names.ROLLOUT
     if guard.acts:
         share = max([share, *(lease.judge_share for lease in guard.leases.current())])
     if not answer or not held_out(f"judge {name}", judged.id, share):
@@ -92,7 +93,7 @@ def judge(
     if base_url is None:  # a key from the environment goes only to the endpoint that it is meant for
         base_url = os.environ.get("OPENAI_BASE_URL") or _OPENAI
         api_key = api_key or os.environ.get("OPENAI_API_KEY")
-    request = _Request(judged, text(name), text(model), str(base_url), api_key, answer, texts, asked)
+    request = _Request(judged, text(name), text(model), str(base_url), api_key, answer, texts, asked, picked_by)
     return _pool_of(guard).offer(request)
 
 
@@ -106,6 +107,7 @@ class _Request:
     answer: str
     sources: list[str]
     question: str | None
+    picked_by: str
 
 
 class _JudgePool:
@@ -176,6 +178,7 @@ def _read(request: _Request, reply: Any, span: LiveSpan) -> None:
         outcomes.mark_failed(span, "no_grade", "its reply holds no grade")
     else:
         span.attributes |= {names.KIND: names.SCORE, names.SCORE_NAME: request.name, names.SCORE_VALUE: value}
+        span.attributes[names.JUDGE_PICKED_BY] = request.picked_by
 
 
 # By process too, since a forked child has none of its parent's threads.

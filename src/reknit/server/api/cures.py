@@ -71,7 +71,8 @@ def refusals() -> Iterator[None]:
     try:
         yield
     except (Refused, UnknownTarget) as error:
-        raise HTTPException(409 if isinstance(error, Refused) else 404, f"{error}.") from None
+        message = str(error) if str(error).endswith("?") else f"{error}."
+        raise HTTPException(409 if isinstance(error, Refused) else 404, message) from None
 
 
 def _controls(services: Running, caller: Operator) -> Iterator[Controls]:

@@ -252,7 +252,7 @@ class RunAggregator:
             run = self._early_scores.popleft()[1]
             if run.began != inf:
                 continue
-            for name in run.scores:  # not early, but later than its run was kept
+            for name in run.own_scores:  # not early, but later than its run was kept
                 self.baseline.count_scoring("", name, now)
         for run in self._touched:
             if run.finished_at is not None or _complete(run):
@@ -420,12 +420,16 @@ class RunAggregator:
             return
         name = label(name)
         run.scores[name] = value
+        if picked_by := span.attributes.get(names.JUDGE_PICKED_BY):
+            run.judge_score = name
+            run.is_judged_for_rollout = picked_by == names.ROLLOUT
         run.arrived = span.received or span.start
         if run.finished_at is None and run.began == inf:
             self._early_scores.append((now, run))
         elif run.finished_at is not None and self._stands_for_its_name(run):
             self._score_delays.append(now - run.finished_at)
-            self.baseline.count_scoring(run.name, name, now)
+            if name in run.own_scores:
+                self.baseline.count_scoring(run.name, name, now)
             self.baseline.add(SCORE_DELAYS, now - run.finished_at, now)
             self.baseline.add(loss_series(name, run.name), 1 - value, now)
             self.baseline.add(sign_series(low_score_sign(name)), value < LOW_SCORE, now)
@@ -452,7 +456,7 @@ class RunAggregator:
         learn = self.baseline.add
         if closing.attributes.get(names.BLAMELESS) != signs.CANCELLED:  # or a hang would pass for the usual length
             learn(duration_series(run.name), closing.duration, now)
-        for score in (None, *run.scores):
+        for score in (None, *run.own_scores):
             self.baseline.count_scoring(run.name, score, now)
         if run.failed is not None:
             learn(loss_series(SUCCESS, run.name), run.failed, now)

@@ -109,6 +109,8 @@ class ObservedRun:
     backup_calls: tuple[BackupCall, ...] = ()
     shown: bool = False  # detection has seen some of its events
     scores: dict[str, float] = field(default_factory=dict)
+    judge_score: str | None = None  # the name of the one that `reknit.judge` gave
+    is_judged_for_rollout: bool = False  # the code's own share would not have picked it
     closing: Span | None = None
     finished_at: float | None = None
     turn: int = 0  # how many of its session's runs were among the recent ones when it ended
@@ -136,9 +138,15 @@ class ObservedRun:
 
     @property
     def cost(self) -> float | None:
-        """Its cost in US dollars, if it gave a plausible one."""
-        cost = self.attributes.get(names.RUN_COST)
+        """Its cost in US dollars, if it gave a plausible one. A model call outside any run is a run of its own."""
+        attributes = self.attributes
+        cost = attributes.get(names.COST if attributes.get(names.KIND) == names.MODEL_CALL else names.RUN_COST)
         return cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None
+
+    @property
+    def own_scores(self) -> list[str]:
+        """The names of the scores that it would have had with no rollout, and so that later runs may be expected to."""
+        return [name for name in self.scores if not (self.is_judged_for_rollout and name == self.judge_score)]
 
     @property
     def steps(self) -> int:

@@ -1,5 +1,6 @@
 """What one service has shown of its models, tools, prompts and knobs."""
 
+from collections.abc import Mapping
 from typing import Final
 
 import msgspec
@@ -51,7 +52,8 @@ class Inventory(msgspec.Struct):
                 changed |= self._note("prompt", prompt, now)
                 changed |= self._note("version", _version_key(prompt, label(attributes[key])), now)
             elif key.startswith(names.KNOB_PREFIX):
-                changed |= self._note("knob", key.removeprefix(names.KNOB_PREFIX), now, attributes[key])
+                knob = key.removeprefix(names.KNOB_PREFIX)
+                changed |= self._note("knob", knob, now, knob_in(attributes, knob))
         return changed
 
     def names(self, kind: NameKind) -> list[str]:
@@ -129,6 +131,14 @@ def _least_used(table: dict[str, Sighting]) -> list[str]:
     """A tenth of the names. Those that never came back go first, so that made-up names push out no lasting one."""
     ranked = sorted(table, key=lambda name: (table[name].last > table[name].first, table[name].last))
     return ranked[: len(ranked) // 10]
+
+
+def knob_in(attributes: Mapping[str, object], knob: str) -> object:
+    """The value that a run's attributes give a knob, in the type that it has in the code."""
+    value = attributes.get(names.KNOB_PREFIX + knob)
+    if type(value) is int and abs(value) < 2**63 and names.WHOLE_FLOAT_PREFIX + knob in attributes:
+        return float(value)
+    return value
 
 
 def _storable(value: object) -> KnobValue | None:

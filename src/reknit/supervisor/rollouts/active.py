@@ -11,6 +11,7 @@ from reknit.supervisor.outbox.writer import Severity
 from reknit.supervisor.rollouts import changes
 from reknit.supervisor.rollouts.results import with_figures
 from reknit.supervisor.rollouts.trial import RolloutTrial
+from reknit.supervisor.rollouts.verdict import PROVED_SHARE
 
 # The prefixes of their keys in the state store
 COUNTS: Final = "rollout counts "
@@ -42,6 +43,7 @@ class ActiveRollout:
             keeps_sides=True,
             held_sessions=self._held_sessions,
             judge_share=(rollout.judge_share or 0.0) if rollout.state == "running" else 0.0,
+            sample_level=self.trial.report_level(will_widen=rollout.share < PROVED_SHARE),
             seconds_left=0.0,
         )
         return ScopedLease(rollout.scope, lease, rollout.expires_at)

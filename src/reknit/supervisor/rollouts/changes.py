@@ -7,6 +7,7 @@ from reknit.cures import Cure, cure_named
 from reknit.protocol import names
 from reknit.store.rollouts import RolloutChange
 from reknit.supervisor.detection.runs import ObservedRun
+from reknit.supervisor.inventory.record import knob_in
 
 # The cure whose lease makes each kind of change, and the option that holds it. A deployer makes a release.
 _CURES: Final = {
@@ -74,7 +75,7 @@ def is_in_code(change: RolloutChange, lease_id: str, run: ObservedRun) -> bool:
 
 def value_in(change: RolloutChange, run: ObservedRun) -> object:
     """The version of the prompt, or the value of the knob, that a run used."""
-    return run.attributes.get(_attribute(change))
+    return knob_in(run.attributes, change.name) if change.kind == "knob" else run.attributes.get(_attribute(change))
 
 
 def place_in_code(change: RolloutChange, run: ObservedRun) -> str | None:

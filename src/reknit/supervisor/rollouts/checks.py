@@ -97,7 +97,7 @@ def check_free(change: RolloutChange, situation: Situation) -> None:
 def _hint(word: str, known: Sequence[str], otherwise: str = "") -> str:
     if meant := near_miss(word, known):
         return f"did you mean {meant!r}?"
-    return f"there is {', '.join(known[:_MOST_LISTED])}" if known else otherwise
+    return f"those seen are {', '.join(known[:_MOST_LISTED])}" if known else otherwise
 
 
 def _check_version(change: RolloutChange, latest: Iterable[ObservedRun]) -> None:

@@ -36,7 +36,8 @@ class RolloutCounts(TrialCounts):
     change: RolloutChange
     margin: float
     goal: str | None = None
-    needs_scores: bool = False  # the judge was asked for
+    judge_share: float | None = None  # of runs, if the judge was asked for,
+    judge_score: str | None = None  # and its score's name, once one has come
 
     tests: dict[str, LossTest] = field(default_factory=lambda: {BY_SIGNS: LossTest()})
     price_tests: dict[PriceName, PriceTest] = field(
@@ -65,6 +66,19 @@ class RolloutCounts(TrialCounts):
         """How many have been compared."""
         return self.tests[BY_SIGNS].difference.count
 
+    @property
+    def awaits_judge(self) -> bool:
+        """Whether the judge was asked for, and has scored no run yet."""
+        return self.judge_share is not None and self.judge_score is None
+
+    def note_judge(self, run: ObservedRun) -> None:
+        """Learn from a run which score is the judge's. It is no part of what the service usually gives."""
+        if self.judge_share and self.judge_score is None and run.judge_score:
+            self.judge_score = run.judge_score
+            if self.usual_score is None:
+                self.usual_score = run.judge_score
+                self.scored_share = self.judge_share
+
     def scores(self) -> Iterator[str]:
         """The names of the scores that have been compared."""
         return (name for name in self.tests if name != SUCCESS and not name.startswith("\n"))
@@ -73,7 +87,7 @@ class RolloutCounts(TrialCounts):
         """The scores that must be shown to be no worse, whether or not any has come."""
         common = (name for name in self.scores() if self.tests[name].difference.count >= _COMMON_SCORE * self.units)
         goal = None if self.goal in GOAL_PRICES else self.goal
-        return list(dict.fromkeys(filter(None, (self.usual_score, goal, *common))))
+        return list(dict.fromkeys(filter(None, (self.usual_score, self.judge_score, goal, *common))))
 
     def required_tests(self) -> dict[str, LossTest]:
         """The outcomes that must be shown to be no worse. One that has not been seen has an empty test."""
@@ -89,7 +103,9 @@ class RolloutCounts(TrialCounts):
     def awaits(self, unit: Unit) -> bool:
         """Whether a score that the verdict needs may still come."""
         expected = self.required_scores()
-        runs = (run for run in unit.runs if run not in unit.overdue and changes.concerns(self.change, run))
+        runs = [run for run in unit.runs if run not in unit.overdue and changes.concerns(self.change, run)]
+        if self.awaits_judge and any(run.judge_score is None for run in runs):
+            return True
         return any(name not in run.scores for run in runs for name in expected)
 
     def count_ending(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
@@ -113,19 +129,22 @@ class RolloutCounts(TrialCounts):
 
     def count_scores(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
         """Count a unit's scores."""
-        self.add_scores(self._concerned(unit), baseline)
+        unit = self._concerned(unit)
+        for run in unit.runs:
+            self.note_judge(run)
+        self.add_scores(unit, baseline)
 
     def add_losses(self, name: str, unit: Unit, losses: Sequence[Loss]) -> None:
         """Count a unit's runs in one outcome. A unit whose side was certain says nothing of the difference."""
         if not losses or not 0 < unit.holdout < 1:
             return
         if name not in self.tests:
-            if len(self.tests) >= _MAX_OUTCOMES and name not in (self.usual_score, self.goal):
+            if len(self.tests) >= _MAX_OUTCOMES and name not in (self.usual_score, self.judge_score, self.goal):
                 return
             self.tests[name] = LossTest()
         runs = len(losses)
         loss = sum(one.loss for one in losses) / runs
-        proves = self._proves(unit)
+        proves = not self.pauses or self._proves(unit)
         self.tests[name].add(loss, unit, runs, self.margin, proves=proves, holding=self.holding)
         if name == self.goal and proves and name not in GOAL_PRICES:
             self.score_gain.add(loss, unit, 1, self.margin / 2)

@@ -31,7 +31,7 @@ def design_rollout(rollout: Rollout, aggregator: RunAggregator, now: float) -> R
         change=rollout.change,
         margin=rollout.margin,
         goal=rollout.goal,
-        needs_scores=rollout.judge_share is not None,
+        judge_share=rollout.judge_share,
         guarded=rollout.randomised,
         by_run=False,
         narrow=False,
@@ -57,9 +57,9 @@ def expect_scores(counts: RolloutCounts, baseline: Baseline) -> None:
     if counts.usual_score:
         return
     name, share = baseline.usual_score(counts.run_names or baseline.scoring) or (None, 0.0)
-    if name and (share >= _RARE_SCORE or counts.needs_scores):
+    if name and share >= _RARE_SCORE:
         counts.usual_score = name
-        counts.scored_share = max(share, _RARE_SCORE)
+        counts.scored_share = share
 
 
 def _note_levels(counts: RolloutCounts, runs: Sequence[ObservedRun], baseline: Baseline) -> None:

@@ -9,7 +9,7 @@ from reknit.measures.differences import BoundedDifference, Difference, payoff
 from reknit.measures.stats import Mean
 from reknit.supervisor.trials.outcomes import Unit
 
-PROVED: Final = 125  # the inverse of the chance that a change which is worse by the margin is shown to be no worse
+PROVED: Final = 175  # the inverse of the chance that a change which is worse by the margin is shown to be no worse
 _NO_GAIN: Final = 20  # which claims no success
 _DECLINED: Final = 1e5  # a proved change is watched for weeks, so blaming it takes more
 _SECOND_LOOK: Final = 4  # times the evidence, for harm that shows only run by run

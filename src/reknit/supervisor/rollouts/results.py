@@ -16,6 +16,7 @@ _MAX_POINTS: Final = 120
 _POINT_EVERY: Final = 2.0  # seconds, at first
 _OWN_RATE: Final = 30  # units, from which the rollout's own traffic gives its pace
 _DAY: Final = 86400.0
+_WORST_LOSS: Final = 1.0  # which the next session may have, though all so far went well
 _PRICE_NAMES: Final[dict[PriceName, str]] = {"seconds": "a run's time", "usd": "a run's cost"}
 
 
@@ -71,7 +72,7 @@ def _loss_results(counts: RolloutCounts) -> Iterator[OutcomeResult]:
             yield result
             continue
         # Losses become shares that went well, and the interval leaves out what a bet has excluded.
-        least_loss, most_loss = difference.interval(0.5)
+        least_loss, most_loss = difference.interval(_WORST_LOSS)
         finding: Literal["no_worse", "worse", "better"] | None = None
         if is_harmed:
             finding = "worse"
@@ -124,8 +125,10 @@ def _notes(rollout: Rollout, counts: RolloutCounts, now: float) -> Iterator[str]
     """What the verdict's own words do not say, or do not say yet."""
     if not rollout.randomised and wording.NOT_RANDOMISED not in rollout.reason:
         yield wording.NOT_RANDOMISED
-    if not counts.required_scores() and not counts.needs_scores and wording.NOT_GRADED not in rollout.reason:
+    if not counts.required_scores() and not counts.awaits_judge and wording.NOT_GRADED not in rollout.reason:
         yield wording.NOT_GRADED
+    if counts.awaits_judge and counts.units >= _OWN_RATE:
+        yield "The judge has given no score. It runs in the agent, so its code must call reknit.judge on each answer."
     if rollout.seconds_left and now + rollout.seconds_left > rollout.deadline:
         yield "At today's traffic, time will run out first. A wider --margin or a longer --for would help."
     cost = counts.price_tests["usd"].difference

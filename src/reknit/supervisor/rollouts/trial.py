@@ -18,6 +18,7 @@ from reknit.supervisor.trials.units import UnitCounter
 _REPORT_DELAY: Final = 1.0  # seconds from a run's start to its report
 _SPLIT_MEMORY: Final = 200  # units, from which a canary's share is worked out
 _FEWEST_TO_SPLIT: Final = 30
+_WIDER_LEVELS: Final = 3  # eight times the sample, beyond which more sessions are under way than are remembered
 
 
 class RolloutTrial(UnitCounter[RolloutCounts]):
@@ -46,6 +47,14 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
             reported = replace(reported, start=replace(start, holdouts={self.lease_id: first.holdout}))
         super().admit(reported, now)
 
+    def report_level(self, *, will_widen: bool) -> int:
+        """The sample level of the runs whose starts guards are to report.
+
+        A session is kept on its side across processes only if it was reported, so more are while the share may widen.
+        """
+        level = self._aggregator.sample.level()
+        return max(0, level - _WIDER_LEVELS) if will_widen else level
+
     def is_treated(self, run: ObservedRun) -> bool:
         """Whether a run is on the new side. One that has not ended is placed by its session."""
         if run.closing:
@@ -59,6 +68,8 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
         """Note whether a run uses what is changed, and whether its code has made the change."""
         counts = self.counts
         if run.arrived < self._created_from:  # read again after a restart
+            return
+        if not self._aggregator.is_sampled(run):  # it was read for a rare tool or model, so is not like the others
             return
         is_concerned = changes.concerns(counts.change, run)
         counts.concerned.add(is_concerned)

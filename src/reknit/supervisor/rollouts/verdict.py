@@ -17,7 +17,7 @@ PROVED_SHARE: Final = 0.95
 # For each share: the next, the treated units that every outcome needs first, and the drop that must look unlikely.
 _STEPS: Final = {FIRST_SHARE: (0.25, 15, 0.2), 0.25: (EVEN_SHARE, 35, 0.15)}
 _UNITS_TO_WIDEN: Final = {FIRST_SHARE: 140, 0.25: 50}  # that widening adds to a trial at an even split
-_HARMFUL: Final = 100  # the inverse of the chance of a false alarm in users served; each other outcome takes `PROOF`
+HARMFUL: Final = 100  # the inverse of the chance of a false alarm in users served; each other outcome takes `PROOF`
 _FEWEST: Final = 20  # units on each side, for an outcome to count as seen
 _MOSTLY_APPLIED: Final = 0.9
 _ENOUGH_RUNS: Final = 20  # to say that a change is not happening
@@ -55,7 +55,7 @@ def harm(counts: RolloutCounts) -> str | None:
 def harmed_outcome(counts: RolloutCounts) -> tuple[str, MarginBets] | None:
     """The outcome in which the treated side is shown to be worse, with the bets that show it."""
     for name, test in sorted(counts.tests.items(), key=lambda item: item[0] == WITH_SCORES):
-        evidence = _HARMFUL if name in (BY_SIGNS, WITH_SCORES) else PROOF
+        evidence = HARMFUL if name in (BY_SIGNS, WITH_SCORES) else PROOF
         if bets := test.harmed(evidence, holding=counts.holding):
             return name, bets
     return None
@@ -70,7 +70,7 @@ def goal_test(counts: RolloutCounts) -> GainTest | PriceTest | None:
 
 def next_share(counts: RolloutCounts, share: float) -> float:
     """The share to treat from now on. It depends on earlier units alone, so changing it biases no test."""
-    if share not in _STEPS or counts.is_paused or (counts.needs_scores and not counts.required_scores()):
+    if share not in _STEPS or counts.is_paused or counts.awaits_judge:
         return share
     wider, units, drop = _STEPS[share]
     tests = counts.required_tests().values()
@@ -79,15 +79,24 @@ def next_share(counts: RolloutCounts, share: float) -> float:
 
 def units_left(counts: RolloutCounts, share: float) -> int:
     """About how many more units it takes to show that every outcome is no worse, if it is."""
+    tests = [(test, _expected_frequency(counts, name)) for name, test in counts.required_tests().items()]
+    if counts.awaits_judge:
+        tests.append((LossTest(), counts.judge_share or 1.0))
     most = 0.0
-    for name, test in counts.required_tests().items():
+    for test, expected in tests:
         seen = test.difference.count
-        expected = 1.0 if name.startswith("\n") or not name else counts.scored_share
         frequency = seen / counts.units if seen >= _FEWEST and counts.units else expected
         needed = max(bets.units_left(counts.margin) for bets in test.bets)
         if needed:
             most = max(most, (needed + _UNITS_TO_WIDEN.get(share, 0)) / frequency)
     return round(most)
+
+
+def _expected_frequency(counts: RolloutCounts, name: str) -> float:
+    """The share of units that should show an outcome."""
+    if name.startswith("\n") or not name:
+        return 1.0
+    return counts.judge_share if counts.judge_share and name == counts.judge_score else counts.scored_share
 
 
 def _looks_well(test: LossTest, units: int, drop: float, margin: float) -> bool:
@@ -104,7 +113,7 @@ def _doubt(counts: RolloutCounts) -> str | None:
         return "an incident is open, and runs prove nothing until it is over"
     if not counts.units:
         return "no run that uses what is changed has been counted"
-    if counts.needs_scores and not counts.required_scores():
+    if counts.awaits_judge:
         return "the judge has scored no run"
     for name, test in counts.required_tests().items():
         outcome = wording.outcome_name(name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Final
 
-from reknit.common.figures import counted, dollars, elapsed, percent
+from reknit.common.figures import counted, dollars, elapsed, percent, rough_dollars
 from reknit.supervisor.detection.runs import SUCCESS
 from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, LATER_RUNS, RolloutCounts
 from reknit.supervisor.rollouts.outcomes import MarginBets
@@ -72,9 +72,9 @@ def proof(counts: RolloutCounts) -> str:
         sentences.append(f"The score {counts.goal} is {points(-counts.score_gain.difference.value)} higher.")
     saving = monthly_saving(counts)
     if saving and saving[1] > 0:
-        sentences.append(f"That saves about {dollars(saving[0])} a month at today's traffic.")
+        sentences.append(f"That saves about {rough_dollars(saving[0])} a month at today's traffic.")
     elif saving and saving[2] < 0:
-        sentences.append(f"That costs about {dollars(-saving[0])} more a month at today's traffic.")
+        sentences.append(f"That costs about {rough_dollars(-saving[0])} more a month at today's traffic.")
     return " ".join([*sentences, *_caveats(counts, graded=bool(counts.required_scores()))])
 
 

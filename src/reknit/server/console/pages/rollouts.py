@@ -50,17 +50,16 @@ def start(
     value: Field = "",
     points: Field = "5",
     goal: Field = "",
+    judged: Field = "",
 ) -> Response:
     """Start a rollout."""
-    margin = forms.value(points.strip())
-    if isinstance(margin, bool) or not isinstance(margin, int | float) or not 0.1 <= margin <= 50:
-        raise HTTPException(422, "The margin is a number of points, from 0.1 to 50.")
     fields: dict[str, Any] = {
         "service": service.strip(),
         "environment": environment.strip() or None,
         "change": {"kind": kind, "name": name.strip(), "value": value.strip()},
-        "margin": margin / 100,
+        "margin": _share(points, 50, "The margin is a number of points"),
         "goal": goal.strip() or None,
+        "judge": _share(judged, 100, "The judge's share is a percent of runs") if judged.strip() else None,
     }
     body = forms.checked(rollouts.StartRolloutRequest, fields)
     return go_to("rollouts", rollouts.start_rollout(_controls(services, caller), body).id)
@@ -77,6 +76,14 @@ def extend(caller: Actor, services: Running, id: str) -> Response:
     """Keep a proved change from lapsing."""
     body = rollouts.ExtendRolloutRequest()
     return go_to("rollouts", rollouts.extend_rollout(_controls(services, caller), id, body).id)
+
+
+def _share(typed: str, most: int, meaning: str) -> float:
+    """The share that a field gives in hundredths."""
+    number = forms.value(typed.strip().removesuffix("%").strip())
+    if isinstance(number, bool) or not isinstance(number, int | float) or not 0.1 <= number <= most:
+        raise HTTPException(422, f"{meaning}, from 0.1 to {most}.")
+    return number / 100
 
 
 def _controls(services: Services, caller: Caller) -> RolloutControls:
