@@ -8,6 +8,7 @@ import gzip
 import json
 import os
 import runpy
+import secrets
 import shutil
 import sqlite3
 import time
@@ -16,6 +17,7 @@ from contextlib import ExitStack, closing
 from types import SimpleNamespace
 from unittest import mock
 
+import openai
 import pytest
 import trustme
 
@@ -152,6 +154,47 @@ def paged(reader, world):
     reader.finish()
     actions = [action["action"] for action in reversed(served.get("cures")["actions"])]
     assert actions == ["approve", "extend", "revert", "apply", "silence", "pause", "resume"]
+
+
+def served_until_known(world, answer):
+    """Serve one user, and wait until a rollout can be started."""
+    answer()
+    monitors = world.supervisor.services.supervisor._loop.monitors
+    eventually(lambda: any(monitor.aggregator.recent for monitor in list(monitors.values())))
+
+
+@scenario("docs/rollouts.md")
+def rollouts(reader, world):
+    reknit.init(service="support")
+    with openai.OpenAI() as client:
+        messages = [{"role": "user", "content": "Hi"}]
+        served_until_known(world, lambda: client.chat.completions.create(model="gpt-4o", messages=messages))
+    assert "10% of sessions" in reader.command()
+    reader.instead["ID"] = world.listed("rollouts")[0]["id"]
+    for said in ("running", "gpt-4o → gpt-4o-mini", "stopped it", '"randomised": false'):
+        assert said in reader.command()
+
+
+@scenario("docs/guides/try-a-cheaper-model.md")
+def cheaper_model(reader, world):
+    def answer():
+        reader.names["answer"](secrets.token_hex(8), "Where is my order?", "shipped")
+
+    def is_judged():
+        for _ in range(20):
+            answer()
+        return world.supervisor.get("rollouts")[0]["verdict"]
+
+    world.model.decide = lambda request: "It has shipped."
+    reader.python()
+    served_until_known(world, answer)
+    reader.instead["0.05"] = "0.4"
+    assert "that takes about" in reader.command()
+    reader.command()
+    reader.instead["ID"] = world.listed("rollouts")[0]["id"]
+    eventually(is_judged, 180)
+    assert "the score helpful" in reader.command()
+    assert 'write model="gpt-4o-mini"' in reader.command()
 
 
 @scenario("docs/limits.md")
