@@ -12,6 +12,7 @@ from reknit.backtest.replay import Replay
 from reknit.cli import app
 from reknit.config.load import parse_config
 from reknit.evidence.embedded.source import EmbeddedEvidence
+from reknit.evidence.protocol import Batch, EvidenceError
 from reknit.protocol import names
 from reknit.protocol.records import Log
 from reknit.store.database import Database
@@ -163,6 +164,17 @@ def test_files_and_the_supervisor_give_the_same_report(tmp_path, monkeypatch):
         (tmp_path / "reknit.yaml").write_text("failures: {mine: {bad: {size: {over: 3}}}}")
         from_supervisor = json.loads(reknit("backtest", "--url", served.url, "--json").stdout)
     assert from_supervisor == json.loads(reknit("backtest", file, "--json").stdout)
+
+
+def test_history_that_fails_midway_gives_no_partial_report(tmp_path, monkeypatch):
+    def history(self, since, measures):
+        yield Batch(spans=traffic(3, guarded=True))
+        raise EvidenceError("The disk has gone.")
+
+    monkeypatch.setattr(EmbeddedEvidence, "history", history)
+    with in_process(tmp_path) as served:
+        result = reknit("backtest", "--url", served.url, code=1)
+    assert (result.stdout, result.stderr) == ("", "The disk has gone.\n")
 
 
 def test_transcripts_cannot_be_replayed_and_it_says_so(tmp_path):

@@ -24,7 +24,7 @@ def pull(server, **fields):
 def posters(path):
     if re.fullmatch(r"/v1/.*|/api/v1/(leases/pull|plans/.*|approvals|approvals/{id}/(use|withdraw))", path):
         return {"agent"}
-    if re.fullmatch(r"/mcp|/api/v1/(ask|ask/stream|tools/{name}|console/links)", path):  # they only read
+    if re.fullmatch(r"/mcp|/api/v1/(ask|ask/stream|history|tools/{name}|console/links)", path):  # they only read
         return {"viewer", "operator"}
     return {"webhook"} if path == "/webhooks/signoz" else {"operator"}
 

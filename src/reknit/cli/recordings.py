@@ -85,9 +85,12 @@ def _seconds(duration: str) -> float:
     from reknit.config.units import seconds
 
     try:
-        return seconds(duration)
+        length = seconds(duration)
     except ValueError as error:
         raise typer.BadParameter(f"{error}.", param_hint="--since") from None
+    if length <= 0:
+        raise typer.BadParameter("it must be longer than nothing, such as 2h.", param_hint="--since")
+    return length
 
 
 def _own_modes(config: "Config") -> list[dict[str, object]]:
