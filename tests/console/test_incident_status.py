@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from reknit.cli import app
 from reknit.config.model import Config
 from reknit.evidence.protocol import EvidenceError, Point
-from reknit.server.api import faults, status
+from reknit.server.api import faults, reports, status
 from reknit.server.console import chart, recent
 from reknit.store.incidents import Judgement, Side, Stage
 from testkit.serving import in_process
@@ -105,6 +105,7 @@ def test_an_outside_source_is_not_asked_at_every_update(served, sign_in, monkeyp
     with monkeypatch.context() as patch:
         for name in ("series", "spend"):
             patch.setattr(evidence, name, counting(name, getattr(evidence, name)))
+        patch.setattr(reports, "search_runs", counting("runs", reports.search_runs))
         patch.setattr(served.services, "embedded", None)
         patch.setattr(recent, "KEPT_SECONDS", 3600)
         assert queries() == {"series", "spend", "runs"}
