@@ -80,6 +80,7 @@ TUNED = {
     "The model": Cause(names.REQUEST_MODEL),
     "The tools' definitions": Cause(signs.TOOLS_FINGERPRINT),
     "A knob": Cause(_KNOB),
+    "A return to an earlier release": Cause(names.VERSION, 1, _one_of("1.6"), _one_of("1.7"), "returns"),
     "One region of two turns bad": Cause("region", 0.5, _one_of("south"), _one_of("north"), "turns_bad"),
     "Too many documents, in a third of the runs": Cause(
         "documents", 1 / 3, lambda random: random.randint(13, 40), lambda random: random.randint(1, 12), "always"
@@ -88,7 +89,6 @@ TUNED = {
 HELD_BACK = {
     "The sampling settings, by a release": Cause(signs.SETTINGS_FINGERPRINT, along={names.VERSION: "1.8"}),
     "The provider's answering model": Cause(names.RESPONSE_MODEL, 1, _one_of("large-11-20"), _one_of("large-08-06")),
-    "A return to an earlier release": Cause(names.VERSION, 1, _one_of("1.6"), _one_of("1.7"), "returns"),
     "One model of three in a router's mix": Cause(
         names.REQUEST_MODEL, 1 / 3, _one_of("small"), _one_of("large", "medium"), "always"
     ),

@@ -60,6 +60,14 @@ def test_a_rolling_release_is_one_change_and_its_rollback_another(service):
     ]
 
 
+def test_the_last_processes_of_an_old_release_are_no_rollback(service):
+    service.play(30)
+    for _ in range(4):
+        service.play(12, release="1.8", every=3)
+        service.play(1)
+    assert told(service) == ["Release 1.8 went out."]
+
+
 def test_a_change_made_while_no_supervisor_ran_is_seen_and_earlier_ones_are_kept_once(service):
     service.play(30)
     service.play(30, release="1.8")

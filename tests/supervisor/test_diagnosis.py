@@ -160,6 +160,12 @@ def test_a_change_in_the_middle_of_one_long_session_is_named(state_store):
     assert service.incident.diagnosis.why.startswith("It began when the system prompt changed, and only")
 
 
+def test_a_rollback_to_a_release_that_was_once_well_is_named(service):
+    service.play(12, release="1.8", every=3)
+    service.play(12, refused_with(400))
+    assert service.incident.diagnosis.why.startswith("It began when the service went back to release 1.7, and only")
+
+
 def test_a_new_model_that_never_worked_is_named(service):
     service.play(20, model(name="gpt-5x", error=True, **{names.HTTP_STATUS: 404}))
     assert "It began when the model changed from gpt-4o to gpt-5x" in service.incident.diagnosis.why

@@ -5,6 +5,7 @@ a change only once it is too common for chance to explain why the earlier runs l
 """
 
 from collections.abc import Collection
+from math import log
 from typing import Final
 from zlib import crc32
 
@@ -15,7 +16,9 @@ _FEWEST_SESSIONS: Final = 3
 _RUNS_FOR_A_SESSION: Final = 8  # more runs of one session say less
 _CHANCE: Final = 0.001
 _GIVE_UP: Final = 60.0  # sessions, after which a version is taken to have been there all along
-_MISSED: Final = 20.0  # sightings that were to be expected, without which a version had gone
+_MISSED: Final = 5.0  # sightings that were to be expected, without which a version is no longer in use
+_GONE_CHANCE: Final = -20.0  # the logarithm of the chance of an absence, for a version to have gone
+_LARGEST_SHARE: Final = 0.87  # so that this takes at least ten runs
 _GONE_SECONDS: Final = 20.0  # processes export in turn, so one's runs may be missing for a moment
 _MOST_RETURNS: Final = 3  # in a day; a version that comes and goes more often is part of the traffic
 _DAY: Final = 86400.0
@@ -45,10 +48,14 @@ class SeenVersion(msgspec.Struct):
     returns: list[float] = msgspec.field(default_factory=list)
     arrival: Arrival | None = None
 
-    def missed(self, run: int) -> float:
-        """How often it should have been seen since it last was."""
-        share = (self.runs - 1) / (self.last_run - self.first_run + 1)
-        return share * (run - self.last_run - 1)
+    @property
+    def share(self) -> float:
+        """Its share of the runs while it was in use."""
+        return (self.runs - 1) / (self.last_run - self.first_run + 1)
+
+    def runs_without(self, run: int) -> int:
+        """How many runs have gone by since it was last seen."""
+        return run - self.last_run - 1
 
 
 class VersionHistory(msgspec.Struct):
@@ -97,14 +104,15 @@ class VersionHistory(msgspec.Struct):
         return seen.runs > since and bool((since / (since + arrival.absent + 1)) ** since <= _CHANCE)
 
     def _had_gone(self, seen: SeenVersion, at: float) -> bool:
-        return at > seen.last_at + _GONE_SECONDS and seen.missed(self.runs) >= _MISSED
+        by_chance = seen.runs_without(self.runs) * log(1 - min(seen.share, _LARGEST_SHARE))
+        return at > seen.last_at + _GONE_SECONDS and by_chance <= _GONE_CHANCE
 
     def _arrive(self, value: str, earlier: SeenVersion | None, release: str | None, at: float) -> SeenVersion:
         absent = self.runs - 1 - (earlier.last_run if earlier else self.complete_from)
         in_use = [
             other
             for other, seen in self.versions.items()
-            if other != value and seen.runs >= _FEWEST_SESSIONS and seen.missed(self.runs) < _MISSED / 4
+            if other != value and seen.runs >= _FEWEST_SESSIONS and seen.share * seen.runs_without(self.runs) < _MISSED
         ]
         seen = SeenVersion(self.runs, self.runs, at)
         if earlier:

@@ -204,8 +204,8 @@ def _may_have_set(held: Collection[str] | None, version: UsedVersion) -> bool:
 
 
 def _is_change(thing: TrackedThing, seen: SeenVersion) -> bool:
-    """A release says that it is a new version, so its first run is enough."""
+    """A release says that it is a new version, so its first run is enough. One that is back may be a straggler."""
     arrival = seen.arrival
-    if thing.kind == "release" and arrival:
+    if thing.kind == "release" and arrival and not seen.returns:
         return arrival.absent >= _FIRST_RUNS or arrival.at > thing.history.first_at + _FIRST_SECONDS
     return thing.history.is_change(seen)

@@ -101,7 +101,12 @@ class Inquiry:
             ComparedRun({key: value for key, value in _traits(run, new, False).items() if key in changed}, False)
             for run in self._without_target
         ]
-        compared += [ComparedRun(_traits(run, new, self._is_bad(run)), self._is_bad(run)) for run in runs]
+        rollbacks = [one for one in changes[-_MOST_CHANGES:] if one.is_rollback]
+        for run in runs:
+            traits = _traits(run, new, self._is_bad(run))
+            for rollback in (one for one in rollbacks if run.began < one.at):
+                _set_apart(traits, attribute_of(rollback), rollback.after)
+            compared.append(ComparedRun(traits, self._is_bad(run)))
         found = contrast(compared, new=new, ignore=set(keys(alarm.measure.bad)))
         sides = self._sides(runs)
         known = self._circumstances(sides, found, changes)
@@ -166,6 +171,13 @@ def _thinned(earlier: Sequence[ObservedRun], onset: float) -> list[ObservedRun]:
     half = _MOST_EARLIER // 2
     older = [run for run in earlier[:-half] if run.began > onset - _LOOK_BACK]
     return [*older[:: 1 + len(older) // half], *earlier[-half:]]
+
+
+def _set_apart(traits: dict[str, Any], attribute: str, version: str) -> None:
+    """Mark a version's use before a rollback to it. It may have been well then, and not be now."""
+    if (value := traits.get(attribute)) is not None:
+        values = value if isinstance(value, frozenset) else (str(value),)
+        traits[attribute] = frozenset(f"{one} (before the rollback)" if one == version else one for one in values)
 
 
 def _traits(run: ObservedRun, new: Iterable[tuple[str, str]], is_bad: bool) -> dict[str, Any]:
