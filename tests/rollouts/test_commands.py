@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 from typer.testing import CliRunner
 
+from reknit import Guard
 from reknit.cli import app
 from testkit.helpers import eventually
 from testkit.telemetry import guarded_run
@@ -81,6 +82,15 @@ def test_mistakes_are_refused_with_the_near_miss_and_start_nothing(service):
         for path in ("/api/v1/rollouts", "/api/v1/rollouts/any/stop"):
             assert service.served.http.post(path, json=body, headers=service.served.bearer(role)).status_code == 403
     assert service.served.get("rollouts") == []
+
+
+def test_a_guard_that_only_observes_is_refused(service, monkeypatch):
+    monkeypatch.setenv("REKNIT_MODE", "observe")
+    with Guard(service="shy") as guard, guard.run("answer"):
+        guard.flush()
+    monitors = service.served.services.supervisor._loop.monitors
+    eventually(lambda: sum(bool(monitor.presence.heard_at) for monitor in list(monitors.values())) == 2)
+    assert "only observes" in reknit("rollouts", "start", "--service", "shy", "--model", "a=b", code=1)
 
 
 def test_the_argo_template_polls_one_comparison_to_its_verdict(service):

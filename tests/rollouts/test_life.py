@@ -126,6 +126,15 @@ def test_a_proved_change_gives_notice_before_it_lapses_and_can_be_extended():
     assert world.rollout.state == "holding"
 
 
+def test_a_proved_change_that_nobody_adopts_lapses():
+    world = holding()
+    world.rate = 0
+    (active,) = world.supervisor._loop.monitors[world.rollout.scope].rollouts.active.values()
+    active.change(deadline=world.now + 200)
+    world.run(300, step=50)
+    assert (world.rollout.state, world.leases) == ("ended", {}) and "it has lapsed" in notices(world)[-1]
+
+
 def test_it_ends_once_the_code_has_adopted_it():
     world = holding()
     world.ending = lambda world, new: Ending(models=[Call(target="small" if world.chance(0.5) else "large")])

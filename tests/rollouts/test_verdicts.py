@@ -99,6 +99,18 @@ def test_a_score_that_the_new_side_never_gets_is_not_vouched_for():
     assert "the score quality was seen in 0 sessions of the new side" in rollout.reason
 
 
+def test_a_new_side_whose_bad_answers_go_unscored_is_not_vouched_for():
+    rollout = finished(lambda world, new: Ending(score=None if new and world.chance(0.3) else 1.0), seconds=120).rollout
+    assert rollout.verdict == "inconclusive" and "score" in rollout.reason
+
+
+def test_a_service_with_a_few_endless_sessions_is_told_so_before_it_starts():
+    world = RolloutWorld(lambda world, new: Ending())
+    world.session = lambda: f"worker {world.random.randrange(4)}"
+    rollout = world.warm_up(60).start(dry_run=True)
+    assert rollout.seconds_left is None and "Few of its runs begin a new session" in rollout.notes[-1]
+
+
 def test_a_rollout_that_asked_for_the_judge_is_not_proved_without_it():
     rollout = finished(lambda world, new: Ending(), judge_share=0.2, seconds=40).rollout
     assert (rollout.verdict, rollout.reason) == ("inconclusive", "Time ran out: the judge has scored no run.")

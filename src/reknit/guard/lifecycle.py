@@ -53,7 +53,7 @@ def connect(guard: GuardState, export: ExportOptions, *, wait: bool = True) -> N
         environment=str(found[names.ENVIRONMENT]),
         version=str(found[names.VERSION]) if names.VERSION in found else None,
         cures=cures_applied_by("guard"),
-        keeps_sides=True,
+        keeps_sides=guard.acts,
     )
     connection = Connection(export.url)
     pipeline = Pipeline(

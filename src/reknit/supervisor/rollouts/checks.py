@@ -48,7 +48,10 @@ def check_guard(change: RolloutChange, scope: Scope, situation: Situation, prese
             "`reknit gateway`. To compare a canary that your deployer has split off, use --release"
         )
     if presence.heard_at and not presence.keeps_sides:
-        raise Refused(f"the guards of {scope} are too old to keep a session on one side; upgrade Reknit there")
+        raise Refused(
+            f"no guard of {scope} can take part: each only observes, or is too old to keep a session on one side; "
+            "unset REKNIT_MODE there, or upgrade Reknit"
+        )
 
 
 def completed(change: RolloutChange, inventory: Inventory, recent: Sequence[ObservedRun]) -> RolloutChange:

@@ -20,12 +20,14 @@ from reknit.supervisor.trials.units import TrialCounts
 # Outcomes besides those of any comparison. No score is called either.
 EMPTY_RESULTS: Final = "\nempty results"
 LATER_RUNS: Final = "\nlater runs"
+UNSCORED: Final = "\nunscored"  # which is no harm, but may hide some
 GOAL_PRICES: Final[dict[str, PriceName]] = {"cost": "usd", "time": "seconds"}
 REFUSED: Final = "the provider refused the changed request"
 
 _MAX_OUTCOMES: Final = 25
 _COMMON_SCORE: Final = 0.05  # of units; a rarer score is watched for harm, but could not be proved in time
 _COMMON_LATER_RUNS: Final = 0.25
+_SELDOM_UNSCORED: Final = 0.1  # of the control's runs; a larger share is too noisy to prove in time
 _CONTROL_MEMORY: Final = 30  # units, for "lately"
 
 
@@ -55,6 +57,7 @@ class RolloutCounts(TrialCounts):
     traffic: TrafficRate = field(default_factory=TrafficRate)
     concerned: Mean = field(default_factory=Mean)  # the service's runs that use what is changed
     first_unit_rate: float = 0.0  # a second, as the runs before the rollout suggested
+    had_fixed_sessions: bool = False  # hardly any of those runs began a session
     place_in_code: str | None = None
     adopted_runs: int = 0  # in a row, that made the change by themselves,
     runs_since_old: int = 0  # all the runs since one that did not,
@@ -98,6 +101,9 @@ class RolloutCounts(TrialCounts):
         later = self.tests.get(LATER_RUNS)
         if later and later.difference.count >= _COMMON_LATER_RUNS * self.units:
             required.append(LATER_RUNS)
+        unscored = self.tests.get(UNSCORED)
+        if unscored and (unscored.difference.holdout.value or 0.0) <= _SELDOM_UNSCORED:
+            required.append(UNSCORED)
         return {name: self.tests.get(name) or LossTest() for name in required}
 
     def awaits(self, unit: Unit) -> bool:
@@ -133,6 +139,9 @@ class RolloutCounts(TrialCounts):
         for run in unit.runs:
             self.note_judge(run)
         self.add_scores(unit, baseline)
+        if self.usual_score and not self.holding:
+            missing = (float(self.usual_score not in run.scores) for run in unit.runs)
+            self.add_losses(UNSCORED, unit, [Loss(loss, loss, None) for loss in missing])
 
     def add_losses(self, name: str, unit: Unit, losses: Sequence[Loss]) -> None:
         """Count a unit's runs in one outcome. A unit whose side was certain says nothing of the difference."""

@@ -8,7 +8,7 @@ from reknit.protocol.run_names import without_ids
 from reknit.store.rollouts import Rollout
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.baseline import Baseline
-from reknit.supervisor.detection.runs import SUCCESS, ObservedRun
+from reknit.supervisor.detection.runs import SUCCESS, ObservedRun, fixed_sessions
 from reknit.supervisor.rollouts import changes
 from reknit.supervisor.rollouts.counts import RolloutCounts
 from reknit.supervisor.rollouts.outcomes import LossTest
@@ -47,7 +47,8 @@ def design_rollout(rollout: Rollout, aggregator: RunAggregator, now: float) -> R
     )
     expect_scores(counts, aggregator.baseline)
     _note_levels(counts, runs, aggregator.baseline)
-    if runs:
+    counts.had_fixed_sessions = fixed_sessions(runs)
+    if runs and not counts.had_fixed_sessions:
         counts.first_unit_rate = len({run.unit for run in runs}) / max(1.0, now - min(run.began for run in recent))
     return counts
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final, Literal
 
-from reknit.common.figures import counted
 from reknit.common.time import format_duration
 from reknit.store.rollouts import OutcomeResult, Rollout, RolloutPoint
 from reknit.supervisor.rollouts import verdict, wording
-from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, RolloutCounts
+from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, UNSCORED, RolloutCounts
 from reknit.supervisor.trials.comparison import PriceName
 from reknit.supervisor.trials.wording import checks
 
@@ -57,6 +56,8 @@ def _loss_results(counts: RolloutCounts) -> Iterator[OutcomeResult]:
     harmed = verdict.harmed_outcome(counts)
     for name, test in (counts.required_tests() | counts.tests).items():
         if name == EMPTY_RESULTS and not counts.results_read and not test.difference.holdout.total:
+            continue
+        if name == UNSCORED and not test.difference.pooled.total:
             continue
         is_harmed = harmed is not None and harmed[0] == name
         difference = harmed[1].difference if harmed and is_harmed else test.difference
@@ -136,9 +137,9 @@ def _notes(rollout: Rollout, counts: RolloutCounts, now: float) -> Iterator[str]
         yield "The new side's cost is unknown. Give its model's price to the guard, as `prices`."
     if rollout.monthly_saving_usd is not None and counts.traffic.seconds < _DAY:
         yield f"The saving rests on {format_duration(counts.traffic.seconds)} of traffic, not on a whole day's."
-    if rollout.verdict is None and counts.concerned.total >= 20 * max(counts.units, _OWN_RATE):
-        sessions = counted(counts.units, "session")
-        yield f"Its runs share only {sessions}. A session never changes side, so only new ones are evidence."
+    began_with_few = counts.had_fixed_sessions and counts.units < _OWN_RATE
+    if rollout.verdict is None and (began_with_few or counts.concerned.total >= 20 * max(counts.units, _OWN_RATE)):
+        yield "Few of its runs begin a new session. A session never changes side, so only new ones are evidence."
     if rollout.goal in GOAL_PRICES and rollout.verdict is None and not rollout.sessions_left:
         yield f"Only the goal is left to show. The smaller the gain in {rollout.goal}, the longer that takes."
 

@@ -5,7 +5,7 @@ from typing import Final
 from reknit.common.figures import counted
 from reknit.store.rollouts import RolloutVerdict
 from reknit.supervisor.rollouts import wording
-from reknit.supervisor.rollouts.counts import GOAL_PRICES, REFUSED, RolloutCounts
+from reknit.supervisor.rollouts.counts import GOAL_PRICES, REFUSED, UNSCORED, RolloutCounts
 from reknit.supervisor.rollouts.outcomes import GainTest, LossTest, MarginBets, PriceTest
 from reknit.supervisor.trials.comparison import BY_SIGNS, WITH_SCORES
 from reknit.supervisor.trials.verdict import PROOF
@@ -56,7 +56,7 @@ def harmed_outcome(counts: RolloutCounts) -> tuple[str, MarginBets] | None:
     """The outcome in which the treated side is shown to be worse, with the bets that show it."""
     for name, test in sorted(counts.tests.items(), key=lambda item: item[0] == WITH_SCORES):
         evidence = HARMFUL if name in (BY_SIGNS, WITH_SCORES) else PROOF
-        if bets := test.harmed(evidence, holding=counts.holding):
+        if name != UNSCORED and (bets := test.harmed(evidence, holding=counts.holding)):
             return name, bets
     return None
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from reknit.common.figures import counted, dollars, elapsed, percent, rough_dollars
 from reknit.supervisor.detection.runs import SUCCESS
-from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, LATER_RUNS, RolloutCounts
+from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, LATER_RUNS, UNSCORED, RolloutCounts
 from reknit.supervisor.rollouts.outcomes import MarginBets
 from reknit.supervisor.trials.comparison import BY_SIGNS, SERVED, WITH_SCORES, PriceName
 from reknit.supervisor.trials.wording import commonest_reasons
@@ -25,6 +25,7 @@ _NAMES: Final = {
     SUCCESS: "run success",
     EMPTY_RESULTS: "tools finding something",
     LATER_RUNS: f"{SERVED} later in a session",
+    UNSCORED: "getting a score",
 }
 _DEARER: Final = 1.25  # times the control's price, from which a verdict states it
 _MONTH: Final = 30 * 86400
