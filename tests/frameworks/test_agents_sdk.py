@@ -1,13 +1,15 @@
 import asyncio
+from types import SimpleNamespace
 
 import agents
+import openai
 import pytest
 
 import reknit
 from reknit.protocol import names
 from tests.frameworks.drivers import AgentsSdk
 from tests.frameworks.scripted import call, history, results
-from tests.guard.fakes import lease
+from tests.guard.fakes import lease, reply
 
 
 def search(query: str) -> str:
@@ -104,6 +106,53 @@ def test_a_fallback_gets_the_context_if_it_asks(supervisor, model):
     assert [results(request) for request in model.requests[1::2]] == [["name"], ["u1"]]
 
 
-def test_a_tool_that_the_guard_cannot_reach_is_reported(guarded, model, caplog):
-    run(AgentsSdk().agent().clone(tools=[agents.LocalShellTool(executor=lambda request: "")]))
-    assert "LocalShellTool" in caplog.text
+def screen(act):
+    methods = dict.fromkeys(agents.Computer.__abstractmethods__, lambda self, *given: "aGk=")
+    return type("Screen", (agents.Computer,), methods | {"click": act, "environment": "mac", "dimensions": (8, 8)})()
+
+
+NATIVE_TOOLS = {
+    "shell": (lambda act: agents.ShellTool(executor=act), "shell_call", {"action": {"commands": ["ls"]}}),
+    "local_shell": (
+        lambda act: agents.LocalShellTool(executor=act),
+        "local_shell_call",
+        {"action": {"type": "exec", "command": ["ls"], "env": {}}},
+    ),
+    "sql": (lambda act: agents.CustomTool("sql", "Query.", act), "custom_tool_call", {"name": "sql", "input": "ls"}),
+    "apply_patch": (
+        lambda act: agents.ApplyPatchTool(editor=SimpleNamespace(delete_file=act)),
+        "apply_patch_call",
+        {"operation": {"type": "delete_file", "path": "ls"}},
+    ),
+    "computer": (
+        lambda act: agents.ComputerTool(screen(act)),
+        "computer_call",
+        {"action": {"type": "click", "x": 1, "y": 2, "button": "left"}, "pending_safety_checks": []},
+    ),
+}
+CONDITIONS = {
+    "shell": "args.commands == ['ls']",
+    "local_shell": "args.command == ['ls']",
+    "sql": "args.input == 'ls'",
+    "apply_patch": "args.path == 'ls'",
+    "computer": "args.actions[0].x == 1",
+}
+
+
+@pytest.mark.parametrize("name", NATIVE_TOOLS)
+def test_a_plan_holds_for_a_tool_that_is_no_function(guarded, model, name):
+    make, kind, members = NATIVE_TOOLS[name]
+    acts = []
+
+    def decide(request):
+        item = {"type": kind, "id": "i", "call_id": f"c{len(model.requests)}", "status": "completed", **members}
+        return reply({"id": "r", "model": "gpt-4o", "status": "completed", "output": [item]})
+
+    model.decide = decide
+    client = openai.AsyncOpenAI(base_url=model.url, api_key="none")
+    tool = make(lambda *given: acts.append(given) or "Done.")
+    agent = agents.Agent("clerk", model=agents.OpenAIResponsesModel("gpt-4o", client), tools=[tool])
+    plan = reknit.Plan("Twice", [reknit.Step(name, times=2, require=CONDITIONS[name])])
+    with pytest.raises(reknit.PlanViolation), reknit.run("work", plan=plan):
+        run(agent)
+    assert len(acts) == 2

@@ -158,6 +158,20 @@ def test_a_tool_that_only_carries_the_answer_ends_its_run(gateway):
         assert gateway.ended(names.RUN)[0].attributes[signs.RUN_SERVED] is True
 
 
+def test_a_tools_name_that_the_model_made_up_is_not_exported(start):
+    first = start()
+    made_up = {"id": "call_1", "type": "function", "function": {"name": "ann@example.com", "arguments": "{}"}}
+
+    async def call_it(request):
+        return web.json_response({"choices": [{"message": {"role": "assistant", "tool_calls": [made_up]}}]})
+
+    first.provider.respond = call_it
+    call = say(first, hello(tools=TOOLS))
+    for gateway in (first, start()):
+        say(gateway, hello(call, result_of(call), tools=TOOLS))
+        assert gateway.ended(names.TOOL_CALL)[0].attributes[names.TOOL] == "unknown"
+
+
 def test_a_second_gateway_takes_up_a_conversation_and_sees_its_tool(start):
     first = start()
     second = start()

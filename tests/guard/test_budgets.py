@@ -1,7 +1,8 @@
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import openai
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import reknit
 from reknit import Budget, BudgetExceeded
 from reknit.guard import state
-from reknit.guard.limits import budgets
+from reknit.guard.limits import idle_sessions, sessions
 from reknit.protocol import names
 from testkit.helpers import eventually
 from tests.guard.fakes import completion, lease, reply
@@ -212,17 +213,43 @@ def test_a_session_shares_its_spending_between_processes(supervisor, python):
     assert run._state.tally.steps == 2
 
 
-def test_old_sessions_are_forgotten_but_not_one_under_way(monkeypatch):
-    monkeypatch.setattr(budgets, "MOST_SESSIONS", 2)
+def test_a_sessions_budget_holds_after_more_sessions_than_memory_takes(supervisor, monkeypatch):
+    monkeypatch.setattr(sessions, "MOST_SESSIONS", 2)
+    reknit.init(service="support", session_budget=Budget(steps=2))
+    with pytest.raises(BudgetExceeded):
+        for number in range(3):
+            with reknit.run("turn", session="regular"):
+                work(number)
+            for other in "abc":
+                with reknit.run("turn", session=other):
+                    gc.collect(1)
+    assert number == 2
+
+
+def test_only_the_oldest_idle_session_is_forgotten_and_not_one_under_way(monkeypatch):
+    monkeypatch.setattr(sessions, "MOST_SESSIONS", 2)
+    monkeypatch.setattr(idle_sessions, "MOST_IDLE_SESSIONS", 2)
     warnings = []
-    sessions = budgets.SessionTallies(lambda: warnings.append("forgot"))
-    under_way = sessions.tally("long")
-    sessions.tally("old").usd = 1
-    sessions.tally("old").budgeted = True
+    tallies = sessions.SessionTallies(lambda: warnings.append("forgot"))
+    under_way = tallies.tally("long")
+    under_way.runs = 1
+    for name in ("oldest", "old", "later"):
+        vars(tallies.tally(name)).update(usd=1.0, assumed_usd=0.5, budgeted=True)
     for name in "abc":
-        sessions.tally(name)
-    assert sessions.tally("long") is under_way
-    assert (sessions.tally("old").usd, warnings) == (0, ["forgot"])
+        tallies.tally(name)
+    assert tallies.tally("long") is under_way
+    assert [tallies.tally(name).used("usd") for name in ("oldest", "old")] == [0, 1.5]
+    assert warnings == ["forgot"]
+
+
+@pytest.mark.parametrize("around", [nullcontext, lambda: reknit.run("inner")])
+def test_a_run_keeps_its_budget_when_init_is_called_again_with_other_options(guarded, around):
+    with pytest.raises(BudgetExceeded), reknit.run("turn", budget=Budget(steps=2)):
+        reknit.init(service="another")
+        for number in range(5):
+            with around():
+                work(number)
+    assert number == 2
 
 
 def test_calling_init_again_keeps_what_sessions_have_spent(supervisor):

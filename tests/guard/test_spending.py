@@ -263,3 +263,32 @@ def test_a_budget_refuses_a_model_call_over_grpc(guarded, provider):
         generate = channel.unary_unary("/google.ai.generativelanguage.v1beta.GenerativeService/GenerateContent")
         with pytest.raises(BudgetExceeded, match="cannot be counted"), reknit.run("answer", budget_usd=1):
             generate(b"", timeout=5)
+
+
+def test_a_fee_for_each_call_counts_in_a_budget(guarded, provider, client):
+    assert listed_price("sonar", "perplexity").request > 0
+    model = "gpt-4o-mini-search-preview"
+    provider.respond = lambda request: reply(completion(5, 5, model))
+    with pytest.raises(BudgetExceeded), reknit.run("answer", budget_usd=0.035):
+        for _ in range(10):
+            client.chat.completions.create(model=model, messages=HI, max_tokens=10)
+    assert len(provider.requests) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("items", "fees"),
+    [
+        ([{"type": "web_search_call", "action": {"type": kind}} for kind in ("search", "open_page", "search")], 0.02),
+        ([{"type": "file_search_call"}, {"type": "file_search_call", "status": "failed"}], 0.0025),
+        ([{"type": "image_generation_call", "quality": "medium", "size": "1024x1024"}], 0.04224),
+    ],
+)
+def test_the_fees_of_openais_hosted_tools_are_counted(guarded, provider, client, items, fees, stream):
+    whole = {"model": "gpt-4o-mini", "output": items, "usage": {"input_tokens": 1000, "output_tokens": 0}}
+    events = [{"type": "response.output_item.done", "item": item} for item in items]
+    events.append({"type": "response.completed", "response": whole})
+    provider.respond = lambda request: (200, EVENTS, map(event, events)) if stream else reply(whole)
+    list(client.responses.create(model="gpt-4o-mini", input="Hi", stream=stream))
+    [call] = guarded.flushed("model")
+    assert (call[names.COST], call[names.OUTPUT_TOKENS]) == (pytest.approx(0.00015 + fees), 0)

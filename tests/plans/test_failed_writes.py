@@ -1,6 +1,7 @@
 """A write that raised keeps its step, unless it is known not to have happened."""
 
 import contextlib
+import itertools
 import socket
 import urllib.error
 import urllib.request
@@ -16,6 +17,7 @@ from langchain_core.tools import StructuredTool, ToolException
 import reknit
 from reknit.guard import state
 from reknit.guard.options import read_record
+from tests.guard.fakes import Server
 
 ONCE = reknit.Plan("Charge once", [reknit.Step("charge", times=1)])
 
@@ -136,6 +138,29 @@ HAS_NOT = {
 @pytest.mark.parametrize("case", [*MAY_HAVE, *HAS_NOT])
 def test_only_a_write_that_was_turned_away_may_be_tried_again(spans, case):
     assert attempts(reknit.tool(name="charge")((MAY_HAVE | HAS_NOT)[case])) == (1 if case in MAY_HAVE else 3)
+
+
+def two_posts_by_urllib(url):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    in_turn(lambda: opener.open(url, b"charge").close(), lambda: opener.open(url, b"receipt"))()
+
+
+def one_post_that_requests_retries(url):
+    retry = requests.adapters.Retry(1, status_forcelist=[429, 502], allowed_methods=None)
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+        session.post(url, b"charge").raise_for_status()
+
+
+@pytest.mark.parametrize("post", [two_posts_by_urllib, one_post_that_requests_retries])
+@pytest.mark.parametrize(("first", "tries"), [(502, 1), (429, 3)])
+def test_a_refusal_says_nothing_of_the_request_before_it_on_a_real_connection(spans, post, first, tries):
+    statuses = itertools.cycle([first, 409])
+    server = Server()
+    server.answer = lambda *request: (next(statuses), "text/plain", b"")
+    with contextlib.closing(server):
+        assert attempts(reknit.tool(name="charge")(lambda: post(server.url))) == tries
 
 
 def test_a_tool_that_wrote_through_another_keeps_its_step(spans):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 
+import mcp
 import pytest
 
 import reknit
@@ -145,3 +146,28 @@ def test_a_budget_refuses_a_batch_and_deep_research(guarded, cloud):
     with pytest.raises(reknit.BudgetExceeded), reknit.run("ticket", budget=reknit.Budget(usd=1)):
         client.interactions.create(agent="deep-research-pro-preview-12-2025", input="Hi", background=True)
     assert not cloud.requests
+
+
+def test_a_plan_holds_for_the_tools_of_an_mcp_session(guarded, cloud):
+    calls = []
+
+    class Session(mcp.ClientSession):
+        def __init__(self):
+            pass
+
+        async def list_tools(self):
+            return mcp.types.ListToolsResult(tools=[mcp.Tool(name="refund", inputSchema={"type": "object"})])
+
+        async def call_tool(self, name, arguments):
+            calls.append(arguments)
+            return mcp.types.CallToolResult(content=[])
+
+    async def ask():
+        async with gemini_client(cloud.url).aio as aio:
+            await aio.models.generate_content(model=Gemini.model, contents="Hi", config={"tools": [Session()]})
+
+    cloud.script(("refund", {"amount": amount}) for amount in (10, 900))
+    plan = reknit.Plan("Refund", [reknit.Step("refund", times=None, require="args.amount < 50")])
+    with pytest.raises(reknit.PlanViolation), reknit.run("ticket", plan=plan):
+        asyncio.run(ask())
+    assert calls == [{"amount": 10}]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from math import isfinite
@@ -25,6 +25,8 @@ class Price:
         output_audio: The price of the answer's audio tokens. By default, that of `output`.
         output_image: The price of the answer's image tokens. By default, that of `output`.
         search: Dollars for one hosted web search.
+        file_search: Dollars for one hosted search of files.
+        request: Dollars for each call, beside its tokens.
         window: The most tokens that the model takes. No cure switches a longer request to it.
         tiers: Pairs of a size and the price of a prompt over that many tokens, largest first.
 
@@ -44,13 +46,15 @@ class Price:
     output_audio: float | None = None
     output_image: float | None = None
     search: float = 0.0
+    file_search: float = 0.0
+    request: float = 0.0
     window: int | None = None
     tiers: tuple[tuple[int, "Price"], ...] = ()
 
     def __post_init__(self) -> None:
         cache = (self.cache_read or 0, self.cache_write or 0, self.cache_write_1h or 0)
         media = (self.input_audio or 0, self.output_audio or 0, self.output_image or 0)
-        for rate in (self.input, self.output, *cache, *media):
+        for rate in (self.input, self.output, *cache, *media, self.search, self.file_search, self.request):
             if not isinstance(rate, int | float) or not isfinite(rate) or rate < 0:
                 raise ValueError(f"a price is dollars for a million tokens, zero or more, not {rate!r}")
 
@@ -64,6 +68,7 @@ class Price:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
         hour = write if self.cache_write_1h is None else self.cache_write_1h
+        fees = self.request + usage.searches * self.search + usage.file_searches * self.file_search
         return (
             max(usage.input - usage.cache_read - usage.cache_write, 0) * self.input
             + usage.cache_read * read
@@ -71,7 +76,7 @@ class Price:
             + usage.cache_write_1h * hour
             + usage.output * self.output
             + (self._media_premium(usage) if usage.input_audio or usage.output_audio or usage.output_image else 0)
-        ) / 1e6 + usage.searches * self.search
+        ) / 1e6 + fees
 
     def _media_premium(self, usage: Usage) -> float:
         """What a call's audio and images cost beyond as many tokens of text, in millionths of a dollar."""
@@ -124,7 +129,9 @@ def listed_price(
             listed = info.get_prices(datetime.now(UTC), {"service_tier": tier, "speed": tier} if tier else None)
             if listed.input_mtok is None and listed.output_mtok is None and any(vars(listed).values()):
                 return None  # it is billed, but not by the token
-            return _price(listed, info.context_window)
+            price = _price(listed, info.context_window)
+            # These search at every call, and their usage does not say so.
+            return replace(price, request=price.search) if model.partition("-search-")[2] else price
     return None
 
 
@@ -155,6 +162,8 @@ def _price(listed: Any, window: int | None, prompt: int = 0) -> Price:
         output_audio=rate("output_audio_mtok"),
         output_image=rate("output_image_mtok"),
         search=(rate("web_searches_kcount") or 0.0) / 1000,
+        file_search=(rate("storage_searches_kcount") or 0.0) / 1000,
+        request=(rate("requests_kcount") or 0.0) / 1000,
         window=window,
         tiers=tuple((start, _price(listed, window, start + 1)) for start in sorted(starts, reverse=True)),
     )

@@ -5,16 +5,19 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any, Final
 
 from reknit.formats.answers import Answer
-from reknit.formats.base import Body, WireRequest
+from reknit.formats.base import Body, WireRequest, WireResponse
 from reknit.formats.members import members_of, without
 from reknit.formats.registry import register
 from reknit.formats.role_content import JsonEventReader, RoleContentFormat, positive_cap, read_openai_usage, schema_in
 from reknit.formats.streams import StreamReader
-from reknit.formats.usage import Usage
+from reknit.formats.usage import Usage, UsagePart
 
 # Items that are whole without their id. The calls of hosted tools are not.
 _OWN_ITEMS: Final = ("message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call")
 _HOSTED_CALLS: Final = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+_IMAGE_MODEL: Final = "gpt-image-1"  # the hosted tool's default
+# The tokens that it takes for a square picture and for any other, by quality. The response's usage leaves them out.
+_IMAGE_TOKENS: Final = {"low": (272, 408), "medium": (1056, 1584), "high": (4160, 6240)}
 _FOREIGN_REASONING: Final = re.compile(r"invalid_encrypted_content|\brs_\w+'? (not found|could not be verified)")
 
 
@@ -105,6 +108,12 @@ class ResponsesFormat(RoleContentFormat):
         """The usage, whose input tokens include the cached ones."""
         return read_openai_usage(counts, "input_tokens", "output_tokens", "input_tokens_details")
 
+    def read_response(self, response: Any) -> WireResponse:
+        """What the response says, with the calls of hosted tools in its usage."""
+        read = super().read_response(response)
+        calls = _hosted_calls(read.answer)
+        return read._replace(usage=_with_hosted_calls(read.usage, calls)) if calls else read
+
     def read_answer(self, response: Any) -> Answer | None:
         """The response's `output` and `status`. One that is made in the background has no answer yet."""
         members = members_of(response)
@@ -136,6 +145,13 @@ class ResponsesFormat(RoleContentFormat):
 
 
 class _EventReader(JsonEventReader):
+    def __init__(self, format: ResponsesFormat) -> None:
+        super().__init__(format)
+        self._hosted_calls: list[Mapping[str, Any]] = []
+
+    def close(self) -> Usage | None:
+        return _with_hosted_calls(super().close(), self._hosted_calls)
+
     def _read_event(self, event: dict[str, Any]) -> None:
         self.complete |= event.get("type") in ("response.completed", "response.incomplete")
         self.over |= self.complete
@@ -152,14 +168,36 @@ class _EventReader(JsonEventReader):
             self._answer().refused = True
         elif kind == "response.output_item.done":
             item = members_of(event.get("item"))
+            self._hosted_calls += _hosted_calls([item])
             if item.get("type") != "message" or not self._answer().text.start:
                 _read_item(self._answer(), item)
         elif kind in ("response.completed", "response.incomplete"):
             response = members_of(event.get("response"))
             if response.get("output"):
                 self.answer = self._format.read_answer(response)
+                self._hosted_calls = _hosted_calls(response["output"])
             self._answer().id = _id_of(response)
             self._answer().note_finish(_finish_reason(response))
+
+
+def _hosted_calls(output: Any) -> list[Mapping[str, Any]]:
+    items = map(members_of, output if isinstance(output, list) else ())
+    return [item for item in items if item.get("type") in _HOSTED_CALLS and item.get("status") != "failed"]
+
+
+def _with_hosted_calls(usage: Usage | None, calls: list[Mapping[str, Any]]) -> Usage | None:
+    if usage is None or not calls:
+        return usage
+    # To open a page that a search has found, or to look through it, has no fee.
+    kinds = [call["type"] for call in calls if members_of(call.get("action")).get("type") in (None, "search")]
+    usage = usage._replace(searches=kinds.count("web_search_call"), file_searches=kinds.count("file_search_call"))
+    images = [_image_usage(call) for call in calls if call["type"] == "image_generation_call"]
+    return usage._replace(parts=(UsagePart(None, usage), *images)) if images else usage
+
+
+def _image_usage(call: Mapping[str, Any]) -> UsagePart:
+    square, other = _IMAGE_TOKENS.get(str(call.get("quality")), _IMAGE_TOKENS["high"])
+    return UsagePart(_IMAGE_MODEL, Usage(0, square if call.get("size") == "1024x1024" else other))
 
 
 def _id_of(members: Mapping[str, Any]) -> str | None:

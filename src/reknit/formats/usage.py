@@ -20,6 +20,7 @@ class Usage(NamedTuple):
     input_audio: int = 0  # the part of the input that is audio, and was not read from the cache
     output_audio: int = 0
     output_image: int = 0
+    file_searches: int = 0
 
 
 class UsagePart(NamedTuple):

@@ -32,6 +32,7 @@ class History:
 
     def __init__(self, turns: Turns, body: Body) -> None:
         self._turns = turns
+        self._body = body
         self._messages = turns.format.messages(body)
         self._held_response = turns.earlier_response(body)
         speaker = turns.format.speaker
@@ -62,6 +63,11 @@ class History:
         """The keys by which a later request will know this request's answer."""
         own = [hash(("id", answer.id))] if answer.id else []
         return own + self._keys(self._asked, answer)
+
+    def undeclared(self, answer: Answer) -> list[str]:
+        """The names of the functions that an answer calls, and that the request does not offer."""
+        schema = self._turns.format.tool_schema
+        return [call.name for call in answer.calls.values() if schema(self._body, call.name) is None]
 
     def key_of_request(self) -> int:
         """The key by which the same request is known if it is sent again."""

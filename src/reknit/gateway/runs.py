@@ -105,7 +105,7 @@ class RunTracker:
         if found and found.run and found in found.run.waiting:
             found.run.waiting.remove(found)
         if history and found is None and history.last_answer is not None:
-            awaited = AwaitedCalls(history.last_answer.awaited_calls(), None)
+            awaited = AwaitedCalls(history.last_answer.awaited_calls(), None, history.undeclared(history.last_answer))
 
         run = self._run_for(identity, found, is_conversation=history is not None)
         is_first = run.block is None
@@ -133,7 +133,7 @@ class RunTracker:
                 self._continuations.add(onward, _within(visit.identity, visit.history.keys_of_next_answer(answer)))
                 if calls := answer.awaited_calls():
                     onward.run = run
-                    onward.awaited = AwaitedCalls(calls, time_ns())
+                    onward.awaited = AwaitedCalls(calls, time_ns(), visit.history.undeclared(answer))
                     wait = QUIET_SECONDS
                     if not (is_final or self._tools.are_final(calls)):
                         run.waiting.append(onward)

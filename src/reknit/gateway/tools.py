@@ -1,6 +1,6 @@
 """Tool calls, as seen in a conversation: the call in one answer, and its result in the next request."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Final, NamedTuple
 
 from reknit.formats.answers import ToolUse
@@ -18,6 +18,7 @@ class AwaitedCalls(NamedTuple):
 
     calls: Sequence[ToolUse]
     since: int | None  # when the answer ended, in nanoseconds; None if another process passed it on
+    undeclared: Collection[str] = ()  # names that the model made up, which may hold a user's words
 
 
 class SeenTools:
@@ -34,7 +35,7 @@ class SeenTools:
             if call is not None:
                 left.remove(call)
                 self._learn(call.name, gives_results=True)
-                name = text(call.name or "unknown")
+                name = text(call.name) if call.name and call.name not in awaited.undeclared else "unknown"
                 observe(name, arguments_of(call), result.content, frame, awaited.since, failed=result.failed)
 
     def are_final(self, calls: Sequence[ToolUse]) -> bool:

@@ -205,8 +205,10 @@ class Block:
             current.set(self._outer)
 
     def _left_behind_by(self, left: Frame | None, guard: state.GuardState) -> Frame | None:
-        """The ended run whose limits still bind this one: that of a background task which invokes a framework."""
-        if self.explicit or self.leases is not None or left is None or left.run.guard is not guard:
+        """The run whose limits still bind this one: an ended one whose task invokes a framework, or an old guard's."""
+        if self.leases is not None or left is None or not guard.inherits_from(left.run.guard):
+            return None
+        if self.explicit and left.run.ended is not None:
             return None
         left.run.warn_if_outlived()
         return left if left.run.binds_calls() else None

@@ -60,7 +60,7 @@ class Call:
             run.interceptors = guard.runless_interceptors
         frame = Frame(run, self.span, None, (run.tally,), ())
         frame.detached = left is not None and left.detached
-        if left is not None and left.run.guard is guard and left.run.binds_calls():
+        if left is not None and guard.inherits_from(left.run.guard) and left.run.binds_calls():
             # A task that outlives its run, as the siblings of a failed `gather` do, is still held to its limits.
             frame.tallies = (run.tally, *left.tallies)
             frame.limits = left.limits

@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 from reknit.common.time import Clock
 from reknit.formats.prices import Price
 from reknit.guard.held_leases import HeldLeases
-from reknit.guard.limits.budgets import MOST_SESSIONS, Budget, SessionTallies, Tally
+from reknit.guard.limits.budgets import Budget, Tally
+from reknit.guard.limits.sessions import SessionTallies
 from reknit.guard.model_calls.memory import ModelMemory
 from reknit.guard.model_calls.providers import Backup, DeclaredProvider
 from reknit.guard.signs.stamping import SignStamper
@@ -121,6 +122,10 @@ class GuardState:
         self.log = _discard
         self.approvals_client = None
 
+    def inherits_from(self, other: "GuardState") -> bool:
+        """Whether the limits of that guard's runs bind this one's calls: it is the same, or `init` has replaced it."""
+        return other is self or not (self.standalone or other.standalone)
+
     def daily_tally(self) -> "DailyTally":
         """What the service has used of its daily budget."""
         if self._today is None:
@@ -152,7 +157,7 @@ class GuardState:
         self.warn(f"{type(error).__name__} while {doing}; the call went on without that")
 
     def _forgot_session(self) -> None:
-        self.warn(f"only the latest {MOST_SESSIONS:,} sessions are remembered; an older one's budget starts afresh")
+        self.warn("there is no room for the spending of more sessions, so an old one's budget starts afresh")
 
 
 def _discard(*telemetry: object) -> None:

@@ -1,12 +1,10 @@
 """Budgets. A call reserves before it goes out and settles after, under the guard's lock."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
 from typing import Final, NamedTuple
-from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -15,7 +13,6 @@ from reknit.guard.errors import BudgetExceeded
 from reknit.protocol.leases import Lease
 
 UNCAPPED_OUTPUT: Final = 4096  # tokens that an answer is taken to need where nothing more is known
-MOST_SESSIONS: Final = 20_000
 _ROUNDING: Final = 1e-12
 UNREAD: Final = 10.0  # seconds after which a stream that nobody reads is not waited for
 _UNANSWERED: Final = 1800.0  # the same for a provider: the clients' three tries of ten minutes each
@@ -275,34 +272,3 @@ class Reservation:
     def can_settle(self, now: float, blocked_thread: int | None) -> bool:
         """Whether it can still end while `blocked_thread` waits for it."""
         return now < self._until and (blocked_thread is None or blocked_thread != self._thread)
-
-
-class SessionTallies:
-    """The tallies of the most recent sessions, and of any with a run under way."""
-
-    def __init__(self, on_forget: Callable[[], None]) -> None:
-        self.shared: dict[str, tuple[Tally, float]] = {}  # those with a budget that are in use, and when last
-        self._recent: OrderedDict[str, Tally] = OrderedDict()
-        self._lingering: WeakValueDictionary[str, Tally] = WeakValueDictionary()
-        self._on_forget = on_forget
-
-    def tally(self, session: str) -> Tally:
-        """A session's tally, which is new if the session is unknown or was forgotten."""
-        tally = self._recent.pop(session, None) or self._lingering.pop(session, None) or Tally()
-        self._recent[session] = tally
-        if len(self._recent) > MOST_SESSIONS:
-            oldest, forgotten = self._recent.popitem(last=False)
-            self._lingering[oldest] = forgotten
-            if not forgotten.runs:
-                self.shared.pop(oldest, None)
-            if forgotten.budgeted:
-                self._on_forget()
-        return tally
-
-    def disown(self) -> None:
-        """Count what the parent spent as spent elsewhere. Call it in a forked child."""
-        for session, inherited in self._recent.items():
-            tally = Tally()
-            self._recent[session] = tally
-            tally.elsewhere = {what: inherited.used(what) for what in inherited.totals()}
-        self.shared.clear()

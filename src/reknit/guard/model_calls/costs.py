@@ -43,7 +43,7 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
     if overruns:  # no cap bounds it, so it needs room for an answer like those that it has given
         least = max(least, cap or 0, min(facts.overrun, run.tally.longest_answer))
         most = max(most, facts.overrun)
-    usd = prompt * input_rate
+    usd = prompt * input_rate + (_least_fees(request, price) if price else 0.0)
     return Need(
         model=request.model,
         prompt_tokens=prompt,
@@ -67,6 +67,15 @@ def _rates(request: OutgoingRequest, price: Price, prompt: int, margin: float) -
     audio = ceil(format.audio_tokens(body) * margin) if price.input_audio else 0
     media = format.answer_media(body) if price.output_audio or price.output_image else ()
     return price.rates(prompt, format.cache_life(body), audio, media)
+
+
+def _least_fees(request: OutgoingRequest, price: Price) -> float:
+    """What a call costs beside its tokens, if it uses each of its hosted searches once."""
+    fees = price.request
+    for kind in request.hosted_tools:
+        if "search" in kind.lower():
+            fees += price.file_search if kind.startswith("file") else price.search
+    return fees
 
 
 def _may_be_another_model(request: OutgoingRequest, facts: ModelFacts) -> bool:
@@ -142,7 +151,7 @@ def _has_passed_cap(request: OutgoingRequest, usage: Usage) -> bool:
     cap = request.format.output_cap(body)
     if cap is None or usage.estimated or usage.parts:
         return False
-    return usage.output > cap + _LEAST_CAP and not request.format.hosted_tools(body)  # some count a few tokens more
+    return usage.output > cap + _LEAST_CAP and not request.hosted_tools  # some count a few tokens more
 
 
 def learn_density(request: OutgoingRequest, usage: Usage) -> None:
@@ -161,5 +170,5 @@ def learn_density(request: OutgoingRequest, usage: Usage) -> None:
     if before - 0.5 < seen <= before:
         return
     body = request.wire.body
-    if not (request.format.held_by_provider(body) or request.format.hosted_tools(body)):
+    if not (request.format.held_by_provider(body) or request.hosted_tools):
         known[request.model] = max(ceil(4 * seen) / 4, 1.0)

@@ -30,6 +30,7 @@ class OutgoingRequest:
     relied_on_estimate = False  # a trim or a budget did, so the provider's count is worth learning from
     cures: tuple[Lease | None, ...] = ()  # what has changed its prompt or its model; None is the code's own option
     is_switched_by_lease = False
+    hosted_tools: Sequence[str] = ()  # the kinds of its tools that run at the provider
     cap: int | None = None  # the output tokens to which a budget has held it
     cap_name = ""  # the setting that says so
     _measured: tuple[Body, int] | None = None  # a body, and the estimated size of its prompt
@@ -56,7 +57,8 @@ class OutgoingRequest:
 
     def apply_cures(self) -> None:
         """Make the changes that the run's leases and the attempt call for."""
-        for kind in self.format.hosted_tools(self.wire.body):
+        self.hosted_tools = self.format.hosted_tools(self.wire.body)
+        for kind in self.hosted_tools:
             self.guard.warn(f"{kind} runs at the provider, so no limit, plan or cure reaches its calls")
         if invalid := self.guard.models.invalid_thoughts:
             self._set_body(self.format.without_thoughts(self.wire.body, invalid))
@@ -145,7 +147,7 @@ class OutgoingRequest:
         body = self.wire.body
         if format.asks_for_stream(self.wire) or format.answers_later(body):
             return False
-        return not (format.held_by_provider(body) or format.hosted_tools(body))
+        return not (format.held_by_provider(body) or self.hosted_tools)
 
     def prompt_tokens(self) -> int:
         """The prompt's estimated size."""

@@ -31,6 +31,7 @@ def patch(module: ModuleType) -> None:
     name = module.__name__
     if name == "http.client":
         _watch(module.HTTPConnection, "request", _plain_request)
+        _watch_connection(module.HTTPConnection)
     elif name == "urllib3.connectionpool":  # under requests and botocore
         _watch(module.HTTPConnectionPool, "urlopen", _plain_request)
     elif name == "aiohttp.client":
@@ -92,6 +93,29 @@ def _watch_async(kind: Any, name: str, read: Callable[..., Request]) -> None:
     setattr(kind, name, send)
 
 
+def _watch_connection(kind: Any) -> None:
+    """`http.client` answers apart from the request. Only here does each of urllib3's own retries show, too."""
+    put_request = kind.putrequest
+    get_response = kind.getresponse
+
+    @wraps(put_request)
+    def putrequest(self: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
+        self._reknit_request = None if write_under_way() is None else (method, url)
+        return put_request(self, method, url, *args, **kwargs)
+
+    @wraps(get_response)
+    def getresponse(self: Any) -> Any:
+        request = getattr(self, "_reknit_request", None)
+        sent = write_under_way()
+        if request is None or sent is None:
+            return get_response(self)
+        with _Noting(sent, _plain_request, request, {}) as noting:
+            return noting.answered(get_response(self))
+
+    kind.putrequest = putrequest
+    kind.getresponse = getresponse
+
+
 class _Noting:
     """Tells a writing tool's record how one of its requests ended. A model call writes nothing."""
 
@@ -102,7 +126,7 @@ class _Noting:
         self._request = partial(read, *args, **kwargs)
 
     def answered(self, response: Any) -> Any:
-        """Note a response, and give it back. `http.client` gives none here."""
+        """Note a response, and give it back. The `request` of `http.client` gives none."""
         with suppress(Exception):
             for one in (*getattr(response, "history", ()), response):  # with the redirects that led to it
                 self._note(getattr(one, "status_code", None) or one.status)

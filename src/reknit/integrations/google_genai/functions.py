@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from reknit.formats.members import members_of
+from reknit.guard.errors import ReknitError
 from reknit.guard.runs import open_frame
 from reknit.integrations.agent_methods import described, invoked, invoked_async, new_invocation
 from reknit.integrations.google_genai import PATCH
@@ -21,6 +22,8 @@ def patch(module: ModuleType) -> None:
     calling.invoke_function_from_dict_args = gated(PATCH, _FunctionCall, calling.invoke_function_from_dict_args)
     awaited = calling.invoke_function_from_dict_args_async
     calling.invoke_function_from_dict_args_async = gated_async(PATCH, _FunctionCall, awaited)
+    adapter = calling.McpToGenAiToolAdapter
+    adapter.call_tool = gated_async(PATCH, _McpCall, adapter.call_tool)
     models = import_module("google.genai.models")
     chats = import_module("google.genai.chats")
     _wrap_loops(models.Models, models.AsyncModels, "generate_content")
@@ -46,6 +49,17 @@ class _FunctionCall(ToolMethodCall):
         self.name = function.__name__
 
 
+class _McpCall(ToolMethodCall):
+    def __init__(self, invoke: partial[Any]) -> None:
+        super().__init__(invoke)
+        function_call = invoke.args[1]
+        self.name = function_call.name
+        self.arguments = dict(function_call.args or {})
+
+    def refused(self, error: ReknitError) -> Any:
+        raise error  # the client tells the model of it, as an error
+
+
 class _FunctionLoop(StreamedInvocation):
     def is_answer(self, event: Any) -> bool:
         return bool(event.candidates and event.candidates[0].finish_reason and not event.function_calls)
@@ -54,11 +68,16 @@ class _FunctionLoop(StreamedInvocation):
 def _describe(owner: Any, message: Any = None, config: Any = None, **kwargs: Any) -> _FunctionLoop | None:
     """None inside a run, which holds the loop already, and where the client is to call no function."""
     options = members_of(config or getattr(owner, "_config", None))
-    if not any(map(callable, options.get("tools") or ())) or open_frame() is not None:
+    if not any(map(_is_called_by_client, options.get("tools") or ())) or open_frame() is not None:
         return None
     if members_of(options.get("automatic_function_calling")).get("disable"):
         return None
     return new_invocation(_FunctionLoop, "gemini")
+
+
+def _is_called_by_client(tool: object) -> bool:
+    """Whether it is a function or an MCP session."""
+    return callable(tool) or hasattr(tool, "call_tool")
 
 
 def _streamed(original: Method) -> Method:

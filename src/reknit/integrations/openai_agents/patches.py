@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, wraps
 from types import ModuleType
-from typing import Any, Final
+from typing import Any
 
 import msgspec
 
@@ -21,8 +21,6 @@ from reknit.guard.tool_calls.gate import ToolCall
 from reknit.integrations import tool_calls
 from reknit.integrations.openai_agents import PATCH
 from reknit.integrations.steps import FrameworkStep, Invocation
-
-_UNGUARDED: Final = frozenset({"ApplyPatchTool", "ComputerTool", "CustomTool", "LocalShellTool", "ShellTool"})
 
 _current_call: ContextVar["_FunctionToolCall | None"] = ContextVar("reknit_agents_call", default=None)
 
@@ -79,10 +77,7 @@ def _turn(original: Callable[..., Any]) -> Callable[..., Any]:
         if outer is None or not PATCH.active():
             return await original(*args, **kwargs)
         try:
-            public_agent = (kwargs.get("bindings") or args[1]).public_agent
-            agent = text(public_agent.name)
-            for kind in _UNGUARDED.intersection(type(tool).__name__ for tool in public_agent.tools):
-                active_guard().warn(f"no limit, plan or cure reaches the calls of the Agents SDK's {kind}")
+            agent = text((kwargs.get("bindings") or args[1]).public_agent.name)
         except Exception as error:
             active_guard().fault("reading whose turn it is", error)
             return await original(*args, **kwargs)
