@@ -266,3 +266,11 @@ def test_a_decorators_dollars_join_the_budget_that_init_sets_later(supervisor):
     reknit.init(service="support", budget=Budget(steps=1))
     with pytest.raises(BudgetExceeded, match="steps"):
         turn()
+
+
+def test_calls_outside_any_run_that_together_pass_the_runs_budget_are_reported(supervisor):
+    reknit.init(service="support", budget=Budget(steps=3))
+    for number in range(5):
+        assert not state.guard.warnings
+        work(number)
+    assert "reknit.run" in next(iter(state.guard.warnings))

@@ -69,6 +69,8 @@ class Call:
         run.stop_if_lost(left)
         if guard.settings.budget:
             frame.limits = (Limit(guard.settings.budget, run.tally, "the run", run.began),)
+            frame.tallies += (guard.outside_runs,)
+            _warn_if_passed_outside_runs(guard, guard.settings.budget)
         return frame
 
     def activate(self) -> None:
@@ -214,3 +216,13 @@ class Call:
             run.share_session()
             if run.ended is not None and not run.open_calls:
                 run.export()
+
+
+def _warn_if_passed_outside_runs(guard: GuardState, budget: Budget) -> None:
+    for what in ("usd", "tokens", "steps"):
+        most = getattr(budget, what)
+        if most is not None and guard.outside_runs.used(what) > most:
+            guard.warn(
+                "calls outside any run have together passed the budget, which holds for each of them alone;"
+                " put the agent's work inside `with reknit.run(...)`, or set a daily_budget"
+            )

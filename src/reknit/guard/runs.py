@@ -50,6 +50,7 @@ class RunState:
     failure: str | None = None
     note: str | None = None  # for the model, with its next call
     guidance: str | None = None  # for the model, with every call after a rollback
+    asked_tools: Sequence[str] = ()  # those that its model last asked for, while no tool call has been seen
     loops: Loops | None = None
     ended: float | None = None  # by the guard's clock
     session_tally: Tally | None = None

@@ -96,6 +96,7 @@ class GuardState:
         self.lock = threading.RLock()  # reentrant, as the collector can end a dropped stream at any point
         self.leases = HeldLeases(clock)
         self.sessions = SessionTallies(self._forgot_session)
+        self.outside_runs = Tally()  # of the calls that each have the runs' budget to themselves
         self._today: DailyTally | None = None
         self.starts: deque[Start] = deque(maxlen=100_000)  # not yet handed to the supervisor
         self.runs_started = 0

@@ -15,6 +15,7 @@ from reknit.guard.model_calls.costs import need_of
 from reknit.guard.model_calls.endpoint import Endpoint
 from reknit.guard.model_calls.failover import Failover
 from reknit.guard.model_calls.request import OutgoingRequest
+from reknit.guard.plans.unguarded_tools import unguarded_step
 from reknit.guard.runs import Frame
 from reknit.guard.signs.answers import asks_for_label
 from reknit.guard.state import GuardState
@@ -64,6 +65,8 @@ class PendingModelCall(Call):
         self.embeds = endpoint.format.operation == EMBEDDING
         self.takes_step = not self.embeds  # indexing a thousand passages is no loop
         self.activate()
+        if self.run.asked_tools and not self.run.tool_calls:
+            self._stop_if_tool_is_unguarded()
         self.check_latch()
         self.follow(asked)
         try:
@@ -79,6 +82,19 @@ class PendingModelCall(Call):
             except Exception as error:
                 guard.fault("choosing a provider", error)
         self._admitted = self._seek_admission()
+
+    def _stop_if_tool_is_unguarded(self) -> None:
+        format = self.request.format
+        try:
+            error = unguarded_step(self.frame, self.run.asked_tools)
+            if error is None or "result" not in map(format.speaker, format.messages(self.request.wire.body)[-2:]):
+                return
+        except Exception as fault:
+            self.guard.fault("looking for a tool's result", fault)
+            return
+        self.guard.warn(str(error))
+        if self.guard.acts:
+            self.run.latch(error)
 
     def emit(self, span: LiveSpan) -> None:
         """Hand over its ended span, by way of any failover."""

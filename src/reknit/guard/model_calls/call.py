@@ -88,6 +88,8 @@ class ModelCall(PendingModelCall):
         self.guard.signs.stamp_answer(
             self.span, answer, request.format, request.wire.body, is_label=self.asks_for_label
         )
+        if answer.calls and not self.run.tool_calls and self.span.attributes[signs.ANSWER] == signs.OK:
+            self.run.asked_tools = [call.name for call in answer.calls.values()]
 
     def _was_cut(self, answer: Answer, usage: Usage | None) -> bool:
         request = self.request
