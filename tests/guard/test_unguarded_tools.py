@@ -22,7 +22,7 @@ def test_a_result_that_no_guarded_tool_gave_stops_the_run(guarded, provider, cli
     if case == "marked, and declined":
         monkeypatch.setitem(state.declared, "pay_invoice", state.ToolOptions())
     history = [{"role": "user", "content": "Pay."}]
-    stop = pytest.raises(reknit.PlanViolation, match="@reknit.tool") if is_stopped else nullcontext()
+    stop = pytest.raises(reknit.PlanViolation, match="mark its") if is_stopped else nullcontext()
     with stop, reknit.run("pay", plan=PLAN):
         for _ in range(3):
             client.chat.completions.create(model="gpt-4o", messages=history)
