@@ -131,6 +131,7 @@ def healthy_days(seed: int, *, days: float, rate: float, learned: bool, part: fl
     """
     config = {} if learned else agent.FIXED_SIZES
     world = World(agent.near_each_limit(part), config, seed=seed, length=5, calls=1 + seed % 2)
+    world.reports_open_runs = True
     next_batch = EPOCH + HOUR
     while world.now < EPOCH + days * 86400:
         if world.now >= next_batch:
