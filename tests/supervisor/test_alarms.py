@@ -14,6 +14,7 @@ from reknit.protocol import names, signs
 from reknit.protocol.leases import Pull
 from reknit.supervisor.detection.baseline import Baseline, size_series
 from reknit.supervisor.detection.cusums import CusumTests
+from reknit.supervisor.detection.healthy_values import HealthyValues
 from testkit.simulated import behaviours as agent
 from testkit.simulated import scenarios
 from testkit.simulated.world import EPOCH, SERVICE, Call, Ending, World
@@ -424,3 +425,11 @@ def test_a_run_name_that_swells_later_is_trimmed_too_but_never_below_its_healthy
     names_swollen |= {"voice", "batch"}
     world.run(30)
     assert (min(prompts_of(world, "batch")), 480 in prompts_of(world, "voice")) == (6000, True)
+
+
+def test_the_block_in_which_slowness_began_does_not_make_it_the_healthy_size():
+    measure = slow_calls.MODE.measures[0]
+    values = HealthyValues()
+    for number in range(600):
+        values.add_size(8.0 if number >= 280 and number % 2 else 1.0, number, measure.size, measure.limit)
+    assert values.threshold(measure.size) == 1.5

@@ -97,14 +97,18 @@ class HealthyValues:
             self._admit(self._take_block())
 
     def add_size(self, value: float, now: float, size: Size, limit: float) -> None:
-        """Add a size. A block that is nearly over the measure's limit is thrown away rather than learned."""
+        """Add a size. A block that is nearly over the measure's limit is thrown away rather than learned.
+
+        So is the block before it, in which the fault may have begun: a few of its values would raise the threshold.
+        """
         self.waiting += _SAMPLE.pack(now, value)
         if not self.count:
             self._learn_early(size)
         elif self._waiting_count >= 2 * BLOCK:
             block = self._take_block()
             threshold = self.threshold(size) or 0.0
-            if sum(value > threshold for _, value in block) < 0.8 * limit * BLOCK:
+            over = max(sum(value > threshold for _, value in samples) for samples in (block, self._samples()))
+            if over < 0.8 * limit * BLOCK:
                 self._admit(block)
 
     def stop_at(self, onset: float, *, is_size: bool) -> None:
