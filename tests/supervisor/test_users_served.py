@@ -301,3 +301,62 @@ def test_users_who_gave_up_under_a_fault_from_the_first_run_are_not_the_healthy_
         world = World(behave, agent.CIRCUIT, seed=seed)
         judged(world)
         assert ("healed" in world.verdicts) == (not cancelled_under_cure)
+
+
+@pytest.mark.parametrize(
+    ("usual", "under_cure", "score", "verdict"),
+    [(1, 0, None, "contained"), (1, 0, 0.9, "healed"), (0.5, 0.5, None, "healed"), (0, 0, None, "healed")],
+)
+def test_a_backup_that_calls_no_tool_is_not_vouched_for_without_scores(usual, under_cure, score, verdict):
+    def behave(world, cures):
+        finish = signs.TOOL_CALLS if world.chance(under_cure if cures else usual) else "stop"
+        failed = world.fault and not cures
+        return Ending(models=[Call(failed, attributes={signs.FINISH: finish})], failed=failed, score=score)
+
+    world = sick(behave, agent.live("model_errors", agent.SWITCH))
+    found = judged(world).treatments[0].judgement
+    assert found.verdict == verdict
+    assert ("used no tool" in found.reason) == bool(world.told("page")) == (verdict == "contained")
+
+
+@pytest.mark.parametrize(("breaks", "verdict"), [(True, "improved"), (False, "healed")])
+def test_a_rare_run_name_that_the_cure_breaks_is_not_outvoted(breaks, verdict):
+    names_given = []
+
+    def run_name():
+        names_given.append("extract" if world.chance(0.05) else "chat")
+        return names_given[-1]
+
+    def behave(world, cures):
+        failed = breaks and names_given[-1] == "extract" if cures else world.fault and world.chance(0.6)
+        return Ending(models=[Call(failed)], failed=failed)
+
+    world = World(behave, agent.live("model_errors", agent.SWITCH))
+    world.run_name = run_name
+    world.warm_up().fault = True
+    world.run(120, step=1)
+    assert world.verdicts[-1] == verdict
+    assert len(world.verdicts) <= 2
+    assert any("runs of extract are not served" in page.body["text"] for page in world.told("page")) == breaks
+
+
+def test_a_stream_that_every_run_drops_hides_no_failed_tool():
+    def behave(world, cures):
+        tools = [Call(world.fault and not cures and world.chance(0.5)), Call(bool(cures), target="read")]
+        return Ending(tools=tools, attributes={signs.RUN_SERVED: False, signs.RUN_UNSERVED: signs.CANCELLED})
+
+    assert judged(sick(behave)).treatments[0].judgement.verdict in ("harmful", "failed")
+
+
+@pytest.mark.parametrize(("one_in", "acted"), [(2, True), (5, False)])
+def test_the_bad_streak_that_raised_the_alarm_does_not_make_a_useless_cure_improved(one_in, acted):
+    numbers = count()
+
+    def behave(world, cures):
+        looped = world.fault and (not cures or next(numbers) % one_in == 0)
+        return Ending(attributes={names.RUN_LOOPED: looped}, acted=acted)
+
+    world = World(behave, agent.live("runaway_loop", "limit_runs"), rate=1).warm_up()
+    world.fault = True
+    world.run(1000, until=lambda: world.verdicts)
+    assert world.verdicts == ["failed"]

@@ -100,6 +100,7 @@ class ObservedRun:
     trace_id: str = ""
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0
+    used_tool: bool = False  # it called one, or a model asked for one that is not traced
     models: tuple[str, ...] = ()  # that it called
     models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, EventCount] = field(default_factory=dict)
@@ -159,6 +160,7 @@ class ObservedRun:
         self.profile.add(span, kind, after_error=self.models_at_error is not None)
         attributes = span.attributes
         is_model = kind == names.MODEL_CALL
+        self.used_tool |= not is_model or attributes.get(signs.FINISH) == signs.TOOL_CALLS
         name = attributes.get(names.MODEL if is_model else names.TOOL)
         if name is None or attributes.get(names.BLAMELESS) in ("guard", "interrupt"):
             return

@@ -39,7 +39,7 @@ def failures(run: ObservedRun, *, but_refusals: bool = False) -> list[str]:
     if attributes.get(signs.RUN_SERVED) is True:
         return []
     why = attributes.get(signs.RUN_UNSERVED)
-    if why in (signs.CANCELLED, signs.BAD_ANSWER):
+    if why == signs.BAD_ANSWER or (why == signs.CANCELLED and names.BLAMELESS in attributes):
         return []
     found = []
     if attributes.get(names.RUN_LOOPED) is True:
@@ -49,10 +49,13 @@ def failures(run: ObservedRun, *, but_refusals: bool = False) -> list[str]:
     if run.failed or names.RUN_STOPPED in attributes:
         found.append(_RUN_FAILURES[signs.FAILED])
     failed = {target: call for target, call in run.last_calls.items() if call.sign in _CALL_FAILURES}
+    if why == signs.CANCELLED:
+        # It gave up on a call and went on, as some agents do with every stream. That hides no failed tool.
+        failed = {target: call for target, call in failed.items() if call.kind == names.TOOL_CALL}
     for target, call in failed.items():
         if not (but_refusals and call.refused):
             found.append(f"{target} {_CALL_FAILURES[call.sign]}")
-    if not (found or failed) and why is not None:
+    if not (found or failed) and why not in (None, signs.CANCELLED):
         found.append("a call failed" if why in _CAUSED_BY_CALLS else _RUN_FAILURES.get(why, "the run failed"))
     return found
 
@@ -94,6 +97,17 @@ def empty_sign(target: str) -> str:
     return f"{target} returned nothing"
 
 
+def skipped_tools(run: ObservedRun) -> bool | None:
+    """Whether a run that ended well used no tool. None for any other, which may not have got as far."""
+    is_well = run.failed is False and run.attributes.get(signs.RUN_SERVED) is not False
+    return not run.used_tool if is_well and run.calls else None
+
+
+def skipped_tools_series(run_name: str) -> str:
+    """The name of the series from which the healthy share of such runs that use no tool is learned."""
+    return sign_series(f"{without_ids(run_name)} used no tool")
+
+
 def low_scores(run: ObservedRun) -> dict[str, float]:
     """The weak signs in a run's scores."""
     return {low_score_sign(name): value < LOW_SCORE for name, value in run.scores.items()}
@@ -120,6 +134,8 @@ def learn_service(run: ObservedRun, baseline: Baseline, now: float) -> None:
         return
     for series, loss in _losses(run).items():
         baseline.add(series, loss, now)
+    if (skipped := skipped_tools(run)) is not None:
+        baseline.add(skipped_tools_series(run.name), skipped, now)
     if run.cost is not None:
         baseline.add(cost_series(run.name), run.cost, now)
 

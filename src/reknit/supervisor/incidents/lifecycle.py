@@ -26,7 +26,7 @@ from reknit.supervisor.trials.holdout import CONTROL, holdout_now
 from reknit.supervisor.trials.judgement import judgement
 from reknit.supervisor.trials.outcomes import MARGINS
 from reknit.supervisor.trials.trial import Trial
-from reknit.supervisor.trials.verdict import RECOVERED, has_declined, judge
+from reknit.supervisor.trials.verdict import RECOVERED, has_declined, has_left_name_unserved, judge
 
 TRIALS: Final = "trial "  # the prefix of their keys in the state store
 _SHORT_FAULT: Final = 120.0  # one that is over this soon did not need the cure, which is refunded
@@ -259,6 +259,8 @@ class CureLifecycle:
         verdict = applied.judgement.verdict
         if verdict == "healed" and has_declined(counts):
             return "its users have begun to go unserved in a new way"
+        if verdict == "healed" and has_left_name_unserved(counts):
+            return "the runs of one name turn out not to be served"
         if trial.cannot_split:
             return "its guards cannot give each run its own side"
         if counts.by_run or (verdict not in (None, "inconclusive") and trial.coverage().drop_by_run < MARGINS[-1]):
@@ -384,6 +386,7 @@ class CureLifecycle:
         fresh, counts = self._design_trial(open_incident, spec, alarm, randomise, now)
         counts.lease_id = applied.id
         counts.began = now
+        counts.drop_by_name = old.drop_by_name  # a rare name would escape each new trial as it did the first
         counts.void_until = max(old.void_until, now)
         counts.saved_at = now
         self._begin(open_incident, counts)

@@ -4,19 +4,21 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final
 
-from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, fault_step, recovery_step
+from reknit.measures.stats import Bet, Cusum, DifferenceBet, Mean, fault_step, recovery_step, wilson
 from reknit.protocol import names
+from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.runs import EventCount, Key, ObservedRun
-from reknit.supervisor.detection.served import signs_apart_from
+from reknit.supervisor.detection.served import signs_apart_from, skipped_tools, skipped_tools_series
 from reknit.supervisor.trials.comparison import PriceName
 from reknit.supervisor.trials.outcomes import MARGINS, Loss, Outcome, Unit
-from reknit.supervisor.trials.units import TrialCounts
+from reknit.supervisor.trials.units import MAX_RUN_NAMES, TrialCounts
 
 # The failure modes that are about a price, and which.
 PRICE_MODES: Final[Mapping[str, PriceName]] = {"slow_calls": "seconds", "cost_spike": "usd"}
 
 _MASKED: Final = 0.25  # of a spared unit
+_UNITS_OF_NAME: Final = 5  # to say that a run name is not served
 _UNSET: Final = Key("", "")
 _OVERDUE: Final = EventCount(events=1, bad=1, unserved=1, wasted=1)
 
@@ -58,6 +60,8 @@ class Counts(TrialCounts):
     new_failures: Outcome = field(default_factory=Outcome)  # users left unserved in ways that the fault did not
     decline: Cusum = field(default_factory=Cusum)  # that those have begun since the verdict
     spared: float = 0.0  # holdout units that have escaped them meanwhile
+    drop_by_name: dict[str, Mean] = field(default_factory=dict)  # in treated users served, from the healthy level
+    without_tools: Outcome = field(default_factory=Outcome)  # runs that ended well and used no tool
     excess: dict[str, Mean] = field(default_factory=dict)  # by measure: treated runs' share of slow or costly events
     ignored: Mean = field(default_factory=Mean)  # treated runs whose switched calls the first model answered
     refused: Mean = field(default_factory=Mean)  # and those in which a provider refused the changed request
@@ -86,7 +90,10 @@ class Counts(TrialCounts):
         if not self.late:
             self._count_measure(unit, now)
         unit = self._concerned(unit)
-        self._count_new_failures(unit, self.add_ending(unit, baseline, other_faults), now)
+        losses = self.add_ending(unit, baseline, other_faults)
+        self._count_new_failures(unit, losses, now)
+        self._count_by_name(unit, losses)
+        self._count_tool_use(unit, baseline)
         if not unit.held:
             for run in unit.runs:
                 self._note_treated_run(run)
@@ -108,6 +115,34 @@ class Counts(TrialCounts):
     def concerns(self, run: ObservedRun) -> bool:
         """Whether the cure can have touched a run. Others would only dilute what it did."""
         return not self.narrow or self.key in run.tallies or self.key.called in run.last_calls
+
+    def unserved_name(self, drop: float) -> str | None:
+        """A run name that is served this much less than in healthy times, though the others may outweigh it."""
+        for name, mean in self.drop_by_name.items():
+            is_low = mean.count >= _UNITS_OF_NAME and mean.total >= drop * mean.count
+            if is_low and len(self.drop_by_name) > 1 and wilson(mean.total, mean.count, z=2.6)[0] > MARGINS[-1]:
+                return name
+        return None
+
+    def _count_by_name(self, unit: Unit, losses: Sequence[Loss]) -> None:
+        ended = [run for run in unit.runs if run.closing or run in unit.overdue]
+        latest = {without_ids(run.name): (run, loss) for run, loss in zip(ended, losses, strict=True) if run.name}
+        for name, (run, loss) in latest.items():
+            drop = loss.loss - (loss.healthy or 0.0)
+            if unit.held:
+                if drop > 0.5 and not run.suffered(self.key):  # it fails without the cure too, and not of the fault
+                    self.drop_by_name.pop(name, None)
+            elif not loss.excused and (name in self.drop_by_name or len(self.drop_by_name) < MAX_RUN_NAMES):
+                self.drop_by_name.setdefault(name, Mean()).add(drop)
+
+    def _count_tool_use(self, unit: Unit, baseline: Baseline) -> None:
+        losses = []
+        for run in unit.runs:
+            skipped = skipped_tools(run)
+            healthy = baseline.mean(skipped_tools_series(run.name))
+            if skipped is not None and healthy is not None:
+                losses.append(Loss(skipped, skipped, healthy))
+        self.without_tools.add(unit, losses)
 
     def _count_measure(self, unit: Unit, now: float) -> None:
         tallies = [_OVERDUE if run in unit.overdue else run.tallies.get(self.key) for run in unit.runs]

@@ -27,6 +27,9 @@ _SPARED: Final = 8
 _LOWER: Final = 0.7  # `improved` is at least 30% lower
 _CHEAPER: Final = 0.95  # of the price without the cure
 _NOISY: Final = 0.08  # a healthy loss from which the nearer margin would take hundreds of units to exclude
+_FEWER_TOOLS: Final = 0.3  # a rise in the runs that use no tool, from which the agent may not be doing its work
+_NAME_DROP: Final = 0.4  # in one run name's users served, which no `healed` may hide,
+_NAME_DROP_SINCE: Final = 0.5  # and which puts one back on trial; the gap keeps it from going to and fro
 _OUTSIDE_GRACE: Final = 60.0  # a restart or a deploy needs time to work
 _ENOUGH_REPLIES: Final = 10
 _ENOUGH_HELD_OUT: Final = 12  # units, to say that the treated side is no better
@@ -52,6 +55,11 @@ def harm_suspected(counts: Counts) -> bool:
 def has_declined(counts: Counts) -> bool:
     """Whether treated users have begun to go unserved in a new way since the verdict, and the holdout's have not."""
     return counts.decline.score >= _DECLINED and (counts.spared >= _SPARED or not counts.full_holdout)
+
+
+def has_left_name_unserved(counts: Counts) -> bool:
+    """Whether the runs of some name, too rare to show before the verdict, have turned out not to be served."""
+    return counts.unserved_name(_NAME_DROP_SINCE) is not None
 
 
 def _was_hurt(outcome: Outcome) -> bool:
@@ -90,6 +98,7 @@ class _Rules:
         self.coverage = coverage
         self.now = now
         self.randomised = applied.judgement.design == "holdout"
+        self.has_acted = counts.acted >= 3 or not counts.guarded
         self.late = now >= applied.deadline
         self.settled = counts.guarded or now >= (counts.began or now) + _OUTSIDE_GRACE
 
@@ -169,8 +178,7 @@ class _Rules:
         if self.randomised:
             return measured.under.bold_evidence >= SUPPORT and measured.caused.bet.bold_evidence >= PROOF
         was_failing = (self.before.share or 0) > self.counts.limit
-        has_acted = self.counts.acted >= 3 or not self.counts.guarded
-        return was_failing and has_acted and measured.under.bold_evidence >= PROOF
+        return was_failing and self.has_acted and measured.under.bold_evidence >= PROOF
 
     def figures(self, measured: Reading) -> str:
         treated = measured.caused.treated
@@ -196,6 +204,11 @@ class _Rules:
                 f"{shown}. But only {percent(coverage.share)} of runs are in agents that hold the lease, "
                 "and with the rest the service is not shown to be under its limit."
             )
+        if name := counts.unserved_name(_NAME_DROP):
+            return "improved", f"{shown}. {wording.unserved_name(name, counts)}"
+        if counts.usual_score is None and (counts.without_tools.drop.value or 0.0) >= _FEWER_TOOLS:
+            is_sure = counts.without_tools.dropped.evidence >= _LIKELY
+            return "contained" if is_sure else None, f"{shown}. {wording.without_tools(counts)}"
         if doubt := self.doubt():
             return None, f"{shown}, but {doubt}."
         return "healed", " ".join([f"{shown}.", *wording.what_users_got(counts)])
@@ -280,9 +293,9 @@ class _Rules:
         other = waste.caused.holdout
         total, units = (other.total, other.count) if self.randomised else (self.before.bad, self.before.units)
         if units and treated.total / treated.count <= _LOWER * total / units:
-            # The units that set off an alarm overstate the fault, so "before" must be beaten by its lower bound.
-            lower = wilson(treated.total, treated.count)[1] < wilson(total, units)[0]
-            improved = waste.caused.bet.evidence >= _LIKELY if self.randomised else lower
+            # The units that set off an alarm overstate the fault, and these intervals are looked at often.
+            lower = wilson(treated.total, treated.count, z=2.6)[1] < wilson(total, units, z=2.6)[0]
+            improved = waste.caused.bet.evidence >= _LIKELY if self.randomised else lower and self.has_acted
             if improved:
                 return "improved", f"{shown}: lower, but still over the limit of {percent(counts.limit)}."
             decided = total >= 30 or treated.count >= 300

@@ -59,6 +59,25 @@ def no_lower(name: PriceName, price: Price) -> str:
     )
 
 
+def unserved_name(name: str, counts: Counts) -> str:
+    """That the runs of one name are not served."""
+    drop = counts.drop_by_name[name]
+    return (
+        f"But runs of {name} are not served: in {drop.count} treated {counts.noun}, "
+        f"{100 * (drop.value or 0):.0f} points fewer were than in healthy times."
+    )
+
+
+def without_tools(counts: Counts) -> str:
+    """That the agent has stopped using its tools."""
+    outcome = counts.without_tools
+    healthy = outcome.level.value or 0.0
+    return (
+        f"But {percent(healthy + (outcome.drop.value or 0))} of treated {counts.noun} used no tool, against "
+        f"{percent(healthy)} in healthy times, and no score shows that their users were served."
+    )
+
+
 def ignored(counts: Counts) -> str:
     """That replies still name the model that was switched away from."""
     runs = counts.ignored
