@@ -69,6 +69,7 @@ def langfuse(spans):
 
 
 def langsmith(spans):
+    calls = sum(_kind(span, 1, 0, 0) for span in spans)
     for span in spans:
         used = {"extra": {"metadata": {"ls_model_name": MODEL}}, **CHAT_USAGE}
         content = {"inputs": span.attributes.get(ARGUMENTS), "outputs": {"output": span.attributes.get(RESULT)}}
@@ -81,7 +82,7 @@ def langsmith(spans):
             "start_time": iso(span.start),
             "end_time": iso(span.start + span.duration),
             "error": span.message or None,
-        } | _kind(span, used, content, {"prompt_tokens": 9000, "completion_tokens": 900})
+        } | _kind(span, used, content, {"prompt_tokens": 1000 * calls, "completion_tokens": 100 * calls})
 
 
 def phoenix(spans):

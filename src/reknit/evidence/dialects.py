@@ -368,8 +368,8 @@ def _model_call(attributes: dict[str, Any]) -> None:
         ):
             if name in attributes:
                 attributes[name] = tokens
-        has_prompt = usage.input or not usage.output  # no reply comes without one
-        if cost is None and has_prompt and is_priceable and UNPRICEABLE not in attributes:
+        # No call is without a prompt, and recorders write zeros for what they were not told.
+        if cost is None and usage.input and is_priceable and UNPRICEABLE not in attributes:
             price = (listed_price(label(answered), provider) if answered else None) or listed_price(model, provider)
             cost = price.of(usage) if price else None
     if cost is not None:

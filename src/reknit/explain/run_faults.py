@@ -9,7 +9,7 @@ from reknit.guard.limits.loops import replay
 from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 
-KEYS: Final = (signs.ANSWER, names.RUN_LOOPED, UNENDED)  # that are read, besides those of totals
+KEYS: Final = (signs.ANSWER, signs.FINISH, names.RUN_LOOPED, UNENDED)  # that are read, besides those of totals
 
 
 @dataclass(slots=True, kw_only=True)
@@ -23,6 +23,7 @@ class RunFaults:
     answers: int = 0  # model calls that answered,
     bad_answers: int = 0
     unread_answers: int = 0  # and of which the recording does not show how
+    lacks_tool_calls: bool = False  # the model asked for tools, and no call of one was recorded
     looped: bool | None = False  # None if calls without content could have made a loop
 
 
@@ -39,6 +40,7 @@ def faults_of(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span
             continue
         faults.failed_model_calls += failed
         faults.unended_model_calls += unended
+        faults.lacks_tool_calls |= not tools and attributes.get(signs.FINISH) == signs.TOOL_CALLS
         sign = attributes.get(signs.ANSWER)
         if sign is not None or not (call.error or names.BLAMELESS in attributes or _is_embedding(call)):
             faults.answers += 1

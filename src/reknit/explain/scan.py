@@ -153,7 +153,8 @@ def scan(records: Iterable[Span | Log]) -> Scan:
 
 
 def _is_uncounted(call: Span) -> bool:
-    return call.kind == names.MODEL_CALL and not call.error and names.INPUT_TOKENS not in call.attributes
+    has_count = call.attributes.get(names.INPUT_TOKENS) or call.attributes.get(names.COST) == 0
+    return call.kind == names.MODEL_CALL and not (call.error or has_count)
 
 
 def _with_outcomes(spans: list[Span]) -> list[Span]:

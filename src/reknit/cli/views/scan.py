@@ -79,6 +79,8 @@ def show_scan(found: Scan, limit: int) -> None:
         screen.line(
             f"No loop can be seen in {counted(found.unrecorded_tool_calls, 'tool call')} without recorded content."
         )
+    if lacking := sum(run.faults.lacks_tool_calls for run in runs):
+        screen.line(f"In {counted(lacking, 'run')} the model asked for tools, and no call of one was recorded.")
     if found.duplicate_spans:
         screen.line(f"Left out {counted(found.duplicate_spans, 'span')} that repeated an earlier one.")
     screen.line(text("For one run: reknit explain ID --file FILE", "dim"))

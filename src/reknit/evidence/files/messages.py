@@ -1,7 +1,7 @@
 """One message of a conversation, whichever API or framework wrote it, read by the guard's wire formats."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import label
@@ -22,6 +22,7 @@ _AGENTS: Final = frozenset({"assistant", "ai", "model", "response"})
 _ASIDES: Final = frozenset({"item_reference", "compaction", "remove"})
 _LANGCHAIN_CLASS: Final = re.compile(r"message(chunk)?$")
 _CALL_PARTS: Final = ("tool-call", "tool_call", "toolCall", "function_call")
+_OWN_CALLS: Final = ("function_call", "custom_tool_call", "local_shell_call", "tool_call")
 _RESULT_PARTS: Final = ("tool-result", "tool-error", "tool-return", "tool_call_response")
 _ABOUT_A_TOOL: Final = re.compile(r"tool|function", re.IGNORECASE)
 _HOSTED: Final = re.compile(r"server_tool|mcp_tool|builtin-tool|_tool_result$|tool_reference|invalid_tool_call")
@@ -67,17 +68,17 @@ def read_message(given: Any) -> Message:
     fields = _unwrapped(given)
     role = _role_of(fields)
     if role in _RESULTS or (fields.get("tool_call_id") and role not in _AGENTS):
-        parts = _parts(fields)
+        parts = parts_of(fields)
         in_parts = [result for part in parts for result in _results_in(part)] if parts else None
         return Message(fields, False, False, [], in_parts or [_result(fields)])
     if "role" not in fields and role not in _AGENTS and role not in _USERS:
         return _read_item(fields, role)
-    asked = fields.get("tool_calls") or fields.get("toolCalls") or fields.get("function_call") or []
+    asked = _listed_calls(fields) or _listed_calls(members_of(fields.get("additional_kwargs"))) or []
     calls: list[AskedCall] = []
     for one in asked if isinstance(asked, list) else [asked]:
         calls += _chat_call(one)
     results: list[ToolResult] = []
-    for part in _parts(fields):
+    for part in parts_of(fields):
         found = [] if asked else _calls_in(part)  # LangChain keeps the provider's parts beside its own list
         answered = _results_in(part)
         if not (asked or found or answered):
@@ -88,6 +89,10 @@ def read_message(given: Any) -> Message:
     is_named = role not in _AGENTS and role not in _USERS
     by_agent = role in _AGENTS or (is_named and bool(calls or find_usage(fields)[0]))
     return Message(fields, by_agent, fields.get("type") == "message", calls, results, is_named and not by_agent)
+
+
+def _listed_calls(fields: Mapping[str, Any]) -> Any:
+    return fields.get("tool_calls") or fields.get("toolCalls") or fields.get("function_call")
 
 
 def _unwrapped(message: Json) -> Json:
@@ -109,7 +114,8 @@ def _role_of(message: Json) -> str:
     return role if "role" in message else _LANGCHAIN_CLASS.sub("", role) or role
 
 
-def _parts(message: Json) -> list[Json]:
+def parts_of(message: Json) -> list[Json]:
+    """The parts of a message's content."""
     content = message.get("parts") or message.get("content")
     return (
         [] if not content or isinstance(content, str) else [part for part in items(content) if isinstance(part, dict)]
@@ -122,6 +128,8 @@ def _read_item(item: Json, kind: str) -> Message:
         return Message(item, False, True, [], [ToolResult(item.get("call_id"), None, item.get("output", ""), failed)])
     if kind.endswith("_call"):
         given = _arguments(first_of(item, "arguments", "input", "action", "operation"))
+        if kind in _OWN_CALLS and not item.get("call_id"):  # the wire format would take it for a hosted tool's
+            return Message(item, True, True, _chat_call({"name": kind.removesuffix("_call"), **item}), [])
         wire = {"type": kind, "name": item.get("name"), "call_id": item.get("call_id"), "arguments": given}
         answer = RESPONSES.read_answer({"output": [{**wire, "input": given}]})
         return Message(item, True, True, _asked(answer), [])
@@ -137,7 +145,7 @@ def _chat_call(given: Any) -> list[AskedCall]:
     inner = members_of(given.get("function") or given.get("custom")) or given
     function = {
         "name": first_of(inner, *_TOOL_NAME, "function"),
-        "arguments": _arguments(first_of(inner, "arguments", "args", "input", "parameters")),
+        "arguments": _arguments(first_of(inner, "arguments", "args", "input", "parameters", "action")),
     }
     call = {"id": str(first_of(given, *_CALL_ID) or ""), "function": function}
     return _asked(CHAT_TURNS.as_answer([{"tool_calls": [call]}]))

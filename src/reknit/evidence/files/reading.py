@@ -14,7 +14,7 @@ from reknit.protocol.records import Log, Span
 
 # What coding agents keep beside their logs. It may quote anything, or hold a second copy of the same calls.
 _NOT_LOGS: Final = re.compile(
-    r"\.git|node_modules|tool-results|tool-outputs|file-history|llm_completions|checkpoint-.*\.json"
+    r"\.git|node_modules|tool-results|tool-outputs|file-history|llm_completions|checkpoints|checkpoint-.*\.json"
     r"|.*\.(md|py|ya?ml|toml|html|patch|diff|pred|(debug|info|trace)\.log)"
 )
 _DIGITS: Final = re.compile(r"(\d+)", re.ASCII)

@@ -1,7 +1,7 @@
 """A run that was recorded as a conversation or a log, and the spans that stand for it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Final
 
@@ -9,6 +9,7 @@ from reknit.evidence.attributes import ARGUMENTS, RESULT, UNENDED, UNSEEN_CALLS,
 from reknit.evidence.files.base import Json
 from reknit.evidence.files.fields import Moment, present, seconds
 from reknit.evidence.files.messages import AskedCall, Message, texts_of
+from reknit.evidence.files.replies import Reply
 from reknit.evidence.files.usage import find_usage, usage_attributes
 from reknit.formats import Usage
 from reknit.formats.turns import ToolResult
@@ -17,7 +18,7 @@ from reknit.protocol import names
 from reknit.protocol.records import Span
 
 _STEP: Final = 0.001  # where there are no times, these only keep the order
-_FINISH: Final = "gen_ai.response.finish_reasons"
+_FREE: Final = Usage(0, 0)  # a call that a gateway answered from its cache
 _MOST_STATED_CALLS: Final = 100_000
 
 
@@ -38,7 +39,7 @@ class ModelCall(Call):
     model: Any = None
     usage: Usage | None = None
     cost: float | None = None
-    finish: Any = None
+    reply: Reply = field(default_factory=Reply)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -118,6 +119,8 @@ class RecordedRun:
         if message.by_agent and not continues:
             usage, answered_by, cost = find_usage(message.fields)
             self.add_model_call(answered_by or model, usage, cost)
+        if message.by_agent:
+            self.models[-1].reply.add_message(message)
         if message.calls:
             self._ask(message, continues=continues)
         for result in message.results:
@@ -219,10 +222,12 @@ class RecordedRun:
         attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: model or "unknown"}
         if call.usage or call.cost:
             attributes |= usage_attributes(call.usage, model, call.cost)
-        if call.finish:
-            attributes[_FINISH] = call.finish
         if self._first is None and len(attributes) == 2 and call.failure is None:  # it needs no translation
             attributes[names.KIND] = names.MODEL_CALL
+        if call.usage == _FREE:  # translation would take its zeros for unknowns
+            attributes |= {names.KIND: names.MODEL_CALL, names.COST: 0.0}
+        if call.failure is None:
+            call.reply.add_signs(attributes)
         return self._span(call, "chat", attributes)
 
     def _tool_span(self, call: ToolCall) -> Span:

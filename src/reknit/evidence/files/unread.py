@@ -1,6 +1,7 @@
 """Whether something that no reader understood holds calls or usage, so that a total without it would be wrong."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, Final
 
 _KEY: Final = (
@@ -18,17 +19,29 @@ _KINDS: Final = ("assistant", "ai", "gemini", "tool_use", "function_call", "tool
 
 def holds_calls(value: Any) -> bool:
     """Whether parsed JSON has, at any depth, a count of tokens, a tool call, a span or a model's message."""
+    for node in _objects(value):
+        if _is_reply(node) or any(member and _CALL_KEY.search(key) for key, member in node.items()):
+            return True
+    return False
+
+
+def holds_replies(value: Any) -> bool:
+    """Whether parsed JSON has a model's message at any depth."""
+    return any(map(_is_reply, _objects(value)))
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
     nodes = [value]
     for node in nodes:
         if isinstance(node, list):
             nodes += node
         elif isinstance(node, dict):
-            if node.get("role") in (*_KINDS, "model") or node.get("type") in _KINDS:
-                return True
-            if any(member and _CALL_KEY.search(key) for key, member in node.items()):
-                return True
+            yield node
             nodes += node.values()
-    return False
+
+
+def _is_reply(node: dict[str, Any]) -> bool:
+    return node.get("role") in (*_KINDS, "model") or node.get("type") in _KINDS
 
 
 def names_calls(text: str) -> bool:

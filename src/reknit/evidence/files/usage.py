@@ -31,16 +31,20 @@ _DEEPEST: Final = 3
 
 
 def read_usage(counts: Any) -> Usage | None:
-    """What a provider's or a framework's usage object says; None if it is not understood.
+    """What a provider's or a framework's usage object says; None if it is not understood, or is all zeros.
 
     It is `estimated`, and so gets no listed price, if it counts a cache under a name that is not known.
     """
     if not isinstance(counts, dict):
         return None
     numbers = _as_numbers(counts)
+    if numbers.keys() == {"prompt_tokens", "total_tokens"}:  # an embedding's
+        numbers = {**numbers, "completion_tokens": 0}
     is_wire = _FRAMEWORK_MARKS.isdisjoint(numbers) or "cache_read_input_tokens" in numbers
     usage = read_any_usage(numbers) if is_wire else CHAT.read_usage(_as_chat(numbers))
-    if usage and not (usage.cache_read or usage.cache_write) and _counts_a_cache(numbers):
+    if usage is None or not (usage.input or usage.output):  # recorders write zeros for what they were not told
+        return None
+    if not (usage.cache_read or usage.cache_write) and _counts_a_cache(numbers):
         return usage._replace(estimated=True)
     return usage
 

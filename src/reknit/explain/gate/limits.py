@@ -66,10 +66,19 @@ def _count_or_share(name: str, written: str) -> tuple[Fraction, bool]:
 
 def check_limit(limit: GateLimit, runs: Sequence[GatedRun]) -> GateCheck:
     """A limit passes only if it would hold however all that is unknown turned out."""
-    if not any(run.model_calls or run.tool_calls or run.cost_usd is None for run in runs):
-        detail = "The files show no model call and no tool call."
+    if detail := _why_unseen(limit, runs):
         return GateCheck(name=limit.name, kind="limit", result="unknown", detail=detail, limit=float(limit.most))
     return _check_cost(limit, runs) if limit.name in _COSTS else _check_faults(limit, runs)
+
+
+def _why_unseen(limit: GateLimit, runs: Sequence[GatedRun]) -> str | None:
+    if any(run.tool_calls for run in runs):
+        return None
+    if not any(run.model_calls or run.cost_usd is None for run in runs):
+        return "The files show no model call and no tool call."
+    if limit.name in ("tool_errors", "loops") and any(run.faults.lacks_tool_calls for run in runs):
+        return "The model asked for tools, and the files show no call of one."
+    return None
 
 
 def _check_faults(limit: GateLimit, runs: Sequence[GatedRun]) -> GateCheck:

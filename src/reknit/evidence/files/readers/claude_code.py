@@ -55,7 +55,7 @@ class ClaudeCode(FileReader):
         """By a message inside a line of its type, by the session's id, or by a kind of line that only it writes."""
         if document.get("type") in _BOOKKEEPING[:3]:
             return "leafUuid" in document or "snapshot" in document or "totalCostUSD" in document
-        if "role" in document:
+        if "role" in document or "parts" in members_of(document.get("message")):  # Qwen Code's lines look much alike
             return False
         if isinstance(document.get("message"), dict):
             return "sessionId" in document or document.get("type") in ("user", "assistant")
@@ -107,10 +107,11 @@ class ClaudeCode(FileReader):
             run.advance(line.timestamp)
             call = run.add_model_call(None if is_own_words else model)
             self._replies[key] = call
-        if usage and (call.usage is None or usage[:2] > call.usage[:2]):  # a reply's early lines have early counts
+        # A reply's early lines have early counts, and it writes zeros where a gateway gave none.
+        if usage and usage[:2] > (call.usage[:2] if call.usage else (0, 0)):
             call.usage = usage
         call.cost = line.cost or call.cost
-        call.finish = line.message.get("stop_reason") or call.finish
+        call.reply.add_message(message)
         if line.is_api_error_message:
             call.failure = str(texts_of(line.message.get("content")))
         for asked in message.calls:

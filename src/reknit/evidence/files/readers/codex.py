@@ -11,6 +11,7 @@ from msgspec import Struct
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import Count, Moment, hex_id, is_unique, made_up_id
 from reknit.evidence.files.messages import read_message, texts_of
+from reknit.evidence.files.replies import Reply
 from reknit.evidence.files.runs import RecordedRun, ToolCall, spans_of
 from reknit.evidence.files.unread import holds_calls
 from reknit.evidence.files.usage import read_usage
@@ -55,6 +56,8 @@ class _Session:
     in_reply: bool = False
     turn_replies: list[Hashable] = field(default_factory=list)
     turn_is_counted: bool = False
+    turn_start: int = 0  # the place of its first model call
+    last_reply: Reply = field(default_factory=Reply)
     # The last usage, and its key in each kind of line that has told of it. Newer versions write both kinds.
     usage: _Counts = field(default_factory=lambda: _Counts(0, 0))
     usage_times: tuple[float, float] = (0.0, 0.0)
@@ -73,14 +76,25 @@ class Codex(FileReader):
         self._current: _Session | None = None
         self._owners: dict[Hashable, _Session] = {}  # by a call's key, the session in which it was first seen
         self._waiting: dict[str, ToolCall] = {}
+        self._is_early = False  # its lines are bare items, without times or counts
 
     def claims(self, document: Json) -> bool:
-        """By the type of a line with a payload."""
-        return "payload" in document and (self._current is not None or document.get("type") in _TYPES)
+        """By the type of a line with a payload, or by the first line of an early version's log."""
+        if "payload" in document:
+            return self._current is not None or document.get("type") in _TYPES
+        return self._is_early or _begins_early_log(document)
 
     def read(self, document: Json, place: Place) -> Records:
         """The span of the tool call that this line answers."""
-        line = msgspec.convert(document, _Line)
+        if "record_type" in document:
+            return ()
+        if _begins_early_log(document):
+            self.end_list()
+            document = {"type": "session_meta", "timestamp": document["timestamp"], "payload": document}
+            self._session(msgspec.convert(document, _Line), place)
+            self._is_early = True
+            return ()
+        line = msgspec.convert(document, _Line) if "payload" in document else _Line("response_item", document)
         payload = line.payload
         session = self._session(line, place)
         if line.type == "turn_context":
@@ -139,6 +153,9 @@ class Codex(FileReader):
         message = read_message(line.payload)
         if message.by_agent and not session.in_reply:
             session.turn_replies.append(str(hash(str(line.payload))))
+            session.last_reply = Reply()
+        if message.by_agent:
+            session.last_reply.add_message(message)
         session.in_reply = message.by_agent
         if line.payload.get("role") == "user":
             self._end_turn(session)
@@ -191,6 +208,12 @@ class Codex(FileReader):
             for reply in session.turn_replies:
                 if self._is_new(session, reply):
                     session.run.add_model_call(session.model)
+        if calls := session.run.models[session.turn_start :]:
+            for call in calls[:-1]:  # a turn goes on only while the model asks for tools
+                call.reply.has_more = True
+            calls[-1].reply = session.last_reply
+        session.turn_start = len(session.run.models)
+        session.last_reply = Reply()
         session.turn_replies.clear()
         session.turn_is_counted = False
 
@@ -199,12 +222,17 @@ class Codex(FileReader):
         if self._current:
             self._end_turn(self._current)
         self._current = None
+        self._is_early = False
         self._waiting.clear()
         return ()
 
     def end(self) -> Records:
         """The runs and their model calls."""
         return spans_of(session.run for session in self._sessions.values())
+
+
+def _begins_early_log(document: Json) -> bool:
+    return document.keys() - {"git"} == {"id", "timestamp", "instructions"}
 
 
 def _difference(total: _Counts, before: _Counts) -> _Counts:

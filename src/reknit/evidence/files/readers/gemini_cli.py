@@ -1,5 +1,6 @@
 """Gemini CLI's session files, from `~/.gemini/tmp`: one document, or JSON Lines in newer versions."""
 
+import re
 from collections.abc import Callable, Hashable
 from typing import Any, Final
 
@@ -9,7 +10,7 @@ from msgspec import Struct
 from reknit.evidence.attributes import label
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import Count, Moment, hex_id, is_unique, made_up_id
-from reknit.evidence.files.messages import AskedCall, read_message
+from reknit.evidence.files.messages import AskedCall, read_message, texts_of
 from reknit.evidence.files.runs import RecordedRun, spans_of
 from reknit.evidence.files.unread import holds_calls
 from reknit.formats import Usage
@@ -17,6 +18,10 @@ from reknit.formats.gemini import GEMINI
 from reknit.formats.members import members_of
 
 _SERVICE: Final = "gemini-cli"
+_SHELL: Final = "run_shell_command"
+# What it writes below a command's output. The process's id differs each time, and would hide a loop.
+_PROCESS: Final = re.compile(r"\nProcess Group PGID: .*")
+_EXIT_CODE: Final = re.compile(r"\nExit Code: (-?\d+)(?:\n(?:Signal|Background PIDs): .*)*(?:\n</\w+>)?\Z")
 
 
 class _Tokens(Struct):
@@ -42,6 +47,7 @@ class _Message(Struct, rename="camel"):
     id: str | None = None
     timestamp: Moment | None = None
     model: str | None = None
+    content: Any = None
     tokens: _Tokens | None = None
     tool_calls: list[_ToolCall] | None = None
 
@@ -115,16 +121,21 @@ class GeminiCli(FileReader):
 
 
 def _add_reply(run: RecordedRun, message: _Message) -> None:
-    run.add_model_call(message.model, _usage(message.tokens or _Tokens()))
+    reply = run.add_model_call(message.model, _usage(message.tokens or _Tokens())).reply
     logged = message.tool_calls or []
+    reply.has_more = bool(logged)
+    reply.add_text(texts_of(message.content))
     calls = [run.add_tool_call(AskedCall(one.id, label(one.name), one.args or {})) for one in logged]
     for call, one in zip(calls, logged, strict=True):
         if one.result is not None or one.status == "error":
             run.advance(one.timestamp)
-            run.settle(call, _result(one), failed=one.status == "error")
+            result, failed = _command_output(_result(one)) if one.name == _SHELL else (_result(one), False)
+            run.settle(call, result, failed=failed or one.status == "error")
 
 
 def _usage(tokens: _Tokens) -> Usage | None:
+    if not (tokens.input or tokens.output):  # it writes zeros for what it was not told
+        return None
     return GEMINI.read_usage(
         {
             "promptTokenCount": tokens.input,
@@ -134,6 +145,16 @@ def _usage(tokens: _Tokens) -> Usage | None:
             "toolUsePromptTokenCount": tokens.tool,
         }
     )
+
+
+def _command_output(result: Any) -> tuple[Any, bool]:
+    """A command's result without its process's id, and whether the command failed, which the status does not say."""
+    text = members_of(result).get("output", result)
+    if not isinstance(text, str):
+        return result, False
+    text = _PROCESS.sub("", text)
+    code = _EXIT_CODE.search(text)
+    return text, code is not None and code[1] != "0"
 
 
 def _result(call: _ToolCall) -> Any:

@@ -1,14 +1,17 @@
 """LangSmith's runs, from its API, its SDK or its command."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Final
 
 import msgspec
 from msgspec import Struct
 
-from reknit.evidence.attributes import ARGUMENTS, RESULT, label
+from reknit.evidence.attributes import ARGUMENTS, RESULT, UNSEEN_CALLS, count, label
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import Amount, Count, Moment, first_of, make_span, present, seconds
+from reknit.evidence.files.replies import Reply, read_reply
 from reknit.evidence.files.usage import find_usage, read_usage, usage_attributes
 from reknit.formats import Usage
 from reknit.formats.members import members_of
@@ -50,13 +53,31 @@ class LangSmith(FileReader):
     columns = _Run.__struct_fields__
     marking_columns = ("run_type", "start_time")
 
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__(note)
+        self._roots: list[Span] = []
+        self._sent = Counter[str]()  # by trace, the input tokens of its model calls
+
     def claims(self, document: Json) -> bool:
         """By its type of run."""
         return "run_type" in document and "start_time" in document
 
     def read(self, document: Json, place: Place) -> Records:
-        """Their spans."""
-        return _spans(document, None, None)
+        """Their spans. A root that adds up tokens waits until its calls are known."""
+        for span in _spans(document, None, None):
+            sent = count(span.attributes.get(names.INPUT_TOKENS))
+            if span.attributes[names.OPERATION] == "chat":
+                self._sent[span.trace_id] += sent
+            elif sent and span.parent_id is None:
+                self._roots.append(span)
+                continue
+            yield span
+
+    def end(self) -> Records:
+        """The roots. One that counts more than its calls do was cut by a page or a filter, so its cost is unknown."""
+        for root in self._roots:
+            is_cut = 0 < self._sent[root.trace_id] < root.attributes[names.INPUT_TOKENS]
+            yield replace(root, attributes={**root.attributes, UNSEEN_CALLS: True}) if is_cut else root
 
 
 def _spans(document: Json, trace_id: str | None, parent_id: str | None) -> Iterator[Span]:
@@ -97,11 +118,22 @@ def _attributes(raw: _Run, metadata: Any) -> Json:
     model = metadata.get("ls_model_name") or first_of(asked, "model", "model_name") or answered_by
     cost = raw.total_cost or (raw.costs or {}).get("total_cost")
     priced = usage_attributes(usage or _own_usage(raw), label(answered_by or model), cost)
-    return {names.OPERATION: "chat", names.REQUEST_MODEL: model, **priced}
+    attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: model, **priced}
+    if raw.outputs and not raw.error:
+        _read_reply(raw.outputs).add_signs(attributes)
+    return attributes
+
+
+def _read_reply(outputs: Any) -> Reply:
+    match outputs:
+        case {"generations": [[dict(generation), *_], *_] | [dict(generation), *_]}:
+            reply = read_reply(generation.get("message") or generation.get("text"))
+            reply.finish = reply.finish or members_of(generation.get("generation_info")).get("finish_reason")
+            return reply
+    return read_reply(outputs)
 
 
 def _own_usage(raw: _Run) -> Usage | None:
-    """It writes zeros for what it was not told."""
     counts = raw.token_usage or {
         "prompt_tokens": raw.prompt_tokens,
         "completion_tokens": raw.completion_tokens or 0,
@@ -109,8 +141,7 @@ def _own_usage(raw: _Run) -> Usage | None:
     }
     if raw.prompt_token_details:
         counts["prompt_token_details"] = raw.prompt_token_details
-    usage = read_usage(counts)
-    return usage if usage and (usage.input or usage.output) else None
+    return read_usage(counts)
 
 
 def _reply(outputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """OpenHands's events: a trajectory, a line of an evaluation's output, or a saved conversation's folder."""
 
+import json
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from reknit.evidence.attributes import count, label
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import Amount, Moment, first_of, made_up_id
 from reknit.evidence.files.messages import AskedCall
+from reknit.evidence.files.replies import read_reply
 from reknit.evidence.files.runs import ModelCall, RecordedRun, ToolCall, spans_of
 from reknit.evidence.files.usage import read_usage
 from reknit.formats import Usage
@@ -47,6 +49,8 @@ class _Event(Struct):
     tool_name: str | None = None
     tool_call_id: str | None = None
     llm_response_id: str | None = None
+    llm_message: Any = None
+    summary: Any = None
     error: Any = None
     key: str | None = None
     value: Any = None
@@ -88,7 +92,12 @@ class OpenHands(FileReader):
             conversation = self._conversation(place)
             self._add(conversation, msgspec.convert(document, _Event, strict=False))
         elif "history" in document:
-            conversation = self._begin(str(document.get("instance_id") or place.file_name), place)
+            name = str(document.get("instance_id") or place.file_name)
+            key = (name, hash(json.dumps([document["history"], document.get("error")])))
+            if key in self._seen:  # an evaluation writes a run to its attempt's file too
+                return ()
+            self._seen.add(key)
+            conversation = self._begin(name, place)
             for entry in document["history"] or ():
                 for event in msgspec.convert(entry if isinstance(entry, list) else [entry], list[_Event], strict=False):
                     self._add(conversation, event)
@@ -129,7 +138,7 @@ class OpenHands(FileReader):
             _add_kind(conversation, event)
         elif event.action:
             _add_action(conversation, event)
-        elif event.observation != "null" and (call := conversation.waiting.pop(event.cause, None)):
+        elif event.observation != "null" and (call := conversation.waiting.pop(str(event.cause), None)):
             extras = event.extras or {}
             code = first_of({**members_of(extras.get("metadata")), **extras}, "exit_code")
             conversation.run.settle(call, event.content, failed=event.observation == "error" or _is_failure(code))
@@ -177,21 +186,26 @@ def _add_action(conversation: _Conversation, event: _Event) -> None:
     metadata = event.tool_call_metadata or {}
     response = members_of(metadata.get("model_response"))
     conversation.model = response.get("model") or conversation.model
-    _reply(conversation, response.get("id")).usage = read_usage(response.get("usage"))
+    call = _reply(conversation, response.get("id"))
+    call.usage = read_usage(response.get("usage"))
+    call.reply = read_reply(response)
+    call.reply.has_more |= event.action != "message"
+    if not response:
+        call.reply.add_text((event.args or {}).get("content"))
     if event.action not in _NO_TOOL:
         asked = AskedCall(
             "", label(metadata.get("function_name") or event.action), without(event.args or {}, "thought")
         )
-        conversation.waiting[event.id] = conversation.run.add_tool_call(asked)
+        conversation.waiting[str(event.id)] = conversation.run.add_tool_call(asked)
 
 
 def _add_kind(conversation: _Conversation, event: _Event) -> None:
     if event.kind == "ActionEvent":
-        _reply(conversation, event.llm_response_id)
+        _reply(conversation, event.llm_response_id).reply.has_more = True
         asked = AskedCall("", label(event.tool_name), without(members_of(event.action), "kind"))
         conversation.waiting[event.tool_call_id] = conversation.run.add_tool_call(asked)
     elif event.kind == "Condensation" or (event.kind == "MessageEvent" and event.source == "agent"):
-        _reply(conversation, event.llm_response_id)
+        _reply(conversation, event.llm_response_id).reply = read_reply(event.llm_message or event.summary)
     elif event.tool_call_id and (call := conversation.waiting.pop(event.tool_call_id, None)):
         seen = members_of(event.observation)
         failed = bool(event.error or seen.get("is_error")) or _is_failure(seen.get("exit_code"))

@@ -6,19 +6,17 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from reknit.evidence.attributes import count
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import first_of, is_unique, made_up_id
 from reknit.evidence.files.readers.transcript import add_messages
+from reknit.evidence.files.replies import Reply, messages_in, read_reply
 from reknit.evidence.files.runs import RecordedRun, ToolCall
 from reknit.evidence.files.usage import find_usage
 from reknit.evidence.recorded_signs import parsed
-from reknit.formats import Usage, WireFormat
+from reknit.formats import Usage
 from reknit.formats.chat import CHAT
-from reknit.formats.converse import CONVERSE
-from reknit.formats.gemini import GEMINI
 from reknit.formats.members import members_of
-from reknit.formats.messages import MESSAGES
-from reknit.formats.responses import RESPONSES
 
 _HISTORY: Final = ("messages", "contents", "input")
 
@@ -35,7 +33,7 @@ class LoggedRequest:
     model: Any = None
     usage: Usage | None = None
     cost: float | None = None
-    finish: str | None = None
+    reply: Reply = field(default_factory=Reply)
     failure: str | None = None
     earlier_calls: list[Hashable] = field(default_factory=list)  # those that no row before it has shown
     own_calls: list[Hashable] = field(default_factory=list)
@@ -60,7 +58,7 @@ class RequestLog(FileReader):
         """By a provider's response, or by a request with something in the place of one."""
         if "role" in document and "stop_reason" in document:  # a transcript may keep a whole response as a message
             return False
-        if _reply_in(_response_of(document)) is not None:
+        if messages_in(_response_of(document)) is not None:
             return True
         has_history = isinstance(first_of(_request_of(document), *_HISTORY), list)
         return has_history and ("response" in document or ("request" in document and "error" in document))
@@ -79,8 +77,11 @@ class RequestLog(FileReader):
                 return ()
             self._seen.add(key)
         usage, model, cost = find_usage(document)
+        if usage is None and response is document and isinstance(history, list) and history:  # it ends with its reply
+            usage, answered_by, cost = find_usage(members_of(history[-1]))
+            model = answered_by or model
         session = first_of(document, "session_id", "conversation_id", "trace_id")
-        error = document.get("error") or members_of(response).get("error")
+        error = document.get("error") or members_of(response).get("error") or _http_error(document)
         row = LoggedRequest(
             file_name=place.file_name,
             name=str(document.get("id") or f"line {place.line}"),
@@ -91,26 +92,28 @@ class RequestLog(FileReader):
             failure=CHAT.error_message(error) if error else None,
         )
         self._add(row, history, response)
+        if row.usage and "custom_id" in document:  # a batch's result, whose price is not listed
+            row.usage = row.usage._replace(estimated=True)
         return ()
 
     def _add(self, row: LoggedRequest, history: Any, response: Any) -> None:
         reply: list[Any] = []
-        if found := _reply_in(response):
+        if found := messages_in(response):
             format, reply = found
             try:
                 whole = format.read_response(response)
-                answer = format.read_answer(response)
             except (TypeError, AttributeError) as error:
                 raise ValueError(f"its response is not as the provider writes one ({error})") from None
             row.model = whole.model or row.model
-            row.usage = whole.usage or row.usage
-            row.finish = answer.finish if answer else None
+            row.usage = whole.usage if whole.usage and whole.usage.input else row.usage
+            row.reply = read_reply(response)
         index = len(self._rows)
         self._rows.append(row)
         self._joined.append(index)
         if row.session:
             self._join(index, ("session", row.session))
-        self._add_tool_calls(index, history if isinstance(history, list) else [], reply)
+        is_conversation = isinstance(history, list) and any(isinstance(one, dict) for one in history)
+        self._add_tool_calls(index, history if is_conversation else [], reply)  # an embedding's input is texts
 
     def _add_tool_calls(self, index: int, history: list[Any], reply: list[Any]) -> None:
         row = self._rows[index]
@@ -164,7 +167,7 @@ class RequestLog(FileReader):
             self._copy_calls(run, (key for key in row.earlier_calls if key not in owned))
             run.advance(row.end or row.start)
             call = run.add_model_call(row.model, row.usage, row.cost)
-            call.finish = row.finish
+            call.reply = row.reply
             call.failure = row.failure
             self._copy_calls(run, iter(row.own_calls))
         run.failure = rows[-1].failure
@@ -183,22 +186,11 @@ def _request_of(row: Json) -> Any:
     return members_of(parsed(request.get("body"))) or request
 
 
+def _http_error(row: Json) -> str | None:
+    status = count(first_of({**members_of(row.get("response")), **row}, "status_code", "statusCode", "status"))
+    return f"HTTP {status}" if status >= 400 else None
+
+
 def _response_of(row: Json) -> Any:
     response = parsed(row.get("response", row))
     return parsed(members_of(response).get("body", response))
-
-
-def _reply_in(response: Any) -> tuple[WireFormat, list[Any]] | None:
-    """The wire format of a response, and its reply as the messages that the next request would hold."""
-    match response:
-        case {"choices": [{"message": dict(message)}, *_]}:
-            return CHAT, [{**message, "role": "assistant"}]
-        case {"content": list(blocks), "stop_reason": _}:
-            return MESSAGES, [{"role": "assistant", "content": blocks}]
-        case {"candidates": [{"content": dict(content)}, *_]}:
-            return GEMINI, [{**content, "role": "model"}]
-        case {"output": {"message": dict(message)}}:
-            return CONVERSE, [message]
-        case {"output": list(output), "object": "response"} | {"output": list(output), "usage": dict()}:
-            return RESPONSES, output
-    return None

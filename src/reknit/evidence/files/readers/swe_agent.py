@@ -64,6 +64,7 @@ class SweAgent(FileReader):
             if not stats.api_calls or len(run.models) < stats.api_calls:  # it adds a step of its own at a limit
                 run.add_model_call(model)
             if command := (step.action or "").strip():
+                run.models[-1].reply.has_more = True
                 call = run.add_tool_call(AskedCall("", label(command.split()[0]), {"command": command}))
                 run.settle(call, step.observation)
         usage = Usage(stats.tokens_sent, stats.tokens_received or 0) if stats.tokens_sent else None

@@ -7,11 +7,12 @@ from hashlib import blake2b
 from typing import Any, Final
 
 from reknit.evidence.files.base import FileReader, Json, Place, Records
-from reknit.evidence.files.fields import made_up_id
+from reknit.evidence.files.fields import is_unique, made_up_id
 from reknit.evidence.files.messages import is_message, read_message
 from reknit.evidence.files.runs import RecordedRun
-from reknit.evidence.files.unread import holds_calls
-from reknit.evidence.files.usage import find_usage
+from reknit.evidence.files.unread import holds_calls, holds_replies
+from reknit.evidence.files.usage import find_usage, read_usage
+from reknit.formats import Usage
 
 _KEYS: Final = ("messages", "traj", "trajectory")
 _OTHER_KEYS: Final = ("contents", "history", "conversation", "input")
@@ -26,7 +27,7 @@ class Transcript(FileReader):
     def __init__(self, note: Callable[[str], None]) -> None:
         super().__init__(note)
         self._seen = Counter[bytes]()
-        self._with_usage: set[bytes] = set()  # the conversations that had their usage beside them
+        self._ended: dict[int, set[bytes]] = {}  # by their length, conversations that no two runs could share
         self._loose: list[Json] = []
         self._loose_at: Place | None = None
 
@@ -58,13 +59,16 @@ class Transcript(FileReader):
         name = f"line {place.line}" if document.get("id") is None else str(document["id"])
         run = RecordedRun(place.file_name, made_up_id(digest, self._seen[digest]), name)
         usage, model, cost = find_usage(document)
+        usage = usage or read_usage(document)
         replies = add_messages(run, messages, model)
         if not run.models and holds_calls(messages):
             raise ValueError("its messages hold calls or usage, but none of them is a model's reply")
-        if usage and not any(call.usage for call in run.models):
-            if len(replies) > 1 and _digest(messages[: replies[-2] + 1]) in self._with_usage:
-                raise ValueError("it continues an earlier line; if each line is one request, give --format request-log")
-            self._with_usage.add(digest)
+        has_own_usage = any(call.usage for call in run.models)
+        if replies and (usage or has_own_usage or any(is_unique(call.asked.id) for call in run.tools.values())):
+            self._check_is_new(messages, replies, digest)
+        if not run.models or has_own_usage:
+            _note_calls_beside(run, [value for value in document.values() if value is not messages], usage)
+        if usage and not has_own_usage:
             # Beside several replies it may be the last one's or the sum, so the others' stay unknown.
             last = run.models[-1] if run.models else run.add_model_call(model)
             last.usage = usage
@@ -72,6 +76,22 @@ class Transcript(FileReader):
         elif cost and len(run.models) == 1:
             run.models[0].cost = run.models[0].cost or cost
         return run.spans()
+
+    def _check_is_new(self, messages: list[Any], replies: list[int], digest: bytes) -> None:
+        """Refuse a conversation that is an earlier one with one more reply, since its history would count again."""
+        end = replies[-2] + 1 if len(replies) > 1 else 0
+        if (earlier := self._ended.get(end)) and _digest(messages[:end]) in earlier:
+            raise ValueError("it continues an earlier line; if each line is one request, give --format request-log")
+        self._ended.setdefault(len(messages), set()).add(digest)
+
+
+def _note_calls_beside(run: RecordedRun, members: list[Any], usage: Usage | None) -> None:
+    """Replies that are not among the messages, or a total that is more than theirs, are calls that were not read."""
+    has_replies = holds_replies(members)
+    if has_replies and not run.models and not usage:
+        raise ValueError("a model's reply stands beside its messages, in a shape that Reknit does not know")
+    sent = sum(call.usage.input for call in run.models if call.usage)
+    run.has_unseen_calls |= bool(run.models) and (has_replies or (usage is not None and usage.input > sent))
 
 
 def add_messages(run: RecordedRun, messages: list[Any], model: Any) -> list[int]:
