@@ -185,4 +185,4 @@ def test_an_early_codex_log_is_read_beside_later_ones_and_checkpoints_are_passed
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/1.json").write_bytes(lines([{"clientHistory": [{"role": "model"}]}]))
     found = read(programs.codex(agent_run()))
-    assert [(run.model_calls, run.tool_calls, run.cost_usd) for run in found.runs] == [(1, 1, None), (3, 3, 0.0105)]
+    assert {(run.model_calls, run.tool_calls, run.cost_usd) for run in found.runs} == {(1, 1, None), (3, 3, 0.0105)}

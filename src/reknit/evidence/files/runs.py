@@ -219,7 +219,7 @@ class RecordedRun:
 
     def _model_span(self, call: ModelCall) -> Span:
         model = label(call.model) if call.model else None
-        attributes = {names.OPERATION: "chat", names.REQUEST_MODEL: model or "unknown"}
+        attributes: Json = {names.OPERATION: "chat", names.REQUEST_MODEL: model or "unknown"}
         if call.usage or call.cost:
             attributes |= usage_attributes(call.usage, model, call.cost)
         if self._first is None and len(attributes) == 2 and call.failure is None:  # it needs no translation

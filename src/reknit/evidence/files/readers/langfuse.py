@@ -95,7 +95,9 @@ class Langfuse(FileReader):
         self._undecided: deque[_Observation] = deque()
 
     def claims(self, document: Json) -> bool:
-        """An observation, by its type, or a trace with its observations."""
+        """An observation, by its type; a trace with its observations; or a page of either."""
+        if page := _page(document):
+            return self.claims(page[0])
         if "traceId" in document or "trace_id" in document:
             has_start = "startTime" in document or "start_time" in document
             if has_start and "id" in document and document.get("type") in _TYPES:
@@ -109,12 +111,18 @@ class Langfuse(FileReader):
 
     def read(self, document: Json, place: Place) -> Records:
         """The spans of the observations."""
+        page = _page(document)
+        if page:
+            self._listed = max(self._listed, count(document["meta"]["totalItems"]))
+        for item in msgspec.convert(page, list[Json]) or [document]:
+            self._read += 1
+            yield from self._spans(item)
+
+    def _spans(self, document: Json) -> Records:
         observations = [document] if "type" in document else document.get("observations")
         if not isinstance(observations, list) or not all(isinstance(one, dict) for one in observations):
             raise ValueError("this is a Langfuse trace without its calls; export the observations instead")
         session = members_of(document.get("trace") or document).get("sessionId")
-        self._listed = max(self._listed, count(members_of(place.outer.get("meta")).get("totalItems")))
-        self._read += 1
         for observation in observations:
             raw = _converted(observation)
             raw.session_id = raw.session_id or session
@@ -153,6 +161,14 @@ class Langfuse(FileReader):
         if (raw.trace_id, raw.name) in self._asked:
             return _span(raw, _tool_call(raw, raw.name) | _INFERRED)
         return _span(raw, self._attributes(raw))
+
+
+def _page(document: Json) -> list[Any]:
+    if "meta" in document:
+        match document:
+            case {"meta": {"totalItems": _}, "data": [dict(), *_] as items}:
+                return list(items)
+    return []
 
 
 def _converted(observation: Json) -> _Observation:

@@ -78,7 +78,7 @@ class RequestLog(FileReader):
             self._seen.add(key)
         usage, model, cost = find_usage(document)
         if usage is None and response is document and isinstance(history, list) and history:  # it ends with its reply
-            usage, answered_by, cost = find_usage(members_of(history[-1]))
+            usage, answered_by, cost = find_usage(dict(members_of(history[-1])))
             model = answered_by or model
         session = first_of(document, "session_id", "conversation_id", "trace_id")
         error = document.get("error") or members_of(response).get("error") or _http_error(document)
