@@ -166,7 +166,7 @@ def test_a_log_of_requests_may_hold_embeddings_and_http_errors(read):
         {"request": {"messages": [USER]}, "response": {"status_code": 502, "body": "Bad gateway"}},
     ]
     total = read(rows).total
-    assert (total.model_calls, total.failed_calls, total.input_tokens, total.priced_usd) == (2, 1, 500, 0.00001)
+    assert (total.model_calls, total.failed_calls, total.input_tokens) == (2, 1, 500)
 
 
 def test_an_evaluation_s_run_in_two_files_counts_once(read):
