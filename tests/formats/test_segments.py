@@ -34,7 +34,7 @@ def measured(format, body):
 def test_each_turn_measures_as_it_would_whole(monkeypatch, format, conversation):
     bodies = [conversation(turns) for turns in range(0, 90, 7)]
     in_segments = [measured(format, body) for body in bodies]
-    monkeypatch.setattr(segments, "_LENGTH", 10**6)
+    monkeypatch.setattr(segments, "_SHORTEST", 10**6)
     assert in_segments == [measured(format, body) for body in bodies]
 
 

@@ -47,6 +47,7 @@ _SETTINGS: Final = frozenset(
 )
 _NOT_DEFINING: Final = frozenset({"authorization", "headers", "cache_control"})  # members of a tool
 _AUDIO_TOKENS_A_SECOND: Final = 10  # OpenAI's
+_PLAIN: Final = frozenset({dict})
 _SYSTEM_ROLES: Final = ("system", "developer")
 _THOUGHTS: Final = ("thinking", "redacted_thinking", "reasoning")
 
@@ -111,7 +112,9 @@ class RoleContentFormat(WireFormat):
             return [_from_user(history)]
         if not isinstance(history, list | tuple):
             return []
-        return [message if type(message) is dict else plain(message) for message in history]
+        if _PLAIN.issuperset(map(type, history)):
+            return list(history)
+        return [plain(message) for message in history]
 
     def with_messages(self, body: Body, messages: list[Any]) -> Body:
         """The body with another history. A bare string stays one."""
@@ -373,7 +376,7 @@ def read_openai_usage(counts: Any, input_key: str, output_key: str, details_key:
 
 def _may_hold_thoughts(history: Sequence[Any]) -> bool:
     """A quick look, since a long chat of plain texts is switched at every call of an outage."""
-    if set(map(type, history)) - {dict} or not all(map(contains, history, repeat("role"))):
+    if not _PLAIN.issuperset(map(type, history)) or not all(map(contains, history, repeat("role"))):
         return True
     return list in map(type, map(dict.get, history, repeat("content")))
 

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_LENGTH: Final = 16  # messages, or a few more
-_SAMPLE: Final = 2  # messages at each end
-_BULKY: Final = 1500  # tokens in that sample; long texts and pictures are quicker to count than to recognise
+_LENGTHS: Final = (64, 16, 4)  # in messages, or a few more; a segment is as long as what is left allows
+_SHORTEST: Final = 8  # messages in a conversation that is worth dividing
+_BULKY: Final = 750  # tokens in its first and last; long texts and pictures are quicker to count than to recognise
 _MOST_SEGMENTS: Final = 20_000
 
 _encode = msgspec.json.Encoder().encode
@@ -21,7 +21,7 @@ _measured: dict[tuple[object, int], Any] = {}  # by the measure, and a hash of t
 
 def measure(format: "WireFormat", messages: list[Any], of: Callable[[list[Any]], T]) -> list[T]:
     """What `of` gives for each segment of the messages, in order. Pass the same `of` each time."""
-    if len(messages) < 2 * _LENGTH or format.tokens_in([messages[:_SAMPLE], messages[-_SAMPLE:]]) > _BULKY:
+    if len(messages) < _SHORTEST or format.tokens_in([messages[0], messages[-1]]) > _BULKY:
         return [of(messages)]
     *earlier, latest = _segments(format, messages)
     return [*(_remembered(segment, of) for segment in earlier), of(latest)]
@@ -30,14 +30,15 @@ def measure(format: "WireFormat", messages: list[Any], of: Callable[[list[Any]],
 def _segments(format: "WireFormat", messages: list[Any]) -> Iterator[list[Any]]:
     """No segment parts a tool's call from its result."""
     start = 0
-    end = _LENGTH
-    while end < len(messages):
-        if _may_part(format, messages[end - 1], messages[end]):
-            yield messages[start:end]
-            start = end
-            end += _LENGTH
-        else:
-            end += 1
+    for length in _LENGTHS:
+        end = start + length
+        while end < len(messages):
+            if _may_part(format, messages[end - 1], messages[end]):
+                yield messages[start:end]
+                start = end
+                end += length
+            else:
+                end += 1
     yield messages[start:]
 
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _COMPARED: Final = 1000  # characters of an answer's text
 _DISTINCTIVE_TEXT: Final = 200  # characters, from which two conversations are unlikely to share an answer
 _DISTINCTIVE_ID: Final = 16  # local servers number their calls from zero
+_SHARED_STEP: Final = 32  # messages
 _MOST_IDS: Final = 4  # of one answer
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -33,6 +34,7 @@ class History:
     def __init__(self, turns: Turns, body: Body) -> None:
         self._turns = turns
         self._body = body
+        self._hashes: dict[int, int] = {}  # of so many of the first messages
         self._messages = turns.format.messages(body)
         self._held_response = turns.earlier_response(body)
         speaker = turns.format.speaker
@@ -76,7 +78,7 @@ class History:
     def _keys(self, end: int, answer: Answer) -> list[int]:
         """The later keys hold for a client that edits, marks or drops earlier messages."""
         before = self._messages[:end]
-        whole = hash(_encode(before))
+        whole = self._hash_of_first(end)
         calls = answer.awaited_calls()
         words = answer.text.start[:_COMPARED].rstrip()
         said = hash((words, *[(call.name, _encode_sorted(arguments_of(call))) for call in calls]))
@@ -90,6 +92,13 @@ class History:
             if calls or len(words) >= _DISTINCTIVE_TEXT:
                 keys.append(hash((latest, said)))
         return keys
+
+    def _hash_of_first(self, count: int) -> int:
+        """The last answer's keys and the next one's cover nearly the same messages, so they share most of the work."""
+        shared = count - count % _SHARED_STEP
+        if shared not in self._hashes:
+            self._hashes[shared] = hash(_encode(self._messages[:shared]))
+        return hash((self._hashes[shared], _encode(self._messages[shared:count])))
 
     def _gist(self, message: Any) -> int:
         return hash(self._turns.text(message))

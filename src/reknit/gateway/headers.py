@@ -19,6 +19,7 @@ _HOP_BY_HOP: Final = frozenset(
     | {"transfer-encoding", "upgrade", "http2-settings"}
 )
 _NOT_SENT_ON: Final = _HOP_BY_HOP | {"host", "content-length", "expect"}
+_NOT_SENT_BACK: Final = _HOP_BY_HOP | {"alt-svc"}
 # Any other header could be a credential for the first provider.
 _SENT_TO_A_BACKUP: Final = frozenset(
     {"content-type", "content-encoding", "accept", "accept-encoding", "user-agent", "traceparent", "tracestate"}
@@ -100,7 +101,7 @@ def for_backup(first: Outgoing, backup: Upstream, key_header: str) -> Outgoing:
 def for_client(headers: Headers) -> CIMultiDict[str]:
     """The headers of a provider's response that are about the response, and not about the connection."""
     kept = headers.copy()
-    for name in (*_HOP_BY_HOP, *_named_in_connection(headers), "alt-svc"):
+    for name in (_NOT_SENT_BACK | _named_in_connection(headers)).intersection(map(str.lower, headers)):
         kept.popall(name, None)
     return kept
 

@@ -1,6 +1,6 @@
 """Tell Reknit's gateway that this process's guard has a call, so that it is counted and cured once."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Final
 from urllib.parse import quote
@@ -29,8 +29,8 @@ def may_reach_gateway(call: ModelCall) -> bool:
     return provider_at(call.request.endpoint.url) is None
 
 
-def gateway_headers(headers: Iterable[tuple[bytes, bytes]], address: str, call: ModelCall) -> dict[str, str]:
-    """The headers to add to a request that carries Reknit's token. One for a provider has none, and gets none."""
+def gateway_headers(headers: Mapping[bytes, bytes], address: str, call: ModelCall) -> dict[str, str]:
+    """The headers to add to a request that carries Reknit's token, given its own by their names in lower case."""
     scope = call.guard.scope
     if scope is None:  # it reports to nobody, so the gateway must
         return {}
@@ -47,9 +47,9 @@ def gateway_headers(headers: Iterable[tuple[bytes, bytes]], address: str, call: 
     return added
 
 
-def _has_token(headers: Iterable[tuple[bytes, bytes]]) -> bool:
-    for name, value in headers:  # noqa: SIM110 - a generator takes twice as long
-        if name.lower() in _PLACES and _is_token(name, value):
+def _has_token(headers: Mapping[bytes, bytes]) -> bool:
+    for name in _PLACES:  # noqa: SIM110 - a generator takes twice as long
+        if name in headers and _is_token(name, headers[name]):
             return True
     return False
 
@@ -57,5 +57,5 @@ def _has_token(headers: Iterable[tuple[bytes, bytes]]) -> bool:
 @lru_cache(maxsize=64)
 def _is_token(header: bytes, value: bytes) -> bool:
     key = value.decode(errors="replace").rpartition(" ")[2]
-    is_own_header = header.lower() == TOKEN_HEADER.lower().encode()
+    is_own_header = header == TOKEN_HEADER.lower().encode()
     return is_own_header or key.startswith("rk_agent_") or key == find_token("agent", supervisor_url())

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
+from operator import itemgetter
 from types import ModuleType
 from typing import Any, Final, Self
 
@@ -24,6 +25,7 @@ Request = tuple[Any, Any, Any]  # the method, the address or the path, and the b
 # Gemini's Deep Research is named as an agent, in place of a model.
 _MODEL_IN_BODY: Final = re.compile(rb'"(?:model"\s*:\s*"|agent"\s*:\s*"(?=deep-research))([\w./:@-]{1,200})"')
 _MODEL_IN_PATH: Final = re.compile(r"/models?/([\w.%@-]{1,200})")
+_LOWER_NAME_AND_VALUE: Final = itemgetter(1, 2)  # of an entry in httpx's list of headers
 
 
 def patch(module: ModuleType) -> None:
@@ -181,11 +183,12 @@ def _mark(read: Callable[..., Request], args: tuple[Any, ...], kwargs: dict[str,
     try:
         if read is _httpx_request:
             request = args[0] if args else kwargs["request"]
-            for name, value in gateway_headers(request.headers.raw, request.url.path, call).items():
+            own = dict(map(_LOWER_NAME_AND_VALUE, request.headers._list))  # its public views each loop in Python
+            for name, value in gateway_headers(own, request.url.path, call).items():
                 request.headers.setdefault(name, value)
         elif read is _aiohttp_request and isinstance(given := kwargs.get("headers"), dict):
-            pairs = [(str(name).encode(), str(value).encode(errors="replace")) for name, value in given.items()]
-            kwargs["headers"] = gateway_headers(pairs, str(read(*args, **kwargs)[1]), call) | given
+            own = {str(name).lower().encode(): str(value).encode(errors="replace") for name, value in given.items()}
+            kwargs["headers"] = gateway_headers(own, str(read(*args, **kwargs)[1]), call) | given
     except Exception as error:
         call.guard.fault("marking a request for the gateway", error)
 
