@@ -56,17 +56,16 @@ def test_tool_names_with_ids_give_way_to_a_real_tool_while_they_keep_coming(monk
 
 
 def test_names_that_are_all_in_use_are_kept_and_status_says_that_new_ones_are_not_learned(monkeypatch):
-    monkeypatch.setattr(baseline, "MAX_SERIES", 40)
     tools = 10
     world = World(lambda world, cures: Ending(tools=[Call(target=f"tool-{n}") for n in range(tools)]), {})
-    while not warned(world, "new ones are not learned"):
-        world.run(5, step=1)
-        tools += 1
-        assert tools < 40
-    assert (
-        "size slow_calls/tool tool-0\nanswer"
-        in next(iter(world.supervisor._loop.monitors.values())).learned.baseline.series
-    )
+    world.run(5, step=1)
+    learned = next(iter(world.supervisor._loop.monitors.values())).learned.baseline
+    in_use = set(learned.series)
+    monkeypatch.setattr(baseline, "MAX_SERIES", len(in_use))
+    tools += 1
+    world.run(5, step=1)
+    assert warned(world, "new ones are not learned")
+    assert set(learned.series) == in_use
 
 
 def test_services_share_a_bounded_number_of_runs_and_a_fault_is_still_found(monkeypatch):
