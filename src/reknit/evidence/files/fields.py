@@ -53,6 +53,8 @@ def is_unique(id: str) -> bool:
 
 def seconds(moment: Moment) -> float:
     """A time in ISO 8601, or as a count since the epoch whose size tells its unit."""
+    if isinstance(moment, float) and 0 <= moment < 1e10:
+        return moment
     try:
         if isinstance(moment, str) and not _NUMBER.fullmatch(moment):
             parsed = datetime.fromisoformat(moment.strip('"'))  # Langfuse's CSV quotes its times twice

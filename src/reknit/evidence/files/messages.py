@@ -73,7 +73,9 @@ def read_message(given: Any) -> Message:
         return Message(fields, False, False, [], in_parts or [_result(fields)])
     if "role" not in fields and role not in _AGENTS and role not in _USERS:
         return _read_item(fields, role)
-    asked = _listed_calls(fields) or _listed_calls(members_of(fields.get("additional_kwargs"))) or []
+    asked = _listed_calls(fields) or []
+    if not asked and "additional_kwargs" in fields:  # where LangChain once kept them
+        asked = _listed_calls(members_of(fields["additional_kwargs"])) or []
     calls: list[AskedCall] = []
     for one in asked if isinstance(asked, list) else [asked]:
         calls += _chat_call(one)

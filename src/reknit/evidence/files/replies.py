@@ -17,6 +17,7 @@ from reknit.formats.responses import RESPONSES
 from reknit.protocol import signs
 
 _FINISH_KEYS: Final = ("finish_reason", "stop_reason", "finishReason", "stopReason")
+_WITH_A_FINISH: Final = frozenset({*_FINISH_KEYS, "response_metadata", "extra"})
 _TEXT_PARTS: Final = (None, "text", "output_text")
 _THOUGHTS: Final = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoningContent", "thought"})
 
@@ -79,6 +80,8 @@ class Reply:
 
 
 def _finish_in(fields: Json) -> Any:
+    if _WITH_A_FINISH.isdisjoint(fields):
+        return None
     match fields:
         case {"response_metadata": dict(metadata)}:  # LangChain's
             return first_of(metadata, *_FINISH_KEYS)

@@ -222,7 +222,8 @@ class RecordedRun:
         attributes: Json = {names.OPERATION: "chat", names.REQUEST_MODEL: model or "unknown"}
         if call.usage or call.cost:
             attributes |= usage_attributes(call.usage, model, call.cost)
-        if self._first is None and len(attributes) == 2 and call.failure is None:  # it needs no translation
+        is_settled = names.COST in attributes or len(attributes) == 2
+        if self._first is None and is_settled and call.failure is None:  # it needs no translation
             attributes[names.KIND] = names.MODEL_CALL
         if call.usage == _FREE:  # translation would take its zeros for unknowns
             attributes |= {names.KIND: names.MODEL_CALL, names.COST: 0.0}

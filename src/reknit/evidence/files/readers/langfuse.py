@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import chain
 from typing import Any, Final
 
 import msgspec
@@ -111,14 +112,13 @@ class Langfuse(FileReader):
 
     def read(self, document: Json, place: Place) -> Records:
         """The spans of the observations."""
-        page = _page(document)
-        if page:
+        if page := _page(document):
             self._listed = max(self._listed, count(document["meta"]["totalItems"]))
-        for item in msgspec.convert(page, list[Json]) or [document]:
-            self._read += 1
-            yield from self._spans(item)
+            return chain.from_iterable(map(self._spans, msgspec.convert(page, list[Json])))
+        return self._spans(document)
 
     def _spans(self, document: Json) -> Records:
+        self._read += 1
         observations = [document] if "type" in document else document.get("observations")
         if not isinstance(observations, list) or not all(isinstance(one, dict) for one in observations):
             raise ValueError("this is a Langfuse trace without its calls; export the observations instead")
@@ -194,6 +194,8 @@ def _tool_name(raw: _Observation) -> Any:
 def _tool_call(raw: _Observation, tool: Any) -> Json:
     """LangChain's tools answer with a message, whose id is new each time."""
     attributes = {names.OPERATION: "execute_tool", names.TOOL: tool, ARGUMENTS: raw.input, RESULT: raw.output}
+    if isinstance(raw.output, str) and "tool_call_id" not in raw.output:
+        return attributes
     output = members_of(parsed(raw.output))
     message = members_of(output.get("kwargs")) or output
     if "tool_call_id" in message:
