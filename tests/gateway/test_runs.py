@@ -1,7 +1,9 @@
 """Sessions and runs, from headers or from the conversation."""
 
 import asyncio
+import gc
 import json
+import weakref
 from contextlib import suppress
 from itertools import islice
 from time import time_ns
@@ -13,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reknit
+from reknit.gateway.calls import GuardedRequest
 from reknit.gateway.conversations import WaitingList
 from reknit.gateway.runs import QUIET_SECONDS
 from reknit.protocol import names, signs
@@ -170,6 +173,18 @@ def test_a_tools_name_that_the_model_made_up_is_not_exported(start):
     for gateway in (first, start()):
         say(gateway, hello(call, result_of(call), tools=TOOLS))
         assert gateway.ended(names.TOOL_CALL)[0].attributes[names.TOOL] == "unknown"
+
+
+def test_a_request_is_freed_without_the_garbage_collector(gateway, monkeypatch):
+    alive = weakref.WeakSet()
+    respond = GuardedRequest.respond
+    monkeypatch.setattr(GuardedRequest, "respond", lambda self: alive.add(self) or respond(self))
+    gc.disable()
+    try:
+        say(gateway, hello())
+        eventually(lambda: not alive)
+    finally:
+        gc.enable()
 
 
 def test_a_second_gateway_takes_up_a_conversation_and_sees_its_tool(start):

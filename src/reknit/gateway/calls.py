@@ -138,7 +138,8 @@ class GuardedRequest:
         assert route.format is not None
         asked = WireRequest(route.plain_path, body)
         endpoint = route.provider.endpoint(route.format, self._turns.provider)
-        exchange = ModelExchange(self._guard, endpoint, asked, visit.frame, reach=partial(self._reach, endpoint))
+        reach = partial(_reach, route.provider, endpoint, self._turns.provider)
+        exchange = ModelExchange(self._guard, endpoint, asked, visit.frame, reach=reach)
         encodings.ask_for_readable(self._forwarding.outgoing.headers)
         while True:
             call = self._begin(exchange)
@@ -158,12 +159,6 @@ class GuardedRequest:
                 raise
             if response is not None:
                 return response
-
-    def _reach(self, own: Endpoint, declared: DeclaredProvider, model: str) -> Endpoint:
-        provider: Upstream = declared.handle
-        return (
-            own if provider.name == self._route.provider.name else provider.endpoint(own.format, self._turns.provider)
-        )
 
     def _provider_of(self, call: ModelCall) -> Upstream:
         provider: Upstream = call.request.provider.handle if call.request.provider else self._route.provider
@@ -285,6 +280,12 @@ class GuardedRequest:
         except ReknitError as stop:
             self._error = stop
             return Refusal.of_stop(stop).event(self._turns)
+
+
+def _reach(first: Upstream, own: Endpoint, maker: str, declared: DeclaredProvider, model: str) -> Endpoint:
+    """It is no method, or the request would refer to itself, and its body would wait for the garbage collector."""
+    provider: Upstream = declared.handle
+    return own if provider.name == first.name else provider.endpoint(own.format, maker)
 
 
 def _parsed(content: bytes) -> dict[str, Any] | None:

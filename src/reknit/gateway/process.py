@@ -10,13 +10,9 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Final
 
 from reknit.gateway.proxy import Proxy
 from reknit.gateway.server import allow_files, run_loop, serving
-
-# Between collections. At the usual 700, the parsed body of each long conversation is walked while it is in use.
-_YOUNG_OBJECTS: Final = 20_000
 
 _log = logging.getLogger("reknit.gateway")
 
@@ -52,7 +48,6 @@ async def _serve(proxy: Proxy, listener: socket.socket, options: ProcessOptions)
             loop.add_signal_handler(number, stop, number)
     async with serving(proxy, listener, options.tls, options.grace):
         gc.freeze()  # what is loaded by now lasts, and walking it would hold up calls
-        gc.set_threshold(_YOUNG_OBJECTS)
         options.on_ready()
         first = await signals.get()
         proxy.is_draining = True
