@@ -186,3 +186,10 @@ def test_an_early_codex_log_is_read_beside_later_ones_and_checkpoints_are_passed
     (tmp_path / "checkpoints/1.json").write_bytes(lines([{"clientHistory": [{"role": "model"}]}]))
     found = read(programs.codex(agent_run()))
     assert {(run.model_calls, run.tool_calls, run.cost_usd) for run in found.runs} == {(1, 1, None), (3, 3, 0.0105)}
+
+
+def test_mini_swe_agent_s_messages_by_themselves_show_its_commands(read):
+    (run,) = programs.mini_swe_agent(agent_run())
+    for documents in ([run["messages"]], [{"messages": run["messages"]}]):
+        total = read(documents).total
+        assert (total.model_calls, total.tool_calls, total.failed_calls) == (3, 3, 1)

@@ -43,8 +43,8 @@ class MiniSweAgent(FileReader):
     name = "mini-swe-agent"
 
     def claims(self, document: Json) -> bool:
-        """By the format that it names."""
-        return str(document.get("trajectory_format")).startswith(self.name)
+        """By the format that it names; before it did, by its commands' results."""
+        return str(document.get("trajectory_format")).startswith(self.name) or has_results(document.get("messages"))
 
     def accepts(self, document: Json) -> bool:
         """Also a file from before it named its format."""
@@ -65,6 +65,14 @@ class MiniSweAgent(FileReader):
         if raw.info.exit_status not in (None, "", "Submitted"):
             run.failure = raw.info.exit_status
         return run.spans()
+
+
+def has_results(messages: Any) -> bool:
+    """Whether messages begin as its own do, with the result of a command in a user's message."""
+    for message in messages[2:8] if isinstance(messages, list) else ():
+        if isinstance(message, dict) and message.get("role") == "user":
+            return _EXIT_CODE.match(str(texts_of(message.get("content")))) is not None
+    return False
 
 
 def _add_response(run: RecordedRun, response: Json, model: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Final
 from reknit.evidence.files.base import FileReader, Json, Place, Records
 from reknit.evidence.files.fields import is_unique, made_up_id
 from reknit.evidence.files.messages import is_message, read_message
+from reknit.evidence.files.readers.mini_swe_agent import MiniSweAgent, has_results
 from reknit.evidence.files.runs import RecordedRun
 from reknit.evidence.files.unread import holds_calls, holds_replies
 from reknit.evidence.files.usage import find_usage, read_usage
@@ -50,6 +51,8 @@ class Transcript(FileReader):
         place = self._loose_at
         self._loose = []
         self._loose_at = None
+        if place and has_results(messages):  # its first versions saved only the messages
+            return MiniSweAgent(self.note).read({"messages": messages}, place)
         return self._spans({}, messages, place) if place else ()
 
     def _spans(self, document: Json, messages: list[Any], place: Place) -> Records:
