@@ -360,3 +360,19 @@ def test_the_bad_streak_that_raised_the_alarm_does_not_make_a_useless_cure_impro
     world.fault = True
     world.run(1000, until=lambda: world.verdicts)
     assert world.verdicts == ["failed"]
+
+
+def test_a_verdict_waits_for_the_scores_of_failed_runs_only_where_those_are_scored():
+    def seconds_to_verdict(scores_failures):
+        def behave(world, cures):
+            failed = world.chance(1 if world.fault and not cures else 0.02)
+            score = None if failed and (world.fault or not scores_failures) else 0.9
+            return Ending(models=[Call(failed)], failed=failed, score=score, score_delay=30)
+
+        world = World(behave, agent.live("model_errors", agent.SWITCH)).warm_up(400)
+        world.fault = True
+        incident = judged(world)
+        assert incident.verdict == "healed"
+        return incident.verdict_at - incident.cured_at
+
+    assert seconds_to_verdict(False) < 45 < seconds_to_verdict(True)

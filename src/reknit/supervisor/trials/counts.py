@@ -51,6 +51,7 @@ class Counts(TrialCounts):
     healthy: float = 0.0  # the stream's share before the fault
     late: bool  # the measure's events may come after the run's end, as scores and logs do
     stops_runs: bool  # cutting bad runs short is the cure's purpose
+    scores_lost_runs: bool = True  # a run that failed or was cancelled may get a score, which is then waited for
     full_holdout: float = 0.0  # the most that may go without the cure
     aim: PriceName | None = None  # the price that the cure must lower, if the fault is slowness or cost
     fault_reasons: list[str] = field(default_factory=list)  # how the fault left users unserved
@@ -76,10 +77,14 @@ class Counts(TrialCounts):
     def awaits(self, unit: Unit) -> bool:
         """Whether something that the verdict needs may still come."""
         return any(
-            (self.late and self.key not in run.tallies) or (self.usual_score and self.usual_score not in run.scores)
+            (self.late and self.key not in run.tallies) or self._awaits_score(run)
             for run in unit.runs
             if run not in unit.overdue
         )
+
+    def _awaits_score(self, run: ObservedRun) -> bool:
+        may_be_scored = self.scores_lost_runs or run.failed is False
+        return may_be_scored and self.usual_score is not None and self.usual_score not in run.scores
 
     def count_ending(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
         """Count how a unit's runs ended."""

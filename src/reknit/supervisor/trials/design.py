@@ -102,6 +102,7 @@ def design_trial(
         aim=PRICE_MODES.get(incident.failure),
         usual_score=usual_score,
         scored_share=scored,
+        scores_lost_runs=any(run.scores and run.failed is not False for run in aggregator.recent),
         has_endings=not runs or any(run.closing for run in runs),
         began=now if guarded else None,
         resume_from=now,
