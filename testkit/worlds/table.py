@@ -125,6 +125,8 @@ class Table:
         errors = [one for one in timed if one.choices.fault_name in ("tool errors", "model errors")]
         self.fault_to_cure = _median((one.fault_to_cure for one in timed), "s")
         self.cure_to_verdict = _median((one.cure_to_verdict for one in _of_kind(timed, "works")), "s")
+        prompt = [one for one in _of_kind(timed, "works") if one.choices.scores in ("none", "every run")]
+        self.prompt_cure_to_verdict = _median((one.cure_to_verdict for one in prompt), "s")
         apart = [one for one in errors if one.choices.sessions == "new" and one.choices.session_runs == 1]
         half_failing = [one for one in apart if one.choices.fault_share < 1]
         self.error_to_cure = _median((one.fault_to_cure for one in half_failing), "s")
@@ -158,6 +160,7 @@ class Table:
             ("Fault to cure, median at 5 runs a second", "7 s", self.fault_to_cure),
             ("... where half of calls fail, and no runs share a session", "7 s", self.error_to_cure),
             ("A working cure to its verdict, median at 5 runs a second", "12 s", self.cure_to_verdict),
+            ("... where no score is late or sampled", "12 s", self.prompt_cure_to_verdict),
             ("... where half of calls fail, and no runs share a session", "12 s", self.error_cure_to_verdict),
             ("No sign can show the harm: `healed`", "", self.unseen_healed),
             ("... and the verdict says that answers were not checked", "100%", self.says_unchecked),
