@@ -9,12 +9,19 @@ import re
 import subprocess
 import sys
 import tempfile
-from datetime import datetime
+from contextlib import closing
 from pathlib import Path
 from random import Random
 
+from reknit.backtest.recording import Recording
+from reknit.backtest.replay import Replay
+from reknit.backtest.report import WouldBeIncident
+from reknit.config.load import parse_config
+from reknit.config.model import Config
+from reknit.suggest.document import as_yaml
+from reknit.suggest.suggestion import suggest
 from testkit.files import otlp_json
-from testkit.recorded_traffic import azure_traffic, traffic, write_spans
+from testkit.recorded_traffic import azure_traffic, traffic
 from testkit.telemetry import START
 
 SPANS = int(os.environ.get("SPANS", 1_000_000))
@@ -79,22 +86,20 @@ def size(*chosen: str) -> None:
 
 
 def azure() -> None:
-    print("| Traffic | Planted | By default | With what `suggest` wrote for the same file |\n|---|---|---|---|")
+    print("| Traffic | Planted | By default | With what `suggest` wrote for the same traffic |\n|---|---|---|---|")
     for name in ("code", "conv"):
         for fault, planted in FAULTS.items():
-            with tempfile.TemporaryDirectory() as folder:
-                spans = azure_traffic(Path(os.environ["REKNIT_SHARED"]), name, **planted)
-                file = write_spans(Path(folder, "spans.jsonl"), spans)
-                began = spans[int(min(planted.values(), default=[0])[0] * len(spans))].start
-                by_default = _incidents(reknit(folder, "backtest", file)[0], began)
-                reknit(folder, "suggest", file)
-                suggested = _incidents(reknit(folder, "backtest", file)[0], began)
+            spans = azure_traffic(Path(os.environ["REKNIT_SHARED"]), name, **planted)
+            began = spans[int(min(planted.values(), default=[0])[0] * len(spans))].start
+            with closing(Recording(spans, Config().all_measures())) as recording:
+                (service,) = suggest(recording)  # which backtests the default configuration
+                by_default = _described([*service.incidents, *service.chronic_incidents], began)
+                suggested = _described(Replay(recording, parse_config(as_yaml([service]))).run().incidents, began)
             print(f"| {name}, {len(spans):,} requests | {fault} | {by_default} | {suggested} |", flush=True)
 
 
-def _incidents(report: dict, began: float) -> str:
-    delays = ((one, datetime.fromisoformat(one["opened_at"]).timestamp() - began) for one in report["incidents"])
-    return ", ".join(f"`{one['failure']}` after {delay:.0f} s" for one, delay in delays) or "none"
+def _described(incidents: list[WouldBeIncident], began: float) -> str:
+    return ", ".join(f"`{one.failure}` after {one.opened_at - began:.0f} s" for one in incidents) or "none"
 
 
 if __name__ == "__main__":
