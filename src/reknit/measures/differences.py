@@ -10,6 +10,7 @@ _MOST_AT_STAKE: Final = 0.8  # of a bet's capital, on one unit
 _PRIOR_UNITS: Final = 10  # for which a guess at the spread counts
 _TIGHTEST_AT: Final = 40  # units, about where the interval is narrowest for its level
 _ERROR: Final = 0.05  # the chance that the interval ever misses
+_HEAVY_TIMES: Final = 3  # the other runs that a run's unit has on average
 _UNBALANCED: Final = 4.0  # standard deviations
 
 
@@ -136,6 +137,12 @@ class BoundedDifference(Difference):
             return 1.0
         prior = _PRIOR_UNITS * _coin_variance(self.mean)
         return (pooled.squares + prior) / (pooled.total * (1 - pooled.total / pooled.weight) + prior)
+
+    @property
+    def heavy_runs(self) -> float:
+        """The runs of a heavy unit: few runs are in a larger one. It is 1 while every unit has one run."""
+        pooled = self.pooled
+        return 1 + _HEAVY_TIMES * (pooled.squared_weight / pooled.weight - 1) if pooled.count else 1.0
 
     def variance_at(self, holdout: float) -> float:
         """What each run adds to the variance of the summed difference, at this holdout."""

@@ -45,7 +45,10 @@ class MarginBets:
         if proves and not self.is_no_worse:
             effect = self.likely_effect(margin)
             control = mean - effect * (1 - holdout)
-            won = payoff(loss, held, holdout, bound=margin, control=control, effect=effect, size=size)
+            # A stake has a cap. Were only heavy units held to it, harm that falls on them would count for too little.
+            part = min(1.0, runs / difference.heavy_runs)
+            won = payoff(loss, held, holdout, bound=margin, control=control, effect=effect, size=size / part)
+            won = 1 + (won - 1) * part
             self.no_worse = max(self.no_worse * won, _POOREST)
             self.is_no_worse = self.no_worse >= PROVED
         # While a change holds, these start afresh whenever they have lost, so that a late decline shows as soon.
