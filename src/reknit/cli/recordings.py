@@ -1,6 +1,5 @@
 """The telemetry that `suggest` and `backtest` work on: from files, or else from the running supervisor."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -10,13 +9,13 @@ import typer
 
 from reknit.cli.common import connected, fail
 from reknit.cli.files import read_files
+from reknit.cli.progress import progress_bar
 
 if TYPE_CHECKING:
-    from reknit.backtest.recording import Progress, Recording
+    from reknit.backtest.recording import Recording
     from reknit.config.model import Config
 
 _DEFAULT_SINCE: Final = "1d"
-_LONG: Final = 20_000  # records, which take about a second
 
 Files = Annotated[
     list[Path] | None,
@@ -57,28 +56,6 @@ def recorded(
                 yield recording
         except RecordingError as error:
             fail(error)
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator["Progress"]:
-    """A function to tell of progress, which shows a bar on a terminal if the work is long."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TimeRemainingColumn
-
-    bar = Progress(title, BarColumn(), TimeRemainingColumn(), console=Console(stderr=True), transient=True)
-    task = bar.add_task("")
-    on_terminal = sys.stderr.isatty()
-
-    def advance(done: int, total: int) -> None:
-        if on_terminal and total >= _LONG:
-            bar.update(task, completed=done, total=total)
-            bar.start()
-
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
 
 
 def _seconds(duration: str) -> float:

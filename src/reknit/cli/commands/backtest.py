@@ -7,7 +7,8 @@ import typer
 
 from reknit.cli.common import AsJson, Url, fail, print_record
 from reknit.cli.files import FileFormat
-from reknit.cli.recordings import Files, Since, progress_bar, recorded
+from reknit.cli.progress import progress_bar
+from reknit.cli.recordings import Files, Since, recorded
 
 
 def backtest(

@@ -10,7 +10,8 @@ import typer
 
 from reknit.cli.common import AsJson, Url, fail, plain, print_json
 from reknit.cli.files import FileFormat
-from reknit.cli.recordings import Files, Since, progress_bar, recorded
+from reknit.cli.progress import progress_bar
+from reknit.cli.recordings import Files, Since, recorded
 
 
 def suggest(
