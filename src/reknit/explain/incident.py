@@ -64,7 +64,7 @@ def _causes(incident: Incident) -> Iterator[Fact]:
         yield Fact("cause", 96, incident.diagnosis.text)
     for found in msgspec.convert(contrasts[-1:], list[Contrast]):
         for place, one in enumerate(found.separators):
-            lead = "Also" if place else "What sets the bad runs apart"
+            lead = "Also" if place else "What set the bad runs apart when the cause was named"
             yield Fact("cause", 55 if place else 90, f"{lead}: {found.counts(one)}.")
         if found.marks and not found.separators:
             marks = " and ".join(found.marks)
