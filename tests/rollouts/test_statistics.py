@@ -5,6 +5,8 @@ from random import Random
 import pytest
 
 from reknit.measures.differences import Difference, payoff
+from reknit.supervisor.rollouts.outcomes import MarginBets
+from reknit.supervisor.trials.outcomes import Unit
 from testkit.simulated.rollouts import Stream, play_stream
 
 
@@ -47,6 +49,19 @@ def test_the_interval_seldom_misses_however_often_it_is_looked_at():
                 intervals.append(difference.interval(0.5))
         missed += any(not low <= 0.05 <= high for low, high in intervals)
     assert missed <= 4
+
+
+def test_a_heavy_session_is_bet_on_in_proportion_to_its_runs():
+    def lost_by(runs):
+        bets = MarginBets()
+        for index, size in enumerate([1, 1, 1, 30] * 5):
+            unit = Unit([], None, index % 3 > 0, 0.9, 0, 0.0, 0.0)
+            bets.add(0.2, unit, size, 0.1, proves=True, holding=False)
+        before = bets.no_worse
+        bets.add(1.0, Unit([], None, False, 0.9, 0, 0.0, 0.0), runs, 0.1, proves=True, holding=False)
+        return 1 - bets.no_worse / before
+
+    assert lost_by(50) == pytest.approx(50 * lost_by(1))
 
 
 def test_harm_that_falls_on_heavy_sessions_alone_is_not_proved_away():
