@@ -93,8 +93,9 @@ def main() -> None:
                     start = time.process_time()
                     work()
                     taken.append(1e6 * (time.process_time() - start) / STEPS)
-        bare, guarded = map(median, times.values())
-        print(f"| {label} | {bare:,.0f} µs | {guarded - bare:,.0f} µs ({guarded / bare - 1:.0%}) |")
+        bare = median(times[state.IDLE])
+        added = median(on - off for off, on in zip(*times.values(), strict=True))  # a shared core's speed drifts
+        print(f"| {label} | {bare:,.0f} µs | {added:,.0f} µs ({added / bare:.0%}) |")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
+from operator import sub
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -155,7 +156,8 @@ def in_langchain() -> dict[str, float]:
         for step in range(STEPS):
             lookup.invoke({"type": "tool_call", "name": "search", "args": {"query": f"shoes {step}"}, "id": "c"})
 
-    def medians(rounds: int, clock: Callable[[], float], *sides: tuple[Timed, bool]) -> list[float]:
+    def over_first(rounds: int, clock: Callable[[], float], *sides: tuple[Timed, bool]) -> list[float]:
+        """What each later side adds to the first, round by round, since a shared core's speed drifts."""
         times: list[list[float]] = [[] for _ in sides]
         for _ in range(rounds):
             for (work, guarded), taken in zip(sides, times, strict=True):
@@ -163,13 +165,13 @@ def in_langchain() -> dict[str, float]:
                     start = clock()
                     work()
                     taken.append(1e6 * (clock() - start) / STEPS)
-        return [median(taken) for taken in times]
+        return [median(map(sub, taken, times[0])) for taken in times[1:]]
 
-    bare_call, guarded_call = medians(200, time.thread_time, (tool_calls, False), (tool_calls, True))
+    [call] = over_first(200, time.thread_time, (tool_calls, False), (tool_calls, True))
     # An agent calls its tools on other threads, so its figures are for the process, and include the export.
     sides = (runs["bare"], False), (runs["bare"], True), (runs["tool"], False)
-    bare, guarded, layered = medians(30, time.process_time, *sides)
-    return {"tool": guarded_call - bare_call, "turn": guarded - bare, "middleware": layered - bare}
+    turn, middleware = over_first(30, time.process_time, *sides)
+    return {"tool": call, "turn": turn, "middleware": middleware}
 
 
 def memory() -> dict[str, float]:
