@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ import reknit
 from reknit import Budget, BudgetExceeded, Price
 from reknit.formats import WireRequest
 from reknit.formats.chat import CHAT
+from reknit.guard.limits import day_file
 from reknit.guard.limits.daily import DailyTally
 from reknit.guard.limits.day_file import DayFile, DayRecord
 from reknit.guard.model_calls.endpoint import Endpoint
@@ -122,3 +124,15 @@ def test_a_file_that_was_cut_short_gives_way_to_the_last_record(tmp_path):
     (tmp_path / "day.json").write_bytes(b'{"day":"20')
     record = file.begin()
     assert file.commit(record) and record.spent == {"usd": 3.0}
+
+
+def test_a_frozen_process_holds_up_one_call_and_not_each(tmp_path, monkeypatch):
+    slept = []
+    monkeypatch.setattr(day_file, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: len(slept) / 4))
+    frozen, other = (DayFile(tmp_path / "day", lambda warning: None) for _ in range(2))
+    frozen.begin()
+    assert not any(other.commit(other.begin()) for _ in range(5))
+    assert len(slept) == 4
+    frozen.commit(DayRecord("today"))
+    assert other.begin().day == "today"
+    assert other.commit(DayRecord("today"))

@@ -61,6 +61,7 @@ class DayFile:
         self._warn = warn
         self._content = b"{}"  # as last read or written
         self._locked: int | None = None  # the file's descriptor, during a turn
+        self._is_stuck = False  # a frozen process has the lock, and no call waits for it a second time
         if path is not None:
             try:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -73,13 +74,15 @@ class DayFile:
         """Take this process's turn, and read the record. If the file fails, give the record as it last was."""
         if self._path is not None:
             try:
-                self._locked = _open_locked(self._path)
+                self._locked = _open_locked(self._path, 0.0 if self._is_stuck else _TIMEOUT_SECONDS)
+                self._is_stuck = False
                 content = _first_line(self._locked)
                 with suppress(msgspec.DecodeError):  # it is new, or the machine lost power while it was written
                     record = _RECORD.decode(content)
                     self._content = content
                     return record
             except OSError as error:
+                self._is_stuck = isinstance(error, TimeoutError)
                 self._end_turn()
                 self._report(error)
         return _RECORD.decode(self._content)
@@ -121,13 +124,13 @@ def _first_line(descriptor: int) -> bytes:
     return content.partition(b"\n")[0]
 
 
-def _open_locked(path: Path) -> int:
+def _open_locked(path: Path, timeout: float) -> int:
     """Raises OSError, also if another process keeps the lock for too long."""
     descriptor = os.open(path, _FLAGS, 0o600)
     try:
-        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        deadline = time.monotonic() + timeout
         while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 raise TimeoutError("another process keeps it locked")
             time.sleep(_PAUSE_SECONDS)
     except BaseException:
