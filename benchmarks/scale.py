@@ -2,7 +2,7 @@
 
 `volume` and `rare` run the real supervisor against the SigNoz stand-in, on a simulated clock. The runs that could be
 read are simulated, and the rest are only counted. `errors` changes the sample far more often than a supervisor would.
-`embedded` is the loop on a real SQLite store. `queries` times the real SigNoz at SIGNOZ_URL, over what it holds.
+`embedded` is the loop on a real SQLite store. `queries` and `totals` time the real SigNoz at SIGNOZ_URL.
 """
 
 import argparse
@@ -19,10 +19,13 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from reknit.config.model import Config
+from reknit.config.signoz import SigNoz
 from reknit.evidence.embedded.source import EmbeddedEvidence
 from reknit.evidence.otlp.decoding import decode_traces
+from reknit.evidence.protocol import Spend
 from reknit.evidence.signoz.client import Client
 from reknit.evidence.signoz.sampled import SampledArrivals
+from reknit.evidence.signoz.source import SigNozEvidence
 from reknit.measures.modes import BUILT_IN
 from reknit.protocol import names
 from reknit.store.database import Database
@@ -207,6 +210,20 @@ def queries(until: float) -> Iterator[tuple[str, ...]]:
         yield f"{spans:,} spans read of {scope}: {', '.join([f'1 in {sample.one_in():,}', *targets])}", "", "", ""
 
 
+def totals(until: float) -> Iterator[tuple[str, ...]]:
+    """The other aggregate queries that a supervisor makes, over the ten minutes before `until`."""
+    yield "Request", "Took", "Found"
+    settings = SigNoz(otlp=os.environ["SIGNOZ_OTLP_HTTP"])
+    with closing(SigNozEvidence(settings, lambda: until, timeout=600)) as evidence:
+        began = time.perf_counter()
+        spend = Spend.total(evidence.spend("service", since=until - 600), "")
+        found = f"{spend.runs:,} runs, {spend.model_calls:,} calls, ${spend.priced_usd:,.2f}"
+        yield "Spend by service", f"{time.perf_counter() - began:.2f} s", found
+        began = time.perf_counter()
+        runs = sum(evidence.runs_begun(until - 600, until).values())
+        yield "The check for a collector's sampler", f"{time.perf_counter() - began:.2f} s", f"{runs:,} runs"
+
+
 def _purpose(body: dict[str, Any]) -> str:
     specs = [one["spec"] for one in body["compositeQuery"]["queries"]]
     if body["requestType"] == "scalar":
@@ -218,7 +235,7 @@ def _purpose(body: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=(*PARTS, "queries"), default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=(*PARTS, "queries", "totals"), default=PARTS)
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--rates", type=int, nargs="+", default=[1000, 10_000, 100_000], help="spans a second")
     parser.add_argument("--store-rates", type=int, nargs="+", default=[1024, 5120, 20_480])
@@ -231,6 +248,7 @@ def main() -> None:
         "errors": lambda: errors(options.seeds),
         "embedded": lambda: embedded(options.store_rates),
         "queries": lambda: queries(options.until),
+        "totals": lambda: totals(options.until),
     }
     for part in options.only:
         for number, row in enumerate(tables[part]()):
