@@ -1,15 +1,19 @@
 """How long `reknit scan` takes on 10 MB and 100 MB of each format. The files are made up.
 
-Run as `python -m benchmarks.scan [FORMAT...]`.
+Run as `python -m benchmarks.scan [FORMAT...]`. With `--quick` it reads 3 MB of each, and scales the time to 100 MB.
 """
 
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+from reknit.evidence.files import read_records
+from reknit.explain.scan import scan
 from testkit.files import WRITERS, agent_run
 from testkit.program_files import PROGRAMS, lines, table
 
@@ -46,7 +50,25 @@ def measured(path: Path) -> tuple[float, int, int]:
     )
 
 
+def estimate(path: Path) -> None:
+    """Print each format's processor time for 100 MB, scaled from 3 MB in this process."""
+    print("| Format | Spans in 100 MB | 100 MB, scaled |\n|---|---|---|")
+    gc.disable()  # as the command does
+    write(path, "langsmith", 1)
+    scan(read_records([path]))  # loads the prices
+    for format in FORMATS:
+        write(path, format, 3 * 10**6)
+        scale = 10**8 / path.stat().st_size
+        start = time.process_time()
+        spans = sum(run.spans for run in scan(read_records([path])).runs)
+        print(f"| {format} | {round(spans * scale, -3):,.0f} | {(time.process_time() - start) * scale:.1f} s |")
+
+
 def main() -> None:
+    if sys.argv[1:] == ["--quick"]:
+        with tempfile.TemporaryDirectory() as folder:
+            estimate(Path(folder, "input"))
+        return
     print("| Format | Spans in 100 MB | 10 MB | 100 MB | Ratio | Memory at 100 MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for format in sys.argv[1:] or FORMATS:
