@@ -11,7 +11,6 @@ from testkit.signoz.sources import simulated
 from tests.signoz import scenario
 
 RECORDING = json.loads((scenario.RECORDED / "queries.json").read_text())
-NOT_RECORDED = (names.ESTIMATED, names.JUDGE_MODEL)  # the recording has no counts of estimates or of judges' calls
 
 
 def test_the_real_replies_and_the_stand_ins_give_the_same_answers():
@@ -19,9 +18,6 @@ def test_the_real_replies_and_the_stand_ins_give_the_same_answers():
 
     def replay(request):
         """Requests may change without a new recording, so long as they come in the same order."""
-        text = request.content.decode()
-        if json.loads(text)["requestType"] == "scalar" and any(key in text for key in NOT_RECORDED):
-            return unrecorded.handle_request(request)
         exchange = next(exchanges)
         assert json.loads(request.content)["requestType"] == exchange["request"]["requestType"]
         return httpx2.Response(200, json=exchange["reply"])
@@ -30,7 +26,6 @@ def test_the_real_replies_and_the_stand_ins_give_the_same_answers():
         run = scenario.send(source)
         simulated_answers = scenario.ask(source, run)
     with simulated(now=RECORDING["now"]) as source:
-        unrecorded = source.client._http._transport  # the stand-in
         source.client._http._transport = httpx2.MockTransport(replay)
         real = scenario.ask(source, run)
     assert simulated_answers == real
