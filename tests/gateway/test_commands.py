@@ -56,6 +56,20 @@ def test_exec_holds_one_budget_over_all_calls_and_passes_on_the_status(gateway, 
         socket.create_connection(("127.0.0.1", int(address.partition(":")[2])))
 
 
+def test_exec_says_what_to_write_for_a_model_with_no_price(gateway, tmp_path):
+    def spend():
+        variables = {**os.environ, "OPENAI_BASE_URL": f"{gateway.provider.url}/v1"}
+        program = SPENDER.replace("gpt-4o", "llama3:8b")
+        command = [*REKNIT, "exec", "--budget-usd", "1", "--", sys.executable, "-c", program]
+        return subprocess.run(command, env=variables, cwd=tmp_path, input="", **PIPES)
+
+    refused = spend()
+    assert refused.stdout.split()[2:] == ["402"] * 4 and "dollars for a million tokens" in refused.stderr
+    [advice] = re.findall(r"`(gateway: .*?)` in reknit.yaml", refused.stderr)
+    (tmp_path / "reknit.yaml").write_text(advice.replace("...", "0.5"))
+    assert spend().stdout.split()[2:] == ["200"] * 4
+
+
 def test_exec_passes_on_a_signal(tmp_path):
     command = [*REKNIT, "exec", "sh", "-c", "echo $$; exec sleep 60"]
     with subprocess.Popen(command, cwd=tmp_path, **PIPES) as process:

@@ -309,12 +309,12 @@ def test_one_workers_goodbye_does_not_excuse_the_others():
 def test_status_says_what_is_still_being_learned():
     world = World(agent.sick_tool(), {}, rate=1)
     world.run(6)
-    assert "too few values to say what is too large: slow_calls on search in answer (" in " ".join(
+    assert "cannot alarm until more values are seen: slow_calls on search in answer (" in " ".join(
         world.supervisor.learning()
     )
     world.run(40)
     learning = " ".join(world.supervisor.learning())
-    assert "too few values" not in learning and "wide margin" in learning and "cost_spike on answer" in learning
+    assert "cannot alarm" not in learning and "a large rise" in learning and "cost_spike on answer" in learning
     world.run(100)
     assert world.supervisor.learning() == []
 

@@ -6,7 +6,7 @@ from reknit.store.incidents import AppliedCure
 
 
 def findings(applied: AppliedCure) -> Iterator[str]:
-    """The drops that are excluded, what was and was not checked, any caveats, and the cure's earlier verdicts."""
+    """The drops that are ruled out, what was and was not checked, any caveats, and the cure's earlier verdicts."""
     found = applied.judgement
     margins = {
         "users served": found.served_margin,
@@ -15,7 +15,7 @@ def findings(applied: AppliedCure) -> Iterator[str]:
     }
     for outcome, margin in margins.items():
         if margin is not None:
-            yield f"A drop of {100 * margin:.0f} points in {outcome} from its healthy level is excluded."
+            yield f"Ruled out: a drop of {100 * margin:.0f} points or more in {outcome}, against healthy times."
     if found.checked:
         yield f"Checked: {'; '.join(found.checked)}."
     if found.unchecked:

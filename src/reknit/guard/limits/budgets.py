@@ -180,9 +180,11 @@ class Limit:
         usd = need.most_usd if whole else need.least_usd
         if usd is None and self.lease is None:
             return (
-                f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; give it with "
-                f"reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}}), "
-                "or for a gateway under gateway.prices in reknit.yaml"
+                f"{self.owner} has a budget in dollars, but the price of {need.model!r} is unknown; "
+                "give it in dollars for a million tokens, "
+                f"with reknit.init(prices={{{need.model!r}: reknit.Price(input=..., output=...)}}) "
+                "or, for `reknit exec` or a gateway, with "
+                f"`gateway: {{prices: {{{need.model!r}: {{input: ..., output: ...}}}}}}` in reknit.yaml"
             )
         left = self.usd_left(held=held)
         if usd and usd > left + _ROUNDING:

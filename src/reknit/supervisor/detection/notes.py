@@ -53,12 +53,12 @@ def _learning(aggregator: RunAggregator) -> Iterator[str]:
         else:
             unjudged.append(f"{stream} ({series.seen} of {FEWEST})")
     if unjudged:
-        yield f"too few values to say what is too large: {_listed(unjudged)}."
+        yield f"these cannot alarm until more values are seen: {_listed(unjudged)}."
     if early:
-        yield f"judged with a wide margin until there are more values: {_listed(early)}."
+        yield f"these alarm only on a large rise until more values are seen: {_listed(early)}."
     scoring = aggregator.baseline.scoring
     if new := [f"{name} ({one.runs:.0f} of {BLOCK})" for name, one in scoring.items() if name and one.runs < BLOCK]:
-        yield f"healthy shares rest on few runs, so a fault takes longer to show: {_listed(new)}."
+        yield f"a fault takes longer to detect until more runs of these names are seen: {_listed(new)}."
 
 
 def _bounds(aggregators: Mapping[Scope, RunAggregator], now: float) -> Iterator[str]:
