@@ -90,7 +90,7 @@ def readme(reader, world):
     agent = reader.start("agent.py")
     (reader.folder / "reknit.yaml").write_text(reader.yaml())
     eventually(lambda: len(reader.served.get("runs")) >= 20)
-    assert "support" in reader.command()
+    assert "shop" in reader.command()
     assert "Now in force" in reader.command()
     reader.command()
     eventually(lambda: "healed" in reader.reknit("incidents") or agent.poll() is not None, 180)
