@@ -28,8 +28,8 @@ def test_every_block_is_of_a_kind_that_is_run_or_is_marked_as_output():
 
 
 def test_the_reference_is_what_the_docstrings_say():
-    page = reference.DOCS / "reference.md"
-    assert page.read_text() == reference.pages()[page], "run `make reference`"
+    for page, text in reference.pages().items():
+        assert page.read_text() == text, "run `make reference`"
 
 
 @pytest.mark.parametrize("block", manual.blocks("yaml"), ids=str)
