@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.measures.stats import Bet, DifferenceBet, Mean, fault_step, log_fisher, recovery_step, wilson
+from reknit.measures.stats import Bet, DifferenceBet, fault_step, log_fisher, recovery_step, wilson
 from reknit.protocol.leases import held_out
 
 shares = st.floats(0, 1)
@@ -34,7 +34,7 @@ def test_recovery_gains_nothing_at_or_over_the_limit(limit, part):
 @given(shares, holdouts, shares)
 def test_a_contrast_is_fair_when_the_side_makes_no_difference(x, holdout, history):
     def stake(method, held, **options):
-        contrast = DifferenceBet(Stake(), Mean(50, 50 * history))
+        contrast = DifferenceBet(Stake(), centre=0.98 * history)
         method(contrast, x, held, holdout, **options)
         assert contrast.bet.y >= -1 - 1e-9
         return contrast.bet.y * (holdout if held else 1 - holdout)

@@ -216,6 +216,30 @@ def test_healed_stands_through_a_second_fault_that_strikes_both_sides():
     )
 
 
+@pytest.mark.parametrize("seed", [2, 6, 10])
+def test_healed_stands_when_scores_fall_on_both_sides_and_the_holdouts_lost_runs_have_none(seed):
+    def behave(world, cures):
+        if not cures and world.fault and world.chance(0.6):
+            return Ending(tools=[Call(True)], failed=True)
+        is_wrong = bool(world.verdicts) and world.now > world.cured_at + 60 and world.chance(0.6)
+        return Ending(tools=[Call(short_circuit=names.FALLBACK if cures else None)], score=float(not is_wrong))
+
+    world = sick(behave, seed=seed, rate=10)
+    judged(world)
+    world.run(150, step=1)
+    assert world.verdicts == ["healed"]
+
+
+def test_runs_from_before_any_agent_had_the_lease_do_not_count_against_its_coverage():
+    world = sick(rate=20)
+    world.pulling = False
+    opened(world)
+    world.run(8)
+    world.pulling = True
+    judged(world)
+    assert world.verdicts == ["healed"]
+
+
 def test_healed_is_withdrawn_when_answers_go_bad_under_a_total_outage():
     def behave(world, cures):
         stamps = {signs.RUN_SERVED: False, signs.RUN_UNSERVED: signs.BAD_ANSWER} if cures and world.verdicts else {}

@@ -10,6 +10,7 @@ from typing import Final
 
 _STAKES: Final = (0.2, 0.55, 0.9)
 _BOLD_WEIGHTS: Final = (0.1, 0.3, 0.6)  # of the stakes, for a claim that is clear when it is true
+_CENTRE_MEMORY: Final = 20  # treated units
 _RESERVE: Final = 0.1  # of a bet's capital, paid in later so that a change after a bad start can still show
 
 
@@ -106,13 +107,15 @@ class Mean:
 class DifferenceBet:
     """A bet that one side is worse than the other. It is fair because sides are assigned at random.
 
-    Observations are centred on the treated side's mean so far, which cannot bias the bet, and lets a good
-    holdout unit speak as loudly as a bad one.
+    Observations are centred on the treated side's recent mean, which cannot bias the bet, and lets a good
+    holdout unit speak as loudly as a bad one. It must be recent because a side may have fewer observations than its
+    share, as where lost runs get no score: a change that strikes both sides would then count against the other.
     """
 
     bet: Bet = field(default_factory=Bet)
     treated: Mean = field(default_factory=Mean)
     holdout: Mean = field(default_factory=Mean)
+    centre: float = 0.0
 
     def holdout_worse(self, x: float, held: bool, share: float) -> None:
         """Bet that x is higher in the holdout. `share` is the chance that this unit had of being held out."""
@@ -128,8 +131,10 @@ class DifferenceBet:
             self.bet.add(excess * (share - held) / max((1 - centre) * (1 - share), (centre + by) * share))
 
     def _observe(self, x: float, held: bool) -> float:
-        centre = self.treated.total / (self.treated.count + 1)
+        centre = self.centre
         (self.holdout if held else self.treated).add(x)
+        if not held:
+            self.centre += (x - centre) / min(self.treated.count + 1, _CENTRE_MEMORY)
         return centre
 
 

@@ -42,7 +42,7 @@ class Trial(UnitCounter[Counts]):
         by_call = (counts.narrow or not counts.guarded) and target and target.key in (names.TOOL, names.MODEL)
         if by_call or (target and target.key in ON_EVERY_SPAN):
             self.target = target
-        self._since_cure = deque[float | None](maxlen=500)  # an uncovered run's share; None for a covered run
+        self._since_cure = deque[tuple[float, float | None]](maxlen=500)  # a run's start, and its share if uncovered
         self._treated = deque[float](maxlen=200)
         self._drops = deque[tuple[str, float]](maxlen=200)  # a treated run's unit, and its drop from healthy
         self._coverage: Coverage | None = None
@@ -88,7 +88,7 @@ class Trial(UnitCounter[Counts]):
         if tally is None or not tally.events:
             return
         covered = treated or run.lists(names.HOLDOUT, self.lease_id)
-        self._since_cure.append(None if covered else tally.bad / tally.events)
+        self._since_cure.append((run.began, None if covered else tally.bad / tally.events))
         if treated:
             self._treated.append(tally.wasted / tally.events)
 
@@ -108,11 +108,14 @@ class Trial(UnitCounter[Counts]):
         return self._coverage
 
     def _measure_coverage(self) -> Coverage:
-        runs = len(self._since_cure)
+        # A lease that no agent had yet, as when the supervisor was away, says nothing of how far it will reach.
+        reached_at = min((began for began, share in self._since_cure if share is None), default=0.0)
+        shares = [share for began, share in self._since_cure if began >= reached_at]
+        runs = len(shares)
         if not runs:
             return Coverage(None if self.counts.guarded else 1.0, other_faults=self._has_other_faults)
-        covered = self._since_cure.count(None)
-        bad = sum(filter(None, self._since_cure))
+        covered = shares.count(None)
+        bad = sum(filter(None, shares))
         high = wilson(bad, runs, z=2.6)[1] if covered < runs else 0.0
         sessions: dict[str, Mean] = {}
         for unit, drop in self._drops:
