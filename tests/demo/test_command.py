@@ -72,15 +72,27 @@ CAUSES = {
 }
 
 
+# A demo's faults stay on, and one that all users feel waits until each earlier cure is cleared of it. So those come first.
+DEMOS = [
+    ["tool_errors", "context_overload", "cost_spike"],
+    ["quality_drop", "model_errors", "slow_calls"],
+    ["run_failures", "runaway_loop"],
+    ["telemetry_silence", "plan_drift"],
+]
+
+
+def test_every_fault_is_in_a_demo():
+    assert sorted(name for order in DEMOS for name in order) == sorted(FAULTS)
+
+
 def first_verdict(incident):
     return next(stage["summary"].partition(":")[0] for stage in incident["stages"] if stage["name"] == "verify")
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.xdist_group("demo")  # two demos at once would leave neither enough of the processor
-def test_every_fault_is_taken_to_its_verdict(tmp_path):
-    # A restart is judged only after the slowest runs would have ended, so it is quickest before any are slow.
-    order = sorted(FAULTS, key=lambda name: name != "telemetry_silence")
+@pytest.mark.parametrize("order", DEMOS, ids="+".join)
+def test_every_fault_is_taken_to_its_verdict(tmp_path, order):
     with started(tmp_path, "--json", "--rate", "30", *(f"--fault={name}" for name in order)) as demo:
         assert demo.process.wait() == 0, demo.said()
     incidents = json.loads(demo.printed())["incidents"]

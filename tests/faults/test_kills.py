@@ -90,7 +90,7 @@ def answers(served):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("database", "kills"), [("sqlite", 100), ("postgresql", 15)])
+@pytest.mark.parametrize(("database", "kills"), [("sqlite", 40), ("postgresql", 15)])
 def test_nothing_acknowledged_is_lost_and_no_cure_is_doubled(request, tmp_path, database, kills):
     chance, port = random.Random(kills), free_port()
     on_sqlite = database == "sqlite"

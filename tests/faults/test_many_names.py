@@ -54,7 +54,7 @@ def test_memory_holds_a_real_fault_is_found_and_every_page_answers(tmp_path):
         page = console(server)
         for path in ("/", "/runs", "/costs", "/incidents", f"/incidents/{incident['id']}"):
             assert "shop" in page(path)
-        assert megabytes(server.process, peak=True) < 300
+        assert megabytes(server.process, peak=True) < 400  # what docs/benchmarks.md says to give a busy supervisor
 
 
 def test_the_oldest_runs_make_room_and_one_run_counts_only_so_many_tools(monkeypatch):

@@ -32,6 +32,7 @@ from reknit.supervisor.detection.served import LOW_SCORE, learn_service, low_sco
 MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
 _MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
 _TALLIES_A_RUN: Final = 30  # of the runs that are kept, on average, since a service may make up a name for every call
+_MAX_TALLIES: Final = 120_000  # in all of them, which with the rest of their runs take about 70 MB
 _MAX_MODELS: Final = 20  # of one run
 RECENT: Final = 400
 _HEAVY: Final = 40  # of the recent runs, in one session
@@ -273,7 +274,7 @@ class RunAggregator:
             if run.closing and run.finished_at is None:
                 self._finish(run, run.closing, now)
                 finished.append(run)
-        if self._tallies > _TALLIES_A_RUN * max(self.allowed_runs, _FEWEST_OPEN):
+        if self._tallies > self._allowed_tallies():
             self._shed()
         new = self._new
         self._new = []
@@ -310,10 +311,13 @@ class RunAggregator:
             if self._sessions[session] <= 0:
                 del self._sessions[session]
 
+    def _allowed_tallies(self) -> int:
+        return min(_MAX_TALLIES, _TALLIES_A_RUN * max(self.allowed_runs, _FEWEST_OPEN))
+
     def _shed(self) -> None:
         """Let the oldest runs go, the finished ones first, until there is room for more."""
         self._tallies = sum(len(run.tallies) for run in (*self._finished, *self._open.values()))
-        while self._tallies > _TALLIES_A_RUN * max(self.allowed_runs, _FEWEST_OPEN) * 3 // 4:
+        while self._tallies > self._allowed_tallies() * 3 // 4:
             oldest = self._finished.popleft() if self._finished else self._open.popitem(last=False)[1]
             self._tallies -= len(oldest.tallies)
 

@@ -16,6 +16,7 @@ class CompiledMeasure:
 
     def __init__(self, measure: Measure) -> None:
         self.measure = measure
+        self._id = measure.id  # one copy, for the keys of all its streams
         self.event = checker(measure.event)
         self.bad = checker(measure.bad)
         self.always_bad = checker(measure.always_bad)
@@ -32,7 +33,7 @@ class CompiledMeasure:
         self.kind = kinds[0] if kinds else None
 
     def _stream(self, target: str, run_name: str) -> tuple[Key, str]:
-        return Key(self.measure.id, label(target)), size_series(self.measure, label(target), run_name)
+        return Key(self._id, label(target)), size_series(self.measure, label(target), run_name)
 
 
 compile_measure: Final = lru_cache(maxsize=1024)(CompiledMeasure)
