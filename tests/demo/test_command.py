@@ -72,7 +72,7 @@ CAUSES = {
 }
 
 
-# A demo's faults stay on, and one that all users feel waits until each earlier cure is cleared of it. So those come first.
+# Faults stay on, and an alarm on runs' outcomes waits until each earlier cure is cleared of it. So those come first.
 DEMOS = [
     ["tool_errors", "context_overload", "cost_spike"],
     ["quality_drop", "model_errors", "slow_calls"],
