@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from reknit.cli import app
-from reknit.evidence.attributes import ARGUMENTS, RESULT
+from reknit.evidence.attributes import ARGUMENTS, RESULT, UNSEEN_CALLS
 from reknit.explain.gate.decision import decide, gated_runs
 from reknit.explain.gate.limits import GateLimit, parse_limits
 from reknit.explain.gate.permutation import chance_of_sum
@@ -35,6 +35,16 @@ def answers(*reasons):
 
 
 UNPRICED = genai_call(more={names.REQUEST_MODEL: "our-own"})
+ONLY_TOOLS = [one for one in traffic(10) if one.name != "chat"]
+HEALTH_CHECKS = [span("GET /health") for _ in range(100)]
+
+
+def refused(message):
+    return [genai_call(sent=None, received=None, error=True, message=message)]
+
+
+def without_calls(runs, **fields):
+    return [span("answer", {names.OPERATION: "invoke_agent"}, **fields) for _ in range(runs)]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +56,17 @@ UNPRICED = genai_call(more={names.REQUEST_MODEL: "our-own"})
         ("tool-errors > 10%", traffic(10, failing=[3]), "passed"),
         ("errors=0.09", traffic(10, failing=[3]), "failed"),
         ("model_errors", traffic(10, failing=[3]), "passed"),
+        ("model_errors", refused("BadRequestError: invalid schema for function 'search'"), "failed"),
+        ("model_errors", refused("This model's maximum context length is 8192 tokens"), "failed"),
+        ("model_errors", refused("CancelledError"), "passed"),
+        ("model_errors", ONLY_TOOLS, "unknown"),
+        ("cost=1", ONLY_TOOLS, "unknown"),
+        ("tool_errors,loops,run_failures", ONLY_TOOLS, "passed"),
+        ("tool_errors", [*traffic(3), genai_call(more={UNSEEN_CALLS: True})], "unknown"),
+        ("run_failures", without_calls(3, error=True), "failed"),
+        ("run_failures=20%", [*traffic(3), *without_calls(3, error=True), *HEALTH_CHECKS], "failed"),
+        ("run_failures=20%", [*traffic(3), *without_calls(3, error=True), *without_calls(9)], "passed"),
+        ("loops=5%", [*agent_run(8, looping=True), *HEALTH_CHECKS], "failed"),
         ("run_failures", traffic(10)[:-1], "unknown"),
         ("run_failures=1", traffic(10)[:-1], "passed"),
         ("errors,loops,cost=1", [span("GET /health")], "unknown"),
@@ -78,6 +99,11 @@ def test_a_limit_that_could_mean_several_things_is_refused(written):
         parse_limits([written])
 
 
+def test_what_a_shell_leaves_of_a_sum_with_a_dollar_sign_is_refused():
+    with pytest.raises(ValueError, match="for the shell to read"):
+        parse_limits(["cost=.50"])
+
+
 def results(now, before):
     return {check.name: check.result for check in decide(runs_of(now), [], runs_of(before)).checks}
 
@@ -89,6 +115,10 @@ def test_only_a_rise_beyond_chance_fails():
     assert results(before, traffic(40, failing=range(20)))["tool_errors"] == "passed"
     found = results(traffic(40, swollen=range(12)), before)
     assert (found["cost"], found["tokens"], found["bad_answers"]) == ("failed", "failed", "skipped")
+
+
+def test_runs_that_fail_before_their_first_call_are_a_regression():
+    assert results([*traffic(20), *without_calls(20, error=True)], traffic(40))["run_failures"] == "failed"
 
 
 def test_a_rise_among_too_few_runs_or_a_figure_that_became_unknown_does_not_pass():

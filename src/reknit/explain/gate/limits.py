@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Final
 
@@ -11,6 +11,7 @@ from reknit.config.mistakes import suggest
 from reknit.explain.gate.metrics import FAULTS, CheckResult, GateCheck, GatedRun, Tally
 
 _COSTS: Final = ("cost", "run_cost")  # of all the runs together, and of any one
+_OF_TOOLS: Final = ("tool_errors", "loops")
 _OTHER_NAMES: Final = {"errors": ("tool_errors", "model_errors", "run_failures"), "runaway_loop": ("loops",)}
 _WRITTEN: Final = re.compile(r"(?P<name>[a-z_-]+)\s*(?:[=:>]\s*(?P<limit>.*))?", re.DOTALL)
 _NUMBER: Final = re.compile(r"(?P<dollar>\$?)(?P<number>[0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})\s*(?P<percent>%?)")
@@ -47,7 +48,7 @@ def _parse(written: str) -> Iterator[GateLimit]:
 
 def _dollars(name: str, written: str | None) -> Fraction:
     found = _NUMBER.fullmatch(written or "")
-    if not found or found["percent"]:
+    if not found or found["percent"] or found["number"].startswith("."):  # which is what a shell leaves of $2.50
         raise ValueError(f"{name} takes US dollars, with a point and no $ for the shell to read, as in {name}=2.50")
     return Fraction(found["number"])
 
@@ -66,18 +67,26 @@ def _count_or_share(name: str, written: str) -> tuple[Fraction, bool]:
 
 def check_limit(limit: GateLimit, runs: Sequence[GatedRun]) -> GateCheck:
     """A limit passes only if it would hold however all that is unknown turned out."""
-    if detail := _why_unseen(limit, runs):
-        return GateCheck(name=limit.name, kind="limit", result="unknown", detail=detail, limit=float(limit.most))
-    return _check_cost(limit, runs) if limit.name in _COSTS else _check_faults(limit, runs)
+    check = _check_cost(limit, runs) if limit.name in _COSTS else _check_faults(limit, runs)
+    if check.result == "passed" and (detail := _why_unseen(limit.name, runs)):
+        return replace(check, result="unknown", detail=detail, value=None)
+    return check
 
 
-def _why_unseen(limit: GateLimit, runs: Sequence[GatedRun]) -> str | None:
-    if any(run.tool_calls for run in runs):
+def _why_unseen(name: str, runs: Sequence[GatedRun]) -> str | None:
+    """Why the files may lack the very calls that a limit counts."""
+    if name == "run_failures" and any(run.has_calls for run in runs):
         return None
-    if not any(run.model_calls or run.cost_usd is None for run in runs):
-        return "The files show no model call and no tool call."
-    if limit.name in ("tool_errors", "loops") and any(run.faults.lacks_tool_calls for run in runs):
+    has_tools = any(run.tool_calls for run in runs)
+    if not any(run.model_calls for run in runs):
+        if not has_tools:
+            return "The files show no model call and no tool call."
+        if name not in _OF_TOOLS:
+            return "The files show tool calls, and no model call."
+    if name in _OF_TOOLS and not has_tools and any(run.faults.lacks_tool_calls for run in runs):
         return "The model asked for tools, and the files show no call of one."
+    if partial := sum(run.faults.has_unseen_calls for run in runs):
+        return f"The files lack some of the calls of {counted(partial, 'run')}."
     return None
 
 

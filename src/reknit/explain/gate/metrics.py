@@ -25,6 +25,16 @@ class GatedRun:
     priced_usd: float
     faults: RunFaults
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether it called a model or a tool, or has usage whose calls were not traced."""
+        return bool(self.model_calls or self.tool_calls or self.cost_usd is None)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it may be an agent's, unlike a health check. One that failed may have done so before any call."""
+        return self.has_calls or self.faults.is_agent_run or self.status in ("failed", "stopped")
+
 
 class Tally(NamedTuple):
     """Some events, of which some are bad, and of which for some that is not known."""
@@ -65,11 +75,13 @@ def _model_errors(run: GatedRun) -> Tally:
 
 
 def _run_failures(run: GatedRun) -> Tally:
+    if not run.is_counted:
+        return Tally(0, 0, 0)
     return Tally(1, run.status in ("failed", "stopped"), run.status == "running")
 
 
 def _loops(run: GatedRun) -> Tally:
-    return Tally(1, run.faults.looped is True, run.faults.looped is None)
+    return Tally(run.has_calls, run.faults.looped is True, run.faults.looped is None)
 
 
 def _bad_answers(run: GatedRun) -> Tally:

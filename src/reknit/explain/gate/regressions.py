@@ -55,7 +55,7 @@ def compare(runs: Sequence[GatedRun], baseline: Sequence[GatedRun]) -> Iterator[
 def _units(runs: Sequence[GatedRun], *, by_session: bool) -> _Units:
     units: dict[object, list[GatedRun]] = {}
     for index, run in enumerate(runs):
-        if run.model_calls or run.tool_calls or run.cost_usd is None:  # or else it is no agent's, like a health check
+        if run.is_counted:
             units.setdefault(run.session if by_session and run.session else index, []).append(run)
     return list(units.values())
 
@@ -71,8 +71,9 @@ def _faults(units: _Units, tally_of: Callable[[GatedRun], Tally]) -> _Side:
 def _amounts(units: _Units, amount_of: Callable[[GatedRun], float | None]) -> _Side:
     side = _Side()
     for unit in units:
-        known = [amount for amount in map(amount_of, unit) if amount is not None]
-        side.add_unit(sum(known), len(known), len(unit) - len(known))
+        amounts = [amount_of(run) for run in unit if run.has_calls]
+        known = [amount for amount in amounts if amount is not None]
+        side.add_unit(sum(known), len(known), len(amounts) - len(known))
     return side
 
 
