@@ -42,6 +42,7 @@ def cure(written):
         (cure("roll_back_prompt: {prompts: {anser: v1}}"), "the prompt 'anser'; did you mean 'answer'?"),
         (cure("roll_back_prompt: {prompts: {answer: '1'}}"), "the version '1' of the prompt 'answer'; seen were 'v2'."),
         ("gateway: {failover: {GPT-4o: gpt-4.1}}", "gateway.failover: shop has never shown the model 'GPT-4o'"),
+        ("gateway: {failover: {gpt-4o: gpt4.1-mini}}", "price list; did you mean 'gpt-4.1-mini'?"),
         ("failures: {own: {bad: {gen_ai.tool.name: Search}}}", "failures.own.bad: shop has never shown the tool"),
         ("services: {shop: {protect: [serch]}}", "services.shop.protect: shop has never shown"),
         ("services: {shops: {}}", "services.shops: no service of this name has reported; did you mean 'shop'?"),

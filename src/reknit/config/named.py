@@ -23,8 +23,10 @@ def named_in(section: Config | Service) -> Iterator[tuple[Path, NamedThing]]:
     gateway = section.gateway
     for tool in gateway.tools:
         yield ("gateway", "tools"), NamedThing("tool", tool)
-    for model in gateway.failover:
+    for model, backup in gateway.failover.items():
         yield ("gateway", "failover"), NamedThing("model", model)
+        if isinstance(backup, str):  # another provider names its models as it likes
+            yield ("gateway", "failover"), NamedThing("replacement", backup, replaces=model)
     for key in ("budget", "session_budget", "daily_budget"):
         budget = getattr(gateway, key)
         for model, cheaper in budget.cheaper.items() if budget else ():
