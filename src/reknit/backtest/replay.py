@@ -1,9 +1,10 @@
 """Drives the supervisor's own loop over a recording, on the recording's clock."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from math import ceil, inf
 from typing import Final
@@ -18,16 +19,14 @@ from reknit.evidence.protocol import Batch
 from reknit.evidence.samples import Stream
 from reknit.measures.definitions import Measure
 from reknit.measures.modes import is_absence
-from reknit.protocol.records import Log, Scope, Span
+from reknit.protocol.records import Log, Span
 from reknit.store.database import Database
 from reknit.store.incidents import Incident
 from reknit.store.state import StateChanges, StateStore
 from reknit.supervisor.cluster.fleet import Fleet
 from reknit.supervisor.cluster.lease_cache import LeaseSnapshot
-from reknit.supervisor.inventory.record import Inventory
 from reknit.supervisor.inventory.unknown_names import unknown_names
 from reknit.supervisor.loop import LeaderLoop
-from reknit.supervisor.monitor import Learned, ServiceMonitor
 
 _STEP: Final = 1.0  # seconds of records that one turn takes, at the least
 _TURNS: Final = 50_000  # that take records, counted once for each service; with more records, each takes several
@@ -74,21 +73,6 @@ class _IncidentLog(StateStore):
         self.latest.update(changes.incidents)
 
 
-class _ReplayLoop(LeaderLoop):
-    """The leader's loop, with no agent to hear it, and with cures that are only noted."""
-
-    def __init__(self, config: Config, log: _IncidentLog, now: float, note: Callable[[str, WouldBeCure], None]) -> None:
-        self._note = note
-        super().__init__(config, _NoSource(), log, Fleet(), LeaseSnapshot(), now)
-
-    def monitor_for(self, scope: Scope, now: float, learned: Learned | None = None) -> ServiceMonitor:
-        """A service's monitor, which is made if there is none."""
-        monitor = super().monitor_for(scope, now, learned)
-        if not isinstance(monitor.lifecycle, UntriedCures):
-            monitor.lifecycle = UntriedCures(monitor.lifecycle, self._note)
-        return monitor
-
-
 class Replay:
     """One pass of a configuration over a recording that has at least one record with a time."""
 
@@ -102,7 +86,6 @@ class Replay:
         self._longest = _IDLE_STEP * self._fewest  # seconds that a turn waits for so many
         self._delay = 0.0  # the longest that any record has waited
         self._now = -inf
-        self.inventories: list[Inventory] = []
 
     def run(self) -> Backtest:
         """Replay it all, and say what the supervisor would have done."""
@@ -111,7 +94,8 @@ class Replay:
         start = first[0]
         with closing(Database("sqlite://")) as database:
             log = _IncidentLog(database)
-            loop = _ReplayLoop(self._config, log, start, self._note_cure)
+            untried = partial(UntriedCures, note=self._note_cure)
+            loop = LeaderLoop(self._config, _NoSource(), log, Fleet(), LeaseSnapshot(), start, lifecycle=untried)
             self._now = start
             for earliest, latest, batch in chain([first], batches):
                 self._pass_time(loop, earliest)
@@ -120,7 +104,6 @@ class Replay:
             # Runs and alarms that wait for a moment more are settled. That nothing follows is no silence.
             for wait in (_IDLE_STEP, _LAST_LOOK):
                 self._turn(loop, Batch(), end + wait, blind=True)
-        self.inventories = list(loop.inventories.by_scope.values())
         return self._report(loop, list(log.latest.values()), start, end)
 
     def _batches(self) -> Iterator[tuple[float, float, Batch]]:
@@ -183,7 +166,7 @@ class Replay:
             pages=sorted(pages, key=lambda page: page.at),
             cures=sorted(cures, key=lambda cure: cure.at),
             learning=list(loop.notes.learning),
-            warnings=[*unknown_names(self._config, self.inventories), *loop.notes.warnings],
+            warnings=[*unknown_names(self._config, loop.inventories.by_scope.values()), *loop.notes.warnings],
             notes=list(self._notes(incidents, cures)),
         )
 

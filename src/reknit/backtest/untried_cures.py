@@ -42,8 +42,8 @@ class UntriedCures(CureLifecycle):
     So it holds what it touches, and counts against the hourly budget, as it would have.
     """
 
-    def __init__(self, real: CureLifecycle, note: Callable[[str, WouldBeCure], None]) -> None:
-        vars(self).update(vars(real))  # it takes that one's place in its monitor
+    def __init__(self, *arguments: Any, note: Callable[[str, WouldBeCure], None]) -> None:
+        super().__init__(*arguments)
         self._note = note
 
     def decide(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> bool:

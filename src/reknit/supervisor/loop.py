@@ -1,7 +1,7 @@
 """The leader's loop: read what has arrived, move every incident on, store the result, and only then act."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -26,7 +26,7 @@ from reknit.supervisor.detection.runs import Key
 from reknit.supervisor.detection.silence import ReportingRate
 from reknit.supervisor.diagnosis.origin import Peers
 from reknit.supervisor.diagnosis.peers import count_peers
-from reknit.supervisor.incidents.lifecycle import TRIALS
+from reknit.supervisor.incidents.lifecycle import TRIALS, CureLifecycle
 from reknit.supervisor.incidents.open_incident import PROGRESS, OpenIncident, Progress
 from reknit.supervisor.incidents.policy import HOUR, REVERTED
 from reknit.supervisor.incidents.switches import stored_switches
@@ -52,8 +52,17 @@ class LeaderLoop:
     """The loop of one leader, while it leads. It begins with only what is stored, and is not safe across threads."""
 
     def __init__(
-        self, config: Config, source: Source, state_store: StateStore, fleet: Fleet, about: LeaseSnapshot, now: float
+        self,
+        config: Config,
+        source: Source,
+        state_store: StateStore,
+        fleet: Fleet,
+        about: LeaseSnapshot,
+        now: float,
+        *,
+        lifecycle: Callable[..., CureLifecycle] = CureLifecycle,  # a backtest gives one that tries no cure
     ):
+        self._lifecycle = lifecycle
         self._config = config
         self._source = source
         self._state_store = state_store
@@ -167,6 +176,7 @@ class LeaderLoop:
                 self._undelivered,
                 source=self._source,
                 peers=partial(self._count_peers, scope),
+                lifecycle=self._lifecycle,
                 now=now,
             )
             self.monitors[scope].presence = self._fleet.presence(scope)

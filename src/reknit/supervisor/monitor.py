@@ -67,6 +67,7 @@ class ServiceMonitor:
         *,
         source: Source,
         peers: Callable[[Key, float], Peers],
+        lifecycle: Callable[..., CureLifecycle],
         now: float,
     ) -> None:
         self.scope = learned.scope
@@ -81,7 +82,7 @@ class ServiceMonitor:
         self._detector = Detector(self.aggregator, now)
         self._silence_detector = SilenceDetector(learned.reporting, now)
         self.rollouts = ServiceRollouts(self.scope, self.aggregator, work, self.situation, source.lag)
-        self.lifecycle = CureLifecycle(
+        self.lifecycle = lifecycle(
             self.aggregator, self._detector, self.situation, undelivered, source.lag, self.rollouts.give_way
         )
         self.changes = ChangeWatch(self.scope, work)
@@ -312,7 +313,8 @@ class ServiceMonitor:
 
     def _causes(self, alarm: Alarm) -> Iterator[Alarm]:
         stopping = {trial.key for trial in self.trials() if trial.counts.stops_runs}
-        return causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping)
+        known = {key for key, one in self.open_incidents.items() if one.failing and one.has_symptom(alarm)}
+        return causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping, known)
 
     def _will_be_cured(self, known: OpenIncident, alarm: Alarm, now: float) -> bool:
         return bool(known.trials) or policy.awaits_permission(known.incident, alarm, self.situation(now))

@@ -78,6 +78,7 @@ class RunAggregator:
         self._endings = 0
         self._tallies = 0
         compiled = [compile_measure(measure) for measure in measures]
+        self._compiled = {one.measure.id: one for one in compiled}
         self._relative = {measure.id for measure in measures if measure.is_relative}
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
         for_spans = [one for one in compiled if one.measure.signal == "traces"]
@@ -346,7 +347,7 @@ class RunAggregator:
         held = run.unjudged or ()
         run.unjudged = None
         for measure_id, span in held:
-            self._tally(run, compile_measure(self.measures[measure_id]), span, now)
+            self._tally(run, self._compiled[measure_id], span, now)
 
     def _tally(self, run: ObservedRun, one: CompiledMeasure, record: Span | Log, now: float) -> None:
         target = str(one.target(record))

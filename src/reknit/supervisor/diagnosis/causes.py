@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Final
 
 from reknit.measures.definitions import Measure
+from reknit.measures.stats import confidence_over
 from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, Incident
 from reknit.supervisor.detection.alarm import Alarm
@@ -12,19 +13,25 @@ from reknit.supervisor.detection.runs import Key, ObservedRun
 
 _MOST: Final = 0.7
 _NEARLY_ALL: Final = 0.9
+_SURE: Final = 0.95
 _DEFER: Final = 300.0
 
 
 def causes(
-    alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun], stopping: Collection[Key]
+    alarm: Alarm,
+    measures: Mapping[str, Measure],
+    recent: Sequence[ObservedRun],
+    stopping: Collection[Key],
+    known: Collection[Key] = (),
 ) -> Iterator[Alarm]:
     """The other failures that could have produced this one and go with it, run for run. The deepest comes first.
 
     `stopping` are the streams whose cure cuts runs short: only there does a stopped run count as one of theirs.
+    `known` are those of which this one is already a symptom.
     """
     order = _order(measures)
     for key in sorted(_suffered(alarm, stopping), key=lambda key: order.index(key.measure)):
-        if _explains(key, alarm, measures, stopping):
+        if _explains(key, alarm, measures, stopping) or (key in known and _may_still_explain(key, alarm, stopping)):
             cause = _across_service(key, alarm, measures, recent)
             if cause.over_limit or not cause.measure.is_relative:  # at its healthy share, however high, it is no cause
                 yield cause
@@ -65,6 +72,13 @@ def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure], stoppi
     # When a fault touches every run there is nothing to contrast. If it is not the cause, the symptom will
     # outlast its cure and get an incident then.
     return among_bad >= _MOST and (among_bad - among_good >= 0.25 or among_bad > 0.95)
+
+
+def _may_still_explain(cause: Key, effect: Alarm, stopping: Collection[Key]) -> bool:
+    """A symptom alarms again every few runs, so some alarm will by chance have too few runs of its cause."""
+    bad = effect.bad_runs
+    unexplained = sum(not _hit(run, cause, stopping) for run in bad)
+    return confidence_over(unexplained, len(bad), 1 - _MOST) < _SURE
 
 
 def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun]) -> Alarm:

@@ -121,9 +121,13 @@ class OpenIncident:
         if not self.incident.treatments:
             self.change(before=alarm.before, run_ids=example_runs(alarm))
 
+    def has_symptom(self, alarm: Alarm) -> bool:
+        """Whether an alarm's stream is listed on this incident."""
+        return _as_symptom(alarm) in self.incident.symptoms
+
     def add_symptom(self, alarm: Alarm, now: float, how: str = "A symptom, in the same runs") -> None:
         """List another stream's alarm on this incident, once."""
-        symptom = alarm.measure.failure + (f" on {alarm.key.target}" if alarm.key.target else "")
+        symptom = _as_symptom(alarm)
         if symptom not in self.incident.symptoms and len(self.incident.symptoms) < _MAX_SYMPTOMS:
             self.change(symptoms=(*self.incident.symptoms, symptom))
             self.stage("diagnose", f"{how}: {symptom}.", now, {"before": alarm.before})
@@ -241,6 +245,10 @@ class OpenIncident:
         self.progress.probation_from += seconds
         for trial in self.trials.values():
             trial.postpone(seconds)
+
+
+def _as_symptom(alarm: Alarm) -> str:
+    return alarm.measure.failure + (f" on {alarm.key.target}" if alarm.key.target else "")
 
 
 def draft(scope: Scope, alarm: Alarm, threshold: float | None, now: float) -> Incident:
