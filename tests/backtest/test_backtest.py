@@ -11,6 +11,7 @@ from reknit.backtest.recording import Recording
 from reknit.backtest.replay import Replay
 from reknit.cli import app
 from reknit.config.load import parse_config
+from reknit.evidence.attributes import UNENDED
 from reknit.evidence.embedded.source import EmbeddedEvidence
 from reknit.evidence.protocol import Batch, EvidenceError
 from reknit.protocol import names
@@ -70,6 +71,31 @@ def test_neither_order_nor_repeats_change_the_report():
     report = backtest(spans)
     assert found(report) == [("tool_errors", "search")]
     assert backtest(shuffled) == report
+
+
+def test_a_span_that_was_written_at_its_start_too_counts_with_its_end():
+    spans = traffic(60, failing=range(30, 60))
+    begun = [replace(one, duration=0.0, error=False, attributes={**one.attributes, UNENDED: True}) for one in spans]
+    assert found(backtest([*spans, *begun])) == [("tool_errors", "search")]
+
+
+def test_a_tool_whose_failure_only_its_child_reports_has_failed():
+    spans = []
+    for number in range(60):
+        root = span("turn", {"span.type": "interaction"}, start=START + 2 * number)
+        tool = span("tool", {"span.type": "tool", "tool_name": "Read"}, parent=root)
+        spans += [span("run", {"span.type": "tool.execution", "success": number < 30}, parent=tool), tool, root]
+    assert found(backtest(spans)) == [("tool_errors", "Read")]
+
+
+def test_a_symptom_gets_an_incident_of_its_own_only_once_it_has_clearly_left_its_cause():
+    def runs(dear_answers):
+        sizes = [(100, 9000) if number in dear_answers else (20_000, 100) for number in range(90)]
+        return [genai_call(sent=sent, received=got, start=START + 2 * n) for n, (sent, got) in enumerate(sizes)]
+
+    written = "failures: {context_overload: {over_tokens: 9000}, cost_spike: {over_usd: 0.02}}"
+    assert [one.failure for one in backtest(runs(range(50, 54)), written).incidents] == ["context_overload"]
+    assert backtest(runs(range(50, 90)), written).incidents[1].failure == "cost_spike"
 
 
 def test_a_live_cure_is_applied_pages_nobody_and_gets_no_verdict():

@@ -19,7 +19,7 @@ from reknit.suggest.text import figure, quoted, scalar
 from testkit.files import agent_run, messages
 from testkit.recorded_traffic import traffic, write_spans
 from testkit.serving import in_process
-from testkit.telemetry import genai_call, guarded_run
+from testkit.telemetry import START, genai_call, guarded_run
 from tests.backtest.test_backtest import backtest, found, reknit
 
 HOSTILE = 'x"}]\npolicy: {mode: live} # \x1b[2J\u202e\u2028\x85\\'
@@ -39,13 +39,79 @@ def cures_in(text):
 def test_limits_rest_on_the_healthy_runs_so_they_do_not_hide_the_fault():
     spans = traffic(400, swollen=range(300, 400))
     (service,), text = suggested(spans)
-    assert (service.healthy_runs, service.fixed) == (300, ["over_usd", "over_tokens"])
+    assert (service.healthy_runs, service.fixed) == (295, ["over_usd", "over_tokens"])
     assert parse_config(text).rules(Scope("shop")).failures["context_overload"].over_tokens == 1800
     budget = service.limits["budget.tokens"]
-    assert (budget.value, budget.over, budget.of) == (2600, 100, 400)
-    assert "A budget of 2,600 would have stopped 25% of past runs (100 of 400)." in text
+    assert (budget.value, budget.over, budget.of) == (7000, 100, 400)
+    assert "A budget of 7,000 would have stopped 25% of past runs (100 of 400)." in text
     assert found(backtest(spans, text)) == [("context_overload", "gpt-4o")]
     assert found(backtest(traffic(400), text)) == []
+
+
+def test_a_budget_has_room_for_a_calls_output_cap():
+    spans = [genai_call(sent=300, more={"gen_ai.request.max_tokens": cap}) for cap in [8000] * 199 + [16_000]]
+    (service,), text = suggested(spans)
+    tokens, usd = service.limits["budget.tokens"], service.limits["budget.usd"]
+    assert (tokens.value, tokens.over, usd.value, usd.over) == (8800, 1, 0.083, 1)
+    assert "are assumed" not in text
+    assert "4,096 tokens are assumed" in suggested([genai_call()])[1].replace("\n    #", "")
+
+
+def test_limit_runs_has_room_for_a_prompt_that_turns_out_to_be_cached():
+    (service,), _ = suggested([genai_call(sent=90_000, more={names.CACHE_READ_TOKENS: 90_000})])
+    assert service.limits["max_usd"].value > 120_000 * 2.5e-6
+
+
+def test_no_budget_stops_every_run_of_a_rare_kind():
+    (service,), _ = suggested([*traffic(300, guarded=True), *traffic(2, guarded=True, name="report", swollen=range(2))])
+    assert {limit.over for limit in service.limits.values()} == {0}
+
+
+def test_embeddings_take_no_step():
+    spans = traffic(1)
+    root = spans[-1]
+    spans += [genai_call(root, received=0, more={names.REQUEST_MODEL: "text-embedding-3-small"}) for _ in range(9)]
+    assert suggested(spans)[0][0].limits["budget.steps"].p99 == 2
+
+
+def test_calls_that_failed_do_not_make_the_tokens_unknown():
+    spans = [genai_call(), genai_call(sent=None, received=None, error=True)]
+    assert suggested(spans)[0][0].limits["budget.tokens"].unknown == 0
+
+
+def test_a_days_budget_is_one_environments():
+    spans = [genai_call(start=START + 86400 * day, environment=where) for day in range(4) for where in "ab"]
+    daily = suggested(spans)[0][0].limits["daily_budget.usd"]
+    assert (daily.of, daily.p99) == (4, pytest.approx(0.0035))
+
+
+def test_scattered_days_give_no_daily_budget():
+    spans = [genai_call(start=START + 86400 * day) for day in (0, 9, 30, 31)]
+    assert "daily_budget.usd" not in suggested(spans)[0][0].limits
+
+
+def test_an_agent_behind_another_service_gets_the_suggestion():
+    spans = [
+        replace(one, service="front") if one.name == "answer" else one for one in traffic(80, swollen=range(50, 80))
+    ]
+    (service,), _ = suggested(spans)
+    assert (service.name, service.healthy_runs, service.models[0].name) == ("shop", 48, "gpt-4o")
+
+
+def test_a_transcripts_models_are_listed(tmp_path):
+    reply = {"role": "assistant", "content": "Hi", "model": "gpt-4o", "cost": 0.01}
+    (tmp_path / "chat.json").write_text(json.dumps([{"role": "user", "content": "Hello"}, reply]))
+    assert "gpt-4o (1 call)" in reknit("suggest", str(tmp_path), "-o", "-").stdout
+
+
+def test_sessions_of_one_run_each_give_no_budget():
+    assert "session_budget.usd" not in suggested([genai_call(), genai_call(more={names.SESSION: "a"})])[0][0].limits
+
+
+def test_a_coding_agents_budget_covers_its_subagents_and_its_large_cap():
+    call = {names.SESSION: "a", names.REQUEST_MODEL: "claude-sonnet-4-5"}
+    (service,), _ = suggested([genai_call(service="claude-code", more=call) for _ in range(20)])
+    assert service.code == ["reknit exec --service claude-code --budget-usd 1.4 -- claude"]
 
 
 def test_a_tool_that_always_fails_still_leaves_runs_to_learn_from():

@@ -37,6 +37,12 @@ def test_of_eight_threads_with_budget_for_one_only_one_goes_out(guarded, provide
     assert (run[names.RUN_COST], run[names.RUN_MODEL_CALLS]) == (pytest.approx(0.0010125), 8)
 
 
+def test_a_calls_own_cap_is_recorded_so_that_a_budget_can_be_fitted_to_it(guarded, ask):
+    ask(max_tokens=16_000)
+    ask()
+    assert [call.attributes.get(names.MAX_TOKENS) for call in guarded.flushed(names.MODEL_CALL)] == [16_000, None]
+
+
 def test_with_six_steps_left_six_of_eight_parallel_calls_run(guarded):
     with pytest.raises(BudgetExceeded), reknit.run("answer", budget=Budget(steps=6)), ThreadPoolExecutor(8) as pool:
         calls = [pool.submit(work, number) for number in range(8)]

@@ -14,7 +14,7 @@ import msgspec
 
 from reknit.backtest.slimming import Slimmer, pack, unpack_log, unpack_span
 from reknit.backtest.traces import RecordedRun, TraceAssembler
-from reknit.evidence.attributes import STAND_IN
+from reknit.evidence.attributes import STAND_IN, UNENDED
 from reknit.evidence.dialects import translate
 from reknit.measures.definitions import Measure
 from reknit.measures.predicates import keys
@@ -27,7 +27,7 @@ _SCHEMA: Final = """
 PRAGMA journal_mode = OFF;
 PRAGMA temp_store = FILE;
 PRAGMA cache_size = -32000;
-CREATE TABLE unsorted (trace TEXT, start REAL, span TEXT, record BLOB);
+CREATE TABLE unsorted (trace TEXT, start REAL, span TEXT, unended INTEGER, record BLOB);
 CREATE TABLE timeline (time REAL, kind INTEGER, record BLOB);
 CREATE TABLE runs (record BLOB);
 """
@@ -44,9 +44,10 @@ class Recording:
     """Spans and logs, assembled into runs. It may be read any number of times, and must be closed.
 
     Args:
-        records: The telemetry, in any order. Of a span that comes twice, the last counts.
+        records: The telemetry, in any order. Of a span that comes twice, the last with an end counts.
         measures: Those that it will be replayed through. What only other measures would read is dropped.
         has_totals: Whether a supervisor has already translated the spans and added their runs up.
+        keeps_runs: Whether `runs` is wanted. A replay does not read it.
         progress: Told how far the assembly has got, once the records are read.
     """
 
@@ -56,6 +57,7 @@ class Recording:
         measures: Sequence[Measure],
         *,
         has_totals: bool = False,
+        keeps_runs: bool = True,
         progress: Progress = lambda done, total: None,
     ) -> None:
         self.spans = 0  # that have times
@@ -64,11 +66,12 @@ class Recording:
         self.untimed_runs = 0
         self.unreported_loops = 0
         self._has_totals = has_totals
+        self._keeps_runs = keeps_runs
         self._database = sqlite3.connect("")  # on disk, with no name, so that nothing is left however this ends
         try:
             self._database.executescript(_SCHEMA)
             total = self._database.executemany(
-                "INSERT INTO unsorted VALUES (?, ?, ?, ?)", self._span_rows(records, measures)
+                "INSERT INTO unsorted VALUES (?, ?, ?, ?, ?)", self._span_rows(records, measures)
             ).rowcount
             self._database.executemany("INSERT INTO timeline VALUES (?, ?, ?)", self._assembled(total, progress))
         except sqlite3.OperationalError as error:
@@ -104,18 +107,18 @@ class Recording:
             if isinstance(record, Span):
                 if record.attributes.get(names.KIND) != names.HEAL:
                     span = record if self._has_totals else translate(record)
-                    yield span.trace_id, span.start, span.span_id, slimmed(span)
+                    yield span.trace_id, span.start, span.span_id, UNENDED in span.attributes, slimmed(span)
             elif with_logs:
                 self.logs += 1
                 self._database.execute("INSERT INTO timeline VALUES (?, ?, ?)", (record.time, _LOG, pack(record)))
 
     def _assembled(self, total: int, progress: Progress) -> Iterator[tuple[float, int, bytes]]:
         rows = self._database.execute(
-            "SELECT trace, span, record FROM unsorted ORDER BY trace, start, span, rowid DESC"
+            "SELECT trace, span, record FROM unsorted ORDER BY trace, start, span, unended, rowid DESC"
         )
         done = 0
         for _, of_trace in groupby(rows, itemgetter(0)):
-            trace = TraceAssembler(has_totals=self._has_totals)
+            trace = TraceAssembler(has_totals=self._has_totals, keeps_runs=self._keeps_runs)
             for time, span in trace.spans(_distinct(of_trace)):
                 done += 1
                 if done % _PROGRESS_EVERY == 0:
@@ -128,10 +131,11 @@ class Recording:
             self._add_runs(trace)
 
     def _add_runs(self, trace: TraceAssembler) -> None:
-        for run in trace.runs():
+        for run in trace.runs() if self._keeps_runs else ():
             self._database.execute("INSERT INTO runs VALUES (?)", (msgspec.msgpack.encode(run),))
-            if run.timed:
-                self.runs_by_scope[Scope(run.service, run.environment)] += 1
+        for totals in trace.totals():
+            if trace.timed:
+                self.runs_by_scope[Scope(totals.service, totals.environment)] += 1
             else:
                 self.untimed_runs += 1
         self.unreported_loops += trace.unreported_loops if trace.timed else 0

@@ -1,5 +1,6 @@
 """Puts one trace's spans together as the embedded store would, in bounded memory however long the trace is."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Final, cast
@@ -7,6 +8,7 @@ from typing import Any, Final, cast
 import msgspec
 
 from reknit.backtest import loops
+from reknit.backtest.reservations import Reservations
 from reknit.evidence.attributes import STAND_IN, UNTIMED
 from reknit.evidence.repeats import MAX_OVERLAP
 from reknit.evidence.totals import RunTotals, fold, run_of, under_its_run
@@ -20,32 +22,37 @@ _INSTALMENT: Final = 5000  # spans
 class RecordedRun(msgspec.Struct, array_like=True, gc=False):
     """What one run used, and how it ended."""
 
-    service: str
+    service: str  # of its own span
+    agent: str  # the service that called its model, which the other may have called in turn
     environment: str
     name: str
     session: str | None
     start: float
     end: float
     timed: bool  # a transcript has no times
-    ended: bool  # its own span is in the recording
     troubled: bool  # it failed, was stopped or looped
-    steps: int  # model calls and tool calls
+    steps: int  # model calls and tool calls, but for embeddings
+    calls: int
     tokens: int
     largest_prompt: int
     cost_usd: float | None
+    reserved: Reservations
 
 
 class TraceAssembler:
     """One trace. `spans` gives its spans as the supervisor would read them, and then `runs` gives its runs."""
 
-    def __init__(self, *, has_totals: bool) -> None:
+    def __init__(self, *, has_totals: bool, keeps_runs: bool) -> None:
         self.timed = True
         self.unreported_loops = 0  # runs that looped with no guard to say so
         self._has_totals = has_totals  # a supervisor has already added its runs up
+        self._keeps_runs = keeps_runs  # or else `runs` is not asked for
         self._totals: dict[str, RunTotals] = {}
         self._loops: Loops | None = None
         self._looped: set[str] = set()
         self._forks: set[str] = set()
+        self._agents: dict[str, str] = {}
+        self._reserved = defaultdict[str, Reservations](Reservations)
 
     def spans(self, by_start: Iterable[Span]) -> Iterator[tuple[float, Span]]:
         """Each span with the time at which it would have arrived. A run's own span comes after its calls."""
@@ -66,26 +73,31 @@ class TraceAssembler:
                 yield self._release(span)
         yield from map(self._release_closing, last)
 
+    def totals(self) -> list[RunTotals]:
+        """The totals of its runs, but for forks."""
+        return [one for one in self._totals.values() if one.started_at is not None and one.id not in self._forks]
+
     def runs(self) -> Iterator[RecordedRun]:
-        """Its runs, but for forks."""
-        for totals in self._totals.values():
-            if totals.started_at is None or totals.id in self._forks:
-                continue
+        """What each of those runs used."""
+        for totals in self.totals():
             usage = totals.usage()
+            reserved = self._reserved[totals.id]
             yield RecordedRun(
                 service=totals.service,
+                agent=self._agents.get(totals.id, totals.service),
                 environment=totals.environment,
                 name=totals.name,
                 session=totals.session,
-                start=totals.started_at,
+                start=totals.started_at or 0.0,
                 end=totals.end,
                 timed=self.timed,
-                ended=totals.status != "running",
                 troubled=totals.status in ("failed", "stopped") or totals.id in self._looped,
-                steps=usage.calls + totals.tool_calls,
+                steps=usage.calls + totals.tool_calls - reserved.embeddings,
+                calls=usage.calls + totals.tool_calls,
                 tokens=usage.input_tokens + usage.output_tokens,
                 largest_prompt=totals.largest_prompt,
                 cost_usd=usage.cost_usd,
+                reserved=reserved,
             )
 
     def _closes_trace(self, span: Span) -> bool:
@@ -100,6 +112,9 @@ class TraceAssembler:
             if span.kind and (recorded or self._loops) and self._totals[span.trace_id].tool_calls > 1:
                 self._loops = self._loops or Loops()
                 loops.follow(self._loops, span, recorded)
+        elif self._keeps_runs and attributes.get(names.KIND) == names.MODEL_CALL:
+            self._agents.setdefault(run_of(span), span.service)
+            self._reserved[run_of(span)].add(span)
         if attributes.get(names.RUN_LOOPED) is True:
             self._looped.add(run_of(span))
         if names.FORK_OF in attributes:

@@ -29,7 +29,13 @@ Since = Annotated[
 
 @contextmanager
 def recorded(
-    files: Sequence[Path] | None, format: str | None, since: str | None, url: str | None, config: "Config"
+    files: Sequence[Path] | None,
+    format: str | None,
+    since: str | None,
+    url: str | None,
+    config: "Config",
+    *,
+    keeps_runs: bool,
 ) -> Iterator["Recording"]:
     """The recording that the arguments name. Whatever keeps it from being whole ends the command."""
     from reknit.backtest.recording import Recording, RecordingError
@@ -49,7 +55,9 @@ def recorded(
             nothing = f"{api.url} has no telemetry of the last {since or _DEFAULT_SINCE}. Give files, or try --since."
         try:
             with progress_bar("Sorting") as progress:
-                recording = Recording(records, config.all_measures(), has_totals=not files, progress=progress)
+                recording = Recording(
+                    records, config.all_measures(), has_totals=not files, keeps_runs=keeps_runs, progress=progress
+                )
             with closing(recording):
                 if not (recording.spans or recording.logs or recording.untimed_runs):
                     fail(nothing)

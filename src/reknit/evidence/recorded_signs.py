@@ -46,15 +46,19 @@ _MORE: Final = frozenset(
 _MESSAGES: Final = "gen_ai.output.messages"
 _REFUSAL: Final = "gen_ai.completion.0.refusal"
 _ANSWER_KEYS: Final = frozenset({*_FINISH_REASONS, *_TEXTS, *_MORE, _MESSAGES, _REFUSAL})
-_CAP: Final = "gen_ai.request.max_tokens"
 ANSWER_CONTENT: Final = _ANSWER_KEYS - {*_FINISH_REASONS}
-READ_FOR_ANSWERS: Final = _ANSWER_KEYS | {_CAP}
+READ_FOR_ANSWERS: Final = _ANSWER_KEYS | {names.MAX_TOKENS}
 _NO_VALUE: Final = ("", "null", "None")  # as a tool that only writes is recorded
+
+
+def recorded_cap(call: Attributes) -> int | None:
+    """A model call's output cap, if its span has one."""
+    return int(amount(call.get(names.MAX_TOKENS)) or 0) or None
 
 
 def asked_for_label(call: Attributes) -> bool:
     """Whether a translated model call had a cap of a few tokens. One that was cut off so soon must have."""
-    cap = amount(call.get(_CAP))
+    cap: float | None = recorded_cap(call)
     if not cap and call.get(signs.FINISH) == signs.LENGTH:
         cap = amount(call.get(names.OUTPUT_TOKENS))
     return answers.asks_for_label(int(cap) if cap else None)

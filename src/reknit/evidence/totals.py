@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, Self
 
 from msgspec import Struct
 
-from reknit.evidence.attributes import DIALECT, STAND_IN, UNENDED, UNSEEN_CALLS, amount, count, label
+from reknit.evidence.attributes import DIALECT, FAILS_PARENT, STAND_IN, UNENDED, UNSEEN_CALLS, amount, count, label
 from reknit.evidence.dialects import builds_an_agent
 from reknit.evidence.recorded_signs import asked_for_label
 from reknit.evidence.repeats import CALLS, as_repeat, call_kind, find_repeats, tokens_of
@@ -18,6 +18,7 @@ from reknit.protocol.records import RunSummary, Span
 # How long another instrumentor's spans are held back, so that a root which came first is read with its run's totals.
 # It outlasts the five seconds for which OpenTelemetry's SDKs batch.
 SETTLE: Final = 6.0
+_MESSAGE: Final = 300  # characters
 _PAUSES: Final = (graph_names.INTERRUPTED, plan_names.PAUSED)
 
 
@@ -233,6 +234,9 @@ def fold(by_run_id: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence
     Gives the spans, new or earlier, that this has changed, and any that it has made up.
     """
     translated = bool(earlier)
+    spans = _failed_by_a_part(new)
+    if spans:
+        new = [spans.get((run_of(span), span.span_id), span) for span in new]
     for span in new:
         run_id = run_of(span)
         totals = by_run_id.get(run_id) or by_run_id.setdefault(run_id, RunTotals(run_id, span.trace_id))
@@ -240,7 +244,6 @@ def fold(by_run_id: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence
         translated = translated or totals.translated
     if not translated:
         return []
-    spans = {}
     for span in find_repeats((*earlier, *new)):
         totals = by_run_id[run_of(span)]
         totals.count_call(span, -1)
@@ -251,6 +254,17 @@ def fold(by_run_id: dict[str, RunTotals], new: Sequence[Span], earlier: Sequence
             closing = _closing(span, totals)
             spans[totals.id, closing.span_id] = closing
     return list(spans.values())
+
+
+def _failed_by_a_part(spans: Sequence[Span]) -> dict[tuple[str, str], Span]:
+    """The tool calls among these whose failure only their child reports, marked as failed. The two end together."""
+    failures = {
+        (run_of(span), span.parent_id): str(span.attributes[FAILS_PARENT])[:_MESSAGE]
+        for span in spans
+        if FAILS_PARENT in span.attributes
+    }
+    keyed = (((run_of(span), span.span_id), span) for span in spans) if failures else ()
+    return {key: replace(span, error=True, message=failures[key]) for key, span in keyed if key in failures}
 
 
 def assemble(spans: Iterable[Span]) -> list[tuple[RunSummary, list[Span]]]:

@@ -116,7 +116,7 @@ def scan(records: Iterable[Span | Log]) -> Scan:
 
     It uses the records up: their attributes are not left whole.
     """
-    spans = _with_outcomes([_without_content(translate(record)) for record in records if isinstance(record, Span)])
+    spans = [_without_content(translate(record)) for record in records if isinstance(record, Span)]
     found = Scan()
     by_model: defaultdict[str, list[Span]] = defaultdict(list)
     by_tool: defaultdict[str, list[Span]] = defaultdict(list)
@@ -137,7 +137,7 @@ def scan(records: Iterable[Span | Log]) -> Scan:
         if not run.model_calls and run.cost_usd is None:  # only its agent's span tells what it used
             by_model.setdefault("unknown", [])
             untraced.merge(CallTotals(unpriced=1, input_tokens=run.input_tokens, output_tokens=run.output_tokens))
-        elif any(UNSEEN_CALLS in span.attributes for span in own):
+        elif faults.has_unseen_calls:
             by_model.setdefault("unknown", [])
             untraced.merge(CallTotals(unpriced=1))
         avoided += _avoided(findings, calls, tools)
@@ -155,17 +155,6 @@ def scan(records: Iterable[Span | Log]) -> Scan:
 def _is_uncounted(call: Span) -> bool:
     has_count = call.attributes.get(names.INPUT_TOKENS) or call.attributes.get(names.COST) == 0
     return call.kind == names.MODEL_CALL and not (call.error or has_count)
-
-
-def _with_outcomes(spans: list[Span]) -> list[Span]:
-    """The spans, with the failure of a tool call that only its child reports."""
-    failed = {
-        (one.trace_id, one.parent_id): one.attributes[FAILS_PARENT] for one in spans if FAILS_PARENT in one.attributes
-    }
-    for place, span in enumerate(spans if failed else ()):
-        if (message := failed.get((span.trace_id, span.span_id))) is not None:
-            spans[place] = replace(span, error=True, message=message[:_MESSAGE])
-    return spans
 
 
 def _without_content(span: Span) -> Span:

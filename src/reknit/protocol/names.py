@@ -54,6 +54,7 @@ OPERATION: Final = "gen_ai.operation.name"
 PROVIDER: Final = "gen_ai.provider.name"
 MODEL: Final = "reknit.model"  # what the agent asked for; stays the measure's target under switch_model
 REQUEST_MODEL: Final = "gen_ai.request.model"  # what was sent
+MAX_TOKENS: Final = "gen_ai.request.max_tokens"  # the agent's own output cap, for all its answers together
 RESPONSE_MODEL: Final = "gen_ai.response.model"
 INPUT_TOKENS: Final = "gen_ai.usage.input_tokens"  # cached ones included
 OUTPUT_TOKENS: Final = "gen_ai.usage.output_tokens"  # reasoning ones included

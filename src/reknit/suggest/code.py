@@ -16,7 +16,9 @@ _MOST_PRICES: Final = 5
 def suggested_code(profile: ServiceProfile, limits: Mapping[str, SuggestedLimit]) -> list[str]:
     """Python for the agent, or for a coding agent the command that guards it."""
     if command := CODING_AGENTS.get(profile.name):
-        budget = f" --budget-usd {figure(limits['budget.usd'].value)}" if "budget.usd" in limits else ""
+        # The command's budget covers its subagents, each of which is a run of the same session.
+        limit = limits.get("session_budget.usd" if profile.has_long_sessions else "budget.usd")
+        budget = f" --budget-usd {figure(limit.value)}" if limit else ""
         return [f"reknit exec --service {profile.name}{budget} -- {command}"]
     return [*_init(profile, limits), *_more(profile)]
 

@@ -52,7 +52,7 @@ def _entries(profile: ServiceProfile, limits: Mapping[str, SuggestedLimit]) -> I
         yield "break_circuit", "break_circuit"
     if any(use.answers for use in profile.models.values()):
         yield "trim_context", "trim_context"
-    keys = {"max_steps": "budget.steps", "max_usd": "budget.usd"}
+    keys = {"max_steps": "budget.steps", "max_usd": "max_usd"}
     options = ", ".join(f"{option}: {figure(limits[key].value)}" for option, key in keys.items() if key in limits)
     yield "limit_runs", f"{{limit_runs: {{{options}}}}}" if options else "limit_runs"
     inventory = profile.inventory

@@ -29,6 +29,11 @@ _BUDGETS: Final = {
     "session_budget.usd": "A session's cost",
     "daily_budget.usd": "A day's cost",
 }
+_RESERVED: Final = "Each call first reserves its prompt and its output cap, and these budgets leave room for that."
+_ASSUMED_CAP: Final = (
+    " Where the telemetry has no cap, {} tokens are assumed. If the agent's max_tokens is larger, add the difference, "
+    "or its calls may be refused."
+)
 _DATED_NAMES: Final = (
     "A cure goes by the name that the agent asks for, and a dated name may be only the provider's answer to a shorter "
     "one. Check it against the agent's code."
@@ -138,8 +143,15 @@ def _budgets(service: ServiceSuggestion) -> Iterator[str]:
     for key, subject, limit in budgets:
         yield f"#   {subject} {_spread(key, limit)}"
         yield f"#     A budget of {_amount(key, limit.value)} would have stopped {_share(limit)}."
+    if limit_of_cure := service.limits.get("max_usd"):
+        yield f"#   limit_runs, at {dollars(limit_of_cure.value)}, would have stopped {_share(limit_of_cure)}."
     if "budget.usd" not in service.limits and service.models:
         yield "#   A run has no budget in dollars, since the cost of too many is unknown or nothing."
+    if "daily_budget.usd" in service.limits:
+        yield "# A day's budget stops the whole service. Set it only if this telemetry is all of its traffic."
+    if any(limit.reserved for _, _, limit in budgets):
+        cap = _ASSUMED_CAP.format(number(service.assumed_cap)) if service.assumed_cap else ""
+        yield from _prose(_RESERVED + cap)
 
 
 def _spread(key: str, limit: SuggestedLimit) -> str:

@@ -5,7 +5,8 @@ from decimal import ROUND_CEILING, Context
 from statistics import median
 from typing import Final
 
-from reknit.suggest.profile import ServiceProfile, Spread
+from reknit.suggest.profile import ServiceProfile
+from reknit.suggest.spread import Spread
 
 ENOUGH: Final = 100  # healthy values, with which the 99th percentile means something
 _THRESHOLD_MARGIN: Final = 1.5  # as the detector has it
@@ -23,7 +24,8 @@ class SuggestedLimit:
     unit: str  # what is counted: "run", "session" or "day"
     healthy: int  # how many healthy ones it rests on
     median: float  # of those
-    p99: float
+    p99: float  # of the kind of run in which it is highest
+    reserved: float  # the room in it for what a call reserves before it goes out
     over: int  # how many were over it, healthy or not,
     of: int  # of those whose figure is known
     share: float
@@ -38,30 +40,34 @@ def suggested_limits(profile: ServiceProfile) -> dict[str, SuggestedLimit]:
         "budget.tokens": _limit(profile.tokens, _BUDGET_MARGIN),
         "session_budget.usd": _limit(profile.session_usd(), _BUDGET_MARGIN, unit="session"),
         "daily_budget.usd": _limit(profile.daily_usd(), _BUDGET_MARGIN, unit="day"),
-        "over_usd": _limit(profile.usd, _THRESHOLD_MARGIN),
+        "max_usd": _limit(profile.cure_usd, _BUDGET_MARGIN),
+        "over_usd": _limit(profile.usd, _THRESHOLD_MARGIN, reserves=False),
         "over_tokens": _limit(profile.largest_prompt, _THRESHOLD_MARGIN),
     }
     return {key: limit for key, limit in limits.items() if limit}
 
 
-def _limit(spread: Spread, margin: float, *, unit: str = "run", spare: int = 0) -> SuggestedLimit | None:
-    healthy = sorted(spread.healthy)
-    if not healthy or spread.unknown > _MOST_UNKNOWN * (len(spread.every) + spread.unknown):
+def _limit(
+    spread: Spread, margin: float, *, unit: str = "run", spare: int = 0, reserves: bool = True
+) -> SuggestedLimit | None:
+    every = spread.needed if reserves else spread.used
+    p99 = spread.p99_used()
+    if not p99 or spread.unknown > _MOST_UNKNOWN * (len(every) + spread.unknown):
         return None
-    p99 = healthy[int(0.99 * len(healthy))]
-    if not p99:
-        return None
-    wanted = max(p99 * margin * (_FEW_MARGIN if len(healthy) <= ENOUGH // 4 else 1), p99 + spare)
+    healthy = spread.healthy()
+    reserved = spread.p99_reserved() if reserves else 0.0
+    wanted = max(p99 * margin * (_FEW_MARGIN if len(healthy) <= ENOUGH // 4 else 1), p99 + spare) + reserved
     value = float(_TWO_DIGITS.create_decimal(f"{wanted:.9g}"))
-    over = sum(one > value for one in spread.every)
+    over = sum(one > value for one in every)
     return SuggestedLimit(
         value=value,
         unit=unit,
         healthy=len(healthy),
         median=median(healthy),
         p99=p99,
+        reserved=reserved,
         over=over,
-        of=len(spread.every),
-        share=over / len(spread.every),
+        of=len(every),
+        share=over / len(every),
         unknown=spread.unknown,
     )

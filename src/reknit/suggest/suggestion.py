@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from reknit.backtest.recording import Progress, Recording
 from reknit.backtest.replay import Replay
 from reknit.backtest.report import WouldBeIncident
+from reknit.backtest.reservations import assumed_cap
 from reknit.config.model import Config
 from reknit.suggest.code import suggested_code
 from reknit.suggest.cures import SuggestedCure, suggested_cures
@@ -37,6 +38,7 @@ class ServiceSuggestion:
     incidents: list[WouldBeIncident]  # under the default configuration
     chronic_incidents: list[WouldBeIncident]  # that span nearly all its runs, and so make none unhealthy
     limits: dict[str, SuggestedLimit]
+    assumed_cap: int | None  # the output cap for which budgets leave room, where the telemetry has none
     fixed: list[str]  # those of the limits that the file sets; the other thresholds are better learned
     cures: list[SuggestedCure]
     code: list[str]
@@ -68,6 +70,7 @@ def _for_service(profile: ServiceProfile) -> ServiceSuggestion:
         incidents=profile.incidents,
         chronic_incidents=profile.chronic_incidents,
         limits=limits,
+        assumed_cap=assumed_cap(profile.name) if profile.has_assumed_caps else None,
         fixed=[key for key, limit in limits.items() if is_uniform.get(key) and limit.healthy >= ENOUGH],
         cures=suggested_cures(profile, limits),
         code=suggested_code(profile, limits),

@@ -31,7 +31,10 @@ def backtest(
         settings = load_config(path)
     except ConfigError as error:
         fail(error)
-    with recorded(files, format, since, url, settings) as recording, progress_bar("Replaying") as progress:
+    with (
+        recorded(files, format, since, url, settings, keeps_runs=False) as recording,
+        progress_bar("Replaying") as progress,
+    ):
         if not (recording.spans or recording.logs):
             fail("These transcripts have no times, so they cannot be replayed. `reknit scan` reports on them.")
         report = Replay(recording, settings, progress).run()

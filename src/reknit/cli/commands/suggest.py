@@ -34,7 +34,10 @@ def suggest(
     only_print = output == Path("-")
     if output and not only_print and os.path.lexists(output):
         fail(plain(f"{output} exists, and nothing is overwritten. Give another name."))
-    with recorded(files, format, since, url, Config()) as recording, progress_bar("Replaying") as progress:
+    with (
+        recorded(files, format, since, url, Config(), keeps_runs=True) as recording,
+        progress_bar("Replaying") as progress,
+    ):
         services = suggestion.suggest(recording, progress)
     if not services:
         fail("The telemetry has no model call or tool call, so there is nothing to suggest.")

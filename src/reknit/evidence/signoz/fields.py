@@ -21,7 +21,7 @@ _OF_CALLS: Final[dict[DataType, tuple[str, ...]]] = {
     ),
     "number": (
         *(names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS, names.CACHE_WRITE_TOKENS),
-        *(names.COST, names.USUAL_COST, names.SCORE_VALUE, names.HTTP_STATUS, signs.RESULT_ITEMS),
+        *(names.MAX_TOKENS, names.COST, names.USUAL_COST, names.SCORE_VALUE, names.HTTP_STATUS, signs.RESULT_ITEMS),
         *(signs.SYSTEM_TOKENS, signs.TOOLS_TOKENS, signs.HISTORY_TOKENS, signs.RESULTS_TOKENS),
     ),
     "bool": (names.ESTIMATED, signs.RUN_SERVED),

@@ -73,7 +73,10 @@ class PendingModelCall(Call):
             if not self.embeds:
                 self.request.apply_cures()
                 guard.signs.stamp_prompt(self.span, endpoint.format, wire.body, self.request.wire.body)
-            self.asks_for_label = self.embeds or asks_for_label(endpoint.format.output_cap(wire.body))
+            cap = None if self.embeds else endpoint.format.output_cap(wire.body)
+            self.asks_for_label = self.embeds or asks_for_label(cap)
+            if cap is not None and cap < 2**63:  # a span holds no larger number
+                self.span.attributes[names.MAX_TOKENS] = cap
         except Exception as error:
             guard.fault("changing a request", error)
         if failover is not None:

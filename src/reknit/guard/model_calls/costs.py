@@ -10,7 +10,7 @@ from reknit.guard.model_calls.memory import ModelFacts
 from reknit.guard.model_calls.request import OutgoingRequest
 from reknit.guard.runs import RunState
 
-_MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it
+PROMPT_MARGIN: Final = 4 / 3  # on a prompt's estimate, when reserving for it
 _DENSEST: Final = 4.0  # a token for every character
 _SMALLEST_SAMPLE: Final = 200  # tokens; a shorter prompt says little about density
 _MOST_MODELS: Final = 1000
@@ -23,7 +23,7 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
     format = request.format
     body = request.wire.body
     facts = request.facts()
-    margin = max(_MARGIN, request.density())
+    margin = max(PROMPT_MARGIN, request.density())
     prompt = ceil(request.prompt_tokens() * margin)
     if format.held_by_provider(body):
         prompt += (run.largest_prompt or 0) + run.tally.longest_answer  # the history, as far as this run has seen it
@@ -54,7 +54,7 @@ def need_of(request: OutgoingRequest, run: RunState, *, bounded: bool) -> Need:
         most_usd=usd + most * output_rate if price else None,
         capped=cap is not None and not overruns,
         answer=answer,
-        doubt=_DENSEST / _MARGIN - 1 if bounded and not facts.has_counted else 0.0,
+        doubt=_DENSEST / PROMPT_MARGIN - 1 if bounded and not facts.has_counted else 0.0,
         overruns=overruns,
         price_is_guess=bounded and _may_be_another_model(request, facts),
     )
