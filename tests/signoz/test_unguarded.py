@@ -1,8 +1,12 @@
 """Through SigNoz, a service that only another instrumentor reports has the same runs and signs as in the store."""
 
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
 from reknit.evidence.dialects import translate
+from reknit.evidence.signoz import unguarded
 from reknit.evidence.signoz.arrivals import SWEEP_EVERY, Arrivals
 from reknit.evidence.signoz.selection import MeasuredRecords
 from reknit.evidence.signoz.unguarded import WithUnguarded
@@ -81,6 +85,24 @@ def test_a_service_with_a_guard_is_read_by_the_guards_spans_alone(source):
     source.send([*spans, genai_call(spans[-1], more={"gen_ai.completion.0.content": "my secret"})])
     assert {one.span_id for one in poll(1) + poll(SWEEP_EVERY)} == {one.span_id for one in spans}
     assert "my secret" not in str(source.transport.exchanges)
+
+
+def test_one_off_services_give_way_to_a_busier_one_and_hide_none_of_its_spans(source, monkeypatch):
+    monkeypatch.setattr(unguarded, "MAX_UNGUARDED", 3)
+    poll = following(source)
+    start = source.now()
+
+    def calls(service, number):
+        return [replace(genai_call(start=start), service=service) for _ in range(number)]
+
+    source.send([*calls("job-1", 2), *calls("job-2", 2), *calls("steady", 3)])
+    found = poll(1) + poll(SETTLE + 1)
+    source.send([*calls("checkout", 5), *calls("job-3", 1)])
+    found += poll(SWEEP_EVERY)
+    source.send(calls("steady", 1))
+    found += poll(SWEEP_EVERY) + poll(SWEEP_EVERY)
+    read = Counter(one.service for one in found if one.kind == names.MODEL_CALL)
+    assert read == {"job-1": 2, "job-2": 2, "steady": 4, "checkout": 5}
 
 
 def test_a_span_that_a_users_own_mode_matches_is_given_once(source):

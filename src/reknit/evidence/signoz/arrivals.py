@@ -145,6 +145,15 @@ class Arrivals:
             self._swept_at = until
             self._forget(self.read_until - LATEST)
 
+    def leave_out(self, where: Filter, now: float) -> None:
+        """Take some records out of the cells' counts, before the selection loses them. Or they would hide new ones."""
+        oldest = max(self._oldest, self.read_until - LATEST)
+        until = max(oldest, min(now, self.read_until + STRIDE)) + AHEAD
+        for grid, cells in self._cells.items():
+            for place, count in self._count(grid, oldest, until, both(self._sampled.get(grid, True), where)).items():
+                if place in cells:
+                    cells[place].count = max(0, cells[place].count - count)
+
     def _resample(self, grid: _Grid, new: dict[_Place, int], old: dict[_Place, int], now: float) -> None:
         """Take the counts under a new sample as read, but for cells that may hold something which still counts.
 

@@ -54,6 +54,11 @@ class PollingFeed:
         return max(0.0, self._clock() - max(self._complete_at, self._began))
 
     @property
+    def unread_services(self) -> int:
+        """How many active services with no guard there is no room to read."""
+        return self._arrivals.unread_services
+
+    @property
     def closed(self) -> bool:
         """Whether it has stopped polling."""
         return self._worker.stopping

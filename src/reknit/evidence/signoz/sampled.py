@@ -78,6 +78,11 @@ class SampledArrivals:
         """The time up to which all of the sample that had arrived has been fetched."""
         return min(self._arrivals.read_until, self._followed_until)
 
+    @property
+    def unread_services(self) -> int:
+        """How many active services with no guard there is no room to read."""
+        return self._arrivals.unread_services
+
     def poll(self, now: float) -> Iterator[list[Record]]:
         """Each new record once. After an error, the next poll takes up what this one did not give."""
         if now >= self._period_from + CENSUS_EVERY:

@@ -17,7 +17,7 @@ class Selection(Protocol):
     """Some of SigNoz's records."""
 
     def wanted(self, signal: Signal) -> Filter:
-        """The filter for them. It may widen from one poll to the next, and never narrows."""
+        """The filter for them. It may widen from one poll to the next, and narrow after `Arrivals.leave_out`."""
 
     def span_queries(self, where: Filter) -> list[Json]:
         """The queries that together read the spans under a filter, each once."""

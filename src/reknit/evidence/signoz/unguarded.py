@@ -1,6 +1,7 @@
 """The services in SigNoz that have no guard: their spans are another instrumentor's, and are translated as read."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import Final
 
@@ -9,7 +10,7 @@ from reknit.evidence.open_traces import OpenTraces
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.arrivals import AHEAD, LATEST, SWEEP_EVERY, Arrivals, Record, spans_ended_since
 from reknit.evidence.signoz.client import PAGE, Client
-from reknit.evidence.signoz.filters import Filter, Signal, attribute, both, compiled, either, negated, of_service
+from reknit.evidence.signoz.filters import Filter, Signal, attribute, both, compiled, either, negated, of_service, one_of
 from reknit.evidence.signoz.queries import COUNT, IN_A_RUN, Json, query
 from reknit.evidence.signoz.selection import MeasuredRecords, unknown_keys
 from reknit.measures.definitions import Measure
@@ -18,6 +19,7 @@ from reknit.protocol import names
 from reknit.protocol.records import Scope, Span
 
 MAX_UNGUARDED: Final = 500  # services, each of which every query names
+_HELD_WEIGHT: Final = 2  # a service that is being read gives way only to one that is this many times as busy
 
 
 def _marked_as(*kinds: str) -> Filter:
@@ -83,6 +85,7 @@ class WithUnguarded:
         self._next_thorough_look = float("-inf")
         self._guarded: set[Scope] = set()  # though another instrumentor reports them too
         self._traces = OpenTraces()
+        self.unread_services = 0  # that were active at the last look, and for which there was no room
 
     @property
     def read_until(self) -> float:
@@ -117,27 +120,37 @@ class WithUnguarded:
         )
         found = self._scopes(both(lately, _OF_AN_AGENT, _UNTRANSLATED), start, now)
         known = set() if is_thorough else self._guarded
-        doubtful = sorted({scope.service for scope in (found | self._unguarded) - known})
+        doubtful = sorted({scope.service for scope in (found.keys() | self._unguarded) - known})
         of_doubtful = len(doubtful) > MAX_UNGUARDED or either(*map(of_service, doubtful))
-        guarded = known | self._scopes(both(IN_A_RUN, of_doubtful), since - LATEST, now)
+        guarded = known.union(self._scopes(both(IN_A_RUN, of_doubtful), since - LATEST, now))
         self._guarded = guarded
         if is_thorough:
             self._next_thorough_look = now + LATEST / 2
-        services = self._selection.services
-        for scope in sorted(found - guarded):
-            if scope.service in services or len(services) < MAX_UNGUARDED:
-                services.add(scope.service)
-                self._unguarded.add(scope)
+        self._choose_services({scope: spans for scope, spans in found.items() if scope not in guarded}, now)
         self._unguarded.difference_update(guarded)
-        if services and self._arrivals is None:
+        if self._selection.services and self._arrivals is None:
             self._arrivals = Arrivals(self._client, self._selection, self._looked_at, self._lag)
         self._looked_at = now
         self._next_look = now + SWEEP_EVERY
 
-    def _scopes(self, where: Filter, since: float, now: float) -> set[Scope]:
+    def _choose_services(self, active: Mapping[Scope, float], now: float) -> None:
+        """Read the busiest, so that one-off names give way. One that comes back is read from where it was left."""
+        held = self._selection.services
+        weights = Counter(dict.fromkeys(sorted(held), 0))
+        for scope, spans in sorted(active.items()):
+            weights[scope.service] += int(spans) * (_HELD_WEIGHT if scope.service in held else 1)
+        chosen = {service for service, _ in weights.most_common(MAX_UNGUARDED)}
+        if self._arrivals and (dropped := held - chosen):
+            self._arrivals.leave_out(one_of(f"resource.{names.SERVICE}", dropped), now)
+        self._selection.services = chosen
+        self._unguarded = {scope for scope in self._unguarded.union(active) if scope.service in chosen}
+        self.unread_services = len({scope.service for scope in active} - chosen)
+
+    def _scopes(self, where: Filter, since: float, now: float) -> dict[Scope, float]:
+        """The scopes that have such spans, and how many."""
         if not where:
-            return set()
+            return {}
         asked = query("A", where, COUNT, by=(names.SERVICE, names.ENVIRONMENT), limit=PAGE)
         (found,) = self._client.scalars(since, now + AHEAD, asked)
         with self._client.reading():
-            return {rows.read_scope(*row[:2]) for row in found}
+            return {rows.read_scope(service, environment): float(spans) for service, environment, spans in found}

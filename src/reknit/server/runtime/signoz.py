@@ -18,7 +18,9 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
 from reknit.common.background import Backoff, Worker
+from reknit.common.figures import number
 from reknit.evidence.otlp import decoding
+from reknit.evidence.signoz.unguarded import MAX_UNGUARDED
 from reknit.evidence.protocol import EvidenceError, Visible
 from reknit.evidence.signoz.health import Access, Sampling, check_access
 from reknit.evidence.signoz.source import SigNozEvidence
@@ -149,7 +151,13 @@ class SigNozReporter(logging.Handler):
             for one in self._visible
             if one.skewed
         ]
-        return status, [*access.problems, *filter(None, [self._export_error]), *skewed], access.warnings
+        crowded = [
+            f"Over {MAX_UNGUARDED} services with no guard report to SigNoz. Only the busiest are watched, and "
+            f"{number(feed.unread_services)} are not. Keep ids out of their names."
+            for feed in self._evidence.feeds
+            if feed.unread_services
+        ]
+        return status, [*access.problems, *filter(None, [self._export_error]), *skewed], [*access.warnings, *crowded]
 
     def _gauges(self) -> InMemoryMetricReader:
         def visible(_: CallbackOptions) -> Iterator[Observation]:
