@@ -77,9 +77,20 @@ def tell(url, kind, text="It broke.", paged=True):
 
 def test_a_long_page_is_cut_to_what_pagerduty_takes(receiver, monkeypatch):
     monkeypatch.setitem(pagerduty.PAGERDUTY_API_LOOKUP, "us", receiver.url)
-    tell("pagerduty://routing@api", "page", "It broke. " * 500)
+    tell("pagerduty://routing@api", "page", "It broke. " * 500 + "\nSee: reknit incidents i1")
     [(_, _, body)] = receiver.got
-    assert 1000 < len(body["payload"]["summary"]) <= 1024
+    summary = body["payload"]["summary"]
+    assert 1000 < len(summary) <= 1024
+    assert summary.startswith("[page] shop\r\nIt broke.")
+    assert summary.endswith("See: reknit incidents i1")
+
+
+def test_each_address_in_a_list_is_treated_as_its_service_needs(receiver, monkeypatch):
+    monkeypatch.setitem(pagerduty.PAGERDUTY_API_LOOKUP, "us", receiver.url)
+    tell(f"json://127.0.0.1:{receiver.server_port}/chat, pagerduty://routing@api", "resolve")
+    chat, pager = (body for *_, body in receiver.got)
+    assert chat["type"] == "success"
+    assert (pager["event_action"], pager["dedup_key"]) == ("resolve", "reknit-i1")
 
 
 def test_opsgenie_gets_one_alert_which_is_noted_and_closed(receiver, monkeypatch):

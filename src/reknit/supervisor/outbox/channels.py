@@ -2,11 +2,12 @@
 
 from functools import lru_cache
 from typing import Any, Final
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import parse_qs, urlencode
 
 from reknit.store.incidents import Message
 
 _NOTIFY_TYPES: Final = {"critical": "failure", "warning": "warning", "info": "info"}
+_CUT: Final = " [...] "
 
 # Services that wake someone for whatever opens an alert. By scheme: the option that names the alert, so that later
 # messages join it, and the action that opens one. Without such an option a service is sent only pages.
@@ -23,9 +24,16 @@ _PAGING: Final[dict[str, tuple[str | None, str]]] = {
 }
 
 
-def notify(url: str, message: Message) -> str | None:
-    """Send a page, a notice or a resolve. Gives the reason if it did not arrive."""
-    import apprise  # late: slow to import, and most supervisors never need it
+def notify(urls: str, message: Message) -> str | None:
+    """Send a page, a notice or a resolve to an address, or to a list of them. Gives the reason if it did not arrive."""
+    from apprise.utils.parse import parse_urls  # late: slow to import, and most supervisors never need it
+
+    problems = [_notify(url, message) for url in parse_urls(urls) or [urls]]
+    return next(filter(None, problems), None)
+
+
+def _notify(url: str, message: Message) -> str | None:
+    import apprise
 
     options = _options(url, message)
     if options is None:
@@ -34,9 +42,10 @@ def notify(url: str, message: Message) -> str | None:
     if not len(sender):
         return "Apprise does not understand this channel's address"
     body = message.body
+    title = f"[{message.kind}] {body['title']}"
     sent = sender.notify(
-        title=f"[{message.kind}] {body['title']}",
-        body=body["text"],
+        title=title,
+        body=_shortened(body["text"], title, sender[0]) if options.get("overflow") == "truncate" else body["text"],
         body_format=apprise.NotifyFormat.TEXT,
         notify_type=apprise.NotifyType("success" if message.kind == "resolve" else _NOTIFY_TYPES[body["severity"]]),
     )
@@ -45,13 +54,14 @@ def notify(url: str, message: Message) -> str | None:
 
 def _options(url: str, message: Message) -> dict[str, str] | None:
     """What to add to the address for this message; None if the service must not be sent it."""
-    parts = urlsplit(url)
+    scheme = url.partition("://")[0].lower()
+    given = parse_qs(url.partition("?")[2])  # to Apprise, a # names a channel and begins no fragment
     options = {}
-    if "overflow" not in parse_qs(parts.query):  # Apprise cuts nothing by default, and a service refuses too much
-        options["overflow"] = "truncate" if parts.scheme in _PAGING else "split"
-    if parts.scheme not in _PAGING:
+    if "overflow" not in given:  # Apprise cuts nothing by default, and a service refuses too much
+        options["overflow"] = "truncate" if scheme in _PAGING else "split"
+    if scheme not in _PAGING:
         return options
-    key, opening = _PAGING[parts.scheme]
+    key, opening = _PAGING[scheme]
     if key is None:
         return options if message.kind == "page" else None
     if message.kind == "notice" and not message.body.get("paged"):
@@ -59,6 +69,16 @@ def _options(url: str, message: Message) -> dict[str, str] | None:
     options[key] = f"reknit-{message.body['about']}"
     options["action"] = "map" if message.kind == "resolve" else opening
     return options
+
+
+def _shortened(text: str, title: str, service: Any) -> str:
+    """The text without its middle, if it is too long. Its end says why a person is needed, and where to look."""
+    title_size = 0 if service.title_maxlen > 0 else len(f"{title}\r\n")  # without a field of its own, it is a line
+    room = service.body_maxlen - title_size
+    if len(text) <= room:
+        return text
+    half = max(1, (room - len(_CUT)) // 2)
+    return text[:half] + _CUT + text[-half:]
 
 
 @lru_cache(maxsize=1024)
