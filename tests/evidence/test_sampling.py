@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from itertools import count
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +13,7 @@ from reknit.evidence.sampler import MAX_TARGETS, WINDOW, Census, Count, Sampler
 from reknit.evidence.samples import Share, Target
 from reknit.evidence.signoz.sampled import SampledArrivals, sample_filter
 from reknit.measures.modes import BUILT_IN
-from reknit.protocol import names
+from reknit.protocol import names, sampling
 from reknit.protocol.records import Scope
 from reknit.protocol.sampling import MAX_LEVEL, SESSION_RUNS, depth, endings, id_in_session
 from testkit.signoz import sources
@@ -45,8 +47,17 @@ def test_endings_and_depths_agree():
     assert {depth("log-7"), depth("1"), depth("00X1"), depth("1_11")} == {MAX_LEVEL}
 
 
+def test_a_session_whose_every_run_has_a_new_process_is_sampled_run_by_run(monkeypatch):
+    bits = Random(0)
+    monkeypatch.setattr(sampling, "os", SimpleNamespace(getpid=count(10**9).__next__))
+    ids = [id_in_session(bits.getrandbits(64), "the one tenant") for _ in range(SESSION_RUNS)]
+    assert 15 < sum(depth(f"{one:016x}") >= 1 for one in ids) < 35
+
+
 def test_a_sessions_first_runs_are_read_together_and_its_later_ones_apart():
     bits = Random(0)
+    for number in range(SESSION_RUNS):
+        id_in_session(1, f"a process's first runs, {number}")
     ids = [id_in_session(bits.getrandbits(64), "the only session of its test") for _ in range(SESSION_RUNS + 400)]
     assert len(set(ids)) == len(ids)
     assert len({one & 0xFFFF for one in ids[:SESSION_RUNS]}) == 1
@@ -99,6 +110,17 @@ def test_ids_in_the_names_of_tools_do_not_crowd_out_a_rare_one():
         once = {(SHOP, Target(names.TOOL, f"order {now} {number}")): 1 / WINDOW for number in range(10 * MAX_TARGETS)}
         sampler.choose(census({SHOP: 100_000, (SHOP, REFUND): 0.2, **once}), 500, now)
     assert sampler.samples[SHOP].targets == {REFUND: Share()}
+
+
+def test_a_tool_that_is_called_once_a_minute_and_fails_takes_the_place_of_a_healthy_one():
+    sampler = Sampler()
+    rates = {SHOP: 100_000} | {(SHOP, Target(names.TOOL, f"tool {number}")): 0.2 for number in range(MAX_TARGETS)}
+    once = {(SHOP, REFUND): 1 / WINDOW}
+    for now in (0, 70):
+        sampler.choose(census(rates | once), 500, now)
+    assert REFUND not in sampler.samples[SHOP].targets
+    sampler.choose(census(rates | once, once), 500, 140)
+    assert sampler.samples[SHOP].level(REFUND) == 0
 
 
 def test_the_filter_for_a_thousand_services_is_one_that_clickhouse_takes():

@@ -1,7 +1,11 @@
 """Alarms and verdicts that rest on a sample."""
 
+from dataclasses import replace
+
 import pytest
 
+from reknit.evidence.sampler import MAX_TARGETS
+from reknit.evidence.samples import Share, Target
 from reknit.protocol import names
 from reknit.protocol.leases import OpenCall, Pull
 from testkit.signoz.volume import BusyWorld, through_signoz
@@ -81,6 +85,15 @@ def test_slow_calls_of_runs_that_are_not_read_raise_no_alarm():
 
     assert incidents_after([f"{number:015x}1" for number in range(60)]) == 0
     assert incidents_after([f"{number:015x}0" for number in range(60)]) == 1
+
+
+def test_status_says_when_no_more_rare_targets_can_have_samples():
+    world = sampled_world(agent.sick_tool(), 2).warm_up(40)
+    assert not any("rare tools" in warning for warning in world.supervisor.warnings())
+    targets = {Target(names.TOOL, f"tool {number}"): Share() for number in range(MAX_TARGETS)}
+    world.source.sample = replace(world.source.sample, targets=targets)
+    world.run(3)
+    assert any("Only 50 rare tools" in warning for warning in world.supervisor.warnings())
 
 
 def test_a_service_is_silent_only_once_its_whole_traffic_is():

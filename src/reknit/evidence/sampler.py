@@ -25,6 +25,7 @@ _LARGEST_RUN: Final = 100.0  # spans, that a service's average run is taken to h
 _TROUBLED_WEIGHT: Final = 20.0  # times the part of the budget that any other gets
 _TROUBLE_LASTS: Final = 300.0
 _RISE: Final = 0.05  # over the usual share of bad spans, which is trouble
+_MOSTLY: Final = 0.5
 _USUAL_MEMORY: Final = 600.0
 _FORGOTTEN: Final = 3600.0  # seconds after which an idle target, or an old change of level, no longer matters
 _MAX_REMEMBERED: Final = 5000
@@ -113,10 +114,12 @@ class Sampler:
     def _remember(self, counts: Mapping[Stream, Count], now: float) -> None:
         for stream, (spans, bad) in counts.items():
             past = self._past.setdefault(stream, _Past(now, now))
-            if bad > (past.usual_bad + _RISE) * spans + 1:
+            past.repeats |= spans >= _REPEATED or now > past.first_seen + 2 * WINDOW
+            # A target may be too rare for two of its events to fall in one census.
+            fails_outright = past.repeats and bad >= spans > 0 and past.usual_bad < _MOSTLY
+            if fails_outright or bad > (past.usual_bad + _RISE) * spans + 1:
                 past.troubled_at = now
             past.usual_bad += (bad / max(spans, 1) - past.usual_bad) * (1 - exp((past.last_seen - now) / _USUAL_MEMORY))
-            past.repeats |= spans >= _REPEATED or now > past.first_seen + 2 * WINDOW
             past.last_seen = now
         kept = [item for item in self._past.items() if item[1].last_seen > now - _FORGOTTEN]
         kept.sort(key=lambda item: (item[1].repeats, item[1].last_seen), reverse=True)

@@ -3,6 +3,7 @@
 At level k, the runs whose ids end in k zero bits are read: one in 2**k. Each level's runs are among the last level's.
 """
 
+import os
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
@@ -36,8 +37,11 @@ def endings(level: int) -> list[str]:
 def id_in_session(run_id: int, session: str) -> int:
     """A random id for a run, with the ending that its session's runs share.
 
-    Later runs keep their own endings, or a session that is much of the traffic would be read whole or never.
+    Later runs keep their own endings, or a session that is much of the traffic would be read whole or never. So do a
+    process's first runs, since one that is started for each job never learns which sessions those are.
     """
+    if next(_runs_of(os.getpid())) < SESSION_RUNS:
+        return run_id
     digest = blake2b(session.encode(errors="replace"), digest_size=8).digest()
     if next(_runs_of(digest)) >= SESSION_RUNS:
         return run_id
@@ -45,5 +49,5 @@ def id_in_session(run_id: int, session: str) -> int:
 
 
 @lru_cache(maxsize=_MAX_SESSIONS)
-def _runs_of(session_digest: bytes) -> Iterator[int]:
+def _runs_of(session_or_process: bytes | int) -> Iterator[int]:
     return count()

@@ -6,6 +6,7 @@ from typing import Final
 
 from reknit.common.figures import counted, number
 from reknit.common.time import format_duration
+from reknit.evidence.sampler import MAX_TARGETS
 from reknit.protocol.records import Scope
 from reknit.supervisor.detection.aggregator import HISTORY, RECENT, RunAggregator
 from reknit.supervisor.detection.baseline import MAX_SERIES, SIZE
@@ -73,6 +74,11 @@ def _bounds(aggregators: Mapping[Scope, RunAggregator], now: float) -> Iterator[
         yield f"A run of {_listed(cut)} called more tools and models than are counted. {advice}"
     if busy := [f"{name} (1 in {number(one.sample.one_in())})" for name, one in services if one.sample.level()]:
         yield f"Alarms and verdicts rest on a sample of the runs of {_listed(busy)}. Spend and charts count every run."
+    if sum(len(one.sample.targets) for _, one in services) >= MAX_TARGETS:
+        yield (
+            f"Only {MAX_TARGETS} rare tools, models and other targets have samples of their own. "
+            "Any other gets one when it fails, but may turn slow or costly unnoticed."
+        )
     if late := [name for name, one in services if one.history_at > since]:
         yield (
             f"Telemetry of {_listed(late)} arrived over {format_duration(HISTORY)} after its own time. "
