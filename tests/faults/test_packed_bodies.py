@@ -2,13 +2,18 @@
 
 import gzip
 import json
+import tracemalloc
 import zlib
 
 import grpc
 import pytest
 
+from reknit.evidence.dialects import translate
+from reknit.evidence.embedded.writer import prepare
 from reknit.evidence.otlp import decoding
 from reknit.evidence.otlp.errors import TooLarge
+from reknit.protocol import names
+from reknit.protocol.records import Event
 from reknit.server.ingest.intake import MAX_BODY
 from testkit.exporting import megabytes, over_grpc, refusal
 from testkit.serving import PROTOBUF, own_process
@@ -39,8 +44,11 @@ def test_over_either_transport_it_is_refused_and_costs_little_memory(tmp_path):
             assert refusal(export, bytes(300 * 2**20), compression=compression).code().name == "RESOURCE_EXHAUSTED"
         assert megabytes(server.process, peak=True) < before + 150
 
+        assert server.export("traces", gzip.compress(b"") * 100_000, content_encoding="gzip").status_code == 413
+
         nearly = traces_request([span("big", {"text": "x" * (MAX_BODY - 1000)})]).SerializeToString()
-        assert server.export("traces", gzip.compress(nearly, 1), content_encoding="gzip").status_code == 200
+        in_two = gzip.compress(nearly[:100]) + gzip.compress(nearly[100:], 1) + bytes(512)
+        assert server.export("traces", in_two, content_encoding="gzip").status_code == 200
         export(traces_request(guarded_run()).SerializeToString(), compression=grpc.Compression.Gzip)
         assert len(server.get("runs")) == 2
 
@@ -96,3 +104,65 @@ def test_a_bad_value_in_json_costs_at_most_its_own_record(value, texts, reason):
     assert [one.attributes["text"] for one in decoded.records] == texts
     assert decoded.rejected == 2 - len(texts)
     assert reason in decoded.reason
+
+
+def test_a_resources_bad_value_costs_no_record():
+    request = json.loads(as_json(traces_request([span()])))
+    request["resourceSpans"][0]["resource"]["attributes"].append({"key": "bytes", "value": {"intValue": 1e21}})
+    decoded = decoding.decode_traces(json.dumps(request).encode(), "json")
+    assert [one.service for one in decoded.records] == [span().service]
+    assert "cannot be read" in decoded.reason
+
+
+@pytest.mark.parametrize("broken", [b"\xed\xa0\xbd", b"\xf0\x9f\x98"], ids=["a lone surrogate", "cut by bytes"])
+def test_text_in_protobuf_that_is_not_utf_8_costs_no_record(broken):
+    body = traces_request([span("a", {"text": "good 😀"}), span("b", {"text": "cüt XXX"})]).SerializeToString()
+    decoded = decoding.decode_traces(body.replace(b"XXX", broken), "protobuf")
+    assert [one.attributes["text"] for one in decoded.records] == ["good 😀", "cüt ???"]
+    assert "was replaced" in decoded.reason
+
+
+def test_half_of_an_emoji_costs_no_metrics():
+    body = rb'{"resourceMetrics": [{"scopeMetrics": [{"metrics": [{"name": "cut \ud83d"}]}]}]}'
+    assert len(decoding.decode_metrics(body, "json").records) == 1
+
+
+def test_text_that_would_grow_sixfold_in_the_store_is_refused():
+    body = traces_request([span("work", {"text": "\x01" * 2 * 2**20})]).SerializeToString()
+    with pytest.raises(TooLarge, match="control characters"):
+        decoding.decode_traces(body, "protobuf")
+
+
+def under_a_long_scope():
+    request = traces_request([span() for _ in range(200)])
+    request.resource_spans[0].scope_spans[0].scope.name = "n" * 2**20
+    return request
+
+
+def with_a_long_event():
+    event = Event("e" * 2**20, 0, dict.fromkeys(map(str, range(200)), 1))
+    return traces_request([span("work", {"span.type": "inference"}, events=(event,))])
+
+
+def with_json_in_a_string():
+    messages = "[" + "[]," * 400_000 + "[]]"
+    return traces_request([span("work", {names.OPERATION: "chat", "gen_ai.output.messages": messages})])
+
+
+def with_an_emoji_in_each_prompt():
+    return traces_request([span("work", {"prompt": "x" * 40_000 + "😀"}) for _ in range(50)])
+
+
+@pytest.mark.parametrize(
+    "make", [under_a_long_scope, with_a_long_event, with_json_in_a_string, with_an_emoji_in_each_prompt]
+)
+def test_no_part_of_a_request_is_multiplied_on_its_way_to_the_store(make):
+    body = make().SerializeToString()
+    prepare([translate(span("warm", {names.OPERATION: "chat"}))])
+    tracemalloc.start()
+    try:
+        prepare([translate(one) for one in decoding.decode_traces(body, "protobuf").records])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * len(body)

@@ -1,7 +1,7 @@
 """Other instrumentors' spans, given the names in `protocol.names`. The original attributes stay. No I/O."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import (
@@ -9,6 +9,7 @@ from reknit.evidence.attributes import (
     DIALECT,
     FAILS_PARENT,
     INSTRUMENTOR,
+    MAX_LABEL,
     REASONING_TOKENS,
     RESPONSE_ID,
     RESULT,
@@ -224,6 +225,7 @@ READ: Final = frozenset(
     }
 )
 CONTENT: Final = frozenset({*ANSWER_CONTENT, *TOOL_RESULTS, _PARAMETERS})
+_READ_IN_EVENTS: Final = READ | CONTENT
 
 _ASKED_MODEL: Final = re.compile(r'"model(?:_name)?"\s*:\s*"([^"\\]+)"')
 
@@ -253,7 +255,7 @@ def translate(span: Span) -> Span:
         attributes[DIALECT], kind = marked
         attributes[names.KIND] = kind
         if marked[0] in _IN_EVENTS:
-            given = {**_of_events(span), **given}
+            given = {**_of_events(span, _READ_IN_EVENTS), **given}
     for name, others in (ALIASES[kind] if kind else _ANY_SPAN).items():
         if name not in given:
             for other in others:
@@ -308,12 +310,14 @@ def found_in(span: Span, keys: tuple[str, ...]) -> Any:
     for key in keys:
         if key in span.attributes:
             return span.attributes[key]
-    in_events = _of_events(span)
+    in_events = _of_events(span, keys)
     return next((in_events[key] for key in keys if key in in_events), None)
 
 
-def _of_events(span: Span) -> dict[str, Any]:
-    return {f"{event.name}.{key}": value for event in span.events for key, value in event.attributes.items()}
+def _of_events(span: Span, wanted: Container[str]) -> dict[str, Any]:
+    events = (event for event in span.events if len(event.name) <= MAX_LABEL)  # each key would copy the name
+    named = ((f"{event.name}.{key}", value) for event in events for key, value in event.attributes.items())
+    return {key: value for key, value in named if key in wanted}
 
 
 def builds_an_agent(attributes: Attributes) -> bool:

@@ -48,6 +48,7 @@ _REFUSAL: Final = "gen_ai.completion.0.refusal"
 _ANSWER_KEYS: Final = frozenset({*_FINISH_REASONS, *_TEXTS, *_MORE, _MESSAGES, _REFUSAL})
 ANSWER_CONTENT: Final = _ANSWER_KEYS - {*_FINISH_REASONS}
 READ_FOR_ANSWERS: Final = _ANSWER_KEYS | {names.MAX_TOKENS}
+_LONGEST_PARSED: Final = 1_000_000  # characters
 _NO_VALUE: Final = ("", "null", "None")  # as a tool that only writes is recorded
 
 
@@ -77,7 +78,7 @@ def add_answer_signs(call: dict[str, Any], given: Attributes) -> None:
     if is_recorded:
         answer.text.add(text)
     elif _MESSAGES in given:
-        is_recorded = _read_messages(answer, parsed(given[_MESSAGES]))
+        is_recorded = _read_messages(answer, _parsed_if_short(given[_MESSAGES]))
     if finish := answers.finish_reason(answer):
         call[signs.FINISH] = finish
     sign = answers.sign_of_answer(answer, is_label=asked_for_label(call))
@@ -120,7 +121,7 @@ def without_message(result: Any) -> Any:
     """A result without the message that LangChain puts around it, whose id is new each time."""
     if not isinstance(result, str) or "tool_call_id" not in result:
         return result
-    message = parsed(result)
+    message = _parsed_if_short(result)
     for key in ("output", "data", "kwargs"):
         if isinstance(message, dict) and "tool_call_id" not in message:
             message = message.get(key, message)
@@ -137,6 +138,11 @@ def parsed(value: Any) -> Any:
     return value
 
 
+def _parsed_if_short(value: Any) -> Any:
+    """JSON may take 25 times its size once parsed, and the limits on a request do not look inside its strings."""
+    return value if isinstance(value, str) and len(value) > _LONGEST_PARSED else parsed(value)
+
+
 def _first(given: Attributes, keys: tuple[str, ...]) -> Any:
     return next((given[key] for key in keys if key in given), None)
 
@@ -144,5 +150,5 @@ def _first(given: Attributes, keys: tuple[str, ...]) -> Any:
 def _first_reason(reasons: Any) -> Any:
     """They come as a list, as a list in JSON, or as one word."""
     if isinstance(reasons, str) and reasons.startswith("["):
-        reasons = parsed(reasons)
+        reasons = _parsed_if_short(reasons)
     return next(iter(reasons), None) if isinstance(reasons, list | tuple) else reasons

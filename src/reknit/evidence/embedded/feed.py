@@ -75,10 +75,10 @@ class _Cursor:
         within = (seq > bindparam("after"), seq <= bindparam("until"), *conditions)
         self._conditions = conditions
         line = "[" + cast(seq, Text) + "," + cast(received, Text) + "," + record + "]"
-        # SQLite knows the length of bytes, but would count the characters of a text.
-        length = func.length(cast(record, Text().with_variant(LargeBinary(), "sqlite")))
-        self._size = select(func.sum(length)).where(*within)
-        self._page = select(func.aggregate_strings(line, "\n")).where(*within)
+        # SQLite knows the length of bytes, but would count the characters of a text. Bytes also take less memory.
+        as_stored = Text().with_variant(LargeBinary(), "sqlite")
+        self._size = select(func.sum(func.length(cast(record, as_stored)))).where(*within)
+        self._page = select(cast(func.aggregate_strings(line, "\n"), as_stored)).where(*within)
 
     def position_before(self, connection: Connection, since: float) -> _Position | None:
         """The place before the first row received from `since` on; None if there is none yet."""

@@ -13,9 +13,14 @@ read_log: Final = msgspec.json.Decoder(Log).decode
 read_totals: Final = msgspec.json.Decoder(RunTotals).decode
 
 
-def encode(record: Span | Log | RunTotals) -> str:
-    """A record as the JSON of its row."""
+def encode(record: RunTotals) -> str:
+    """A run's totals as the JSON of their row."""
     return _ENCODER.encode(record).decode()
+
+
+def encode_to_bytes(record: Span | Log) -> bytes:
+    """A record as the JSON of its row, in UTF-8. In a `str`, one emoji makes every character take four bytes."""
+    return _ENCODER.encode(record)
 
 
 def read_span(record: str, received: float | None = None) -> Span:

@@ -12,6 +12,7 @@ from typing import Any, Final
 import msgspec
 from sqlalchemy import ColumnElement, and_, false, not_, or_, true
 
+from reknit.evidence.attributes import label
 from reknit.measures.predicates import DURATION, ERROR, All, AnyOf, Not, Predicate, Test, checker
 from reknit.protocol import names, signs
 from reknit.protocol.records import Span
@@ -54,13 +55,18 @@ _COMPARE: Final[dict[str, Callable[[Any, Any], Any]]] = {
     "<=": operator.le,
 }
 _NO_SIZES: Final = (None, None, None)
+_LARGEST: Final = 4096  # bytes of a shape, beyond which its names are cut
 
 Condition = ColumnElement[bool]
 
 
 def shape(span: Span) -> bytes:
     """A span's shape, as JSON."""
-    return msgspec.json.encode((span.service, span.environment, span.error, *map(span.attributes.get, KEYS)))
+    parts = (span.service, span.environment, span.error, *map(span.attributes.get, KEYS))
+    record = msgspec.json.encode(parts)
+    if len(record) > _LARGEST:
+        return msgspec.json.encode([label(part) if isinstance(part, str) else part for part in parts])
+    return record
 
 
 def shape_id(record: bytes) -> int:

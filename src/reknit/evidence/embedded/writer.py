@@ -9,7 +9,7 @@ from sqlalchemy import Column, Connection, and_, or_, select
 
 from reknit.evidence.attributes import DIALECT
 from reknit.evidence.embedded import shapes
-from reknit.evidence.embedded.rows import encode, read_span, read_totals
+from reknit.evidence.embedded.rows import encode, encode_to_bytes, read_span, read_totals
 from reknit.evidence.embedded.spend import SpendChanges
 from reknit.evidence.otlp.decoding import ResourceMetrics
 from reknit.evidence.repeats import MAX_OVERLAP, call_kind
@@ -57,13 +57,13 @@ def write_own_spans(connection: Connection, spans: Sequence[Span], now: float) -
 
 def write_logs(connection: Connection, logs: Sequence[Log], now: float) -> None:
     """Store log records."""
-    seen: Counter[str] = Counter()  # the same line twice in one request, within the clock's resolution, is two lines
+    seen: Counter[bytes] = Counter()  # the same line twice in one request, within the clock's resolution, is two lines
     rows = []
     for log in logs:
-        record = encode(log)
+        record = encode_to_bytes(log)
         seen[record] += 1
-        rows.append((now, _digest(f"{seen[record]}{record}".encode()), log.service, log.time, log.trace_id, record))
-    insert_rows(connection, tables.logs, rows, _KEEP_FIRST)
+        rows.append((now, _digest(b"%d%b" % (seen[record], record)), log.service, log.time, log.trace_id, record))
+    insert_rows(connection, tables.logs, rows, _KEEP_FIRST, encoded="record")
     _note_arrival(connection, "logs", {log.scope for log in logs}, now)
 
 
@@ -157,12 +157,12 @@ def _rows(spans: Iterable[Span]) -> dict[_Key, _Row]:
         attributes = span.attributes
         settles = names.RUN_ID not in attributes and (DIALECT in attributes or needs_totals(span))
         identity = (run_id, span.span_id, settles, shapes.shape_id(shape), span.start, span.duration)
-        rows[run_id, span.span_id] = span, shape, (*identity, *shapes.sizes(span), encode(span))
+        rows[run_id, span.span_id] = span, shape, (*identity, *shapes.sizes(span), encode_to_bytes(span))
     return rows
 
 
 def _insert_spans(connection: Connection, rows: Collection[_Row], now: float, on_conflict: str) -> None:
-    insert_rows(connection, tables.spans, [(now, *columns) for _, _, columns in rows], on_conflict)
+    insert_rows(connection, tables.spans, [(now, *columns) for _, _, columns in rows], on_conflict, encoded="record")
     services = {shape: span.service for span, shape, _ in rows}
     shape_rows = [(shapes.shape_id(shape), now, service, shape.decode()) for shape, service in services.items()]
     insert_rows(connection, tables.shapes, shape_rows, _MERGE_SHAPE)

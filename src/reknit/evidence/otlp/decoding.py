@@ -17,7 +17,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 from reknit.evidence.attributes import EVENT_NAME, INSTRUMENTOR, UNENDED, label
 from reknit.evidence.otlp import json_encoding, limits
 from reknit.evidence.otlp.errors import Malformed
-from reknit.evidence.otlp.salvage import Salvaged, salvage
+from reknit.evidence.otlp.salvage import Salvaged, parse_protobuf, salvage, without_lone_surrogates
 from reknit.protocol import names
 from reknit.protocol.records import Attributes, Event, Link, Log, Scope, Span
 
@@ -81,10 +81,11 @@ def decode_logs(body: bytes, encoding: Encoding) -> Decoded[Log]:
 def _parse(body: bytes, encoding: Encoding, records_key: Literal["spans", "log_records"]) -> Salvaged:
     of_spans = records_key == "spans"
     request: Any
+    warning = ""
     if encoding == "protobuf":
         kind = ExportTraceServiceRequest if of_spans else ExportLogsServiceRequest
         limits.check_protobuf(body, kind.DESCRIPTOR)
-        request = kind.FromString(body)
+        request, warning = parse_protobuf(body, kind)
     else:
         limits.check_json(body)
         try:
@@ -93,7 +94,7 @@ def _parse(body: bytes, encoding: Encoding, records_key: Literal["spans", "log_r
             return salvage(body, records_key)
     resources = (request.resource_spans if of_spans else request.resource_logs) or ()
     limits.check_count(len(resources), limits.MAX_RECORDS, "resources")
-    return Salvaged(list(resources))
+    return Salvaged(list(resources), reason=warning)
 
 
 def _with_losses(decoded: Decoded[_R], parsed: Salvaged) -> Decoded[_R]:
@@ -120,12 +121,12 @@ def decode_metrics(body: bytes, encoding: Encoding) -> Decoded[ResourceMetrics]:
     with _reading(encoding):
         if encoding == "json":
             limits.check_json(body, limits.MAX_JSON_METRIC_ITEMS)
-            document = msgspec.json.decode(body, type=json_encoding.Metrics)
+            document = msgspec.json.decode(without_lone_surrogates(body), type=json_encoding.Metrics)
             _exemplar_ids_to_base64(document)
             request = json_format.ParseDict(document, ExportMetricsServiceRequest(), ignore_unknown_fields=True)
         else:
             limits.check_protobuf(body, ExportMetricsServiceRequest.DESCRIPTOR)
-            request = ExportMetricsServiceRequest.FromString(body)
+            request, _ = parse_protobuf(body, ExportMetricsServiceRequest)
         limits.check_count(len(request.resource_metrics), limits.MAX_RECORDS, "resources")
         return Decoded(
             [
@@ -157,7 +158,7 @@ def _spans(resources: Iterable[Any], read: _Reader) -> Decoded[Span]:
     for resource in resources:
         scope, version = _origin(resource.resource, read)
         for group in resource.scope_spans or ():
-            instrumentor = group.scope.name if group.scope else ""
+            instrumentor = label(group.scope.name or "") if group.scope else ""  # every span gets a copy
             for raw in group.spans or ():
                 try:
                     decoded.records.append(_span(raw, scope, version, instrumentor, read))

@@ -4,6 +4,7 @@ Parsing makes an item of two bytes take a hundred or more, so a large body's ite
 the encoding's structure, and so does not depend on how a length or a string is spelt.
 """
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, Final
 
@@ -13,10 +14,14 @@ MAX_RECORDS: Final = 20_000  # the Collector's batches hold 8,192 by default
 MAX_EVENTS: Final = 100_000  # with links, over all of a request's spans
 MAX_ITEMS: Final = 2_000_000  # an attribute is four
 MAX_JSON_METRIC_ITEMS: Final = 400_000  # protobuf's own parser reads these, and is slow
+MAX_ESCAPE_BYTES: Final = 8_000_000  # that text grows by when it is stored as JSON
 
 _UNCOUNTED_BYTES: Final = 2**20  # a protobuf body up to this size is cheap to parse, whatever it holds
 _CHUNK_BYTES: Final = 2**18
 _FIXED_SIZES: Final = {1: 8, 5: 4}  # by wire type
+_ESCAPED_IN_TWO: Final = b'"\\\b\f\n\r\t'  # bytes of JSON
+_ESCAPED_IN_SIX: Final = bytes(range(32)).translate(None, _ESCAPED_IN_TWO)
+_TEXT: Final = ()  # in place of a descriptor, for a field that is a string
 
 
 def check_count(count: int, limit: int, what: str) -> None:
@@ -41,9 +46,18 @@ def check_json(body: bytes, limit: int = MAX_ITEMS) -> None:
 
 
 def check_protobuf(body: bytes, descriptor: Any) -> None:
-    """Raise `TooLarge` if a message of this descriptor has too many fields. A broken one is left to the parser."""
+    """Raise `TooLarge` if a message of this descriptor has too many fields, or text that grows too much as JSON."""
     if len(body) <= _UNCOUNTED_BYTES:
         return
+    text = bytearray()
+    for start, end in text_places(body, descriptor):
+        text += body[start:end]
+    growth = _how_many(_ESCAPED_IN_TWO, text) + 5 * _how_many(_ESCAPED_IN_SIX, text)
+    check_count(growth, MAX_ESCAPE_BYTES, "bytes of escapes for the quotes and control characters in its text")
+
+
+def text_places(body: bytes, descriptor: Any) -> Iterator[tuple[int, int]]:
+    """Where each string of a message is. Raises `TooLarge` at too many fields. A broken one is left to the parser."""
     enclosing: list[tuple[int, Any]] = []
     nested = _nested_fields(descriptor)
     end = len(body)
@@ -72,6 +86,8 @@ def check_protobuf(body: bytes, descriptor: Any) -> None:
                 nested = _nested_fields(inner[0])
                 count += inner[1]
             elif tag & 2:
+                if inner is _TEXT:
+                    yield position, position + number
                 position += number
     except IndexError:
         return
@@ -82,15 +98,25 @@ def _check_items(count: int, limit: int) -> None:
     check_count(count, limit, "fields, attributes and other items")
 
 
+def _how_many(characters: bytes, text: bytearray) -> int:
+    return len(text) - len(text.translate(None, characters))
+
+
 def _punctuation(text: bytes) -> int:
     return text.count(b"{") + text.count(b"[") + text.count(b",")
 
 
 @cache
-def _nested_fields(descriptor: Any) -> dict[int, tuple[Any, int]]:
-    """By tag, each field that is a message: its descriptor, and how many more items its memory counts as."""
-    kinds = {field.number << 3 | 2: field.message_type for field in descriptor.fields}
-    return {tag: (kind, _extra_items(kind)) for tag, kind in kinds.items() if kind}
+def _nested_fields(descriptor: Any) -> dict[int, tuple[Any, ...]]:
+    """By tag, each string, and each message: its descriptor, and how many more items its memory counts as."""
+    found: dict[int, tuple[Any, ...]] = {}
+    for field in descriptor.fields:
+        tag = field.number << 3 | 2
+        if field.message_type:
+            found[tag] = (field.message_type, _extra_items(field.message_type))
+        elif field.type == field.TYPE_STRING:
+            found[tag] = _TEXT
+    return found
 
 
 def _extra_items(descriptor: Any) -> int:

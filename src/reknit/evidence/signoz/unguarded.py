@@ -10,7 +10,17 @@ from reknit.evidence.open_traces import OpenTraces
 from reknit.evidence.signoz import rows
 from reknit.evidence.signoz.arrivals import AHEAD, LATEST, SWEEP_EVERY, Arrivals, Record, spans_ended_since
 from reknit.evidence.signoz.client import PAGE, Client
-from reknit.evidence.signoz.filters import Filter, Signal, attribute, both, compiled, either, negated, of_service, one_of
+from reknit.evidence.signoz.filters import (
+    Filter,
+    Signal,
+    attribute,
+    both,
+    compiled,
+    either,
+    negated,
+    of_service,
+    one_of,
+)
 from reknit.evidence.signoz.queries import COUNT, IN_A_RUN, Json, query
 from reknit.evidence.signoz.selection import MeasuredRecords, unknown_keys
 from reknit.measures.definitions import Measure

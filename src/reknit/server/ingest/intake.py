@@ -1,8 +1,6 @@
 """The way in for OTLP over either transport: a bounded queue, and the threads that decode and store."""
 
 import asyncio
-import gzip
-import io
 import logging
 import threading
 import time
@@ -36,6 +34,8 @@ COMPRESSIONS: Final = ("identity", "gzip", "deflate")
 _REQUEST_WEIGHT: Final = 16 * 2**10  # what any request counts for, so that their number is bounded too
 _GROUP: Final = 2**20  # small requests share a transaction up to this size, and so one wait for the disk
 _SMALL: Final = 2**17  # bytes; what a guard sends four times a second is less
+_WINDOW_BITS: Final = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
+_MAX_STREAMS: Final = 64  # one after another in a packed body; exporters write one
 _THREADS: Final = 2  # one decodes while the other is in the database
 
 _DECODERS: Final[dict[Signal, Callable[[bytes, decoding.Encoding], decoding.Decoded[Any]]]] = {
@@ -218,16 +218,22 @@ def _response(signal: Signal, decoded: decoding.Decoded[Any]) -> Message:
 
 
 def _unpack(body: bytes, compression: str) -> bytes:
-    try:
-        if compression == "gzip":
-            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY + 1)
-        elif compression == "deflate":
-            stream = zlib.decompressobj()
-            body = stream.decompress(body, MAX_BODY + 1)
-            if not stream.eof and len(body) <= MAX_BODY:
-                raise EOFError("it ends early")
-    except (OSError, EOFError, zlib.error) as error:
-        raise Malformed(f"the body is not valid {compression}: {error}") from None
-    if len(body) > MAX_BODY:
-        raise TooLarge(f"the body unpacks to more than {MAX_BODY // 2**20} MiB; send smaller batches")
-    return body
+    if compression == "identity":
+        return body
+    parts: list[bytes] = []
+    room = MAX_BODY + 1
+    while body:
+        if len(parts) == _MAX_STREAMS:
+            raise TooLarge(f"the body holds over {_MAX_STREAMS} {compression} streams; pack it as one")
+        stream = zlib.decompressobj(_WINDOW_BITS[compression])
+        try:
+            parts.append(stream.decompress(body, room))
+        except zlib.error as error:
+            raise Malformed(f"the body is not valid {compression}: {error}") from None
+        room -= len(parts[-1])
+        if not room:
+            raise TooLarge(f"the body unpacks to more than {MAX_BODY // 2**20} MiB; send smaller batches")
+        if not stream.eof:
+            raise Malformed(f"the body is not valid {compression}: it ends early")
+        body = stream.unused_data.lstrip(b"\0")  # gzip allows padding
+    return b"".join(parts)

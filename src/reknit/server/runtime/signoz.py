@@ -20,10 +20,10 @@ from opentelemetry.sdk.resources import Resource
 from reknit.common.background import Backoff, Worker
 from reknit.common.figures import number
 from reknit.evidence.otlp import decoding
-from reknit.evidence.signoz.unguarded import MAX_UNGUARDED
 from reknit.evidence.protocol import EvidenceError, Visible
 from reknit.evidence.signoz.health import Access, Sampling, check_access
 from reknit.evidence.signoz.source import SigNozEvidence
+from reknit.evidence.signoz.unguarded import MAX_UNGUARDED
 from reknit.guard.telemetry import logs, sdk
 from reknit.measures import own_telemetry
 from reknit.protocol import names

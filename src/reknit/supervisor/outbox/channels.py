@@ -28,7 +28,8 @@ def notify(urls: str, message: Message) -> str | None:
     """Send a page, a notice or a resolve to an address, or to a list of them. Gives the reason if it did not arrive."""
     from apprise.utils.parse import parse_urls  # late: slow to import, and most supervisors never need it
 
-    problems = [_notify(url, message) for url in parse_urls(urls) or [urls]]
+    listed = parse_urls(urls)  # type: ignore[no-untyped-call]
+    problems = [_notify(url, message) for url in listed or [urls]]
     return next(filter(None, problems), None)
 
 
