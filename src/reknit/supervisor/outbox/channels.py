@@ -29,7 +29,8 @@ def notify(urls: str, message: Message) -> str | None:
     from apprise.utils.parse import parse_urls  # late: slow to import, and most supervisors never need it
 
     listed = parse_urls(urls)  # type: ignore[no-untyped-call]
-    problems = [_notify(url, message) for url in listed or [urls]]
+    understood = [url for url in listed if len(_sender(url))]
+    problems = [_notify(url, message) for url in understood or [urls]]
     return next(filter(None, problems), None)
 
 
