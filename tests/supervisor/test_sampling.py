@@ -10,6 +10,7 @@ from reknit.protocol import names
 from reknit.protocol.leases import OpenCall, Pull
 from testkit.signoz.volume import BusyWorld, through_signoz
 from testkit.simulated import behaviours as agent
+from testkit.simulated.memory import MemorySource
 from testkit.simulated.sampled import SampledSource
 from testkit.simulated.world import SERVICE, Call, Ending
 
@@ -85,6 +86,23 @@ def test_slow_calls_of_runs_that_are_not_read_raise_no_alarm():
 
     assert incidents_after([f"{number:015x}1" for number in range(60)]) == 0
     assert incidents_after([f"{number:015x}0" for number in range(60)]) == 1
+
+
+def test_scores_of_runs_that_are_not_read_are_not_held_against_the_service_that_sends_them():
+    world = sampled_world(lambda world, cures: Ending(score=float(not world.fault), score_delay=1), 2, {}, rate=20)
+    add = world.source.add
+
+    def with_every_score_from_elsewhere(record, now):
+        if record.kind == names.SCORE:
+            MemorySource.add(world.source, replace(record, service="feedback"), now)
+        else:
+            add(record, now)
+
+    world.source.add = with_every_score_from_elsewhere
+    world.warm_up(400)
+    world.fault = True
+    world.run(30)
+    assert [(incident.service, incident.failure) for incident in world.incidents] == [(SERVICE, "quality_drop")]
 
 
 def test_status_says_when_no_more_rare_targets_can_have_samples():

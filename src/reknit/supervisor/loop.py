@@ -23,6 +23,7 @@ from reknit.supervisor.detection.capacity import idle_services, share_memory
 from reknit.supervisor.detection.look_back import LOOK_BACK, LookBack
 from reknit.supervisor.detection.notes import LATELY, NOTES_KEY, DetectionNotes, detection_notes
 from reknit.supervisor.detection.runs import Key
+from reknit.supervisor.detection.score_owners import ScoreOwners
 from reknit.supervisor.detection.silence import ReportingRate
 from reknit.supervisor.diagnosis.origin import Peers
 from reknit.supervisor.diagnosis.peers import count_peers
@@ -72,6 +73,7 @@ class LeaderLoop:
         self._outage = EvidenceOutage(self.work, state_store)
         self.monitors: dict[Scope, ServiceMonitor] = {}
         self.inventories = InventoryRecorder(state_store, self.work)
+        self._score_owners = ScoreOwners()
         self._about = about
         self._snapshot: LeaseSnapshot | None = None
         self._samples: Mapping[Scope, Sample] = {}
@@ -268,11 +270,12 @@ class LeaderLoop:
             if kind == names.HEAL:
                 continue
             monitor = self._monitor_within_limit(span.scope, now)
-            if kind == names.SCORE and not (monitor and monitor.aggregator.knows(span.run_id)):
-                # It may come from another service, such as the one that collects feedback.
-                monitor = next((one for one in self.monitors.values() if one.aggregator.knows(span.run_id)), monitor)
-            if monitor:
-                monitor.aggregator.add_span(span, now)
+            aggregator = monitor.aggregator if monitor else None
+            if kind == names.SCORE:
+                services = (one.aggregator for one in self.monitors.values())
+                aggregator = self._score_owners.owner(span, aggregator, services, now)
+            if aggregator:
+                aggregator.add_span(span, now)
                 if kind != names.SCORE:
                     self.inventories.add(span, now)
         for record in batch.logs:
@@ -323,6 +326,7 @@ class LeaderLoop:
         """Save what has been learned, and drop the services and starts that are no longer needed."""
         self._tidied_at = now
         self._make_room(now)
+        self._score_owners.tidy(now)
         self.inventories.save(now, at_once=True)
         if self.notes != self._stored_notes:  # for the other replicas
             self.work.remember(NOTES_KEY, self.notes)
