@@ -52,6 +52,7 @@ class RolloutWorld(World):
         self.step = max(self.step, 5 / rate)
         self.rollout_id = ""
         self.judge: Callable[[bool], float] | None = None  # grades a run that a rollout picks, given its side
+        self._later_scores: list[tuple[float, dict[str, Any]]] = []  # of the run that is starting, with their delays
 
     @property
     def controls(self) -> RolloutControls:
@@ -75,15 +76,21 @@ class RolloutWorld(World):
         self.run(runs / self.rate, until=lambda: self.rollout.verdict)
         return self.rollout
 
+    def score_later(self, name: str, value: float, seconds: float, **attributes: Any) -> None:
+        """Give the run that is starting another score, so many seconds from now."""
+        self._later_scores.append((seconds, {names.SCORE_NAME: name, names.SCORE_VALUE: value, **attributes}))
+
     def emit(self, run_id: str, ending: Ending, common: dict[str, Any]) -> None:
         """Also has the judge grade the share of runs that a rollout asks for, a few seconds later."""
         super().emit(run_id, ending, common)
         if self.judge and any(self.chance(lease.judge_share) for lease, _ in self.leases.values()):
-            attributes = {**common, names.KIND: names.SCORE, names.JUDGE_PICKED_BY: names.ROLLOUT}
-            attributes[names.SCORE_NAME] = "groundedness"
-            attributes[names.SCORE_VALUE] = self.judge(bool(common.get(names.TREATED)))
+            grade = self.judge(bool(common.get(names.TREATED)))
+            self.score_later("groundedness", grade, _JUDGING_SECONDS, **{names.JUDGE_PICKED_BY: names.ROLLOUT})
+        while self._later_scores:
+            seconds, score = self._later_scores.pop()
+            attributes = {**common, names.KIND: names.SCORE, **score}
             serial = next(self._serial)
-            at = self.now + _JUDGING_SECONDS
+            at = self.now + seconds
             ids = {"trace_id": run_id * 2, "span_id": f"{serial:016x}", "parent_id": run_id}
             span = Span(
                 service=SERVICE, name="score", start=at, duration=0.0, attributes=attributes, received=at, **ids

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from reknit.protocol import names
-from reknit.protocol.leases import Pull
+from reknit.protocol.leases import Pull, held_out
 from reknit.store.rollouts import RolloutChange
 from reknit.supervisor.controls import Controls
 from reknit.supervisor.errors import Refused
@@ -181,7 +181,7 @@ def test_an_outage_that_fails_both_sides_proves_nothing():
     world.start(margin=0.1)
     world.ending = lambda world, new: Ending(failed=True, tools=[Call(failed=True)])
     world.run(100)
-    assert world.rollout.verdict is None and "an incident is open" in world.rollout.reason
+    assert world.rollout.verdict is None and "an incident has hurt the control too" in world.rollout.reason
     world.ending = lambda world, new: Ending(tools=[Call()])
     assert world.until_verdict().verdict == "proved"
 
@@ -197,3 +197,45 @@ def test_a_pause_and_another_rollout_are_in_the_way_and_a_repeat_is_not():
     Controls(world.supervisor, "ada").pause(True)
     with pytest.raises(Refused, match="ada paused"):
         world.start()
+
+
+def test_a_burst_of_other_runs_that_always_used_the_new_model_is_no_adoption():
+    world = holding()
+    world.run_name = lambda: "nightly summary"
+    world.ending = lambda world, new: Ending(models=[Call(target="small")])
+    world.run(70)
+    assert world.rollout.state == "holding"
+
+
+def test_a_proved_prompt_gives_way_to_a_newer_version_in_the_code():
+    def ending(world, new):
+        return Ending(attributes={names.PROMPT_PREFIX + "answer": "v2" if new else current})
+
+    current = "v1"
+    world = RolloutWorld(ending).warm_up()
+    world.start(RolloutChange(kind="prompt", name="answer", value="v2"), margin=0.2)
+    world.until_verdict()
+    world.run(40)
+    assert world.rollout.state == "holding"
+    current = "v3"
+    world.run(80, until=lambda: not world.leases)
+    assert world.rollout.state == "ended" and "the code has changed the prompt answer to v3" in notices(world)[-1]
+
+
+def test_a_fault_in_runs_that_never_use_the_change_is_not_blamed_on_it():
+    world = holding()
+    world.rate = 0.1
+    world.ending = lambda world, new: Ending(models=[Call(target="other", failed=new)])
+    world.run(600, step=5, until=lambda: world.incidents and world.now > world.incidents[0].opened_at + 60)
+    assert world.incidents and (world.rollout.state, world.rollout.verdict) == ("holding", "proved")
+
+
+def test_a_proved_change_that_is_stopped_for_a_fault_on_its_side_is_no_longer_proved():
+    world = holding()
+    world.rate = 0.1
+    world.session = lambda: treated
+    treated = next(f"s{number}" for number in range(50) if not held_out(world.rollout_id, f"s{number}", 0.05))
+    world.ending = lambda world, new: failing_call(new)
+    world.run(900, step=5, until=lambda: world.rollout.state == "ended")
+    assert (world.rollout.verdict, world.rollout.to_adopt) == ("inconclusive", None)
+    assert "on its side alone" in world.rollout.reason

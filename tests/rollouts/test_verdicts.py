@@ -208,6 +208,14 @@ def test_a_canary_is_compared_with_no_lease_and_no_guard(failures, verdict):
     assert rollout.share == pytest.approx(0.3, abs=0.12)
 
 
+def test_a_canary_that_is_deployed_after_the_start_is_proved():
+    world = RolloutWorld(lambda world, new: Ending(version="1.9")).warm_up(40)
+    world.start(RolloutChange(kind="release", value="2.0"), margin=0.2)
+    world.run(55)
+    world.ending = lambda world, new: Ending(version="2.0" if world.chance(0.85) else "1.9")
+    assert world.until_verdict(1200).verdict == "proved"
+
+
 def test_a_release_that_never_ran_is_named_with_those_that_did():
     change = RolloutChange(kind="release", value="2.O")
     world = finished(lambda world, new: Ending(version="2.0"), change=change, seconds=60)

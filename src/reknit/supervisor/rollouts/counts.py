@@ -11,7 +11,9 @@ from reknit.supervisor.detection import served
 from reknit.supervisor.detection.baseline import Baseline
 from reknit.supervisor.detection.runs import SUCCESS, Key, ObservedRun
 from reknit.supervisor.rollouts import changes
+from reknit.supervisor.rollouts.adoption import CodeWatch
 from reknit.supervisor.rollouts.outcomes import GainTest, LossTest, PriceTest
+from reknit.supervisor.rollouts.pauses import Pauses
 from reknit.supervisor.rollouts.traffic import TrafficRate
 from reknit.supervisor.trials.comparison import BY_SIGNS, WITH_SCORES, PriceName
 from reknit.supervisor.trials.outcomes import Loss, Unit
@@ -20,15 +22,20 @@ from reknit.supervisor.trials.units import TrialCounts
 # Outcomes besides those of any comparison. No score is called either.
 EMPTY_RESULTS: Final = "\nempty results"
 LATER_RUNS: Final = "\nlater runs"
+LATER_SCORE: Final = "\nlater score "  # + its name
 UNSCORED: Final = "\nunscored"  # which is no harm, but may hide some
 GOAL_PRICES: Final[dict[str, PriceName]] = {"cost": "usd", "time": "seconds"}
 REFUSED: Final = "the provider refused the changed request"
 
-_MAX_OUTCOMES: Final = 25
-_COMMON_SCORE: Final = 0.05  # of units; a rarer score is watched for harm, but could not be proved in time
-_COMMON_LATER_RUNS: Final = 0.25
+_MAX_OUTCOMES: Final = 50
+COMMON_SCORE: Final = 0.05  # of units; a rarer score is watched for harm, but could not be proved in time
+COMMON_LATER_RUNS: Final = 0.25  # of sessions
 _SELDOM_UNSCORED: Final = 0.1  # of the control's runs; a larger share is too noisy to prove in time
-_CONTROL_MEMORY: Final = 30  # units, for "lately"
+
+
+@dataclass(slots=True)
+class LaterRun(Unit):
+    """A run of a session whose unit is complete. It is compared apart: a change may fail only in long conversations."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,6 +47,8 @@ class RolloutCounts(TrialCounts):
     goal: str | None = None
     judge_share: float | None = None  # of runs, if the judge was asked for,
     judge_score: str | None = None  # and its score's name, once one has come
+    known_scores: dict[str, float] = field(default_factory=dict)  # that are waited for, with their shares of runs
+    has_long_sessions: bool = False  # before the rollout, many outlasted their units
 
     tests: dict[str, LossTest] = field(default_factory=lambda: {BY_SIGNS: LossTest()})
     price_tests: dict[PriceName, PriceTest] = field(
@@ -49,9 +58,9 @@ class RolloutCounts(TrialCounts):
     applied: Mean = field(default_factory=Mean)  # treated runs that are seen to have had the change
     new_runs: int = 0
     control_runs: int = 0
-    usual_loss: float = 0.0  # in users served, before the rollout
-    control_loss_lately: float = 0.0
-    pauses: list[tuple[float, float | None]] = field(default_factory=list)  # units that start in one prove nothing
+    scored_units: int = 0  # whose scores are in
+    unplaced_runs: int = 0  # that hung before they gave their release
+    pauses: Pauses = field(default_factory=Pauses)
     holding: bool = False  # it is proved
 
     traffic: TrafficRate = field(default_factory=TrafficRate)
@@ -59,9 +68,7 @@ class RolloutCounts(TrialCounts):
     first_unit_rate: float = 0.0  # a second, as the runs before the rollout suggested
     had_fixed_sessions: bool = False  # hardly any of those runs began a session
     place_in_code: str | None = None
-    adopted_runs: int = 0  # in a row, that made the change by themselves,
-    runs_since_old: int = 0  # all the runs since one that did not,
-    old_seen_at: float = 0.0  # and when that was
+    code: CodeWatch = field(default_factory=CodeWatch)
     lapse_notices: int = 0
 
     @property
@@ -88,7 +95,7 @@ class RolloutCounts(TrialCounts):
 
     def required_scores(self) -> list[str]:
         """The scores that must be shown to be no worse, whether or not any has come."""
-        common = (name for name in self.scores() if self.tests[name].difference.count >= _COMMON_SCORE * self.units)
+        common = (name for name in self.scores() if self._seen_in(name) >= COMMON_SCORE * self.scored_units)
         goal = None if self.goal in GOAL_PRICES else self.goal
         return list(dict.fromkeys(filter(None, (self.usual_score, self.judge_score, goal, *common))))
 
@@ -98,9 +105,10 @@ class RolloutCounts(TrialCounts):
         required += self.required_scores()
         if self.usual_score:
             required.append(WITH_SCORES)
-        later = self.tests.get(LATER_RUNS)
-        if later and later.difference.count >= _COMMON_LATER_RUNS * self.units:
-            required.append(LATER_RUNS)
+        later_runs = self._seen_in(LATER_RUNS)
+        if self.has_long_sessions or later_runs > COMMON_LATER_RUNS * self.scored_units:
+            later_scores = (LATER_SCORE + name for name in self.required_scores())
+            required += [LATER_RUNS, *(one for one in later_scores if self._seen_in(one) > COMMON_SCORE * later_runs)]
         unscored = self.tests.get(UNSCORED)
         if unscored and (unscored.difference.holdout.value or 0.0) <= _SELDOM_UNSCORED:
             required.append(UNSCORED)
@@ -108,7 +116,7 @@ class RolloutCounts(TrialCounts):
 
     def awaits(self, unit: Unit) -> bool:
         """Whether a score that the verdict needs may still come."""
-        expected = self.required_scores()
+        expected = {*self.required_scores(), *self.known_scores}
         runs = [run for run in unit.runs if run not in unit.overdue and changes.concerns(self.change, run)]
         if self.awaits_judge and any(run.judge_score is None for run in runs):
             return True
@@ -117,16 +125,15 @@ class RolloutCounts(TrialCounts):
     def count_ending(self, unit: Unit, baseline: Baseline, other_faults: Collection[Key], now: float) -> None:
         """Count how a unit's runs ended."""
         unit = self._concerned(unit)
-        if not unit.runs:
+        if not unit.runs or isinstance(unit, LaterRun):
             return
         self.last_unit_at = now
-        losses = self.add_ending(unit, baseline)
+        self.add_ending(unit, baseline)
+        self.pauses.note_overdue(unit)
         ended = [run for run in unit.runs if run.closing and run not in unit.overdue]
         self.add_losses(EMPTY_RESULTS, unit, [_empty_results(run) for run in ended])
         if unit.held:
             self.control_runs += len(unit.runs)
-            loss = sum(one.loss for one in losses) / max(1, len(losses))
-            self.control_loss_lately += (loss - self.control_loss_lately) / _CONTROL_MEMORY
             return
         self.new_runs += len(unit.runs)
         for run in ended:
@@ -138,6 +145,10 @@ class RolloutCounts(TrialCounts):
         unit = self._concerned(unit)
         for run in unit.runs:
             self.note_judge(run)
+        if isinstance(unit, LaterRun):
+            self._count_later_run(unit, baseline)
+            return
+        self.scored_units += bool(unit.runs)
         self.add_scores(unit, baseline)
         if self.usual_score and not self.holding:
             missing = (float(self.usual_score not in run.scores) for run in unit.runs)
@@ -148,20 +159,23 @@ class RolloutCounts(TrialCounts):
         if not losses or not 0 < unit.holdout < 1:
             return
         if name not in self.tests:
-            if len(self.tests) >= _MAX_OUTCOMES and name not in (self.usual_score, self.judge_score, self.goal):
+            is_needed = name in (SUCCESS, WITH_SCORES, LATER_RUNS, self.usual_score, self.judge_score, self.goal)
+            if len(self.tests) >= _MAX_OUTCOMES and not is_needed:
                 return
             self.tests[name] = LossTest()
         runs = len(losses)
         loss = sum(one.loss for one in losses) / runs
-        proves = not self.pauses or self._proves(unit)
+        proves = self.pauses.proves(name, unit)
         self.tests[name].add(loss, unit, runs, self.margin, proves=proves, holding=self.holding)
         if name == self.goal and proves and name not in GOAL_PRICES:
             self.score_gain.add(loss, unit, 1, self.margin / 2)
+        self.pauses.note_loss(name, loss, unit)
 
     def add_prices(self, name: PriceName, unit: Unit, prices: Sequence[float]) -> None:
         """Count the time or the cost of a unit's runs."""
         if 0 < unit.holdout < 1:
-            self.price_tests[name].add(sum(prices) / len(prices), unit, len(prices), proves=self._proves(unit))
+            proves = self.pauses.proves(BY_SIGNS, unit)
+            self.price_tests[name].add(sum(prices) / len(prices), unit, len(prices), proves=proves)
 
     def has_seen(self, name: PriceName) -> bool:
         """Whether both sides have shown this price."""
@@ -191,12 +205,22 @@ class RolloutCounts(TrialCounts):
 
     @property
     def is_paused(self) -> bool:
-        """Whether the units that start now prove nothing."""
-        return bool(self.pauses) and self.pauses[-1][1] is None
+        """Whether units prove nothing for now, in an outcome that the verdict needs."""
+        pauses = self.pauses
+        disturbed = [name for name in pauses.levels if pauses.is_disturbed(name)]
+        return pauses.has_cure_on_trial or any(name in self.required_tests() for name in disturbed)
 
-    def _proves(self, unit: Unit) -> bool:
-        started = unit.reported_at
-        return not any(since <= started and (until is None or started < until) for since, until in self.pauses)
+    def _seen_in(self, name: str) -> int:
+        return self.tests[name].difference.count if name in self.tests else 0
+
+    def _count_later_run(self, unit: LaterRun, baseline: Baseline) -> None:
+        for run in unit.runs:
+            if run in unit.overdue:
+                self.add_losses(LATER_RUNS, unit, [Loss(1.0, 1.0, None)])
+            elif run.closing:
+                self.add_losses(LATER_RUNS, unit, [self.loss_of(run, baseline)])
+            for name, value in run.scores.items():
+                self.add_losses(LATER_SCORE + name, unit, [Loss(1 - value, 1 - value, None)])
 
     def _concerned(self, unit: Unit) -> Unit:
         runs = [run for run in unit.runs if run in unit.overdue or changes.concerns(self.change, run)]

@@ -16,7 +16,7 @@ from reknit.supervisor.detection.runs import Key, ObservedRun
 from reknit.supervisor.errors import Refused
 from reknit.supervisor.incidents.policy import Situation
 from reknit.supervisor.outbox.unit_of_work import UnitOfWork
-from reknit.supervisor.rollouts import changes, verdict
+from reknit.supervisor.rollouts import changes, verdict, wording
 from reknit.supervisor.rollouts.active import ActiveRollout, holdout_at
 from reknit.supervisor.rollouts.blame import blame
 from reknit.supervisor.rollouts.counts import RolloutCounts
@@ -35,10 +35,6 @@ _SAVE_EVERY: Final = 2.0
 _MAX_ROLLOUTS: Final = 10  # of one service at once
 _SUSPECT_ALARMS: Final = 3  # after which, and after
 _SUSPECT_SECONDS: Final = 60.0  # this long, a rollout that is not cleared is stopped
-_ADOPTED_RUNS: Final = 30
-_ADOPTED_SECONDS: Final = 60.0
-_DISTURBED: Final = 0.1  # the rise in the control's loss from which an incident hides a difference
-_MAX_PAUSES: Final = 50
 
 
 class ServiceRollouts:
@@ -169,7 +165,7 @@ class ServiceRollouts:
         for active in list(self.active.values()):
             key = active.rollout.id, alarm.key
             times = [*self._suspicions.pop(key, [alarm.onset]), now]
-            found = blame(alarm, times[0], self._aggregator.recent, active.trial.is_treated)
+            found = blame(alarm, active.rollout.change, times[0], self._aggregator.recent, active.trial.is_treated)
             if found == "caused":
                 self._conclude(active, "harmful", f"The new side caused {alarm.measure.failure}. {summary}", now)
             if found == "cleared" or not active.rollout.randomised:  # only its deployer can stop a canary
@@ -179,7 +175,11 @@ class ServiceRollouts:
                     self._suspicions[key] = times
                     is_left = True
                     continue
-                self.stop(active, f"{alarm.measure.failure} has shown on its side alone", now)
+                because = f"{alarm.measure.failure} has shown on its side alone"
+                if active.rollout.verdict:
+                    reason = f"It was proved, but since then {because}."
+                    active.change(verdict="inconclusive", verdict_at=now, reason=reason, to_adopt=None)
+                self.stop(active, because, now)
             return True, active.rollout
         return is_left, None
 
@@ -187,13 +187,11 @@ class ServiceRollouts:
         def was_treated(run: ObservedRun) -> bool:
             return run.lists(names.TREATED, rollout.id)
 
-        return blame(alarm, alarm.onset, self._aggregator.recent, was_treated) != "cleared"
+        return blame(alarm, rollout.change, alarm.onset, self._aggregator.recent, was_treated) != "cleared"
 
     def _trial(self, rollout: Rollout, counts: RolloutCounts, sessions: KnownSessions) -> RolloutTrial:
-        holdout = holdout_at(rollout.share)
-        if rollout.randomised:
-            return RolloutTrial(counts, sessions, holdout, self._aggregator, self._lag)
-        return ReleaseTrial(counts, holdout, self._aggregator, self._lag)
+        kind = RolloutTrial if rollout.randomised else ReleaseTrial
+        return kind(counts, sessions, holdout_at(rollout.share), self._aggregator, self._lag)
 
     def _share_of_release(self, change: RolloutChange) -> float:
         recent = self._aggregator.recent
@@ -212,6 +210,7 @@ class ServiceRollouts:
         trial = active.trial
         counts = trial.counts
         progress = counts.ended_seq, counts.done_seq
+        self._note_incidents(counts, now)
         trial.advance(now)
         if trial.has_session_to_hold:
             active.hold_sessions()
@@ -220,13 +219,18 @@ class ServiceRollouts:
         is_due = now >= counts.saved_at + (5 * _SAVE_EVERY if counts.holding else _SAVE_EVERY)
         if is_due:
             expect_scores(counts, self._aggregator.baseline)
-            self._pause_for_incidents(active, now)
+            self._announce_pause(active, now)
         elif progress == (counts.ended_seq, counts.done_seq):
             return
-        if _is_adopted(counts, now):
+        change = active.rollout.change
+        if counts.code.is_adopted(counts.concerned, now):
             active.end("the code has adopted it", now)
             active.notify("The code has adopted the change, so the rollout has ended.", now)
             self._retire(active)
+        elif counts.code.moved_to is not None:  # the rollout would hide that deploy from most sessions
+            self.stop(active, f"the code has changed the {change.kind} {change.name} to {counts.code.moved_to}", now)
+        elif active.rollout.randomised and trial.is_blind(now - LEASE):
+            self.stop(active, f"runs have started, but no telemetry has come for {format_duration(LEASE)}", now)
         elif counts.holding:
             self._watch(active, now)
         else:
@@ -291,20 +295,22 @@ class ServiceRollouts:
             active.set_share(verdict.PROVED_SHARE)
             active.record(f"Widened to {percent(verdict.PROVED_SHARE)} of new sessions.", now)
 
-    def _pause_for_incidents(self, active: ActiveRollout, now: float) -> None:
-        """A fault that fails both sides alike makes them look the same, so runs prove nothing while it lasts."""
-        counts = active.trial.counts
+    def _note_incidents(self, counts: RolloutCounts, now: float) -> None:
         if counts.holding:
             return
-        faults = [one for one in self._situation(now).incidents if one.state not in ("probation", "closed")]
-        rise = counts.control_loss_lately - min(counts.usual_loss, 0.5)
-        is_disturbed = bool(faults) and rise > (_DISTURBED / 2 if counts.is_paused else _DISTURBED)
-        should_pause = is_disturbed or any(one.state == "verifying" for one in faults)
-        if should_pause and not counts.is_paused:
-            counts.pauses = [*counts.pauses[-_MAX_PAUSES:], (now, None)]
-            active.record(f"Waiting for incident {faults[-1].id}. Only harm is looked for meanwhile.", now)
-        elif counts.is_paused and not should_pause:
-            counts.pauses[-1] = (counts.pauses[-1][0], now)
+        states = {incident.state for incident in self._situation(now).incidents}
+        if states - {"probation", "closed"}:
+            counts.pauses.fault_seen_at = now + _SAVE_EVERY
+        counts.pauses.note_cure(now, is_on_trial="verifying" in states)
+
+    def _announce_pause(self, active: ActiveRollout, now: float) -> None:
+        counts = active.trial.counts
+        if counts.holding or counts.is_paused == counts.pauses.is_announced:
+            return
+        counts.pauses.is_announced = counts.is_paused
+        if counts.is_paused:
+            active.record(f"Waiting, since {wording.pause(counts)}. Only harm is looked for meanwhile.", now)
+        else:
             active.record("Going on, now that the control is well.", now)
 
     def _run_out(self, active: ActiveRollout, now: float) -> None:
@@ -313,11 +319,3 @@ class ServiceRollouts:
     def _retire(self, active: ActiveRollout) -> None:
         del self.active[active.rollout.id]
         self.ended = [*self.ended[-_MAX_ROLLOUTS:], active.rollout]
-
-
-def _is_adopted(counts: RolloutCounts, now: float) -> bool:
-    """Whether runs make the change by themselves, and the old way has not shown for far longer than is usual."""
-    seen = counts.concerned
-    usual_share = (seen.total + 1) / (max(0, seen.count - counts.runs_since_old) + 1)
-    is_overdue = counts.runs_since_old * min(1.0, usual_share) >= _ADOPTED_RUNS
-    return counts.adopted_runs >= _ADOPTED_RUNS and is_overdue and now >= counts.old_seen_at + _ADOPTED_SECONDS

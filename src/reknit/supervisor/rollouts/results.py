@@ -118,8 +118,10 @@ def _checks(counts: RolloutCounts) -> tuple[tuple[str, ...], tuple[str, ...]]:
     if counts.usual_score and not counts.required_tests()[counts.usual_score].difference.fewest:
         unchecked = (*unchecked, checked[-1])
         checked = checked[:-1]
-    rare = (f"the score {name}, which too few runs get" for name in counts.scores() if name not in required)
-    return checked, (*unchecked, *rare)
+    others = [name for name in dict.fromkeys([*counts.scores(), *counts.known_scores]) if name != counts.usual_score]
+    seen = [name for name in others if name in required and name in counts.tests]
+    rare = (f"the score {name}, which too few runs get" for name in others if name not in seen)
+    return (*checked, *(f"the score {name}" for name in seen)), (*unchecked, *rare)
 
 
 def _notes(rollout: Rollout, counts: RolloutCounts, now: float) -> Iterator[str]:

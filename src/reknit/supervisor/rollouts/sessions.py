@@ -14,7 +14,7 @@ class FirstRun(NamedTuple):
 
     holdout: float  # the share that was being held out
     at: float
-    has_later_run: bool = False  # one that came after its unit was complete has been counted
+    later_run: int | None = None  # the number of the one start, after its unit was complete, that is counted
 
 
 @dataclass(slots=True)
@@ -30,6 +30,13 @@ class KnownSessions:
         if len(self.first_runs) > _MAX_SESSIONS + _MAX_SESSIONS // 10:
             self.first_runs = dict(list(self.first_runs.items())[-_MAX_SESSIONS:])
         return first
+
+    def picks_later_run(self, position: int, seq: int) -> bool:
+        """Whether this start is the one later run of its session that counts. A restart reads it again."""
+        first = self.first_runs[position]
+        if first.later_run is None:
+            self.first_runs[position] = first._replace(later_run=seq)
+        return first.later_run in (None, seq)
 
     def to_hold(self, holdout: float) -> tuple[int, ...]:
         """The sessions that began in the control, and that this smaller holdout would let go."""

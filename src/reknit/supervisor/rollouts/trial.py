@@ -2,22 +2,27 @@
 
 from collections import deque
 from dataclasses import replace
+from math import sqrt
 from typing import Final
 
+from reknit.evidence.attributes import label
 from reknit.protocol import names
 from reknit.protocol.leases import POSITIONS, position_of
+from reknit.protocol.run_names import without_ids
 from reknit.store.state import Reported
 from reknit.supervisor.detection.aggregator import RunAggregator
 from reknit.supervisor.detection.runs import ObservedRun
 from reknit.supervisor.rollouts import changes
-from reknit.supervisor.rollouts.counts import LATER_RUNS, RolloutCounts
+from reknit.supervisor.rollouts.counts import LaterRun, RolloutCounts
 from reknit.supervisor.rollouts.sessions import KnownSessions, would_cross
 from reknit.supervisor.trials.outcomes import Unit
 from reknit.supervisor.trials.units import UnitCounter
 
-_REPORT_DELAY: Final = 1.0  # seconds from a run's start to its report
+_MANY_RUNS: Final = 20  # that are overdue; fewer may have been killed in a quiet hour
 _SPLIT_MEMORY: Final = 200  # units, from which a canary's share is worked out
 _FEWEST_TO_SPLIT: Final = 30
+_LEAST_STEP: Final = 0.2  # in a canary's share, and
+_STEP_DEVIATIONS: Final = 3.5  # in standard deviations, from which the earlier split is forgotten
 _WIDER_LEVELS: Final = 3  # eight times the sample, beyond which more sessions are under way than are remembered
 
 
@@ -42,7 +47,8 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
             is_new = position not in self.sessions.first_runs
             first = self.sessions.note(position, holdout, reported.received)
             self.has_session_to_hold |= is_new and would_cross(position, first, self.holdout)
-            if reported.received > first.at + self.counts.window:
+            is_later = reported.received > first.at + self.counts.window
+            if is_later and not self._picks_later_run(position, start.name, reported.seq):
                 return
             reported = replace(reported, start=replace(start, holdouts={self.lease_id: first.holdout}))
         super().admit(reported, now)
@@ -64,6 +70,13 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
         is_covered = run.began >= (self.counts.began or 0.0)
         return is_covered and position / POSITIONS >= (first.holdout if first else self.holdout)
 
+    def is_blind(self, since: float) -> bool:
+        """Whether many runs were overdue by this time, and nothing has arrived since they started."""
+        last_seen = self._aggregator.last_seen
+        if last_seen >= since:
+            return False
+        return sum(unit.reported_at > last_seen and unit.due < since for unit in self._running) >= _MANY_RUNS
+
     def finished(self, run: ObservedRun) -> None:
         """Note whether a run uses what is changed, and whether its code has made the change."""
         counts = self.counts
@@ -71,38 +84,30 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
             return
         if not self._aggregator.is_sampled(run):  # it was read for a rare tool or model, so is not like the others
             return
-        is_concerned = changes.concerns(counts.change, run)
-        counts.concerned.add(is_concerned)
-        counts.runs_since_old += 1
-        if changes.is_in_code(counts.change, self.lease_id, run):
-            counts.adopted_runs += 1
-        elif is_concerned:
-            counts.adopted_runs = 0
-            counts.runs_since_old = 0
-            counts.old_seen_at = run.finished_at or counts.old_seen_at
-            self._count_if_later(run)
+        counts.concerned.add(changes.concerns(counts.change, run))
+        counts.code.note(counts.change, self.lease_id, run)
 
-    def _count_if_later(self, run: ObservedRun) -> None:
-        """Count one run of each session that outlasts its unit, since a change may fail only in long conversations."""
-        counts = self.counts
-        if run.session is None:
-            return
-        position = position_of(self.lease_id, run.session)
-        first = self.sessions.first_runs.get(position)
-        if first is None or first.has_later_run or run.began <= first.at + counts.window + _REPORT_DELAY:
-            return
-        held = run.lists(names.HOLDOUT, self.lease_id)
-        if held or run.lists(names.TREATED, self.lease_id):
-            self.sessions.first_runs[position] = first._replace(has_later_run=True)
-            unit = Unit([run], run.session, held, first.holdout, seq=0, reported_at=run.began, due=run.began)
-            counts.add_losses(LATER_RUNS, unit, [counts.loss_of(run, self._aggregator.baseline)])
+    def _picks_later_run(self, position: int, run_name: str | None, seq: int) -> bool:
+        run_names = self.counts.code.run_names
+        may_concern = not run_name or not run_names or without_ids(label(run_name)) in run_names
+        return may_concern and self.sessions.picks_later_run(position, seq)
+
+    def _enter(self, unit: Unit) -> None:
+        first = self.sessions.first_runs.get(position_of(self.lease_id, unit.session)) if unit.session else None
+        if first and first.later_run == unit.seq:
+            unit = LaterRun(
+                unit.runs, None, unit.held, first.holdout, unit.seq, unit.reported_at, unit.due, unit.timeout
+            )
+        super()._enter(unit)
 
 
 class ReleaseTrial(RolloutTrial):
     """Feeds the counts of a canary that the deployer has split off. A run's release gives its side."""
 
-    def __init__(self, counts: RolloutCounts, holdout: float, aggregator: RunAggregator, lag: float) -> None:
-        super().__init__(counts, KnownSessions(), holdout, aggregator, lag)
+    def __init__(
+        self, counts: RolloutCounts, sessions: KnownSessions, holdout: float, aggregator: RunAggregator, lag: float
+    ) -> None:
+        super().__init__(counts, sessions, holdout, aggregator, lag)
         self._held = deque[bool](maxlen=_SPLIT_MEMORY)
 
     @property
@@ -116,12 +121,31 @@ class ReleaseTrial(RolloutTrial):
 
     def _enter_seen(self, unit: Unit) -> None:
         """The latest units' split stands in for the chance that each had, which only the deployer knows."""
-        unit.held = not self.is_treated(unit.runs[0])
+        (run,) = unit.runs
+        if run.version is None and not run.closing:  # a log record, or a call that a guard says is under way
+            self.counts.unplaced_runs += bool(run.counted_open)
+            return
+        unit.held = not self.is_treated(run)
         if unit.session:  # a deployer that splits requests gives a session both sides
             unit.session = f"{unit.held:d}{unit.session}"
         if len(self._held) >= _FEWEST_TO_SPLIT:
+            self._follow_step()
             unit.holdout = sum(self._held) / len(self._held)
             self.holdout = unit.holdout
         if unit.session not in self._counted_at:
             self._held.append(unit.held)
+        if unit.session:
+            position = position_of(self.lease_id, unit.session)
+            first = self.sessions.note(position, unit.holdout, unit.reported_at)
+            is_later = unit.reported_at > first.at + self.counts.window
+            if is_later and not self._picks_later_run(position, run.name, unit.seq):
+                return
         self._enter(unit)
+
+    def _follow_step(self) -> None:
+        """Forget the split from before the deployer changed it, or the canary would seem to get more than its due."""
+        latest = list(self._held)[-_FEWEST_TO_SPLIT:]
+        share = sum(self._held) / len(self._held)
+        noise = _STEP_DEVIATIONS * sqrt(share * (1 - share) / len(latest))
+        if abs(sum(latest) / len(latest) - share) > max(noise, _LEAST_STEP):
+            self._held = deque(latest, maxlen=_SPLIT_MEMORY)

@@ -5,7 +5,7 @@ from typing import Final
 from reknit.common.figures import counted
 from reknit.store.rollouts import RolloutVerdict
 from reknit.supervisor.rollouts import wording
-from reknit.supervisor.rollouts.counts import GOAL_PRICES, REFUSED, UNSCORED, RolloutCounts
+from reknit.supervisor.rollouts.counts import COMMON_SCORE, GOAL_PRICES, LATER_SCORE, REFUSED, UNSCORED, RolloutCounts
 from reknit.supervisor.rollouts.outcomes import GainTest, LossTest, MarginBets, PriceTest
 from reknit.supervisor.trials.comparison import BY_SIGNS, WITH_SCORES
 from reknit.supervisor.trials.verdict import PROOF
@@ -82,6 +82,9 @@ def units_left(counts: RolloutCounts, share: float) -> int:
     tests = [(test, _expected_frequency(counts, name)) for name, test in counts.required_tests().items()]
     if counts.awaits_judge:
         tests.append((LossTest(), counts.judge_share or 1.0))
+    for name, frequency in counts.known_scores.items():
+        if name not in counts.tests and frequency >= COMMON_SCORE and counts.scored_units * frequency < _FEWEST:
+            tests.append((LossTest(), frequency))  # it is still to come
     most = 0.0
     for test, expected in tests:
         seen = test.difference.count
@@ -94,9 +97,12 @@ def units_left(counts: RolloutCounts, share: float) -> int:
 
 def _expected_frequency(counts: RolloutCounts, name: str) -> float:
     """The share of units that should show an outcome."""
-    if name.startswith("\n") or not name:
+    score = name.removeprefix(LATER_SCORE)
+    if score.startswith("\n") or not score:
         return 1.0
-    return counts.judge_share if counts.judge_share and name == counts.judge_score else counts.scored_share
+    if counts.judge_share and score == counts.judge_score:
+        return counts.judge_share
+    return counts.known_scores.get(score, counts.scored_share)
 
 
 def _looks_well(test: LossTest, units: int, drop: float, margin: float) -> bool:
@@ -110,7 +116,7 @@ def _looks_well(test: LossTest, units: int, drop: float, margin: float) -> bool:
 def _doubt(counts: RolloutCounts) -> str | None:
     """What stands between the counts and `no worse`."""
     if counts.is_paused:
-        return "an incident is open, and runs prove nothing until it is over"
+        return f"{wording.pause(counts)}, and such runs prove nothing"
     if not counts.units:
         return "no run that uses what is changed has been counted"
     if counts.awaits_judge:
@@ -130,4 +136,6 @@ def _doubt(counts: RolloutCounts) -> str | None:
             return f"{wording.outcome_name(name)} looks worse by {wording.points(test.difference.value)}"
     if counts.applied.total < _MOSTLY_APPLIED * counts.applied.count:
         return wording.not_applied(counts)
+    if counts.unplaced_runs > counts.margin / 2 * counts.new_runs:
+        return f"{counted(counts.unplaced_runs, 'run')} hung before they gave their release, and may be the canary's"
     return None

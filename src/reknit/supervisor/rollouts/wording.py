@@ -5,7 +5,14 @@ from typing import Final
 
 from reknit.common.figures import counted, dollars, elapsed, percent, rough_dollars
 from reknit.supervisor.detection.runs import SUCCESS
-from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, LATER_RUNS, UNSCORED, RolloutCounts
+from reknit.supervisor.rollouts.counts import (
+    EMPTY_RESULTS,
+    GOAL_PRICES,
+    LATER_RUNS,
+    LATER_SCORE,
+    UNSCORED,
+    RolloutCounts,
+)
 from reknit.supervisor.rollouts.outcomes import MarginBets
 from reknit.supervisor.trials.comparison import BY_SIGNS, SERVED, WITH_SCORES, PriceName
 from reknit.supervisor.trials.wording import commonest_reasons
@@ -33,6 +40,8 @@ _MONTH: Final = 30 * 86400
 
 def outcome_name(name: str) -> str:
     """What an outcome is called."""
+    if name.startswith(LATER_SCORE):
+        return f"the score {name.removeprefix(LATER_SCORE)} later in a session"
     return _NAMES.get(name, f"the score {name}")
 
 
@@ -85,6 +94,15 @@ def no_gain(counts: RolloutCounts) -> str:
     if counts.goal in GOAL_PRICES:
         sentences.append(_price(counts, GOAL_PRICES[counts.goal]))
     return " ".join([*sentences, *_caveats(counts, graded=bool(counts.required_scores()))])
+
+
+def pause(counts: RolloutCounts) -> str:
+    """Why units prove nothing for now."""
+    if counts.pauses.has_cure_on_trial:
+        return "a cure is on trial"
+    if counts.pauses.is_losing_runs:
+        return "many runs on both sides are never seen to end"
+    return "an incident has hurt the control too"
 
 
 def not_applied(counts: RolloutCounts) -> str:
