@@ -48,7 +48,7 @@ def test_a_knob_is_proved_and_says_which_line_to_change(service):
 def test_a_harmful_change_fails_the_pipeline(service):
     started = json.loads(reknit(*START, "--knob", "max_docs=100", "--json"))
     service.until(started["id"], lambda rollout: rollout["verdict"])
-    assert json.loads(reknit("rollouts", "wait", started["id"], "--json", code=3))["verdict"] == "harmful"
+    assert json.loads(reknit("rollouts", "wait", json.dumps(started["id"]), "--json", code=3))["verdict"] == "harmful"
 
 
 def test_mistakes_are_refused_with_the_near_miss_and_start_nothing(service):
@@ -77,6 +77,11 @@ def test_mistakes_are_refused_with_the_near_miss_and_start_nothing(service):
     assert "OLD=NEW" in reknit(*START, "--model", "gpt-4o-mini", code=2)
     for command in ((), ("stop",), ("wait",), ("extend",)):
         assert "no rollout 'nope'" in reknit("rollouts", *command, "nope", code=1)
+    assert "it is empty" in reknit("rollouts", "wait", "", code=2)
+    for value, words in [(2.10, "in quotes"), (" ", "give the new release"), ("2.0\n", "stray space")]:
+        body = {"service": "support", "change": {"kind": "release", "value": value}}
+        reply = service.served.http.post("/api/v1/rollouts", json=body, headers=service.served.bearer("operator"))
+        assert reply.status_code == 422 and words in reply.text
     body = {"service": "support", "change": {"kind": "prompt", "name": "answer", "value": "v2"}}
     for role in ("viewer", "agent"):
         for path in ("/api/v1/rollouts", "/api/v1/rollouts/any/stop"):

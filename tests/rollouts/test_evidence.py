@@ -5,6 +5,7 @@ import pytest
 from reknit.protocol import names
 from reknit.protocol.records import Span
 from reknit.store.rollouts import RolloutChange
+from reknit.supervisor.errors import Refused
 from testkit.signoz.volume import BusyWorld, through_signoz
 from testkit.simulated.rollouts import RolloutWorld
 from testkit.simulated.sampled import SampledSource
@@ -55,6 +56,12 @@ def test_a_float_knob_that_signoz_gives_back_as_a_whole_number_takes_a_fraction(
     attributes = {names.KNOB_PREFIX + "temperature": 1, names.WHOLE_FLOAT_PREFIX + "temperature": True}
     world = RolloutWorld(lambda world, new: Ending(attributes=attributes)).warm_up(20)
     assert world.start(RolloutChange(kind="knob", name="temperature", value="0.5")).change.value == 0.5
+
+
+def test_a_knob_that_is_a_list_is_refused():
+    world = RolloutWorld(lambda world, new: Ending(attributes={names.KNOB_PREFIX + "tags": ["a"]})).warm_up(20)
+    with pytest.raises(Refused, match="only a number, a flag or text"):
+        world.start(RolloutChange(kind="knob", name="tags", value="b"))
 
 
 def test_a_sample_gives_the_saving_of_the_whole_traffic_and_only_it_is_reported_once_proved():

@@ -239,3 +239,14 @@ def test_a_proved_change_that_is_stopped_for_a_fault_on_its_side_is_no_longer_pr
     world.run(900, step=5, until=lambda: world.rollout.state == "ended")
     assert (world.rollout.verdict, world.rollout.to_adopt) == ("inconclusive", None)
     assert "on its side alone" in world.rollout.reason
+
+
+def test_a_start_that_a_guard_sends_again_is_no_later_run():
+    world = RolloutWorld(well)
+    world.session = lambda: f"s{world.random.random()}"
+    world.warm_up().start()
+    world.run(5)
+    starts = [reported.start for reported in world.state_store.starts_after(-1)]
+    world.state_store.add_starts(starts, world.now + 1)
+    world.run(20)
+    assert starts and not any("later" in outcome.name for outcome in world.rollout.outcomes)

@@ -221,3 +221,13 @@ def test_a_release_that_never_ran_is_named_with_those_that_did():
     world = finished(lambda world, new: Ending(version="2.0"), change=change, seconds=60)
     assert world.rollout.verdict == "inconclusive"
     assert "No run of release 2.O has been seen; those seen lately are 2.0." in world.rollout.reason
+
+
+def test_the_saving_is_for_all_of_the_traffic_and_a_restart_adds_none():
+    world = RolloutWorld(lambda world, new: Ending(cost=0.002 if new else 0.01))
+    world.guarded = 0.5
+    world.warm_up().start(margin=0.01)
+    for _ in range(8):
+        world.run(15)
+        world.restart()
+    assert world.rollout.monthly_saving_usd == pytest.approx(0.008 * 5 * 30 * 86400, rel=0.12)

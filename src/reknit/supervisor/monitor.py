@@ -196,7 +196,7 @@ class ServiceMonitor:
                 open_incident.pass_time(now)
             if open_incident.incident.state == "closed":
                 self.closed.append(self.open_incidents.pop(key).incident)
-        self.rollouts.review((presence.runs_started, self.learned.reporting.runs), elapsed, now, can_see=can_see)
+        self.rollouts.review(elapsed, now, can_see=can_see)
         if self.learned.baseline.frozen:
             self.learned.baseline.frozen = any(open_incident.failing for open_incident in self.open_incidents.values())
 

@@ -35,7 +35,15 @@ app = typer.Typer(
     help="Prove a change of model, prompt or knob on live traffic. With no command, list rollouts, or show one by ID.",
 )
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="A rollout's id, as `reknit rollouts` lists it.")]
+
+def _id(typed: str) -> str:
+    """A pipeline may pass an unset variable, or an id with the quotes that `jq` leaves on it."""
+    if not (id := typed.strip().strip('"').lower()):
+        raise typer.BadParameter("it is empty.")
+    return id
+
+
+Id = Annotated[str, typer.Argument(metavar="ID", callback=_id, help="A rollout's id, as `reknit rollouts` lists it.")]
 Several = list[str] | None  # so that a repeated option is refused, rather than all but the last ignored
 
 
@@ -48,7 +56,7 @@ def show(
 ) -> None:
     """List rollouts, or show what one has measured. The word `show` may be left out."""
     with connected(url) as api:
-        found = api.rollout(id) if id else api.rollouts(limit=limit)
+        found = api.rollout(_id(id)) if id else api.rollouts(limit=limit)
     _print(found, as_json)
 
 

@@ -35,8 +35,15 @@ class ChangeRequest(ActionBody):
     def _is_whole(self) -> "ChangeRequest":
         if bool(self.name) == (self.kind == "release"):
             raise ValueError("a release has only a value" if self.name else f"give the name of the {self.kind}")
-        if self.value == "" and self.kind != "knob":
+        if self.kind == "knob":
+            return self
+        if isinstance(self.value, bool | float):  # 2.10 would be read as 2.1
+            raise ValueError(f"give the new {self.kind} as text, in quotes")
+        text = str(self.value)
+        if not text.strip():
             raise ValueError(f"give the new {self.kind}")
+        if text != text.strip() or not text.isprintable():
+            raise ValueError(f"the new {self.kind} {label(text)!r} has a stray space or control character")
         return self
 
 
@@ -57,6 +64,8 @@ class StartRolloutRequest(ActionBody):
     def _is_possible(self) -> "StartRolloutRequest":
         if not 0.001 <= self.margin <= 0.5:
             raise HTTPException(422, f"The margin is from 0.001 to 0.5, not {self.margin:g}. Write 5 points as 0.05.")
+        if self.goal and not self.goal.isprintable():
+            raise HTTPException(422, f"The goal {self.goal!r} has a control character.")
         if self.judge and self.change.kind == "release":
             raise HTTPException(
                 422, "Reknit hands a release no lease, so set the judge's share in both releases' code."

@@ -117,6 +117,8 @@ def _check_version(change: RolloutChange, latest: Iterable[ObservedRun]) -> None
 
 def _like(usual: object, change: RolloutChange) -> KnobValue:
     """A knob's new value in the type of its usual one. A command line and a form can give only text."""
+    if usual is not None and type(usual) not in _TYPE_NAMES:
+        raise Refused(f"the knob {change.name} is {label(usual)}, but a rollout can give only a number, a flag or text")
     value: object = change.value
     if isinstance(value, str) and not isinstance(usual, str):
         try:

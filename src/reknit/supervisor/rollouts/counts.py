@@ -37,6 +37,8 @@ _SELDOM_UNSCORED: Final = 0.1  # of the control's runs; a larger share is too no
 class LaterRun(Unit):
     """A run of a session whose unit is complete. It is compared apart: a change may fail only in long conversations."""
 
+    session_reported_at: float = 0.0
+
 
 @dataclass(slots=True, kw_only=True)
 class RolloutCounts(TrialCounts):
@@ -215,6 +217,8 @@ class RolloutCounts(TrialCounts):
 
     def _count_later_run(self, unit: LaterRun, baseline: Baseline) -> None:
         for run in unit.runs:
+            if run.began <= unit.session_reported_at:  # the first run, whose start a guard has sent again
+                continue
             if run in unit.overdue:
                 self.add_losses(LATER_RUNS, unit, [Loss(1.0, 1.0, None)])
             elif run.closing:

@@ -56,7 +56,6 @@ class ServiceRollouts:
         self.active: dict[str, ActiveRollout] = {}
         self.ended: list[Rollout] = []  # lately
         self._suspicions: dict[tuple[str, Key], list[float]] = {}  # the first onset, and the time of each alarm
-        self._runs_seen: tuple[int, int] | None = None
 
     def trials(self) -> Iterator[RolloutTrial]:
         """The trials of the rollouts that have not ended."""
@@ -108,6 +107,7 @@ class ServiceRollouts:
         """Take up a stored rollout."""
         active = ActiveRollout(rollout, self._trial(rollout, counts, sessions), self._work)
         self.active[rollout.id] = active
+        active.trial.watching_from = now
         if lost := counts.skip_absence(rollout.started_at, now):
             active.change(deadline=rollout.deadline + (lost if rollout.verdict is None else 0.0))
         if rollout.randomised and now >= rollout.expires_at:
@@ -131,13 +131,10 @@ class ServiceRollouts:
         active.record(f"Extended: it has {format_duration(deadline - now)} left.", now, by)
         active.save(now)
 
-    def review(self, runs: tuple[int, int], elapsed: float, now: float, *, can_see: bool) -> None:
-        """Move each rollout on. `runs` are the service's running totals, by its guards and by its spans."""
-        seen_before = self._runs_seen or runs
-        self._runs_seen = runs
-        new_runs = runs[0] - seen_before[0] if runs[0] else runs[1] - seen_before[1]
+    def review(self, elapsed: float, now: float, *, can_see: bool) -> None:
+        """Move each rollout on."""
         for active in list(self.active.values()):
-            active.trial.counts.traffic.add(max(0, new_runs), elapsed, now)
+            active.trial.counts.traffic.add(0, elapsed, now)
             if active.rollout.randomised and now >= active.rollout.expires_at:
                 self._run_out(active, now)
             elif can_see:

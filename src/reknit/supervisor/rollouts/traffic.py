@@ -9,12 +9,12 @@ _HOURS: Final = 24
 
 @dataclass(slots=True)
 class TrafficRate:
-    """The runs that began in each of the last hours, with the seconds of that hour that were watched."""
+    """The runs that ended in each of the last hours, with the seconds of that hour that were watched."""
 
     hours: dict[int, tuple[float, float]] = field(default_factory=dict)
 
     def add(self, runs: float, seconds: float, now: float) -> None:
-        """Count the runs of the last so many seconds."""
+        """Count more runs, and more seconds that were watched."""
         hour = int(now // _HOUR)
         if hour not in self.hours:
             self.hours = {earlier: seen for earlier, seen in self.hours.items() if earlier >= hour - _HOURS}

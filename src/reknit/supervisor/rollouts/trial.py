@@ -36,6 +36,7 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
         self.sessions = sessions
         self.holdout = holdout  # for the sessions that begin now
         self.has_session_to_hold = False  # one that the lease does not name yet
+        self.watching_from = counts.saved_at  # the runs that ended earlier are no part of its traffic
         self._created_from = counts.saved_at
 
     def admit(self, reported: Reported, now: float) -> None:
@@ -84,6 +85,8 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
             return
         if not self._aggregator.is_sampled(run):  # it was read for a rare tool or model, so is not like the others
             return
+        if run.closing and run.began + run.closing.duration >= self.watching_from:
+            counts.traffic.add(self._aggregator.sample.one_in(), 0.0, run.finished_at or self.watching_from)
         counts.concerned.add(changes.concerns(counts.change, run))
         counts.code.note(counts.change, self.lease_id, run)
 
@@ -96,7 +99,15 @@ class RolloutTrial(UnitCounter[RolloutCounts]):
         first = self.sessions.first_runs.get(position_of(self.lease_id, unit.session)) if unit.session else None
         if first and first.later_run == unit.seq:
             unit = LaterRun(
-                unit.runs, None, unit.held, first.holdout, unit.seq, unit.reported_at, unit.due, unit.timeout
+                runs=unit.runs,
+                session=None,
+                held=unit.held,
+                holdout=first.holdout,
+                seq=unit.seq,
+                reported_at=unit.reported_at,
+                due=unit.due,
+                timeout=unit.timeout,
+                session_reported_at=first.at,
             )
         super()._enter(unit)
 
