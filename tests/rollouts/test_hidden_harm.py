@@ -145,3 +145,16 @@ def test_an_outage_proves_nothing_though_its_sessions_are_counted_after_it(outag
     world.run(110)
     world.fault = False
     assert world.until_verdict().verdict == "harmful"
+
+
+def test_harm_in_a_quick_score_does_not_wait_for_a_slow_one():
+    def ending(world, new):
+        if world.chance(0.1):
+            world.score_later("thumbs", 1.0, 60)
+        return Ending(score=0.6 if new else 1.0)
+
+    world = RolloutWorld(ending).warm_up(450)
+    world.start()
+    rollout = world.until_verdict(400)
+    assert rollout.verdict == "harmful" and "worse in the score quality:" in rollout.reason
+    assert [one.finding for one in rollout.outcomes if one.name == "the score quality"] == ["worse"]

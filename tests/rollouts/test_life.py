@@ -222,6 +222,18 @@ def test_a_proved_prompt_gives_way_to_a_newer_version_in_the_code():
     assert world.rollout.state == "ended" and "the code has changed the prompt answer to v3" in notices(world)[-1]
 
 
+def test_a_knob_whose_default_varies_has_not_been_changed_by_the_code():
+    def ending(world, new):
+        return Ending(attributes={names.KNOB_PREFIX + "docs": 5 if new else world.random.choice(defaults)})
+
+    defaults = [10, 20]
+    world = RolloutWorld(ending).warm_up(40)
+    world.start(RolloutChange(kind="knob", name="docs", value=5))
+    defaults = [30]
+    world.run(10)
+    assert world.rollout.state == "running"
+
+
 def test_a_fault_in_runs_that_never_use_the_change_is_not_blamed_on_it():
     world = holding()
     world.rate = 0.1

@@ -14,6 +14,7 @@ from reknit.supervisor.rollouts import changes
 
 _ADOPTED_RUNS: Final = 30
 _ADOPTED_SECONDS: Final = 60.0
+_HAS_VALUE: Final = ("prompt", "knob")
 _LATEST: Final = 20  # runs, that say what the code was at the start
 _MOVED_SESSIONS: Final = 5
 _MAX_RUN_NAMES: Final = 100
@@ -27,17 +28,21 @@ class CodeWatch:
     runs_since_old: int = 0  # all the runs since,
     adopted_runs: int = 0  # and those of them that made the change by themselves
     run_names: list[str] = field(default_factory=list)  # that have used the old side
-    old_values: list[str] = field(default_factory=list)
+    old_values: dict[str, str | None] = field(default_factory=dict)  # by run name; None where the code varies it
     other_value: str | None = None  # which the latest runs' code had instead,
     other_sessions: list[str] = field(default_factory=list)  # in these sessions
 
     @classmethod
     def after(cls, change: RolloutChange, earlier: Sequence[ObservedRun], now: float) -> "CodeWatch":
         """A watch that knows the code from earlier runs which used what is changed."""
-        values = (changes.value_in(change, run) for run in earlier[-_LATEST:] if not run.attributes.get(names.ACTED))
         run_names = sorted({without_ids(run.name) for run in earlier})[:_MAX_RUN_NAMES]
-        old_values = sorted({label(value) for value in values if value is not None})
-        return cls(old_seen_at=now, run_names=run_names, old_values=old_values)
+        watch = cls(old_seen_at=now, run_names=run_names)
+        for run in earlier[-_LATEST:]:
+            if change.kind in _HAS_VALUE and not run.attributes.get(names.ACTED):
+                value = label(changes.value_in(change, run))
+                if watch.old_values.setdefault(without_ids(run.name), value) != value:
+                    watch.old_values[without_ids(run.name)] = None
+        return watch
 
     @property
     def moved_to(self) -> str | None:
@@ -63,13 +68,13 @@ class CodeWatch:
             self.old_seen_at = run.finished_at or self.old_seen_at
             if name not in self.run_names and len(self.run_names) < _MAX_RUN_NAMES:
                 self.run_names.append(name)
-            if change.kind in ("prompt", "knob") and not run.lists(names.ACTED, lease_id):
-                self._note_value(label(changes.value_in(change, run)), run.unit)
+            if change.kind in _HAS_VALUE and name in self.run_names and not run.lists(names.ACTED, lease_id):
+                self._note_value(name, label(changes.value_in(change, run)), run.unit)
 
-    def _note_value(self, value: str, session: str) -> None:
-        self.old_values = self.old_values or [value]
+    def _note_value(self, run_name: str, value: str, session: str) -> None:
+        old_value = self.old_values.setdefault(run_name, value)
         if value != self.other_value:
             self.other_sessions = []
-        self.other_value = None if value in self.old_values else value
+        self.other_value = None if old_value in (None, value) else value
         if self.other_value is not None and session not in self.other_sessions:
             self.other_sessions.append(session)

@@ -23,11 +23,13 @@ from reknit.supervisor.trials.units import TrialCounts
 EMPTY_RESULTS: Final = "\nempty results"
 LATER_RUNS: Final = "\nlater runs"
 LATER_SCORE: Final = "\nlater score "  # + its name
+EARLY_SCORE: Final = "\nearly score "  # + its name: as it stood at its unit's end, for harm alone
 UNSCORED: Final = "\nunscored"  # which is no harm, but may hide some
 GOAL_PRICES: Final[dict[str, PriceName]] = {"cost": "usd", "time": "seconds"}
 REFUSED: Final = "the provider refused the changed request"
 
-_MAX_OUTCOMES: Final = 50
+_MAX_OUTCOMES: Final = 70
+_MOSTLY_EARLY: Final = 0.8  # of a score's values; fewer may be only the quick ones
 COMMON_SCORE: Final = 0.05  # of units; a rarer score is watched for harm, but could not be proved in time
 COMMON_LATER_RUNS: Final = 0.25  # of sessions
 _SELDOM_UNSCORED: Final = 0.1  # of the control's runs; a larger share is too noisy to prove in time
@@ -116,6 +118,13 @@ class RolloutCounts(TrialCounts):
             required.append(UNSCORED)
         return {name: self.tests.get(name) or LossTest() for name in required}
 
+    def may_show_harm(self, name: str) -> bool:
+        """Whether a drop in this outcome is harm."""
+        if not name.startswith(EARLY_SCORE):
+            return name != UNSCORED
+        share = self.known_scores.get(name.removeprefix(EARLY_SCORE), 1.0)
+        return self._seen_in(name) >= _MOSTLY_EARLY * share * self.units
+
     def awaits(self, unit: Unit) -> bool:
         """Whether a score that the verdict needs may still come."""
         expected = {*self.required_scores(), *self.known_scores}
@@ -134,6 +143,8 @@ class RolloutCounts(TrialCounts):
         self.pauses.note_overdue(unit)
         ended = [run for run in unit.runs if run.closing and run not in unit.overdue]
         self.add_losses(EMPTY_RESULTS, unit, [_empty_results(run) for run in ended])
+        if len(self.known_scores) > 1:
+            self._count_early_scores(unit)
         if unit.held:
             self.control_runs += len(unit.runs)
             return
@@ -214,6 +225,12 @@ class RolloutCounts(TrialCounts):
 
     def _seen_in(self, name: str) -> int:
         return self.tests[name].difference.count if name in self.tests else 0
+
+    def _count_early_scores(self, unit: Unit) -> None:
+        """A unit waits for its slowest score, and harm in another must not."""
+        for name in self.known_scores:
+            losses = [1 - run.scores[name] for run in unit.runs if name in run.scores]
+            self.add_losses(EARLY_SCORE + name, unit, [Loss(loss, loss, None) for loss in losses])
 
     def _count_later_run(self, unit: LaterRun, baseline: Baseline) -> None:
         for run in unit.runs:

@@ -7,7 +7,7 @@ from typing import Final, Literal
 from reknit.common.time import format_duration
 from reknit.store.rollouts import OutcomeResult, Rollout, RolloutPoint
 from reknit.supervisor.rollouts import verdict, wording
-from reknit.supervisor.rollouts.counts import EMPTY_RESULTS, GOAL_PRICES, UNSCORED, RolloutCounts
+from reknit.supervisor.rollouts.counts import EARLY_SCORE, EMPTY_RESULTS, GOAL_PRICES, UNSCORED, RolloutCounts
 from reknit.supervisor.trials.comparison import PriceName
 from reknit.supervisor.trials.wording import checks
 
@@ -54,7 +54,14 @@ def _seconds_for(units: int, counts: RolloutCounts, now: float) -> float | None:
 
 def _loss_results(counts: RolloutCounts) -> Iterator[OutcomeResult]:
     harmed = verdict.harmed_outcome(counts)
-    for name, test in (counts.required_tests() | counts.tests).items():
+    tests = counts.required_tests() | counts.tests
+    if harmed and harmed[0].startswith(EARLY_SCORE):  # it is shown as the score itself
+        score = harmed[0].removeprefix(EARLY_SCORE)
+        tests[score] = tests[harmed[0]]
+        harmed = score, harmed[1]
+    for name, test in tests.items():
+        if name.startswith(EARLY_SCORE):
+            continue
         if name == EMPTY_RESULTS and not counts.results_read and not test.difference.holdout.total:
             continue
         if name == UNSCORED and not test.difference.pooled.total:

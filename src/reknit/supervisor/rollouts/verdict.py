@@ -5,7 +5,14 @@ from typing import Final
 from reknit.common.figures import counted
 from reknit.store.rollouts import RolloutVerdict
 from reknit.supervisor.rollouts import wording
-from reknit.supervisor.rollouts.counts import COMMON_SCORE, GOAL_PRICES, LATER_SCORE, REFUSED, UNSCORED, RolloutCounts
+from reknit.supervisor.rollouts.counts import (
+    COMMON_SCORE,
+    EARLY_SCORE,
+    GOAL_PRICES,
+    LATER_SCORE,
+    REFUSED,
+    RolloutCounts,
+)
 from reknit.supervisor.rollouts.outcomes import GainTest, LossTest, MarginBets, PriceTest
 from reknit.supervisor.trials.comparison import BY_SIGNS, WITH_SCORES
 from reknit.supervisor.trials.verdict import PROOF
@@ -56,7 +63,7 @@ def harmed_outcome(counts: RolloutCounts) -> tuple[str, MarginBets] | None:
     """The outcome in which the treated side is shown to be worse, with the bets that show it."""
     for name, test in sorted(counts.tests.items(), key=lambda item: item[0] == WITH_SCORES):
         evidence = HARMFUL if name in (BY_SIGNS, WITH_SCORES) else PROOF
-        if name != UNSCORED and (bets := test.harmed(evidence, holding=counts.holding)):
+        if counts.may_show_harm(name) and (bets := test.harmed(evidence, holding=counts.holding)):
             return name, bets
     return None
 
@@ -132,7 +139,8 @@ def _doubt(counts: RolloutCounts) -> str | None:
         if not test.is_no_worse(counts.margin):
             return f"{outcome} is not shown to be within {wording.points(counts.margin)} of the control's"
     for name, test in counts.tests.items():
-        if test.difference.fewest >= _FEWEST and test.difference.value > counts.margin:
+        is_worse = test.difference.fewest >= _FEWEST and test.difference.value > counts.margin
+        if is_worse and not name.startswith(EARLY_SCORE):
             return f"{wording.outcome_name(name)} looks worse by {wording.points(test.difference.value)}"
     if counts.applied.total < _MOSTLY_APPLIED * counts.applied.count:
         return wording.not_applied(counts)

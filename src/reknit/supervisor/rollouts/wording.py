@@ -6,6 +6,7 @@ from typing import Final
 from reknit.common.figures import counted, dollars, elapsed, percent, rough_dollars
 from reknit.supervisor.detection.runs import SUCCESS
 from reknit.supervisor.rollouts.counts import (
+    EARLY_SCORE,
     EMPTY_RESULTS,
     GOAL_PRICES,
     LATER_RUNS,
@@ -42,7 +43,7 @@ def outcome_name(name: str) -> str:
     """What an outcome is called."""
     if name.startswith(LATER_SCORE):
         return f"the score {name.removeprefix(LATER_SCORE)} later in a session"
-    return _NAMES.get(name, f"the score {name}")
+    return _NAMES.get(name, f"the score {name.removeprefix(EARLY_SCORE)}")
 
 
 def points(share: float) -> str:
