@@ -1,5 +1,6 @@
 """A prompt has one fingerprint for each version, in every process."""
 
+from datetime import date
 from random import Random
 
 import pytest
@@ -59,6 +60,36 @@ def test_an_edit_is_a_new_version_with_or_without_a_restart(prompt, edited):
 
 def test_one_clause_with_a_name_in_it_is_one_version():
     assert len(set(Process().versions(lambda _, random: f"Help {random.choice(NAMES)} to shop")[20:]) - {None}) == 1
+
+
+@pytest.mark.parametrize(
+    "today",
+    [
+        lambda day: f"Today is {day:%b}. {day.day}, {day.year}",
+        lambda day: f"Today is {day:%A}".lower(),
+        lambda day: f"The date is {day:%Y%m%d}",
+        lambda day: f"The date is {day:%d.%m.%y}",
+        lambda day: f"Heute ist {['Montag', 'Mittwoch'][day.day % 2]}, der {day.day}. Januar {day.year}",
+        lambda day: f"Hoy es {['lunes', 'martes'][day.day % 2]}, {day.day} de enero de {day.year}",
+        lambda day: f"今天是{day.year}年{day.month}月{day.day}日",
+    ],
+)
+def test_a_new_day_is_no_new_version(today):
+    process = Process()
+    prompts = [f"{RULES}\n{today(day)}." for day in (date(2027, 1, 30), date(2027, 1, 31), date(2027, 2, 1))]
+    assert len({process.run(prompt) for prompt in prompts for _ in range(20)} - {(None,)}) == 1
+
+
+def test_an_edit_beside_a_number_that_is_no_year_is_a_new_version():
+    first, second = (Process().call(f"{RULES} Write 2000 words {how}.") for how in ("at most", "at least"))
+    assert first != second
+
+
+@pytest.mark.parametrize("opening", ["", "It is Monday. "])
+def test_one_users_many_runs_in_a_row_are_no_new_version(opening):
+    process = Process()
+    users = [*NAMES[:12], *["Ann"] * 30, *["Bob Smith"] * 30, "Cy"]
+    assert len({process.run(f"{opening}{RULES} You talk to {user} now.") for user in users} - {(None,)}) == 1
 
 
 def test_fixed_prompts_that_share_their_opening_stay_apart():

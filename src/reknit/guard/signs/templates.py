@@ -6,6 +6,7 @@ same one, in whatever order it sees them.
 
 import re
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Final, NamedTuple
 
 Clauses = frozenset[str]
@@ -14,13 +15,20 @@ SESSIONS_TO_SETTLE: Final = 8  # in a row that leave a template as it is
 _RUNS_FOR_A_SESSION: Final = 8  # more runs of one user say less: they share a name
 _MOST_TEMPLATES: Final = 32
 _MOST_CANDIDATES: Final = 16
+_MOST_DROPPED: Final = 64
 
 _MONTH: Final = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-# A date holds for a whole day's runs, so it would be learned.
-_DATED: Final = re.compile(
-    r"\b(?:(?:19|20)\d\d\b|\d?\d:\d\d|\d\d?/\d\d?/\d\d\b|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
-    rf"|{_MONTH}[a-z]* \d|\d\w* {_MONTH})"
-    r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)$"
+_WEEKDAYS: Final = (  # in English, German, French, Spanish, Italian, Portuguese and Dutch
+    "(?:mon|tues|wednes|thurs|fri|satur|sun)day|(?:mon|diens|donners|frei|sams|sonn)tag|mittwoch"
+    "|(?:lun|mar|mercre|jeu|vendre|same)di|dimanche|lunes|martes|miércoles|jueves|viernes|sábado|domingo"
+    "|(?:lune|marte|mercole|giove|vener)dì|sabato|domenica|feira|(?:maan|dins|woens|donder|vrij|zater|zon)dag"
+)
+# A date holds for a whole day's runs, so it would be learned. This is compiled at its first use.
+_DATED: Final = (
+    r"(?<!\d)20[2-9]\d(?:[01]\d[0-3]\d)?(?!\d)|(?<!\d)\d?\d:\d\d|\b\d\d?(?:/\d\d?/|\.\d\d\.|-\d\d-)\d\d\b"
+    rf"|\b(?:(?i:{_WEEKDAYS})|{_MONTH}[a-z]* \d|\d\w* (?:of )?{_MONTH})|星期|曜日|요일"
+    # What is left of a date that is split into clauses, as "Sun, Jan. 3, 2027" and "der 3. Januar" are
+    rf"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|{_MONTH}t?)$|(?:^|\bde[nr] )\d\d?$"
 )
 _NAMES_AND_NUMBERS: Final = re.compile(r"(?: (?:[A-Z]\S*|\S*[\d@]\S*))+")
 _FIRST_CLAUSE: Final = 300  # characters
@@ -37,8 +45,9 @@ class Caller(NamedTuple):
 class _Common:
     """The clauses that some prompts have in common, and the runs that have confirmed them since they last shrank."""
 
-    def __init__(self, clauses: Clauses, caller: Caller) -> None:
+    def __init__(self, clauses: Clauses, caller: Caller, dropped: Clauses = frozenset()) -> None:
         self.clauses = clauses
+        self.dropped = dropped  # the latest of those that a later prompt lacked
         self.agent = caller.agent
         self.varies = False  # its prompts have had other clauses too
         self.runs = {caller.run}
@@ -46,6 +55,8 @@ class _Common:
 
     def narrow(self, clauses: Clauses, caller: Caller) -> None:
         if not self.clauses <= clauses:
+            earlier = self.dropped if len(self.dropped) < _MOST_DROPPED else frozenset()
+            self.dropped = earlier | (self.clauses - clauses)
             self.clauses &= clauses
             self.varies = True
             self.runs.clear()
@@ -59,10 +70,11 @@ class _Common:
 
 
 class _Template:
-    def __init__(self, clauses: Clauses, varies: bool) -> None:
+    def __init__(self, clauses: Clauses, varies: bool, dropped: Clauses) -> None:
         self.clauses = clauses
         self.varies = varies
         self.additions: _Common | None = None  # what its latest prompts have had in common besides
+        self.dropped = dropped  # clauses that only some of its prompts have had
         self._matched: Clauses | None = None  # the latest prompt that did, which is usually the next one too
 
     def matches(self, prompt: Clauses) -> bool:
@@ -105,7 +117,7 @@ class Templates:
         if not candidate.is_settled():
             return candidate.clauses, False
         self._candidates.remove(candidate)
-        self._settle(candidate.clauses, candidate.varies)
+        self._settle(_Template(candidate.clauses, candidate.varies, candidate.dropped))
         return candidate.clauses, True
 
     def _candidate_for(self, prompt: Clauses, caller: Caller) -> _Common | None:
@@ -120,16 +132,20 @@ class Templates:
 
     def _watch_for_additions(self, template: _Template, prompt: Clauses, caller: Caller) -> None:
         additions = template.additions
-        if additions is None or additions.clauses.isdisjoint(prompt):
-            template.additions = _Common(prompt - template.clauses, caller)
-            return
-        additions.narrow(prompt, caller)
-        if additions.is_settled():
+        if additions:
+            additions.narrow(prompt, caller)
+            template.dropped = additions.dropped
+        if additions is None or not additions.clauses:
+            template.additions = _Common(prompt - template.clauses, caller, template.dropped)
+        elif additions.is_settled():
             template.additions = None
-            self._settle(template.clauses | _undated(additions.clauses), varies=True)
+            # A clause that had another name in it before is one user's, however many runs that user has in a row.
+            named = set(map(_without_names, template.dropped))
+            added = frozenset(one for one in _undated(additions.clauses) if _without_names(one) not in named)
+            self._settle(_Template(template.clauses | added, varies=True, dropped=template.dropped))
 
-    def _settle(self, clauses: Clauses, varies: bool) -> None:
-        self._settled[clauses] = _Template(clauses, varies)
+    def _settle(self, template: _Template) -> None:
+        self._settled[template.clauses] = template
         if len(self._settled) > _MOST_TEMPLATES:
             del self._settled[next(iter(self._settled))]
 
@@ -138,13 +154,17 @@ class Templates:
 def _clauses(text: str) -> Clauses:
     clauses = text.strip().replace(". ", "\n").replace(", ", "\n").replace(".\n", "\n").removesuffix(".").split("\n")
     # A prompt of one clause with a name in it would otherwise have nothing in common with the next.
-    clauses.append(_NAMES_AND_NUMBERS.sub(" *", clauses[0][:_FIRST_CLAUSE]))
+    clauses.append(_without_names(clauses[0][:_FIRST_CLAUSE]))
     return frozenset(clauses) - {""}
 
 
+def _without_names(clause: str) -> str:
+    return _NAMES_AND_NUMBERS.sub(" *", clause)
+
+
 def _undated(clauses: Clauses) -> Clauses:
-    return frozenset(clause for clause in clauses if not _DATED.search(clause))
+    return frozenset(filterfalse(re.compile(_DATED).search, clauses))
 
 
 def _adds_to(prompt: Clauses, template: Clauses) -> bool:
-    return len(prompt) > len(template) and not all(map(_DATED.search, prompt - template))
+    return len(prompt) > len(template) and not all(map(re.compile(_DATED).search, prompt - template))
