@@ -145,6 +145,60 @@ def test_neither_a_change_alone_nor_new_behaviour_alone_is_a_notice(service):
     assert service.told("notice") == []
 
 
+def converse(service, sessions, turns, release):
+    for _ in range(sessions):
+        session = {names.SESSION: str(service.now)}
+        for calls in turns:
+            service.play(1, *calls, release=release, **session)
+
+
+def test_a_conversations_first_run_is_not_compared_with_its_last(service):
+    for release in ("1.7", "1.8"):
+        converse(service, 22, [[model(answer=10)], [tool("book"), model()]], release)
+    assert service.told("notice") == []
+
+
+def test_a_change_in_a_later_run_of_conversations_is_noticed(service):
+    converse(service, 22, [[model()], [tool("book"), model()]], "1.7")
+    converse(service, 22, [[model()], [model()]], "1.8")
+    assert service.changes[-1].behaviour == (
+        "in the second run of a session, book is no longer called (0% of runs, from 100%)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("between", "calls", "since"),
+    [
+        (25, [tool(), model(answer=100)], "the system prompt changed"),
+        (25, [model(answer=10)], "release 1.8 went out"),
+        (6, [tool(), model(answer=100)], "release 1.8 went out and the system prompt changed"),
+        (6, [model(answer=10)], "release 1.8 went out and the system prompt changed"),
+    ],
+)
+def test_of_two_changes_only_the_one_that_the_runs_show_is_named(service, between, calls, since):
+    service.play(40, tool(), model())
+    service.play(between, *calls, release="1.8")
+    service.play(65, model("k1-b", answer=10), release="1.8")
+    (notice,) = service.told("notice")
+    assert notice.startswith(f"Since {since}, ")
+
+
+def test_a_comparison_outlasts_a_restart_and_is_told_once(service):
+    service.play(30, tool(), model())
+    for runs in (5, 25, 25):
+        service.play(runs, release="1.8")
+        service.now += 120
+        service.restart()
+    (notice,) = service.told("notice")
+    assert notice.startswith("Since release 1.8 went out, search is no longer called")
+
+
+def test_a_tool_that_a_long_run_calls_last_is_still_called(service):
+    service.play(20, tool(), model())
+    service.play(22, *(tool(f"new{n}", seconds=0.001) for n in range(17)), tool(), model(), release="1.8")
+    assert service.changes[-1].behaviour == "runs take 19.0 steps, up from 2.0"
+
+
 def test_the_api_and_the_command_list_them(tmp_path, monkeypatch):
     def runs(release):
         return [span for _ in range(8) for span in spans_of([model()], time.time(), release=release)]

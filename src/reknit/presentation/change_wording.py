@@ -1,11 +1,11 @@
 """A service's changes in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 from reknit.store.changes import Change, ChangeKind
 
-_THINGS: Final[dict[ChangeKind, str]] = {
+THINGS: Final[dict[ChangeKind, str]] = {
     "release": "the release",
     "prompt": "the prompt",
     "system_prompt": "the system prompt",
@@ -29,7 +29,7 @@ def title(changes: Sequence[Change]) -> str:
 
 
 def _label(change: Change) -> str:
-    return f"release {change.after}" if change.kind == "release" else f"new {_THINGS[change.kind].removeprefix('the ')}"
+    return f"release {change.after}" if change.kind == "release" else f"new {THINGS[change.kind].removeprefix('the ')}"
 
 
 def describe_change(change: Change) -> str:
@@ -42,14 +42,21 @@ def describe_together(changes: Sequence[Change]) -> str:
     """Changes that came at one time as a clause, such as "release 1.8 changed the system prompt"."""
     if any(change.kind == "prompt" for change in changes):  # its name says more than its fingerprint
         changes = [change for change in changes if change.kind != "system_prompt"]
-    releases = [change.after if change.kind == "release" else change.release for change in changes]
-    release = next(filter(None, releases), None)
     parts = [change for change in changes if change.kind != "release"]
-    if not parts:
-        return _release_alone(changes[0])
-    if release:
-        return f"release {release} " + " and ".join(dict.fromkeys(map(_by_release, parts)))
-    return " and ".join(dict.fromkeys(map(_by_itself, parts)))
+    by_release: dict[str, list[Change]] = {}
+    for change in parts:
+        if change.release:
+            by_release.setdefault(change.release, []).append(change)
+    clauses = [
+        *(_release_alone(one) for one in changes if one.kind == "release" and one.after not in by_release),
+        *(f"release {release} {_joined(map(_by_release, own))}" for release, own in by_release.items()),
+        *(_by_itself(one) for one in parts if not one.release),
+    ]
+    return _joined(clauses)
+
+
+def _joined(clauses: Iterable[str]) -> str:
+    return " and ".join(dict.fromkeys(clauses))
 
 
 def _release_alone(change: Change) -> str:
@@ -74,7 +81,7 @@ def _by_itself(change: Change) -> str:
 
 
 def _thing(change: Change) -> str:
-    thing = _THINGS[change.kind]
+    thing = THINGS[change.kind]
     if change.kind in ("prompt", "knob"):
         return f"{thing} {change.subject}"
     return f'{thing} of "{change.subject}"' if change.subject else thing

@@ -11,6 +11,7 @@ from reknit.protocol.records import Scope
 from reknit.protocol.run_names import without_ids
 from reknit.store.changes import Change, ChangeKind
 from reknit.store.state import StateStore
+from reknit.supervisor.changes.comparison import Comparison
 from reknit.supervisor.changes.history import SeenVersion, VersionHistory
 from reknit.supervisor.changes.versions import FINGERPRINTED, UsedVersion, release_of, versions_of
 from reknit.supervisor.detection.runs import ObservedRun
@@ -36,10 +37,11 @@ class TrackedThing(msgspec.Struct):
 
 
 class SeenVersions(msgspec.Struct):
-    """What is kept across restarts, so that a change made meanwhile is seen."""
+    """What is kept across restarts, so that a change made meanwhile is seen, and its behaviour compared."""
 
     scope: Scope
     things: dict[str, TrackedThing] = msgspec.field(default_factory=dict)
+    comparisons: list[Comparison] = msgspec.field(default_factory=list)
 
 
 class Timeline:
@@ -51,6 +53,11 @@ class Timeline:
         self._work = work
         self._saved_at = 0.0
         self._unsaved = False
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        """The comparisons of behaviour that are under way. They are stored with the timeline."""
+        return self._seen.comparisons
 
     def resume(self, seen: SeenVersions, changes: Sequence[Change]) -> None:
         """Take up what was stored."""

@@ -53,6 +53,12 @@ def versions_of(run: ObservedRun, *, before_error: bool = False) -> set[UsedVers
     return found
 
 
+def uses(run: ObservedRun, change: Change, value: str) -> bool:
+    """Whether a run used this version of the thing that changed."""
+    wanted = (change.kind, change.subject, value)
+    return any(version[:3] == wanted for version in versions_of(run))
+
+
 def _named(run: ObservedRun) -> Iterator[UsedVersion]:
     keys = [key for key in run.attributes if key.startswith((names.PROMPT_PREFIX, names.KNOB_PREFIX))]
     for key in keys[:_MAX_NAMED]:

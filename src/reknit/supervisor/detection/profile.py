@@ -10,8 +10,9 @@ from reknit.evidence.attributes import amount, count, label
 from reknit.protocol import names, plan_names, signs
 from reknit.protocol.records import Span
 
-_MAX_USAGES: Final = 16  # of one run
-_MAX_FAILURES: Final = 6
+_MAX_USAGES: Final = 16  # of one run, after which only another model or tool gets its own
+_MAX_FAILURES: Final = 6  # and the same for its failures
+_MOST_KEPT: Final = 48  # of either
 _SETUP_KEYS: Final = (
     *(names.MODEL, names.REQUEST_MODEL, names.RESPONSE_MODEL, names.PROVIDER, names.AGENT),
     *(signs.SYSTEM_FINGERPRINT, signs.PROVISIONAL_FINGERPRINT, signs.TOOLS_FINGERPRINT, signs.SETTINGS_FINGERPRINT),
@@ -110,18 +111,11 @@ class RunProfile(msgspec.Struct, gc=False):
                 setup = _tool_setup(get(names.TOOL))
         except TypeError:  # a list where a name belongs
             return
-        if len(self.failures) < _MAX_FAILURES and (
-            span.error or get(signs.ANSWER, signs.OK) != signs.OK or plan_names.RULES in attributes
-        ):
-            self.failures += (CallFailure.of(span, kind, setup.target),)
-        for usage in self.usages:
-            if usage.setup == setup:
-                break
-        else:
-            if len(self.usages) >= _MAX_USAGES:
-                return
-            usage = CallUsage(setup, after_error)
-            self.usages += (usage,)
+        if span.error or get(signs.ANSWER, signs.OK) != signs.OK or plan_names.RULES in attributes:
+            self._add_failure(span, kind, setup.target)
+        usage = self._usage(setup, after_error)
+        if usage is None:
+            return
         usage.calls += 1
         usage.seconds += span.duration
         if is_model:
@@ -132,6 +126,24 @@ class RunProfile(msgspec.Struct, gc=False):
     def of_kind(self, kind: str) -> Iterator[CallUsage]:
         """The usages of models, or of tools."""
         return (usage for usage in self.usages if usage.setup.kind == kind)
+
+    def _add_failure(self, span: Span, kind: str, target: str) -> None:
+        kept = self.failures
+        if len(kept) < _MAX_FAILURES or (len(kept) < _MOST_KEPT and all(one.target != target for one in kept)):
+            self.failures += (CallFailure.of(span, kind, target),)
+
+    def _usage(self, setup: CallSetup, after_error: bool) -> CallUsage | None:
+        for usage in self.usages:
+            if usage.setup == setup:
+                return usage
+        if len(self.usages) >= _MAX_USAGES:
+            for usage in self.usages:
+                if usage.setup[:3] == setup[:3]:  # the same model, with other versions
+                    return usage
+        if len(self.usages) >= _MOST_KEPT:
+            return None
+        self.usages += (CallUsage(setup, after_error),)
+        return self.usages[-1]
 
     def _add_tokens(self, span: Span, usage: CallUsage) -> None:
         get = span.attributes.get
