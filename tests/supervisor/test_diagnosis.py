@@ -1,17 +1,23 @@
 """The sentences of a diagnosis, and where they are shown."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+import reknit
 from reknit.cli.views.incidents import show_incident
+from reknit.config.cures import CureEntry
+from reknit.explain.contrast import ComparedRun, contrast
 from reknit.protocol import names, signs
 from reknit.server.api.series import window
 from reknit.server.console.chart import draw
 from reknit.server.saved_series import IncidentSeries
+from reknit.supervisor import Supervisor
+from reknit.supervisor.controls import Controls
 from reknit.supervisor.incidents.report import markdown
 from testkit import planted_worlds
-from testkit.simulated import silent_failures
+from testkit.simulated import guarded_traffic, silent_failures
 from testkit.simulated.world import Call, Ending, World
 from tests.supervisor.changing import Service, model, spans_of, tool
 
@@ -39,19 +45,78 @@ def test_it_says_what_fails_where_and_after_how_long(service):
     assert service.incident.diagnosis.confidence is None
 
 
-def test_a_tool_that_fails_because_of_one_that_it_calls_says_so(service):
-    down = tool("index", error=True, **{names.ERROR_TYPE: "failed_result", names.HTTP_STATUS: 503})
-    for _ in range(20):
+def play_nested(service, runs, *calls):
+    """Each call is made by the next."""
+    for _ in range(runs):
         service.now += 0.5
-        inner, outer, *rest = spans_of([down, tool(error=True), model()], service.now)
-        for span in (replace(inner, parent_id=outer.span_id), outer, *rest):
-            service.source.add(span, service.now)
+        *spans, run = spans_of(calls, service.now)
+        for span, caller in zip(spans, [*spans[1:], run], strict=True):
+            service.source.add(replace(span, parent_id=caller.span_id), service.now)
+        service.source.add(run, service.now)
         service.supervisor.tick()
-    (incident,) = (one for one in service.state_store.incidents() if one.target == "search")
-    assert incident.diagnosis.text == (
+
+
+DOWN = tool("index", error=True, **{names.ERROR_TYPE: "failed_result", names.HTTP_STATUS: 503})
+
+
+@pytest.mark.parametrize(
+    ("calls", "target"),
+    [([DOWN], "index"), ([DOWN, tool("rank", error=True)], "index"), ([refused_with(503)], "gpt-4o")],
+)
+def test_a_tool_that_fails_because_of_what_it_calls_is_a_symptom(service, calls, target):
+    play_nested(service, 30, *calls, tool(error=True))
+    assert service.incident.target == target
+    assert "tool_errors on search" in service.incident.symptoms
+
+
+def test_it_has_its_own_incident_if_what_it_calls_is_well_elsewhere(service):
+    for _ in range(12):
+        service.play(8, tool("index"))
+        play_nested(service, 1, DOWN, tool(error=True))
+    assert service.incident.diagnosis.text == (
         "search fails when index, which it calls, returns an error as its result (HTTP 503). "
         "Nothing changed on your side, so look to the service behind search."
     )
+
+
+def test_or_if_it_has_a_live_cure_since_only_it_may_have_a_fallback(state_store):
+    service = Service(
+        state_store, {"policy": {"mode": "live"}, "failures": {"tool_errors": {"cures": ["break_circuit"]}}}
+    )
+    service.play(20)
+    play_nested(service, 20, DOWN, tool(error=True))
+    assert {one.target: one.symptoms for one in state_store.incidents()} == {"index": (), "search": ()}
+
+
+def test_or_once_the_inner_tools_cure_has_not_healed(monkeypatch):
+    supervisors = []
+
+    def kept(*arguments, **options):
+        supervisors.append(Supervisor(*arguments, **options))
+        return supervisors[0]
+
+    async def search(result):
+        async with reknit.run("answer"):
+            reknit.tool(name="search", read_only=True)(reknit.tool(name="index", read_only=True)(lambda: result))()
+
+    async def approve():
+        cure = CureEntry.model_validate("break_circuit")
+        target = {"service": "support", "environment": None, "failure": "tool_errors", "target": "index"}
+        Controls(supervisors[0], "on-call").apply(cure, **target)
+
+    monkeypatch.setattr(guarded_traffic, "Supervisor", kept)
+    well, failing = (partial(search, result) for result in (["found"], {"error": "down"}))
+    incidents, _ = guarded_traffic.play([*[well] * 30, *[failing] * 20, approve, *[failing] * 100])
+    inner, outer = (one for one in incidents if one.failure == "tool_errors")
+    assert (inner.target, outer.target) == ("index", "search")
+    assert outer.opened_at > inner.treatments[0].started_at
+
+
+def test_other_failures_earlier_in_a_run_do_not_hide_how_a_tool_fails(service):
+    service.now += 5
+    service.play(20, *[tool("probe", error=True)] * 7, TIMEOUT)
+    (incident,) = (one for one in service.state_store.incidents() if one.target == "search")
+    assert incident.diagnosis.what.startswith("search raises TimeoutError")
 
 
 def test_several_ways_of_failing_have_their_shares(service):
@@ -92,6 +157,18 @@ def test_other_services_show_whether_it_is_the_provider(service, others, why):
             service.send(others, service=name)
         service.play(1, refused_with(503))
     assert service.incident.diagnosis.why.startswith(why)
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "why"),
+    [(401, 401, "so check whether its key has expired"), (400, 503, "so look at what users send")],
+)
+def test_a_shared_key_or_another_kind_of_error_does_not_make_it_the_providers(service, own, others, why):
+    for _ in range(20):
+        service.send(refused_with(others), service="other")
+        service.play(1, refused_with(own))
+    assert why in service.incident.diagnosis.why
+    assert service.incident.diagnosis.origin != "theirs"
 
 
 def test_a_release_is_named_with_what_it_changed_wherever_the_incident_is_shown(service, capsys):
@@ -146,6 +223,73 @@ def test_but_it_is_while_the_earlier_release_stays_well(service):
     assert service.incident.diagnosis.cause == "service.version = 1.8"
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "began"),
+    [({}, {"release": "1.8"}, "when release 1.8 went out"), ({"day": "mon"}, {"day": "tue"}, "in runs with day = tue")],
+)
+def test_a_change_is_not_told_from_the_night_in_which_it_came(state_store, before, after, began):
+    service = Service(state_store)
+    service.play(30, **before)
+    service.now += 10 * 3600
+    service.play(20, refused_with(400), **after)
+    diagnosis = service.incident.diagnosis
+    assert diagnosis.why.startswith(f"It began {began}, but no run had come for 10 h, so anything")
+    assert (diagnosis.origin, diagnosis.confidence) == ("unknown", None)
+
+
+def test_unless_the_earlier_release_is_well_in_the_morning(service):
+    service.now += 10 * 3600
+    for _ in range(20):
+        service.play(1, refused_with(400), release="1.8")
+        service.play(1)
+    assert service.incident.diagnosis.cause == "service.version = 1.8"
+
+
+def test_a_release_is_not_cleared_for_want_of_earlier_runs(service):
+    service.play(1, every=120)
+    service.now += 120
+    service.restart()
+    for _ in range(8):
+        service.play(2, refused_with(400), release="1.8")
+        service.play(1, release="1.8")
+    assert service.incident.diagnosis.why.startswith("It began when release 1.8 went out, but too few runs")
+
+
+def test_a_change_after_the_onset_is_not_said_to_be_none(service):
+    service.play(10, refused_with(400))
+    service.play(20, refused_with(400), release="1.8")
+    assert "do not line up with the last change (release 1.8 went out, 5 s later)" in service.incident.diagnosis.why
+
+
+def test_nor_is_one_that_is_hours_but_few_runs_old(service):
+    service.play(10, release="1.8")
+    service.now += 3 * 3600
+    service.play(20, refused_with(400), release="1.8")
+    assert "(release 1.8 went out, 3 h earlier)" in service.incident.diagnosis.why
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda run: model(None, error=True, **{signs.PROVISIONAL_FINGERPRINT: f"k1-{run}"}),
+        lambda run: model("k2-b", error=True),
+    ],
+)
+def test_nor_is_a_prompt_that_is_still_being_learned_or_has_a_new_key(service, call):
+    for run in range(12):
+        service.play(1, call(run))
+    assert service.incident.diagnosis.why.startswith("The bad runs differ from the earlier ones in the system prompt")
+
+
+def test_a_release_is_not_said_to_have_changed_what_the_provider_did(state_store):
+    service = Service(state_store)
+    service.play(30, model(**{names.RESPONSE_MODEL: "4o-08"}))
+    service.play(20, model(error=True, **{names.RESPONSE_MODEL: "4o-11"}), release="1.8")
+    diagnosis = service.incident.diagnosis
+    assert diagnosis.why.startswith("It began when release 1.8 went out and the provider started answering gpt-4o")
+    assert diagnosis.origin == "unknown"
+
+
 def test_the_first_release_to_have_a_version_is_a_change(state_store):
     service = Service(state_store)
     service.play(30, release=None)
@@ -174,7 +318,7 @@ def test_a_new_model_that_never_worked_is_named(service):
 def test_a_service_that_failed_from_its_first_run_is_not_said_to_be_unchanged(state_store):
     service = Service(state_store)
     service.play(30, refused_with(503))
-    assert service.incident.diagnosis.why.startswith("Reknit has seen no earlier runs")
+    assert service.incident.diagnosis.why.startswith("Reknit has no comparable earlier runs")
 
 
 def prompt(results):
@@ -244,3 +388,11 @@ def test_planted_causes_are_named_and_none_is_invented():
     assert not any(
         planted_worlds.diagnose(one, n, 0.9).cause for one in planted_worlds.NO_CAUSE.values() for n in range(10)
     )
+
+
+@pytest.mark.parametrize(("others_fail", "named"), [(False, ["service.version = 1.8"]), (True, [])])
+def test_a_change_is_not_named_for_its_timing_while_runs_without_it_fail_too(others_fail, named):
+    old, new = ({names.VERSION: release} for release in ("1.7", "1.8"))
+    since = [ComparedRun(new, True)] * 3 + [ComparedRun(old, others_fail)] + [ComparedRun(new, True)] * 3
+    found = contrast([ComparedRun(old, False)] * 120 + since, new={(names.VERSION, "1.8"): 2.0})
+    assert [one.condition for one in found.separators] == named

@@ -153,7 +153,13 @@ class _Outcomes:
         # However likely a change is to do harm, the runs must show that there is any difference to explain.
         if fit - self.fit(split.among, split.among) < log(_CLEAR_DIFFERENCE):
             return 0.0
-        return split.odds * exp(min(fit - self._without_cause[split.among], 500.0))
+        odds = split.odds * exp(min(fit - self._without_cause[split.among], 500.0))
+        # A change's timing does not outweigh the runs that have gone on without it, and failed too.
+        return min(odds, _POSSIBLE_AT) if split.is_new and self._controls_fail(split) else odds
+
+    def _controls_fail(self, split: Split) -> bool:
+        since = split.among & ~before_first(split.holds)
+        return self.fit(split.holds, since) < self.fit(since, since)
 
     def _at_any_onset(self, struck: int, among: int, from_the_start: float) -> float:
         fits = [self.fit(struck & since, among) for since in self._onsets]

@@ -314,7 +314,16 @@ class ServiceMonitor:
     def _causes(self, alarm: Alarm) -> Iterator[Alarm]:
         stopping = {trial.key for trial in self.trials() if trial.counts.stops_runs}
         known = {key for key, one in self.open_incidents.items() if one.failing and one.has_symptom(alarm)}
-        return causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping, known)
+        found = causes.causes(alarm, self.aggregator.measures, self.aggregator.recent, stopping, known)
+        return (cause for cause in found if not (alarm.measure.is_root_cause and self._needs_own_cure(alarm, cause)))
+
+    def _needs_own_cure(self, outer: Alarm, inner: Alarm) -> bool:
+        """Whether a tool must not wait for the cure of what it calls. It may be the only one with a fallback."""
+        listed = self.rules.failures[outer.measure.failure].cures
+        is_live = any((cure.options.mode or self.rules.policy.mode) == "live" for cure in listed)
+        known = self.open_incidents.get(inner.key)
+        tried = known.incident.treatments if known else ()
+        return is_live or any(one.judgement.verdict not in (None, "healed") for one in tried)
 
     def _will_be_cured(self, known: OpenIncident, alarm: Alarm, now: float) -> bool:
         return bool(known.trials) or policy.awaits_permission(known.incident, alarm, self.situation(now))

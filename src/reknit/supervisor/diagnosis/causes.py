@@ -10,6 +10,7 @@ from reknit.protocol import names
 from reknit.store.incidents import AppliedCure, Incident
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import Key, ObservedRun
+from reknit.supervisor.diagnosis.failures import Sides
 
 _MOST: Final = 0.7
 _NEARLY_ALL: Final = 0.9
@@ -40,6 +41,8 @@ def causes(
 def symptoms(alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun]) -> Iterator[Alarm]:
     """The other measures that this failure has taken over their limits, whether or not they have alarmed yet."""
     for key in _suffered(alarm):
+        if measures[key.measure].is_root_cause:  # its own alarm settles whether it gets an incident
+            continue
         other = _across_service(key, alarm, measures, recent)
         if other.measure.target_kind != "session" and other.over_limit and _explains(alarm.key, other, measures):
             yield other
@@ -64,7 +67,9 @@ def _suffered(alarm: Alarm, stopping: Collection[Key] = ()) -> list[Key]:
 def _explains(cause: Key, effect: Alarm, measures: Mapping[str, Measure], stopping: Collection[Key] = ()) -> bool:
     order = _order(measures)
     bad = effect.bad_runs
-    if not bad or effect.measure.is_root_cause or order.index(cause.measure) >= order.index(effect.key.measure):
+    if effect.measure.is_root_cause:
+        return _fails_inside(cause, measures[cause.measure], effect)
+    if not bad or order.index(cause.measure) >= order.index(effect.key.measure):
         return False
     good = [run for run in effect.runs if run.share(effect.key) == 0]
     among_bad = sum(_hit(run, cause, stopping) for run in bad) / len(bad)
@@ -79,6 +84,13 @@ def _may_still_explain(cause: Key, effect: Alarm, stopping: Collection[Key]) -> 
     bad = effect.bad_runs
     unexplained = sum(not _hit(run, cause, stopping) for run in bad)
     return confidence_over(unexplained, len(bad), 1 - _MOST) < _SURE
+
+
+def _fails_inside(cause: Key, measure: Measure, effect: Alarm) -> bool:
+    """Whether a tool fails because a tool or a model that it calls does."""
+    outer = Sides(effect.key, effect.measure.target_kind, effect.bad_runs, ())
+    own = sum((one.kind, one.target) == (measure.target_kind, cause.target) for one in outer.failures_inside())
+    return measure.is_root_cause and own > _NEARLY_ALL * len(outer.failures())
 
 
 def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], recent: Sequence[ObservedRun]) -> Alarm:

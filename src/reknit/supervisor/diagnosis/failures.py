@@ -68,10 +68,22 @@ class Sides:
         return [one for run in self.bad for one in run.profile.failures if (one.kind, one.target) == own]
 
     def failures_inside(self) -> list[CallFailure]:
-        """The failed calls that those calls made themselves, if most of them made one."""
-        own = {one.span_id for one in self.failures()}
-        inside = [one for run in self.bad for one in run.profile.failures if one.parent_id in own and one.error_type]
-        return inside if 2 * len({one.parent_id for one in inside}) > len(own) else []
+        """The innermost failed calls that those calls made themselves, if most of them made one."""
+        own = (self.target_kind, self.key.target)
+        inside = [
+            _innermost(one, run.profile.failures)
+            for run in self.bad
+            for one in run.profile.failures
+            if (one.kind, one.target) == own
+        ]
+        found = [one for one in inside if (one.kind, one.target) != own]
+        return found if 2 * len(found) > len(inside) else []
+
+
+def _innermost(failure: CallFailure, of_run: Sequence[CallFailure]) -> CallFailure:
+    others = [one for one in of_run if one is not failure]
+    inner = [one for one in others if one.parent_id == failure.span_id and one.error_type]
+    return _innermost(inner[-1], others) if inner else failure
 
 
 def what_fails(failure: str, sides: Sides) -> str:

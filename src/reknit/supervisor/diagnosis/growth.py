@@ -59,7 +59,7 @@ def of_time(bad: Runs, good: Runs, kind: str, target: str) -> str:
         return told
     has_tokens = all(any(usage.input_tokens for usage in _usages(side, kind, target)) for side in (bad, good))
     grew = tokens_grew(target, bad, good)
-    return told + (grew or (", though its prompts and answers have not grown" if has_tokens else ""))
+    return told + (grew or (", though its prompts and answers have not grown much" if has_tokens else ""))
 
 
 def per_run(runs: Runs, kind: str, total: Total) -> dict[str, float]:

@@ -17,9 +17,9 @@ from reknit.supervisor.changes.timeline import Timeline
 from reknit.supervisor.changes.versions import FINGERPRINTED, attribute_of, versions_of
 from reknit.supervisor.detection.alarm import Alarm
 from reknit.supervisor.detection.runs import ObservedRun
-from reknit.supervisor.diagnosis import growth
+from reknit.supervisor.diagnosis import doubts, growth
 from reknit.supervisor.diagnosis.failures import Sides, what_fails
-from reknit.supervisor.diagnosis.origin import Circumstances, Peers, change_behind, with_origin
+from reknit.supervisor.diagnosis.origin import LATELY, Circumstances, Peers, change_behind, with_origin
 
 _MOST_EARLIER: Final = 200  # runs from before the onset, and
 _MOST_LATER: Final = 200  # since; they bound a diagnosis's cost, whatever the traffic
@@ -27,6 +27,7 @@ _LOOK_BACK: Final = 600.0
 _MOST_CHANGES: Final = 12
 _ENOUGH_BAD: Final = 50
 _FEWEST_EARLIER: Final = 5  # runs without a model or a tool, for it to be new
+_LATEST_RUNS: Final = 20  # before a fault, among which a change is worth telling however long ago it was
 # The odds that a change among the runs is the cause. Of two that came together, the one that says more is named.
 _ODDS: Final[dict[ChangeKind, float]] = {"prompt": 2.2, "model": 2.2, "answering_model": 1.9, "release": 1.8}
 _USUAL_ODDS: Final = 2.0
@@ -54,6 +55,7 @@ class Inquiry:
         runs = sorted(dict.fromkeys([*recent, *alarm.runs]), key=lambda run: run.began)
         own = [run for run in runs if alarm.key in run.tallies]
         first = min((run.began for run in alarm.runs), default=alarm.onset)
+        self._since = min(first, alarm.onset)  # the onset is when its first run was seen, not when that began
         later = [run for run in own if run.began >= first]
         earlier = [run for run in own if run.began < first]
         self._runs = dict.fromkeys([*_thinned(earlier, first), *later[:_MOST_LATER]])
@@ -63,13 +65,13 @@ class Inquiry:
         self._without_target = before_any[-_MOST_EARLIER:] if len(before_any) >= _FEWEST_EARLIER else []
         self._bad = sum(self._is_bad(run) for run in self._runs)
         self._diagnosed_at_bad = self._bad
-        self._changes_seen = 0
+        self._changes_seen: Sequence[Change] = []
 
     @property
     def is_due(self) -> bool:
         """Whether enough has been learned since the last diagnosis to make another."""
         has_grown = self._bad >= 2 * self._diagnosed_at_bad or (self.is_over and self._bad > self._diagnosed_at_bad)
-        return has_grown or self._changes_seen != len(self._timeline.changes)
+        return has_grown or self._changes_seen != self._timeline.changes
 
     @property
     def is_over(self) -> bool:
@@ -87,7 +89,7 @@ class Inquiry:
         """Diagnose the fault from the runs so far."""
         alarm = self._alarm
         self._diagnosed_at_bad = self._bad
-        self._changes_seen = len(self._timeline.changes)
+        self._changes_seen = self._timeline.changes
         runs = sorted(self._runs, key=lambda run: run.began)
         changes = self._timeline.with_unconfirmed()
         first = min((run.began for run in (*self._without_target[:1], *runs[:1])), default=alarm.onset)
@@ -125,36 +127,53 @@ class Inquiry:
         """Bad runs are compared with good ones of their own kind."""
         alarm = self._alarm
         bad = [run for run in runs if self._is_bad(run)]
-        bad = [run for run in bad if run.began >= alarm.onset] or bad
+        bad = [run for run in bad if run.began >= self._since] or bad
         good = [run for run in runs if not self._is_bad(run)] or self._without_target
         run_names = {without_ids(run.name) for run in bad}
         alike = [run for run in good if without_ids(run.name) in run_names]
         return Sides(alarm.key, alarm.measure.target_kind, bad, alike or good)
 
     def _circumstances(self, sides: Sides, found: Contrast, changes: Sequence[Change]) -> Circumstances:
+        runs = sorted([*self._without_target, *self._runs], key=lambda run: run.began)
         onset = min((run.began for run in sides.bad), default=self._alarm.onset)
-        named = [change for one in found.separators[:1] if (change := change_behind(one, changes))]
-        controls = 0
-        if named:  # the alarm's own onset may take in a stray failure from before the change
-            onset = min(
-                (run.began for run in self._runs if self._is_bad(run) and run.began >= named[0].at), default=onset
-            )
-            good_since = sum(run.began >= named[0].at and not self._is_bad(run) for run in self._runs)
-            controls = good_since - found.separators[0].good
-        earlier = sorted(run.began for run in (*self._without_target, *self._runs) if run.began < onset)
+        earlier = [run for run in runs if run.began < onset]
+        lately_from = min([onset - LATELY, *(run.began for run in earlier[-_LATEST_RUNS:])])
+        lately = [change for change in changes if change.at >= lately_from]
         # A fault that has always struck some runs has no runs before it, but its good ones show as much.
-        seen_from = earlier[-_FEWEST_EARLIER] if len(earlier) >= _FEWEST_EARLIER else onset
+        seen_from = earlier[-_FEWEST_EARLIER].began if len(earlier) >= _FEWEST_EARLIER else onset
+        well = [run for run in earlier if not self._is_bad(run)]
+        suspect = self._suspect(sides, found, changes, lately)
+        if suspect:  # the alarm's own onset may take in a stray failure from before the change
+            onset = min(
+                (run.began for run in self._runs if self._is_bad(run) and run.began >= suspect.at), default=onset
+            )
+        since = suspect.at if suspect else onset
+        good_since = sum(run.began >= since and not self._is_bad(run) for run in self._runs)
         return Circumstances(
             target_kind=sides.target_kind,
             target=sides.key.target,
             onset=onset,
             changes=changes,
+            lately=lately,
+            suspect=suspect,
+            unfamiliar=None if found.separators or lately else doubts.unfamiliar_kind(well, sides.bad),
+            idle=doubts.idle_before(onset, since, runs),
             watched=self._timeline.watched_since(seen_from) if found.good >= _FEWEST_EARLIER else (),
-            has_controls=controls >= FEWEST,
+            has_controls=any(good_since - one.good >= FEWEST for one in found.separators[:1]),
             failures=sides.failures_inside() or sides.failures(),
             is_targets_doing=self._is_targets_doing(sides),
             peers=self._peers() if sides.target_kind in ("model", "tool") else Peers(),
         )
+
+    def _suspect(
+        self, sides: Sides, found: Contrast, changes: Sequence[Change], lately: Sequence[Change]
+    ) -> Change | None:
+        if found.separators:
+            return change_behind(found.separators[0], changes)
+        if found.possible and (possible := change_behind(found.possible, changes)):
+            return possible
+        latest = reversed(lately[-_MOST_CHANGES:])
+        return next((one for one in latest if not doubts.is_ruled_out(one, list(self._runs), sides.bad)), None)
 
     def _is_targets_doing(self, sides: Sides) -> bool:
         failure = self._alarm.measure.failure

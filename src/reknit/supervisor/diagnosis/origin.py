@@ -9,7 +9,7 @@ from reknit.common.figures import counted, percent
 from reknit.common.time import format_duration
 from reknit.explain.contrast import Contrast, Separator
 from reknit.explain.splits import FEWEST
-from reknit.presentation.change_wording import describe_together
+from reknit.presentation.change_wording import THINGS, describe_together
 from reknit.protocol import names, signs
 from reknit.store.changes import Change, ChangeKind
 from reknit.store.diagnoses import Diagnosis, Origin
@@ -24,7 +24,7 @@ _UNREACHABLE: Final = ("Timeout", "Connect", "Unavailable", "ReadError", "Protoc
 class Peers(NamedTuple):
     """How many other services call the same model or tool, and how that goes."""
 
-    failing: int = 0
+    failing: tuple[str, ...] = ()  # the `symptom` of each
     well: int = 0
 
 
@@ -36,11 +36,21 @@ class Circumstances:
     target: str
     onset: float
     changes: Sequence[Change]  # oldest first
+    lately: Sequence[Change]  # those since shortly before the onset
+    suspect: Change | None  # the one that the runs point to, or else the latest that they do not rule out
+    unfamiliar: ChangeKind | None  # a thing that is new in the bad runs, though it is on no timeline
+    idle: float  # the seconds without any run just before the onset, if they were unusually many
     watched: Collection[ChangeKind]  # the kinds that would have been seen before the onset
-    has_controls: bool  # runs without the likeliest change have gone on beside those with it, and been well
+    has_controls: bool  # runs without the likeliest cause have gone on beside those with it, and been well
     failures: Sequence[CallFailure]
     is_targets_doing: bool  # the target is slow, filters or finds nothing, with no sign that it was asked for more
     peers: Peers
+
+
+def symptom(failures: Sequence[CallFailure]) -> str:
+    """The commonest kind of failure, by which two services' faults are the same. It is empty if no call failed."""
+    kinds = (_way(one) or one.answer or str(one.status or one.returned_type or one.error_type) for one in failures)
+    return next((kind for kind, _ in Counter(kinds).most_common(1)), "")
 
 
 def change_behind(separator: Separator, changes: Sequence[Change]) -> Change | None:
@@ -61,14 +71,18 @@ def with_origin(what: str, found: Contrast, known: Circumstances) -> Diagnosis:
     if changed:
         best, change = changed[0]
         began = _began(known.onset, [change for _, change in changed])
-        is_models = any(one.kind in ("model", "answering_model") for _, one in changed)
-        if not (is_models or known.has_controls) and (doubt := _sign_of_outage(known)):
-            return Diagnosis(what=what, why=f"{began}, but {doubt}, so check both.")
+        kinds = {one.kind for _, one in changed}
+        is_models = known.target_kind == "model" and not kinds.isdisjoint(("model", "answering_model"))
+        if not (is_models or known.has_controls) and (doubt := _sign_of_outage(known) or _after_idling(known)):
+            return Diagnosis(what=what, why=f"{began}, but {doubt}.")
         why = f"{began}, and {_affected(best, 'runs with that change', confidence)}."
-        origin = "theirs" if change.kind == "answering_model" else "yours"
+        origin = "yours" if "answering_model" not in kinds else "theirs" if len(kinds) == 1 else "unknown"
         return Diagnosis(what=what, why=why, origin=origin, cause=best.condition, change=change, confidence=confidence)
     best = alike[0]
-    clause = _affected(best, f"runs with {' and '.join(one.condition for one in alike[:2])}", confidence)
+    runs = f"runs with {' and '.join(one.condition for one in alike[:2])}"
+    if known.idle and not known.has_controls:
+        return Diagnosis(what=what, why=f"It began in {runs}, but {_after_idling(known)}.")
+    clause = _affected(best, runs, confidence)
     is_yours = best.attribute.startswith((names.VERSION, names.PROMPT_PREFIX, names.KNOB_PREFIX))
     why = f"{clause[0].upper()}{clause[1:]}."
     origin = "yours" if is_yours else "unknown"
@@ -77,11 +91,18 @@ def with_origin(what: str, found: Contrast, known: Circumstances) -> Diagnosis:
 
 def _sign_of_outage(known: Circumstances) -> str:
     """A clause on why a change that only coincides with a fault may be innocent, if there is a reason."""
-    if known.peers.failing and _commonest_way(known) == "outage":
-        return _seen_by_peers(known)
+    if _failing_alike(known) and _commonest_way(known) == "outage":
+        return f"{_seen_by_peers(known)}, so check both"
     server_errors = sum(failure.status >= 500 for failure in known.failures)
     is_providers = known.target_kind == "model" and 2 * server_errors > len(known.failures)
-    return "such errors are usually the provider's own" if is_providers else ""
+    return "such errors are usually the provider's own, so check both" if is_providers else ""
+
+
+def _after_idling(known: Circumstances) -> str:
+    """A clause on a time without runs, in which a fault may have begun unseen."""
+    if not known.idle:
+        return ""
+    return f"no run had come for {format_duration(known.idle)}, so anything that changed in that time may be the cause"
 
 
 def _began(onset: float, changes: Sequence[Change]) -> str:
@@ -97,22 +118,25 @@ def _affected(one: Separator, runs: str, confidence: float) -> str:
 
 
 def _without_cause(found: Contrast, known: Circumstances) -> tuple[str, Origin]:
-    possible = change_behind(found.possible, known.changes) if found.possible else None
-    if possible:
-        began = _began(known.onset, _along_with(possible, known.changes))
-        return f"{began}, but too few runs show yet whether that is the cause.", "unknown"
-    lately = [change for change in known.changes if known.onset - LATELY <= change.at <= known.onset + _TOGETHER]
-    if lately and found.good < FEWEST:
-        began = _began(known.onset, _along_with(lately[-1], lately))
-        return f"{began}, but there are too few good runs to compare with.", "unknown"
+    if known.suspect:
+        began = _began(known.onset, _along_with(known.suspect, known.changes))
+        if found.good < FEWEST:
+            return f"{began}, but there are too few good runs to compare with.", "unknown"
+        doubt = _sign_of_outage(known) or "too few runs show yet whether that is the cause"
+        return f"{began}, but {doubt}.", "unknown"
+    if known.unfamiliar:
+        thing = THINGS[known.unfamiliar]
+        return f"The bad runs differ from the earlier ones in {thing}, so check whether that has changed.", "unknown"
     pointer, origin = _pointer(known)
-    if lately:
-        last = describe_together(_along_with(lately[-1], lately))
-        wait = known.onset - lately[-1].at
-        when = f"{format_duration(wait)} earlier" if wait >= 1 else "at that time"
+    if known.lately:
+        last = describe_together(_along_with(known.lately[-1], known.lately))
+        wait = known.onset - known.lately[-1].at
+        when = (
+            f"{format_duration(abs(wait))} {'earlier' if wait > 0 else 'later'}" if abs(wait) >= 1 else "at that time"
+        )
         own_side = f"The bad runs do not line up with the last change ({last}, {when})"
     elif not known.watched:
-        own_side = "Reknit has seen no earlier runs that could show a change on your side"
+        own_side = "Reknit has no comparable earlier runs that could show a change on your side"
     elif "release" in known.watched and "settings" in known.watched:
         own_side = "Nothing changed on your side"
     elif "settings" in known.watched:
@@ -133,12 +157,13 @@ def _pointer(known: Circumstances) -> tuple[str, Origin]:
     is_server = known.target.startswith(signs.MCP_PREFIX)
     if way == "cap":
         return ", so raise the cap, or find what makes answers or reasoning longer", "unknown"
-    if known.peers.failing:
-        return f", and {_seen_by_peers(known)}", "theirs"
     if way == "credentials":
         return ", so check whether its key has expired or lost a permission", "yours"
     if way == "quota":
         return ", so check the account's rate limit, quota and billing", "unknown"
+    if _failing_alike(known):  # only now, since services may share a key or an account
+        is_theirs = is_model or way == "outage" or known.is_targets_doing  # and a tool's code
+        return f", and {_seen_by_peers(known)}", "theirs" if is_theirs else "unknown"
     if way == "missing" and is_model:
         return ", so check whether the provider has retired the model", "theirs"
     if way != "outage" and not known.is_targets_doing:
@@ -153,12 +178,18 @@ def _pointer(known: Circumstances) -> tuple[str, Origin]:
     return f", so look to the service behind {known.target}", "theirs"
 
 
+def _failing_alike(known: Circumstances) -> int:
+    own = symptom(known.failures)
+    return sum(other == own or not (own and other) for other in known.peers.failing)
+
+
 def _seen_by_peers(known: Circumstances) -> str:
     source = "this provider" if known.target_kind == "model" else "a tool of that name"
     if known.target.startswith(signs.MCP_PREFIX):
         source = "this server"
-    verb = "sees" if known.peers.failing == 1 else "see"
-    return f"{counted(known.peers.failing, 'other service')} {verb} the same from {source}"
+    services = _failing_alike(known)
+    verb = "sees" if services == 1 else "see"
+    return f"{counted(services, 'other service')} {verb} the same from {source}"
 
 
 def _commonest_way(known: Circumstances) -> str:
