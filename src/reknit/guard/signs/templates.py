@@ -9,6 +9,8 @@ from functools import lru_cache
 from itertools import filterfalse
 from typing import Final, NamedTuple
 
+from reknit.guard.signs.dates import is_dated
+
 Clauses = frozenset[str]
 
 SESSIONS_TO_SETTLE: Final = 8  # in a row that leave a template as it is
@@ -17,19 +19,6 @@ _MOST_TEMPLATES: Final = 32
 _MOST_CANDIDATES: Final = 16
 _MOST_DROPPED: Final = 64
 
-_MONTH: Final = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-_WEEKDAYS: Final = (  # in English, German, French, Spanish, Italian, Portuguese and Dutch
-    "(?:mon|tues|wednes|thurs|fri|satur|sun)day|(?:mon|diens|donners|frei|sams|sonn)tag|mittwoch"
-    "|(?:lun|mar|mercre|jeu|vendre|same)di|dimanche|lunes|martes|miércoles|jueves|viernes|sábado|domingo"
-    "|(?:lune|marte|mercole|giove|vener)dì|sabato|domenica|feira|(?:maan|dins|woens|donder|vrij|zater|zon)dag"
-)
-# A date holds for a whole day's runs, so it would be learned. This is compiled at its first use.
-_DATED: Final = (
-    r"(?<!\d)20[2-9]\d(?:[01]\d[0-3]\d)?(?!\d)|(?<!\d)\d?\d:\d\d|\b\d\d?(?:/\d\d?/|\.\d\d\.|-\d\d-)\d\d\b"
-    rf"|\b(?:(?i:{_WEEKDAYS})|{_MONTH}[a-z]* \d|\d\w* (?:of )?{_MONTH})|星期|曜日|요일"
-    # What is left of a date that is split into clauses, as "Sun, Jan. 3, 2027" and "der 3. Januar" are
-    rf"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|{_MONTH}t?)$|(?:^|\bde[nr] )\d\d?$"
-)
 _NAMES_AND_NUMBERS: Final = re.compile(r"(?: (?:[A-Z]\S*|\S*[\d@]\S*))+")
 _FIRST_CLAUSE: Final = 300  # characters
 
@@ -163,8 +152,8 @@ def _without_names(clause: str) -> str:
 
 
 def _undated(clauses: Clauses) -> Clauses:
-    return frozenset(filterfalse(re.compile(_DATED).search, clauses))
+    return frozenset(filterfalse(is_dated, clauses))
 
 
 def _adds_to(prompt: Clauses, template: Clauses) -> bool:
-    return len(prompt) > len(template) and not all(map(re.compile(_DATED).search, prompt - template))
+    return len(prompt) > len(template) and not all(map(is_dated, prompt - template))
