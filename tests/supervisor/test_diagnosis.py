@@ -393,6 +393,6 @@ def test_planted_causes_are_named_and_none_is_invented():
 @pytest.mark.parametrize(("others_fail", "named"), [(False, ["service.version = 1.8"]), (True, [])])
 def test_a_change_is_not_named_for_its_timing_while_runs_without_it_fail_too(others_fail, named):
     old, new = ({names.VERSION: release} for release in ("1.7", "1.8"))
-    since = [ComparedRun(new, True)] * 3 + [ComparedRun(old, others_fail)] + [ComparedRun(new, True)] * 3
+    since = [ComparedRun(new, run < 8) for run in range(12)] + [ComparedRun(old, others_fail), ComparedRun(old, False)]
     found = contrast([ComparedRun(old, False)] * 120 + since, new={(names.VERSION, "1.8"): 2.0})
     assert [one.condition for one in found.separators] == named
