@@ -15,6 +15,7 @@ from reknit.server.console.chart import draw
 from reknit.server.saved_series import IncidentSeries
 from reknit.supervisor import Supervisor
 from reknit.supervisor.controls import Controls
+from reknit.supervisor.diagnosis.causes import Deferrals
 from reknit.supervisor.incidents.report import markdown
 from testkit import planted_worlds
 from testkit.simulated import guarded_traffic, silent_failures
@@ -253,6 +254,18 @@ def test_a_release_is_not_cleared_for_want_of_earlier_runs(service):
         service.play(2, refused_with(400), release="1.8")
         service.play(1, release="1.8")
     assert service.incident.diagnosis.why.startswith("It began when release 1.8 went out, but too few runs")
+
+
+def test_a_release_is_not_cleared_by_bad_runs_from_before_an_alarm_that_had_to_wait(service, monkeypatch):
+    with monkeypatch.context() as waiting:
+        waiting.setattr(Deferrals, "defer", lambda *_: True)
+        for _ in range(150):
+            service.play(2, refused_with(400), release="1.8")
+            service.play(1, release="1.8")
+    for _ in range(15):
+        service.play(2, refused_with(400), release="1.8")
+        service.play(1, release="1.8")
+    assert service.incident.diagnosis.why.startswith("It began")
 
 
 def test_a_change_after_the_onset_is_not_said_to_be_none(service):

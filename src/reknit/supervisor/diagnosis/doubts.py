@@ -9,7 +9,7 @@ from typing import Final
 from reknit.explain.splits import FEWEST
 from reknit.store.changes import Change, ChangeKind
 from reknit.supervisor.changes.versions import uses, versions_of
-from reknit.supervisor.detection.runs import ObservedRun
+from reknit.supervisor.detection.runs import Key, ObservedRun
 
 Runs = Sequence[ObservedRun]
 
@@ -20,16 +20,18 @@ _IDLE: Final = 3600.0  # seconds without a run, and
 _IDLE_TIMES: Final = 20.0  # times the usual wait for one
 
 
-def is_ruled_out(change: Change, runs: Runs, bad: Runs) -> bool:
-    """Whether bad runs lack a change, or runs with it were well for too long before the first bad one."""
+def is_ruled_out(change: Change, runs: Runs, bad: Runs, key: Key) -> bool:
+    """Whether an alarm's bad runs lack a change, or runs with it were well for too long before the first of them."""
     exposed = [run for run in runs if run.began >= change.at and uses(run, change, change.after)]
     struck = set(bad).intersection(exposed)
     if not struck or len(bad) - len(struck) >= max(FEWEST, _WITHOUT * len(bad)):
         return True
     first = min(run.began for run in struck)
-    well = sum(run.began < first for run in exposed)
-    share = min(len(struck) / (len(exposed) - well), _HIGHEST_SHARE)
-    return (1 - share) ** well < _CHANCE
+    before = [bool(run.share(key)) for run in exposed if run.began < first]
+    share = min(len(struck) / (len(exposed) - len(before)), _HIGHEST_SHARE)
+    if 2 * sum(before) >= share * len(before):  # the fault is older than its alarm, as when that had to wait
+        return False
+    return (1 - share) ** len(before) < _CHANCE
 
 
 def unfamiliar_kind(earlier: Runs, bad: Runs) -> ChangeKind | None:

@@ -173,7 +173,8 @@ class Inquiry:
         if found.possible and (possible := change_behind(found.possible, changes)):
             return possible
         latest = reversed(lately[-_MOST_CHANGES:])
-        return next((one for one in latest if not doubts.is_ruled_out(one, list(self._runs), sides.bad)), None)
+        runs = list(self._runs)
+        return next((one for one in latest if not doubts.is_ruled_out(one, runs, sides.bad, sides.key)), None)
 
     def _is_targets_doing(self, sides: Sides) -> bool:
         failure = self._alarm.measure.failure
