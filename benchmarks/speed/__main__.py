@@ -3,7 +3,7 @@
     PHOENIX_PYTHON=<an interpreter with arize-phoenix and 'opentelemetry-sdk<1.46'> python -m benchmarks.speed
 
 Without PHOENIX_PYTHON, Reknit is measured alone. Five million spans take 9 GB and some minutes to store, so name a
---folder to keep them for the next run.
+--folder to keep them for the next run. `--only retention` first fills a store of 8 GB, and takes about 20 minutes.
 """
 
 import argparse

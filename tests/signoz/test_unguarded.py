@@ -92,12 +92,12 @@ def test_one_off_services_give_way_to_a_busier_one_and_hide_none_of_its_spans(so
     poll = following(source)
     start = source.now()
 
-    def calls(service, number):
-        return [replace(genai_call(start=start), service=service) for _ in range(number)]
+    def calls(service, number, later=0):
+        return [replace(genai_call(start=start + later), service=service) for _ in range(number)]
 
     source.send([*calls("job-1", 2), *calls("job-2", 2), *calls("steady", 3)])
     found = poll(1) + poll(SETTLE + 1)
-    source.send([*calls("checkout", 5), *calls("job-3", 1)])
+    source.send([*calls("checkout", 5, later=6), *calls("job-3", 1, later=6)])
     found += poll(SWEEP_EVERY)
     source.send(calls("steady", 1))
     found += poll(SWEEP_EVERY) + poll(SWEEP_EVERY)
