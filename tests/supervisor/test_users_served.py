@@ -10,7 +10,7 @@ from reknit.protocol.leases import Lease, Start, held_out
 from reknit.supervisor.incidents.report import markdown
 from testkit.simulated import behaviours as agent
 from testkit.simulated.world import Call, Ending, World
-from testkit.worlds.choices import Choices
+from testkit.worlds.choices import Choices, draw
 from testkit.worlds.play import play
 from tests.supervisor.worlds import judged, opened, sick
 
@@ -26,6 +26,22 @@ MOVED = {
     "the switch is ignored": Choices(effect_name="is ignored", fault_name="cost spike", fault_share=1.0),
 }
 SLOW_MODEL = agent.live("slow_calls", agent.SWITCH)
+
+
+def test_a_second_fault_does_not_excuse_a_cure_for_slowness_that_is_slower():
+    outcome, _ = play(draw(2000018))
+    assert set(outcome.verdicts) == {"failed"}
+
+
+def test_a_cure_that_seems_to_serve_fewer_than_its_holdout_is_not_healed_and_its_price_pages_twice_at_most():
+    outcome, world = play(draw(2000618), horizon=350)
+    assert "healed" not in outcome.verdicts
+    assert 0 < sum(incident.failure == "cost_spike" for incident in world.incidents) <= 2
+
+
+def test_an_outside_action_answers_for_a_fault_that_begins_under_it():
+    outcome, _ = play(draw(2000599))
+    assert set(outcome.verdicts) == {"improved"}
 
 
 def notices(world):

@@ -90,6 +90,7 @@ class ServiceMonitor:
         self.open_incidents: dict[Key, OpenIncident] = {}
         self.closed: list[Incident] = []  # lately: the budget and the cooling-off still count them
         self._put_off: dict[Key, float] = {}
+        self._merged_at: dict[Key, float] = {}  # when a stream's incident was last closed as a symptom
         self._deferrals = causes.Deferrals()
         self._reviewed_at = now
         self._compared_at = now
@@ -205,10 +206,11 @@ class ServiceMonitor:
 
     def _note_other_faults(self) -> None:
         failing = {key: one.incident for key, one in self.open_incidents.items() if one.failing}
-        for trial in self.trials():
-            others = {key: incident for key, incident in failing.items() if key != trial.key}
-            independent = causes.independent_faults(trial.lease_id, trial.key, others, self.aggregator.recent)
-            trial.note_other_faults(others, independent)
+        for own, open_incident in self.open_incidents.items():
+            for applied in open_incident.incident.in_force:
+                others = {key: incident for key, incident in failing.items() if key != own}
+                independent = causes.independent_faults(applied, own, others, self.aggregator.recent)
+                open_incident.trials[applied.id].note_other_faults(others, independent)
 
     def draft(self, alarm: Alarm, now: float) -> Incident:
         """The record that an alarm's incident would have, not yet stored."""
@@ -302,10 +304,13 @@ class ServiceMonitor:
 
     def _reconsider(self, open_incident: OpenIncident, alarm: Alarm, now: float) -> None:
         """The configuration, the confidence, the budget, a pause or the cause's own cure may have changed since."""
-        for cause in () if open_incident.incident.treatments else self._causes(alarm):
+        # One that came back after it was closed as a symptom has a cause of its own, and would page each time.
+        has_come_back = now < self._merged_at.get(alarm.key, float("-inf")) + HOUR
+        for cause in () if open_incident.incident.treatments or has_come_back else self._causes(alarm):
             known = self.open_incidents.get(cause.key)
             if known and known.failing and self._will_be_cured(known, cause, now):
                 known.add_symptom(alarm, now)
+                self._merged_at[alarm.key] = now
                 open_incident.close(f"it is a symptom of incident {known.incident.id}", now)
                 return
         open_incident.update_figures(alarm)

@@ -101,14 +101,18 @@ def _across_service(key: Key, alarm: Alarm, measures: Mapping[str, Measure], rec
 
 
 def independent_faults(
-    lease_id: str, own: Key, others: Mapping[Key, Incident], recent: Sequence[ObservedRun]
+    applied: AppliedCure, own: Key, others: Mapping[Key, Incident], recent: Sequence[ObservedRun]
 ) -> Iterator[Key]:
     """The faults of other models and tools that strike runs without this cure too, and so are not its doing."""
+    # An outside action reaches every run, so until it is proved, nothing clears it of a fault that began under it.
+    is_answerable = applied.kind.applied_by != "guard" and applied.judgement.verdict != "healed"
     for key, incident in others.items():
         if incident.target_kind not in ("model", "tool") or key.target == own.target:
             continue
+        if is_answerable and incident.onset >= applied.started_at:
+            continue
         since = (run for run in recent if (run.finished_at or 0) >= incident.onset)
-        shares = (run.share(key) for run in since if not run.lists(names.TREATED, lease_id))
+        shares = (run.share(key) for run in since if not run.lists(names.TREATED, applied.id))
         untreated = [share for share in shares if share is not None]
         if sum(untreated) >= max(2.0, incident.limit * len(untreated)):
             yield key

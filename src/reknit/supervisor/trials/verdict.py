@@ -33,6 +33,7 @@ _NAME_DROP_SINCE: Final = 0.5  # and which puts one back on trial; the gap keeps
 _OUTSIDE_GRACE: Final = 60.0  # a restart or a deploy needs time to work
 _ENOUGH_REPLIES: Final = 10
 _ENOUGH_HELD_OUT: Final = 12  # units, to say that the treated side is no better
+_ENOUGH_TO_CLEAR: Final = 30  # held-out units, after which a gap between the sides needs evidence to count
 
 Finding = tuple[Verdict | None, str]
 
@@ -65,6 +66,12 @@ def has_left_name_unserved(counts: Counts) -> bool:
 def _was_hurt(outcome: Outcome) -> bool:
     """Whether the fault itself took an outcome far from its healthy level."""
     return (outcome.control.value or 0.0) >= (outcome.level.value or 0.0) + MARGINS[-1]
+
+
+def _serves_more(outcome: Outcome) -> bool:
+    """Whether the fault hurt an outcome and the treated side is spared. A second fault would hurt both sides."""
+    treated = outcome.against_holdout.treated.value or 0.0
+    return _was_hurt(outcome) and (outcome.control.value or 0.0) >= treated + NEAR
 
 
 def _has_held(outcome: Outcome) -> bool:
@@ -229,7 +236,8 @@ class _Rules:
         for name, outcome in counts.outcomes.items():
             if name != SUCCESS and outcome.drop.count >= 5 and (outcome.drop.value or 0) >= MARGINS[-1]:
                 return f"the score {name} is not shown to have held"
-        if harm_suspected(counts) and counts.holdout.share.count < 30:
+        is_building = any(one.against_holdout.bet.evidence >= _CORROBORATION for _, one in counts.named_outcomes())
+        if harm_suspected(counts) and (counts.holdout.share.count < _ENOUGH_TO_CLEAR or is_building):
             return "treated runs may be ending worse than the holdout's"
         price = self.price_to_lower()
         if price and counts.aim and not _is_lower(price):
@@ -237,9 +245,9 @@ class _Rules:
         return None
 
     def price_to_lower(self) -> Price | None:
-        """A run's time or cost, if the fault is about that and had left users served."""
+        """A run's time or cost, if the fault is about that, unless the cure serves users whom the fault did not."""
         counts = self.counts
-        if counts.aim is None or not counts.has_endings or counts.stops_runs or _was_hurt(counts.by_signs):
+        if counts.aim is None or not counts.has_endings or counts.stops_runs or _serves_more(counts.by_signs):
             return None
         return counts.prices[counts.aim]
 
