@@ -201,3 +201,10 @@ def test_traces_that_real_frameworks_exported_give_their_span_counts_and_usage(s
 def test_building_an_agent_is_neither_a_step_nor_a_call(more):
     built = span("create_agent clerk", {names.OPERATION: "create_agent", names.AGENT: "clerk", **more})
     assert translate(built).kind is None
+
+
+def test_a_guards_span_counts_when_it_comes_by_the_applications_exporter():
+    usage = {"reknit.usage.input_tokens": 1000, "reknit.usage.output_tokens": 100, "reknit.usage.cost_usd": 0.5}
+    found = translate(span("chat", {names.KIND: names.MODEL_CALL, names.ESTIMATED: True, **usage})).attributes
+    assert [found[key] for key in (names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.COST)] == [1000, 100, 0.5]
+    assert found[names.ESTIMATED]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from reknit.evidence.attributes import (
@@ -241,11 +242,16 @@ _PROVIDERS: Final = {"gcp": "google", "vertex_ai": "google", "gemini": "google",
 _MAX_MESSAGE: Final = 2000
 
 
+def _with_usual_usage(span: Span) -> Span:
+    """A guard's span that came by the application's exporter, and so may be the only copy that is kept."""
+    return replace(span, attributes={_OWN_USAGE.get(key, key): value for key, value in span.attributes.items()})
+
+
 def translate(span: Span) -> Span:
-    """The span with Reknit's names added. The guard's own, and those of no known dialect, come back as they are."""
+    """The span with Reknit's names added. One that has them, or is of no known dialect, comes back as it is."""
     given = span.attributes
     if names.KIND in given:
-        return span
+        return span if _OWN_USAGE.keys().isdisjoint(given) else _with_usual_usage(span)
     marked = _marked(given)
     if marked is None and not span.error and _ANY_SPAN_KEYS.isdisjoint(given):
         return span
@@ -303,6 +309,10 @@ def translate(span: Span) -> Span:
 
 
 _ANY_SPAN_KEYS: Final = frozenset(key for others in _ANY_SPAN.values() for key in others)
+_OWN_USAGE: Final = {
+    key.replace(names.USAGE_PREFIX, names.OWN_USAGE_PREFIX): key
+    for key in (names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS, names.CACHE_WRITE_TOKENS, names.COST)
+}
 
 
 def found_in(span: Span, keys: tuple[str, ...]) -> Any:

@@ -61,6 +61,8 @@ OUTPUT_TOKENS: Final = "gen_ai.usage.output_tokens"  # reasoning ones included
 CACHE_READ_TOKENS: Final = "gen_ai.usage.cache_read.input_tokens"
 CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_write.input_tokens"
 COST: Final = "gen_ai.usage.cost_usd"  # absent when unknown
+USAGE_PREFIX: Final = "gen_ai.usage."
+OWN_USAGE_PREFIX: Final = "reknit.usage."  # in its place, for a backend that gets the call's usage from another span
 ESTIMATED: Final = "reknit.usage.estimated"
 
 # On a model call that went to a backup

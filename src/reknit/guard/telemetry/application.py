@@ -15,8 +15,6 @@ from reknit.guard.telemetry import sdk
 from reknit.guard.telemetry.spans import LiveSpan
 from reknit.protocol import names
 
-_USAGE: Final = "gen_ai.usage."
-_OWN_USAGE: Final = "reknit.usage."
 _MOST_TRACES: Final = 4096
 _MOST_SPANS: Final = 64  # of one trace
 # How Langfuse, OpenInference, OpenLLMetry and the GenAI conventions mark the span of a model call.
@@ -60,7 +58,9 @@ def without_repeated_usage(span: LiveSpan) -> LiveSpan:
     if not span.reported_elsewhere:
         return span
     renamed = copy(span)
-    renamed.attributes = {key.replace(_USAGE, _OWN_USAGE): value for key, value in span.attributes.items()}
+    renamed.attributes = {
+        key.replace(names.USAGE_PREFIX, names.OWN_USAGE_PREFIX): value for key, value in span.attributes.items()
+    }
     return renamed
 
 
