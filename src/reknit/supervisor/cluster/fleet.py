@@ -25,7 +25,7 @@ class Presence:
     """What a service's guards have said of it."""
 
     heard_at: float = 0.0
-    left_cleanly: bool = False  # the last of them said goodbye, or left none but its own children
+    left_cleanly: bool = False  # the last of them reported its exit, or left none but its own children
     started_after: float = 0.0  # a run has started since this time
     ended_after: float = 0.0  # a run has ended since this time
     ended_by: float = 0.0  # and that was known by this one
@@ -46,7 +46,7 @@ class Fleet:
         self._agents = OrderedDict[str, Agent]()  # the longest unheard first
         self._first_heard: dict[str, float] = {}  # of those agents
         self._open_calls = deque[tuple[Scope, OpenCall, float]](maxlen=_MAX_OPEN_CALLS)
-        self._left = OrderedDict[str, float]()  # when each said goodbye
+        self._left = OrderedDict[str, float]()  # when each reported its exit
         self._presence = OrderedDict[Scope, Presence]()  # the longest unheard first
         self.reports_of_starts = 0
 
@@ -167,7 +167,7 @@ class Fleet:
     def _leaves_only_children(self, scope: Scope, first_heard: float) -> bool:
         """Whether a service's other agents all came later, or have had no work.
 
-        A job's children are often killed without a goodbye. Any that lives on will pull again, and so undo this.
+        A job's children are often killed, and report no exit. Any that lives on will pull again, and so undo this.
         """
         others = (agent for agent in self._agents.values() if (agent.service, agent.environment) == scope)
         return all(self._first_heard[agent.id] >= first_heard or not agent.runs_started for agent in others)

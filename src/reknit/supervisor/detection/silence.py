@@ -42,7 +42,7 @@ class SilenceDetector:
 
     def __init__(self, reporting: ReportingRate, now: float) -> None:
         self.reporting = reporting
-        # After a long absence of its own, a supervisor cannot know whether it missed a goodbye.
+        # After a long absence of its own, a supervisor cannot know whether it missed a normal exit.
         reporting.left_cleanly |= 0 < reporting.heard_at < now - _BRIEF_ABSENCE
         self._last_span = now
         self._blind = 0.0  # seconds since then without evidence
