@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from reknit.evidence import repeats
 from reknit.evidence.embedded import writer
 from reknit.evidence.repeats import MAX_OVERLAP
 from reknit.protocol import names
@@ -89,3 +90,19 @@ def test_each_batch_of_a_huge_trace_reads_back_only_so_much_of_it(monkeypatch):
         assert len(read) == MAX_OVERLAP
         detail = store.evidence.run(root.trace_id)
     assert detail.run.model_calls == detail.spans[0].attributes[names.RUN_MODEL_CALLS] == len(calls) + 1
+
+
+@pytest.mark.parametrize("stagger", [0, 0.01])
+def test_overlapping_calls_from_two_instrumentors_are_not_compared_in_pairs(monkeypatch, stagger):
+    root = span("agent", STEP, duration=9999)
+    reports = [
+        genai_call(root, start=START + number * stagger, duration=5000, instrumentor=instrumentor)
+        for number in range(1000)
+        for instrumentor in ("one", "another")
+    ]
+    compared, within = [], repeats._within
+    monkeypatch.setattr(repeats, "_within", lambda *pair: compared.append(pair) or within(*pair))
+    with embedded() as store:
+        store.send([root, *reports])
+        assert store.evidence.run(root.trace_id).run.model_calls == 1000
+    assert len(compared) <= 4 * len(reports)

@@ -3,9 +3,12 @@
 Whether a span repeats another depends on those two alone, so the order of arrival cannot change the outcome.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Final
 
 from reknit.evidence.attributes import DIALECT, INSTRUMENTOR, REPEAT, RESPONSE_ID, count
@@ -13,7 +16,8 @@ from reknit.protocol import names
 from reknit.protocol.records import Span
 
 CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
-MAX_OVERLAP: Final = 1000  # spans of one trace under way at once, among which repeats are sought
+MAX_OVERLAP: Final = 1000  # earlier spans of a trace that are read back, to seek repeats of new ones
+_MAX_INSTRUMENTORS: Final = 8  # whose reports a call is compared with
 _JITTER: Final = 0.005  # seconds; some SDKs round a span's start to the millisecond
 
 
@@ -40,38 +44,62 @@ def find_repeats(spans: Iterable[Span]) -> list[Span]:
         id(repeat): repeat
         for calls in groups.values()
         if len(calls) > 1 and any(DIALECT in call.attributes for call in calls)
-        for repeat in _repeats(calls)
+        for repeat in (*_nested_repeats(calls), *_sibling_repeats(calls))
     }
     return [span for span in found.values() if span.kind and DIALECT in span.attributes]
 
 
-def _repeats(calls: Sequence[Span]) -> Iterator[Span]:
+def _nested_repeats(calls: Sequence[Span]) -> list[Span]:
+    """The repeats among calls that are parent and child."""
     by_id = {call.span_id: call for call in calls}
-    by_source: defaultdict[tuple[bool, str], list[Span]] = defaultdict(list)
-    nested = []
+    repeats = []
     for call in calls:
-        by_source[_source(call)].append(call)
         parent = by_id.get(call.parent_id or "")
         if parent and parent is not call and _nested_report(parent, call):
-            nested.append(_redundant(parent, call, nested=True))
-    if nested:
-        spared = set(_one_of_each_cycle(by_id))
-        yield from (call for call in nested if call.span_id not in spared)
-    if len(by_source) < 2:
+            repeats.append(_redundant(parent, call))
+    spared = set(_one_of_each_cycle(by_id)) if repeats else set()
+    return [call for call in repeats if call.span_id not in spared]
+
+
+def _sibling_repeats(calls: Sequence[Span]) -> Iterator[Span]:
+    """The repeats that only their times give away. Callback instrumentors do not make their span current."""
+    if len({_source(call) for call in calls}) < 2:
         return
-    # Callback instrumentors do not make their span current, so the same call may show as a sibling.
-    running: dict[tuple[bool, str], list[Span]] = {source: [] for source in by_source}
-    for call in sorted(calls, key=lambda call: call.start):
-        own = _source(call)
-        for source, earlier in running.items():
-            if source != own:
-                earlier[:] = [other for other in earlier if other.start + other.duration + _JITTER >= call.start]
-                for other in earlier:
-                    related = other.span_id == call.parent_id or call.span_id == other.parent_id
-                    if not related and _same_call(other, call):
-                        yield _redundant(other, call, nested=False)
-        running[own].append(call)
-        del running[own][:-MAX_OVERLAP]
+    preferred: defaultdict[Hashable, list[_Reports]] = defaultdict(list)
+    for _, equals in groupby(sorted(calls, key=_rank), key=_rank):
+        by_key: defaultdict[Hashable, list[Span]] = defaultdict(list)
+        for call in equals:
+            candidates = (reports for key in _keys_sought(call) for reports in preferred.get(key, ()))
+            if any(reports.include(call) for reports in candidates):
+                yield call
+            for key in _keys(call):
+                by_key[key].append(call)
+        for key, alike in by_key.items():
+            if len(preferred[key]) < _MAX_INSTRUMENTORS:
+                preferred[key].append(_Reports(alike))
+
+
+class _Reports:
+    """One instrumentor's spans of calls that look alike, indexed by time so that thousands may overlap."""
+
+    def __init__(self, calls: Sequence[Span]) -> None:
+        calls = sorted(calls, key=lambda call: call.start)
+        self._source = _source(calls[0])
+        self._starts = [call.start for call in calls]
+        self._last_to_end_until = list(accumulate(calls, partial(max, key=_end)))
+        self._first_to_end_from = list(accumulate(reversed(calls), partial(min, key=_end)))[::-1]
+
+    def include(self, call: Span) -> bool:
+        """Whether one of them lasts throughout another instrumentor's call, or lies within it."""
+        if _source(call) == self._source:
+            return False
+        candidates = []
+        if begun := bisect_right(self._starts, call.start + _JITTER):
+            candidates.append(self._last_to_end_until[begun - 1])
+        if (later := bisect_left(self._starts, call.start - _JITTER)) < len(self._starts):
+            candidates.append(self._first_to_end_from[later])
+        unrelated = (one for one in candidates if one.span_id != call.parent_id and one.parent_id != call.span_id)
+        return any(_within(call, one) or _within(one, call) for one in unrelated)
 
 
 def _one_of_each_cycle(calls: dict[str, Span]) -> Iterator[str]:
@@ -95,35 +123,58 @@ def _nested_report(parent: Span, child: Span) -> bool:
     return same_tool and (_source(parent), parent.service) != (_source(child), child.service)
 
 
-def _same_call(one: Span, other: Span) -> bool:
-    if not (_within(one, other) or _within(other, one)):
-        return False
-    ours = one.attributes
-    theirs = other.attributes
-    if call_kind(one) == names.TOOL_CALL:
-        return ours.get(names.TOOL) == theirs.get(names.TOOL)
-    if ours.get(RESPONSE_ID) and ours.get(RESPONSE_ID) == theirs.get(RESPONSE_ID):
-        return True
-    if any(tokens_of(one)) and any(tokens_of(other)):
-        return tokens_of(one) == tokens_of(other)
-    return one.error == other.error and ours.get(names.MODEL) == theirs.get(names.MODEL)
+def _keys(call: Span) -> Iterator[Hashable]:
+    """What another report of this call may have in common with it."""
+    attributes = call.attributes
+    if call_kind(call) == names.TOOL_CALL:
+        yield "tool", str(attributes.get(names.TOOL))
+        return
+    tokens = tokens_of(call)
+    if attributes.get(RESPONSE_ID):
+        yield "response", str(attributes[RESPONSE_ID])
+    if any(tokens):
+        yield "tokens", tokens
+    yield _model_key(call, has_tokens=any(tokens))
 
 
-def _redundant(outer: Span, inner: Span, *, nested: bool) -> Span:
-    """Which of two reports of one call to leave out."""
-    if (DIALECT in outer.attributes) != (DIALECT in inner.attributes):
-        return outer if DIALECT in outer.attributes else inner
-    if any(tokens_of(outer)) != any(tokens_of(inner)):
-        return inner if any(tokens_of(outer)) else outer
-    if nested and (tokens_of(outer) != tokens_of(inner) or _source(outer) == _source(inner)):
-        return outer  # it may add up several calls
-    # A fixed order, so that of identical calls made in parallel one instrumentor keeps all.
-    return max(outer, inner, key=_source)
+def _keys_sought(call: Span) -> set[Hashable]:
+    """The keys of the reports that may be of this call. The model alone will do, unless both have tokens."""
+    keys = set(_keys(call))
+    if call_kind(call) == names.TOOL_CALL:
+        return keys
+    counted = _model_key(call, has_tokens=True)
+    if any(tokens_of(call)):
+        return keys - {counted} | {_model_key(call, has_tokens=False)}
+    return keys | {counted}
+
+
+def _model_key(call: Span, *, has_tokens: bool) -> Hashable:
+    return "model", str(call.attributes.get(names.MODEL)), call.error, has_tokens
+
+
+def _redundant(parent: Span, child: Span) -> Span:
+    """Which of two nested reports of one call to leave out."""
+    equally_good = _rank(parent)[:2] == _rank(child)[:2]
+    if equally_good and (tokens_of(parent) != tokens_of(child) or _source(parent) == _source(child)):
+        return parent  # it may add up several calls
+    return max(parent, child, key=_rank)
+
+
+def _rank(call: Span) -> tuple[bool, bool, str]:
+    """Lowest for the report to keep: the guard's, then one with tokens.
+
+    The name makes the order fixed, so that of identical calls made in parallel one instrumentor keeps all.
+    """
+    translated, instrumentor = _source(call)
+    return translated, not any(tokens_of(call)), instrumentor
 
 
 def _within(inner: Span, outer: Span) -> bool:
-    ends_inside = inner.start + inner.duration <= outer.start + outer.duration + _JITTER
-    return inner.start >= outer.start - _JITTER and ends_inside
+    return inner.start >= outer.start - _JITTER and _end(inner) <= _end(outer) + _JITTER
+
+
+def _end(span: Span) -> float:
+    return span.start + span.duration
 
 
 def _source(span: Span) -> tuple[bool, str]:
