@@ -74,6 +74,18 @@ def test_harm_shows_wherever_it_has_moved(harm, words):
     assert rollout.verdict == "harmful" and words in rollout.reason
 
 
+@pytest.mark.parametrize(("usual", "verdict"), [(signs.STOP, "harmful"), (signs.TOOL_CALLS, "proved")])
+def test_ending_on_a_call_for_a_tool_is_harm_unless_the_agent_answers_that_way(usual, verdict):
+    def ending(world, new):
+        finish = signs.TOOL_CALLS if new and world.chance(0.5) else usual
+        model = "small" if new else "large"
+        return Ending(models=[Call(attributes={names.REQUEST_MODEL: model, signs.FINISH: finish})])
+
+    rollout = finished(ending).rollout
+    assert rollout.verdict == verdict
+    assert ("ended before its final answer" in rollout.reason) == (verdict == "harmful")
+
+
 def test_a_model_that_the_provider_refuses_is_harmful_though_the_guard_falls_back():
     def ending(world, new):
         return Ending(attributes={names.REFUSED_LEASES: world.rollout_id} if new else {})

@@ -359,6 +359,23 @@ def test_a_backup_that_calls_no_tool_is_not_vouched_for_without_scores(usual, un
     assert ("used no tool" in found.reason) == bool(world.told("page")) == (verdict == "contained")
 
 
+@pytest.mark.parametrize(
+    ("usual", "under_cure", "verdicts"),
+    [(0.0, 0.5, {"harmful", "failed"}), (0.05, 0.05, {"healed"}), (1.0, 1.0, {"healed"}), (0.5, 0.8, {"healed"})],
+)
+def test_a_backup_under_which_the_agent_stops_quietly_at_its_step_limit_is_taken_back(usual, under_cure, verdicts):
+    def behave(world, cures):
+        last = signs.TOOL_CALLS if world.chance(under_cure if cures else usual) else signs.STOP
+        failed = world.fault and not cures and world.chance(0.6)
+        calls = [Call(failed, attributes={signs.FINISH: finish}) for finish in (signs.TOOL_CALLS, last)]
+        return Ending(models=calls, failed=failed)
+
+    world = sick(behave, agent.live("model_errors", agent.SWITCH))
+    found = judged(world).treatments[0].judgement
+    assert found.verdict in verdicts
+    assert ("ended before its final answer" in found.reason) == ("healed" not in verdicts)
+
+
 @pytest.mark.parametrize(("breaks", "verdict"), [(True, "improved"), (False, "healed")])
 def test_a_rare_run_name_that_the_cure_breaks_is_not_outvoted(breaks, verdict):
     names_given = []

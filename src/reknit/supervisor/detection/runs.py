@@ -101,6 +101,7 @@ class ObservedRun:
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0
     used_tool: bool = False  # it called one, or a model asked for one that is not traced
+    last_answer: tuple[float, bool] | None = None  # when its latest model call ended, and whether it asked for a tool
     models: tuple[str, ...] = ()  # that it called
     models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, EventCount] = field(default_factory=dict)
@@ -160,7 +161,11 @@ class ObservedRun:
         self.profile.add(span, kind, after_error=self.models_at_error is not None)
         attributes = span.attributes
         is_model = kind == names.MODEL_CALL
-        self.used_tool |= not is_model or attributes.get(signs.FINISH) == signs.TOOL_CALLS
+        ended = span.start + span.duration
+        finish = attributes.get(signs.FINISH)
+        self.used_tool |= not is_model or finish == signs.TOOL_CALLS
+        if is_model and (self.last_answer is None or ended >= self.last_answer[0]):
+            self.last_answer = (ended, finish == signs.TOOL_CALLS)
         name = attributes.get(names.MODEL if is_model else names.TOOL)
         if name is None or attributes.get(names.BLAMELESS) in ("guard", "interrupt"):
             return
@@ -170,7 +175,6 @@ class ObservedRun:
         elif is_model and (ignored := _switch_ignored(attributes)) is not None:
             self.switch_ignored = ignored or bool(self.switch_ignored)
         target = f"{kind} {label(name)}"
-        ended = span.start + span.duration
         known = self.last_calls.get(target)
         if known is None and len(self.last_calls) >= _MAX_TARGETS:
             return

@@ -19,6 +19,7 @@ LOW_SCORE: Final = 0.5
 
 _UNHEALTHY: Final = 0.1  # of runs, lost to a stream with no healthy record
 _MOST: Final = 0.8
+_ENDS_BY_TOOL: Final = 0.2  # of healthy runs; from here on, ending on a call for a tool is how the agent answers
 _LONG_RECORD: Final = 1000  # runs
 _CALL_FAILURES: Final = {signs.FAILED: "failed", signs.ERROR: "returned an error"}
 _RUN_FAILURES: Final = {
@@ -70,6 +71,8 @@ def weak_signs(run: ObservedRun) -> dict[str, float]:
     bad_answer = why == signs.BAD_ANSWER
     name = without_ids(run.name)
     found: dict[str, float] = {f"{name} was cancelled": cancelled, f"{name} gave a bad answer": bad_answer}
+    if run.last_answer and _ended_well(run):
+        found[_unfinished_sign(run.name)] = run.last_answer[1]
     for target, call in run.last_calls.items():
         if call.kind == names.MODEL_CALL:
             # A later answer from another model may be a stand-in for this one's, or only the next step.
@@ -78,6 +81,25 @@ def weak_signs(run: ObservedRun) -> dict[str, float]:
         elif call.results:
             found[empty_sign(target)] = call.empty_results / call.results
     return found
+
+
+def signs_against(run: ObservedRun, baseline: Baseline, *, scored: bool) -> dict[str, float]:
+    """The weak signs that a verdict holds against a run. With `scored`, its scores are in and count too."""
+    shown = weak_signs(run) | (low_scores(run) if scored else {})
+    unfinished = _unfinished_sign(run.name)
+    usual = baseline.mean(sign_series(unfinished))
+    if usual is None or usual >= _ENDS_BY_TOOL:
+        shown.pop(unfinished, None)
+    return shown
+
+
+def _unfinished_sign(run_name: str) -> str:
+    """The weak sign that a run's last answer was a call for a tool, as when an agent reaches its own step limit."""
+    return f"{without_ids(run_name)} ended before its final answer"
+
+
+def _ended_well(run: ObservedRun) -> bool:
+    return run.failed is False and run.attributes.get(signs.RUN_SERVED) is not False
 
 
 def signs_apart_from(fault: Key, run: ObservedRun, shown: Mapping[str, float]) -> Mapping[str, float]:
@@ -99,8 +121,7 @@ def empty_sign(target: str) -> str:
 
 def skipped_tools(run: ObservedRun) -> bool | None:
     """Whether a run that ended well used no tool. None for any other, which may not have got as far."""
-    is_well = run.failed is False and run.attributes.get(signs.RUN_SERVED) is not False
-    return not run.used_tool if is_well and run.calls else None
+    return not run.used_tool if _ended_well(run) and run.calls else None
 
 
 def skipped_tools_series(run_name: str) -> str:

@@ -203,7 +203,7 @@ class RolloutCounts(TrialCounts):
         reasons = served.failures(run)
         if run.lists(names.REFUSED_LEASES, self.lease_id):  # the guard fell back on the old request; the code would not
             reasons.append(REFUSED)
-        shown = served.weak_signs(run) | (served.low_scores(run) if scored else {})
+        shown = served.signs_against(run, baseline, scored=scored)
         empty = {served.empty_sign(target) for target in run.last_calls}
         reasons += [sign for sign, share in shown.items() if share and sign not in empty]
         loss = float(bool(reasons))
