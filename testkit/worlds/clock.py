@@ -71,6 +71,6 @@ def simulated(seed: int) -> Iterator[asyncio.Runner]:
 
 
 def _rebind(old: Callable[[], int], new: Callable[[], int]) -> None:
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if name.startswith("reknit.") and vars(module).get("time_ns") == old:
             vars(module)["time_ns"] = new

@@ -21,7 +21,7 @@ def report_open_calls(open_calls: "dict[Call, float]", now: float) -> tuple[Open
         now: The time by the spans' clock, in seconds.
     """
     reports: list[OpenCall] = []
-    for call, due in list(open_calls.items()):  # the collector may end a dropped stream at any point
+    for call, due in open_calls.copy().items():  # the collector may end a dropped stream at any point
         seconds = now - call.span.started / 1e9
         attributes = call.span.attributes
         is_model = attributes.get(names.KIND) == names.MODEL_CALL

@@ -80,7 +80,7 @@ def install(guard: GuardState | None = None, *, disabled: frozenset[str] | None 
     for patch in patches().values():
         patch.enabled = patch.name not in disabled
     _watch_imports()
-    for target, (patch, module) in list(_imported.items()):
+    for target, (patch, module) in _imported.copy().items():
         if not patch.enabled:
             guard.warn(_loss(patch))
         elif target not in _attempted:  # it was off when its library was imported

@@ -220,7 +220,8 @@ def _are_literals(texts: Iterable[str]) -> bool:
     for _ in range(_CALLERS):
         if code is None or not missing:
             break
-        named = [value for name, value in list(code.f_globals.items()) if str(name).isupper()]
+        variables = code.f_globals.copy()  # unlike `list(...items())`, a copy lets no other thread in
+        named = [value for name, value in variables.items() if str(name).isupper()]
         for constant in (*code.f_code.co_consts, *named):
             items = constant if type(constant) is tuple else (constant,)
             missing.difference_update(item.strip() for item in items if type(item) is str)
