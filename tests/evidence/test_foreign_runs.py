@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reknit.config.load import parse_config
-from reknit.evidence.attributes import INSTRUMENTOR
+from reknit.evidence.attributes import INSTRUMENTOR, RESPONSE_ID
 from reknit.evidence.dialects import translate
 from reknit.evidence.totals import SETTLE, assemble
 from reknit.measures.modes import BUILT_IN
@@ -177,6 +177,16 @@ def test_repeats_that_do_not_name_the_guards_run_make_no_run_of_their_own(store,
         store.send([one])
     assert [(run.id, run.model_calls) for run in store.evidence.runs(limit=9)] == [(spans[0].run_id, 1)]
     assert [(row.runs, row.priced_usd) for row in store.evidence.spend("service")] == [(1, 0.01)]
+
+
+def test_a_report_s_parent_does_not_hide_the_sibling_that_it_repeats():
+    root = span("agent")
+    same = {RESPONSE_ID: "reply-1"}
+    wrapper = genai_call(root, instrumentor="a", more=same, duration=3)
+    client = genai_call(wrapper, instrumentor="a", more=same, duration=2)
+    without_cached_tokens = genai_call(wrapper, instrumentor="b", sent=200, more=same, start=START + 0.5)
+    ((run, _),) = assemble(map(translate, [root, wrapper, client, without_cached_tokens]))
+    assert (run.model_calls, run.input_tokens) == (1, 1000)
 
 
 def test_separate_calls_are_not_mistaken_for_repeats():

@@ -7,8 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Final
 
 from reknit.evidence.attributes import DIALECT, INSTRUMENTOR, REPEAT, RESPONSE_ID, count
@@ -86,20 +85,29 @@ class _Reports:
         calls = sorted(calls, key=lambda call: call.start)
         self._source = _source(calls[0])
         self._starts = [call.start for call in calls]
-        self._last_to_end_until = list(accumulate(calls, partial(max, key=_end)))
-        self._first_to_end_from = list(accumulate(reversed(calls), partial(min, key=_end)))[::-1]
+        # Two of each, since one may be the parent of the call that is sought.
+        self._last_to_end_until = list(_leading_two(calls, latest=True))
+        self._first_to_end_from = list(_leading_two(reversed(calls), latest=False))[::-1]
 
     def include(self, call: Span) -> bool:
         """Whether one of them lasts throughout another instrumentor's call, or lies within it."""
         if _source(call) == self._source:
             return False
-        candidates = []
+        candidates: list[Span] = []
         if begun := bisect_right(self._starts, call.start + _JITTER):
-            candidates.append(self._last_to_end_until[begun - 1])
+            candidates += self._last_to_end_until[begun - 1]
         if (later := bisect_left(self._starts, call.start - _JITTER)) < len(self._starts):
-            candidates.append(self._first_to_end_from[later])
+            candidates += self._first_to_end_from[later]
         unrelated = (one for one in candidates if one.span_id != call.parent_id and one.parent_id != call.span_id)
         return any(_within(call, one) or _within(one, call) for one in unrelated)
+
+
+def _leading_two(calls: Iterable[Span], *, latest: bool) -> Iterator[list[Span]]:
+    """After each call, the two so far that end last, or without `latest` first."""
+    leading: list[Span] = []
+    for call in calls:
+        leading = sorted((*leading, call), key=_end, reverse=latest)[:2]
+        yield leading
 
 
 def _one_of_each_cycle(calls: dict[str, Span]) -> Iterator[str]:
