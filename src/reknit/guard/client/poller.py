@@ -131,10 +131,10 @@ class LeasePoller:
         with guard.lock:
             shared = guard.sessions.shared
             since = guard.clock() - _SHARE_FOR
-            for session, (tally, used) in list(shared.items()):
+            for session, (tally, used) in shared.copy().items():  # the collector may end a dropped stream here
                 if used < since and tally.fetched_at > used and not tally.runs:
                     del shared[session]
-            stalest_first = sorted(shared.items(), key=lambda item: item[1][0].fetched_at)
+            stalest_first = sorted(shared.copy().items(), key=lambda item: item[1][0].fetched_at)
             due = dict(stalest_first[:_MOST_SESSIONS])
             spent = {session: tally.totals() for session, (tally, _) in due.items()}
             today = self._day_report(urgent=leaving or flushing)
