@@ -86,6 +86,30 @@ def test_ending_on_a_call_for_a_tool_is_harm_unless_the_agent_answers_that_way(u
     assert ("ended before its final answer" in rollout.reason) == (verdict == "harmful")
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_runs_with_the_change_do_not_make_stopping_at_the_step_limit_usual(seed):
+    def ending(world, new):
+        finish = signs.TOOL_CALLS if world.chance(with_change if new else 0.1) else signs.STOP
+        model = "small" if new else "large"
+        return Ending(models=[Call(attributes={names.REQUEST_MODEL: model, signs.FINISH: finish})])
+
+    with_change = 0.1
+    world = finished(ending, seed=seed)
+    assert world.rollout.verdict == "proved"
+    with_change = 0.6
+    world.run(600, until=lambda: world.rollout.state == "ended")
+    assert world.rollout.verdict == "harmful"
+
+
+def test_a_call_outside_any_run_that_asks_for_a_tool_has_not_stopped_early():
+    def ending(world, new):
+        finish = signs.TOOL_CALLS if world.chance(0.5 if new else 0.05) else signs.STOP
+        call = {names.MODEL: "large", names.REQUEST_MODEL: "small" if new else "large", signs.FINISH: finish}
+        return Ending(attributes={names.KIND: names.MODEL_CALL, **call})
+
+    assert finished(ending).rollout.verdict == "proved"
+
+
 def test_a_model_that_the_provider_refuses_is_harmful_though_the_guard_falls_back():
     def ending(world, new):
         return Ending(attributes={names.REFUSED_LEASES: world.rollout_id} if new else {})

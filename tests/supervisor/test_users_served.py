@@ -376,6 +376,29 @@ def test_a_backup_under_which_the_agent_stops_quietly_at_its_step_limit_is_taken
     assert ("ended before its final answer" in found.reason) == ("healed" not in verdicts)
 
 
+def test_answers_with_no_finish_reason_do_not_show_how_the_agent_usually_ends():
+    def behave(world, cures):
+        failed = world.fault and not cures and world.chance(0.6)
+        read = {signs.FINISH: signs.TOOL_CALLS} if cures else {}
+        return Ending(models=[Call(failed, attributes=read)], failed=failed)
+
+    world = sick(behave, agent.live("model_errors", agent.SWITCH))
+    assert judged(world).treatments[0].judgement.verdict == "healed"
+
+
+def test_a_call_for_embeddings_does_not_hide_that_the_agent_stopped_at_its_step_limit():
+    def behave(world, cures):
+        failed = world.fault and not cures and world.chance(0.6)
+        search = [Call(attributes={signs.FINISH: signs.TOOL_CALLS}), Call(target="text-embedding-3-small")]
+        ending = search if cures else [Call(failed, attributes={signs.FINISH: signs.STOP})]
+        return Ending(models=[*search, *ending], failed=failed)
+
+    world = sick(behave, agent.live("model_errors", agent.SWITCH))
+    found = judged(world).treatments[0].judgement
+    assert found.verdict in ("harmful", "failed")
+    assert "ended before its final answer" in found.reason
+
+
 @pytest.mark.parametrize(("breaks", "verdict"), [(True, "improved"), (False, "healed")])
 def test_a_rare_run_name_that_the_cure_breaks_is_not_outvoted(breaks, verdict):
     names_given = []

@@ -5,9 +5,8 @@ from typing import Final
 
 import msgspec
 
-from reknit.evidence.attributes import amount, count, label
+from reknit.evidence.attributes import amount, count, is_embedding, label
 from reknit.evidence.recorded_signs import recorded_cap
-from reknit.explain.run_faults import is_embedding
 from reknit.formats.prices import listed_price
 from reknit.guard.limits.budgets import UNCAPPED_OUTPUT
 from reknit.guard.model_calls.costs import PROMPT_MARGIN

@@ -2,6 +2,9 @@
 
 from typing import Final
 
+from reknit.protocol import names
+from reknit.protocol.records import Span
+
 INSTRUMENTOR: Final = "otel.scope.name"  # on spans that the guard did not make
 EVENT_NAME: Final = "event.name"
 DIALECT: Final = "reknit.dialect"  # the conventions from which the span was translated
@@ -42,3 +45,9 @@ def amount(value: object) -> float | None:
 def count(value: object) -> int:
     """A whole count from an attribute, or 0 if it is absent or absurd."""
     return 0 if value is None else int(amount(value) or 0)
+
+
+def is_embedding(call: Span) -> bool:
+    """Whether a model call asked for embeddings, as far as its names and its usage tell."""
+    named = "embed" in f"{call.name} {call.attributes.get(names.MODEL)}".lower()
+    return named and not count(call.attributes.get(names.OUTPUT_TOKENS))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from reknit.evidence.attributes import ARGUMENTS, RESULT, UNENDED, UNSEEN_CALLS, count
+from reknit.evidence.attributes import ARGUMENTS, RESULT, UNENDED, UNSEEN_CALLS, is_embedding
 from reknit.guard.limits.loops import replay
 from reknit.protocol import names, signs
 from reknit.protocol.records import Span
@@ -54,12 +54,6 @@ def faults_of(spans: Sequence[Span], calls: Sequence[Span], tools: Sequence[Span
             faults.unread_answers += sign is None
             faults.bad_answers += sign in signs.BAD_ANSWERS
     return faults
-
-
-def is_embedding(call: Span) -> bool:
-    """Whether a model call asked for embeddings, as far as its names and its usage tell."""
-    named = "embed" in f"{call.name} {call.attributes.get(names.MODEL)}".lower()
-    return named and not count(call.attributes.get(names.OUTPUT_TOKENS))
 
 
 def _looped(spans: Sequence[Span], tools: Sequence[Span]) -> bool | None:

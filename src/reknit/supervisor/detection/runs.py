@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple
 
-from reknit.evidence.attributes import label
+from reknit.evidence.attributes import is_embedding, label
 from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names, signs
 from reknit.protocol.records import Span
@@ -101,7 +101,7 @@ class ObservedRun:
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0
     used_tool: bool = False  # it called one, or a model asked for one that is not traced
-    last_answer: tuple[float, bool] | None = None  # when its latest model call ended, and whether it asked for a tool
+    last_answer: tuple[float, str | None] | None = None  # when its latest answer ended, and its finish reason if read
     models: tuple[str, ...] = ()  # that it called
     models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, EventCount] = field(default_factory=dict)
@@ -164,8 +164,9 @@ class ObservedRun:
         ended = span.start + span.duration
         finish = attributes.get(signs.FINISH)
         self.used_tool |= not is_model or finish == signs.TOOL_CALLS
-        if is_model and (self.last_answer is None or ended >= self.last_answer[0]):
-            self.last_answer = (ended, finish == signs.TOOL_CALLS)
+        is_answer = is_model and (finish is not None or not is_embedding(span))
+        if is_answer and (self.last_answer is None or ended >= self.last_answer[0]):
+            self.last_answer = (ended, None if finish is None else label(finish))
         name = attributes.get(names.MODEL if is_model else names.TOOL)
         if name is None or attributes.get(names.BLAMELESS) in ("guard", "interrupt"):
             return

@@ -71,8 +71,8 @@ def weak_signs(run: ObservedRun) -> dict[str, float]:
     bad_answer = why == signs.BAD_ANSWER
     name = without_ids(run.name)
     found: dict[str, float] = {f"{name} was cancelled": cancelled, f"{name} gave a bad answer": bad_answer}
-    if run.last_answer and _ended_well(run):
-        found[_unfinished_sign(run.name)] = run.last_answer[1]
+    if (unfinished := _ended_on_tool_call(run)) is not None:
+        found[_unfinished_sign(run.name)] = unfinished
     for target, call in run.last_calls.items():
         if call.kind == names.MODEL_CALL:
             # A later answer from another model may be a stand-in for this one's, or only the next step.
@@ -83,14 +83,29 @@ def weak_signs(run: ObservedRun) -> dict[str, float]:
     return found
 
 
-def signs_against(run: ObservedRun, baseline: Baseline, *, scored: bool) -> dict[str, float]:
-    """The weak signs that a verdict holds against a run. With `scored`, its scores are in and count too."""
+def signs_against(run: ObservedRun, *, scored: bool, by_tool: bool | None) -> dict[str, float]:
+    """The weak signs that a verdict holds against a run.
+
+    With `scored`, its scores are in and count too. `by_tool` is what `answers_by_tool` says of such runs.
+    """
     shown = weak_signs(run) | (low_scores(run) if scored else {})
-    unfinished = _unfinished_sign(run.name)
-    usual = baseline.mean(sign_series(unfinished))
-    if usual is None or usual >= _ENDS_BY_TOOL:
-        shown.pop(unfinished, None)
+    if by_tool is not False:
+        shown.pop(_unfinished_sign(run.name), None)
     return shown
+
+
+def answers_by_tool(run_name: str, baseline: Baseline) -> bool | None:
+    """Whether ending on a call for a tool is how such runs answer. None until enough healthy ones have shown."""
+    usual = baseline.mean(sign_series(_unfinished_sign(run_name)))
+    return None if usual is None else usual >= _ENDS_BY_TOOL
+
+
+def _ended_on_tool_call(run: ObservedRun) -> bool | None:
+    """Whether a run that ended well left off at a call for a tool. None for any other, or if that was not read."""
+    if run.attributes.get(names.KIND) == names.MODEL_CALL:  # a call outside any run: the agent's next is another run
+        return None
+    finish = run.last_answer[1] if run.last_answer else None
+    return finish == signs.TOOL_CALLS if finish and _ended_well(run) else None
 
 
 def _unfinished_sign(run_name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Final
 
 from reknit.measures.stats import Mean
 from reknit.protocol import names
+from reknit.protocol.run_names import without_ids
 from reknit.store.rollouts import RolloutChange
 from reknit.supervisor.detection import served
 from reknit.supervisor.detection.baseline import Baseline
@@ -29,6 +30,7 @@ GOAL_PRICES: Final[dict[str, PriceName]] = {"cost": "usd", "time": "seconds"}
 REFUSED: Final = "the provider refused the changed request"
 
 _MAX_OUTCOMES: Final = 70
+_MAX_RUN_NAMES: Final = 200
 _MOSTLY_EARLY: Final = 0.8  # of a score's values; fewer may be only the quick ones
 COMMON_SCORE: Final = 0.05  # of units; a rarer score is watched for harm, but could not be proved in time
 COMMON_LATER_RUNS: Final = 0.25  # of sessions
@@ -53,6 +55,7 @@ class RolloutCounts(TrialCounts):
     judge_score: str | None = None  # and its score's name, once one has come
     known_scores: dict[str, float] = field(default_factory=dict)  # that are waited for, with their shares of runs
     has_long_sessions: bool = False  # before the rollout, many outlasted their units
+    answering_directly: list[str] = field(default_factory=list)  # run names that seldom end on a call for a tool
 
     tests: dict[str, LossTest] = field(default_factory=lambda: {BY_SIGNS: LossTest()})
     price_tests: dict[PriceName, PriceTest] = field(
@@ -203,7 +206,7 @@ class RolloutCounts(TrialCounts):
         reasons = served.failures(run)
         if run.lists(names.REFUSED_LEASES, self.lease_id):  # the guard fell back on the old request; the code would not
             reasons.append(REFUSED)
-        shown = served.signs_against(run, baseline, scored=scored)
+        shown = served.signs_against(run, scored=scored, by_tool=self._answers_by_tool(run, baseline))
         empty = {served.empty_sign(target) for target in run.last_calls}
         reasons += [sign for sign, share in shown.items() if share and sign not in empty]
         loss = float(bool(reasons))
@@ -222,6 +225,16 @@ class RolloutCounts(TrialCounts):
         pauses = self.pauses
         disturbed = [name for name in pauses.levels if pauses.is_disturbed(name)]
         return pauses.has_cure_on_trial or any(name in self.required_tests() for name in disturbed)
+
+    def _answers_by_tool(self, run: ObservedRun, baseline: Baseline) -> bool | None:
+        """Whether such runs answer through a tool. A no is final, since the baseline learns from changed runs too."""
+        name = without_ids(run.name)
+        if name in self.answering_directly:
+            return False
+        by_tool = served.answers_by_tool(run.name, baseline)
+        if by_tool is False and len(self.answering_directly) < _MAX_RUN_NAMES:
+            self.answering_directly.append(name)
+        return by_tool
 
     def _seen_in(self, name: str) -> int:
         return self.tests[name].difference.count if name in self.tests else 0

@@ -171,7 +171,7 @@ class Comparison:
         reasons = served.failures(run, but_refusals=excuses_refusals)
         loss = float(bool(reasons))
         healthy_service = 1 - self._healthy_failures(run, baseline)
-        shown_signs = served.signs_against(run, baseline, scored=scored)
+        shown_signs = served.signs_against(run, scored=scored, by_tool=served.answers_by_tool(run.name, baseline))
         for name, shown in shown_signs.items():
             sign = self._weak_sign(name, baseline)
             weight = sign.weight
