@@ -84,6 +84,7 @@ def test_ending_on_a_call_for_a_tool_is_harm_unless_the_agent_answers_that_way(u
     rollout = finished(ending).rollout
     assert rollout.verdict == verdict
     assert ("ended before its final answer" in rollout.reason) == (verdict == "harmful")
+    assert any("ended on a call for a tool" in check for check in rollout.unchecked) == (verdict == "proved")
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -374,6 +374,7 @@ def test_a_backup_under_which_the_agent_stops_quietly_at_its_step_limit_is_taken
     found = judged(world).treatments[0].judgement
     assert found.verdict in verdicts
     assert ("ended before its final answer" in found.reason) == ("healed" not in verdicts)
+    assert any("ended on a call for a tool" in check for check in found.unchecked) == (usual >= 0.2)
 
 
 def test_answers_with_no_finish_reason_do_not_show_how_the_agent_usually_ends():

@@ -71,7 +71,7 @@ def weak_signs(run: ObservedRun) -> dict[str, float]:
     bad_answer = why == signs.BAD_ANSWER
     name = without_ids(run.name)
     found: dict[str, float] = {f"{name} was cancelled": cancelled, f"{name} gave a bad answer": bad_answer}
-    if (unfinished := _ended_on_tool_call(run)) is not None:
+    if (unfinished := ended_on_tool_call(run)) is not None:
         found[_unfinished_sign(run.name)] = unfinished
     for target, call in run.last_calls.items():
         if call.kind == names.MODEL_CALL:
@@ -100,7 +100,7 @@ def answers_by_tool(run_name: str, baseline: Baseline) -> bool | None:
     return None if usual is None else usual >= _ENDS_BY_TOOL
 
 
-def _ended_on_tool_call(run: ObservedRun) -> bool | None:
+def ended_on_tool_call(run: ObservedRun) -> bool | None:
     """Whether a run that ended well left off at a call for a tool. None for any other, or if that was not read."""
     if run.attributes.get(names.KIND) == names.MODEL_CALL:  # a call outside any run: the agent's next is another run
         return None

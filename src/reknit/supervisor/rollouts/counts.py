@@ -206,7 +206,7 @@ class RolloutCounts(TrialCounts):
         reasons = served.failures(run)
         if run.lists(names.REFUSED_LEASES, self.lease_id):  # the guard fell back on the old request; the code would not
             reasons.append(REFUSED)
-        shown = served.signs_against(run, scored=scored, by_tool=self._answers_by_tool(run, baseline))
+        shown = served.signs_against(run, scored=scored, by_tool=self.answers_by_tool(run, baseline))
         empty = {served.empty_sign(target) for target in run.last_calls}
         reasons += [sign for sign, share in shown.items() if share and sign not in empty]
         loss = float(bool(reasons))
@@ -226,7 +226,7 @@ class RolloutCounts(TrialCounts):
         disturbed = [name for name in pauses.levels if pauses.is_disturbed(name)]
         return pauses.has_cure_on_trial or any(name in self.required_tests() for name in disturbed)
 
-    def _answers_by_tool(self, run: ObservedRun, baseline: Baseline) -> bool | None:
+    def answers_by_tool(self, run: ObservedRun, baseline: Baseline) -> bool | None:
         """Whether such runs answer through a tool. A no is final, since the baseline learns from changed runs too."""
         name = without_ids(run.name)
         if name in self.answering_directly:

@@ -70,6 +70,7 @@ class Comparison:
     reasons: dict[str, float] = field(default_factory=dict)  # why treated runs went unserved, and how many
     answers_read: int = 0  # treated runs in which an answer was checked for its form,
     results_read: int = 0  # and a tool's result
+    early_stops_unchecked: bool = False  # a treated run ended on a call for a tool, and that could not be judged
 
     @property
     def users_served(self) -> Outcome:
@@ -120,7 +121,7 @@ class Comparison:
             if run.closing and run not in unit.overdue:
                 self._note_signs(unit, run, served.weak_signs(run), baseline)
         if not unit.held:
-            self._note_treated(unit, losses)
+            self._note_treated(unit, losses, baseline)
         if not self.usual_score:
             _add_served(figures, losses)
         return losses
@@ -171,7 +172,7 @@ class Comparison:
         reasons = served.failures(run, but_refusals=excuses_refusals)
         loss = float(bool(reasons))
         healthy_service = 1 - self._healthy_failures(run, baseline)
-        shown_signs = served.signs_against(run, scored=scored, by_tool=served.answers_by_tool(run.name, baseline))
+        shown_signs = served.signs_against(run, scored=scored, by_tool=self.answers_by_tool(run, baseline))
         for name, shown in shown_signs.items():
             sign = self._weak_sign(name, baseline)
             weight = sign.weight
@@ -180,6 +181,10 @@ class Comparison:
                 loss = max(loss, weight * shown)
                 reasons.append(name)
         return Loss(loss, max(loss, self.was_doomed(run)), 1 - healthy_service, reasons=tuple(reasons))
+
+    def answers_by_tool(self, run: ObservedRun, baseline: Baseline) -> bool | None:
+        """Whether such runs answer through a tool. None until enough healthy ones have shown."""
+        return served.answers_by_tool(run.name, baseline)
 
     def was_doomed(self, run: ObservedRun) -> bool:
         """Whether the run counts as lost on either side, so that ending it early is no harm."""
@@ -214,10 +219,12 @@ class Comparison:
             sign = self._weak_sign(name, baseline)
             (sign.holdout if unit.held else sign.treated).add(shown)
 
-    def _note_treated(self, unit: Unit, losses: Sequence[Loss]) -> None:
+    def _note_treated(self, unit: Unit, losses: Sequence[Loss], baseline: Baseline) -> None:
         for run in unit.runs:
             self.answers_read += signs.RUN_ANSWER in run.attributes
             self.results_read += bool(run.attributes.get(signs.RUN_RESULTS))
+            if served.ended_on_tool_call(run) and self.answers_by_tool(run, baseline) is not False:
+                self.early_stops_unchecked = True
         for loss in losses:
             for reason in loss.reasons:
                 if reason in self.reasons or len(self.reasons) < _MAX_NAMES:

@@ -10,6 +10,7 @@ from reknit.supervisor.trials.outcomes import Outcome, Price
 
 LOWER: Final[dict[PriceName, str]] = {"seconds": "quicker", "usd": "cheaper"}
 UNCHECKED: Final = "Answers were not checked: with no scores, a wrong answer that is well formed cannot be seen."
+EARLY_STOPS: Final = "whether runs that ended on a call for a tool had finished their work"
 
 _DEARER: Final = 1.25  # times the healthy price, from which a verdict states it
 
@@ -102,6 +103,8 @@ def checks(comparison: Comparison) -> tuple[tuple[str, ...], tuple[str, ...]]:
         "a run's cost": comparison.has_seen("usd"),
         f"whether answers are right, by the score {score}" if score else "whether answers are right": bool(score),
     }
+    if comparison.early_stops_unchecked:
+        seen[EARLY_STOPS] = False
     return tuple(name for name in seen if seen[name]), tuple(name for name in seen if not seen[name])
 
 
