@@ -267,6 +267,14 @@ def test_a_trial_under_way_and_the_last_minutes_stay_and_the_status_says_so(fill
     assert filled.services.warnings == []
 
 
+@pytest.mark.parametrize(("used", "took", "warns"), [(0.95, 0, True), (0.95, 100, False), (1.05, 100, True)])
+def test_what_arrived_during_a_long_deletion_is_not_said_to_be_undeletable(filled, monkeypatch, used, took, warns):
+    for size in ("in_use", "on_disk"):
+        monkeypatch.setattr(space, size, lambda _: used * LIMIT)  # simulated
+    filled.retention.enforce(filled.services.supervisor.clock() - took)
+    assert bool(filled.services.warnings) == warns
+
+
 def test_a_disk_that_is_nearly_full_is_the_limit(filled, monkeypatch):
     filled.fill(time.time() - DAY, 5)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))  # simulated

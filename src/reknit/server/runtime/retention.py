@@ -104,7 +104,9 @@ class Retention:
             bound = f"{limit / 1e6:,.0f} MB, " + ("its max_store_size" if limit == wanted else "all that its disk has")
             if reached:
                 _log.info("To keep the store under %s, telemetry up to %s was deleted", bound, rfc3339(reached))
-            if self._may_go_on() and space.in_use(database) > _FULL * limit:
+            # During a long deletion more becomes old enough to go, which the next one takes.
+            took_long = self._services.supervisor.clock() - now > _EVERY
+            if self._may_go_on() and space.in_use(database) > (limit if took_long else _FULL * limit):
                 warning = (
                     f"The store cannot be kept under {bound}: what is left is incidents' evidence and the last "
                     f"{RECENT / 60:.0f} minutes. Give it more room, or send telemetry to SigNoz."
