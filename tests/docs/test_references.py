@@ -37,7 +37,7 @@ def test_relative_links_and_their_anchors_resolve(page):
 
 
 def test_commands_and_their_options_exist(page):
-    benchmarks = "".join(file.read_text() for file in (manual.ROOT / "benchmarks").glob("*.py"))
+    benchmarks = "".join(file.read_text() for file in (manual.ROOT / "benchmarks").rglob("*.py"))
     anywhere = options_of(manual.COMMAND, below=True) | set(re.findall(r'"(--[\w-]+)"', benchmarks))
     for code in code_in(page):
         if code.startswith("reknit "):

@@ -68,6 +68,8 @@ def serve(
     options: ServeOptions,
 ) -> None:
     """Run a supervisor until a signal ends it. `ready` is called once it listens."""
+    if port == 0 and grpc_port is None:  # the port below a random one is often in use
+        grpc_port = 0
     with storage.owned(), _listen(host, port) as listener, open_services(config, storage.url, tokens) as services:
         server = Server(services, listener, grpc_port, ready, options)
         _tune_process()
