@@ -1,15 +1,18 @@
 """A verdict is about what users got: a cure that moves the failure elsewhere is not `healed`."""
 
 from dataclasses import replace
-from itertools import count
+from itertools import count, permutations
 
 import pytest
 
 from reknit.protocol import names, signs
 from reknit.protocol.leases import Lease, Start, held_out
+from reknit.supervisor.detection import served
+from reknit.supervisor.detection.runs import ObservedRun
 from reknit.supervisor.incidents.report import markdown
 from testkit.simulated import behaviours as agent
 from testkit.simulated.world import Call, Ending, World
+from testkit.telemetry import span
 from testkit.worlds.choices import Choices, draw
 from testkit.worlds.play import play
 from tests.supervisor.worlds import judged, opened, sick
@@ -385,6 +388,24 @@ def test_answers_with_no_finish_reason_do_not_show_how_the_agent_usually_ends():
 
     world = sick(behave, agent.live("model_errors", agent.SWITCH))
     assert judged(world).treatments[0].judgement.verdict == "healed"
+
+
+@pytest.mark.parametrize(
+    ("calls", "stopped"),
+    [
+        ([(0, 1, signs.TOOL_CALLS), (2, 6, "tool"), (3, 5, signs.STOP)], True),  # the tool's own summariser
+        ([(0, 1, signs.TOOL_CALLS), (2, 6, "tool"), (3, 5, signs.STOP), (7, 8, signs.STOP)], False),
+        ([(0, 9, "tool"), (1, 2, signs.TOOL_CALLS), (3, 4, "tool"), (5, 6, signs.STOP)], False),  # an agent in a tool
+        ([(0, 9, "tool"), (1, 2, signs.TOOL_CALLS), (3, 4, "tool")], True),
+    ],
+)
+def test_a_model_inside_the_last_tool_does_not_answer_for_the_agent(calls, stopped):
+    for order in permutations(calls):
+        run = ObservedRun("run", closing=span("run", {}))
+        for start, end, finish in order:
+            call = replace(span("call", {signs.FINISH: finish}), start=start, duration=end - start)
+            run.note_call(call, names.TOOL_CALL if finish == "tool" else names.MODEL_CALL)
+        assert served.ended_on_tool_call(run) is stopped
 
 
 def test_a_call_for_embeddings_does_not_hide_that_the_agent_stopped_at_its_step_limit():

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple
 
-from reknit.evidence.attributes import is_embedding, label
+from reknit.evidence.attributes import label
 from reknit.measures.stats import Mean, wilson
 from reknit.protocol import names, signs
 from reknit.protocol.records import Span
 from reknit.store.incidents import Side
+from reknit.supervisor.detection.answers import Answers
 from reknit.supervisor.detection.backup_calls import BackupCall
 from reknit.supervisor.detection.profile import RunProfile
 
@@ -101,7 +102,7 @@ class ObservedRun:
     span_id: str = ""  # of its first bad event, or else of any
     calls: int = 0
     used_tool: bool = False  # it called one, or a model asked for one that is not traced
-    last_answer: tuple[float, str | None] | None = None  # when its latest answer ended, and its finish reason if read
+    answers: Answers = field(default_factory=Answers)
     models: tuple[str, ...] = ()  # that it called
     models_at_error: tuple[str, ...] | None = None  # those up to its first failed span
     tallies: dict[Key, EventCount] = field(default_factory=dict)
@@ -162,11 +163,11 @@ class ObservedRun:
         attributes = span.attributes
         is_model = kind == names.MODEL_CALL
         ended = span.start + span.duration
-        finish = attributes.get(signs.FINISH)
-        self.used_tool |= not is_model or finish == signs.TOOL_CALLS
-        is_answer = is_model and (finish is not None or not is_embedding(span))
-        if is_answer and (self.last_answer is None or ended >= self.last_answer[0]):
-            self.last_answer = (ended, None if finish is None else label(finish))
+        self.used_tool |= not is_model or attributes.get(signs.FINISH) == signs.TOOL_CALLS
+        if is_model:
+            self.answers.add_model_call(span)
+        else:
+            self.answers.add_tool_call(span)
         name = attributes.get(names.MODEL if is_model else names.TOOL)
         if name is None or attributes.get(names.BLAMELESS) in ("guard", "interrupt"):
             return

@@ -104,8 +104,7 @@ def ended_on_tool_call(run: ObservedRun) -> bool | None:
     """Whether a run that ended well left off at a call for a tool. None for any other, or if that was not read."""
     if run.attributes.get(names.KIND) == names.MODEL_CALL:  # a call outside any run: the agent's next is another run
         return None
-    finish = run.last_answer[1] if run.last_answer else None
-    return finish == signs.TOOL_CALLS if finish and _ended_well(run) else None
+    return run.answers.ended_on_tool_call if _ended_well(run) else None
 
 
 def _unfinished_sign(run_name: str) -> str:
