@@ -1,4 +1,4 @@
-"""Turns one service's spans and logs into runs, applying each measure as they arrive."""
+"""Gathers one service's spans and logs into runs."""
 
 import heapq
 from collections import Counter, OrderedDict, deque
@@ -16,7 +16,6 @@ from reknit.protocol.leases import OpenCall
 from reknit.protocol.records import Log, Span
 from reknit.protocol.run_names import without_ids
 from reknit.supervisor.detection.baseline import (
-    MAX_SERIES,
     SCORE_DELAYS,
     Baseline,
     duration_series,
@@ -26,22 +25,20 @@ from reknit.supervisor.detection.baseline import (
 )
 from reknit.supervisor.detection.compiled import CompiledMeasure, compile_measure
 from reknit.supervisor.detection.healthy_values import FEWEST
-from reknit.supervisor.detection.runs import SUCCESS, EventCount, Key, ObservedRun, fixed_sessions, without_content
+from reknit.supervisor.detection.runs import SUCCESS, Key, ObservedRun, fixed_sessions, without_content
 from reknit.supervisor.detection.served import LOW_SCORE, learn_service, low_score_sign, sign_series
+from reknit.supervisor.detection.tallies import MAX_HELD, Tallies, sampled_target
 
 MAX_RUNS: Final = 10_000  # open, and finished, that are kept for late spans and scores
-_MAX_STREAMS: Final = 1000  # that one run's calls count in; each tool or model takes two
 _TALLIES_A_RUN: Final = 30  # of the runs that are kept, on average, since a service may make up a name for every call
 _MAX_TALLIES: Final = 120_000  # in all of them, which with the rest of their runs take about 70 MB
 _MAX_MODELS: Final = 20  # of one run
 RECENT: Final = 400
 _HEAVY: Final = 40  # of the recent runs, in one session
 _FEWEST_OPEN: Final = 100  # runs that may be under way, however few may be kept
-_MAX_HELD: Final = 200  # calls of one run that wait for its name, or that were counted while open
 _SETTLE: Final = 5.0  # how long a run's span waits for calls that have not arrived
 _FIRST_LOOK: Final = 10.0  # a long run is looked at before it ends,
 _NEXT_LOOK: Final = 60.0  # and then again
-_JITTER: Final = 0.25  # seconds
 _LONGEST_CALL: Final = 86400.0
 _CALLS: Final = (names.MODEL_CALL, names.TOOL_CALL)
 _SKEW: Final = 30.0  # a span that claims to have ended further from its arrival has a wrong clock, or is late
@@ -57,7 +54,7 @@ class Observation(NamedTuple):
 
 
 class RunAggregator:
-    """Gathers one service's records into runs, and counts each measure's events in them."""
+    """Gathers one service's records into runs, and has each measure's events in them counted."""
 
     def __init__(self, measures: Sequence[Measure], baseline: Baseline) -> None:
         self.measures = {measure.id: measure for measure in measures}
@@ -72,13 +69,10 @@ class RunAggregator:
         self.runs_open = 0  # as its guards last said,
         self.runs_open_at = 0.0  # and when
         self.history_at = 0.0  # when a record last arrived too late to count
-        self.cut_at = 0.0  # when a run last called more tools and models than are counted
         self._sessions = Counter[str]()  # of the recent runs
-        self._run_targets: dict[str, str] = {}  # by run name without its ids
         self._endings = 0
-        self._tallies = 0
         compiled = [compile_measure(measure) for measure in measures]
-        self._compiled = {one.measure.id: one for one in compiled}
+        self.tallies = Tallies(compiled, baseline)
         self._relative = {measure.id for measure in measures if measure.is_relative}
         self._for_logs = [one for one in compiled if one.measure.signal == "logs"]
         for_spans = [one for one in compiled if one.measure.signal == "traces"]
@@ -129,7 +123,7 @@ class RunAggregator:
     def target_of(self, key: Key) -> Target | None:
         """A stream's target, as a sample names it."""
         measure = self.measures.get(key.measure)
-        return Target(measure.target_key, key.target) if measure and measure.target_key else None
+        return sampled_target(measure, key) if measure else None
 
     def is_sampled(self, run: ObservedRun, key: Key | None = None) -> bool:
         """Whether a run counts: towards the whole service, or in a stream in which it has events."""
@@ -218,7 +212,7 @@ class RunAggregator:
         if not self.sample.has(call.run_id, reported_at - call.seconds, self.target_of(key)):
             return  # guards report the slow calls of every run, and the quick calls of this one are not read
         run = self.run(call.run_id)
-        if run.finished_at is not None or call.span_id in run.counted_open or len(run.counted_open) >= _MAX_HELD:
+        if run.finished_at is not None or call.span_id in run.counted_open or len(run.counted_open) >= MAX_HELD:
             return
         if run.began == inf:
             self._new.append(run)
@@ -227,7 +221,7 @@ class RunAggregator:
         if run.session is None and call.session is not None:
             run.session = label(call.session)
         run.counted_open += (label(call.span_id),)
-        if tally := self._tally_of(run, key, one, now):
+        if tally := self.tallies.of(run, key, one, now):
             tally.add(bad=True, stopped=False)
         run.due = now
         heapq.heappush(self._due, (now, next(self._serial), run))
@@ -271,11 +265,11 @@ class RunAggregator:
         for run in ready:
             run.due = None
             if run.unjudged:
-                self._judge_held(run, now)
+                self.tallies.count_held(run, self.sample, now)
             if run.closing and run.finished_at is None:
                 self._finish(run, run.closing, now)
                 finished.append(run)
-        if self._tallies > self._allowed_tallies():
+        if self.tallies.kept > self._allowed_tallies():
             self._shed()
         new = self._new
         self._new = []
@@ -294,7 +288,7 @@ class RunAggregator:
             runs.popitem(last=False)
 
     def _drop_finished(self) -> None:
-        self._tallies -= len(self._finished.popleft().tallies)
+        self.tallies.kept -= len(self._finished.popleft().tallies)
 
     def _add_recent(self, run: ObservedRun) -> None:
         room = min(RECENT, self.allowed_runs)
@@ -317,92 +311,17 @@ class RunAggregator:
 
     def _shed(self) -> None:
         """Let the oldest runs go, the finished ones first, until there is room for more."""
-        self._tallies = sum(len(run.tallies) for run in (*self._finished, *self._open.values()))
-        while self._tallies > self._allowed_tallies() * 3 // 4:
+        self.tallies.kept = sum(len(run.tallies) for run in (*self._finished, *self._open.values()))
+        while self.tallies.kept > self._allowed_tallies() * 3 // 4:
             oldest = self._finished.popleft() if self._finished else self._open.popitem(last=False)[1]
-            self._tallies -= len(oldest.tallies)
+            self.tallies.kept -= len(oldest.tallies)
 
     def _count(self, run: ObservedRun, record: Span | Log, measures: list[CompiledMeasure], now: float) -> None:
         self._touched[run] = None
         if not run.span_id:
             run.trace_id = record.trace_id or ""
             run.span_id = record.span_id or ""
-        for one in measures:
-            if not (one.event(record) or self._has_hung(run, one, record)) or one.target(record) is None:
-                continue
-            if one.size and run.closing is None and not run.name and _hold(run, one, record):
-                continue
-            self._tally(run, one, record, now)
-
-    def _has_hung(self, run: ObservedRun, one: CompiledMeasure, record: Span | Log) -> bool:
-        """Whether a run was cancelled after nine in ten would have ended, and in no call that could be blamed."""
-        if one.hung is None or not isinstance(record, Span) or not one.hung(record):
-            return False
-        healthy = self.baseline.get(duration_series(run.name))
-        usual = healthy.usual() if healthy.seen >= FEWEST else None
-        in_a_call = any(call.ended > record.start + record.duration - _JITTER for call in run.last_calls.values())
-        return usual is not None and record.duration > usual[1] + _JITTER and not in_a_call
-
-    def _judge_held(self, run: ObservedRun, now: float) -> None:
-        held = run.unjudged or ()
-        run.unjudged = None
-        for measure_id, span in held:
-            self._tally(run, self._compiled[measure_id], span, now)
-
-    def _tally(self, run: ObservedRun, one: CompiledMeasure, record: Span | Log, now: float) -> None:
-        target = str(one.target(record))
-        if one.measure.target_key == names.RUN_NAME:
-            target = self._run_target(label(target))
-        key, series = one.stream(target, run.name)
-        learns = self.sample is WHOLE or self.sample.has(run.id, run.began, self.target_of(key))
-        bad = self._is_too_large(one, record, series, now, learns=learns) if one.size else one.bad(record)
-        if one.hung and one.hung(record):
-            bad = True
-        if bad is None or (one.size and record.span_id in run.counted_open):
-            return
-        if bad and record.span_id and record.trace_id == run.trace_id and not _any_bad(run):
-            run.span_id = record.span_id
-        if tally := self._tally_of(run, key, one, now):
-            tally.add(bad, one.stopped(record))
-
-    def _run_target(self, run_name: str) -> str:
-        """A run's target. Names that differ by an id share one, while `report 2024` alone keeps its name."""
-        kind = without_ids(run_name)
-        if kind == run_name or (kind not in self._run_targets and len(self._run_targets) >= MAX_SERIES):
-            return kind
-        if self._run_targets.setdefault(kind, run_name) != run_name:
-            self._run_targets[kind] = kind
-        return self._run_targets[kind]
-
-    def _tally_of(self, run: ObservedRun, key: Key, one: CompiledMeasure, now: float) -> EventCount | None:
-        tally = run.tallies.get(key)
-        if tally is None:
-            if len(run.tallies) >= _MAX_STREAMS and one.kind != names.RUN:
-                self.cut_at = now
-                return None
-            tally = EventCount()
-            run.tallies[key] = tally
-            self._tallies += 1
-        return tally
-
-    def _is_too_large(
-        self, one: CompiledMeasure, record: Span | Log, series: str, now: float, *, learns: bool
-    ) -> bool | None:
-        """Judge an event by its size, and learn from it. A call that was cancelled early is no evidence: None."""
-        measure = one.measure
-        assert one.size and measure.size
-        healthy = self.baseline.sizes(series)
-        threshold = measure.threshold or (healthy.threshold(measure.size) if healthy else None)
-        size = one.size(record)
-        if not isinstance(size, (int, float)):
-            return one.always_bad(record)
-        too_large = threshold is not None and size > threshold
-        if one.cancelled(record):
-            patience = healthy.cancelled_threshold(measure.size) if healthy else None
-            return True if too_large or (patience is not None and size > patience) else None
-        if learns:
-            self.baseline.add_size(series, size, now, measure)
-        return too_large or one.always_bad(record)
+        self.tallies.count(run, record, measures, self.sample, now)
 
     def _unshown(self, runs: list[ObservedRun]) -> list[Observation]:
         found = []
@@ -477,19 +396,6 @@ def prompt_versions(run: ObservedRun) -> Iterator[tuple[str, str]]:
     for key, version in run.attributes.items():
         if key.startswith(names.PROMPT_PREFIX):
             yield label(key.removeprefix(names.PROMPT_PREFIX)), label(version)
-
-
-def _hold(run: ObservedRun, one: CompiledMeasure, record: Span | Log) -> bool:
-    """Keep a call until its run's name is known, which another instrumentor gives only on the run's own span."""
-    if not isinstance(record, Span) or len(run.unjudged or ()) >= _MAX_HELD:
-        return False
-    run.unjudged = run.unjudged or []
-    run.unjudged.append((one.measure.id, without_content(record)))
-    return True
-
-
-def _any_bad(run: ObservedRun) -> bool:
-    return any(tally.bad for tally in run.tallies.values())
 
 
 def _wait_to_look(run: ObservedRun) -> float:

@@ -70,7 +70,7 @@ def _bounds(aggregators: Mapping[Scope, RunAggregator], now: float) -> Iterator[
         yield f"Over {number(MAX_SERIES)} names are in use in {_listed(refused)}; new ones are not learned. {advice}"
     if crowded := [name for name, one in services if one.baseline.crowded_at > since >= one.baseline.refused_at]:
         yield f"There are over {number(MAX_SERIES)} names to learn in {_listed(crowded)}; idle ones give way. {advice}"
-    if cut := [name for name, one in services if one.cut_at > since]:
+    if cut := [name for name, one in services if one.tallies.cut_at > since]:
         yield f"A run of {_listed(cut)} called more tools and models than are counted. {advice}"
     if busy := [f"{name} (1 in {number(one.sample.one_in())})" for name, one in services if one.sample.level()]:
         yield f"Alarms and verdicts rest on a sample of the runs of {_listed(busy)}. Spend and charts count every run."
